@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.22)
+project(flashjit VERSION 0.1.0 LANGUAGES C CXX)
+
+option(FLASHJIT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+
+if(PROJECT_IS_TOP_LEVEL)
+  if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+  endif()
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
+add_compile_options(-Wall -Wextra)
+
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(nlohmann_json 3.11 REQUIRED)
+
+file(GLOB_RECURSE templates CONFIGURE_DEPENDS templates/*.cuh)
+set(embedded "${PROJECT_BINARY_DIR}/generated/embedded_templates.inc")
+add_custom_command(
+  OUTPUT "${embedded}"
+  COMMAND "${CMAKE_COMMAND}" "-DROOT=${PROJECT_SOURCE_DIR}/templates" "-DOUTPUT=${embedded}"
+          -P "${PROJECT_SOURCE_DIR}/cmake/Embed.cmake"
+  DEPENDS ${templates} cmake/Embed.cmake
+  COMMENT "Embedding the device templates")
+
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS support/*.cpp generator/*.cpp cache/*.cpp runtime/*.cpp)
+# Only the module that the CPU back end loads may hold LLVM.
+list(FILTER sources EXCLUDE REGEX "/runtime/cpu/llvm/")
+
+# The library with its internals visible, which the tests link against.
+add_library(flashjit_internal STATIC ${sources} "${embedded}")
+target_include_directories(flashjit_internal
+  PUBLIC include . PRIVATE "${PROJECT_BINARY_DIR}/generated")
+target_link_libraries(flashjit_internal
+  PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(flashjit SHARED $<TARGET_OBJECTS:flashjit_internal>)
+add_library(flashjit::flashjit ALIAS flashjit)
+set_target_properties(flashjit PROPERTIES LINKER_LANGUAGE CXX)
+target_compile_features(flashjit PUBLIC cxx_std_20)
+target_include_directories(flashjit PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
+target_link_libraries(flashjit PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+
+if(FLASHJIT_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

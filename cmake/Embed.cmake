@@ -1,0 +1,9 @@
+# Run with -P: writes OUTPUT, a list of {name, text} pairs for every .cuh file under ROOT.
+file(GLOB_RECURSE names RELATIVE "${ROOT}" "${ROOT}/*.cuh")
+list(SORT names)
+set(entries "")
+foreach(name IN LISTS names)
+  file(READ "${ROOT}/${name}" text)
+  string(APPEND entries "{\"${name}\", R\"template(${text})template\"},\n")
+endforeach()
+file(WRITE "${OUTPUT}" "${entries}")

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "flashjit/variant.hpp"
+
+namespace flashjit::detail {
+
+/// The part of a mask that is known in closed form: a pair can be visible only if q, kv and the
+/// diagonal kv - q all lie within these limits, both ends included. Each limit is an integer that
+/// depends on neither q nor kv, and lies within +-kUnbounded; an open side is that constant.
+struct Band {
+  static constexpr int kUnbounded = 1 << 29;
+  Expr q_min = -kUnbounded;
+  Expr q_max = kUnbounded;
+  Expr kv_min = -kUnbounded;
+  Expr kv_max = kUnbounded;
+  Expr diagonal_min = -kUnbounded;
+  Expr diagonal_max = kUnbounded;
+};
+
+/// A sub-expression of the mask that reads an input. A back end finds its least and greatest value
+/// on each tile before attention starts. It varies along both axes only for a dense tensor.
+/// Truth values count as the integers 0 and 1; a NaN anywhere makes both bounds NaN.
+struct Summary {
+  Expr value;
+  bool along_q = false;
+  bool along_kv = false;
+  bool per_batch = false;  ///< also true if it reads a length or a start
+  bool per_head = false;
+};
+
+/// mask == (inside `band`) && `residual`.
+struct TileAnalysis {
+  Band band;
+  Expr residual = true;
+  /// Over Variable::q_first to kv_last. False only if `residual` is false on the whole tile.
+  Expr maybe_visible = true;
+  /// True only if `residual` is true on the whole tile.
+  Expr all_visible = true;
+  std::vector<Summary> summaries;
+};
+
+/// One read of an input by the score function: d(new score) / d(that element).
+struct LoadDerivative {
+  int input = 0;  ///< the place in Analysis::inputs
+  Expr load;      ///< an Op::load, whose operands are the element's indices
+  Expr factor;
+};
+
+struct Derivative {
+  Expr by_score = 1.0;
+  std::vector<LoadDerivative> by_loads;
+};
+
+/// All that the back ends need to know about a variant.
+struct Analysis {
+  Variant variant;
+  std::vector<Input> inputs;    ///< in the order of Bindings::inputs
+  std::vector<Scalar> scalars;  ///< in the order of Bindings::scalars
+  TileAnalysis tiles;
+  std::optional<Derivative> derivative;  ///< if the backward pass was asked for
+  std::vector<int> gradient_inputs;      ///< places in `inputs`, in the order asked for
+
+  [[nodiscard]] bool has_score_function() const;
+  [[nodiscard]] bool has_residual() const;
+  /// False if the mask is the constant `true`.
+  [[nodiscard]] bool has_mask() const;
+};
+
+/// Refuses, by name, a gradient that is asked for and does not exist.
+Analysis analyse(const Variant& variant, bool backward, std::span<const std::string> gradients);
+
+}  // namespace flashjit::detail

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "generator/analysis/analysis.hpp"
+
+namespace flashjit::detail {
+
+/// Device code that computes some expressions.
+struct Statements {
+  std::string text;                 ///< one `const` temporary for each node, a line each
+  std::vector<std::string> values;  ///< the temporary or literal that holds each root
+};
+
+/// The code expects in scope, as far as the roots use them:
+///  - `at`, a Context (templates/common/expression.cuh);
+///  - `float score`, and the `int`s `q`, `kv`, `q_first`, `q_last`, `kv_first`, `kv_last`;
+///  - `summary_<n>`, a Bounds<summary_type(analysis.tiles.summaries[n])>.
+/// Inputs and scalars appear by number, so no text of the user's reaches the source.
+Statements emit_statements(const Analysis& analysis, std::span<const Expr> roots);
+
+/// `int`, `i64` or `float`: what holds every value of the summary.
+std::string_view summary_type(const Summary& summary);
+
+}  // namespace flashjit::detail

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "flashjit/expr.hpp"
+
+namespace flashjit::detail {
+
+/// The first nine are dsl::Symbol's. The others stand only in what the tile analysis derives:
+/// the first and last position, both included, of the tile under test.
+enum class Variable : std::uint8_t {
+  score, batch, head, q, kv, q_len, kv_len, q_start, kv_start,
+  q_first, q_last, kv_first, kv_last,
+};
+
+/// Conversions are explicit in the graph, so the operands of a node have the types that it needs.
+enum class Op : std::uint8_t {
+  // Leaves.
+  constant, variable, scalar,
+  load,  ///< input[operands...]
+  // Integer or real; operands have the result's type.
+  add, subtract, multiply, floor_divide, modulo, negate, abs, min, max,
+  // Real only.
+  divide, pow, exp, exp2, log, log2, sqrt, tanh, sin, cos, erf, floor, ceil,
+  // Comparisons of two operands of one type.
+  less, less_equal, equal, not_equal,
+  // Logical on truth values, bitwise on integers.
+  bit_and, bit_or, bit_xor, bit_not,
+  shift_left, shift_right,
+  select,   ///< condition, then, otherwise; both arms are evaluated
+  convert,  ///< to the node's type
+  // Derived by the tile analysis only.
+  summary_min, summary_max,  ///< leaves: the bounds of TileAnalysis::summaries[integer] on the tile
+  scan_min, scan_max,        ///< the bounds of `input` on the box first[0], last[0], first[1], ...
+};
+
+struct Node {
+  Op op = Op::constant;
+  ValueType type = ValueType::boolean;
+  std::vector<Expr> operands;
+  std::int64_t integer = 0;             ///< a boolean or integer constant; a summary's number
+  float real = 0;                       ///< a real constant
+  Variable variable = Variable::score;  ///< for Op::variable
+  std::string name;                     ///< a scalar's or an input's
+  DType storage = DType::fp32;          ///< an input's
+  std::optional<Number> fallback;       ///< a scalar's
+};
+
+/// Adds the conversions that `op` needs, folds constants, and refuses operands of the wrong type.
+Expr make(Op op, std::vector<Expr> operands);
+/// A node exactly as given. Equal nodes are shared, so addresses compare structure.
+Expr intern(Node node);
+Expr variable(Variable which);
+Expr convert(const Expr& value, ValueType type);
+
+inline bool same(const Expr& a, const Expr& b) { return &a.node() == &b.node(); }
+
+/// Every node under `roots` once, operands first, in an order that only the graph decides.
+std::vector<Expr> topological_order(std::span<const Expr> roots);
+bool depends_on(const Expr& expr, Variable variable);
+
+}  // namespace flashjit::detail

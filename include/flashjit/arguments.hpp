@@ -1,0 +1,114 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "flashjit/expr.hpp"
+#include "flashjit/tensor.hpp"
+
+namespace flashjit {
+
+/// A `cudaStream_t` or `CUstream`; null is the legacy default stream. The CPU ignores it.
+using Stream = void*;
+
+/// Scratch memory on the plan's device, aligned to 256 bytes. Its contents never matter, but two
+/// calls that may run at the same time need one each.
+struct Workspace {
+  void* data = nullptr;
+  std::size_t bytes = 0;
+};
+
+/// Gives a tensor to one of the variant's inputs.
+struct InputBinding {
+  InputBinding(const Input& input, const Tensor& tensor) : name(input.name()), tensor(tensor) {}
+  InputBinding(std::string name, const Tensor& tensor) : name(std::move(name)), tensor(tensor) {}
+  std::string name;
+  Tensor tensor;
+};
+
+/// Gives a value to one of the variant's scalars.
+struct ScalarBinding {
+  ScalarBinding(const Scalar& scalar, Number value) : name(scalar.name()), value(value) {}
+  ScalarBinding(std::string name, Number value) : name(std::move(name)), value(value) {}
+  std::string name;
+  Number value;
+};
+
+/// Says which tokens of a longer whole a call's tensors hold. With `thd` the whole is the packed
+/// token axis, which cu_seqlens still describes in full.
+struct Segment {
+  std::int64_t start = 0;               ///< the position of the tensor's first row
+  std::optional<std::int64_t> total{};  ///< the whole's length; by default the segment ends it
+};
+
+/// Where a call lies within a larger problem. Expressions, sinks and dropout see global indices.
+struct Placement {
+  Segment q{};
+  Segment kv{};
+  std::int64_t batch_offset = 0;
+  std::int64_t head_offset = 0;  ///< in query heads
+};
+
+/// Attention over some of the keys: a normalised fp32 output and a log-sum-exp without the sink.
+struct Partial {
+  Tensor out{};
+  Tensor lse{};
+};
+
+/// The log-sum-exp and tensors like it are fp32 [batch, head, q], or [head, token] with `thd`.
+struct ForwardArguments {
+  Tensor q{};
+  Tensor k{};
+  Tensor v{};
+  Tensor out{};           ///< the variant's type or fp32
+  Tensor lse{};           ///< optional, unless `partial`
+  Tensor cu_seqlens_q{};  ///< `thd` only: int32 [sequences + 1], on the device
+  Tensor cu_seqlens_k{};
+  Tensor sinks{};         ///< [all heads], fp16, bf16 or fp32
+  Tensor dropout_seed{};  ///< int64 [2] on the device: seed and offset
+  std::vector<InputBinding> inputs{};
+  std::vector<ScalarBinding> scalars{};
+  std::optional<double> scale{};  ///< overrides the variant's
+  Placement placement{};
+  Partial previous{};    ///< a result over other keys to continue from; may be `out` and `lse`
+  bool partial = false;  ///< more keys will follow: `out` is fp32 and the sink is left out
+};
+
+/// Which gradients are added to what their tensors hold. Those must be fp32.
+struct Accumulate {
+  bool dq = false;
+  bool dkv = false;
+  bool inputs = false;  ///< `dsinks` and `dinputs`
+};
+
+/// Members named as in ForwardArguments take the same values. `out` and `lse` are the final ones,
+/// over all keys, even where this call sees only a segment of them.
+struct BackwardArguments {
+  Tensor q{};
+  Tensor k{};
+  Tensor v{};
+  Tensor out{};
+  Tensor lse{};
+  Tensor dout{};
+  Tensor dlse{};  ///< optional: the gradient that arrives through the log-sum-exp
+  Tensor dq{};    ///< the variant's type or fp32, as are dk and dv
+  Tensor dk{};
+  Tensor dv{};
+  Tensor cu_seqlens_q{};
+  Tensor cu_seqlens_k{};
+  Tensor sinks{};
+  Tensor dsinks{};  ///< optional: fp32 [all heads]; counts this call's queries
+  Tensor dropout_seed{};
+  std::vector<InputBinding> inputs{};
+  /// One for each of PlanOptions::input_gradients: contiguous fp32, in the input's shape.
+  std::vector<InputBinding> dinputs{};
+  std::vector<ScalarBinding> scalars{};
+  std::optional<double> scale{};
+  Placement placement{};
+  Accumulate accumulate{};
+};
+
+}  // namespace flashjit

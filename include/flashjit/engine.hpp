@@ -1,0 +1,83 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "flashjit/plan.hpp"
+
+namespace flashjit {
+
+namespace detail {
+class Device;
+}
+
+enum class DeviceKind : std::uint8_t {
+  automatic,  ///< the GPU if there is one, else the CPU
+  cuda,
+  cpu,
+};
+
+struct EngineOptions {
+  DeviceKind device = DeviceKind::automatic;
+  int device_index = 0;
+  /// Empty: FLASHJIT_CACHE_DIR, else `flashjit` in the user's cache folder.
+  std::string cache_dir{};
+  int cpu_threads = 0;  ///< 0: one for each core that the process may use
+};
+
+/// Where an engine's kernels have come from so far.
+struct CacheStatistics {
+  std::int64_t compiled = 0;
+  std::int64_t from_disk = 0;
+  std::int64_t from_memory = 0;
+};
+
+/// Memory on an engine's device, for programs that have no allocator of their own.
+class FLASHJIT_API Buffer {
+ public:
+  Buffer() = default;
+  Buffer(std::shared_ptr<detail::Device> device, std::size_t bytes);
+
+  [[nodiscard]] void* data() const { return memory_.get(); }
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  operator Workspace() const { return {data(), bytes_}; }  // NOLINT(google-explicit-constructor)
+
+  /// Both wait for the default stream and return when the copy is complete.
+  void upload(const void* host, std::size_t bytes, std::size_t offset = 0) const;
+  void download(void* host, std::size_t bytes, std::size_t offset = 0) const;
+
+ private:
+  std::shared_ptr<detail::Device> device_;
+  std::shared_ptr<void> memory_;
+  std::size_t bytes_ = 0;
+};
+
+/// A device and a kernel cache. Thread-safe; plans and buffers may outlive it.
+class FLASHJIT_API Engine {
+ public:
+  explicit Engine(const EngineOptions& options = {});
+
+  /// Does all that is slow: analyses, compiles on a cache miss, and loads.
+  [[nodiscard]] Plan plan(const Variant& variant, const Shape& shape,
+                          const PlanOptions& options = {}) const;
+
+  [[nodiscard]] DeviceKind device() const;
+  [[nodiscard]] std::string device_name() const;
+  [[nodiscard]] CacheStatistics cache_statistics() const;
+
+  [[nodiscard]] Buffer allocate(std::size_t bytes) const;
+  void synchronize(Stream stream = {}) const;
+  /// The seconds that the device spends on what `work` puts on `stream`.
+  [[nodiscard]] double time(const std::function<void()>& work, Stream stream = {}) const;
+
+  /// For the library's own use.
+  [[nodiscard]] const std::shared_ptr<detail::Device>& state() const { return device_; }
+
+ private:
+  std::shared_ptr<detail::Device> device_;
+};
+
+}  // namespace flashjit

@@ -1,0 +1,7 @@
+#pragma once
+
+#include "flashjit/dsl.hpp"
+#include "flashjit/engine.hpp"
+#include "flashjit/error.hpp"
+#include "flashjit/plan.hpp"
+#include "flashjit/variant.hpp"

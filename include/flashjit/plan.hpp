@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "flashjit/arguments.hpp"
+#include "flashjit/variant.hpp"
+
+namespace flashjit {
+
+namespace detail {
+struct PlanState;
+}
+
+/// The largest problem that a plan is meant for. It picks the tile sizes and sizes the workspace.
+struct Shape {
+  std::int64_t batch = 1;  ///< with `thd`: sequences
+  std::int64_t heads = 1;
+  std::int64_t kv_heads = 0;  ///< 0: as `heads`
+  std::int64_t seq_q = 0;     ///< with `thd`: tokens in all sequences together
+  std::int64_t seq_k = 0;     ///< 0: as `seq_q`
+};
+
+enum class BackwardForm : std::uint8_t {
+  automatic,
+  fused,  ///< one kernel, parallel over keys, that sums dQ in fp32
+  split,  ///< one kernel for dK and dV and one for dQ, with no atomics
+};
+
+/// Asks for the gradient of one of the score function's floating-point inputs.
+struct InputGradient {
+  std::string name;
+  std::int64_t max_elements = 0;  ///< sizes Plan::workspace_bytes() in deterministic mode
+};
+
+struct PlanOptions {
+  bool forward = true;
+  bool backward = false;
+  BackwardForm backward_form = BackwardForm::automatic;
+  bool deterministic = false;  ///< gradients are bit-identical from run to run
+  std::vector<InputGradient> input_gradients{};
+  int sm_margin = 0;  ///< multiprocessors left free for other work, such as communication
+  /// Overrides of the chosen configuration, by the names that `flashjit explain` prints.
+  std::map<std::string, int> config{};
+};
+
+/// A variant compiled and loaded on one device. Calls only launch: they do not allocate, compile
+/// or synchronise, so a CUDA graph can capture them. Copies share state; all is thread-safe.
+class FLASHJIT_API Plan {
+ public:
+  explicit Plan(std::shared_ptr<const detail::PlanState> state);
+
+  void forward(const ForwardArguments& arguments, Workspace workspace, Stream stream = {}) const;
+  void backward(const BackwardArguments& arguments, Workspace workspace, Stream stream = {}) const;
+
+  /// Enough for every call within the planned shape.
+  [[nodiscard]] std::size_t workspace_bytes() const;
+  /// Enough for this call, which may exceed the planned shape.
+  [[nodiscard]] std::size_t workspace_bytes(const ForwardArguments& arguments) const;
+  [[nodiscard]] std::size_t workspace_bytes(const BackwardArguments& arguments) const;
+
+  [[nodiscard]] const Variant& variant() const;
+  /// For the library's own use.
+  [[nodiscard]] const detail::PlanState& state() const { return *state_; }
+
+ private:
+  std::shared_ptr<const detail::PlanState> state_;
+};
+
+}  // namespace flashjit

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "flashjit/expr.hpp"
+
+namespace flashjit {
+
+/// How the softmax takes its exponentials. The log-sum-exp is a natural log either way.
+enum class Softmax : std::uint8_t {
+  exp2,  ///< log2(e) is folded into the scale: one instruction less for each score
+  exp,   ///< the maximum is subtracted first: exact for scores of any size
+};
+
+/// One kind of attention: everything that decides the result, apart from lengths and data.
+/// A value: each setter checks its argument and returns a changed copy.
+class FLASHJIT_API Variant {
+ public:
+  /// bf16, head size 128, `bshd`, no mask, no score function.
+  Variant();
+
+  [[nodiscard]] Variant dtype(DType dtype) const;
+  /// The size of Q's and K's heads, and of V's unless `value_head_dim` says otherwise.
+  [[nodiscard]] Variant head_dim(int size) const;
+  [[nodiscard]] Variant value_head_dim(int size) const;
+  [[nodiscard]] Variant layout(Layout layout) const;
+  /// True where a query may see a key.
+  [[nodiscard]] Variant mask(const Expr& visible) const;
+  /// Replaces the scaled product `score` before the mask and the softmax.
+  [[nodiscard]] Variant score(const Expr& function) const;
+  /// The same from text. Inputs and scalars take their types from `declare`, else from their use.
+  [[nodiscard]] Variant mask(std::string_view text) const;
+  [[nodiscard]] Variant score(std::string_view text) const;
+  [[nodiscard]] Variant declare(const Input& input) const;
+  [[nodiscard]] Variant declare(const Scalar& scalar) const;
+  /// Multiplies q.k; 1/sqrt(head_dim) by default. A new value never causes a compile.
+  [[nodiscard]] Variant scale(double factor) const;
+  [[nodiscard]] Variant softmax(Softmax kind) const;
+  /// Each query head has a learned logit that joins the softmax and has no value vector.
+  [[nodiscard]] Variant sinks(bool enabled) const;
+  /// The share of weights to drop, in [0, 1). All rates above 0 share their kernels.
+  [[nodiscard]] Variant dropout(double rate) const;
+
+  [[nodiscard]] DType dtype() const;
+  [[nodiscard]] int head_dim() const;
+  [[nodiscard]] int value_head_dim() const;
+  [[nodiscard]] Layout layout() const;
+  [[nodiscard]] Expr mask() const;
+  [[nodiscard]] Expr score() const;
+  [[nodiscard]] double scale() const;
+  [[nodiscard]] Softmax softmax() const;
+  [[nodiscard]] bool sinks() const;
+  [[nodiscard]] double dropout() const;
+  /// What the mask and the score function use, in order of first use.
+  [[nodiscard]] std::vector<Input> inputs() const;
+  [[nodiscard]] std::vector<Scalar> scalars() const;
+
+  [[nodiscard]] std::string to_json() const;
+  [[nodiscard]] static Variant from_json(std::string_view text);
+
+ private:
+  struct State;
+  explicit Variant(std::shared_ptr<const State> state);
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace flashjit

@@ -1,0 +1,83 @@
+// What a call is given, as plain structs. The host includes this file too, so both sides agree on
+// every offset, and the CPU back end reads the same description as the kernels.
+#pragma once
+
+namespace fj {
+
+using i64 = long long;
+using u64 = unsigned long long;
+using u32 = unsigned;
+
+constexpr int kMaxInputs = 16;
+constexpr int kMaxScalars = 32;
+constexpr int kMaxInputRank = 4;
+// Bounds lengths, positions and batch indices, so that sums of a few of them fit in 32 bits.
+constexpr int kMaxLength = 1 << 28;
+constexpr int kMaxHeads = 1 << 16;
+
+enum class FloatType : int { fp16, bf16, fp32 };
+
+// A tensor as [batch][row][head] of contiguous vectors, or of single numbers for the log-sum-exp
+// and its kin. Strides count elements. Packed tensors have one batch entry. Null: not given.
+struct Rows {
+  void* data;
+  i64 batch_stride;
+  i64 row_stride;
+  i64 head_stride;
+  FloatType type;
+};
+
+// One number for each query head of the whole problem. Null: not given.
+struct PerHead {
+  void* data;
+  i64 stride;
+  int size;
+  FloatType type;
+};
+
+// The queries or the keys of a call: rows [0, rows) in memory are tokens [start, start + rows) of
+// `total`. Sequence i of a packed call is tokens [cu_seqlens[i], cu_seqlens[i + 1]).
+struct Side {
+  const int* cu_seqlens;  // null unless packed
+  int rows;
+  int start;
+  int total;
+};
+
+struct Dropout {
+  const u64* seed;   // seed and offset; null without dropout
+  u32 threshold;     // a weight is dropped if its hash is below this
+  float keep_scale;  // 1 / (1 - rate)
+};
+
+struct Problem {
+  Side q;
+  Side kv;
+  int batch;  // sequences, if packed
+  int heads;
+  int kv_heads;
+  int batch_offset;
+  int head_offset;
+  float scale;
+  Dropout dropout;
+};
+
+struct InputView {
+  const void* data;
+  i64 strides[kMaxInputRank];
+  int sizes[kMaxInputRank];  // at least 1
+};
+
+union ScalarValue {
+  int integer;
+  float real;
+};
+
+// A kernel declares only as many inputs as its variant has, and so takes a prefix of the host's.
+template <int Inputs>
+struct BindingsFor {
+  ScalarValue scalars[kMaxScalars];
+  InputView inputs[Inputs > 0 ? Inputs : 1];
+};
+
+}  // namespace fj
