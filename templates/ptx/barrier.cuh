@@ -1,0 +1,49 @@
+// Synchronisation within a block.
+#pragma once
+
+#include "ptx/base.cuh"
+
+namespace fj {
+
+FJ_DEVICE void sync_block() { __syncthreads(); }
+
+// Hardware barriers 1 to 15. One completes when `threads` have arrived or are waiting.
+FJ_DEVICE void named_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+FJ_DEVICE void named_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
+FJ_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// An mbarrier in shared memory. A phase ends when all its arrivals and expected bytes are in.
+struct Barrier {
+  u64 state;
+
+  FJ_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)),
+                 "r"(arrivals)
+                 : "memory");
+  }
+  FJ_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+  FJ_DEVICE void arrive_expecting(int bytes) {
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)),
+        "r"(bytes)
+        : "memory");
+  }
+  // Returns once the current phase's parity differs from `parity`: at once, for 1 on a new barrier.
+  FJ_DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1;"
+        "@!p bra again;}" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+}  // namespace fj

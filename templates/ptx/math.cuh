@@ -1,0 +1,71 @@
+// Arithmetic that maps to one instruction, and conversions between the float types.
+#pragma once
+
+#include "ptx/base.cuh"
+
+namespace fj {
+
+// The fast forms are good to about 2^-22 (tanh: 2^-11 at worst) and flush denormals.
+FJ_DEVICE float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+FJ_DEVICE float fast_log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+FJ_DEVICE float fast_tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+FJ_DEVICE float fast_divide(float a, float b) {
+  float y;
+  asm("div.full.ftz.f32 %0, %1, %2;" : "=f"(y) : "f"(a), "f"(b));
+  return y;
+}
+
+// Rounded to nearest, and never contracted with a neighbouring operation.
+FJ_DEVICE float exact_add(float a, float b) { return __fadd_rn(a, b); }
+FJ_DEVICE float exact_multiply(float a, float b) { return __fmul_rn(a, b); }
+FJ_DEVICE float exact_divide(float a, float b) { return __fdiv_rn(a, b); }
+
+// These truncate, saturate, and turn NaN into 0.
+FJ_DEVICE int to_int32(float x) { return __float2int_rz(x); }
+FJ_DEVICE i64 to_int64(float x) { return x == x ? __float2ll_rz(x) : 0; }
+
+FJ_DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
+FJ_DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
+
+FJ_DEVICE float from_bf16(unsigned short bits) { return float_from_bits(u32{bits} << 16); }
+FJ_DEVICE float from_fp16(unsigned short bits) {
+  float y;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(y) : "h"(bits));
+  return y;
+}
+
+// Two 16-bit numbers, rounded to nearest, in one register.
+template <FloatType Type>
+FJ_DEVICE u32 pack(float low, float high) {
+  u32 pair;
+  if constexpr (Type == FloatType::bf16) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// -1 if no bit is set.
+FJ_DEVICE int lowest_bit(u32 bits) { return __ffs(static_cast<int>(bits)) - 1; }
+FJ_DEVICE int count_bits(u32 bits) { return __popc(bits); }
+
+// For memory that nothing writes while the kernel runs: such loads can be shared and hoisted.
+template <class T>
+FJ_DEVICE T load_read_only(const T* address) {
+  return __ldg(address);
+}
+
+}  // namespace fj

@@ -1,0 +1,60 @@
+// Matrix moves in shared memory, and atomics on global memory.
+#pragma once
+
+#include "ptx/base.cuh"
+
+namespace fj {
+
+// Four 8 x 8 matrices of 16-bit numbers. Lane i gives the address of row i % 8 of matrix i / 8,
+// and holds in registers[m] columns 2 * (i % 4) and the next of row i / 4 of matrix m.
+FJ_DEVICE void load_matrices(u32* registers, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(registers[0]), "=r"(registers[1]), "=r"(registers[2]), "=r"(registers[3])
+               : "r"(address)
+               : "memory");
+}
+FJ_DEVICE void store_matrices(u32 address, const u32* registers) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(registers[0]), "r"(registers[1]), "r"(registers[2]), "r"(registers[3])
+               : "memory");
+}
+
+FJ_DEVICE void store_shared(u32 address, float x, float y) {
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y) : "memory");
+}
+
+// Atomic additions that return nothing. The vector forms need their natural alignment.
+FJ_DEVICE void reduce_add(float* address, float x) {
+  asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(x));
+}
+FJ_DEVICE void reduce_add(float* address, float x, float y) {
+  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(x), "f"(y));
+}
+FJ_DEVICE void reduce_add(float* address, float x, float y, float z, float w) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x), "f"(y),
+               "f"(z), "f"(w));
+}
+
+// These return the old value.
+FJ_DEVICE u64 atomic_add(u64* address, u64 value) { return atomicAdd(address, value); }
+FJ_DEVICE u64 atomic_exchange(u64* address, u64 value) { return atomicExch(address, value); }
+FJ_DEVICE u64 atomic_compare_exchange(u64* address, u64 expected, u64 value) {
+  return atomicCAS(address, expected, value);
+}
+
+// Hand-over between blocks. A loop that polls must call `pause`.
+FJ_DEVICE int load_acquire(const int* address) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
+  return value;
+}
+FJ_DEVICE void add_release(int* address, int value) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
+}
+FJ_DEVICE void pause() { asm volatile("nanosleep.u32 20;"); }
+
+FJ_DEVICE void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+}  // namespace fj
