@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -34,6 +35,8 @@ class RowOperations {
   virtual void row_delta(const DeltaCall& call, Stream stream) const = 0;
 };
 
+class Streams;
+
 /// A back end on one device. Thread-safe.
 class Device {
  public:
@@ -57,6 +60,17 @@ class Device {
   virtual void download(void* host, const void* source, std::size_t bytes) = 0;
   virtual void synchronize(Stream stream) = 0;
   virtual double time(const std::function<void()>& work, Stream stream) = 0;
+
+  /// See runtime/streams.hpp. Null if the device does its work before each call returns.
+  [[nodiscard]] virtual const Streams* streams() const { return nullptr; }
+  /// An aligned address on the device for empty tensors. What it holds never matters.
+  [[nodiscard]] virtual void* placeholder() const {
+    alignas(256) static std::array<std::byte, kPlaceholderBytes> memory{};
+    return memory.data();
+  }
+
+ protected:
+  static constexpr std::size_t kPlaceholderBytes = 4096;
 };
 
 std::shared_ptr<Device> open_cuda_device(const EngineOptions& options);

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "flashjit/tensor.hpp"
+#include "templates/common/problem.cuh"
+
+/// The checks of single tensors. Each refusal begins with the tensor's name.
+namespace flashjit::detail {
+
+enum class Access : std::uint8_t { read, write };
+
+/// The axes of a tensor of vectors, whatever their order in memory. Packed tensors have batch 1.
+struct Extents {
+  std::int64_t batch, rows, heads;
+};
+
+/// Turns tensors of one layout on one device into the back ends' views of them.
+class Views {
+ public:
+  /// `placeholder` stands in for the data of an empty tensor, so that it still counts as given.
+  Views(Layout layout, std::size_t row_alignment, void* placeholder)
+      : layout_(layout), row_alignment_(row_alignment), placeholder_(placeholder) {}
+
+  [[nodiscard]] bool packed() const { return layout_ == Layout::thd; }
+  [[nodiscard]] void* placeholder() const { return placeholder_; }
+
+  [[nodiscard]] Extents extents_of(std::string_view name, const Tensor& tensor) const;
+
+  /// q, k, v, out and their gradients, whose type the caller has checked. An axis of size 1 gets
+  /// the stride `width`; the batch stride of a packed tensor is 0.
+  [[nodiscard]] fj::Rows vectors(std::string_view name, const Tensor& tensor, Extents extents,
+                                 int width, Access access) const;
+  /// The log-sum-exp and its kin.
+  [[nodiscard]] fj::Rows numbers(std::string_view name, const Tensor& tensor, Extents extents,
+                                 Access access) const;
+
+ private:
+  Layout layout_;
+  std::size_t row_alignment_;
+  void* placeholder_;
+};
+
+fj::FloatType float_type(DType dtype);
+
+/// "[2, 128, 8]"
+std::string shape_text(const Tensor& tensor);
+
+/// Refuses a tensor that is not given, or is of neither type. `reason` ends the message.
+void check_type(std::string_view name, const Tensor& tensor, DType first, DType second,
+                std::string_view reason = {});
+
+/// For a tensor with elements: data that is there and aligned to them, and no negative stride.
+void check_memory(std::string_view name, const Tensor& tensor);
+
+/// Refuses a tensor with elements unless they are contiguous, last axis fastest.
+void check_contiguous(std::string_view name, const Tensor& tensor);
+
+}  // namespace flashjit::detail
