@@ -69,6 +69,9 @@ struct Analysis {
   [[nodiscard]] bool has_residual() const;
   /// False if the mask is the constant `true`.
   [[nodiscard]] bool has_mask() const;
+  /// The place in `inputs` or `scalars` of the one with this name, which must exist.
+  [[nodiscard]] int input_index(const std::string& name) const;
+  [[nodiscard]] int scalar_index(const std::string& name) const;
 };
 
 /// Refuses, by name, a gradient that is asked for and does not exist.

@@ -22,6 +22,11 @@ struct Statements {
 /// Inputs and scalars appear by number, so no text of the user's reaches the source.
 Statements emit_statements(const Analysis& analysis, std::span<const Expr> roots);
 
+/// An `i64` expression: the number of the element that `load` reads, in a contiguous tensor of its
+/// input's shape. `index_values` are what emit_statements gave for the load's operands.
+std::string emit_gradient_offset(const Analysis& analysis, const Expr& load,
+                                 std::span<const std::string> index_values);
+
 /// `int`, `i64` or `float`: what holds every value of the summary.
 std::string_view summary_type(const Summary& summary);
 
