@@ -1,0 +1,193 @@
+#include "runtime/c/boundary.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+
+namespace flashjit::detail::c {
+namespace {
+
+// The C constants are the C++ ones in order, with room for "not given" before the types.
+static_assert(FLASHJIT_BOOL == static_cast<int>(DType::boolean) + 1);
+static_assert(FLASHJIT_FP64 == static_cast<int>(DType::fp64) + 1);
+static_assert(FLASHJIT_DEVICE_CPU == static_cast<int>(DeviceKind::cpu));
+static_assert(FLASHJIT_BACKWARD_SPLIT == static_cast<int>(BackwardForm::split));
+static_assert(FLASHJIT_MAX_RANK == Tensor::kMaxRank);
+
+// No struct will grow this large, so a size beyond it was never set.
+constexpr std::size_t kLargestStruct = 1 << 14;
+
+template <class Enum>
+Enum to_enum(int value, Enum last, std::string_view name, std::string_view prefix) {
+  if (value < 0 || value > static_cast<int>(last)) {
+    fail("{} is {}; expected one of the {} constants", name, value, prefix);
+  }
+  return static_cast<Enum>(value);
+}
+
+void check_bits(int value, int known, std::string_view name, std::string_view prefix) {
+  if ((value & ~known) != 0) fail("{} is {}; expected {} constants or-ed", name, value, prefix);
+}
+
+int to_int(std::int64_t value, std::string_view name) {
+  if (!std::in_range<int>(value)) fail("{} is {}, which does not fit in 32 bits", name, value);
+  return static_cast<int>(value);
+}
+
+// A real scalar accepts an integer too, so every whole number can travel as one.
+Number to_number(double value) {
+  const bool negative_zero = value == 0 && std::signbit(value);
+  const bool whole = std::abs(value) <= 0x1p53 && value == std::trunc(value) && !negative_zero;
+  return whole ? Number(static_cast<std::int64_t>(value)) : Number(value);
+}
+
+Segment to_segment(std::int64_t start, std::int64_t total) {
+  return {.start = start, .total = total == 0 ? std::nullopt : std::optional(total)};
+}
+
+std::vector<InputBinding> to_bindings(const flashjit_input* first, std::size_t count,
+                                      std::string_view list) {
+  std::vector<InputBinding> bindings;
+  for (const flashjit_input& input : array_of(first, count, list)) {
+    const std::string name = entry_name(input.name, list);
+    bindings.emplace_back(name, to_tensor(input.tensor, name));
+  }
+  return bindings;
+}
+
+/// The members that the two passes share.
+template <class Arguments, class Given>
+Arguments shared_arguments(const Given& given) {
+  Arguments arguments;
+  arguments.q = to_tensor(given.q, "q");
+  arguments.k = to_tensor(given.k, "k");
+  arguments.v = to_tensor(given.v, "v");
+  arguments.out = to_tensor(given.out, "out");
+  arguments.lse = to_tensor(given.lse, "lse");
+  arguments.cu_seqlens_q = to_tensor(given.cu_seqlens_q, "cu_seqlens_q");
+  arguments.cu_seqlens_k = to_tensor(given.cu_seqlens_k, "cu_seqlens_k");
+  arguments.sinks = to_tensor(given.sinks, "sinks");
+  arguments.dropout_seed = to_tensor(given.dropout_seed, "dropout_seed");
+  arguments.inputs = to_bindings(given.inputs, given.num_inputs, "inputs");
+  for (const flashjit_scalar& scalar : array_of(given.scalars, given.num_scalars, "scalars")) {
+    arguments.scalars.emplace_back(entry_name(scalar.name, "scalars"), to_number(scalar.value));
+  }
+  if (given.has_scale != 0) {
+    arguments.scale = given.scale;
+  } else if (given.scale != 0) {
+    fail("scale is {} but has_scale is 0; set both or neither", given.scale);
+  }
+  const flashjit_placement& at = given.placement;
+  arguments.placement = {.q = to_segment(at.q_start, at.q_total),
+                         .kv = to_segment(at.kv_start, at.kv_total),
+                         .batch_offset = at.batch_offset,
+                         .head_offset = at.head_offset};
+  return arguments;
+}
+
+}  // namespace
+
+std::string entry_name(const char* name, std::string_view list) {
+  if (name == nullptr) fail("an entry of {} has a null name", list);
+  return name;
+}
+
+void check_struct(const void* given, std::size_t known_size, std::string_view name) {
+  std::size_t size = 0;
+  std::memcpy(&size, given, sizeof size);
+  if (size < known_size || size > kLargestStruct) {
+    fail("{}: struct_size is {}; set it to the sizeof of the struct, {}", name, size, known_size);
+  }
+  const std::span bytes(static_cast<const unsigned char*>(given), size);
+  if (std::ranges::any_of(bytes.subspan(known_size), [](unsigned char b) { return b != 0; })) {
+    fail("{} sets a member that this release of flashjit does not know; update the library", name);
+  }
+}
+
+Tensor to_tensor(const flashjit_tensor& tensor, std::string_view name) {
+  if (tensor.dtype == FLASHJIT_NOT_GIVEN && tensor.data == nullptr && tensor.rank == 0) return {};
+  if (tensor.dtype < FLASHJIT_BOOL || tensor.dtype > FLASHJIT_FP64) {
+    fail("{} has the dtype {}; expected a constant from FLASHJIT_BOOL to FLASHJIT_FP64", name,
+         tensor.dtype);
+  }
+  if (tensor.rank < 0 || tensor.rank > FLASHJIT_MAX_RANK) {
+    fail("{} has the rank {}; expected 0 to {}", name, tensor.rank, FLASHJIT_MAX_RANK);
+  }
+  const auto rank = static_cast<std::size_t>(tensor.rank);
+  try {
+    return {tensor.data, static_cast<DType>(tensor.dtype - 1), std::span(tensor.shape, rank),
+            std::span(tensor.strides, rank)};
+  } catch (const InvalidArgument& error) {
+    fail("{}: {}", name, error.what());
+  }
+}
+
+ForwardArguments to_arguments(const flashjit_forward_arguments* given) {
+  auto arguments = shared_arguments<ForwardArguments>(checked(given, "arguments"));
+  arguments.previous = {.out = to_tensor(given->previous_out, "previous_out"),
+                        .lse = to_tensor(given->previous_lse, "previous_lse")};
+  arguments.partial = given->partial != 0;
+  return arguments;
+}
+
+BackwardArguments to_arguments(const flashjit_backward_arguments* given) {
+  auto arguments = shared_arguments<BackwardArguments>(checked(given, "arguments"));
+  arguments.dout = to_tensor(given->dout, "dout");
+  arguments.dlse = to_tensor(given->dlse, "dlse");
+  arguments.dq = to_tensor(given->dq, "dq");
+  arguments.dk = to_tensor(given->dk, "dk");
+  arguments.dv = to_tensor(given->dv, "dv");
+  arguments.dsinks = to_tensor(given->dsinks, "dsinks");
+  arguments.dinputs = to_bindings(given->dinputs, given->num_dinputs, "dinputs");
+  const int bits = given->accumulate;
+  check_bits(bits, FLASHJIT_ACCUMULATE_DQ | FLASHJIT_ACCUMULATE_DKV | FLASHJIT_ACCUMULATE_INPUTS,
+             "accumulate", "FLASHJIT_ACCUMULATE_");
+  arguments.accumulate = {.dq = (bits & FLASHJIT_ACCUMULATE_DQ) != 0,
+                          .dkv = (bits & FLASHJIT_ACCUMULATE_DKV) != 0,
+                          .inputs = (bits & FLASHJIT_ACCUMULATE_INPUTS) != 0};
+  return arguments;
+}
+
+Shape to_shape(const flashjit_plan_options& options) {
+  return {.batch = options.batch == 0 ? 1 : options.batch,
+          .heads = options.heads == 0 ? 1 : options.heads,
+          .kv_heads = options.kv_heads,
+          .seq_q = options.seq_q,
+          .seq_k = options.seq_k};
+}
+
+PlanOptions to_plan_options(const flashjit_plan_options& options) {
+  check_bits(options.passes, FLASHJIT_PASS_FORWARD | FLASHJIT_PASS_BACKWARD, "passes",
+             "FLASHJIT_PASS_");
+  PlanOptions result;
+  result.forward = options.passes != FLASHJIT_PASS_BACKWARD;
+  result.backward = (options.passes & FLASHJIT_PASS_BACKWARD) != 0;
+  result.backward_form =
+      to_enum(options.backward_form, BackwardForm::split, "backward_form", "FLASHJIT_BACKWARD_");
+  result.deterministic = options.deterministic != 0;
+  result.sm_margin = options.sm_margin;
+  for (const flashjit_setting& gradient :
+       array_of(options.input_gradients, options.num_input_gradients, "input_gradients")) {
+    result.input_gradients.push_back(
+        {.name = entry_name(gradient.name, "input_gradients"), .max_elements = gradient.value});
+  }
+  for (const flashjit_setting& setting : array_of(options.config, options.num_config, "config")) {
+    const std::string name = entry_name(setting.name, "config");
+    if (!result.config.emplace(name, to_int(setting.value, name)).second) {
+      fail("config sets '{}' twice", name);
+    }
+  }
+  return result;
+}
+
+EngineOptions to_engine_options(const flashjit_engine_options* given) {
+  if (given == nullptr) return {};
+  const flashjit_engine_options& options = checked(given, "options");
+  return {.device = to_enum(options.device, DeviceKind::cpu, "device", "FLASHJIT_DEVICE_"),
+          .device_index = options.device_index,
+          .cache_dir = options.cache_dir == nullptr ? "" : options.cache_dir,
+          .cpu_threads = to_int(options.cpu_threads, "cpu_threads")};
+}
+
+}  // namespace flashjit::detail::c

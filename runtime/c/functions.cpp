@@ -1,0 +1,150 @@
+// The functions that flashjit/flashjit.h declares.
+#include <exception>
+#include <new>
+
+#include "runtime/c/boundary.hpp"
+
+namespace flashjit::detail::c {
+namespace {
+
+struct LastError {
+  std::string storage;
+  const char* text = "";
+};
+
+thread_local LastError last_error;
+
+flashjit_status report(flashjit_status status, const char* message) noexcept {
+  try {
+    last_error.storage = message;
+    last_error.text = last_error.storage.c_str();
+  } catch (const std::exception&) {
+    last_error.text = "out of host memory while reporting an error";
+  }
+  return status;
+}
+
+/// Leaves `*result` null if `make` fails, so that a caller can destroy it either way.
+template <class Handle, class Make>
+flashjit_status create(Handle** result, std::string_view name, const Make& make) noexcept {
+  return guarded([&] {
+    required(result, name) = nullptr;
+    *result = new Handle(make());
+  });
+}
+
+template <class Given>
+flashjit_status measure(const flashjit_plan* plan, const Given* arguments, std::size_t* bytes) {
+  return guarded([&] {
+    required(bytes, "bytes") = required(plan, "plan").plan.workspace_bytes(to_arguments(arguments));
+  });
+}
+
+}  // namespace
+
+flashjit_status report_current_exception() noexcept {
+  try {
+    throw;
+  } catch (const InvalidArgument& error) {
+    return report(FLASHJIT_INVALID_ARGUMENT, error.what());
+  } catch (const PlatformError& error) {
+    return report(FLASHJIT_PLATFORM_ERROR, error.what());
+  } catch (const std::bad_alloc&) {
+    return report(FLASHJIT_OUT_OF_MEMORY, "out of host memory");
+  } catch (const std::exception& error) {
+    return report(FLASHJIT_INTERNAL_ERROR, error.what());
+  } catch (...) {
+    return report(FLASHJIT_INTERNAL_ERROR, "an exception of unknown type");
+  }
+}
+
+}  // namespace flashjit::detail::c
+
+namespace c = flashjit::detail::c;
+
+const char* flashjit_last_error(void) { return c::last_error.text; }
+
+flashjit_status flashjit_engine_create(const flashjit_engine_options* options,
+                                       flashjit_engine** engine) {
+  return c::create(engine, "engine", [&] {
+    const flashjit::Engine made(c::to_engine_options(options));
+    return flashjit_engine{.engine = made, .device_name = made.device_name()};
+  });
+}
+
+flashjit_status flashjit_engine_get_info(const flashjit_engine* engine,
+                                         flashjit_engine_info* info) {
+  return c::guarded([&] {
+    const flashjit_engine& handle = c::required(engine, "engine");
+    const flashjit::CacheStatistics statistics = handle.engine.cache_statistics();
+    c::checked(info, "info");
+    info->device = static_cast<std::int64_t>(handle.engine.device());
+    info->device_name = handle.device_name.c_str();
+    info->compiled = statistics.compiled;
+    info->from_disk = statistics.from_disk;
+    info->from_memory = statistics.from_memory;
+  });
+}
+
+void flashjit_engine_destroy(flashjit_engine* engine) { delete engine; }
+
+flashjit_status flashjit_variant_from_json(const char* json, flashjit_variant** variant) {
+  return c::create(variant, "variant", [&] {
+    const auto made = flashjit::Variant::from_json(&c::required(json, "json"));
+    return flashjit_variant{.variant = made, .json = made.to_json()};
+  });
+}
+
+flashjit_status flashjit_variant_to_json(const flashjit_variant* variant, const char** json) {
+  return c::guarded(
+      [&] { c::required(json, "json") = c::required(variant, "variant").json.c_str(); });
+}
+
+void flashjit_variant_destroy(flashjit_variant* variant) { delete variant; }
+
+flashjit_status flashjit_plan_create(const flashjit_engine* engine, const flashjit_variant* variant,
+                                     const flashjit_plan_options* options, flashjit_plan** plan) {
+  return c::create(plan, "plan", [&] {
+    const flashjit::Engine& planner = c::required(engine, "engine").engine;
+    const flashjit::Variant& wanted = c::required(variant, "variant").variant;
+    const flashjit_plan_options& given = c::checked(options, "options");
+    return flashjit_plan{planner.plan(wanted, c::to_shape(given), c::to_plan_options(given))};
+  });
+}
+
+flashjit_status flashjit_plan_workspace_bytes(const flashjit_plan* plan, size_t* bytes) {
+  return c::guarded(
+      [&] { c::required(bytes, "bytes") = c::required(plan, "plan").plan.workspace_bytes(); });
+}
+
+void flashjit_plan_destroy(flashjit_plan* plan) { delete plan; }
+
+flashjit_status flashjit_forward_workspace_bytes(const flashjit_plan* plan,
+                                                 const flashjit_forward_arguments* arguments,
+                                                 size_t* bytes) {
+  return c::measure(plan, arguments, bytes);
+}
+
+flashjit_status flashjit_backward_workspace_bytes(const flashjit_plan* plan,
+                                                  const flashjit_backward_arguments* arguments,
+                                                  size_t* bytes) {
+  return c::measure(plan, arguments, bytes);
+}
+
+flashjit_status flashjit_forward(const flashjit_plan* plan,
+                                 const flashjit_forward_arguments* arguments, void* workspace,
+                                 size_t workspace_bytes, void* stream) {
+  return c::guarded([&] {
+    c::required(plan, "plan")
+        .plan.forward(c::to_arguments(arguments), {workspace, workspace_bytes}, stream);
+  });
+}
+
+flashjit_status flashjit_backward(const flashjit_plan* plan,
+                                  const flashjit_backward_arguments* arguments, void* workspace,
+                                  size_t workspace_bytes, void* stream) {
+  return c::guarded([&] {
+    c::required(plan, "plan")
+        .plan.backward(c::to_arguments(arguments), {workspace, workspace_bytes}, stream);
+  });
+}
