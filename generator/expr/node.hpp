@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "flashjit/expr.hpp"
@@ -62,6 +63,13 @@ inline bool same(const Expr& a, const Expr& b) { return &a.node() == &b.node(); 
 
 /// Every node under `roots` once, operands first, in an order that only the graph decides.
 std::vector<Expr> topological_order(std::span<const Expr> roots);
+/// Takes constant time.
 bool depends_on(const Expr& expr, Variable variable);
+/// The number of nodes on the longest path to a leaf. Takes constant time.
+std::size_t depth_of(const Expr& expr);
+
+std::string_view variable_name(Variable variable);
+/// With its article, for messages: "an integer".
+std::string_view type_phrase(ValueType type);
 
 }  // namespace flashjit::detail

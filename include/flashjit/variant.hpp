@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -33,9 +34,16 @@ class FLASHJIT_API Variant {
   [[nodiscard]] Variant mask(const Expr& visible) const;
   /// Replaces the scaled product `score` before the mask and the softmax.
   [[nodiscard]] Variant score(const Expr& function) const;
+  /// Keeps `score(0)` from being taken for a null text.
+  template <std::integral T>
+  [[nodiscard]] Variant score(T constant) const {
+    return score(Expr(constant));
+  }
   /// The same from text. Inputs and scalars take their types from `declare`, else from their use.
   [[nodiscard]] Variant mask(std::string_view text) const;
   [[nodiscard]] Variant score(std::string_view text) const;
+  /// Fixes a name's type in the texts, and replaces an earlier declaration. An input can be
+  /// declared before or after a text uses it; a scalar must be known by then.
   [[nodiscard]] Variant declare(const Input& input) const;
   [[nodiscard]] Variant declare(const Scalar& scalar) const;
   /// Multiplies q.k; 1/sqrt(head_dim) by default. A new value never causes a compile.
@@ -66,6 +74,9 @@ class FLASHJIT_API Variant {
  private:
   struct State;
   explicit Variant(std::shared_ptr<const State> state);
+  template <class Change>
+  Variant with(const Change& change) const;
+
   std::shared_ptr<const State> state_;
 };
 

@@ -1,0 +1,160 @@
+#include "flashjit/variant.hpp"
+
+#include <cmath>
+
+#include "generator/expr/operations.hpp"
+#include "generator/expr/symbols.hpp"
+#include "support/fail.hpp"
+#include "templates/common/problem.cuh"
+
+namespace flashjit {
+namespace {
+
+using detail::fail;
+
+int checked_head_size(std::string_view option, int size) {
+  if (size < 8 || size > 256 || size % 8 != 0) {
+    fail("{} is {}; expected a multiple of 8 from 8 to 256", option, size);
+  }
+  return size;
+}
+
+void check_count(std::string_view kind, std::size_t count, int limit) {
+  if (std::cmp_greater(count, limit)) {
+    fail("the variant uses {} {}; at most {} are supported", count, kind, limit);
+  }
+}
+
+}  // namespace
+
+struct Variant::State {
+  DType dtype = DType::bf16;
+  int head_dim = 128;
+  std::optional<int> value_head_dim;
+  Layout layout = Layout::bshd;
+  std::optional<double> scale;
+  Softmax softmax = Softmax::exp2;
+  bool sinks = false;
+  double dropout = 0;
+
+  Expr mask = true;
+  Expr score = detail::variable(detail::Variable::score);
+  detail::Symbols declared;
+  detail::Symbols used;
+
+  /// Follows every change to the mask, the score function or the declarations.
+  void resolve() {
+    detail::require_truth(mask, "a mask");
+    if (detail::depends_on(mask, detail::Variable::score)) {
+      fail("a mask cannot read 'score'; use the score function `where(condition, score, -inf)`");
+    }
+    score = detail::convert(score, ValueType::real);
+    detail::check_size(mask, "the mask");
+    detail::check_size(score, "the score function");
+    used = {};
+    used.add_those_in(mask);
+    used.add_those_in(score);
+    check_count("inputs", used.inputs().size(), fj::kMaxInputs);
+    check_count("scalars", used.scalars().size(), fj::kMaxScalars);
+  }
+};
+
+Variant::Variant() : state_(std::make_shared<State>()) {}
+
+Variant::Variant(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+
+template <class Change>
+Variant Variant::with(const Change& change) const {
+  auto state = std::make_shared<State>(*state_);
+  change(*state);
+  return Variant(std::move(state));
+}
+
+Variant Variant::dtype(DType dtype) const {
+  if (dtype != fp16 && dtype != bf16 && dtype != fp32) {
+    fail("dtype is {}; attention runs on fp16, bf16 or fp32", name_of(dtype));
+  }
+  return with([&](State& state) { state.dtype = dtype; });
+}
+
+Variant Variant::head_dim(int size) const {
+  return with([&](State& state) { state.head_dim = checked_head_size("head_dim", size); });
+}
+
+Variant Variant::value_head_dim(int size) const {
+  return with(
+      [&](State& state) { state.value_head_dim = checked_head_size("value_head_dim", size); });
+}
+
+Variant Variant::layout(Layout layout) const {
+  if (layout > Layout::thd) fail("layout is not valid; expected bshd, bhsd or thd");
+  return with([&](State& state) { state.layout = layout; });
+}
+
+Variant Variant::mask(const Expr& visible) const {
+  return with([&](State& state) {
+    state.mask = visible;
+    state.resolve();
+  });
+}
+
+Variant Variant::score(const Expr& function) const {
+  return with([&](State& state) {
+    state.score = function;
+    state.resolve();
+  });
+}
+
+Variant Variant::declare(const Input& input) const {
+  return with([&](State& state) {
+    state.declared.remove(input.name());
+    state.declared.add(input);
+    state.resolve();
+  });
+}
+
+Variant Variant::declare(const Scalar& scalar) const {
+  return with([&](State& state) {
+    state.declared.remove(scalar.name());
+    state.declared.add(scalar);
+    state.resolve();
+  });
+}
+
+Variant Variant::scale(double factor) const {
+  if (!std::isfinite(static_cast<float>(factor))) {
+    fail("scale is {}; expected a finite number that fits fp32", factor);
+  }
+  return with([&](State& state) { state.scale = factor; });
+}
+
+Variant Variant::softmax(Softmax kind) const {
+  if (kind > Softmax::exp) fail("softmax is not valid; expected exp2 or exp");
+  return with([&](State& state) { state.softmax = kind; });
+}
+
+Variant Variant::sinks(bool enabled) const {
+  return with([&](State& state) { state.sinks = enabled; });
+}
+
+Variant Variant::dropout(double rate) const {
+  if (std::isnan(rate) || rate < 0 || rate >= 1) {
+    fail("dropout is {}; expected at least 0 and less than 1", rate);
+  }
+  return with([&](State& state) { state.dropout = rate; });
+}
+
+DType Variant::dtype() const { return state_->dtype; }
+int Variant::head_dim() const { return state_->head_dim; }
+int Variant::value_head_dim() const { return state_->value_head_dim.value_or(head_dim()); }
+Layout Variant::layout() const { return state_->layout; }
+Expr Variant::mask() const { return state_->mask; }
+Expr Variant::score() const { return state_->score; }
+double Variant::scale() const { return state_->scale.value_or(1 / std::sqrt(head_dim())); }
+Softmax Variant::softmax() const { return state_->softmax; }
+bool Variant::sinks() const { return state_->sinks; }
+double Variant::dropout() const { return state_->dropout; }
+std::vector<Input> Variant::inputs() const { return state_->used.inputs(); }
+std::vector<Scalar> Variant::scalars() const { return state_->used.scalars(); }
+
+}  // namespace flashjit
