@@ -1,0 +1,162 @@
+#include "support/file.hpp"
+
+#include <fcntl.h>
+#include <glob.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <cstdint>
+#include <cstdio>
+#include <ctime>
+#include <system_error>
+#include <utility>
+
+#include "flashjit/platform.hpp"
+#include "support/fail.hpp"
+
+namespace flashjit::detail {
+namespace {
+
+class Descriptor {
+ public:
+  explicit Descriptor(int number) : number_(number) {}
+  ~Descriptor() {
+    if (number_ >= 0) ::close(number_);
+  }
+  Descriptor(const Descriptor&) = delete;
+  Descriptor& operator=(const Descriptor&) = delete;
+
+  [[nodiscard]] int number() const { return number_; }
+  /// A network file system may report a full disk only here.
+  [[nodiscard]] bool close() { return ::close(std::exchange(number_, -1)) == 0; }
+
+ private:
+  int number_;
+};
+
+[[noreturn]] void fail_on(std::string_view action, const std::string& path, int error) {
+  fail<PlatformError>("cannot {} '{}': {}", action, path, std::generic_category().message(error));
+}
+
+bool write_all(const Descriptor& file, std::span<const std::string_view> pieces) {
+  for (std::string_view piece : pieces) {
+    while (!piece.empty()) {
+      const ssize_t written = ::write(file.number(), piece.data(), piece.size());
+      if (written < 0 && errno != EINTR) return false;
+      if (written > 0) piece.remove_prefix(written);
+    }
+  }
+  return true;
+}
+
+// Process ids repeat across hosts and containers that share a folder.
+std::string temporary_beside(const std::string& path) {
+  std::uint64_t bits = 0;
+  if (getrandom(&bits, sizeof bits, GRND_NONBLOCK) != sizeof bits) {
+    timespec now{};
+    clock_gettime(CLOCK_REALTIME, &now);
+    bits = static_cast<std::uint64_t>(gettid()) << 32 | now.tv_nsec;
+  }
+  return fmt::format("{}/flashjit-{:016x}{}", parent_of(path), bits, kUnfinishedSuffix);
+}
+
+// Unlike realpath, this also follows a link to a file that does not exist yet.
+std::string follow_links(const std::string& path) {
+  constexpr int kMaxLinks = 40;
+  std::string current = path;
+  for (int link = 0; link < kMaxLinks; ++link) {
+    std::array<char, PATH_MAX> buffer{};
+    const ssize_t length = readlink(current.c_str(), buffer.data(), buffer.size());
+    if (length <= 0) return current;
+    const std::string target(buffer.data(), length);
+    current = target[0] == '/' ? target : fmt::format("{}/{}", parent_of(current), target);
+  }
+  fail_on("write", path, ELOOP);
+}
+
+}  // namespace
+
+std::optional<std::string> read_file(const std::string& path) {
+  // Without O_NONBLOCK, opening a pipe would wait for a writer.
+  const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat status{};
+  if (file.number() < 0 || fstat(file.number(), &status) != 0 || !S_ISREG(status.st_mode)) {
+    return std::nullopt;
+  }
+  std::string bytes(status.st_size, '\0');
+  for (std::size_t done = 0; done < bytes.size();) {
+    const ssize_t count = ::read(file.number(), &bytes[done], bytes.size() - done);
+    if (count == 0 || (count < 0 && errno != EINTR)) return std::nullopt;
+    if (count > 0) done += count;
+  }
+  return bytes;
+}
+
+void replace_file(const std::string& path, std::span<const std::string_view> pieces) {
+  const std::string temporary = temporary_beside(path);
+  Descriptor file(::open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  if (file.number() < 0) fail_on("write", path, errno);
+  struct stat old{};
+  if (stat(path.c_str(), &old) == 0) fchmod(file.number(), old.st_mode & 0777);
+  if (!write_all(file, pieces) || fsync(file.number()) != 0 || !file.close() ||
+      std::rename(temporary.c_str(), path.c_str()) != 0) {
+    const int error = errno;
+    unlink(temporary.c_str());
+    fail_on("write", path, error);
+  }
+}
+
+void make_private_directories(const std::string& path) {
+  struct stat status{};
+  if (stat(path.c_str(), &status) == 0) {
+    if (!S_ISDIR(status.st_mode)) fail_on("create", path, ENOTDIR);
+    return;
+  }
+  if (const std::string parent = parent_of(path); parent != path) make_private_directories(parent);
+  if (mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) fail_on("create", path, errno);
+}
+
+std::vector<std::string> matching_paths(std::string_view folder, std::string_view pattern) {
+  std::string escaped;
+  for (const char c : folder) {
+    if (c == '*' || c == '?' || c == '[' || c == '\\') escaped += '\\';
+    escaped += c;
+  }
+  escaped += pattern;
+  glob_t found{};
+  std::vector<std::string> paths;
+  if (glob(escaped.c_str(), 0, nullptr, &found) == 0) {
+    paths.assign(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  }
+  globfree(&found);
+  return paths;
+}
+
+std::string parent_of(const std::string& path) {
+  const std::size_t slash = path.rfind('/');
+  if (slash == std::string::npos) return ".";
+  return slash == 0 ? "/" : path.substr(0, slash);
+}
+
+}  // namespace flashjit::detail
+
+void flashjit::write_file(const std::string& path, std::span<const std::string_view> pieces) {
+  using namespace detail;
+  if (path.empty()) fail("the name of the file to write is empty");
+  struct stat status{};
+  const bool exists = stat(path.c_str(), &status) == 0;
+  if (exists && !S_ISREG(status.st_mode)) {
+    Descriptor file(::open(path.c_str(), O_WRONLY | O_CLOEXEC));
+    if (file.number() < 0 || !write_all(file, pieces) || !file.close()) {
+      fail_on("write", path, errno);
+    }
+    return;
+  }
+  // A rename would replace a file that its owner has made read-only.
+  if (exists && access(path.c_str(), W_OK) != 0) fail_on("write", path, errno);
+  replace_file(follow_links(path), pieces);
+}
