@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "flashjit/plan.hpp"
 #include "generator/analysis/analysis.hpp"
 #include "runtime/call.hpp"
 
@@ -29,15 +30,21 @@ class Binder {
   void bind_largest_gradients(BackwardCall& call) const;
 
  private:
+  struct ScalarSlot {
+    ValueType type;
+    std::optional<fj::ScalarValue> fallback;
+  };
   struct GradientSlot {
     int input;
     std::int64_t max_elements;
+    std::string label;
   };
 
+  // Labels are the names that messages use, formatted once.
   std::vector<Input> inputs_;
   std::vector<std::string> input_names_;
-  std::vector<ValueType> scalar_types_;
-  std::vector<std::optional<fj::ScalarValue>> scalar_fallbacks_;
+  std::vector<std::string> input_labels_;
+  std::vector<ScalarSlot> scalars_;
   std::vector<std::string> scalar_names_;
   std::vector<GradientSlot> gradients_;
   std::vector<std::string> gradient_names_;

@@ -21,10 +21,22 @@ class Translator {
   [[nodiscard]] BackwardCall largest_backward(const Shape& shape) const;
 
  private:
+  /// The extents of q and of k.
+  struct Sides {
+    Extents q, kv;
+  };
+
   template <class Arguments, class Call>
-  void translate_shared(const Arguments& arguments, Call& call) const;
+  Sides translate_shared(const Arguments& arguments, Call& call) const;
   template <class Call>
   void fill_largest(const Shape& shape, Call& call) const;
+  /// A tensor of the variant's type; of fp32 too if `may_be_fp32`.
+  [[nodiscard]] fj::Rows operand(std::string_view name, const Tensor& tensor, Extents extents,
+                                 int width, bool may_be_fp32 = false) const;
+  /// A result in the variant's type or fp32; in fp32 alone if there is a `reason` for that.
+  [[nodiscard]] fj::Rows result(std::string_view name, const Tensor& tensor, Extents extents,
+                                int width, std::string_view reason) const;
+  void continue_from(const Partial& previous, Extents extents, ForwardCall& call) const;
   [[nodiscard]] fj::PerHead sinks(const Tensor& tensor, const fj::Problem& problem) const;
   [[nodiscard]] fj::Dropout dropout(const Tensor& seed) const;
 
