@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "generator/expr/operations.hpp"
-#include "generator/expr/symbols.hpp"
+#include "generator/variant_state.hpp"
 #include "support/fail.hpp"
 #include "templates/common/problem.cuh"
 
@@ -27,37 +27,31 @@ void check_count(std::string_view kind, std::size_t count, int limit) {
 
 }  // namespace
 
-struct Variant::State {
-  DType dtype = DType::bf16;
-  int head_dim = 128;
-  std::optional<int> value_head_dim;
-  Layout layout = Layout::bshd;
-  std::optional<double> scale;
-  Softmax softmax = Softmax::exp2;
-  bool sinks = false;
-  double dropout = 0;
-
-  Expr mask = true;
-  Expr score = detail::variable(detail::Variable::score);
-  detail::Symbols declared;
-  detail::Symbols used;
-
-  /// Follows every change to the mask, the score function or the declarations.
-  void resolve() {
-    detail::require_truth(mask, "a mask");
-    if (detail::depends_on(mask, detail::Variable::score)) {
-      fail("a mask cannot read 'score'; use the score function `where(condition, score, -inf)`");
+void Variant::State::resolve() {
+  detail::Symbols known = declared;
+  for (const Part* part : {&mask, &score}) {
+    if (part->text) {
+      known.add(part->text->declared);
+    } else {
+      known.add_those_in(part->expr);
     }
-    score = detail::convert(score, ValueType::real);
-    detail::check_size(mask, "the mask");
-    detail::check_size(score, "the score function");
-    used = {};
-    used.add_those_in(mask);
-    used.add_those_in(score);
-    check_count("inputs", used.inputs().size(), fj::kMaxInputs);
-    check_count("scalars", used.scalars().size(), fj::kMaxScalars);
   }
-};
+  detail::infer_inputs(mask.text.get(), score.text.get(), known);
+  used = {};
+  for (Part* part : {&mask, &score}) {
+    if (part->text) part->expr = detail::build(*part->text, known);
+    if (part == &score) part->expr = detail::convert(part->expr, ValueType::real);
+    detail::check_size(part->expr, part == &mask ? "the mask" : "the score function");
+    used.add_those_in(part->expr);
+  }
+  check_count("inputs", used.inputs().size(), fj::kMaxInputs);
+  check_count("scalars", used.scalars().size(), fj::kMaxScalars);
+
+  detail::require_truth(mask.expr, "a mask");
+  if (detail::depends_on(mask.expr, detail::Variable::score)) {
+    fail("a mask cannot read 'score'; use the score function `where(condition, score, -inf)`");
+  }
+}
 
 Variant::Variant() : state_(std::make_shared<State>()) {}
 
@@ -93,14 +87,29 @@ Variant Variant::layout(Layout layout) const {
 
 Variant Variant::mask(const Expr& visible) const {
   return with([&](State& state) {
-    state.mask = visible;
+    state.mask = {visible};
     state.resolve();
   });
 }
 
 Variant Variant::score(const Expr& function) const {
   return with([&](State& state) {
-    state.score = function;
+    state.score = {function};
+    state.resolve();
+  });
+}
+
+Variant Variant::mask(std::string_view text) const {
+  return with([&](State& state) {
+    state.mask.text = std::make_shared<detail::Syntax>(detail::parse({"mask", std::string(text)}));
+    state.resolve();
+  });
+}
+
+Variant Variant::score(std::string_view text) const {
+  return with([&](State& state) {
+    state.score.text =
+        std::make_shared<detail::Syntax>(detail::parse({"score", std::string(text)}));
     state.resolve();
   });
 }
@@ -148,8 +157,8 @@ DType Variant::dtype() const { return state_->dtype; }
 int Variant::head_dim() const { return state_->head_dim; }
 int Variant::value_head_dim() const { return state_->value_head_dim.value_or(head_dim()); }
 Layout Variant::layout() const { return state_->layout; }
-Expr Variant::mask() const { return state_->mask; }
-Expr Variant::score() const { return state_->score; }
+Expr Variant::mask() const { return state_->mask.expr; }
+Expr Variant::score() const { return state_->score.expr; }
 double Variant::scale() const { return state_->scale.value_or(1 / std::sqrt(head_dim())); }
 Softmax Variant::softmax() const { return state_->softmax; }
 bool Variant::sinks() const { return state_->sinks; }

@@ -4,9 +4,13 @@
 
 #include "generator/expr/node.hpp"
 #include "support/fail.hpp"
+#include "templates/common/problem.cuh"
 
 namespace flashjit::detail {
 namespace {
+
+// Far more than a variant may use, and few enough to search one by one.
+constexpr std::size_t kMaxNames = 256;
 
 std::string meaning(const Input& input) {
   return fmt::format("an input of {} and rank {}", name_of(input.dtype()), input.rank());
@@ -24,7 +28,11 @@ template <class Symbol>
 bool already_known(const Symbols& symbols, const Symbol& symbol) {
   const Input* input = symbols.find_input(symbol.name());
   const Scalar* scalar = symbols.find_scalar(symbol.name());
-  if (input == nullptr && scalar == nullptr) return false;
+  if (input == nullptr && scalar == nullptr) {
+    if (symbols.inputs().size() + symbols.scalars().size() < kMaxNames) return false;
+    fail("more than {} inputs and scalars are named; a variant can use {} and {}", kMaxNames,
+         fj::kMaxInputs, fj::kMaxScalars);
+  }
   const std::string earlier = input != nullptr ? meaning(*input) : meaning(*scalar);
   if (earlier != meaning(symbol)) {
     fail("'{}' is both {} and {}; one name has one type", symbol.name(), earlier, meaning(symbol));
