@@ -116,6 +116,15 @@ struct Field {
     return word == first;
   }
 
+  [[nodiscard]] DType dtype() const {
+    const std::string name = text("the name of a dtype");
+    try {
+      return parse_dtype(name);
+    } catch (const InvalidArgument& error) {
+      fail("{}: {}", path, error.what());
+    }
+  }
+
   [[nodiscard]] std::string expression() const {
     return value.is_boolean() || value.is_number() ? value.dump() : text("an expression in quotes");
   }
@@ -168,9 +177,7 @@ void check_version(const Field& root) {
 
 Variant read_options(const Field& root) {
   Variant variant;
-  if (const auto x = root.find("dtype")) {
-    variant = variant.dtype(parse_dtype(x->text("fp16, bf16 or fp32")));
-  }
+  if (const auto x = root.find("dtype")) variant = variant.dtype(x->dtype());
   if (const auto x = root.find("head_dim")) variant = variant.head_dim(x->integer());
   if (const auto x = root.find("value_head_dim")) variant = variant.value_head_dim(x->integer());
   if (const auto x = root.find("layout")) {
@@ -188,7 +195,7 @@ Variant read_options(const Field& root) {
 Input read_input(const std::string& name, const Json& value) {
   const Field field{value, "the input " + in_quotes(name)};
   field.allow_only({"dtype", "rank"});
-  const DType dtype = parse_dtype(field.require("dtype").text("a dtype such as int32"));
+  const DType dtype = field.require("dtype").dtype();
   const std::optional<Field> rank = field.find("rank");
   return {name, dtype, rank ? rank->integer() : 1};
 }

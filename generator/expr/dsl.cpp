@@ -1,3 +1,6 @@
+// Nothing here reads the header's constants (`q`, `kv`): a static initialiser elsewhere may call
+// these functions before they are made.
+
 #include "flashjit/dsl.hpp"
 
 #include "generator/expr/node.hpp"
@@ -28,15 +31,17 @@ Expr window_side(const Expr& side, std::string_view what) {
   return constant_count(require_count(side, what)) > kBeyondAnyLength ? Expr(-1) : side;
 }
 
+Expr key() { return symbol(Symbol::kv); }
+
 /// Where the query stands among the keys.
-Expr position() { return q + kv_len - q_len; }
+Expr position() { return symbol(Symbol::q) + symbol(Symbol::kv_len) - symbol(Symbol::q_len); }
 
 Expr id_at(const Input& ids, const Expr& start, const Expr& index) {
   if (ids.rank() > 2) {
     fail("same_document: the input '{}' has rank {}; expected [token] or [batch, position]",
          ids.name(), ids.rank());
   }
-  return ids.rank() == 1 ? ids(start + index) : ids(batch, index);
+  return ids.rank() == 1 ? ids(start + index) : ids(symbol(Symbol::batch), index);
 }
 
 }  // namespace
@@ -76,38 +81,42 @@ Expr sigmoid(const Expr& x) {
   return where(value < 0, small, 1) / (1 + small);
 }
 
-Expr causal() { return kv <= position(); }
+Expr causal() { return key() <= position(); }
 
-Expr causal_top_left() { return kv <= q; }
+Expr causal_top_left() { return key() <= symbol(Symbol::q); }
 
 Expr window(const Expr& left, const Expr& right) {
   const Expr before = window_side(left, "window: the left side");
   const Expr after = window_side(right, "window: the right side");
-  return (before < 0 || kv >= position() - before) && (after < 0 || kv <= position() + after);
+  return (before < 0 || key() >= position() - before) && (after < 0 || key() <= position() + after);
 }
 
-Expr sink_tokens(const Expr& count) { return kv < require_count(count, "sink_tokens: the count"); }
+Expr sink_tokens(const Expr& count) {
+  return key() < require_count(count, "sink_tokens: the count");
+}
 
 Expr chunks(const Expr& size) {
   const std::int64_t known = constant_count(require_count(size, "chunks: the size")).value_or(1);
   if (known < 1) fail("chunks: the size is {}; expected at least 1", known);
-  return floor_div(kv, size) == floor_div(position(), size);
+  return floor_div(key(), size) == floor_div(position(), size);
 }
 
 Expr prefix(const Expr& length) {
-  return kv < require_count(length, "prefix: the length") || causal();
+  return key() < require_count(length, "prefix: the length") || causal();
 }
 
 Expr same_document(const Input& ids) {
-  return id_at(ids, kv_start, position()) == id_at(ids, kv_start, kv);
+  return id_at(ids, symbol(Symbol::kv_start), position()) ==
+         id_at(ids, symbol(Symbol::kv_start), key());
 }
 
 Expr same_document(const Input& q_ids, const Input& kv_ids) {
-  return id_at(q_ids, q_start, q) == id_at(kv_ids, kv_start, kv);
+  return id_at(q_ids, symbol(Symbol::q_start), symbol(Symbol::q)) ==
+         id_at(kv_ids, symbol(Symbol::kv_start), key());
 }
 
 Expr key_padding(const Input& lengths) {
-  return kv < require_count(lengths(batch), "key_padding: a length");
+  return key() < require_count(lengths(symbol(Symbol::batch)), "key_padding: a length");
 }
 
 Expr softcap(const Expr& cap, const Expr& base) {
@@ -118,13 +127,13 @@ Expr softcap(const Expr& cap, const Expr& base) {
   return limit * tanh(base / limit);
 }
 
-Expr alibi(const Expr& slope, const Expr& base) { return base - slope * abs(position() - kv); }
+Expr alibi(const Expr& slope, const Expr& base) { return base - slope * abs(position() - key()); }
 
 Expr add_bias(const Input& bias, const Expr& base) {
   if (bias.dtype() == DType::boolean) {
     fail("add_bias: the input '{}' holds truth values; use it as a mask", bias.name());
   }
-  const std::array axes{batch, head, q, kv};
+  const std::array axes{symbol(Symbol::batch), symbol(Symbol::head), symbol(Symbol::q), key()};
   return base + bias.at(std::span(axes).last(static_cast<std::size_t>(bias.rank())));
 }
 
