@@ -1,0 +1,91 @@
+"""The attention function."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from flashjit import _launch
+from flashjit._autograd import differentiable_forward
+from flashjit._call import describe
+from flashjit._expressions import MaskMod, ScoreMod, Window
+from flashjit._plans import plan_for
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: str = "bshd",
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    softmax: str = "exp2",
+    backward_form: str = "auto",
+    config: Mapping[str, int] | None = None,
+) -> Any:
+    """Differentiable attention on CUDA or CPU tensors. Returns `out`, or `(out, lse)`.
+
+    A score is scaled and then passes through softcap, ALiBi, the bias and `score_mod`. A key is
+    seen if `causal`, `window` and `mask_mod` all allow it. A row that sees none gives 0.
+
+    Args:
+        q, k, v: bfloat16, float16, or on the CPU float32. k and v may have fewer heads than q,
+            and v another head size.
+        layout: the order of their axes: "bshd", "bhsd", or "thd" for packed sequences.
+        causal: the last query sees the last key and all before it.
+        window: (left, right) keys seen beside the one that `causal` aligns with; -1 is no limit.
+        scale: 1 / sqrt(head size) by default.
+        softcap: c in c * tanh(score / c).
+        alibi_slopes: [heads] or [batch, heads].
+        bias: broadcasts to [batch, heads, seq_q, seq_k].
+        sinks: [heads] logits that join the softmax and have no value.
+        dropout: the share of weights to drop, drawn from PyTorch's generator.
+        score_mod: (score, b, h, q, kv) -> score, as for FlexAttention.
+        mask_mod: (b, h, q, kv) -> whether the key is seen, as for FlexAttention.
+        cu_seqlens_q, cu_seqlens_k: [sequences + 1] boundaries of packed sequences.
+        deterministic: gradients are bit-identical from run to run.
+        return_lse: also give the log-sum-exp: float32 [batch, heads, seq_q], or [heads, tokens].
+        softmax: "exp2", or "exp", which is exact for scores of any size.
+        backward_form: "auto", "fused" or "split".
+        config: overrides of the kernel configuration, by the names that `flashjit explain` prints.
+    """
+    # fmt: off
+    call = describe(
+        q, k, v, layout, causal, window, scale, softcap, alibi_slopes, bias, sinks, dropout,
+        score_mod, mask_mod, cu_seqlens_q, cu_seqlens_k, deterministic, softmax, backward_form,
+        config,
+    )
+    # fmt: on
+    plan = plan_for(call.request)
+    lse: Tensor | None
+    # In forward mode, autograd has to see the call in order to refuse it.
+    if call.request.backward or forward_ad._current_level >= 0:
+        out, lse = differentiable_forward(plan, call)
+    else:
+        out, lse, _ = _launch.forward(plan, call, return_lse)
+    if call.value_head_dim != call.request.variant.value_head_dim:
+        out = out[..., : call.value_head_dim].contiguous()
+    return (out, lse) if return_lse else out
+
+
+def precompile(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:
+    """Compiles and loads all that `attention` would need for these arguments, without running it.
+
+    That includes the backward pass if a gradient is required. Threads compile side by side.
+    """
+    options.pop("return_lse", None)
+    plan_for(describe(q, k, v, **options).request)

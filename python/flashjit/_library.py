@@ -1,0 +1,206 @@
+"""Finds libflashjit.so and mirrors flashjit/flashjit.h."""
+
+import ctypes
+import functools
+import os
+import struct
+from ctypes import c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+from flashjit._errors import InternalError, InvalidArgument, PlatformError
+
+MAX_RANK = 6
+DEVICE_KINDS = {"cuda": 1, "cpu": 2}
+PASS_FORWARD, PASS_BACKWARD = 1, 2
+BACKWARD_FORMS = {"auto": 0, "fused": 1, "split": 2}
+
+# By their names in a variant's JSON, in the order of the header's constants.
+DTYPE_NAMES = {
+    torch.bool: "bool",
+    torch.int8: "int8",
+    torch.uint8: "uint8",
+    torch.int16: "int16",
+    torch.int32: "int32",
+    torch.int64: "int64",
+    torch.float16: "fp16",
+    torch.bfloat16: "bf16",
+    torch.float32: "fp32",
+    torch.float64: "fp64",
+}
+_DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPE_NAMES, start=1)}
+_EXCEPTIONS: dict[int, type[Exception]] = {1: InvalidArgument, 2: PlatformError, 4: MemoryError}
+
+
+def _members(ctype: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, ctype) for name in names.split()]
+
+
+class TensorView(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        *_members(c_int32, "dtype rank"),
+        *_members(c_int64 * MAX_RANK, "shape strides"),
+    )
+
+
+class EngineOptions(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        *_members(c_int32, "device device_index"),
+        ("cache_dir", c_char_p),
+        ("cpu_threads", c_int64),
+    )
+
+
+class EngineInfo(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("device", c_int64),
+        ("device_name", c_char_p),
+        *_members(c_int64, "compiled from_disk from_memory"),
+    )
+
+
+class Setting(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("value", c_int64))
+
+
+class PlanOptions(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        *_members(c_int64, "batch heads kv_heads seq_q seq_k"),
+        *_members(c_int32, "passes backward_form deterministic sm_margin"),
+        ("input_gradients", ctypes.POINTER(Setting)),
+        ("num_input_gradients", c_size_t),
+        ("config", ctypes.POINTER(Setting)),
+        ("num_config", c_size_t),
+    )
+
+
+class Input(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("tensor", TensorView))
+
+
+class Scalar(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("value", c_double))
+
+
+class Placement(ctypes.Structure):
+    _fields_ = _members(c_int64, "q_start q_total kv_start kv_total batch_offset head_offset")
+
+
+_SHARED_MEMBERS = (
+    ("struct_size", c_size_t),
+    *_members(TensorView, "q k v out lse cu_seqlens_q cu_seqlens_k sinks dropout_seed"),
+    ("inputs", ctypes.POINTER(Input)),
+    ("num_inputs", c_size_t),
+    ("scalars", ctypes.POINTER(Scalar)),
+    ("num_scalars", c_size_t),
+    ("scale", c_double),
+    ("has_scale", c_int32),
+)
+
+
+class ForwardArguments(ctypes.Structure):
+    _fields_ = (
+        *_SHARED_MEMBERS,
+        ("partial", c_int32),
+        ("placement", Placement),
+        *_members(TensorView, "previous_out previous_lse"),
+    )
+
+
+class BackwardArguments(ctypes.Structure):
+    _fields_ = (
+        *_SHARED_MEMBERS,
+        ("accumulate", c_int32),
+        ("placement", Placement),
+        *_members(TensorView, "dout dlse dq dk dv dsinks"),
+        ("dinputs", ctypes.POINTER(Input)),
+        ("num_dinputs", c_size_t),
+    )
+
+
+# One `pack_into` fills a TensorView several times faster than setting its members does.
+_PACK_BY_RANK = [
+    struct.Struct(f"Pii{rank}q{8 * (MAX_RANK - rank)}x{rank}q").pack_into
+    for rank in range(MAX_RANK + 1)
+]
+
+
+def write_tensors(target: Any, offset: int, *tensors: torch.Tensor | None) -> None:
+    """Fills consecutive TensorViews of `target`, leaving one empty for each None."""
+    for tensor in tensors:
+        if tensor is not None:
+            shape = tensor.shape
+            rank = len(shape)
+            code = _DTYPE_CODES[tensor.dtype]
+            _PACK_BY_RANK[rank](
+                target, offset, tensor.data_ptr(), code, rank, *shape, *tensor.stride()
+            )
+        offset += _VIEW_BYTES
+
+
+_VIEW_BYTES = ctypes.sizeof(TensorView)
+
+_RUN = (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p)
+# The functions that return a status.
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "flashjit_engine_create": (c_void_p,) * 2,
+    "flashjit_engine_get_info": (c_void_p,) * 2,
+    "flashjit_variant_from_json": (c_char_p, c_void_p),
+    "flashjit_variant_to_json": (c_void_p,) * 2,
+    "flashjit_plan_create": (c_void_p,) * 4,
+    "flashjit_forward_workspace_bytes": (c_void_p,) * 3,
+    "flashjit_backward_workspace_bytes": (c_void_p,) * 3,
+    "flashjit_forward": _RUN,
+    "flashjit_backward": _RUN,
+}
+
+
+def _library_path() -> Path:
+    if named := os.environ.get("FLASHJIT_LIBRARY"):
+        return Path(named).absolute()
+    package = Path(__file__).resolve().parent
+    places = [
+        folder / "libflashjit.so" for folder in (package, package.parent.parent / "build/lib")
+    ]
+    for place in places:
+        if place.is_file():
+            return place
+    raise PlatformError(
+        f"there is neither {places[0]} nor {places[1]}; build the library, "
+        "or set FLASHJIT_LIBRARY to the path of libflashjit.so"
+    )
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    """Loads the library on first use. Its calls release the interpreter's lock."""
+    path = _library_path()
+    try:
+        loaded = ctypes.CDLL(str(path))
+        for name, argument_types in _SIGNATURES.items():
+            getattr(loaded, name).argtypes = argument_types
+        for kind in ("engine", "variant", "plan"):
+            destroy = getattr(loaded, f"flashjit_{kind}_destroy")
+            destroy.argtypes, destroy.restype = (c_void_p,), None
+        loaded.flashjit_last_error.restype = c_char_p
+    except (OSError, AttributeError) as error:
+        raise PlatformError(
+            f"cannot use {path} ({error}); FLASHJIT_LIBRARY, if set, must name libflashjit.so"
+        ) from error
+    return loaded
+
+
+def raise_last_error(status: int) -> NoReturn:
+    message = library().flashjit_last_error().decode(errors="replace")
+    raise _EXCEPTIONS.get(status, InternalError)(message)
+
+
+def check(status: int) -> None:
+    if status:
+        raise_last_error(status)

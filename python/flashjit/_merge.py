@@ -1,0 +1,64 @@
+"""Joins the results of attention over disjoint sets of keys."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from flashjit._errors import InvalidArgument
+
+
+def _lse_shape(out: Tensor, layout: str) -> tuple[int, ...]:
+    if layout not in ("bshd", "bhsd", "thd"):
+        raise InvalidArgument(f"layout is {layout!r}; expected 'bshd', 'bhsd' or 'thd'")
+    if out.ndim != len(layout):
+        raise InvalidArgument(
+            f"outs[0] has the shape {list(out.shape)}; the layout '{layout}' has {len(layout)} axes"
+        )
+    return out.shape[:-1] if layout == "bhsd" else out.transpose(-3, -2).shape[:-1]
+
+
+def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str) -> None:
+    if len(outs) != len(lses) or not outs:
+        raise InvalidArgument(
+            f"merge got {len(outs)} outs and {len(lses)} lses; expected as many, and at least one"
+        )
+    for name, parts, shape in (
+        ("outs", outs, outs[0].shape),
+        ("lses", lses, _lse_shape(outs[0], layout)),
+    ):
+        for i, part in enumerate(parts):
+            if part.shape != shape or part.device != outs[0].device or not part.is_floating_point():
+                raise InvalidArgument(
+                    f"{name}[{i}] is {part.dtype} of shape {list(part.shape)} on {part.device}; "
+                    f"expected floats of shape {list(shape)} on {outs[0].device}"
+                )
+
+
+def merge(
+    outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor, *, layout: str = "bshd"
+) -> tuple[Tensor, Tensor]:
+    """The `(out, lse)` of attention over all keys, from those over each part of them.
+
+    Differentiable. A part whose log-sum-exp is minus infinity counts for nothing. Give `sinks`
+    to only one of the parts.
+    """
+    outs, lses = list(outs), list(lses)
+    if outs and outs[0].ndim == 3 and layout == "bshd":
+        layout = "thd"
+    _check(outs, lses, layout)
+    stacked = torch.stack(lses)
+    stacked = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
+    # Rows that no part sees are kept away from inf - inf, whose gradient is NaN too.
+    hidden = stacked == -math.inf
+    empty = hidden.all(dim=0)
+    stacked = stacked.masked_fill(empty, 0)
+    lse = stacked.logsumexp(dim=0).masked_fill(empty, -math.inf)
+    weights = stacked.softmax(dim=0)
+    if layout != "bhsd":
+        weights, hidden = weights.transpose(-2, -1), hidden.transpose(-2, -1)
+    total = torch.zeros(outs[0].shape, dtype=weights.dtype, device=weights.device)
+    for out, weight, unseen in zip(outs, weights, hidden, strict=True):
+        total = total + weight[..., None] * out.masked_fill(unseen[..., None], 0)
+    return total.to(outs[0].dtype), lse
