@@ -1,0 +1,207 @@
+#!/usr/bin/env python3
+"""Times flashjit beside cuDNN, FlashAttention-2 and FlexAttention, in one process.
+
+    benchmarks/peers.py dense odd
+    benchmarks/peers.py dense --head-dims 128 --passes bwd --form fused --form split
+    benchmarks/peers.py --shape 2,16,4,4096,4096 --variant full --peers cudnn
+
+Each result is checked before it is timed. Contenders take turns in rounds of six calls, after a
+rest, with the L2 cache flushed before each call and the host's time left out. A rate is from the
+median, and only ratios within one run mean anything. In the table, `fj` is flashjit, `det` the
+deterministic backward pass, `!` marks a wrong result and `~` a mean that lacks some cases.
+"""
+
+import argparse
+import os
+import platform
+import sys
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "python"))
+
+import torch  # noqa: E402
+
+from peers_suite import report  # noqa: E402
+from peers_suite.cases import DTYPES, GRIDS, VARIANTS, Case  # noqa: E402
+from peers_suite.contenders import PASSES, PEERS, Contender, Flashjit  # noqa: E402
+from peers_suite.session import Job, Session  # noqa: E402
+
+
+def _integers(text: str) -> list[int]:
+    values = [int(word) for word in text.split(",")]
+    if min(values) < 1:
+        raise argparse.ArgumentTypeError("expected positive integers")
+    return values
+
+
+def _some_of(known: Any) -> Any:
+    def parse(text: str) -> list[str]:
+        names = [] if text == "none" else text.split(",")
+        if not set(names) <= set(known):
+            raise argparse.ArgumentTypeError(f"expected some of {','.join(known)}")
+        return [name for name in known if name in names]
+
+    return parse
+
+
+def _overrides(text: str) -> dict[str, Any]:
+    try:
+        settings = dict(entry.split("=") for entry in text.split(","))
+        words = {
+            "backward_form": settings.pop("form", None),
+            "softmax": settings.pop("softmax", None),
+        }
+        options = {**words, "config": {name: int(value) for name, value in settings.items()}}
+    except ValueError:
+        raise argparse.ArgumentTypeError("expected NAME=INTEGER,NAME=INTEGER,...") from None
+    return {name: value for name, value in options.items() if value}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    add = parser.add_argument
+    add("grids", nargs="*", metavar="GRID", help=", ".join(GRIDS))
+    add(
+        "--head-dims",
+        type=_integers,
+        metavar="D,...",
+        help="only these; for --shape, 128 by default",
+    )
+    add("--match", default="", metavar="TEXT", help="only the cases whose label contains this")
+    add("--passes", type=_some_of(PASSES), default=PASSES, help="of fwd,bwd,det; all by default")
+    add(
+        "--peers",
+        type=_some_of(PEERS),
+        help=f"of {','.join(PEERS)}, or none; by default all, but flex only for variants",
+    )
+    add(
+        "--config",
+        type=_overrides,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE,...",
+        help="adds flashjit with these overrides; form= and softmax= work too",
+    )
+    add(
+        "--form",
+        choices=("fused", "split"),
+        action="append",
+        default=[],
+        help="adds flashjit with this backward form",
+    )
+    add("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
+    add("--json", type=Path, default=ROOT / "build/peers.json", help="default: build/peers.json")
+    add("--resume", action="store_true", help="continues the run that wrote the JSON file")
+    add = parser.add_argument_group("a custom shape").add_argument
+    add("--shape", type=_integers, action="append", default=[], metavar="B,H,KV_H,SEQ_Q,SEQ_K")
+    add("--variant", type=_some_of(("full", *VARIANTS)), help=f"of full,{','.join(VARIANTS)}")
+    add("--dtype", choices=DTYPES)
+    add("--device", choices=("cuda", "cpu"))
+    return parser
+
+
+def _grids(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, list[Case]]:
+    if not set(args.grids) <= set(GRIDS) or any(len(shape) != 5 for shape in args.shape):
+        parser.error(f"expected grids of {', '.join(GRIDS)}, and five numbers in --shape")
+    if not args.shape and (args.variant or args.dtype or args.device):
+        parser.error("--variant, --dtype and --device describe a --shape; --match filters a grid")
+    grids = {name: GRIDS[name] for name in args.grids}
+    grids["custom"] = [
+        Case(b, h, kv, sq, sk, dim, variant, False, args.dtype or "bf16", args.device or "cuda")
+        for b, h, kv, sq, sk in args.shape
+        for dim in args.head_dims or [128]
+        for variant in args.variant or ["causal"]
+    ]
+
+    def wanted(case: Case) -> bool:
+        return args.match in case.label and case.head_dim in (args.head_dims or [case.head_dim])
+
+    grids = {name: kept for name, cases in grids.items() if (kept := list(filter(wanted, cases)))}
+    if not grids or not args.passes:
+        parser.error(f"nothing to run; name some of {', '.join(GRIDS)}, or give --shape")
+    if not torch.cuda.is_available() and any(c[0].device == "cuda" for c in grids.values()):
+        parser.error("PyTorch finds no GPU; only the grid `cpu` and --device cpu run without one")
+    return grids
+
+
+def _our_contenders(args: argparse.Namespace) -> list[Flashjit]:
+    return [
+        Flashjit("fj"),
+        *(Flashjit(f"fj{i}", overrides) for i, overrides in enumerate(args.config, start=1)),
+        *(Flashjit(form, {"backward_form": form}, PASSES[1:]) for form in dict.fromkeys(args.form)),
+    ]
+
+
+def _peers(args: argparse.Namespace, cases: list[Case]) -> list[Contender]:
+    has_variants = any(case.variant not in ("full", "causal") for case in cases)
+    usual = [name for name in PEERS if name != "flex" or has_variants]
+    return [PEERS[name] for name in (usual if args.peers is None else args.peers)]
+
+
+def _machine(grids: dict[str, list[Case]]) -> dict[str, Any]:
+    machine: dict[str, Any] = {"torch": torch.__version__}
+    devices = {cases[0].device for cases in grids.values()}
+    if "cuda" in devices:
+        machine |= {"gpu": torch.cuda.get_device_name(), "cudnn": torch.backends.cudnn.version()}
+    if "cpu" in devices:
+        machine |= {"cpu": platform.machine(), "threads": torch.get_num_threads()}
+    return machine
+
+
+def _run_grid(session: Session, jobs: list[Job], save: Any) -> None:
+    columns = [
+        (pass_name, contender.name)
+        for pass_name in session.passes
+        for contender in jobs[0].contenders
+        if pass_name in contender.passes and any(contender.supports(job.case) for job in jobs)
+    ]
+    table = report.Table(jobs[0].grid, columns, session.results, jobs[0].case.device == "cpu")
+    print(table.header(), flush=True)
+    for job in jobs:
+        session.measure(job)
+        save()
+        print(table.row(job.case.label), flush=True)
+    print("\n".join(table.summary([job.case.label for job in jobs])), flush=True)
+
+
+def main() -> int:
+    parser = _parser()
+    args = parser.parse_args()
+    grids, ours, start = _grids(parser, args), _our_contenders(args), time.perf_counter()
+    jobs = {
+        name: [Job(name, case, [*_peers(args, cases), *ours]) for case in cases]
+        for name, cases in grids.items()
+    }
+    all_jobs = [job for grid in jobs.values() for job in grid]
+    header = {**_machine(grids), **{c.name: c.overrides for c in ours if c.overrides}}
+    results = report.read_json(args.json) if args.resume else []
+
+    def save() -> None:
+        report.write_json(args.json, header, results)
+
+    def restart() -> NoReturn:
+        save()
+        print(*report.notes(results[-1:]), sep="\n", flush=True)
+        if not any(c in ours for job in all_jobs for _, c in session.entries(job)):
+            os._exit(1)
+        print("starting a new process, without that contender's pass", flush=True)
+        os.execv(sys.executable, [sys.executable, *sys.argv, "--resume"])
+
+    session = Session(args.passes, args.rounds, results, restart)
+    print("; ".join(f"{name}: {value}" for name, value in header.items()), flush=True)
+    session.compile(all_jobs)
+    print(f"compiled in {time.perf_counter() - start:.1f} s", flush=True)
+    for grid in jobs.values():
+        _run_grid(session, grid, save)
+    print("", *report.notes(results), sep="\n")
+    print(f"took {time.perf_counter() - start:.0f} s; wrote {args.json}", flush=True)
+    return int(any(r.status not in ("ok", "refused") for r in results if r.contender not in PEERS))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

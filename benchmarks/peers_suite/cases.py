@@ -1,0 +1,186 @@
+"""The shapes and variants that are timed, and their data."""
+
+import functools
+import itertools
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+DOCUMENTS = (3000, 211, 1900, 640, 2300, 141)
+VARIANTS = (
+    "causal",
+    "causal_by_hand",
+    "window1024",
+    "document",
+    "prefix2048",
+    "alibi",
+    "softcap50",
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    batch: int
+    heads: int
+    kv_heads: int
+    seq_q: int
+    seq_k: int
+    head_dim: int
+    variant: str = "causal"  # "full", or one of VARIANTS
+    packed: bool = False  # the lengths are drawn from 1 to seq_q
+    dtype: str = "bf16"
+    device: str = "cuda"
+
+    @property
+    def label(self) -> str:
+        lengths = f"s<={self.seq_q}" if self.packed else f"s{self.seq_q}x{self.seq_k}"
+        heads = f"h{self.heads}/{self.kv_heads}"
+        return f"b{self.batch} {heads} {lengths} d{self.head_dim} {self.variant}"
+
+    @property
+    def lengths(self) -> list[int]:
+        """Of the packed sequences. `random()` gives the same numbers in every Python."""
+        generator = random.Random(0)
+        return [1 + int(generator.random() * self.seq_q) for _ in range(self.batch)]
+
+
+_VARLEN = (
+    (2, 16, 4, 1024),
+    (8, 16, 2, 2048),
+    (2, 16, 8, 16384),
+    (2, 48, 12, 1024),
+    (4, 64, 8, 4096),
+    (4, 128, 16, 16384),
+)
+GRIDS: dict[str, list[Case]] = {
+    "dense": [
+        Case(16384 // length, 2048 // dim, 2048 // dim, length, length, dim, variant)
+        for dim in (64, 128, 256)
+        for variant in ("full", "causal")
+        for length in (1024, 4096, 16384)
+    ],
+    "odd": [
+        Case(2, 32, 8, 8192, 8192, 128),
+        Case(1, 4, 1, 8192, 8192, 128),
+        Case(2, 48, 48, 1021, 1021, 128, "full"),
+        Case(4, 16, 16, 4097, 4097, 128),
+        Case(2, 8, 8, 1989, 15344, 128, "full"),
+        Case(4, 16, 16, 4097, 163, 128, "full"),
+    ],
+    "varlen": [Case(b, h, kv, most, most, 128, packed=True) for b, h, kv, most in _VARLEN],
+    "variants": [Case(2, 16, 16, 8192, 8192, 128, variant) for variant in VARIANTS],
+    "cpu": [Case(1, 8, 8, 2048, 2048, 64, dtype="fp32", device="cpu")],
+}
+
+
+class Definition(NamedTuple):
+    """A variant as flashjit's options, and as the functions of FlexAttention and the reference."""
+
+    options: dict[str, Any]
+    mask_mod: Callable[..., Tensor] | None = None
+    score_mod: Callable[..., Tensor] | None = None
+
+
+def _causal(case: Case) -> Callable[..., Tensor]:
+    offset = case.seq_k - case.seq_q
+    if offset == 0:
+        return lambda b, h, q, kv: q >= kv
+    return lambda b, h, q, kv: q + offset >= kv
+
+
+def _documents(case: Case) -> Definition:
+    pattern = torch.arange(len(DOCUMENTS)).repeat_interleave(torch.tensor(DOCUMENTS))
+    positions = torch.arange(max(case.seq_q, case.seq_k))
+    ids = pattern[positions % len(pattern)] + positions // len(pattern) * len(DOCUMENTS)
+    document, causal = ids.to(case.device, torch.int32), _causal(case)
+
+    def mask_mod(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return causal(b, h, q, kv) & (document[q] == document[kv])
+
+    return Definition({"mask_mod": mask_mod}, mask_mod)
+
+
+@functools.cache
+def define(case: Case) -> Definition:
+    causal, offset = _causal(case), case.seq_k - case.seq_q
+    slopes = torch.exp2(-8 * torch.arange(1, case.heads + 1) / case.heads).to(case.device)
+
+    def window(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return causal(b, h, q, kv) & (q + offset - kv < 1024)
+
+    def prefix(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return causal(b, h, q, kv) | (kv < 2048)
+
+    def alibi(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return score + slopes[h] * (kv - q - offset)
+
+    def softcap(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return 50 * torch.tanh(score / 50)
+
+    if case.variant == "document":
+        return _documents(case)
+    return {
+        "full": Definition({}),
+        "causal": Definition({"causal": True}, causal),
+        "causal_by_hand": Definition({"mask_mod": causal}, causal),
+        "window1024": Definition({"causal": True, "window": (1023, 0)}, window),
+        "prefix2048": Definition({"mask_mod": prefix}, prefix),
+        "alibi": Definition({"causal": True, "alibi_slopes": slopes}, causal, alibi),
+        "softcap50": Definition({"causal": True, "softcap": 50.0}, causal, softcap),
+    }[case.variant]
+
+
+def _visible_pairs(case: Case) -> int:
+    """Of one head, in all sequences together."""
+    if case.packed:
+        return sum(
+            _visible_pairs(replace(case, batch=1, seq_q=length, seq_k=length, packed=False))
+            for length in case.lengths
+        )
+    if case.variant == "full":
+        return case.batch * case.seq_q * case.seq_k
+    if case.variant == "causal":
+        rows = min(case.seq_q, case.seq_k)
+        return case.batch * (rows * case.seq_k - rows * (rows - 1) // 2)
+    mask_mod = define(case).mask_mod
+    assert mask_mod is not None
+    keys = torch.arange(case.seq_k, device=case.device)
+    chunks = torch.arange(case.seq_q, device=case.device).split(2048)
+    return case.batch * sum(int(mask_mod(0, 0, rows[:, None], keys).sum()) for rows in chunks)
+
+
+def forward_flops(case: Case) -> float:
+    return 4.0 * case.head_dim * case.heads * _visible_pairs(case)
+
+
+class Data(NamedTuple):
+    """[batch, seq, head, dim], or [token, head, dim] if packed. q, k and v require gradients."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    dout: Tensor
+    cu_seqlens: Tensor | None
+
+
+def make_data(case: Case, filled: bool = True) -> Data:
+    generator = torch.Generator(case.device).manual_seed(0)
+
+    def tensor(length: int, heads: int) -> Tensor:
+        rows = (sum(case.lengths),) if case.packed else (case.batch, length)
+        x = torch.empty(*rows, heads, case.head_dim, dtype=DTYPES[case.dtype], device=case.device)
+        return x.normal_(generator=generator) if filled else x
+
+    boundaries = [0, *itertools.accumulate(case.lengths)]
+    return Data(
+        tensor(case.seq_q, case.heads).requires_grad_(),
+        tensor(case.seq_k, case.kv_heads).requires_grad_(),
+        tensor(case.seq_k, case.kv_heads).requires_grad_(),
+        tensor(case.seq_q, case.heads),
+        torch.tensor(boundaries, dtype=torch.int32, device=case.device) if case.packed else None,
+    )

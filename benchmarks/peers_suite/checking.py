@@ -1,0 +1,81 @@
+"""Guards against timing a wrong result. The accuracy rule proper is the tests' job."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from peers_suite.cases import Case, Data, define
+
+# Relative errors in bf16: of a whole tensor, and of its worst row. Rounding gives about 0.004.
+_WHOLE_LIMIT, _ROW_LIMIT = 0.02, 0.1
+_LIMIT_FACTORS = {"bf16": 1.0, "fp16": 0.25, "fp32": 0.005}
+_CHUNK_ROWS = 2048
+
+
+def _sample(case: Case, tensor: Tensor) -> Tensor:
+    """[head, seq, dim] of the last sequence's last key-value head and its query heads."""
+    rows = tensor[-case.lengths[-1] :] if case.packed else tensor[-1]
+    return rows[:, -(rows.shape[1] // case.kv_heads) :].detach().transpose(0, 1).float()
+
+
+def _reference(case: Case, data: Data, backward: bool) -> list[Tensor]:
+    """out, and perhaps dq, dk and dv, on the sample: plain fp32, a chunk of rows at a time."""
+    _, mask_mod, score_mod = define(case)
+    q, k, v = (_sample(case, x).clone().requires_grad_(backward) for x in data[:3])
+    dout = _sample(case, data.dout)
+    heads = torch.arange(case.heads - len(q), case.heads, device=q.device)[:, None, None]
+    keys = torch.arange(k.shape[1], device=q.device)
+    outs = []
+    for rows in torch.arange(q.shape[1], device=q.device).split(_CHUNK_ROWS):
+        indices = (case.batch - 1, heads, rows[:, None], keys)
+        scores = (q[:, rows] * case.head_dim**-0.5) @ k.transpose(1, 2)
+        if score_mod:
+            scores = score_mod(scores, *indices)
+        if mask_mod:
+            visible = mask_mod(*indices)
+            sees_any = visible.any(-1, keepdim=True)
+            out = scores.masked_fill(~visible & sees_any, -math.inf).softmax(-1) @ v * sees_any
+        else:
+            out = scores.softmax(-1) @ v
+        if backward:
+            out.backward(dout[:, rows])
+        outs.append(out.detach())
+    return [torch.cat(outs, dim=1), *(x.grad for x in (q, k, v) if x.grad is not None)]
+
+
+class Checker:
+    """Compares a sample with the reference, and all the rest with the first good result."""
+
+    def __init__(self, case: Case, data: Data, backward: bool) -> None:
+        self._case = case
+        names = ("out", "dq", "dk", "dv")
+        self._expected = dict(zip(names, _reference(case, data, backward), strict=False))
+        self._accepted: dict[str, tuple[str, Tensor]] = {}
+
+    def fault(self, contender: str, results: tuple[Tensor, ...]) -> str | None:
+        named = dict(
+            zip(("out",) if len(results) == 1 else ("dq", "dk", "dv"), results, strict=True)
+        )
+        for name, result in named.items():
+            source, whole = self._accepted.get(name, ("itself", result))
+            for against, actual, expected in (
+                ("the reference", _sample(self._case, result), self._expected[name]),
+                (source, result, whole),
+            ):
+                if difference := self._difference(actual, expected):
+                    return f"{name} differs from {against} {difference}"
+        for name, result in named.items():
+            self._accepted.setdefault(name, (contender, result))
+        return None
+
+    def _difference(self, actual: Tensor, expected: Tensor) -> str | None:
+        errors = (actual.float() - expected).norm(dim=-1)
+        sizes = expected.float().norm(dim=-1)
+        typical = sizes.square().mean().sqrt() + 1e-4
+        whole = float(errors.square().mean().sqrt() / typical)
+        row = float((errors / (sizes + typical)).max())
+        factor = _LIMIT_FACTORS[self._case.dtype]
+        if whole <= _WHOLE_LIMIT * factor and row <= _ROW_LIMIT * factor:  # NaN fails
+            return None
+        return f"by {whole:.2g} overall and {row:.2g} in its worst row"

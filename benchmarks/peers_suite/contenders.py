@@ -1,0 +1,157 @@
+"""flashjit and its peers behind one interface. Every forward pass stores its log-sum-exp."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import flashjit
+from peers_suite.cases import Case, Data, define, make_data
+
+PASSES = ("fwd", "bwd", "det")  # det is the deterministic backward pass
+Run = Callable[[], tuple[Tensor, ...]]  # gives (out,) or (dq, dk, dv)
+
+
+def _bind(attend: Callable[[], Tensor], data: Data, pass_name: str) -> Run:
+    if pass_name == "fwd":
+        return lambda: (attend().detach(),)
+    out = attend()
+    return lambda: torch.autograd.grad(out, (data.q, data.k, data.v), data.dout, retain_graph=True)
+
+
+def _heads_first(data: Data) -> list[Tensor]:
+    return [x.transpose(1, 2) for x in (data.q, data.k, data.v)]
+
+
+def _is_plain(case: Case) -> bool:
+    """PyTorch aligns its causal mask top-left, which is the same only for equal lengths."""
+    square_causal = case.variant == "causal" and case.seq_q == case.seq_k
+    return not case.packed and (case.variant == "full" or square_causal)
+
+
+def _sdpa(backend: SDPBackend, case: Case, data: Data) -> Callable[[], Tensor]:
+    def attend() -> Tensor:
+        q, k, v = _heads_first(data)
+        with sdpa_kernel(backend):
+            out = torch.nn.functional.scaled_dot_product_attention(
+                q, k, v, is_causal=case.variant == "causal", enable_gqa=case.heads != case.kv_heads
+            )
+        return out.transpose(1, 2)
+
+    return attend
+
+
+def _flash_attention_2(case: Case, data: Data) -> Callable[[], Tensor]:
+    if _is_plain(case):
+        return _sdpa(SDPBackend.FLASH_ATTENTION, case, data)
+    longest = (max(case.lengths),) * 2 if case.packed else (case.seq_q, case.seq_k)
+    left, right = define(case).options.get("window", (None, None))
+    no_dropout, causal, no_debug_mask = 0.0, case.variant != "full", False
+    return lambda: torch.ops.aten._flash_attention_forward(
+        *(data.q, data.k, data.v, data.cu_seqlens, data.cu_seqlens, *longest),
+        *(no_dropout, causal, no_debug_mask),
+        window_size_left=left,
+        window_size_right=right,
+    )[0]
+
+
+@functools.cache
+def _compiled_flex() -> Any:
+    import torch._dynamo.config
+    import torch._functorch.config
+    import torch._inductor.config
+    from torch.nn.attention.flex_attention import flex_attention
+
+    torch._dynamo.config.recompile_limit = 256  # past the limit it would run uncompiled
+    torch._functorch.config.donated_buffer = False  # the backward pass is run many times
+    torch._inductor.config.compile_threads = 1
+    return torch.compile(flex_attention, dynamic=False, fullgraph=True)
+
+
+def _flex(case: Case, data: Data) -> Callable[[], Tensor]:
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    _, mask_mod, score_mod = define(case)
+    blocks = mask_mod and create_block_mask(
+        mask_mod, None, None, case.seq_q, case.seq_k, case.device
+    )
+    grouped = case.heads != case.kv_heads
+    return lambda: _compiled_flex()(
+        *_heads_first(data), score_mod=score_mod, block_mask=blocks, enable_gqa=grouped
+    ).transpose(1, 2)
+
+
+def fill_flex_cache(case: Case, backward: bool) -> None:
+    """Run in processes of their own, side by side, so that the timing process finds the kernels."""
+    PEERS["flex"].bind(case, make_data(case), "bwd" if backward else "fwd")()
+    torch.cuda.synchronize()
+
+
+@dataclass(frozen=True)
+class Peer:
+    name: str
+    device: str
+    covers: Callable[[Case], bool]
+    make: Callable[[Case, Data], Callable[[], Tensor]]
+    passes: tuple[str, ...] = ("fwd", "bwd")
+
+    def supports(self, case: Case) -> bool:
+        return case.device == self.device and self.covers(case)
+
+    def bind(self, case: Case, data: Data, pass_name: str) -> Run:
+        return _bind(self.make(case, data), data, pass_name)
+
+
+PEERS = {
+    peer.name: peer
+    for peer in (
+        Peer("cudnn", "cuda", _is_plain, functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION)),
+        Peer("flex", "cuda", lambda c: not c.packed and c.variant != "causal_by_hand", _flex),
+        Peer(
+            "fa2",
+            "cuda",
+            lambda c: c.variant in ("full", "causal", "window1024"),
+            _flash_attention_2,
+        ),
+        Peer("torch", "cpu", _is_plain, functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION)),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Flashjit:
+    name: str
+    overrides: dict[str, Any] = field(default_factory=dict)  # options of flashjit.attention
+    passes: tuple[str, ...] = PASSES
+
+    def supports(self, case: Case) -> bool:
+        return True
+
+    def _options(self, case: Case, data: Data, pass_name: str) -> dict[str, Any]:
+        packing = {"layout": "thd", "cu_seqlens_q": data.cu_seqlens} if case.packed else {}
+        deterministic = {"deterministic": pass_name == "det"}
+        return {**define(case).options, **packing, **deterministic, **self.overrides}
+
+    def precompile(self, case: Case, pass_name: str) -> None:
+        data = make_data(case, filled=False)
+        with torch.set_grad_enabled(pass_name != "fwd"):
+            flashjit.precompile(data.q, data.k, data.v, **self._options(case, data, pass_name))
+
+    def bind(self, case: Case, data: Data, pass_name: str) -> Run:
+        options = self._options(case, data, pass_name)
+
+        def attend() -> Tensor:
+            with torch.set_grad_enabled(pass_name != "fwd"):
+                out: Tensor = flashjit.attention(
+                    data.q, data.k, data.v, return_lse=True, **options
+                )[0]
+            return out
+
+        return _bind(attend, data, pass_name)
+
+
+Contender = Peer | Flashjit

@@ -1,0 +1,125 @@
+"""The results, as a table and as JSON."""
+
+import json
+import statistics
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from peers_suite.contenders import PEERS
+
+FORMAT_VERSION = 1
+Column = tuple[str, str]  # pass, contender
+_LABEL_WIDTH = 41
+
+
+@dataclass
+class Result:
+    grid: str
+    case: str
+    pass_name: str
+    contender: str
+    flops: float
+    # "ok", "wrong", "refused" (an override), "failed", or "fatal" (it cost the process its GPU)
+    status: str = "ok"
+    message: str = ""
+    seconds: list[float] = field(default_factory=list)
+
+    @property
+    def tflops(self) -> float | None:
+        return self.flops / statistics.median(self.seconds) / 1e12 if self.seconds else None
+
+
+def write_json(path: Path, header: dict[str, Any], results: Sequence[Result]) -> None:
+    entries = [{**asdict(result), "tflops": result.tflops} for result in results]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(path.name + ".part")
+    draft.write_text(json.dumps({"version": FORMAT_VERSION, **header, "results": entries}) + "\n")
+    draft.replace(path)
+
+
+def read_json(path: Path) -> list[Result]:
+    document = json.loads(path.read_text())
+    if document.get("version") != FORMAT_VERSION:
+        raise SystemExit(f"{path} does not have the format version {FORMAT_VERSION}")
+    return [Result(**{k: v for k, v in x.items() if k != "tflops"}) for x in document["results"]]
+
+
+class Table:
+    """One grid's rates: a row for each case, and a column for each pass and contender."""
+
+    def __init__(
+        self, grid: str, columns: Sequence[Column], results: list[Result], cpu: bool
+    ) -> None:
+        self._grid, self._columns, self._results, self._cpu = grid, columns, results, cpu
+
+    def _find(self, case: str, column: Column) -> Result | None:
+        key = (self._grid, case, *column)
+        matches = (r for r in self._results if (r.grid, r.case, r.pass_name, r.contender) == key)
+        return next(matches, None)
+
+    def _rate(self, case: str, column: Column) -> float | None:
+        result = self._find(case, column)
+        return result.tflops if result and result.status == "ok" else None
+
+    def _line(self, label: str, cells: Sequence[str]) -> str:
+        line, previous = f"{label:<{_LABEL_WIDTH}}", None
+        for (pass_name, contender), cell in zip(self._columns, cells, strict=True):
+            line += ("" if pass_name == previous else " |") + cell.rjust(max(6, len(contender) + 1))
+            previous = pass_name
+        return line.rstrip()
+
+    def header(self) -> str:
+        title = f"{self._grid} ({'GFLOP/s' if self._cpu else 'TFLOP/s'})"
+        passes, contenders = zip(*self._columns, strict=True)
+        return f"\n{self._line(title, passes)}\n{self._line('', contenders)}"
+
+    def _cell(self, result: Result | None) -> str:
+        if result is None or result.status == "refused":
+            return ""
+        if result.tflops is None or result.status not in ("ok", "wrong"):
+            return "FAIL"
+        rate = result.tflops * (1e3 if self._cpu else 1)
+        return f"{'!' * (result.status == 'wrong')}{rate:.{int(rate < 100)}f}"
+
+    def row(self, case: str) -> str:
+        return self._line(case, [self._cell(self._find(case, c)) for c in self._columns])
+
+    def _mean_ratio(self, cases: Sequence[str], column: Column, base: str) -> str:
+        """Deterministic passes are held against a peer's ordinary backward pass."""
+        base_column = ("bwd" if column[0] == "det" and base in PEERS else column[0], base)
+        pairs = [(self._rate(case, column), self._rate(case, base_column)) for case in cases]
+        ratios = [ours / theirs for ours, theirs in pairs if ours and theirs]
+        if column[1] in PEERS or column[1] == base or not ratios:
+            return ""
+        partial = any(theirs and not ours for ours, theirs in pairs)
+        return f"{'~' * partial}{statistics.geometric_mean(ratios):.{2 if partial else 3}f}"
+
+    def summary(self, cases: Sequence[str]) -> list[str]:
+        rows = {}
+        for base in dict.fromkeys(c for _, c in self._columns if c in PEERS or c == "fj"):
+            count = sum(any(self._rate(x, c) for c in self._columns if c[1] == base) for x in cases)
+            label = f"geometric mean / {base}, {count} of {len(cases)} cases"
+            rows[label] = [self._mean_ratio(cases, column, base) for column in self._columns]
+        for by_hand in (case for case in cases if case.endswith("_by_hand")):
+            library = by_hand.removesuffix("_by_hand")
+            pairs = [(self._rate(by_hand, c), self._rate(library, c)) for c in self._columns]
+            rows["causal by hand / the library's"] = [
+                f"{a / b:.3f}" if a and b else "" for a, b in pairs
+            ]
+        return [self._line(label, cells) for label, cells in rows.items() if any(cells)]
+
+
+def notes(results: Sequence[Result]) -> list[str]:
+    """One line for each contender, pass and kind of trouble, with its first case."""
+    groups: dict[tuple[str, str, str], list[Result]] = {}
+    for result in results:
+        if result.status != "ok":
+            groups.setdefault((result.contender, result.pass_name, result.status), []).append(
+                result
+            )
+    return [
+        f"{' '.join(key)} ({len(group)}x), first at {group[0].case}: {group[0].message[:400]}"
+        for key, group in groups.items()
+    ]
