@@ -22,9 +22,7 @@ struct Interned : Node {
   Interned* next_to_delete = nullptr;
 };
 
-const Interned& interned(const Expr& expr) {
-  return static_cast<const Interned&>(expr.node());  // NOLINT(*-static-cast-downcast)
-}
+const Interned& interned(const Expr& expr) { return static_cast<const Interned&>(expr.node()); }
 
 std::uint32_t bit_of(Variable variable) { return 1U << static_cast<unsigned>(variable); }
 

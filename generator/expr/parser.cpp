@@ -37,7 +37,6 @@ std::string function_suggestion(std::string_view name) {
   return nearest.empty() ? "; an input is indexed with brackets" : nearest;
 }
 
-// NOLINTBEGIN(misc-no-recursion): bounded by kMaxNesting
 class Parser {
  public:
   explicit Parser(Syntax& syntax) : syntax_(syntax), tokens_(tokenize(syntax.source)) {}
@@ -298,7 +297,6 @@ class Parser {
   int nesting_ = 0;
   std::unordered_map<std::string_view, std::vector<std::size_t>> bindings_;  // innermost last
 };
-// NOLINTEND(misc-no-recursion)
 
 }  // namespace
 

@@ -12,6 +12,7 @@ namespace {
 
 constexpr std::size_t kMaxTextBytes = std::size_t{1} << 20;
 constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+constexpr std::string_view kNoBreakSpace = "\xC2\xA0";  // comes with text pasted from a page
 constexpr std::string_view kSpaces = " \t\r\n";
 constexpr std::string_view kSingleSymbols = "+-*/%<>!&|^~()[],;:=?";
 constexpr std::array<std::string_view, 10> kDoubleSymbols{
@@ -96,6 +97,8 @@ std::vector<Token> tokenize(const SourceText& source) {
   while ((offset = text.find_first_not_of(kSpaces, offset)) != std::string_view::npos) {
     if (text[offset] == '#') {
       offset = text.find_first_of("\r\n", offset);
+    } else if (text.substr(offset).starts_with(kNoBreakSpace)) {
+      offset += kNoBreakSpace.size();
     } else {
       tokens.push_back(token_at(source, offset));
       offset += tokens.back().text.size();

@@ -90,7 +90,7 @@ TEST_CASE("text means what the same C++ means") {
   check_same(mask_of("let d = 1; (let d = q; d < 4) && kv < d;"), q < 4 && kv < 1);
   check_same(score_of("scalar cap: float = 30; softcap(cap)"), softcap(scalar<float>("cap", 30)));
   check_same(score_of("b[q][kv]"), input<float>("b", 2)(q, kv));
-  check_same(mask_of("\xEF\xBB\xBFq < 0x10 # the first rows\r\n\t|| kv < .5e1\r\n"),
+  check_same(mask_of("\xEF\xBB\xBFq\xC2\xA0< 0x10 # the first rows\r\n\t|| kv < .5e1\r\n"),
              q < 16 || kv < 5.0);
 }
 
@@ -187,7 +187,7 @@ TEST_CASE("printed text parses back to the same graph") {
   for (int i = 0; i < 1000; ++i) nested = 1 - nested;
   check_same(score_of(nested.str()), nested);
 
-  std::mt19937 random(1);  // NOLINT(cert-msc*)
+  std::mt19937 random(1);
   for (int round = 0; round < 500; ++round) {
     const Expr expr = random_expression(random);
     check_same(score_of(expr.str()), expr);
