@@ -35,11 +35,17 @@ struct Box {
   int q_last = 0;
   int kv_first = 0;
   int kv_last = 0;
+
+  bool operator==(const Box&) const = default;
 };
 
+/// The least and the greatest of some values. A NaN among them makes both NaN.
 struct ValueBounds {
   Value min;
   Value max;
+
+  static ValueBounds of(const Value& value) { return {value, value}; }
+  void include(const Value& value);
 };
 
 /// The values of the leaves. Only those that the expressions use need to be set.
@@ -67,7 +73,8 @@ class Interpreter {
     int binding = 0;  ///< the place of its input or scalar
     std::vector<std::size_t> operands;
   };
-  [[nodiscard]] Value evaluate(const Step& step, const Environment& environment) const;
+  static Value evaluate(const Step& step, std::span<const Value> operands,
+                        const Environment& environment);
 
   std::vector<Step> steps_;
   std::vector<std::size_t> roots_;

@@ -1,0 +1,65 @@
+#include "generator/analysis/algebra.hpp"
+
+namespace flashjit::detail {
+
+std::optional<std::int64_t> integer_constant(const Expr& expr) {
+  const Node& node = expr.node();
+  if (node.op != Op::constant || node.type == ValueType::real) return std::nullopt;
+  return node.integer;
+}
+
+bool is_true(const Expr& expr) {
+  return expr.type() == ValueType::boolean && integer_constant(expr) == 1;
+}
+
+bool is_false(const Expr& expr) {
+  return expr.type() == ValueType::boolean && integer_constant(expr) == 0;
+}
+
+Expr choose(const Expr& condition, const Expr& then, const Expr& otherwise) {
+  if (is_true(condition) || same(then, otherwise)) return then;
+  if (is_false(condition)) return otherwise;
+  if (is_true(then)) return either(condition, otherwise);
+  if (is_false(then)) return both(negation(condition), otherwise);
+  if (is_true(otherwise)) return either(negation(condition), then);
+  if (is_false(otherwise)) return both(condition, then);
+  return make(Op::select, {condition, then, otherwise});
+}
+
+Expr is_nan(const Expr& real) {
+  // Only integers and truth values are converted to reals.
+  if (real.node().op == Op::convert) return false;
+  return make(Op::not_equal, {real, real});
+}
+
+Expr least(Ranges& ranges, const Expr& a, const Expr& b) {
+  if (a.type() == ValueType::boolean) return both(a, b);
+  if (same(a, b) || ranges(a).max <= ranges(b).min) return a;
+  if (ranges(b).max <= ranges(a).min) return b;
+  return make(Op::min, {a, b});
+}
+
+Expr greatest(Ranges& ranges, const Expr& a, const Expr& b) {
+  if (a.type() == ValueType::boolean) return either(a, b);
+  if (same(a, b) || ranges(b).max <= ranges(a).min) return a;
+  if (ranges(a).max <= ranges(b).min) return b;
+  return make(Op::max, {a, b});
+}
+
+Expr clamped(Ranges& ranges, const Expr& value, std::int64_t magnitude) {
+  return least(ranges, greatest(ranges, value, -magnitude), magnitude);
+}
+
+Expr ordered(Ranges& ranges, Op op, const Expr& a, const Expr& b) {
+  if (a.type() == ValueType::integer) {
+    const bool strict = op == Op::less;
+    const Range left = ranges(a);
+    const Range right = ranges(b);
+    if (same(a, b)) return !strict;
+    if (strict ? left.max < right.min : left.max <= right.min) return true;
+    if (strict ? left.min >= right.max : left.min > right.max) return false;
+  }
+  return make(op, {a, b});
+}
+
+}  // namespace flashjit::detail
