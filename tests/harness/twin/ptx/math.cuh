@@ -1,0 +1,75 @@
+#pragma once
+
+#include "ptx/base.cuh"
+
+namespace fj {
+
+FJ_DEVICE float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+FJ_DEVICE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
+
+namespace harness {
+
+inline float flush(float x) { return fabsf(x) < 0x1p-126F ? copysignf(0, x) : x; }
+
+inline u32 round_to_bf16(float x) {
+  const u32 bits = bits_of(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline u32 round_to_fp16(float x) {
+  if (x != x) return 0x7fff;
+  const u32 sign = bits_of(x) >> 16 & 0x8000;
+  const float magnitude = fabsf(x);
+  if (magnitude >= 65520) return sign | 0x7c00;
+  // Next to 0.5, a float's last place is that of a subnormal half.
+  if (magnitude < 0x1p-14F) return sign | (bits_of(magnitude + 0.5F) - bits_of(0.5F));
+  const u32 bits = bits_of(magnitude) - (112U << 23);
+  return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+template <class Integer>
+Integer saturate(float x) {
+  constexpr Integer kGreatest = static_cast<Integer>(~u64{0} >> (65 - 8 * sizeof(Integer)));
+  constexpr float kLimit = static_cast<float>(kGreatest);
+  if (x != x) return 0;
+  return x >= kLimit ? kGreatest : x <= -kLimit ? -kGreatest - 1 : static_cast<Integer>(x);
+}
+
+}  // namespace harness
+
+FJ_DEVICE float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+FJ_DEVICE float fast_log2(float x) { return log2f(harness::flush(x)); }
+FJ_DEVICE float fast_tanh(float x) { return tanhf(x); }
+FJ_DEVICE float fast_divide(float a, float b) {
+  return harness::flush(harness::flush(a) / harness::flush(b));
+}
+
+FJ_DEVICE float exact_add(float a, float b) { return a + b; }
+FJ_DEVICE float exact_multiply(float a, float b) { return a * b; }
+FJ_DEVICE float exact_divide(float a, float b) { return a / b; }
+
+FJ_DEVICE int to_int32(float x) { return harness::saturate<int>(x); }
+FJ_DEVICE i64 to_int64(float x) { return harness::saturate<i64>(x); }
+
+FJ_DEVICE float from_bf16(unsigned short bits) { return float_from_bits(u32{bits} << 16); }
+FJ_DEVICE float from_fp16(unsigned short bits) { return harness::half_to_float(bits); }
+
+template <FloatType Type>
+FJ_DEVICE u32 pack(float low, float high) {
+  if constexpr (Type == FloatType::bf16) {
+    return harness::round_to_bf16(low) | harness::round_to_bf16(high) << 16;
+  } else {
+    return harness::round_to_fp16(low) | harness::round_to_fp16(high) << 16;
+  }
+}
+
+FJ_DEVICE int lowest_bit(u32 bits) { return __builtin_ffs(static_cast<int>(bits)) - 1; }
+FJ_DEVICE int count_bits(u32 bits) { return __builtin_popcount(bits); }
+
+template <class T>
+FJ_DEVICE T load_read_only(const T* address) {
+  harness::check_global(address, sizeof(T), "reads");
+  return *address;
+}
+
+}  // namespace fj

@@ -1,0 +1,74 @@
+#pragma once
+
+#include "ptx/base.cuh"
+
+namespace fj {
+
+namespace harness {
+
+// This lane's word of matrix `m`, given every lane's row address.
+inline u32& matrix_word(const u64* rows, int m) {
+  const int lane = thread_index() % 32;
+  const auto row = static_cast<u32>(value_of(rows, 8 * m + lane / 4));
+  return static_cast<u32*>(shared_pointer(row, 16, 16))[lane % 4];
+}
+
+inline u64 replace(u64* address, u64 (*update)(u64, u64, u64), u64 x, u64 y = 0) {
+  check_global(address, sizeof(u64), "updates");
+  const u64 old = *address;
+  *address = update(old, x, y);
+  publish();
+  return old;
+}
+
+}  // namespace harness
+
+// The second exchange makes the move one step of the whole warp, as it is on the device.
+FJ_DEVICE void load_matrices(u32* registers, u32 address) {
+  const u64* rows = harness::exchange("load_matrices", address);
+  for (int m = 0; m < 4; ++m) registers[m] = harness::matrix_word(rows, m);
+  harness::exchange("load_matrices", 0);
+}
+FJ_DEVICE void store_matrices(u32 address, const u32* registers) {
+  const u64* rows = harness::exchange("store_matrices", address);
+  for (int m = 0; m < 4; ++m) harness::matrix_word(rows, m) = registers[m];
+  harness::exchange("store_matrices", 0);
+}
+
+FJ_DEVICE void store_shared(u32 address, float x, float y) {
+  auto* pair = static_cast<float*>(harness::shared_pointer(address, 8, 8));
+  pair[0] = x;
+  pair[1] = y;
+}
+
+template <class... Floats>
+FJ_DEVICE void reduce_add(float* address, Floats... values) {
+  harness::check_global(address, sizeof(float) * sizeof...(values), "adds to");
+  ((*address++ += values), ...);
+}
+
+FJ_DEVICE u64 atomic_add(u64* address, u64 value) {
+  return harness::replace(address, [](u64 old, u64 x, u64) { return old + x; }, value);
+}
+FJ_DEVICE u64 atomic_exchange(u64* address, u64 value) {
+  return harness::replace(address, [](u64, u64 x, u64) { return x; }, value);
+}
+FJ_DEVICE u64 atomic_compare_exchange(u64* address, u64 expected, u64 value) {
+  return harness::replace(
+      address, [](u64 old, u64 x, u64 y) { return old == x ? y : old; }, expected, value);
+}
+
+FJ_DEVICE int load_acquire(const int* address) {
+  harness::check_global(address, sizeof(int), "reads");
+  return *address;
+}
+FJ_DEVICE void add_release(int* address, int value) {
+  harness::check_global(address, sizeof(int), "adds to");
+  *address += value;
+  harness::publish();
+}
+FJ_DEVICE void pause() { harness::sleep(); }
+
+FJ_DEVICE void prefetch_to_l2(const void*) {}
+
+}  // namespace fj

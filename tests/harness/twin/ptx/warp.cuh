@@ -1,0 +1,37 @@
+#pragma once
+
+#include "ptx/base.cuh"
+
+namespace fj {
+
+FJ_DEVICE void sync_warp() { harness::exchange("sync_warp", 0); }
+
+template <class T>
+FJ_DEVICE T shuffle(T value, int source_lane) {
+  static_assert(sizeof(T) <= sizeof(u64));
+  u64 bits = 0;
+  __builtin_memcpy(&bits, &value, sizeof(T));
+  bits = harness::value_of(harness::exchange("shuffle", bits), source_lane & 31);
+  __builtin_memcpy(&value, &bits, sizeof(T));
+  return value;
+}
+template <class T>
+FJ_DEVICE T shuffle_xor(T value, int lane_bits) {
+  return shuffle(value, thread_index() ^ lane_bits);
+}
+
+FJ_DEVICE u32 ballot(bool vote) {
+  const u64* votes = harness::exchange("ballot", vote);
+  u32 bits = 0;
+  for (int lane = 0; lane < 32; ++lane)
+    bits |= static_cast<u32>(harness::value_of(votes, lane)) << lane;
+  return bits;
+}
+FJ_DEVICE bool any_lane(bool vote) { return ballot(vote) != 0; }
+
+FJ_DEVICE bool elect_one() {
+  harness::exchange("elect_one", 0);
+  return thread_index() % 32 == 0;
+}
+
+}  // namespace fj
