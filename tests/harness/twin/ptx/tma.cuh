@@ -2,11 +2,17 @@
 
 #include "ptx/barrier.cuh"
 
+#if __has_include("common/parameters.cuh")
+#include "common/parameters.cuh"
+#else
 namespace fj {
-
 struct alignas(128) TensorMap {
   u64 opaque[16];
 };
+}  // namespace fj
+#endif
+
+namespace fj {
 
 struct Coordinates {
   int at[5];
