@@ -58,6 +58,8 @@ target_compile_features(flashjit PUBLIC cxx_std_20)
 target_include_directories(flashjit PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(flashjit PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
 
+add_subdirectory(runtime/cpu/llvm)
+
 if(FLASHJIT_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,0 +1,140 @@
+#include "runtime/device.hpp"
+
+#include <algorithm>
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "runtime/cpu/codegen/units.hpp"
+#include "runtime/cpu/program.hpp"
+#include "support/fail.hpp"
+
+namespace flashjit::detail {
+namespace cpu {
+namespace {
+
+class CpuExecutable final : public Executable {
+ public:
+  explicit CpuExecutable(Program program) : program_(std::move(program)) {}
+
+  [[nodiscard]] std::size_t workspace_bytes(const ForwardCall& call) const override {
+    return cpu::workspace_bytes(program_, call);
+  }
+  [[nodiscard]] std::size_t workspace_bytes(const BackwardCall& call) const override {
+    return cpu::workspace_bytes(program_, call);
+  }
+  void forward(const ForwardCall& call, void* workspace, Stream /*stream*/) const override {
+    run(program_, call, workspace);
+  }
+  void backward(const BackwardCall& call, void* workspace, Stream /*stream*/) const override {
+    run(program_, call, workspace);
+  }
+
+ private:
+  Program program_;
+};
+
+int choose_lanes(const PlanOptions& options) {
+  for (const auto& [name, value] : options.config) {
+    if (name != "lanes")
+      fail("config '{}' means nothing on the CPU, whose only setting is 'lanes'", name);
+    if (value != 4 && value != 8 && value != 16)
+      fail("config 'lanes' is {}; it must be 4, 8 or 16", value);
+  }
+  return options.config.empty() ? host_lanes() : options.config.at("lanes");
+}
+
+Skipping choose_skipping(const Analysis& analysis) {
+  if (!analysis.has_residual()) return Skipping::band;
+  const auto dense = [](const Summary& summary) { return summary.along_q && summary.along_kv; };
+  return std::ranges::any_of(analysis.tiles.summaries, dense) ? Skipping::dense
+                                                              : Skipping::summaries;
+}
+
+class CpuDevice final : public Device {
+ public:
+  explicit CpuDevice(int threads) : pool_(std::make_shared<ThreadPool>(threads)) {}
+
+  [[nodiscard]] DeviceKind kind() const override { return DeviceKind::cpu; }
+  [[nodiscard]] std::string name() const override {
+    return fmt::format("CPU, {} thread{}", pool_->threads(), pool_->threads() == 1 ? "" : "s");
+  }
+  [[nodiscard]] CacheStatistics cache_statistics() const override {
+    return {.compiled = counts_.compiled, .from_memory = counts_.reused};
+  }
+  [[nodiscard]] std::size_t row_alignment() const override { return 1; }
+
+  std::shared_ptr<const Executable> compile(const Analysis& analysis, const Shape& /*shape*/,
+                                            const PlanOptions& options) override {
+    if (options.sm_margin != 0) {
+      fail("sm_margin is {}; on the CPU it must be 0, and cpu_threads leaves cores free",
+           options.sm_margin);
+    }
+    const int lanes = choose_lanes(options);
+    const TileKernels tile = tile_kernels(lanes, counts_);
+    std::vector<int> reads;
+    for (const LoadDerivative& read : differentiated_loads(analysis)) reads.push_back(read.input);
+    return std::make_shared<CpuExecutable>(Program{
+        .head_dim = analysis.variant.head_dim(),
+        .value_head_dim = analysis.variant.value_head_dim(),
+        .lanes = lanes,
+        .tile = tile,
+        .variant = variant_kernels(analysis, lanes, counts_),
+        .access = RowAccess(tile),
+        .classifier = TileClassifier(analysis),
+        .skipping = choose_skipping(analysis),
+        .mask_reads_head = depends_on(analysis.variant.mask(), Variable::head),
+        .gradient_inputs = analysis.gradient_inputs,
+        .differentiated_reads = std::move(reads),
+        .backward_form = options.backward_form,
+        .deterministic = options.deterministic,
+        .pool = pool_,
+    });
+  }
+
+  std::shared_ptr<const RowOperations> row_operations() override {
+    return make_row_operations(tile_kernels(host_lanes(), counts_), pool_);
+  }
+
+  std::shared_ptr<void> allocate(std::size_t bytes) override {
+    constexpr std::size_t kAlignment = 256;
+    void* memory = nullptr;
+    if (posix_memalign(&memory, kAlignment, std::max<std::size_t>(bytes, 1)) != 0) {
+      fail<PlatformError>("out of memory: cannot allocate {} bytes on the CPU", bytes);
+    }
+    return {memory, std::free};
+  }
+  void upload(void* target, const void* host, std::size_t bytes) override {
+    if (bytes > 0) std::memmove(target, host, bytes);
+  }
+  void download(void* host, const void* source, std::size_t bytes) override {
+    upload(host, source, bytes);
+  }
+  /// Every call has finished by the time it returns.
+  void synchronize(Stream /*stream*/) override {}
+
+  double time(const std::function<void()>& work, Stream /*stream*/) override {
+    const auto start = std::chrono::steady_clock::now();
+    work();
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  }
+
+ private:
+  std::shared_ptr<ThreadPool> pool_;
+  CompileCounts counts_;
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::shared_ptr<Device> open_cpu_device(const EngineOptions& options) {
+  if (options.cpu_threads < 0) {
+    fail("cpu_threads is {}; it must be positive, or 0 for one on each core", options.cpu_threads);
+  }
+  if (options.device_index != 0)
+    fail("device_index is {}; on the CPU it must be 0", options.device_index);
+  return std::make_shared<cpu::CpuDevice>(options.cpu_threads);
+}
+
+}  // namespace flashjit::detail

@@ -1,0 +1,194 @@
+#include "runtime/cpu/rows.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <cstddef>
+#include <utility>
+
+namespace flashjit::detail::cpu {
+namespace {
+
+using Piece = std::array<float, kMaxWidth>;
+
+Index size_of(fj::FloatType type) { return type == fj::FloatType::fp32 ? 4 : 2; }
+
+void* address_of(const fj::Rows& tensor, RowIndex at, int column = 0) {
+  const Index offset = at.entry * tensor.batch_stride + at.row * tensor.row_stride +
+                       at.head * tensor.head_stride + column;
+  return static_cast<std::byte*>(tensor.data) + offset * size_of(tensor.type);
+}
+
+fj::Rows from_column(fj::Rows tensor, int column) {
+  tensor.data = address_of(tensor, {}, column);
+  return tensor;
+}
+
+fj::Rows as_rows(const fj::PerHead& tensor) {
+  return {tensor.data, 0, 0, tensor.stride, tensor.type};
+}
+
+/// Calls `body(column, size)`.
+template <class Body>
+void for_each_piece(int width, const Body& body) {
+  for (int column = 0; column < width; column += kMaxWidth)
+    body(column, std::min(kMaxWidth, width - column));
+}
+
+/// What each of two results is multiplied by when they merge.
+struct Shares {
+  float own = 0;
+  float other = 0;
+  float lse = -kInfinity;
+};
+
+Shares merge_shares(SoftmaxState state, double other_lse, double sink) {
+  double peak = std::max({double{state.peak}, other_lse, sink});
+  if (peak == -kInfinity) peak = 0;
+  const auto weight = [&](double logit) {
+    return logit == -kInfinity ? 0 : std::exp(logit - peak);
+  };
+  const double own = weight(state.peak);
+  const double other = weight(other_lse);
+  const double total = own * state.total + other + weight(sink);
+  if (total == 0) return {};
+  return {static_cast<float>(own / total), static_cast<float>(other / total),
+          static_cast<float>(peak + std::log(total))};
+}
+
+class CpuRowOperations final : public RowOperations {
+ public:
+  CpuRowOperations(const TileKernels& kernels, std::shared_ptr<ThreadPool> pool)
+      : access_(kernels), pool_(std::move(pool)) {}
+
+  void merge(const MergeCall& call, Stream /*stream*/) const override {
+    const RowResult result{call.b_out,       call.b_lse, call.sinks,
+                           call.head_offset, call.out,   call.lse};
+    for_each_row(call.extents, [&](RowIndex at) {
+      access_.finish(result, at, call.extents.width, {access_.number(call.a_lse, at), 1},
+                     call.a_out);
+    });
+  }
+
+  void move(const MoveCall& call, Stream /*stream*/) const override {
+    for_each_row(call.extents, [&](RowIndex at) {
+      for_each_piece(call.extents.width, [&](int column, int size) {
+        Piece piece;
+        const Matrix source{call.source.data != nullptr ? piece.data() : nullptr};
+        if (source.data != nullptr)
+          access_.read(from_column(call.source, column), at, 1, size, source);
+        access_.deliver(from_column(call.target, column), at, 1, size, source, call.add);
+      });
+    });
+  }
+
+  void row_delta(const DeltaCall& call, Stream /*stream*/) const override {
+    for_each_row(call.extents, [&](RowIndex at) {
+      float delta = access_.delta(call, at);
+      access_.write(call.delta, at, 1, 1, {&delta});
+    });
+  }
+
+ private:
+  template <class Body>
+  void for_each_row(const RowExtents& extents, const Body& body) const {
+    constexpr int kRowsPerTask = 512;
+    const BlockGrid grid{extents.batch, extents.heads, extents.rows, kRowsPerTask};
+    pool_->run(grid.size(), [&](Index task, int /*worker*/) {
+      const RowBlock block = grid[task];
+      for (int row = block.rows.begin; row < block.rows.end; ++row)
+        body({block.entry, row, block.head});
+    });
+  }
+
+  RowAccess access_;
+  std::shared_ptr<ThreadPool> pool_;
+};
+
+}  // namespace
+
+void RowAccess::read(const fj::Rows& tensor, RowIndex first, int rows, int width,
+                     Matrix target) const {
+  widen_[static_cast<int>(tensor.type)](address_of(tensor, first), tensor.row_stride, target.data,
+                                        target.stride, rows, width);
+}
+
+void RowAccess::write(const fj::Rows& tensor, RowIndex first, int rows, int width,
+                      Matrix source) const {
+  narrow_[static_cast<int>(tensor.type)](source.data, source.stride, address_of(tensor, first),
+                                         tensor.row_stride, rows, width);
+}
+
+void RowAccess::deliver(const fj::Rows& tensor, RowIndex first, int rows, int width, Matrix source,
+                        bool add) const {
+  if (rows == 0) return;
+  if (source.data == nullptr) {
+    Piece zeros{};
+    if (!add) write(tensor, first, rows, width, {zeros.data(), 0});
+  } else if (add) {
+    Piece sum;
+    for (int row = 0; row < rows; ++row) {
+      read(tensor, first.below(row), 1, width, {sum.data()});
+      for (int i = 0; i < width; ++i) sum[i] += source[row][i];
+      write(tensor, first.below(row), 1, width, {sum.data()});
+    }
+  } else {
+    write(tensor, first, rows, width, source);
+  }
+}
+
+float RowAccess::number(const fj::Rows& tensor, RowIndex at) const {
+  float value = 0;
+  read(tensor, at, 1, 1, {&value});
+  return value;
+}
+
+float RowAccess::number(const fj::PerHead& tensor, int head) const {
+  return number(as_rows(tensor), {0, 0, head});
+}
+
+void RowAccess::deliver(const fj::PerHead& tensor, int head, float value, bool add) const {
+  deliver(as_rows(tensor), {0, 0, head}, 1, 1, {&value}, add);
+}
+
+void RowAccess::finish(const RowResult& result, RowIndex at, int width, SoftmaxState state,
+                       const fj::Rows& values) const {
+  const float other_lse =
+      result.other_out.data != nullptr ? number(result.other_lse, at) : -kInfinity;
+  const float sink = result.sinks.data != nullptr
+                         ? number(result.sinks, at.head + result.head_offset)
+                         : -kInfinity;
+  Shares shares = merge_shares(state, other_lse, sink);
+  for_each_piece(width, [&](int column, int size) {
+    Piece sum;
+    Piece part;
+    std::fill_n(sum.begin(), size, 0.0F);
+    for (const auto& [tensor, share] :
+         {std::pair{&values, shares.own}, {&result.other_out, shares.other}}) {
+      // An empty result may hold anything, and a NaN share may belong to one that is absent.
+      if (share == 0 || tensor->data == nullptr) continue;
+      read(from_column(*tensor, column), at, 1, size, {part.data()});
+      for (int i = 0; i < size; ++i) sum[i] += share * part[i];
+    }
+    write(from_column(result.out, column), at, 1, size, {sum.data()});
+  });
+  if (result.lse.data != nullptr) write(result.lse, at, 1, 1, {&shares.lse});
+}
+
+float RowAccess::delta(const DeltaCall& call, RowIndex at) const {
+  double sum = call.dlse.data != nullptr ? -number(call.dlse, at) : 0;
+  for_each_piece(call.extents.width, [&](int column, int size) {
+    Piece out;
+    Piece dout;
+    read(from_column(call.out, column), at, 1, size, {out.data()});
+    read(from_column(call.dout, column), at, 1, size, {dout.data()});
+    for (int i = 0; i < size; ++i) sum += double{out[i]} * dout[i];
+  });
+  return static_cast<float>(sum);
+}
+
+std::shared_ptr<const RowOperations> make_row_operations(const TileKernels& kernels,
+                                                         std::shared_ptr<ThreadPool> pool) {
+  return std::make_shared<CpuRowOperations>(kernels, std::move(pool));
+}
+
+}  // namespace flashjit::detail::cpu

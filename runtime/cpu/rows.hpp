@@ -1,0 +1,82 @@
+#pragma once
+
+#include <array>
+#include <limits>
+#include <memory>
+
+#include "runtime/cpu/kernels.hpp"
+#include "runtime/cpu/sequences.hpp"
+#include "runtime/cpu/thread_pool.hpp"
+#include "runtime/device.hpp"
+
+namespace flashjit::detail::cpu {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+/// The largest head size. Wider rows are handled in pieces.
+constexpr int kMaxWidth = 256;
+
+/// One vector or number of an fj::Rows.
+struct RowIndex {
+  int entry;
+  int row;
+  int head;
+
+  [[nodiscard]] RowIndex below(int rows) const { return {entry, row + rows, head}; }
+};
+
+/// Rows of fp32 in scratch memory.
+struct Matrix {
+  float* data = nullptr;
+  Index stride = 0;
+
+  [[nodiscard]] float* operator[](Index row) const { return data + row * stride; }
+  [[nodiscard]] Matrix below(Index rows) const { return {(*this)[rows], stride}; }
+};
+
+/// One query's softmax over some keys, whose weights are exp(score - peak) and sum to `total`.
+struct SoftmaxState {
+  float peak = -kInfinity;
+  float total = 0;
+};
+
+/// What joins a softmax to give a result, and where that goes. Only `out` must be given.
+struct RowResult {
+  fj::Rows other_out, other_lse;
+  fj::PerHead sinks;
+  int head_offset;
+  fj::Rows out, lse;
+};
+
+/// The caller's tensors, of any type and strides, as fp32.
+class RowAccess {
+ public:
+  explicit RowAccess(const TileKernels& kernels) : widen_(kernels.widen), narrow_(kernels.narrow) {}
+
+  void read(const fj::Rows& tensor, RowIndex first, int rows, int width, Matrix target) const;
+  void write(const fj::Rows& tensor, RowIndex first, int rows, int width, Matrix source) const;
+  /// Adds to what the tensor holds if `add`. A null source is zero. `width` <= kMaxWidth.
+  void deliver(const fj::Rows& tensor, RowIndex first, int rows, int width, Matrix source,
+               bool add) const;
+
+  [[nodiscard]] float number(const fj::Rows& tensor, RowIndex at) const;
+  [[nodiscard]] float number(const fj::PerHead& tensor, int head) const;
+  void deliver(const fj::PerHead& tensor, int head, float value, bool add) const;
+
+  /// Normalises `values`, a sum of value vectors under the weights of `state`, merges it and writes
+  /// it. `values` is not read if `state` has seen no key.
+  void finish(const RowResult& result, RowIndex at, int width, SoftmaxState state,
+              const fj::Rows& values) const;
+  [[nodiscard]] float delta(const DeltaCall& call, RowIndex at) const;
+
+ private:
+  std::array<TileKernels::Convert, 3> widen_;
+  std::array<TileKernels::Convert, 3> narrow_;
+};
+
+/// Has `vector` as each of its rows.
+inline fj::Rows repeated(float* vector) { return {vector, 0, 0, 0, fj::FloatType::fp32}; }
+
+std::shared_ptr<const RowOperations> make_row_operations(const TileKernels& kernels,
+                                                         std::shared_ptr<ThreadPool> pool);
+
+}  // namespace flashjit::detail::cpu

@@ -1,0 +1,80 @@
+#include "runtime/cpu/sequences.hpp"
+
+#include <string_view>
+
+#include "support/fail.hpp"
+
+namespace flashjit::detail::cpu {
+namespace {
+
+void check_side(std::string_view name, const fj::Side& side, int num_sequences) {
+  if (side.cu_seqlens == nullptr) return;
+  int previous = 0;
+  for (int i = 0; i <= num_sequences; ++i) {
+    const int token = side.cu_seqlens[i];
+    if (token < previous) {
+      fail(
+          "{}[{}] is {}; it must be at least {}, since the offsets start from 0 or above and never "
+          "decrease",
+          name, i, token, previous);
+    }
+    if (token > side.total) {
+      fail("{}[{}] is {}; it must be at most {}, the number of tokens", name, i, token, side.total);
+    }
+    previous = token;
+  }
+}
+
+SequenceSide side_of(const fj::Side& side, int number) {
+  const bool packed = side.cu_seqlens != nullptr;
+  const Span tokens =
+      packed ? Span{side.cu_seqlens[number], side.cu_seqlens[number + 1]} : Span{0, side.total};
+  const Span held = tokens.within({side.start, side.start + side.rows});
+  return {held.shifted(-tokens.begin), tokens.begin - side.start, tokens.size(), tokens.begin};
+}
+
+}  // namespace
+
+void check_sequences(const fj::Problem& problem) {
+  check_side("cu_seqlens_q", problem.q, problem.batch);
+  check_side("cu_seqlens_k", problem.kv, problem.batch);
+}
+
+int num_entries(const fj::Problem& problem) {
+  return problem.q.cu_seqlens != nullptr ? 1 : problem.batch;
+}
+
+CallSequence sequence_of(const fj::Problem& problem, int number) {
+  return {problem.q.cu_seqlens != nullptr ? 0 : number, number + problem.batch_offset,
+          side_of(problem.q, number), side_of(problem.kv, number)};
+}
+
+Span sequences_in(const fj::Problem& problem, const fj::Side& side, int entry, Span rows) {
+  if (side.cu_seqlens == nullptr) return {entry, entry + 1};
+  const Span tokens = rows.shifted(side.start);
+  const int* starts = side.cu_seqlens;
+  const int* ends = starts + 1;
+  return {static_cast<int>(std::upper_bound(ends, ends + problem.batch, tokens.begin) - ends),
+          static_cast<int>(std::lower_bound(starts, starts + problem.batch, tokens.end) - starts)};
+}
+
+Span owned_rows(const fj::Problem& problem, const fj::Side& side) {
+  if (side.cu_seqlens == nullptr) return {0, side.rows};
+  const auto row = [&](int token) { return std::clamp(token - side.start, 0, side.rows); };
+  return {row(side.cu_seqlens[0]), row(side.cu_seqlens[problem.batch])};
+}
+
+std::array<Span, 2> unowned_rows(const fj::Problem& problem, const fj::Side& side, Span rows) {
+  const Span owned = owned_rows(problem, side);
+  return {rows.within({0, owned.begin}), rows.within({owned.end, side.rows})};
+}
+
+RowBlock BlockGrid::operator[](Index task) const {
+  const Span all{0, rows};
+  const int blocks = all.num_pieces(block_rows);
+  const Index slice = task / blocks;
+  return {static_cast<int>(slice / heads), static_cast<int>(slice % heads),
+          all.piece(blocks - 1 - static_cast<int>(task % blocks), block_rows)};
+}
+
+}  // namespace flashjit::detail::cpu

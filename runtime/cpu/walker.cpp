@@ -1,0 +1,157 @@
+#include "runtime/cpu/walker.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "runtime/cpu/dropout.hpp"
+
+namespace flashjit::detail::cpu {
+namespace {
+
+/// One verdict on a group of tiles can rule out all of them.
+constexpr int kGroupKeys = 16 * kTileKeys;
+
+Box box_of(Span queries, Span keys) {
+  return {queries.begin, queries.end - 1, keys.begin, keys.end - 1};
+}
+
+/// Calls `body` with each cell of a grid that `keys` touches. The grid starts at the sequence's
+/// first key, so the classifier meets the same spans again and sums do not depend on the task.
+template <class Body>
+void for_each_cell(Span keys, int size, const Body& body) {
+  if (keys.empty()) return;
+  for (int begin = keys.begin / size * size; begin < keys.end; begin += size)
+    body(Span{begin, begin + size});
+}
+
+}  // namespace
+
+TileWalker::Scratch::Scratch(const Program& program, Arena& arena)
+    : k(arena.matrix(kTileKeys, program.head_dim)),
+      v(arena.matrix(kTileKeys, program.value_head_dim)),
+      staging(arena.matrix(kTileQueries, std::max(program.head_dim, program.value_head_dim))),
+      visible(arena.take<std::int32_t>(kTileSize)) {}
+
+void TileWalker::start(const CallSequence& sequence, int head) {
+  sequence_ = sequence;
+  head_ = head;
+  globals_ = {sequence.batch,    head + problem_.head_offset,
+              sequence.q.length, sequence.kv.length,
+              sequence.q.start,  sequence.kv.start};
+  if (problem_.dropout.seed != nullptr) dropout_ = dropout_keys(problem_.dropout, globals_);
+  // Starting again would forget the summaries.
+  if (classified_.batch != globals_.batch ||
+      (program_.mask_reads_head && classified_.head != globals_.head)) {
+    classified_ = globals_;
+    classifier_.start(bindings_, classified_);
+  }
+}
+
+Span TileWalker::banded_queries() const {
+  return {classifier_.band().q_min, classifier_.band().q_max + 1};
+}
+
+Span TileWalker::banded_keys(Span queries, Span keys) const {
+  const BandLimits& band = classifier_.band();
+  queries = queries.within(banded_queries());
+  if (queries.empty()) return {};
+  return keys.within({band.kv_min, band.kv_max + 1})
+      .within({queries.begin + band.diagonal_min, queries.end + band.diagonal_max});
+}
+
+RowIndex TileWalker::query_row(int position) const {
+  return {sequence_.entry, position + sequence_.q.row_offset, head_};
+}
+
+int TileWalker::columns_for(Span queries) const {
+  return static_cast<int>(round_up(queries.size(), std::max(program_.lanes, kHeadGranule)));
+}
+
+void TileWalker::walk(Span queries, Span keys, TileVisitor& visitor) {
+  keys = banded_keys(queries, keys);
+  const bool by_groups = program_.skipping == Skipping::summaries && keys.size() > kGroupKeys;
+  for_each_cell(keys, kGroupKeys, [&](Span group) {
+    const Box box = box_of(queries, group.within(sequence_.kv.held));
+    if (by_groups && classifier_.classify(box) == Verdict::empty) return;
+    for_each_cell(keys.within(group), kTileKeys, [&](Span cell) {
+      walk_key_tile(queries, keys.within(cell), cell.within(sequence_.kv.held), visitor);
+    });
+  });
+}
+
+Verdict TileWalker::classify(Span queries, Span keys, Span whole_tile) {
+  if (program_.skipping == Skipping::summaries)
+    return classifier_.classify(box_of(queries, whole_tile));
+  const Verdict verdict = classifier_.band().classify(box_of(queries, keys));
+  return verdict == Verdict::full && program_.skipping == Skipping::dense ? Verdict::partial
+                                                                          : verdict;
+}
+
+bool TileWalker::evaluate_mask(const TilePlace& place) {
+  std::array<std::int32_t, kMaxLanes> any{};
+  program_.variant.mask(&bindings_, &place, scratch_.visible, any.data());
+  return any != decltype(any){};
+}
+
+void TileWalker::walk_key_tile(Span queries, Span keys, Span whole_tile, TileVisitor& visitor) {
+  bool fetched = false;
+  for (int number = 0; number < queries.num_pieces(kTileQueries); ++number) {
+    const Span own_queries = queries.piece(number, kTileQueries);
+    const Span own_keys = banded_keys(own_queries, keys);
+    if (own_keys.empty()) continue;
+    const Verdict verdict = classify(own_queries, own_keys, whole_tile);
+    const bool partial = verdict == Verdict::partial;
+    const TilePlace place{globals_, own_queries.begin, own_keys.begin, own_keys.size(),
+                          columns_for(own_queries)};
+    if (verdict == Verdict::empty || (partial && !evaluate_mask(place))) continue;
+    if (!fetched) {
+      const RowIndex first{sequence_.entry, keys.begin + sequence_.kv.row_offset,
+                           head_ / (problem_.heads / problem_.kv_heads)};
+      program_.access.read(k_, first, keys.size(), program_.head_dim, scratch_.k);
+      program_.access.read(v_, first, keys.size(), program_.value_head_dim, scratch_.v);
+      fetched = true;
+    }
+    const int skipped = own_keys.begin - keys.begin;
+    visitor.visit({number, own_queries, own_keys, place, partial, scratch_.k.below(skipped),
+                   scratch_.v.below(skipped)});
+  }
+}
+
+void TileWalker::read_queries(const fj::Rows& tensor, Span queries, int width, Matrix rows,
+                              float* columns) const {
+  const Span real = queries.within(banded_queries());
+  const int count = columns_for(queries);
+  if (real.size() < count) std::fill_n(rows.data, count * rows.stride, 0.0F);
+  program_.access.read(tensor, query_row(real.begin), real.size(), width,
+                       rows.below(real.begin - queries.begin));
+  program_.tile.transpose(rows.data, rows.stride, columns, kTileStride, count, width);
+}
+
+Matrix TileWalker::to_rows(const float* columns, Span queries, int width) const {
+  const Matrix rows = scratch_.staging;
+  program_.tile.transpose(columns, kTileStride, rows.data, rows.stride, width,
+                          columns_for(queries));
+  return rows;
+}
+
+void TileWalker::product(const Tile& tile, Matrix rows, const float* columns, int width,
+                         float alpha, float* scores) const {
+  program_.tile.multiply(rows.data, rows.stride, 1, columns, kTileStride, scores, kTileStride,
+                         tile.place.num_keys, tile.place.num_columns, width, alpha, nullptr);
+}
+
+void TileWalker::accumulate(const Tile& tile, Matrix rows, const float* weights, int width,
+                            float alpha, const float* keep, float* columns) const {
+  program_.tile.multiply(rows.data, 1, rows.stride, weights, kTileStride, columns, kTileStride,
+                         width, tile.place.num_columns, tile.place.num_keys, alpha, keep);
+}
+
+void TileWalker::mask(const Tile& tile, float* scores) const {
+  if (tile.partial) program_.tile.hide(&tile.place, scores, scratch_.visible);
+}
+
+void TileWalker::drop(const Tile& tile, float* weights) const {
+  if (problem_.dropout.seed != nullptr) program_.tile.drop(&tile.place, weights, &dropout_);
+}
+
+}  // namespace flashjit::detail::cpu

@@ -1,0 +1,94 @@
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/cpu/program.hpp"
+#include "runtime/cpu/sequences.hpp"
+#include "runtime/cpu/workspace.hpp"
+
+namespace flashjit::detail::cpu {
+
+/// A tile in which some score may be visible.
+struct Tile {
+  int number;  ///< of its queries' tile within the block
+  Span queries;
+  Span keys;
+  TilePlace place;
+  bool partial;
+  Matrix k, v;  ///< its keys and values in fp32
+};
+
+class TileVisitor {
+ public:
+  virtual ~TileVisitor() = default;
+  virtual void visit(const Tile& tile) = 0;
+};
+
+/// Takes one thread through the tiles that the mask leaves, in the same way for both passes.
+class TileWalker {
+ public:
+  struct Scratch {
+    Scratch(const Program& program, Arena& arena);
+    Matrix k, v;
+    Matrix staging;  ///< for a tile's rows on their way into or out of columns
+    std::int32_t* visible;
+  };
+
+  template <class Call>
+  TileWalker(const Program& program, const Call& call, const Scratch& scratch)
+      : program_(program),
+        problem_(call.problem),
+        bindings_(call.bindings),
+        k_(call.k),
+        v_(call.v),
+        scratch_(scratch),
+        classifier_(program.classifier) {}
+
+  /// Comes before the other calls. `head` is a query head of the call.
+  void start(const CallSequence& sequence, int head);
+  /// `queries` are at most kBlockQueries positions. Keys outside the band are never read.
+  void walk(Span queries, Span keys, TileVisitor& visitor);
+
+  /// The queries that the band does not rule out.
+  [[nodiscard]] Span banded_queries() const;
+  [[nodiscard]] RowIndex query_row(int position) const;
+
+  /// Reads the rows of `queries` into `rows` and, transposed, into `columns`. Those outside the
+  /// band, which may be padding, become zeros.
+  void read_queries(const fj::Rows& tensor, Span queries, int width, Matrix rows,
+                    float* columns) const;
+  /// The other way; the result is valid until the staging matrix is next used.
+  [[nodiscard]] Matrix to_rows(const float* columns, Span queries, int width) const;
+
+  /// scores = alpha * rows . columns, where `rows` are the tile's keys or values.
+  void product(const Tile& tile, Matrix rows, const float* columns, int width, float alpha,
+               float* scores) const;
+  /// columns = keep * columns + alpha * transposed(rows) . weights
+  void accumulate(const Tile& tile, Matrix rows, const float* weights, int width, float alpha,
+                  const float* keep, float* columns) const;
+  void mask(const Tile& tile, float* scores) const;
+  /// Does nothing without dropout.
+  void drop(const Tile& tile, float* weights) const;
+
+ private:
+  [[nodiscard]] int columns_for(Span queries) const;
+  [[nodiscard]] Span banded_keys(Span queries, Span keys) const;
+  Verdict classify(Span queries, Span keys, Span whole_tile);
+  bool evaluate_mask(const TilePlace& place);
+  void walk_key_tile(Span queries, Span keys, Span whole_tile, TileVisitor& visitor);
+
+  const Program& program_;
+  const fj::Problem& problem_;
+  const Bindings& bindings_;
+  const fj::Rows& k_;
+  const fj::Rows& v_;
+  Scratch scratch_;
+  TileClassifier classifier_;
+  Sequence classified_{-1};
+  CallSequence sequence_{};
+  int head_ = 0;
+  Sequence globals_;
+  DropoutKeys dropout_{};
+};
+
+}  // namespace flashjit::detail::cpu
