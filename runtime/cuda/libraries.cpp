@@ -61,7 +61,7 @@ std::vector<std::string> nvidia_library_candidates(const std::string& soname) {
     search(environment(variable), "/lib/");
     search(environment(variable), "/lib/python3*/site-packages/nvidia/*/lib/");
   }
-  // scripts/setup puts it beside bin/ and lib/.
+  // scripts/setup.sh puts it beside bin/ and lib/.
   const std::string own = file_holding(reinterpret_cast<const void*>(&loaded_package_folders));
   search(parent_of(parent_of(own)), "/nvrtc/nvidia/*/lib/");
   return candidates;

@@ -190,6 +190,10 @@ CacheEntry compile_here(const Library& nvrtc, const KernelSource& unit, std::str
     fail<InternalError>("{} could not compile the kernel '{}' for {}:\n{}", entry.compiler,
                         unit.name, arch, entry.log);
   }
+  if (result == kErrorInvalidOption && entry.log.find("-arch") != std::string::npos) {
+    fail("{} does not know the architecture '{}'; expected one such as sm_90a", entry.compiler,
+         arch);
+  }
   if (result != kSuccess) {
     fail<PlatformError>("{} ({}) failed on the kernel '{}' for {}: {}\n{}", entry.compiler,
                         nvrtc.path, unit.name, arch, nvrtc.error_string(result), entry.log);
