@@ -17,6 +17,8 @@ float logf(float), log2f(float), log1pf(float), sinf(float), cosf(float), tanf(f
 float tanhf(float), atanf(float), erff(float), powf(float, float), fmodf(float, float);
 float copysignf(float, float), fmaf(float, float, float);
 float fmaxf(float, float), fminf(float, float);
+double exp(double), exp2(double), log(double), log2(double), tanh(double), sin(double);
+double cos(double), erf(double), pow(double, double);
 }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
