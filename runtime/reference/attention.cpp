@@ -1,0 +1,268 @@
+#include "runtime/reference/attention.hpp"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <future>
+#include <mutex>
+#include <numeric>
+
+#include "runtime/reference/dropout.hpp"
+#include "runtime/reference/elements.hpp"
+#include "runtime/reference/evaluator.hpp"
+
+namespace flashjit::detail::reference {
+namespace {
+
+using Int = std::int64_t;
+
+/// One thread's share at a time: some queries of one head of one sequence.
+struct Task {
+  Int sequence, head, first_q, end_q;
+};
+
+/// Vectors of one head, end to end.
+template <class Real>
+struct Matrix {
+  Int width = 0;
+  std::vector<Real> values;
+
+  std::span<Real> operator[](Int row) { return {values.data() + row * width, std::size_t(width)}; }
+
+  void zero(Int rows, Int new_width) {
+    width = new_width;
+    values.assign(rows * width, 0);
+  }
+
+  void read(const Vectors& from, Int entry, Int first_row, Int rows, Int head) {
+    zero(rows, from.width());
+    for (Int row = 0; row < rows; ++row) {
+      const Int start = from.offset(entry, first_row + row, head);
+      for (Int d = 0; d < width; ++d) {
+        (*this)[row][d] = Real(load_real(from.tensor, start + d * from.tensor.strides[3]));
+      }
+    }
+  }
+
+  /// `to` is contiguous float64.
+  void add_to(const Vectors& to, Int entry, Int first_row, Int head) {
+    for (Int row = 0; row * width < std::ssize(values); ++row) {
+      double* target =
+          static_cast<double*>(to.tensor.data) + to.offset(entry, first_row + row, head);
+      for (Int d = 0; d < width; ++d) target[d] += (*this)[row][d];
+    }
+  }
+};
+
+template <class Real>
+double dot(std::span<Real> a, std::span<Real> b) {
+  return std::transform_reduce(a.begin(), a.end(), b.begin(), Real(0));
+}
+
+template <class Real>
+void add_multiple(std::span<Real> sum, double factor, std::span<Real> vector) {
+  for (std::size_t d = 0; d < sum.size(); ++d) sum[d] += Real(factor) * vector[d];
+}
+
+void add_shared(double& sum, double term) {
+  std::atomic_ref(sum).fetch_add(term, std::memory_order_relaxed);
+}
+
+/// Attention by its definition, one query at a time. Matrix products are summed in `Real`, and
+/// every step is rounded to `precision`.
+template <class Real>
+class Worker {
+ public:
+  Worker(const Problem& problem, DType precision, Results& results, std::mutex& results_mutex)
+      : problem_(problem),
+        call_(problem.arguments),
+        precision_(precision),
+        scale_(Real(call_.scale.value_or(problem.variant.scale()))),
+        mask_(problem.variant.mask(), call_.inputs, call_.scalars, true),
+        score_(problem.variant.score(), call_.inputs, call_.scalars, precision != DType::fp64),
+        results_(results),
+        results_mutex_(results_mutex) {}
+
+  void run(const Task& task) {
+    const Sequence& s = problem_.sequences[task.sequence];
+    const Int kv_head = task.head / (problem_.q.heads() / problem_.k.heads());
+    const Int first_row = s.q_start + task.first_q;
+    const Int rows = task.end_q - task.first_q;
+    q_.read(problem_.q, s.entry, first_row, rows, task.head);
+    k_.read(problem_.k, s.entry, s.kv_start, s.kv_len, kv_head);
+    v_.read(problem_.v, s.entry, s.kv_start, s.kv_len, kv_head);
+    out_.zero(rows, v_.width);
+    if (problem_.backward()) {
+      dout_.read(problem_.dout, s.entry, first_row, rows, task.head);
+      dq_.zero(rows, q_.width);
+      dk_.zero(s.kv_len, k_.width);
+      dv_.zero(s.kv_len, v_.width);
+    }
+    all_keys_.resize(s.kv_len);
+    std::iota(all_keys_.begin(), all_keys_.end(), 0);
+
+    const Layout layout = problem_.variant.layout();
+    Array& lse = results_.at("lse");
+    const Vectors lse_places = Vectors::numbers(lse.tensor(), layout);
+    for (Int row = 0; row < rows; ++row) {
+      const Query query{task.sequence, task.head, task.first_q + row, s.q_len,
+                        s.kv_len,      s.q_start, s.kv_start};
+      lse.values[lse_places.offset(s.entry, first_row + row, task.head)] = forward(query, row);
+      if (!problem_.backward()) continue;
+      const Int at = problem_.dlse.offset(s.entry, first_row + row, task.head);
+      backward(query, row, call_.dlse.given() ? load_real(call_.dlse, at) : 0);
+    }
+
+    const std::scoped_lock lock(results_mutex_);
+    out_.add_to({results_.at("out").tensor(), layout}, s.entry, first_row, task.head);
+    if (!problem_.backward()) return;
+    dq_.add_to({results_.at("dq").tensor(), layout}, s.entry, first_row, task.head);
+    dk_.add_to({results_.at("dk").tensor(), layout}, s.entry, s.kv_start, kv_head);
+    dv_.add_to({results_.at("dv").tensor(), layout}, s.entry, s.kv_start, kv_head);
+  }
+
+ private:
+  [[nodiscard]] double rounded(double x) const { return round_to(precision_, x); }
+
+  /// Returns the log-sum-exp. Hidden keys are left out, so that nothing of theirs is ever used.
+  double forward(const Query& query, Int row) {
+    const Column<Int>& visible = mask_.evaluate(query, all_keys_).integers;
+    keys_.clear();
+    scores_.clear();
+    for (const Int key : all_keys_) {
+      if (visible[key] == 0) continue;
+      keys_.push_back(key);
+      scores_.push_back(rounded(rounded(dot(q_[row], k_[key])) * scale_));
+    }
+    const Column<double>& changed = score_.evaluate(query, keys_, scores_).reals;
+    for (std::size_t i = 0; i < keys_.size(); ++i) scores_[i] = rounded(changed[i]);
+
+    const double lse = softmax(problem_.sink(query.head));
+    draw_dropout(query);
+    for (std::size_t i = 0; i < keys_.size(); ++i) {
+      add_multiple(out_[row], rounded(weights_[i] * kept_[i]), v_[keys_[i]]);
+    }
+    return lse;
+  }
+
+  /// From `scores_` to `weights_` and `sink_weight_`. Returns the log-sum-exp.
+  double softmax(double sink) {
+    double greatest = sink;
+    for (const double score : scores_) greatest = std::max(greatest, score);
+    if (greatest == -kInfinity) greatest = 0;
+    weights_.clear();
+    for (const double score : scores_) weights_.push_back(std::exp(score - greatest));
+    sink_weight_ = std::exp(sink - greatest);
+    const double sum = std::accumulate(weights_.begin(), weights_.end(), sink_weight_);
+    if (sum == 0) return -kInfinity;
+    for (double& weight : weights_) weight = rounded(weight / sum);
+    sink_weight_ = rounded(sink_weight_ / sum);
+    return greatest + std::log(sum);
+  }
+
+  void draw_dropout(const Query& query) {
+    kept_.assign(keys_.size(), 1);
+    if (problem_.variant.dropout() == 0) return;
+    const Tensor& seed = call_.dropout_seed;
+    const Dropout dropout(problem_.variant.dropout(), load_integer(seed, 0),
+                          load_integer(seed, seed.strides[0]), query.batch, query.head);
+    for (std::size_t i = 0; i < keys_.size(); ++i) kept_[i] = dropout.factor(query.q, keys_[i]);
+  }
+
+  /// Follows `forward` for the same query.
+  void backward(const Query& query, Int row, double dlse) {
+    std::vector<double>& gradient = scores_;  // first of each weight, then of each final score
+    double delta = -dlse;
+    for (std::size_t i = 0; i < keys_.size(); ++i) {
+      add_multiple(dv_[keys_[i]], rounded(weights_[i] * kept_[i]), dout_[row]);
+      gradient[i] = rounded(rounded(dot(dout_[row], v_[keys_[i]])) * kept_[i]);
+      delta += weights_[i] * gradient[i];
+    }
+    for (std::size_t i = 0; i < keys_.size(); ++i) {
+      gradient[i] = rounded(weights_[i] * (gradient[i] - delta));
+    }
+    if (problem_.variant.sinks()) {
+      add_shared(results_.at("dsinks").values[query.head], rounded(-sink_weight_ * delta));
+    }
+    for (const InputBinding& wanted : call_.dinputs) add_input_gradient(wanted.name, gradient);
+
+    const Column<double>& slope = score_.derivative(score_.score());
+    for (std::size_t i = 0; i < keys_.size(); ++i) {
+      if (gradient[i] == 0) continue;  // a score of minus infinity may have no derivative
+      const double of_product = rounded(rounded(gradient[i] * slope[i]) * scale_);
+      add_multiple(dq_[row], of_product, k_[keys_[i]]);
+      add_multiple(dk_[keys_[i]], of_product, q_[row]);
+    }
+  }
+
+  void add_input_gradient(const std::string& input, const std::vector<double>& of_scores) {
+    std::vector<double>& sums = results_.at(gradient_name(input)).values;
+    for (const Evaluator::Step* load : score_.loads_of(input)) {
+      const Column<double>& slope = score_.derivative(load);
+      for (std::size_t i = 0; i < keys_.size(); ++i) {
+        if (of_scores[i] != 0) add_shared(sums[load->places[i]], rounded(of_scores[i] * slope[i]));
+      }
+    }
+  }
+
+  const Problem& problem_;
+  const BackwardArguments& call_;
+  DType precision_;
+  double scale_;
+  Evaluator mask_, score_;
+  Results& results_;
+  std::mutex& results_mutex_;
+
+  Matrix<Real> q_, k_, v_, dout_, out_, dq_, dk_, dv_;  // the task's
+  std::vector<Int> all_keys_;
+  std::vector<Int> keys_;                        // those that the query sees
+  std::vector<double> scores_, weights_, kept_;  // one for each of `keys_`
+  double sink_weight_ = 0;
+};
+
+std::vector<Task> divide(const Problem& problem) {
+  constexpr Int kRows = 256;
+  std::vector<Task> tasks;
+  for (Int sequence = 0; sequence < std::ssize(problem.sequences); ++sequence) {
+    const Int q_len = problem.sequences[sequence].q_len;
+    for (Int head = 0; head < problem.q.heads(); ++head) {
+      for (Int first = 0; first < q_len; first += kRows) {
+        tasks.push_back({sequence, head, first, std::min(first + kRows, q_len)});
+      }
+    }
+  }
+  return tasks;
+}
+
+template <class Real>
+Results attention(const Problem& problem, DType precision, int threads) {
+  Results results = problem.empty_results();
+  std::mutex results_mutex;
+  const std::vector<Task> tasks = divide(problem);
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    Worker<Real> worker(problem, precision, results, results_mutex);
+    for (std::size_t i = next++; i < tasks.size(); i = next++) worker.run(tasks[i]);
+  };
+  std::vector<std::future<void>> workers(std::min<std::size_t>(threads, tasks.size()));
+  for (auto& worker : workers) worker = std::async(std::launch::async, work);
+  for (auto& worker : workers) worker.get();
+  return results;
+}
+
+}  // namespace
+
+Results exact_attention(const Problem& problem, int threads) {
+  return attention<double>(problem, DType::fp64, threads);
+}
+
+Results plain_attention(const Problem& problem, int threads) {
+  const DType precision = problem.variant.dtype();
+  Results results = attention<float>(problem, precision, threads);
+  for (auto& [name, result] : results) {
+    for (double& value : result.values) value = round_to(name == "lse" ? fp32 : precision, value);
+  }
+  return results;
+}
+
+}  // namespace flashjit::detail::reference

@@ -1,0 +1,138 @@
+#include "runtime/reference/problem.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include <fmt/ranges.h>
+
+#include "runtime/reference/elements.hpp"
+#include "support/fail.hpp"
+
+namespace flashjit::detail::reference {
+namespace {
+
+using Extents = std::vector<std::int64_t>;
+
+Extents shape_of(const Tensor& tensor) {
+  return {tensor.shape.begin(), tensor.shape.begin() + std::max(tensor.rank, 0)};
+}
+
+Extents vectors_shape(Layout layout, const Vectors& like, std::int64_t width) {
+  if (layout == Layout::thd) return {like.rows(), like.heads(), width};
+  if (layout == Layout::bhsd) return {like.entries(), like.heads(), like.rows(), width};
+  return {like.entries(), like.rows(), like.heads(), width};
+}
+
+Extents numbers_shape(Layout layout, const Vectors& like) {
+  if (layout == Layout::thd) return {like.heads(), like.rows()};
+  return {like.entries(), like.heads(), like.rows()};
+}
+
+void require_shape(std::string_view name, const Tensor& tensor, const Extents& shape) {
+  if (!tensor.given()) fail("{} is missing; expected a tensor of shape {}", name, shape);
+  if (shape_of(tensor) != shape) {
+    fail("{} has the shape {}; expected {}", name, shape_of(tensor), shape);
+  }
+}
+
+Extents boundaries(std::string_view name, const Tensor& tensor, std::int64_t rows) {
+  if (tensor.rank != 1 || tensor.shape[0] == 0) fail("{} must be [sequences + 1]", name);
+  Extents values;
+  for (std::int64_t i = 0; i < tensor.shape[0]; ++i) {
+    values.push_back(load_integer(tensor, i * tensor.strides[0]));
+  }
+  if (values.front() < 0 || values.back() > rows || !std::ranges::is_sorted(values)) {
+    fail("{} must not decrease, and must lie between 0 and the {} rows", name, rows);
+  }
+  return values;
+}
+
+std::vector<Sequence> find_sequences(const Problem& problem) {
+  std::vector<Sequence> sequences;
+  if (problem.variant.layout() != Layout::thd) {
+    for (std::int64_t entry = 0; entry < problem.q.entries(); ++entry) {
+      sequences.push_back({entry, 0, problem.q.rows(), 0, problem.k.rows()});
+    }
+    return sequences;
+  }
+  const Extents q = boundaries("cu_seqlens_q", problem.arguments.cu_seqlens_q, problem.q.rows());
+  require_shape("cu_seqlens_k", problem.arguments.cu_seqlens_k, {std::ssize(q)});
+  const Extents k = boundaries("cu_seqlens_k", problem.arguments.cu_seqlens_k, problem.k.rows());
+  for (std::size_t i = 0; i + 1 < q.size(); ++i) {
+    sequences.push_back({0, q[i], q[i + 1] - q[i], k[i], k[i + 1] - k[i]});
+  }
+  return sequences;
+}
+
+Array zeros(const Extents& shape) {
+  return {shape, std::vector<double>(Tensor(nullptr, DType::fp64, shape).num_elements())};
+}
+
+}  // namespace
+
+Vectors::Vectors(const Tensor& given, Layout layout) : tensor(given) {
+  if (layout == Layout::bhsd) {
+    std::swap(tensor.shape[1], tensor.shape[2]);
+    std::swap(tensor.strides[1], tensor.strides[2]);
+  } else if (layout == Layout::thd) {
+    tensor.shape = {1, given.shape[0], given.shape[1], given.shape[2]};
+    tensor.strides = {0, given.strides[0], given.strides[1], given.strides[2]};
+  }
+}
+
+Vectors Vectors::numbers(const Tensor& tensor, Layout layout) {
+  const Tensor by_head = layout == Layout::thd ? Vectors(tensor, Layout::thd).tensor : tensor;
+  Vectors result(by_head, Layout::bhsd);
+  result.tensor.shape[3] = 1;
+  return result;
+}
+
+Problem::Problem(const Variant& variant, const BackwardArguments& arguments)
+    : variant(variant),
+      arguments(arguments),
+      q(arguments.q, variant.layout()),
+      k(arguments.k, variant.layout()),
+      v(arguments.v, variant.layout()),
+      dout(arguments.dout, variant.layout()),
+      dlse(Vectors::numbers(arguments.dlse, variant.layout())) {
+  const Layout layout = variant.layout();
+  require_shape("q", arguments.q, vectors_shape(layout, q, variant.head_dim()));
+  require_shape("k", arguments.k, vectors_shape(layout, k, variant.head_dim()));
+  require_shape("v", arguments.v, vectors_shape(layout, k, variant.value_head_dim()));
+  if (k.entries() != q.entries()) fail("k has a batch of {}, q of {}", k.entries(), q.entries());
+  if (q.heads() > 0 && (k.heads() == 0 || q.heads() % k.heads() != 0)) {
+    fail("k has {} heads, which does not divide the {} of q", k.heads(), q.heads());
+  }
+  if (backward()) require_shape("dout", arguments.dout, vectors_shape(layout, q, v.width()));
+  if (arguments.dlse.given()) require_shape("dlse", arguments.dlse, numbers_shape(layout, q));
+  if (variant.sinks()) require_shape("sinks", arguments.sinks, {q.heads()});
+  if (variant.dropout() > 0) require_shape("dropout_seed", arguments.dropout_seed, {2});
+  sequences = find_sequences(*this);
+}
+
+double Problem::sink(std::int64_t head) const {
+  if (!variant.sinks()) return -kInfinity;
+  return load_real(arguments.sinks, head * arguments.sinks.strides[0]);
+}
+
+Results Problem::empty_results() const {
+  Results results;
+  results["out"] = zeros(vectors_shape(variant.layout(), q, v.width()));
+  std::vector<double>& lse = (results["lse"] = zeros(numbers_shape(variant.layout(), q))).values;
+  for (std::int64_t i = 0; i < std::ssize(lse); ++i) lse[i] = sink(i / q.rows() % q.heads());
+  if (!backward()) return results;
+
+  results["dq"] = zeros(shape_of(arguments.q));
+  results["dk"] = zeros(shape_of(arguments.k));
+  results["dv"] = zeros(shape_of(arguments.v));
+  if (variant.sinks()) results["dsinks"] = zeros({q.heads()});
+  for (const InputBinding& wanted : arguments.dinputs) {
+    const auto input = std::ranges::find(arguments.inputs, wanted.name, &InputBinding::name);
+    if (input == arguments.inputs.end())
+      fail("dinputs names '{}', but inputs does not", wanted.name);
+    results[gradient_name(wanted.name)] = zeros(shape_of(input->tensor));
+  }
+  return results;
+}
+
+}  // namespace flashjit::detail::reference

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "flashjit/arguments.hpp"
+#include "flashjit/variant.hpp"
+
+namespace flashjit::detail::reference {
+
+/// Where a tensor of any layout keeps the vector, or the single number, of each row and head.
+struct Vectors {
+  Vectors() = default;
+  Vectors(const Tensor& tensor, Layout layout);
+  /// For the log-sum-exp and its gradient.
+  static Vectors numbers(const Tensor& tensor, Layout layout);
+
+  [[nodiscard]] std::int64_t offset(std::int64_t entry, std::int64_t row, std::int64_t head) const {
+    return entry * tensor.strides[0] + row * tensor.strides[1] + head * tensor.strides[2];
+  }
+  [[nodiscard]] std::int64_t entries() const { return tensor.shape[0]; }
+  [[nodiscard]] std::int64_t rows() const { return tensor.shape[1]; }
+  [[nodiscard]] std::int64_t heads() const { return tensor.shape[2]; }
+  [[nodiscard]] std::int64_t width() const { return tensor.shape[3]; }
+
+  Tensor tensor;  ///< as [batch entry, row, head, dim]; packed tensors have one entry
+};
+
+struct Sequence {
+  std::int64_t entry, q_start, q_len, kv_start, kv_len;
+};
+
+struct Array {
+  std::vector<std::int64_t> shape;
+  std::vector<double> values;
+
+  [[nodiscard]] Tensor tensor() const { return {values.data(), DType::fp64, shape}; }
+};
+using Results = std::map<std::string, Array>;
+
+/// A call whose shapes have been checked. It has a backward pass if `dout` is given.
+struct Problem {
+  Problem(const Variant& variant, const BackwardArguments& arguments);
+
+  [[nodiscard]] bool backward() const { return arguments.dout.given(); }
+  /// Minus infinity without sinks.
+  [[nodiscard]] double sink(std::int64_t head) const;
+  /// Every result as it is where no query sees any key.
+  [[nodiscard]] Results empty_results() const;
+
+  Variant variant;
+  BackwardArguments arguments;
+  Vectors q, k, v, dout, dlse;
+  std::vector<Sequence> sequences;
+};
+
+inline std::string gradient_name(const std::string& input) { return "d[" + input + "]"; }
+
+}  // namespace flashjit::detail::reference
