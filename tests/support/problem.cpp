@@ -1,0 +1,281 @@
+#include "tests/support/problem.hpp"
+
+#include <algorithm>
+#include <numeric>
+
+#include <doctest/doctest.h>
+#include <fmt/core.h>
+
+namespace flashjit::test {
+namespace {
+
+Description with_defaults(Description d) {
+  if (d.kv_heads == 0) d.kv_heads = d.heads;
+  if (!d.cu_seqlens_q.empty()) {
+    d.batch = std::ssize(d.cu_seqlens_q) - 1;
+    if (d.seq_q < 0) d.seq_q = d.cu_seqlens_q.back();
+    if (d.seq_k < 0 && !d.cu_seqlens_k.empty()) d.seq_k = d.cu_seqlens_k.back();
+    if (d.cu_seqlens_k.empty()) d.cu_seqlens_k = d.cu_seqlens_q;
+  }
+  if (d.seq_k < 0) d.seq_k = d.seq_q;
+  return d;
+}
+
+Tensor on(Side side, const Array& array) {
+  return side == Side::host ? array.host() : array.device();
+}
+
+std::vector<InputBinding> bindings(Side side, const std::map<std::string, Array>& arrays) {
+  std::vector<InputBinding> list;
+  list.reserve(arrays.size());
+  for (const auto& [name, array] : arrays) list.emplace_back(name, on(side, array));
+  return list;
+}
+
+void poison_outside(const Array& array, int axis, const std::vector<int>& cu_seqlens) {
+  if (!array.given()) return;
+  array.slice(axis, 0, cu_seqlens.front()).poison();
+  array.slice(axis, cu_seqlens.back(), array.shape()[axis] - cu_seqlens.back()).poison();
+}
+
+}  // namespace
+
+std::vector<int> cumulative(const std::vector<int>& lengths) {
+  std::vector<int> sums(lengths.size() + 1);
+  std::partial_sum(lengths.begin(), lengths.end(), sums.begin() + 1);
+  return sums;
+}
+
+Problem::Problem(const Variant& variant, const Description& given, const Engine& engine)
+    : engine(engine), variant(variant), description(with_defaults(given)) {
+  const Description& d = description;
+  const bool packed = variant.layout() == Layout::thd;
+  REQUIRE(packed == !d.cu_seqlens_q.empty());
+  const DType result_type = d.fp32_results ? fp32 : variant.dtype();
+  allocate_qkv(variant.dtype(), q, k, v);
+  out = vectors(result_type, d.seq_q, d.heads, variant.value_head_dim());
+  lse = {engine, fp32, packed ? Extents{d.heads, d.seq_q} : Extents{d.batch, d.heads, d.seq_q}};
+  if (variant.sinks()) sinks = {engine, fp32, {d.heads}};
+  if (d.backward) {
+    allocate_qkv(result_type, dq, dk, dv);
+    dout = vectors(variant.dtype(), d.seq_q, d.heads, variant.value_head_dim());
+    if (d.dlse) dlse = {engine, fp32, lse.shape()};
+    if (variant.sinks()) dsinks = {engine, fp32, {d.heads}};
+  }
+  options_.backward = d.backward;
+  fill_data();
+  if (packed) pack();
+}
+
+int Problem::row_axis() const { return q.host().rank == 3 ? 0 : 3 - head_axis(); }
+
+int Problem::head_axis() const { return variant.layout() == Layout::bshd ? 2 : 1; }
+
+Array Problem::by_row(const Array& array) const {
+  return variant.layout() == Layout::bhsd ? array.transposed(1, 2) : array;
+}
+
+Array Problem::vectors(DType dtype, std::int64_t rows, std::int64_t heads,
+                       std::int64_t width) const {
+  Extents shape{description.batch, rows, heads, width};
+  if (variant.layout() == Layout::bhsd) std::swap(shape[1], shape[2]);
+  if (variant.layout() == Layout::thd) shape.erase(shape.begin());
+  if (description.memory != Memory::padded) return {engine, dtype, shape};
+  Extents larger = shape;
+  for (std::int64_t& extent : larger) extent += 1;
+  larger.back() = width + 8;
+  Array array(engine, dtype, larger);
+  for (int axis = 0; axis < std::ssize(shape); ++axis) array = array.slice(axis, 0, shape[axis]);
+  return array;
+}
+
+void Problem::allocate_qkv(DType dtype, Array& queries, Array& keys, Array& values) const {
+  const Description& d = description;
+  if (d.memory == Memory::projection) {
+    REQUIRE((d.seq_q == d.seq_k && variant.head_dim() == variant.value_head_dim()));
+    const Array all = vectors(dtype, d.seq_q, d.heads + 2 * d.kv_heads, variant.head_dim());
+    queries = all.slice(head_axis(), 0, d.heads);
+    keys = all.slice(head_axis(), d.heads, d.kv_heads);
+    values = all.slice(head_axis(), d.heads + d.kv_heads, d.kv_heads);
+  } else {
+    queries = vectors(dtype, d.seq_q, d.heads, variant.head_dim());
+    keys = vectors(dtype, d.seq_k, d.kv_heads, variant.head_dim());
+    values = vectors(dtype, d.seq_k, d.kv_heads, variant.value_head_dim());
+  }
+}
+
+void Problem::fill_data() {
+  std::uint64_t seed = description.seed * 100;
+  for (const Array& array : {by_row(q), by_row(k), by_row(v), by_row(dout), dlse, sinks}) {
+    array.fill_normal(++seed);
+  }
+  if (variant.dropout() > 0) {
+    dropout_seed = {engine, DType::int64, {2}};
+    // All four 32-bit words differ from 0.
+    dropout_seed.set({-0x1234567890p0 - static_cast<double>(seed), 0x500000007p0});
+  }
+}
+
+void Problem::pack() {
+  const Description& d = description;
+  cu_seqlens_q = {engine, DType::int32, {d.batch + 1}};
+  cu_seqlens_k = {engine, DType::int32, {d.batch + 1}};
+  cu_seqlens_q.set({d.cu_seqlens_q.begin(), d.cu_seqlens_q.end()});
+  cu_seqlens_k.set({d.cu_seqlens_k.begin(), d.cu_seqlens_k.end()});
+  poison_outside(q, 0, d.cu_seqlens_q);
+  poison_outside(dout, 0, d.cu_seqlens_q);
+  poison_outside(dlse, 1, d.cu_seqlens_q);
+  poison_outside(k, 0, d.cu_seqlens_k);
+  poison_outside(v, 0, d.cu_seqlens_k);
+}
+
+Array& Problem::input(const std::string& name, const Extents& shape) {
+  const std::vector<Input> declared = variant.inputs();
+  const auto found = std::ranges::find(declared, name, &Input::name);
+  REQUIRE_MESSAGE((found != declared.end()), "the variant has no input ", name);
+  Array& array = inputs[name] = Array(engine, found->dtype(), shape);
+  array.fill_normal(description.seed * 100 + 50 + (found - declared.begin()));
+  return array;
+}
+
+void Problem::differentiate(const std::string& name) {
+  const bool known = dinputs.contains(name);
+  const Array& gradient = dinputs[name] = Array(engine, fp32, inputs.at(name).shape());
+  if (!known) options().input_gradients.push_back({name, gradient.host().num_elements()});
+}
+
+PlanOptions& Problem::options() {
+  plan_.reset();
+  return options_;
+}
+
+const Plan& Problem::plan() {
+  const Description& d = description;
+  const auto some = [](std::int64_t extent) { return std::max<std::int64_t>(extent, 1); };
+  const Shape shape{some(d.batch), d.heads, d.kv_heads, some(d.seq_q), some(d.seq_k)};
+  if (!plan_) plan_ = engine.plan(variant, shape, options_);
+  return *plan_;
+}
+
+template <class Arguments>
+Arguments Problem::shared_arguments(Side side) const {
+  return {.q = on(side, q),
+          .k = on(side, k),
+          .v = on(side, v),
+          .out = on(side, out),
+          .lse = on(side, lse),
+          .cu_seqlens_q = on(side, cu_seqlens_q),
+          .cu_seqlens_k = on(side, cu_seqlens_k),
+          .sinks = on(side, sinks),
+          .dropout_seed = on(side, dropout_seed),
+          .inputs = bindings(side, inputs),
+          .scalars = scalars,
+          .scale = scale};
+}
+
+ForwardArguments Problem::forward_arguments(Side side) const {
+  return shared_arguments<ForwardArguments>(side);
+}
+
+BackwardArguments Problem::backward_arguments(Side side) const {
+  auto arguments = shared_arguments<BackwardArguments>(side);
+  arguments.dout = on(side, dout);
+  arguments.dlse = on(side, dlse);
+  arguments.dq = on(side, dq);
+  arguments.dk = on(side, dk);
+  arguments.dv = on(side, dv);
+  arguments.dsinks = on(side, dsinks);
+  arguments.dinputs = bindings(side, dinputs);
+  return arguments;
+}
+
+std::map<std::string, Array> Problem::outputs() const { return {{"out", out}, {"lse", lse}}; }
+
+std::map<std::string, Array> Problem::gradients() const {
+  std::map<std::string, Array> all{{"dq", dq}, {"dk", dk}, {"dv", dv}, {"dsinks", dsinks}};
+  for (const auto& [name, array] : dinputs) all["d[" + name + "]"] = array;
+  std::erase_if(all, [](const auto& entry) { return !entry.second.given(); });
+  return all;
+}
+
+std::map<std::string, Array> Problem::results() const {
+  std::map<std::string, Array> all = outputs();
+  all.merge(gradients());
+  return all;
+}
+
+std::map<std::string, Array> Problem::arrays() const {
+  std::map<std::string, Array> all = results();
+  all.insert({{"q", q}, {"k", k}, {"v", v}, {"dout", dout}, {"dlse", dlse}, {"sinks", sinks}});
+  all.insert({{"cu_seqlens_q", cu_seqlens_q}, {"cu_seqlens_k", cu_seqlens_k}});
+  all["dropout_seed"] = dropout_seed;
+  for (const auto& [name, array] : inputs) all["input " + name] = array;
+  return all;
+}
+
+void Problem::upload() const {
+  for (const auto& entry : arrays()) entry.second.upload();
+}
+
+void Problem::launch(const ForwardArguments& arguments) {
+  const GuardedBuffer workspace(engine, plan().workspace_bytes(arguments));
+  plan().forward(arguments, workspace.memory());
+  engine.synchronize();
+  CHECK(workspace.guards_intact());
+}
+
+void Problem::launch(const BackwardArguments& arguments) {
+  const GuardedBuffer workspace(engine, plan().workspace_bytes(arguments));
+  plan().backward(arguments, workspace.memory());
+  engine.synchronize();
+  CHECK(workspace.guards_intact());
+}
+
+void Problem::collect(const std::map<std::string, Array>& written) const {
+  for (const auto& entry : written) entry.second.fetch();
+  for (const auto& entry : arrays()) {
+    CHECK_MESSAGE(entry.second.unchanged(), "a stray write in or next to ", entry.first);
+  }
+}
+
+void Problem::forward() {
+  for (const auto& entry : outputs()) entry.second.poison();
+  upload();
+  CHECK(plan().workspace_bytes(forward_arguments()) <= plan().workspace_bytes());
+  launch(forward_arguments());
+  collect(outputs());
+}
+
+void Problem::backward() {
+  for (const auto& entry : gradients()) entry.second.poison();
+  upload();
+  CHECK(plan().workspace_bytes(backward_arguments()) <= plan().workspace_bytes());
+  launch(backward_arguments());
+  collect(gradients());
+}
+
+check::Reference Problem::reference() const {
+  if (description.backward) return {variant, backward_arguments(Side::host)};
+  return {variant, forward_arguments(Side::host)};
+}
+
+void Problem::check_results(const check::Reference& reference) const {
+  const Description& d = description;
+  const std::string problem = fmt::format(
+      "{} {}/{}, batch {}, heads {}/{}, lengths {} and {}, mask {}, score {}",
+      name_of(variant.dtype()), variant.head_dim(), variant.value_head_dim(), d.batch, d.heads,
+      d.kv_heads, d.seq_q, d.seq_k, variant.mask().str(), variant.score().str());
+  INFO(problem);
+  for (const auto& entry : results()) {
+    const check::Comparison comparison = reference.compare(entry.first, entry.second.host());
+    CHECK_MESSAGE(comparison.passed(), comparison.str());
+  }
+}
+
+void Problem::verify() {
+  forward();
+  if (description.backward) backward();
+  check_results(reference());
+}
+
+}  // namespace flashjit::test
