@@ -129,8 +129,10 @@ std::string exact_real(Op op, const std::string& a, const std::string& b) {
 /// A divisor that is the same for a whole tile becomes a factor that is computed once.
 std::string fast_quotient(const Expr& divisor, const std::string& a, const std::string& b) {
   const Node& node = divisor.node();
-  if (node.op == Op::constant && std::isnormal(1 / node.real)) {
-    return format("{} * {}", a, real_literal(1 / node.real));
+  if (node.op == Op::constant) {
+    const float reciprocal = 1 / node.real;
+    return std::isnormal(reciprocal) ? format("{} * {}", a, real_literal(reciprocal))
+                                     : exact_real(Op::divide, a, b);
   }
   const bool varies = depends_on(divisor, Variable::score) || depends_on(divisor, Variable::q) ||
                       depends_on(divisor, Variable::kv);
