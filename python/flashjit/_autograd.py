@@ -52,7 +52,7 @@ class _Attention(torch.autograd.Function):
         return results.out, results.lse
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:  # type: ignore[override]
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:
         saved = q, k, v, cu_q, cu_k, sinks, out, lse, seed, *inputs = ctx.saved_tensors
         operands = Operands(q, k, v, cu_q, cu_k, sinks)
         results = _launch.Results(out, lse, seed)

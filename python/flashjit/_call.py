@@ -215,8 +215,8 @@ def describe(
             _bucket(sizes.seq_k),
         ),
         backward,
-        backward_form,
-        bool(deterministic) or torch.are_deterministic_algorithms_enabled(),
+        backward_form if backward else "auto",
+        backward and (bool(deterministic) or torch.are_deterministic_algorithms_enabled()),
         input_gradients,
         () if config is None else _overrides(config),
     )

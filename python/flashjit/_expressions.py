@@ -49,6 +49,8 @@ def _window_side(trace: Trace, name: str, keys: int) -> str:
 
 
 def mask_text(trace: Trace, causal: bool, window: Window | None, mask_mod: MaskMod | None) -> str:
+    if causal not in (False, True):
+        raise InvalidArgument(f"causal is {causal!r}; expected True or False")
     conditions = ["causal"] if causal else []
     left, right = (-1, -1) if window is None else _window_sides(window)
     if left >= 0 or (right >= 0 and not causal):
@@ -100,6 +102,8 @@ def with_bias(trace: Trace, score: Term, bias: torch.Tensor, extents: Sequence[i
             f"bias has the shape {list(bias.shape)}, which does not broadcast to "
             f"[batch, heads, seq_q, seq_k] = {list(extents)}"
         )
+    if bias.numel() == 0:  # then there is no score either
+        return score
     if bias.ndim < 2:
         bias = bias.reshape(1, -1)
     # Indices are clamped, so an axis of size 1 broadcasts by itself. Along q and kv a constant
@@ -110,5 +114,5 @@ def with_bias(trace: Trace, score: Term, bias: torch.Tensor, extents: Sequence[i
         "q" if bias.size(-2) > 1 else "0",
         "kv" if bias.size(-1) > 1 else "0",
     )
-    term = trace.load(bias, indices[-bias.ndim :], "bias_values")
+    term = trace.load(bias, indices[-bias.ndim :], "bias")
     return trace.let(f"{score.text} + {term.text}", REAL, score.sources | term.sources)

@@ -66,7 +66,7 @@ def fill_shared(
         arguments.inputs = input_array(plan.inputs, inputs)
         arguments.num_inputs = len(plan.inputs)
     if plan.scalars:
-        entries = [(name, numbers.scalars[place]) for place, name in plan.scalars]
+        entries: list[Any] = [(name, numbers.scalars[place]) for place, name in plan.scalars]
         arguments.scalars = (Scalar * len(entries))(*entries)
         arguments.num_scalars = len(entries)
 

@@ -132,7 +132,7 @@ def bindings_of(request: Request, variant_handle: int) -> Plan:
 
 
 def plan_options(request: Request, bindings: Plan) -> _library.PlanOptions:
-    def settings(entries: list[tuple[bytes, int]]) -> tuple[Any, int]:
+    def settings(entries: list[Any]) -> tuple[Any, int]:
         return (_library.Setting * len(entries))(*entries), len(entries)
 
     options = _library.PlanOptions(ctypes.sizeof(_library.PlanOptions), *request.shape)

@@ -1,0 +1,164 @@
+"""Traced functions against the same functions run by PyTorch."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
+
+import flashjit
+from reference import Problem, check, random_qkv
+
+# x is a float, a multiple of 1/4 from -5 to 5; i and j are integers of either sign, j never 0.
+OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "arithmetic": lambda x, i, j: (3 - x) * i / j + -x + (+i) - 1 / (abs(x) + 1),
+    "floor division": lambda x, i, j: i // j * 8 + i % j + 100 // j - 7 % j,
+    "float division": lambda x, i, j: x // 2 + x % -2 + torch.fmod(x, 2) + torch.fmod(i, j),
+    "rounding modes": lambda x, i, j: (
+        i.div(j, rounding_mode="trunc") * 8 + torch.div(i, j, rounding_mode="floor")
+    ),
+    "powers": lambda x, i, j: x**2 + j**3 + x**0 + 2 ** abs(j) + 2.0**j + (abs(x) + 1) ** 0.5,
+    "bits": lambda x, i, j: (i & j) + (i | 3) + (5 ^ j) + ~i + (i << 2) + (i >> 1) + (1 << abs(j)),
+    "comparisons": lambda x, i, j: (
+        (i < j) * 1 + (i <= j) * 2 + (x > j) * 4 + (x <= 1) * 8 + (i == j) * 16 + (i != 0) * 32
+    ),
+    "truth values": lambda x, i, j: (
+        ((i > 0) + (j > 0)) * 1 + ((i > 0) * (j > 0)) * 2 + ((i > 0) ^ ~(j > 0)) * 4
+    ),
+    "logical": lambda x, i, j: (
+        torch.logical_and(i, x).int()
+        + 2 * i.logical_or(x > 0)
+        + 4 * torch.logical_not(i)
+        + 8 * torch.logical_xor(i, j > 0)
+    ),
+    "where": lambda x, i, j: torch.where(i > j, x, 2) + x.where(j > 0, i) + i.masked_fill(j < 0, 9),
+    "bounds": lambda x, i, j: (
+        torch.min(i, j)
+        + torch.maximum(x, j)
+        + x.clamp(-1, 2)
+        + torch.clip(i, max=3)
+        + j.clamp_min(0)
+    ),
+    "casts": lambda x, i, j: (
+        x.long() + i.to(x.dtype) / 2 + x.to(torch.bool) + (x * 3).type_as(i) + i.to(x.device)
+    ),
+    "rounding": lambda x, i, j: (
+        x.floor() + 3 * x.ceil() + 9 * x.round() + 27 * x.trunc() + i.floor()
+    ),
+    "signs": lambda x, i, j: x.sign() + 3 * i.sign() + torch.nn.functional.relu(x) + x.square(),
+    "exponentials": lambda x, i, j: (x / 2).exp() + torch.exp2(-abs(j)) + torch.expm1(x / 4),
+    "logarithms": lambda x, i, j: (
+        abs(j).log() + torch.log2(x + 6) + (x + 6).log10() + abs(x).log1p()
+    ),
+    "roots": lambda x, i, j: abs(i).sqrt() + torch.rsqrt(x + 6) + (x + 6).reciprocal(),
+    "curves": lambda x, i, j: (
+        x.tanh() + torch.sigmoid(x * 30) + x.sin() + torch.cos(x) + torch.special.erf(x)
+    ),
+    "fills": lambda x, i, j: (
+        torch.full_like(i, 2.5) + torch.ones_like(x) + torch.zeros_like(j) + x.new_full((), 0.5)
+    ),
+    "alpha": lambda x, i, j: torch.add(x, i, alpha=3) - torch.sub(i, j, alpha=2),
+    "other numbers": lambda x, i, j: (
+        np.float32(0.5) * x
+        + np.int64(3) * i
+        + torch.tensor(2) * j
+        - torch.tensor(1.5).where(i > 0, x)
+    ),
+}
+
+
+def test_each_operation_equals_pytorch(device: str) -> None:
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        x, i, j = score + (q - 20) / 4, q - 17, torch.where(b < 3, b - 3, b - 2)
+        for head, operation in enumerate(OPERATIONS.values()):
+            score = torch.where(h == torch.full_like(h, head), operation(x, i, j), score)
+        return score
+
+    # With one key, the log-sum-exp is the score.
+    q, k, v = random_qkv((7, len(OPERATIONS), 1, 41, 1), 16, device)
+    _, lse = flashjit.attention(q * 0, k, v, score_mod=score_mod, return_lse=True)
+    b, h, rows = torch.meshgrid(*map(torch.arange, lse.shape), indexing="ij")
+    expected = score_mod(torch.zeros(lse.shape), b, h, rows, rows * 0)
+    tolerance = 1e-5 if device == "cpu" else 1e-3  # the GPU's tanh has 11 bits
+    right = torch.isclose(lse.cpu(), expected, rtol=1e-5, atol=tolerance).all(dim=2).all(dim=0)
+    assert [name for name, ok in zip(OPERATIONS, right, strict=True) if not ok] == []
+
+
+def test_masks_joined_by_flex_attentions_helpers(device: str) -> None:
+    document = torch.randint(0, 4, (2, 300), device=device).sort().values
+    prefix = torch.tensor(11, device=device)
+    stripes = torch.rand(3, 8, device=device) > 0.3
+    mask_mod = or_masks(
+        and_masks(
+            lambda b, h, q, kv: q >= kv,
+            lambda b, h, q, kv: document[b, q] == document[b][kv],
+            noop_mask,
+        ),
+        lambda b, h, q, kv: (prefix > kv) & stripes[h, -1 - kv % 8] & stripes[0][q % 8],
+    )
+    check(*random_qkv((2, 3, 3, 300, 300), 64, device), mask_mod=mask_mod)
+
+
+def test_gradients_reach_captured_tensors_through_pytorchs_own_operations(device: str) -> None:
+    def capture(gate: Tensor, shift: Tensor) -> dict[str, Any]:
+        def score_mod(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+            gated = torch.sigmoid(gate)[h, q] * score + shift[b][kv] ** 2 * gate[0, 0]
+            return torch.where(kv % 5 == 4, -math.inf, gated)
+
+        return {"score_mod": score_mod}
+
+    trained = {
+        "gate": torch.randn(2, 60, device=device),
+        "shift": torch.randn(2, 80, device=device),
+    }
+    Problem(*random_qkv((2, 2, 2, 60, 80), 64, device), {}, trained, capture).check()
+
+
+def test_a_tensor_that_the_result_does_not_need_is_left_out() -> None:
+    unused = torch.randn(9, requires_grad=True)
+
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        _ = unused[kv] * len(unused)
+        return score
+
+    q, k, v = random_qkv((1, 1, 1, 9, 9), 64, "cpu")
+    out = flashjit.attention(q, k, v, score_mod=score_mod)
+    assert torch.equal(out, flashjit.attention(q, k, v))
+    assert not out.requires_grad
+
+
+TABLE = torch.zeros(4, 4)
+REFUSED: list[tuple[Callable[..., Any], str]] = [
+    (lambda s, b, h, q, kv: s if q >= kv else -math.inf, r"Python `if`.*torch\.where"),
+    (lambda s, b, h, q, kv: s * (0 <= q - kv < 4), "chained comparison"),
+    (lambda s, b, h, q, kv: s + min(q, kv), r"torch\.minimum"),
+    (lambda s, b, h, q, kv: s + [1, 2][h], "list indexing"),
+    (lambda s, b, h, q, kv: math.tanh(s), "`math`.*torch's functions"),
+    (lambda s, b, h, q, kv: torch.lgamma(s), "`lgamma` cannot be traced.*build it from: abs"),
+    (lambda s, b, h, q, kv: s.cumsum(0), "`cumsum` cannot be traced"),
+    (lambda s, b, h, q, kv: s.add_(1), "`add_`.*in place"),
+    (lambda s, b, h, q, kv: torch.stack([s, s]), "`stack` cannot be traced"),
+    (lambda s, b, h, q, kv: torch.nn.functional.embedding(q, TABLE), "`embedding`.*index a"),
+    (lambda s, b, h, q, kv: torch.max(s), "`max`.*element-wise form"),
+    (lambda s, b, h, q, kv: s + TABLE, r"shape \[4, 4\] is used as a whole"),
+    (lambda s, b, h, q, kv: s + TABLE[q], "needs 2 indices, not 1"),
+    (lambda s, b, h, q, kv: s + TABLE[h, q, kv], "needs 2 indices, not 3"),
+    (lambda s, b, h, q, kv: s + TABLE[:, q], "indexed with slice"),
+    (lambda s, b, h, q, kv: s + TABLE[q / 2, kv], r"indexed with a float; write i\.long"),
+    (lambda s, b, h, q, kv: s + TABLE.to("meta")[q, kv], "is on meta, but q is on cpu"),
+    (lambda s, b, h, q, kv: s & 1, "needs integers or truth values"),
+    (lambda s, b, h, q, kv: s + 3**q, "integer power"),
+    (lambda s, b, h, q, kv: s + math.nan, "uses NaN"),
+    (lambda s, b, h, q, kv: q >= kv, "a mask goes in mask_mod"),
+    (lambda s, b, h, q, kv: None, "gives or uses a NoneType"),
+]
+
+
+@pytest.mark.parametrize(("score_mod", "message"), REFUSED, ids=[text for _, text in REFUSED])
+def test_what_cannot_be_traced_is_refused(score_mod: Callable[..., Any], message: str) -> None:
+    with pytest.raises(flashjit.InvalidArgument, match=message):
+        flashjit.attention(*random_qkv((1, 2, 2, 4, 4), 64, "cpu"), score_mod=score_mod)
