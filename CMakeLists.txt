@@ -38,16 +38,10 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS support/*.cpp generator/*.cpp cache/
 # Only the module that the CPU back end loads may hold LLVM.
 list(FILTER sources EXCLUDE REGEX "/runtime/cpu/llvm/")
 
-file(GLOB attention CONFIGURE_DEPENDS runtime/cuda/attention/*.cpp)
-if(NOT attention)
-  set_source_files_properties(runtime/cuda/device.cpp
-    PROPERTIES COMPILE_DEFINITIONS FLASHJIT_WITHOUT_CUDA_KERNELS)
-endif()
-
 # The library with its internals visible, which the tests link against.
 add_library(flashjit_internal STATIC ${sources} "${embedded}")
 target_include_directories(flashjit_internal
-  PUBLIC include . PRIVATE "${PROJECT_BINARY_DIR}/generated")
+  PUBLIC include . templates PRIVATE "${PROJECT_BINARY_DIR}/generated")
 target_link_libraries(flashjit_internal
   PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 

@@ -8,12 +8,6 @@
 #include "support/fail.hpp"
 
 namespace flashjit::detail {
-
-#ifdef FLASHJIT_WITHOUT_CUDA_KERNELS
-[[gnu::weak]] decltype(compile_attention) compile_attention;
-[[gnu::weak]] decltype(compile_row_operations) compile_row_operations;
-#endif
-
 namespace {
 
 using cuda::address_of;

@@ -8,8 +8,9 @@ namespace fj {
 
 class DropoutPattern {
  public:
-  FJ_DEVICE DropoutPattern(const Dropout& dropout, int batch, int head)
-      : threshold_(dropout.threshold) {
+  FJ_DEVICE void seed(const Dropout& dropout, int batch, int head) {
+    q_key_ = 0x243f6a88U;
+    kv_key_ = 0x85a308d3U;
     FJ_UNROLL
     for (int i = 0; i < 2; ++i) {
       const u64 word = load_read_only(dropout.seed + i);
@@ -21,9 +22,9 @@ class DropoutPattern {
   }
 
   // The inner mixes are shared by a row or a column, which leaves one for each weight.
-  FJ_DEVICE bool keeps(int q, int kv) const {
+  FJ_DEVICE bool keeps(const Dropout& dropout, int q, int kv) const {
     return mix(mix(static_cast<u32>(q) + q_key_) + mix(static_cast<u32>(kv) ^ kv_key_)) >=
-           threshold_;
+           dropout.threshold;
   }
 
  private:
@@ -39,9 +40,8 @@ class DropoutPattern {
     kv_key_ = mix(kv_key_ + q_key_);
   }
 
-  u32 q_key_ = 0x243f6a88U;
-  u32 kv_key_ = 0x85a308d3U;
-  u32 threshold_;
+  u32 q_key_;
+  u32 kv_key_;
 };
 
 }  // namespace fj

@@ -80,4 +80,32 @@ struct BindingsFor {
   InputView inputs[Inputs > 0 ? Inputs : 1];
 };
 
+// The extents of a row-wise operation. `width` is a multiple of 8.
+struct RowExtents {
+  int batch, rows, heads, width;
+};
+
+// out, lse = the merge of two partial results and, if given, the sinks. `b` and `lse` may be
+// absent; `out` and `lse` may be `a`'s.
+struct MergeCall {
+  RowExtents extents;
+  Rows a_out, a_lse, b_out, b_lse, out, lse;
+  PerHead sinks;
+  int head_offset;
+};
+
+// target = source, or target += source, between any types and strides. An absent source is zero.
+// Here `width` may also be 1.
+struct MoveCall {
+  RowExtents extents;
+  Rows source, target;
+  bool add;
+};
+
+// delta = rowsum(out * dout) - dlse, in fp32. `dlse` may be absent.
+struct DeltaCall {
+  RowExtents extents;
+  Rows out, dout, dlse, delta;
+};
+
 }  // namespace fj

@@ -1,13 +1,10 @@
 // The bulk tensor copy engine, on tensor maps of five axes. One thread makes each call.
 #pragma once
 
+#include "common/parameters.cuh"
 #include "ptx/barrier.cuh"
 
 namespace fj {
-
-struct alignas(128) TensorMap {
-  u64 opaque[16];
-};
 
 // Innermost first.
 struct Coordinates {

@@ -1,0 +1,152 @@
+#include "generator/config_rules.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "support/fail.hpp"
+
+namespace flashjit::detail {
+namespace {
+
+constexpr int kGroupRows = 64;
+constexpr int kGroupThreads = 128;
+constexpr int kRegistersPerLane = 512;  // in each quarter of a multiprocessor
+constexpr int kScheduleBytes = 1536;    // the step queue and the barriers
+constexpr int kAddressRegisters = 16;   // the least that a consumer needs beside its matrices
+
+struct Setting {
+  KernelKind kind;
+  std::string_view name;
+  int KernelConfig::* member;
+  int min, max, step;
+
+  [[nodiscard]] std::string full_name() const { return fmt::format("{}.{}", name_of(kind), name); }
+};
+
+using enum KernelKind;
+constexpr std::array kSettings{
+    Setting{forward, "tile_queries", &KernelConfig::tile_queries, 128, 192, 64},
+    Setting{forward, "tile_keys", &KernelConfig::tile_keys, 32, 240, 16},
+    Setting{forward, "stages", &KernelConfig::stages, 2, 4, 1},
+    Setting{forward, "value_stages", &KernelConfig::value_stages, 2, 4, 1},
+    Setting{forward, "item_stages", &KernelConfig::item_stages, 1, 2, 1},
+    Setting{forward, "queries_in_registers", &KernelConfig::queries_in_registers, 0, 1, 1},
+    Setting{forward, "lazy_rescale", &KernelConfig::lazy_rescale, 0, 1, 1},
+    Setting{forward, "producer_registers", &KernelConfig::producer_registers, 24, 56, 8},
+    Setting{backward, "stages", &KernelConfig::stages, 2, 4, 1},
+    Setting{backward, "value_stages", &KernelConfig::value_stages, 2, 4, 1},
+    Setting{backward, "item_stages", &KernelConfig::item_stages, 1, 2, 1},
+    Setting{backward, "producer_registers", &KernelConfig::producer_registers, 24, 56, 8},
+    Setting{backward_dq, "tile_queries", &KernelConfig::tile_queries, 128, 192, 64},
+    Setting{backward_dq, "tile_keys", &KernelConfig::tile_keys, 32, 240, 16},
+    Setting{backward_dq, "stages", &KernelConfig::stages, 2, 4, 1},
+    Setting{backward_dq, "value_stages", &KernelConfig::value_stages, 1, 4, 1},
+    Setting{backward_dq, "item_stages", &KernelConfig::item_stages, 1, 2, 1},
+    Setting{backward_dq, "producer_registers", &KernelConfig::producer_registers, 24, 56, 8},
+};
+
+int tile_bytes(int rows, int width) { return rows * round_up(width, kSlabColumns) * 2; }
+
+int accumulators(int width) { return round_up(width, 16) / 2; }
+
+/// What the consumers of a kernel that holds keys pass on, and the queries' statistics.
+int exchange_bytes(const KernelConfig& c) {
+  constexpr int kFloatBlock = kGroupRows * kSlabColumns * 4;
+  const int ds = 2 * tile_bytes(c.tile_keys, c.tile_queries);
+  const int statistics = c.stages * c.tile_queries * 2 * 4;
+  if (c.wide()) return statistics + ds + kFloatBlock;
+  return statistics + (c.fused ? ds + c.consumers() * kFloatBlock : 0);
+}
+
+}  // namespace
+
+std::string_view name_of(KernelKind kind) {
+  switch (kind) {
+    case forward: return "forward";
+    case backward: return "backward";
+    case backward_dq: return "backward_dq";
+  }
+  fail<InternalError>("unknown kind of kernel");
+}
+
+bool KernelConfig::wide() const {
+  const int padded = round_up(head_dim, kSlabColumns);
+  return keys_outer() && (padded > 128 || value_dim > padded);
+}
+
+int KernelConfig::consumers() const { return keys_outer() ? 2 : tile_queries / kGroupRows; }
+
+int KernelConfig::threads() const { return (consumers() + 1) * kGroupThreads; }
+
+int KernelConfig::consumer_registers() const {
+  const int at_launch = kRegistersPerLane / (consumers() + 1) / 8 * 8;
+  return (at_launch * (consumers() + 1) - producer_registers) / consumers() / 8 * 8;
+}
+
+int KernelConfig::shared_bytes() const {
+  const int held = keys_outer() ? tile_keys : tile_queries;
+  const int walked = keys_outer() ? tile_queries : tile_keys;
+  const int item = tile_bytes(held, head_dim) + (kind == forward ? 0 : tile_bytes(held, value_dim));
+  return item_stages * item + stages * tile_bytes(walked, head_dim) +
+         value_stages * tile_bytes(walked, value_dim) + (keys_outer() ? exchange_bytes(*this) : 0) +
+         kScheduleBytes;
+}
+
+std::map<std::string, int> KernelConfig::settings() const {
+  std::map<std::string, int> values;
+  for (const Setting& setting : kSettings) {
+    if (setting.kind == kind) values[setting.full_name()] = this->*setting.member;
+  }
+  return values;
+}
+
+int matrix_registers(const KernelConfig& c) {
+  const int keys = accumulators(c.head_dim);
+  const int values = accumulators(c.value_dim);
+  switch (c.kind) {
+    case forward:
+      return values + c.tile_keys * 3 / 4 + (c.queries_in_registers != 0 ? keys / 2 : 0);
+    case backward: return (c.wide() ? std::max(keys, values) : keys + values) + c.tile_queries;
+    case backward_dq: return keys + c.tile_keys;
+  }
+  fail<InternalError>("unknown kind of kernel");
+}
+
+bool fits(const KernelConfig& config) {
+  return config.shared_bytes() <= kMaxSharedBytes &&
+         matrix_registers(config) + kAddressRegisters <= config.consumer_registers();
+}
+
+void check_override_names(const std::map<std::string, int>& overrides) {
+  for (const auto& entry : overrides) {
+    const auto matches = [&](const Setting& setting) { return setting.full_name() == entry.first; };
+    if (std::ranges::any_of(kSettings, matches)) continue;
+    std::string known;
+    for (const Setting& setting : kSettings)
+      known += (known.empty() ? "" : ", ") + setting.full_name();
+    fail("config: there is no setting '{}'; expected one of {}", entry.first, known);
+  }
+}
+
+void apply_overrides(KernelConfig& config, const std::map<std::string, int>& overrides) {
+  for (const Setting& setting : kSettings) {
+    if (setting.kind != config.kind) continue;
+    const auto found = overrides.find(setting.full_name());
+    if (found == overrides.end()) continue;
+    const int value = found->second;
+    if (value < setting.min || value > setting.max || (value - setting.min) % setting.step != 0) {
+      fail("config: {} is {}; expected {} to {} in steps of {}", found->first, value, setting.min,
+           setting.max, setting.step);
+    }
+    config.*setting.member = value;
+  }
+  if (!fits(config)) {
+    fail(
+        "config: the {} kernel would need {} bytes of shared memory and {} registers a thread, "
+        "but has {} and {}; choose smaller tiles or fewer stages",
+        name_of(config.kind), config.shared_bytes(), matrix_registers(config) + kAddressRegisters,
+        kMaxSharedBytes, config.consumer_registers());
+  }
+}
+
+}  // namespace flashjit::detail

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <string>
+
+#include "flashjit/inspect.hpp"
+#include "generator/config.hpp"
+
+namespace flashjit::detail {
+
+/// Its entry points are the kernel's name and, if the mask has summaries, `summarise`.
+KernelSource emit_kernel(const Analysis& analysis, const KernelConfig& config);
+
+/// The kernels of templates/common/rows.cuh, which are the same for every variant.
+KernelSource emit_row_kernels();
+
+/// `struct Variant` and its summaries, as the templates use them.
+std::string emit_variant(const Analysis& analysis, bool with_derivative);
+
+/// The header ptx/wgmma_shapes.cuh: the matrix instructions that this kernel issues.
+std::string emit_wgmma_shapes(const KernelConfig& config, DType dtype);
+
+}  // namespace flashjit::detail

@@ -1,0 +1,129 @@
+#include <algorithm>
+#include <array>
+
+#include "generator/emit/expression.hpp"
+#include "generator/emit/kernel.hpp"
+#include "generator/expr/node.hpp"
+#include "support/fail.hpp"
+#include "templates/common/parameters.cuh"
+
+namespace flashjit::detail {
+namespace {
+
+/// A static member function that computes `statements` and returns `result`.
+std::string function(std::string_view signature, std::string_view statements,
+                     std::string_view result) {
+  std::string text = fmt::format("  FJ_DEVICE static {} {{\n", signature);
+  while (!statements.empty()) {
+    const std::size_t end = std::min(statements.find('\n'), statements.size() - 1) + 1;
+    const std::string_view line = statements.substr(0, end);
+    text += "    ";
+    text += line.substr(line.find_first_not_of(' '));
+    statements.remove_prefix(end);
+  }
+  return text + fmt::format("    return {};\n  }}\n", result);
+}
+
+std::string function_of(const Analysis& analysis, std::string_view signature, const Expr& value) {
+  const Statements code = emit_statements(analysis, std::array{value});
+  return function(signature, code.text, code.values[0]);
+}
+
+std::string emit_summary(const Analysis& analysis, std::size_t index) {
+  const Summary& summary = analysis.tiles.summaries[index];
+  return fmt::format(
+      "struct Summary{0} {{\n"
+      "  using Type = {1};\n"
+      "  static constexpr int kIndex = {0};\n"
+      "  static constexpr bool kAlongQ = {2}, kAlongKv = {3}, kPerBatch = {4}, kPerHead = {5};\n"
+      "{6}}};\n\n",
+      index, summary_type(summary), summary.along_q, summary.along_kv, summary.per_batch,
+      summary.per_head,
+      function_of(analysis, "Type value(const Context& at, int q, int kv)", summary.value));
+}
+
+std::string emit_band(const Analysis& analysis) {
+  const Band& band = analysis.tiles.band;
+  const Statements code =
+      emit_statements(analysis, std::array{band.q_min, band.q_max, band.kv_min, band.kv_max,
+                                           band.diagonal_min, band.diagonal_max});
+  std::string limits;
+  for (std::size_t i = 0; i < code.values.size(); i += 2) {
+    limits += fmt::format("{}{{int({}), int({})}}", i == 0 ? "" : ", ", code.values[i],
+                          code.values[i + 1]);
+  }
+  return function("Band band(const Context& at)", code.text, "{" + limits + "}");
+}
+
+std::string emit_verdict(const Analysis& analysis) {
+  const TileAnalysis& tiles = analysis.tiles;
+  std::string lookups;
+  std::string visits;
+  for (std::size_t i = 0; i < tiles.summaries.size(); ++i) {
+    lookups += fmt::format("const auto summary_{0} = bounds(Summary{0}{{}});\n", i);
+    visits += fmt::format(" visit(Summary{}{{}});", i);
+  }
+  const Statements code =
+      emit_statements(analysis, std::array{tiles.maybe_visible, tiles.all_visible});
+  return "  template <class Lookup>\n" +
+         function(
+             "Verdict verdict(const Context& at, int q_first, int q_last, int kv_first,\n"
+             "                                   int kv_last, Lookup bounds)",
+             lookups + code.text, fmt::format("{{{}, {}}}", code.values[0], code.values[1])) +
+         fmt::format(
+             "  template <class Visit>\n"
+             "  FJ_DEVICE static void for_each_summary(Visit visit) {{{} }}\n",
+             visits);
+}
+
+std::string emit_derivative(const Analysis& analysis, const Derivative& derivative) {
+  std::vector<Expr> roots{analysis.variant.score(), derivative.by_score};
+  for (const LoadDerivative& load : derivative.by_loads) {
+    roots.push_back(load.factor);
+    const std::vector<Expr>& indices = load.load.node().operands;
+    roots.insert(roots.end(), indices.begin(), indices.end());
+  }
+  const Statements code = emit_statements(analysis, roots);
+  std::string loads;
+  std::span<const std::string> rest = std::span(code.values).subspan(2);
+  for (const LoadDerivative& load : derivative.by_loads) {
+    const std::size_t rank = load.load.node().operands.size();
+    loads += fmt::format("{}{{{}, {}, {}}}", loads.empty() ? "" : ", ", load.input,
+                         emit_gradient_offset(analysis, load.load, rest.subspan(1, rank)), rest[0]);
+    rest = rest.subspan(1 + rank);
+  }
+  return fmt::format(
+             "  static constexpr bool kUnitSlope = {};\n"
+             "  static constexpr int kNumLoads = {};\n",
+             same(derivative.by_score, Expr(1.0)), derivative.by_loads.size()) +
+         function(
+             "Differential<kNumLoads> differentiate(const Context& at, float score, int q, int kv)",
+             code.text, fmt::format("{{{}, {}, {{{}}}}}", code.values[0], code.values[1], loads));
+}
+
+}  // namespace
+
+std::string emit_variant(const Analysis& analysis, bool with_derivative) {
+  const std::size_t summaries = analysis.tiles.summaries.size();
+  if (summaries > fj::kMaxSummaries) {
+    fail("mask: it reads its inputs in {} different ways; at most {} are supported", summaries,
+         fj::kMaxSummaries);
+  }
+  std::string text;
+  for (std::size_t i = 0; i < summaries; ++i) text += emit_summary(analysis, i);
+  text += fmt::format(
+      "struct Variant {{\n"
+      "  static constexpr bool kHasResidual = {};\n"
+      "  static constexpr bool kHasScore = {};\n",
+      analysis.has_residual(), analysis.has_score_function());
+  text += emit_band(analysis);
+  text += function_of(analysis, "bool visible(const Context& at, int q, int kv)",
+                      analysis.tiles.residual);
+  text += emit_verdict(analysis);
+  text += function_of(analysis, "float score(const Context& at, float score, int q, int kv)",
+                      analysis.variant.score());
+  if (with_derivative) text += emit_derivative(analysis, analysis.derivative.value());
+  return text + "};\n";
+}
+
+}  // namespace flashjit::detail

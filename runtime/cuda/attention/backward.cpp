@@ -1,0 +1,172 @@
+#include "runtime/cuda/attention/backward.hpp"
+
+#include <algorithm>
+
+namespace flashjit::detail {
+namespace {
+
+constexpr std::size_t kAlignment = 256;
+constexpr int kGroupRows = 64;
+/// Under a causal mask the longest item is twice the mean, so fewer leave multiprocessors idle.
+constexpr int kItemsPerBlock = 3;
+
+std::size_t fp32_bytes(const RowExtents& e) {
+  return sizeof(float) * e.batch * e.heads * e.rows * e.width;
+}
+
+/// [batch][head][row][width]
+fj::Rows fp32_rows(void* data, const RowExtents& e) {
+  const fj::i64 head_stride = fj::i64{e.rows} * e.width;
+  return {data, head_stride * e.heads, e.width, head_stride, fj::FloatType::fp32};
+}
+
+bool is_fp32(const fj::Rows& tensor) { return tensor.type == fj::FloatType::fp32; }
+
+int group_size(const fj::Problem& problem) {
+  return std::max(problem.heads / std::max(problem.kv_heads, 1), 1);
+}
+
+}  // namespace
+
+BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
+                           std::optional<PersistentKernel> dq, RowKernels rows,
+                           const Analysis& analysis, const Shape& shape, bool deterministic)
+    : gpu_(std::move(gpu)),
+      keys_(std::move(keys)),
+      dq_(std::move(dq)),
+      rows_(std::move(rows)),
+      gradient_inputs_(analysis.gradient_inputs),
+      packed_(analysis.variant.layout() == Layout::thd),
+      deterministic_(deterministic) {
+  const std::int64_t tiles = shape.seq_k / keys_.config().tile_keys + 1;
+  const std::int64_t items = (packed_ ? 1 : shape.batch) * shape.kv_heads * tiles;
+  splits_heads_ = !deterministic && shape.heads > shape.kv_heads &&
+                  items < std::int64_t{kItemsPerBlock} * keys_.max_blocks();
+}
+
+RowExtents BackwardPass::extents(const fj::Problem& problem, bool keys, int width) const {
+  return {packed_ ? 1 : problem.batch, keys ? problem.kv.rows : problem.q.rows,
+          keys ? problem.kv_heads : problem.heads, width};
+}
+
+BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
+  const fj::Problem& problem = call.problem;
+  const KernelConfig& config = keys_.config();
+  Regions r;
+  const auto take = [&](std::size_t bytes) {
+    const std::size_t start = r.end;
+    r.end += (bytes + kAlignment - 1) / kAlignment * kAlignment;
+    return start;
+  };
+  take(std::max(keys_.scratch_bytes(problem), dq_ ? dq_->scratch_bytes(problem) : 0));
+  if (call.delta.data == nullptr) r.delta = take(fp32_bytes(extents(problem, false, 1)));
+  r.cleared = r.end;
+  if (config.fused && !is_fp32(call.dq)) {
+    r.dq = take(fp32_bytes(extents(problem, false, config.head_dim)));
+  }
+  if (splits_heads_) {
+    if (!is_fp32(call.dk)) r.dk = take(fp32_bytes(extents(problem, true, config.head_dim)));
+    if (!is_fp32(call.dv)) r.dv = take(fp32_bytes(extents(problem, true, config.value_dim)));
+  }
+  if (config.ordered_dq()) {
+    r.turns = take(sizeof(int) * (packed_ ? 1 : problem.batch) * problem.heads *
+                   keys_.q_slots(problem) * config.consumers());
+  }
+  for (const int input : gradient_inputs_) {
+    if (!deterministic_) break;
+    r.limbs[input] = take(sizeof(fj::u64) * fj::kLimbs * call.dinputs[input].num_elements);
+  }
+  return r;
+}
+
+std::size_t BackwardPass::workspace_bytes(const BackwardCall& call) const {
+  return regions(call).end;
+}
+
+int BackwardPass::heads_per_item(const fj::Problem& problem) const {
+  const int group = group_size(problem);
+  if (!splits_heads_) return group;
+  const std::int64_t enough = std::int64_t{kItemsPerBlock} * keys_.max_blocks();
+  int heads = group;
+  while (heads > 1 && (group % heads != 0 || keys_.num_items(problem, heads) < enough)) --heads;
+  return heads;
+}
+
+fj::Rows BackwardPass::begin_sum(const fj::Rows& gradient, const RowExtents& extents, bool add,
+                                 char* region, Stream stream) const {
+  if (!is_fp32(gradient)) return fp32_rows(region, extents);
+  if (!add) rows_.move({extents, {}, gradient, false}, stream);
+  return gradient;
+}
+
+void BackwardPass::launch(const PersistentKernel& kernel, fj::BackwardParameters& p,
+                          const BackwardCall& call, int heads_per_item, void* workspace,
+                          Stream stream) const {
+  const KernelConfig& c = kernel.config();
+  p.walk = kernel.walk(call.problem, heads_per_item, workspace);
+  if (p.walk.order.num_items == 0) return;
+  const bool no_q = call.problem.q.rows == 0;
+  const bool no_kv = call.problem.kv.rows == 0;
+  const int q_box = c.keys_outer() ? c.tile_queries : kGroupRows;
+  kernel.map(p.q_map, p.q, no_q, c.head_dim, q_box, workspace);
+  kernel.map(p.dout_map, p.dout, no_q, c.value_dim, q_box, workspace);
+  kernel.map(p.k_map, p.k, no_kv, c.head_dim, c.tile_keys, workspace);
+  kernel.map(p.v_map, p.v, no_kv, c.value_dim, c.tile_keys, workspace);
+  if (c.fused) kernel.map(p.dq_map, p.dq, no_q, c.head_dim, kGroupRows, workspace);
+  kernel.launch(&p, p.walk, call.bindings, stream);
+}
+
+void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream) const {
+  const Gpu::Scope scope(*gpu_);
+  const fj::Problem& problem = call.problem;
+  const KernelConfig& config = keys_.config();
+  const Regions r = regions(call);
+  char* const base = static_cast<char*>(workspace);
+  const RowExtents dq_extents = extents(problem, false, config.head_dim);
+  const RowExtents dk_extents = extents(problem, true, config.head_dim);
+  const RowExtents dv_extents = extents(problem, true, config.value_dim);
+
+  fj::BackwardParameters p{};
+  p.q = call.q, p.k = call.k, p.v = call.v, p.dout = call.dout, p.lse = call.lse;
+  p.delta = call.delta, p.dq = call.dq, p.dk = call.dk, p.dv = call.dv;
+  p.add_dq = call.accumulate.dq, p.add_dkv = call.accumulate.dkv;
+  p.dq_turns = reinterpret_cast<int*>(base + r.turns);
+
+  if (r.end > r.cleared) gpu_->clear(base + r.cleared, r.end - r.cleared, stream);
+  if (r.delta != 0) {
+    p.delta = fp32_rows(base + r.delta, extents(problem, false, 1));
+    rows_.row_delta(
+        {extents(problem, false, config.value_dim), call.out, call.dout, call.dlse, p.delta},
+        stream);
+  }
+  if (call.dsinks.data != nullptr) {
+    rows_.sum_sink_gradient(
+        {problem, p.lse, p.delta, call.sinks, call.dsinks, call.accumulate.inputs}, stream);
+  }
+  for (const int input : gradient_inputs_) {
+    const GradientView& gradient = call.dinputs[input];
+    p.dinputs[input] = {gradient.data, reinterpret_cast<fj::u64*>(base + r.limbs[input])};
+    if (!call.accumulate.inputs)
+      gpu_->clear(gradient.data, sizeof(float) * gradient.num_elements, stream);
+  }
+  if (config.fused) p.dq = begin_sum(call.dq, dq_extents, p.add_dq, base + r.dq, stream);
+  const int heads = heads_per_item(problem);
+  if (heads < group_size(problem)) {
+    p.dk = begin_sum(call.dk, dk_extents, p.add_dkv, base + r.dk, stream);
+    p.dv = begin_sum(call.dv, dv_extents, p.add_dkv, base + r.dv, stream);
+    p.add_dkv = true;
+  }
+
+  launch(keys_, p, call, heads, workspace, stream);
+  if (dq_) launch(*dq_, p, call, 1, workspace, stream);
+
+  if (p.dq.type != call.dq.type) rows_.move({dq_extents, p.dq, call.dq, false}, stream);
+  if (p.dk.type != call.dk.type) rows_.move({dk_extents, p.dk, call.dk, false}, stream);
+  if (p.dv.type != call.dv.type) rows_.move({dv_extents, p.dv, call.dv, false}, stream);
+  for (const int input : gradient_inputs_) {
+    if (deterministic_)
+      rows_.add_limb_sums({p.dinputs[input], call.dinputs[input].num_elements}, stream);
+  }
+}
+
+}  // namespace flashjit::detail

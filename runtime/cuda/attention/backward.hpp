@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <vector>
+
+#include "runtime/cuda/attention/persistent_kernel.hpp"
+#include "runtime/cuda/attention/rows.hpp"
+
+namespace flashjit::detail {
+
+/// The launches of one backward call, and the workspace between them.
+class BackwardPass {
+ public:
+  BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys, std::optional<PersistentKernel> dq,
+               RowKernels rows, const Analysis& analysis, const Shape& shape, bool deterministic);
+
+  [[nodiscard]] std::size_t workspace_bytes(const BackwardCall& call) const;
+  void run(const BackwardCall& call, void* workspace, Stream stream) const;
+
+ private:
+  /// Offsets into the workspace, which starts with the kernels' scratch. Zero: not needed.
+  struct Regions {
+    std::size_t delta = 0;
+    std::size_t cleared = 0;  ///< all from here on starts as zeros
+    std::size_t dq = 0, dk = 0, dv = 0, turns = 0;
+    std::array<std::size_t, fj::kMaxInputs> limbs{};
+    std::size_t end = 0;
+  };
+
+  [[nodiscard]] Regions regions(const BackwardCall& call) const;
+  [[nodiscard]] int heads_per_item(const fj::Problem& problem) const;
+  [[nodiscard]] RowExtents extents(const fj::Problem& problem, bool keys, int width) const;
+  /// Where `gradient` is summed in fp32, starting from zero unless `add`.
+  fj::Rows begin_sum(const fj::Rows& gradient, const RowExtents& extents, bool add, char* region,
+                     Stream stream) const;
+  void launch(const PersistentKernel& kernel, fj::BackwardParameters& p, const BackwardCall& call,
+              int heads_per_item, void* workspace, Stream stream) const;
+
+  std::shared_ptr<Gpu> gpu_;
+  PersistentKernel keys_;
+  std::optional<PersistentKernel> dq_;
+  RowKernels rows_;
+  std::vector<int> gradient_inputs_;
+  bool packed_;
+  bool deterministic_;
+  /// Too few tiles of keys to fill the GPU: a KV head's query heads go to several blocks.
+  bool splits_heads_ = false;
+};
+
+}  // namespace flashjit::detail

@@ -1,0 +1,138 @@
+#include "runtime/cuda/attention/persistent_kernel.hpp"
+
+#include <algorithm>
+#include <array>
+#include <string>
+
+#include "support/fail.hpp"
+
+namespace flashjit::detail {
+namespace {
+
+constexpr std::size_t kCounterBytes = 256;
+constexpr int kMaxCount = 1 << 30;  // of items or cells, which the kernels number in 32 bits
+constexpr int kSwizzleBytes = 128;
+constexpr int kWarpThreads = 32;
+
+int count_slots(const fj::Side& side, int tile_rows, bool packed, int sequences) {
+  return packed ? side.rows / tile_rows + sequences + fj::kPaddingSequences
+                : (side.rows + tile_rows - 1) / tile_rows;
+}
+
+int checked_count(double count, std::string_view what) {
+  if (count > kMaxCount) fail("the call has {} {}; the GPU takes at most 2^30", count, what);
+  return static_cast<int>(count);
+}
+
+}  // namespace
+
+PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Module> module,
+                                   const Analysis& analysis, const KernelConfig& config,
+                                   int sm_margin)
+    : gpu_(std::move(gpu)),
+      module_(std::move(module)),
+      config_(config),
+      summaries_(analysis.tiles.summaries),
+      packed_(analysis.variant.layout() == Layout::thd),
+      masked_(analysis.has_mask()),
+      max_blocks_(gpu_->num_multiprocessors() - sm_margin),
+      l2_bytes_(gpu_->l2_bytes()),
+      attention_(module_->kernel(std::string(name_of(config.kind)).c_str(), config.threads(),
+                                 config.shared_bytes())) {
+  if (!summaries_.empty()) summarise_ = module_->kernel("summarise", fj::kRowThreads, 0);
+}
+
+int PersistentKernel::q_slots(const fj::Problem& problem) const {
+  return count_slots(problem.q, config_.tile_queries, packed_, problem.batch);
+}
+
+int PersistentKernel::kv_slots(const fj::Problem& problem) const {
+  return count_slots(problem.kv, config_.tile_keys, packed_, problem.batch);
+}
+
+std::int64_t PersistentKernel::num_items(const fj::Problem& problem, int heads_per_item) const {
+  const int runs = problem.heads / heads_per_item;
+  const int slots = config_.keys_outer() ? kv_slots(problem) : q_slots(problem);
+  return checked_count((packed_ ? 1.0 : problem.batch) * runs * slots, "tiles");
+}
+
+fj::SummaryTable PersistentKernel::summary_table(const fj::Problem& problem) const {
+  fj::SummaryTable table{};
+  for (std::size_t i = 0; i < summaries_.size(); ++i) {
+    const Summary& summary = summaries_[i];
+    const double cells = (summary.per_batch && !packed_ ? problem.batch : 1.0) *
+                         (summary.per_head ? problem.heads : 1) *
+                         (summary.along_q ? q_slots(problem) : 1) *
+                         (summary.along_kv ? kv_slots(problem) : 1);
+    table.first_cell[i + 1] = checked_count(table.first_cell[i] + cells, "tiles of mask inputs");
+  }
+  return table;
+}
+
+std::size_t PersistentKernel::scratch_bytes(const fj::Problem& problem) const {
+  const auto cells = static_cast<std::size_t>(summary_table(problem).first_cell[summaries_.size()]);
+  return kCounterBytes + cells * fj::kSummaryCellBytes;
+}
+
+int PersistentKernel::section_streams(const fj::Problem& problem, int heads_per_item) const {
+  // Items of equal length need no sorting, and are best kept together by what they read.
+  if (!masked_ && !packed_) return 1;
+  const fj::Side& walked = config_.keys_outer() ? problem.q : problem.kv;
+  // Packed sequences are taken to be uneven, the longest twice the mean.
+  const int rows =
+      packed_ ? std::min(walked.rows, walked.rows / std::max(problem.batch, 1) * 2) : walked.rows;
+  const int row_bytes =
+      2 * (config_.head_dim + config_.value_dim) + (config_.fused ? 4 * config_.head_dim : 0);
+  const std::int64_t stream_bytes = std::int64_t{std::max(rows, 1)} * row_bytes * heads_per_item;
+  // L2 is two halves, and each keeps its own copy of what all multiprocessors read.
+  const std::int64_t resident = std::max<std::int64_t>(l2_bytes_ * 2 / 5 / stream_bytes, 1);
+  const int sharing = config_.keys_outer() ? 1 : problem.heads / problem.kv_heads;
+  return static_cast<int>(std::min<std::int64_t>(resident * sharing, kMaxCount));
+}
+
+fj::Walk PersistentKernel::walk(const fj::Problem& problem, int heads_per_item,
+                                void* scratch) const {
+  fj::Walk walk{problem, {}, summary_table(problem)};
+  walk.summaries.cells = static_cast<char*>(scratch) + kCounterBytes;
+  fj::WorkOrder& order = walk.order;
+  order.num_items = static_cast<int>(num_items(problem, heads_per_item));
+  if (order.num_items == 0) return walk;
+  if (order.num_items > max_blocks_ || config_.ordered_dq()) {
+    order.counter = static_cast<fj::u64*>(scratch);
+  }
+  order.num_streams = (packed_ ? 1 : problem.batch) * (problem.heads / heads_per_item);
+  order.section_streams = std::min(section_streams(problem, heads_per_item), order.num_streams);
+  order.heads_per_item = heads_per_item;
+  order.q_slots = q_slots(problem);
+  order.kv_slots = kv_slots(problem);
+  return walk;
+}
+
+void PersistentKernel::map(fj::TensorMap& map, const fj::Rows& tensor, bool empty, int width,
+                           int box_rows, void* stand_in) const {
+  const bool is_fp32 = tensor.type == fj::FloatType::fp32;
+  const std::uint32_t element_bytes = is_fp32 ? 4 : 2;
+  constexpr std::uint64_t kOffsets = 1ULL << fj::kMapOffsetBits;
+  const auto rows = static_cast<std::uint32_t>(box_rows);
+  gpu_->encode(&map,
+               {.element = is_fp32 ? TensorMapSpec::Element::fp32 : TensorMapSpec::Element::bits16,
+                .base = empty ? stand_in : tensor.data,
+                .extents = {static_cast<std::uint64_t>(width), rows, kOffsets, kOffsets, 1},
+                .strides_bytes = {static_cast<std::uint64_t>(tensor.row_stride) * element_bytes,
+                                  fj::kMapUnitBytes, fj::kMapUnitBytes * kOffsets, 16},
+                .box = {kSwizzleBytes / element_bytes, rows, 1, 1, 1}});
+}
+
+void PersistentKernel::launch(void* parameters, fj::Walk& walk, const Bindings& bindings,
+                              Stream stream) const {
+  if (walk.order.num_items == 0) return;
+  std::array<void*, 2> arguments{&walk, const_cast<Bindings*>(&bindings)};
+  if (const int cells = walk.summaries.first_cell[summaries_.size()]; cells > 0) {
+    gpu_->launch(summarise_, (cells - 1) / (fj::kRowThreads / kWarpThreads) + 1, arguments.data(),
+                 stream);
+  }
+  arguments[0] = parameters;
+  gpu_->launch(attention_, std::min(walk.order.num_items, max_blocks_), arguments.data(), stream);
+}
+
+}  // namespace flashjit::detail

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include "generator/config.hpp"
+#include "runtime/call.hpp"
+#include "runtime/cuda/gpu.hpp"
+#include "templates/common/parameters.cuh"
+
+namespace flashjit::detail {
+
+/// One loaded attention kernel, with the order of its work and its pass over the mask's inputs.
+class PersistentKernel {
+ public:
+  PersistentKernel(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Module> module,
+                   const Analysis& analysis, const KernelConfig& config, int sm_margin);
+
+  [[nodiscard]] const KernelConfig& config() const { return config_; }
+  [[nodiscard]] int max_blocks() const { return max_blocks_; }
+  [[nodiscard]] int q_slots(const fj::Problem& problem) const;
+  [[nodiscard]] std::int64_t num_items(const fj::Problem& problem, int heads_per_item) const;
+  /// For the ticket counter and the summaries. It is at least one counter's.
+  [[nodiscard]] std::size_t scratch_bytes(const fj::Problem& problem) const;
+
+  [[nodiscard]] fj::Walk walk(const fj::Problem& problem, int heads_per_item, void* scratch) const;
+
+  /// Describes `tensor` for copies of `box_rows` rows. An empty one is never read, but the driver
+  /// still wants an address: `stand_in`.
+  void map(fj::TensorMap& map, const fj::Rows& tensor, bool empty, int width, int box_rows,
+           void* stand_in) const;
+
+  /// `parameters` is the struct that holds `walk`.
+  void launch(void* parameters, fj::Walk& walk, const Bindings& bindings, Stream stream) const;
+
+ private:
+  [[nodiscard]] int kv_slots(const fj::Problem& problem) const;
+  [[nodiscard]] int section_streams(const fj::Problem& problem, int heads_per_item) const;
+  [[nodiscard]] fj::SummaryTable summary_table(const fj::Problem& problem) const;
+
+  std::shared_ptr<Gpu> gpu_;
+  std::shared_ptr<const Module> module_;
+  KernelConfig config_;
+  std::vector<Summary> summaries_;
+  bool packed_;
+  bool masked_;
+  int max_blocks_;
+  std::int64_t l2_bytes_;
+  Kernel attention_;
+  Kernel summarise_;
+};
+
+}  // namespace flashjit::detail

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <memory>
+
+#include "runtime/cuda/gpu.hpp"
+#include "runtime/device.hpp"
+#include "templates/common/parameters.cuh"
+
+namespace flashjit::detail {
+
+/// Launches the kernels of templates/common/rows.cuh.
+class RowKernels final : public RowOperations {
+ public:
+  RowKernels(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Module> module);
+
+  void merge(const MergeCall& call, Stream stream) const override;
+  void move(const MoveCall& call, Stream stream) const override;
+  void row_delta(const DeltaCall& call, Stream stream) const override;
+  void sum_sink_gradient(const fj::SinkGradientCall& call, Stream stream) const;
+  void add_limb_sums(const fj::LimbSumCall& call, Stream stream) const;
+
+ private:
+  void launch(const Kernel& kernel, std::int64_t threads, const void* call, Stream stream) const;
+
+  std::shared_ptr<Gpu> gpu_;
+  std::shared_ptr<const Module> module_;
+  Kernel merge_, move_, row_delta_, sum_sink_gradient_, add_limb_sums_;
+};
+
+}  // namespace flashjit::detail

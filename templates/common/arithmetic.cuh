@@ -1,0 +1,33 @@
+// Small helpers that every kernel uses.
+#pragma once
+
+#include "ptx/math.cuh"
+
+namespace fj {
+
+constexpr float kLog2E = 1.4426950408889634F;
+constexpr float kLn2 = 0.6931471805599453F;
+constexpr int kWarpThreads = 32;
+
+FJ_DEVICE float infinity() { return float_from_bits(0x7f800000U); }
+FJ_DEVICE int lane_index() { return thread_index() % kWarpThreads; }
+
+FJ_DEVICE int least(int a, int b) { return a < b ? a : b; }
+FJ_DEVICE int greatest(int a, int b) { return a < b ? b : a; }
+FJ_DEVICE int clamped(int x, int low, int high) { return least(greatest(x, low), high); }
+
+constexpr int round_up(int x, int multiple) { return (x + multiple - 1) / multiple * multiple; }
+
+// Both ends are included.
+struct Interval {
+  int min;
+  int max;
+
+  FJ_DEVICE bool empty() const { return min > max; }
+  FJ_DEVICE bool contains(int x) const { return min <= x && x <= max; }
+  FJ_DEVICE Interval operator&(Interval other) const {
+    return {greatest(min, other.min), least(max, other.max)};
+  }
+};
+
+}  // namespace fj

@@ -1,0 +1,133 @@
+// How a matrix product's result lies in registers. A warp holds 16 rows. In each group of 8 columns
+// a lane holds two neighbours in row lane / 4, and then the same two 8 rows further down.
+#pragma once
+
+#include "common/arithmetic.cuh"
+#include "common/tensor.cuh"
+#include "ptx/memory.cuh"
+#include "ptx/warp.cuh"
+
+namespace fj {
+
+// Which of the thread's two rows element i is in.
+constexpr int half_of(int i) { return i / 2 % 2; }
+// Element i's place among those of its row, and back.
+constexpr int place_of(int i) { return i / 4 * 2 + i % 2; }
+constexpr int element_at(int half, int place) { return place / 2 * 4 + half * 2 + place % 2; }
+// Counted from the thread's first column.
+constexpr int column_at(int place) { return place / 2 * 8 + place % 2; }
+
+// Within the 64 rows of a warpgroup; the other row is 8 further.
+FJ_DEVICE int first_row() { return thread_index() / kWarpThreads % 4 * 16 + lane_index() / 4; }
+FJ_DEVICE int first_column() { return lane_index() % 4 * 2; }
+
+// Over the four lanes that share a row.
+FJ_DEVICE float row_max(float x) {
+  x = fmaxf(x, shuffle_xor(x, 1));
+  return fmaxf(x, shuffle_xor(x, 2));
+}
+FJ_DEVICE float row_sum(float x) {
+  x += shuffle_xor(x, 1);
+  return x + shuffle_xor(x, 2);
+}
+
+// A result's layout is also that of the next product's left operand.
+template <int N>
+FJ_DEVICE void to_operand(u32 (&operand)[N / 2], const float (&values)[N]) {
+  FJ_UNROLL
+  for (int i = 0; i < N / 2; ++i)
+    operand[i] = pack<Config::kType>(values[2 * i], values[2 * i + 1]);
+}
+
+template <int N>
+FJ_DEVICE void scale_rows(float (&values)[N], const float (&factors)[2]) {
+  FJ_UNROLL
+  for (int i = 0; i < N; ++i) values[i] *= factors[half_of(i)];
+}
+
+// A 4 x 4 transpose among a row's lanes, which gives each 16 adjacent bytes.
+FJ_DEVICE void transpose_in_row(Words4& words) {
+  FJ_UNROLL
+  for (int bit = 1; bit < 4; bit *= 2) {
+    const bool upper = (lane_index() & bit) != 0;
+    FJ_UNROLL
+    for (int j = 0; j < 4; ++j) {
+      if ((j & bit) != 0) continue;
+      const u32 got = shuffle_xor(upper ? words.at[j] : words.at[j | bit], bit);
+      words.at[j] = upper ? got : words.at[j];
+      words.at[j | bit] = upper ? words.at[j | bit] : got;
+    }
+  }
+}
+
+// Where a thread's two rows of a result go.
+struct Destination {
+  int batch;
+  int row;  // the thread's first, in memory
+  int head;
+  int rows_left;  // in the tensor, from `row` on
+
+  FJ_DEVICE bool exists(int half) const { return 8 * half < rows_left; }
+  template <class Element>
+  FJ_DEVICE Element* in(const Rows& tensor, int half) const {
+    return row_of<Element>(tensor, batch, row + 8 * half, head);
+  }
+};
+
+template <int Width, int N>
+FJ_DEVICE void store_16_bit(const Rows& tensor, const Destination& to, const float (&values)[N]) {
+  FJ_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    Words4* chunks = reinterpret_cast<Words4*>(to.in<unsigned short>(tensor, half));
+    FJ_UNROLL
+    for (int group = 0; group < Width / 8; group += 4) {
+      Words4 words{};
+      FJ_UNROLL
+      for (int j = 0; j < 4; ++j) {
+        const int i = element_at(half, 2 * (group + j));
+        if (group + j < Width / 8) words.at[j] = pack<Config::kType>(values[i], values[i + 1]);
+      }
+      transpose_in_row(words);
+      const int chunk = group + lane_index() % 4;
+      if (to.exists(half) && chunk < Width / 8) chunks[chunk] = words;
+    }
+  }
+}
+
+// Calls visit(address, i) for each pair of neighbours i and i + 1 that an fp32 tensor has room for.
+template <int Width, class Visit>
+FJ_DEVICE void for_each_pair(const Rows& tensor, const Destination& to, int from_column,
+                             Visit visit) {
+  FJ_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    if (!to.exists(half)) continue;
+    float* row = to.in<float>(tensor, half) + from_column + first_column();
+    FJ_UNROLL
+    for (int group = 0; group < Width / 8; ++group)
+      visit(row + 8 * group, element_at(half, 2 * group));
+  }
+}
+
+template <int Width, int N>
+FJ_DEVICE void add_rows(const Rows& tensor, const Destination& to, int from_column,
+                        const float (&values)[N]) {
+  for_each_pair<Width>(tensor, to, from_column,
+                       [&](float* pair, int i) { reduce_add(pair, values[i], values[i + 1]); });
+}
+
+// Writes the first `Width` columns in the tensor's own type. Only fp32 can be added to.
+template <int Width, int N>
+FJ_DEVICE void store_rows(const Rows& tensor, const Destination& to, const float (&values)[N],
+                          bool add) {
+  if (tensor.type != FloatType::fp32) {
+    store_16_bit<Width>(tensor, to, values);
+  } else if (add) {
+    add_rows<Width>(tensor, to, 0, values);
+  } else {
+    for_each_pair<Width>(tensor, to, 0, [&](float* pair, int i) {
+      *reinterpret_cast<Floats2*>(pair) = {values[i], values[i + 1]};
+    });
+  }
+}
+
+}  // namespace fj

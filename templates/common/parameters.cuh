@@ -1,0 +1,93 @@
+// What the attention kernels are launched with. The host includes this file too.
+#pragma once
+
+#include "common/problem.cuh"
+
+namespace fj {
+
+// The copy engine's description of a tensor, which only the driver can write.
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
+// A map's last two axes are not the tensor's: they spell any offset from its start in units of 16
+// bytes, 30 bits each. hopper/tile.cuh says why.
+constexpr int kMapUnitBytes = 16;
+constexpr int kMapOffsetBits = 30;
+
+// A side's tiles are numbered by slot. Packed sequence i starts at slot (first row / tile) + i, so
+// nobody needs the lengths to know how many slots there are; some stay unused. The rows before the
+// first sequence and after the last count as two more sequences, which see nothing.
+constexpr int kPaddingSequences = 2;
+
+// A work item is one slot of the outer side for one stream: a batch entry's head or run of heads.
+// Items are handed out a section of streams at a time, longest first within it, so that what they
+// reread stays in L2 and the last ones are short.
+struct WorkOrder {
+  u64* counter;  // null if each block has one item at most
+  int num_items;
+  int num_streams;
+  int section_streams;
+  int heads_per_item;
+  int q_slots;
+  int kv_slots;
+};
+
+constexpr int kMaxSummaries = 32;
+constexpr int kSummaryCellBytes = 16;
+
+// The bounds on each tile of what the mask reads from its inputs, one array after another.
+struct SummaryTable {
+  char* cells;
+  int first_cell[kMaxSummaries + 1];
+};
+
+// What the scheduler warp needs.
+struct Walk {
+  Problem problem;
+  WorkOrder order;
+  SummaryTable summaries;
+};
+
+struct ForwardParameters {
+  TensorMap q_map, k_map, v_map;
+  Walk walk;
+  Rows q, k, v, out, lse, previous_out, previous_lse;
+  PerHead sinks;
+};
+
+// In deterministic mode each element of an input's gradient is summed in this many integers.
+constexpr int kLimbs = 3;
+
+struct InputGradient {
+  float* values;
+  u64* limbs;
+};
+
+struct BackwardParameters {
+  TensorMap q_map, k_map, v_map, dout_map, dq_map;
+  Walk walk;
+  Rows q, k, v, dout, lse, delta, dq, dk, dv;
+  bool add_dq;  // else overwritten; the fused form always adds
+  bool add_dkv;
+  int* dq_turns;  // [batch][head][slot][warpgroup]: the key tile that may add next
+  InputGradient dinputs[kMaxInputs];
+};
+
+// The row-wise kernels give this many neighbouring lanes to each row.
+constexpr int kLanesPerRow = 8;
+constexpr int kRowThreads = 256;
+
+struct SinkGradientCall {
+  Problem problem;
+  Rows lse, delta;
+  PerHead sinks, dsinks;
+  bool add;
+};
+
+struct LimbSumCall {
+  InputGradient gradient;
+  i64 num_elements;
+};
+
+}  // namespace fj

@@ -1,0 +1,185 @@
+// The memory-bound kernels round attention. Types and widths are run-time values, so one compile
+// serves every variant.
+#pragma once
+
+#include "common/limbs.cuh"
+#include "common/merge.cuh"
+#include "common/tensor.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/warp.cuh"
+
+namespace fj {
+
+// Eight neighbouring elements of a row.
+struct Chunk {
+  static constexpr int kSize = 8;
+  Floats4 halves[2];
+
+  FJ_DEVICE float& operator[](int i) { return halves[i / 4].at[i % 4]; }
+
+  FJ_DEVICE void add(Chunk other, float weight) {
+    FJ_UNROLL
+    for (int i = 0; i < kSize; ++i) (*this)[i] += other[i] * weight;
+  }
+};
+
+// The row that a group of kLanesPerRow lanes works on.
+class RowPlace {
+ public:
+  FJ_DEVICE explicit RowPlace(const RowExtents& extents) : width_(extents.width) {
+    const u32 index =
+        block_index() * u32{kRowThreads / kLanesPerRow} + thread_index() / kLanesPerRow;
+    const u32 token = index / extents.heads;
+    head = index % extents.heads;
+    row_ = token % extents.rows;
+    batch_ = token / extents.rows;
+    exists = batch_ < extents.batch;
+  }
+
+  FJ_DEVICE bool leads() const { return exists && thread_index() % kLanesPerRow == 0; }
+  FJ_DEVICE i64 offset(const Rows& tensor) const { return offset_of(tensor, batch_, row_, head); }
+  FJ_DEVICE float& number(const Rows& tensor) const {
+    return *row_of<float>(tensor, batch_, row_, head);
+  }
+
+  template <class Visit>
+  FJ_DEVICE void for_each_chunk(Visit visit) const {
+    if (!exists) return;
+    FJ_NO_UNROLL
+    for (int column = thread_index() % kLanesPerRow * Chunk::kSize; column < width_;
+         column += kLanesPerRow * Chunk::kSize) {
+      visit(column);
+    }
+  }
+
+  // An absent tensor reads as zeros.
+  FJ_DEVICE Chunk load(const Rows& tensor, int column) const {
+    Chunk chunk{};
+    if (tensor.data == nullptr) return chunk;
+    if (tensor.type == FloatType::fp32) return *at<Chunk, float>(tensor, column);
+    const Words4 words = *at<Words4, short>(tensor, column);
+    FJ_UNROLL
+    for (int i = 0; i < Chunk::kSize; ++i) {
+      chunk[i] = from_16_bits(tensor.type, words.at[i / 2] >> i % 2 * 16);
+    }
+    return chunk;
+  }
+
+  FJ_DEVICE void store(const Rows& tensor, int column, Chunk chunk) const {
+    if (tensor.type == FloatType::fp32) {
+      *at<Chunk, float>(tensor, column) = chunk;
+      return;
+    }
+    Words4 words;
+    FJ_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      words.at[i] = tensor.type == FloatType::bf16
+                        ? pack<FloatType::bf16>(chunk[2 * i], chunk[2 * i + 1])
+                        : pack<FloatType::fp16>(chunk[2 * i], chunk[2 * i + 1]);
+    }
+    *at<Words4, short>(tensor, column) = words;
+  }
+
+  int head;
+  bool exists;
+
+ private:
+  template <class Vector, class Element>
+  FJ_DEVICE Vector* at(const Rows& tensor, int column) const {
+    return reinterpret_cast<Vector*>(row_of<Element>(tensor, batch_, row_, head) + column);
+  }
+
+  int batch_;
+  int row_;
+  int width_;
+};
+
+FJ_DEVICE void move_rows(const MoveCall& call) {
+  const RowPlace place(call.extents);
+  if (call.extents.width == 1) {
+    if (!place.leads()) return;
+    const float value = call.source.data == nullptr ? 0 : place.number(call.source);
+    place.number(call.target) = call.add ? place.number(call.target) + value : value;
+    return;
+  }
+  place.for_each_chunk([&](int column) {
+    Chunk chunk = place.load(call.source, column);
+    if (call.add) chunk.add(place.load(call.target, column), 1);
+    place.store(call.target, column, chunk);
+  });
+}
+
+FJ_DEVICE void merge_rows(const MergeCall& call) {
+  const RowPlace place(call.extents);
+  Merged row{};
+  if (place.exists) {
+    row = merge(place.number(call.a_lse),
+                call.b_lse.data == nullptr ? -infinity() : place.number(call.b_lse));
+    if (call.sinks.data != nullptr) {
+      const Merged all = merge(row.lse, read_number(call.sinks, place.head + call.head_offset));
+      row = {all.lse, row.weight_a * all.weight_a, row.weight_b * all.weight_a};
+    }
+  }
+  sync_warp();  // the result may replace `a`
+  if (place.leads() && call.lse.data != nullptr) place.number(call.lse) = row.lse;
+  place.for_each_chunk([&](int column) {
+    Chunk chunk{};
+    chunk.add(place.load(call.a_out, column), row.weight_a);
+    chunk.add(place.load(call.b_out, column), row.weight_b);
+    place.store(call.out, column, chunk);
+  });
+}
+
+FJ_DEVICE void compute_deltas(const DeltaCall& call) {
+  const RowPlace place(call.extents);
+  float sum = 0;
+  place.for_each_chunk([&](int column) {
+    Chunk out = place.load(call.out, column);
+    Chunk dout = place.load(call.dout, column);
+    FJ_UNROLL
+    for (int i = 0; i < Chunk::kSize; ++i) sum += out[i] * dout[i];
+  });
+  FJ_UNROLL
+  for (int bit = 1; bit < kLanesPerRow; bit *= 2) sum += shuffle_xor(sum, bit);
+  if (!place.leads()) return;
+  place.number(call.delta) = call.dlse.data == nullptr ? sum : sum - place.number(call.dlse);
+}
+
+// A block for each head of the whole problem, which sums in a fixed order.
+FJ_DEVICE void sum_sink_gradient(const SinkGradientCall& call) {
+  const Problem& problem = call.problem;
+  const int head = block_index() - problem.head_offset;
+  const bool packed = problem.q.cu_seqlens != nullptr;
+  const auto row_of_sequence = [&](int sequence) {
+    const int token = clamped(problem.q.cu_seqlens[sequence], 0, problem.q.total);
+    return clamped(token - problem.q.start, 0, problem.q.rows);
+  };
+  const int first = packed ? row_of_sequence(0) : 0;
+  const u32 rows = greatest(packed ? row_of_sequence(problem.batch) - first : problem.q.rows, 0);
+  const u32 count = head < 0 || head >= problem.heads ? 0 : packed ? rows : rows * problem.batch;
+
+  const float sink = read_number(call.sinks, block_index());
+  float sum = 0;
+  for (u32 i = thread_index(); i < count; i += kRowThreads) {
+    const float lse = *row_of<float>(call.lse, i / rows, first + i % rows, head);
+    const float delta = *row_of<float>(call.delta, i / rows, first + i % rows, head);
+    sum -= lse == -infinity() ? 0 : fast_exp2((sink - lse) * kLog2E) * delta;
+  }
+  auto& sums = shared_storage<float[kRowThreads]>();
+  for (int active = kRowThreads / 2; active > 0; active /= 2) {
+    if (thread_index() >= active && thread_index() < 2 * active) sums[thread_index()] = sum;
+    sync_block();
+    if (thread_index() < active) sum += sums[thread_index() + active];
+  }
+  if (thread_index() != 0) return;
+  float& target = static_cast<float*>(call.dsinks.data)[block_index() * call.dsinks.stride];
+  target = call.add ? target + sum : sum;
+}
+
+FJ_DEVICE void add_limb_sums(const LimbSumCall& call) {
+  const i64 element = i64{block_index()} * kRowThreads + thread_index();
+  if (element < call.num_elements)
+    call.gradient.values[element] += sum_of_limbs(call.gradient, element);
+}
+
+}  // namespace fj

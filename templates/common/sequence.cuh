@@ -1,0 +1,95 @@
+// Finds a sequence's rows and positions, for packed and plain batches and for segments of either.
+#pragma once
+
+#include "common/arithmetic.cuh"
+#include "common/expression.cuh"
+#include "common/parameters.cuh"
+#include "ptx/warp.cuh"
+
+namespace fj {
+
+// The part of one sequence's queries or keys that this call holds.
+struct Segment {
+  int row;  // the first, in memory
+  int rows;
+  int position;  // of the first row within the whole sequence
+  int slot;      // of the first tile
+  int whole_length;
+  int whole_start;
+
+  FJ_DEVICE Interval positions() const { return {position, position + rows - 1}; }
+  // Those that tiles [first, last] hold.
+  FJ_DEVICE Interval positions(int tile_rows, int first, int last) const {
+    return {position + first * tile_rows, position + least((last + 1) * tile_rows, rows) - 1};
+  }
+};
+
+// Packed sequences count from -1 to `batch` here, to take in the padding at both ends. Clamping
+// keeps every access in bounds whatever cu_seqlens holds.
+FJ_DEVICE int first_token(const Side& side, int sequence, int batch) {
+  if (sequence < 0) return 0;
+  if (sequence > batch) return side.total;
+  return clamped(load_read_only(side.cu_seqlens + sequence), 0, side.total);
+}
+
+FJ_DEVICE int row_of_token(const Side& side, int token) {
+  return clamped(token - side.start, 0, side.rows);
+}
+
+template <int TileRows>
+FJ_DEVICE Segment segment_of(const Side& side, int sequence, int batch) {
+  if constexpr (!Config::kPacked) return {0, side.rows, side.start, 0, side.total, 0};
+  const int start = first_token(side, sequence, batch);
+  const int end = greatest(start, first_token(side, sequence + 1, batch));
+  const int row = row_of_token(side, start);
+  return {row,
+          row_of_token(side, end) - row,
+          greatest(side.start - start, 0),
+          row / TileRows + sequence + 1,
+          end - start,
+          start};
+}
+
+// The packed sequence that a slot belongs to, by a 32-way search. The whole warp calls.
+template <int TileRows>
+FJ_DEVICE int sequence_of_slot(const Side& side, int slot, int batch) {
+  int first = -1;
+  for (int count = batch + kPaddingSequences; count > 1;) {
+    const int stride = (count + kWarpThreads - 1) / kWarpThreads;
+    const int probe = first + lane_index() * stride;
+    const int probe_row = row_of_token(side, first_token(side, probe, batch));
+    const bool reached = probe <= batch && probe_row / TileRows + probe + 1 <= slot;
+    first += (count_bits(ballot(reached) | 1) - 1) * stride;
+    count = stride;
+  }
+  return first;
+}
+
+struct Sequence {
+  int index;
+  Segment q;
+  Segment kv;
+
+  FJ_DEVICE static Sequence at(const Problem& problem, int index) {
+    return {index, segment_of<Config::kTileQueries>(problem.q, index, problem.batch),
+            segment_of<Config::kTileKeys>(problem.kv, index, problem.batch)};
+  }
+
+  FJ_DEVICE bool is_padding(const Problem& problem) const {
+    return Config::kPacked && (index < 0 || index >= problem.batch);
+  }
+  // Its place along the batch axis of the tensors.
+  FJ_DEVICE int batch_entry() const { return Config::kPacked ? 0 : index; }
+
+  FJ_DEVICE Context context(const Problem& problem, const Bindings& bindings, int head) const {
+    return {bindings,
+            greatest(index, 0) + problem.batch_offset,
+            head + problem.head_offset,
+            q.whole_length,
+            kv.whole_length,
+            q.whole_start,
+            kv.whole_start};
+  }
+};
+
+}  // namespace fj

@@ -1,0 +1,115 @@
+// A step is one tile of the score matrix. Its rows are the side that a work item holds (the keys if
+// Config::kKeysOuter, else the queries) and its columns the side that the item walks. The scheduler
+// warp alone decides the steps; every other warp reads them from a queue.
+#pragma once
+
+#include "common/band.cuh"
+#include "common/dropout.cuh"
+#include "common/expression.cuh"
+#include "ptx/barrier.cuh"
+#include "ptx/warp.cuh"
+
+namespace fj {
+
+constexpr int kTileRows = Config::kKeysOuter ? Config::kTileKeys : Config::kTileQueries;
+constexpr int kTileColumns = Config::kKeysOuter ? Config::kTileQueries : Config::kTileKeys;
+
+// The band in a step's orientation, cut to the rows that are in memory.
+struct Limits {
+  Interval rows;
+  Interval columns;
+  Interval offsets;  // column - row
+
+  // The columns that any of these rows may see.
+  FJ_DEVICE Interval seen_by_any(Interval some_rows) const {
+    const Interval live = some_rows & rows;
+    if (live.empty()) return {0, -1};
+    return columns & Interval{live.min + offsets.min, live.max + offsets.max};
+  }
+  FJ_DEVICE bool covers(Interval some_rows, Interval some_columns) const {
+    return rows.min <= some_rows.min && some_rows.max <= rows.max &&
+           greatest(columns.min, some_rows.max + offsets.min) <= some_columns.min &&
+           some_columns.max <= least(columns.max, some_rows.min + offsets.max);
+  }
+};
+
+struct TileSide {
+  int row;  // the first, in memory
+  int position;
+  int loaded;  // the rows after these are past the sequence or the band, and read as zeros
+};
+
+struct alignas(16) Step {
+  // An item has at least one step: if it sees nothing, one that loads nothing and hides all.
+  static constexpr u32 kFirst = 1;
+  static constexpr u32 kLast = 2;
+  static constexpr u32 kEnd = 4;  // such an item, with no rows, after the block's last
+  static constexpr u32 kCutByBand = 8;
+  static constexpr u32 kCutByResidual = 16;
+  static constexpr u32 kPartial = kCutByBand | kCutByResidual;
+  static constexpr u32 kFollows = 32;  // the previous item of the stream has these columns too
+
+  u32 flags;
+  int batch_entry;
+  int head;
+  int kv_head;
+  TileSide rows;
+  TileSide columns;
+  int stored_rows;
+  int row_tile;  // within the segment
+  int column_slot;
+  Limits limits;
+  int global_batch, global_head, q_len, kv_len, q_start, kv_start;
+  DropoutPattern dropout;
+
+  FJ_DEVICE const TileSide& q() const { return Config::kKeysOuter ? columns : rows; }
+  FJ_DEVICE const TileSide& kv() const { return Config::kKeysOuter ? rows : columns; }
+  FJ_DEVICE Context context(const Bindings& bindings) const {
+    return {bindings, global_batch, global_head, q_len, kv_len, q_start, kv_start};
+  }
+};
+
+// Only the loading warp waits on the queue. The others learn that step n is there when its tiles
+// arrive, and are known to be done with it once step n + Config::kStages + 2 has been loaded.
+class StepQueue {
+ public:
+  FJ_DEVICE void init() {
+    for (int i = 0; i < kLead; ++i) {
+      ready_[i].init(1);
+      loaded_[i].init(1);
+    }
+  }
+
+  FJ_DEVICE const Step& operator[](u32 n) const { return steps_[n % kDepth]; }
+
+  // For the scheduler warp.
+  FJ_DEVICE Step& acquire(u32 n) {
+    loaded_[n % kLead].wait(n / kLead % 2 ^ 1);
+    return steps_[n % kDepth];
+  }
+  FJ_DEVICE void publish(u32 n, u32 more_flags) {
+    sync_warp();
+    if (lane_index() == 0) {
+      steps_[n % kDepth].flags |= more_flags;
+      ready_[n % kLead].arrive();
+    }
+  }
+
+  // For the loading warp.
+  FJ_DEVICE const Step& wait(u32 n) {
+    ready_[n % kLead].wait(n / kLead % 2);
+    return steps_[n % kDepth];
+  }
+  FJ_DEVICE void mark_loaded(u32 n) { loaded_[n % kLead].arrive(); }
+
+ private:
+  static constexpr int kDepth = 8;
+  static constexpr int kLead = kDepth - Config::kStages - 2;
+  static_assert(kLead >= 2);
+
+  Step steps_[kDepth];
+  Barrier ready_[kLead];
+  Barrier loaded_[kLead];
+};
+
+}  // namespace fj

@@ -1,0 +1,157 @@
+// dK, dV and, if fused, dQ for heads of up to 128: each of two consumers holds 64 of the keys.
+//
+// dQ needs both consumers' dS, so it runs one step late. They then take turns on the tensor cores
+// instead of meeting at a barrier, and passing the turn also says that dS has been written.
+#pragma once
+
+#include "hopper/dq_staging.cuh"
+#include "hopper/key_walk.cuh"
+
+namespace fj {
+
+template <bool Fused>
+struct NarrowExchange {
+  GradientTile ds[2];
+  DqBlock dq[Config::kConsumers];
+};
+template <>
+struct NarrowExchange<false> {};
+
+template <bool Fused>
+class NarrowBackward {
+ public:
+  struct Storage : KeyWalkStorage<NarrowExchange<Fused>> {
+    DqChannel dq_channel[Config::kConsumers];
+
+    FJ_DEVICE void init() {
+      this->init_loads(Config::kConsumers);
+      for (DqChannel& channel : dq_channel) channel.init();
+    }
+  };
+
+  FJ_DEVICE static void load(const BackwardParameters& p, Storage& shared) { shared.load(p); }
+
+  FJ_DEVICE static void store(const BackwardParameters& p, Storage& shared, int group) {
+    if constexpr (Fused) shared.dq_channel[group].drain(p, shared.dq[group], group);
+  }
+
+  FJ_DEVICE static void consume(const BackwardParameters& p, const Bindings& bindings,
+                                Storage& shared, int group) {
+    NarrowBackward consumer(p, bindings, shared, group);
+    for (; shared.item_begins_at(consumer.n_); ++consumer.item_) consumer.run_item();
+    if constexpr (Fused) shared.dq_channel[group].close(consumer.n_);
+  }
+
+ private:
+  FJ_DEVICE NarrowBackward(const BackwardParameters& p, const Bindings& bindings, Storage& shared,
+                           int group)
+      : p_(p), bindings_(bindings), shared_(shared), group_(group), turns_(group) {}
+
+  FJ_DEVICE int tile_row() const { return group_ * kGroupRows + first_row(); }
+  FJ_DEVICE const auto& keys() const { return shared_.k[item_ % Config::kItemStages]; }
+  FJ_DEVICE const auto& values() const { return shared_.v[item_ % Config::kItemStages]; }
+  FJ_DEVICE const auto& queries() const { return shared_.q[n_ % Config::kStages]; }
+  FJ_DEVICE const auto& dout() const { return shared_.dout[n_ % Config::kValueStages]; }
+
+  FJ_DEVICE void run_item() {
+    FJ_UNROLL
+    for (float& x : dk_) x = 0;
+    FJ_UNROLL
+    for (float& x : dv_) x = 0;
+    shared_.v_ring.wait(item_);
+    shared_.k_ring.wait(item_);
+    for (u32 flags = 0; (flags & Step::kLast) == 0; ++n_) {
+      shared_.q_ring.wait(n_);
+      flags = shared_.schedule.steps[n_].flags;
+      find_score_gradient(flags);
+      if (!Fused || (flags & Step::kFirst) != 0) {
+        add_gradients<false>();
+      } else {
+        add_gradients<Fused>();
+      }
+    }
+    if constexpr (Fused) {
+      float dq[32];
+      turns_.take();
+      issue_previous_dq(dq);
+      await_products<0>(dq);
+      turns_.pass();
+      shared_.k_ring.release(item_);
+      send_previous_dq(dq);
+    }
+    const Problem& problem = p_.walk.problem;
+    const Destination to = destination_of(shared_.schedule.steps[n_ - 1], tile_row());
+    store_gradient<Config::kHeadDim>(p_.dk, to, dk_, problem.scale, p_.add_dkv);
+    store_gradient<Config::kValueDim>(p_.dv, to, dv_, value_gradient_factor(problem), p_.add_dkv);
+  }
+
+  FJ_DEVICE void find_score_gradient(u32 flags) {
+    float s[kScores];
+    float dp[kScores];
+    multiply(s, AlongColumns(keys(), group_ * kGroupRows), AlongColumns(queries()), false);
+    shared_.dout_ring.wait(n_);
+    multiply(dp, AlongColumns(values(), group_ * kGroupRows), AlongColumns(dout()), false);
+    ScoreGradient gradient(p_, bindings_, shared_.schedule.steps[n_], tile_row(),
+                           shared_.statistics[n_ % Config::kStages]);
+    await_products<1>(s);
+    gradient.begin(s);
+    pin(s);
+    await_products<0>(dp);
+    if ((flags & Step::kLast) != 0) {
+      shared_.v_ring.release(item_);
+      if (!Fused) shared_.k_ring.release(item_);
+    }
+    gradient.finish(s, dp);
+    to_operand(weights_, s);
+    to_operand(ds_, dp);
+    pin(weights_);
+    pin(ds_);
+  }
+
+  template <bool WithDq>
+  FJ_DEVICE void add_gradients() {
+    float dq[32];
+    pin(dk_);
+    pin(dv_);
+    turns_.take();
+    if constexpr (WithDq) issue_previous_dq(dq);
+    if constexpr (Fused) shared_.ds[n_ % 2].write(group_ * kGroupRows, ds_);
+    multiply(dv_, weights_, DownRows(dout()), true);
+    multiply(dk_, ds_, DownRows(queries()), true);
+    if (Fused) fence_async_proxy();
+    if constexpr (WithDq) await_products<2>(dq);
+    turns_.pass();
+    if constexpr (WithDq) send_previous_dq(dq);
+    await_products<1>(dv_, weights_);
+    shared_.dout_ring.release(n_);
+    await_products<0>(dk_, ds_);
+    shared_.q_ring.release(n_);
+  }
+
+  // dQ' = K' dS', over all the tile's keys.
+  FJ_DEVICE void issue_previous_dq(float (&dq)[32]) const {
+    multiply(dq, DownRows(keys(), DqChannel::kSplitsQueries ? 0 : group_),
+             DownRows(shared_.ds[(n_ - 1) % 2], DqChannel::kSplitsQueries ? group_ : 0), false);
+  }
+
+  FJ_DEVICE void send_previous_dq(const float (&dq)[32]) const {
+    shared_.dq_channel[group_].send(shared_.dq[group_], dq, p_.walk.problem.scale,
+                                    shared_.schedule.steps[n_ - 1], n_ - 1);
+  }
+
+  const BackwardParameters& p_;
+  const Bindings& bindings_;
+  Storage& shared_;
+  const int group_;
+  const Turns turns_;
+  u32 n_ = 0;
+  u32 item_ = 0;
+  float dk_[accumulators(Config::kHeadDim)];
+  float dv_[accumulators(Config::kValueDim)];
+  u32 weights_[kScores / 2];
+  u32 ds_[kScores / 2];
+};
+
+using Backward = NarrowBackward<Config::kFused>;
+
+}  // namespace fj

@@ -1,0 +1,92 @@
+// A block's warp roles and the barriers between them. The first warpgroup produces: a warp
+// schedules, a warp loads, and two may store. The others consume, 64 rows each.
+#pragma once
+
+#include "common/parameters.cuh"
+#include "common/scheduler.cuh"
+
+namespace fj {
+
+constexpr int kGroupThreads = 128;
+constexpr int kGroupWarps = 4;
+constexpr int kGroupRows = 64;
+
+// Guards buffers that are filled and used in turn; `n` counts the fillings.
+template <int Stages>
+class Ring {
+ public:
+  FJ_DEVICE void init(int filling_arrivals, int using_warps) {
+    for (int stage = 0; stage < Stages; ++stage) {
+      full_[stage].init(filling_arrivals);
+      empty_[stage].init(using_warps);
+    }
+  }
+
+  // Waits until the buffer is free, and returns the barrier that will say that it is full.
+  FJ_DEVICE Barrier& acquire(u32 n) {
+    empty_[n % Stages].wait(n / Stages % 2 ^ 1);
+    return full_[n % Stages];
+  }
+  FJ_DEVICE void wait(u32 n) { full_[n % Stages].wait(n / Stages % 2); }
+  // The whole warp calls.
+  FJ_DEVICE void release(u32 n) { arrive_as_warp(empty_[n % Stages]); }
+
+  FJ_DEVICE static void arrive_as_warp(Barrier& barrier) {
+    sync_warp();
+    if (lane_index() == 0) barrier.arrive();
+  }
+
+ private:
+  Barrier full_[Stages];
+  Barrier empty_[Stages];
+};
+
+// Has the consumers issue their products one after another, so that the tensor cores serve one
+// while the others are at their exponentials.
+class Turns {
+ public:
+  FJ_DEVICE explicit Turns(int group) : group_(group) {
+    if (group + 1 == Config::kConsumers) pass();
+  }
+
+  FJ_DEVICE void take() const { named_sync(1 + group_, 2 * kGroupThreads); }
+  FJ_DEVICE void pass() const {
+    named_arrive(group_ + 1 == Config::kConsumers ? 1 : group_ + 2, 2 * kGroupThreads);
+  }
+
+ private:
+  const int group_;
+};
+
+// `Kernel` has a Storage with `schedule` and init(), and a function for each role.
+template <class Kernel, class Parameters>
+FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
+  using Storage = typename Kernel::Storage;
+  static_assert(sizeof(Storage) <= Config::kSharedBytes);
+  static_assert(sizeof(Parameters) == Config::kParameterBytes, "host and device disagree");
+  Storage& shared = shared_storage<Storage>();
+  if (thread_index() == 0) {
+    shared.schedule.steps.init();
+    shared.init();
+    fence_async_proxy();
+  }
+  sync_block();
+
+  // The shuffle tells the assembler that the whole warp has the same value.
+  const int warp = shuffle(thread_index() / kWarpThreads, 0);
+  if (warp < kGroupWarps) {
+    shrink_registers<Config::kProducerRegisters>();
+    if (warp == 0) {
+      Scheduler(p.walk, bindings, shared.schedule).run();
+    } else if (warp == 1) {
+      Kernel::load(p, shared);
+    } else if constexpr (requires { Kernel::store(p, shared, 0); }) {
+      Kernel::store(p, shared, warp - 2);
+    }
+  } else {
+    grow_registers<Config::kConsumerRegisters>();
+    Kernel::consume(p, bindings, shared, warp / kGroupWarps - 1);
+  }
+}
+
+}  // namespace fj

@@ -1,0 +1,155 @@
+// Tiles of 16-bit numbers in shared memory: how they get there, and the products on them.
+#pragma once
+
+#include "common/fragment.cuh"
+#include "hopper/pipeline.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace fj {
+
+constexpr int kSlabColumns = 64;
+constexpr int kSlabRowBytes = 128;
+constexpr int kProductDepth = 16;
+
+// The registers that a thread needs for a result of 64 rows and this many columns.
+constexpr int accumulators(int width) { return round_up(width, kProductDepth) / 2; }
+
+// The copy engine moves whole boxes, but the rows after a sequence's last belong to another and may
+// hold NaN, which a zero weight does not cancel. So a map's row axis is only one box long, and we
+// slide the box off its end until just `count` rows are inside: the engine makes the rest zeros,
+// and never touches them in memory. The last two axes move that window to any address, modulo 2^64.
+template <int BoxRows, int ElementBytes>
+FJ_DEVICE Coordinates box_at(const Rows& tensor, int batch, int head, int row, int count) {
+  const int outside = BoxRows - count;
+  const i64 units = offset_of(tensor, batch, row - outside, head) / (kMapUnitBytes / ElementBytes);
+  constexpr int kMask = (1 << kMapOffsetBits) - 1;
+  return {{0, outside, static_cast<int>(units & kMask),
+           static_cast<int>(units >> kMapOffsetBits & kMask)}};
+}
+
+// Slabs of [Height][64] elements in the 128-byte swizzle; the columns past `Width` are zeros.
+template <int Height, int Width>
+struct Tile {
+  static constexpr int kRows = Height;
+  static constexpr int kWidth = Width;
+  static constexpr int kSlabs = round_up(Width, kSlabColumns) / kSlabColumns;
+  static constexpr int kSlabBytes = kRows * kSlabRowBytes;
+
+  char bytes[kSlabs * kSlabBytes];
+
+  FJ_DEVICE u32 address(int row = 0, int slab = 0) const {
+    return shared_address(bytes) + slab * kSlabBytes + row * kSlabRowBytes;
+  }
+
+  // One thread calls.
+  FJ_DEVICE void load(const TensorMap& map, const Rows& tensor, int batch, int head, TileSide rows,
+                      Barrier& full) {
+    Coordinates box = box_at<kRows, 2>(tensor, batch, head, rows.row, rows.loaded);
+    full.arrive_expecting(sizeof(bytes));
+    FJ_UNROLL
+    for (int slab = 0; slab < kSlabs; ++slab, box.at[0] += kSlabColumns) {
+      tma_load(address(0, slab), map, box, full);
+    }
+  }
+
+  // Starts the way from memory to L2 for a load whose buffer is still in use.
+  FJ_DEVICE static void prefetch(const TensorMap& map, const Rows& tensor, int batch, int head,
+                                 TileSide rows) {
+    Coordinates box = box_at<kRows, 2>(tensor, batch, head, rows.row, rows.loaded);
+    FJ_UNROLL
+    for (int slab = 0; slab < kSlabs; ++slab, box.at[0] += kSlabColumns) tma_prefetch(map, box);
+  }
+
+  // Between 64 rows of the tile and a left operand in registers.
+  template <int N>
+  FJ_DEVICE void read(u32 (&operand)[N]) const {
+    FJ_UNROLL
+    for (int i = 0; i < N / 4; ++i) load_matrices(operand + 4 * i, matrix_row(0, i));
+  }
+  template <int N>
+  FJ_DEVICE void write(int from_row, const u32 (&operand)[N]) {
+    FJ_UNROLL
+    for (int i = 0; i < N / 4; ++i) store_matrices(matrix_row(from_row, i), operand + 4 * i);
+  }
+
+ private:
+  FJ_DEVICE u32 matrix_row(int from_row, int depth_step) const {
+    const int row = thread_index() / kWarpThreads % kGroupWarps * 16 + lane_index() % 16;
+    const int chunk = depth_step % 4 * 2 + lane_index() / 16;
+    return address(from_row + row, depth_step / 4) + (chunk ^ row % 8) * 16;
+  }
+};
+
+// An operand whose sum runs along the tile's columns, as Q and K in Q K'.
+template <class TileType>
+struct AlongColumns {
+  static constexpr bool kTransposed = false;
+  static constexpr int kSteps = round_up(TileType::kWidth, kProductDepth) / kProductDepth;
+
+  FJ_DEVICE explicit AlongColumns(const TileType& tile, int from_row = 0)
+      : first_(opaque(tile.address(from_row) / 16 | 1 << 16)) {}
+  FJ_DEVICE u32 operator[](int step) const {
+    return first_ + (step / 4 * TileType::kSlabBytes + step % 4 * kProductDepth * 2) / 16;
+  }
+
+ private:
+  const u32 first_;
+};
+
+// An operand whose sum runs down the tile's rows, as V in P V.
+template <class TileType>
+struct DownRows {
+  static constexpr bool kTransposed = true;
+  static constexpr int kSteps = TileType::kRows / kProductDepth;
+
+  FJ_DEVICE explicit DownRows(const TileType& tile, int from_slab = 0)
+      : first_(opaque(tile.address(0, from_slab) / 16 | TileType::kSlabBytes / 16 << 16)) {}
+  FJ_DEVICE u32 operator[](int step) const {
+    return first_ + step * kProductDepth * kSlabRowBytes / 16;
+  }
+
+ private:
+  const u32 first_;
+};
+
+// Both issue result = a b, or result += a b, as one group of asynchronous instructions.
+template <int N, class Left, class Right>
+FJ_DEVICE void multiply(float (&result)[N], const Left& a, const Right& b, bool add) {
+  static_assert(Left::kSteps == Right::kSteps);
+  wgmma_fence();
+  FJ_UNROLL
+  for (int step = 0; step < Right::kSteps; ++step) {
+    wgmma_shared<Config::kType, 2 * N, Left::kTransposed, Right::kTransposed>(
+        result, a[step], b[step], add || step > 0);
+  }
+  wgmma_commit();
+}
+
+template <int N, int M, class Right>
+FJ_DEVICE void multiply(float (&result)[N], const u32 (&a)[M], const Right& b, bool add) {
+  static_assert(M == 4 * Right::kSteps);
+  wgmma_fence();
+  FJ_UNROLL
+  for (int step = 0; step < Right::kSteps; ++step) {
+    wgmma_registers<Config::kType, 2 * N, Right::kTransposed>(result, a + 4 * step, b[step],
+                                                              add || step > 0);
+  }
+  wgmma_commit();
+}
+
+// Waits until only the latest `Pending` products are running; `used` are those of the others.
+template <int Pending, class... Registers>
+FJ_DEVICE void await_products(Registers&... used) {
+  wgmma_wait<Pending>();
+  (pin(used), ...);
+}
+
+// One consumer's share of the rows that an item holds.
+FJ_DEVICE TileSide group_rows(const Step& step, int group) {
+  const int skipped = group * kGroupRows;
+  return {step.rows.row + skipped, step.rows.position + skipped,
+          clamped(step.rows.loaded - skipped, 0, kGroupRows)};
+}
+
+}  // namespace fj
