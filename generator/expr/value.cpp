@@ -77,6 +77,9 @@ Signed on_integers(Op op, Signed a, Signed b) {
   }
 }
 
+/// libm's fmin and fmax skip only a quiet NaN; the kernels' skip a signalling one too.
+float quiet(float a) { return std::isnan(a) ? std::numeric_limits<float>::quiet_NaN() : a; }
+
 float on_reals(Op op, float a, float b) {
   switch (op) {
     case Op::add: return a + b;
@@ -86,8 +89,8 @@ float on_reals(Op op, float a, float b) {
     case Op::modulo: return floor_remainder(a, b);
     case Op::negate: return -a;
     case Op::abs: return std::fabs(a);
-    case Op::min: return std::fmin(a, b);
-    case Op::max: return std::fmax(a, b);
+    case Op::min: return std::fmin(quiet(a), quiet(b));
+    case Op::max: return std::fmax(quiet(a), quiet(b));
     case Op::divide: return a / b;
     case Op::pow: return std::pow(a, b);
     case Op::exp: return std::exp(a);
