@@ -34,7 +34,7 @@ def attention(
     deterministic: bool = False,
     return_lse: bool = False,
     softmax: str = "exp2",
-    backward_form: str = "auto",
+    backward_form: str = "automatic",
     config: Mapping[str, int] | None = None,
 ) -> Any:
     """Differentiable attention on CUDA or CPU tensors. Returns `out`, or `(out, lse)`.
@@ -60,7 +60,7 @@ def attention(
         deterministic: gradients are bit-identical from run to run.
         return_lse: also give the log-sum-exp: float32 [batch, heads, seq_q], or [heads, tokens].
         softmax: "exp2", or "exp", which is exact for scores of any size.
-        backward_form: "auto", "fused" or "split".
+        backward_form: "automatic", "fused" or "split".
         config: overrides of the kernel configuration, by the names that `flashjit explain` prints.
     """
     # fmt: off

@@ -136,7 +136,7 @@ def _check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
 def _overrides(config: Mapping[str, int]) -> tuple[tuple[str, int], ...]:
     try:
         entries = sorted((name, operator.index(value)) for name, value in config.items())
-        if all(name.isidentifier() and abs(value) < 2**31 for name, value in entries):
+        if all(name.isprintable() and abs(value) < 2**31 for name, value in entries):
             return tuple(entries)
     except (AttributeError, TypeError):
         pass
@@ -162,7 +162,7 @@ def describe(
     cu_seqlens_k: Tensor | None = None,
     deterministic: bool = False,
     softmax: str = "exp2",
-    backward_form: str = "auto",
+    backward_form: str = "automatic",
     config: Mapping[str, int] | None = None,
 ) -> Call:
     """Takes the arguments of `attention`. Copies that it makes are part of the autograd graph."""
@@ -215,7 +215,7 @@ def describe(
             _bucket(sizes.seq_k),
         ),
         backward,
-        backward_form if backward else "auto",
+        backward_form if backward else "automatic",
         backward and (bool(deterministic) or torch.are_deterministic_algorithms_enabled()),
         input_gradients,
         () if config is None else _overrides(config),

@@ -15,7 +15,7 @@ from flashjit._errors import InternalError, InvalidArgument, PlatformError
 MAX_RANK = 6
 DEVICE_KINDS = {"cuda": 1, "cpu": 2}
 PASS_FORWARD, PASS_BACKWARD = 1, 2
-BACKWARD_FORMS = {"auto": 0, "fused": 1, "split": 2}
+BACKWARD_FORMS = {"automatic": 0, "fused": 1, "split": 2}
 
 # By their names in a variant's JSON, in the order of the header's constants.
 DTYPE_NAMES = {

@@ -42,7 +42,7 @@ REFUSED: list[tuple[dict[str, Any], str]] = [
     ({"softmax": "fast"}, "'softmax'.*expected exp2 or exp"),
     ({"backward_form": "both"}, "backward_form is 'both'"),
     ({"config": {"stages": 1.5}}, "config is .*expected a dict of names and 32-bit integers"),
-    ({"config": {"no_such_setting": 1}}, "no_such_setting"),
+    ({"config": {"forward.absent": 1}}, "forward.absent(?!.*32-bit)"),
     ({**PACKED, "cu_seqlens_q": None, "layout": "thd"}, "'thd' needs cu_seqlens_q"),
     ({**PACKED, "layout": "bhsd"}, "cu_seqlens describe the layout 'thd'"),
     ({**PACKED, "cu_seqlens_q": torch.zeros(2)}, "cu_seqlens_q is torch.float32"),

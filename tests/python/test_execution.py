@@ -35,7 +35,7 @@ def test_deterministic_gradients_repeat_bit_for_bit(device: str, dim: int) -> No
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["auto", "fused", "split"])
+@pytest.mark.parametrize("form", ["automatic", "fused", "split"])
 def test_deterministic_backward_ends_while_other_streams_hold_multiprocessors(form: str) -> None:
     lengths = [1, 700, 4096]
     q = random_tensor(sum(lengths), 16, 128, device="cuda")
