@@ -4,6 +4,7 @@
 
 #include "generator/analysis/algebra.hpp"
 #include "generator/analysis/interpreter.hpp"
+#include "generator/expr/syntax.hpp"
 #include "runtime/binder.hpp"
 #include "support/fail.hpp"
 
@@ -12,12 +13,21 @@ namespace {
 
 using detail::Analysis;
 using detail::fail;
+using detail::print_expression;
 
 constexpr std::int64_t kMaxTiles = std::int64_t{1} << 26;
 
 /// The score function has no say in verdicts, so its inputs need no values.
 Analysis analyse_mask(const Variant& variant) {
   return detail::analyse(Variant{}.mask(variant.mask()), false, {});
+}
+
+/// Any `let` bindings of the limit stay in front.
+std::string inequality(std::string_view subject, std::string_view relation, const Expr& limit) {
+  std::string text = print_expression(limit);
+  const std::size_t bindings = text.rfind("; ");
+  return text.insert(bindings == std::string::npos ? 0 : bindings + 2,
+                     fmt::format("{} {} ", subject, relation));
 }
 
 int checked(std::string_view name, std::int64_t value, std::int64_t least, std::int64_t greatest) {
@@ -103,24 +113,24 @@ MaskExplanation explain_mask(const Variant& variant) {
   MaskExplanation explanation;
   const auto describe = [&](std::string_view subject, const Expr& least, const Expr& greatest) {
     if (detail::integer_constant(least) != -detail::Band::kUnbounded) {
-      explanation.band.push_back(fmt::format("{} >= {}", subject, least.str()));
+      explanation.band.push_back(inequality(subject, ">=", least));
     }
     if (detail::integer_constant(greatest) != detail::Band::kUnbounded) {
-      explanation.band.push_back(fmt::format("{} <= {}", subject, greatest.str()));
+      explanation.band.push_back(inequality(subject, "<=", greatest));
     }
   };
   describe("q", tiles.band.q_min, tiles.band.q_max);
   describe("kv", tiles.band.kv_min, tiles.band.kv_max);
   describe("kv - q", tiles.band.diagonal_min, tiles.band.diagonal_max);
-  explanation.residual = tiles.residual.str();
+  explanation.residual = print_expression(tiles.residual);
   for (const detail::Summary& summary : tiles.summaries) {
-    explanation.summaries.push_back(summary.value.str());
+    explanation.summaries.push_back(print_expression(summary.value));
   }
   return explanation;
 }
 
 std::string explain_derivative(const Variant& variant) {
-  return detail::analyse(variant, true, {}).derivative.value().by_score.str();
+  return print_expression(detail::analyse(variant, true, {}).derivative.value().by_score);
 }
 
 TileGrid classify_tiles(const Variant& variant, const TileQuery& query) {
