@@ -1,6 +1,25 @@
 #include "generator/analysis/algebra.hpp"
 
 namespace flashjit::detail {
+namespace {
+
+/// Whether the integer `x` is `base` moved one way: by `step` with an amount that is never
+/// negative, or by `extremum` with anything.
+bool moved_from(Ranges& ranges, const Expr& x, const Expr& base, Op step, Op extremum) {
+  const Node& node = x.node();
+  if (node.op == extremum) return same(node.operands[0], base) || same(node.operands[1], base);
+  return node.op == step && same(node.operands[0], base) && ranges(node.operands[1]).min >= 0 &&
+         !ranges(x).wraps;
+}
+
+/// True only if a <= b in every call.
+bool never_above(Ranges& ranges, const Expr& a, const Expr& b) {
+  if (a.type() != ValueType::integer) return false;
+  return ranges(a).max <= ranges(b).min || moved_from(ranges, b, a, Op::add, Op::max) ||
+         moved_from(ranges, a, b, Op::subtract, Op::min);
+}
+
+}  // namespace
 
 std::optional<std::int64_t> integer_constant(const Expr& expr) {
   const Node& node = expr.node();
@@ -34,15 +53,15 @@ Expr is_nan(const Expr& real) {
 
 Expr least(Ranges& ranges, const Expr& a, const Expr& b) {
   if (a.type() == ValueType::boolean) return both(a, b);
-  if (same(a, b) || ranges(a).max <= ranges(b).min) return a;
-  if (ranges(b).max <= ranges(a).min) return b;
+  if (never_above(ranges, a, b)) return a;
+  if (never_above(ranges, b, a)) return b;
   return make(Op::min, {a, b});
 }
 
 Expr greatest(Ranges& ranges, const Expr& a, const Expr& b) {
   if (a.type() == ValueType::boolean) return either(a, b);
-  if (same(a, b) || ranges(b).max <= ranges(a).min) return a;
-  if (ranges(a).max <= ranges(b).min) return b;
+  if (never_above(ranges, b, a)) return a;
+  if (never_above(ranges, a, b)) return b;
   return make(Op::max, {a, b});
 }
 

@@ -74,8 +74,19 @@ class BoxBounds {
            follows(node.operands[first_varies ? 0 : 1], position);
   }
 
+  /// The box's ends decide `kv < prefix[batch]` as well as a pass over the keys would.
+  bool is_threshold(const Expr& expr) {
+    const Node& node = expr.node();
+    if (node.op != Op::less && node.op != Op::less_equal) return is_shifted(expr);
+    return std::ranges::all_of(node.operands, [&](const Expr& side) {
+      return !uses_.any(side, kUsesPosition) || is_shifted(side);
+    });
+  }
+
+  bool is_shifted(const Expr& x) { return follows(x, Variable::q) || follows(x, Variable::kv); }
+
   bool deserves_summary(const Expr& expr) {
-    if (!uses_.any(expr, kUsesInput)) return false;
+    if (!uses_.any(expr, kUsesInput) || is_threshold(expr)) return false;
     if ((uses_(expr) & kUsesPosition) != kUsesPosition) return true;
     const auto has_axis = [&](Variable position) {
       return std::ranges::any_of(expr.node().operands,

@@ -167,13 +167,37 @@ class Emitter {
       : analysis_(analysis), ranges_(analysis.tiles) {
     const std::vector<Expr> order = topological_order(roots);
     exact_ = exact_reals(analysis, order);
-    for (const Expr& expr : order) values_.emplace(&expr.node(), emit(expr));
+    const NodeSet needed = needed_nodes(roots, order);
+    for (const Expr& expr : order) {
+      if (needed.contains(&expr.node())) values_.emplace(&expr.node(), emit(expr));
+    }
     for (const Expr& root : roots) statements_.values.push_back(value(root));
   }
 
   Statements take() && { return std::move(statements_); }
 
  private:
+  /// For `float(abs(x))` this gives x: a float's sign is dropped for free, an integer's is not.
+  const Expr* converted_distance(const Node& node) {
+    if (node.op != Op::convert || node.type != ValueType::real) return nullptr;
+    const Expr& operand = node.operands[0];
+    const bool distance = operand.node().op == Op::abs && !ranges_(operand).wraps;
+    return distance ? operand.node().operands.data() : nullptr;
+  }
+
+  NodeSet needed_nodes(std::span<const Expr> roots, const std::vector<Expr>& order) {
+    NodeSet needed;
+    for (const Expr& root : roots) needed.insert(&root.node());
+    for (const Expr& expr : std::views::reverse(order)) {
+      if (!needed.contains(&expr.node())) continue;
+      const Expr* const inner = converted_distance(expr.node());
+      for (const Expr& operand : expr.node().operands) {
+        needed.insert(inner != nullptr ? &inner->node() : &operand.node());
+      }
+    }
+    return needed;
+  }
+
   const std::string& value(const Expr& expr) const { return values_.at(&expr.node()); }
 
   std::string_view type(const Expr& expr) {
@@ -229,6 +253,9 @@ class Emitter {
 
   std::string computation(const Expr& expr) {
     const Node& node = expr.node();
+    if (const Expr* inner = converted_distance(node)) {
+      return format("fabsf(float({}))", value(*inner));
+    }
     const std::string& a = value(node.operands.front());
     const std::string& b = value(node.operands.back());
     if (node.op == Op::select) return format("{} ? {} : {}", a, value(node.operands[1]), b);

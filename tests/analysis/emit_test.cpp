@@ -158,6 +158,7 @@ TEST_CASE("score functions use the fast forms and 32-bit integers") {
         std::string::npos);
   const std::string text = score_text(alibi(input<float>("slopes")(head)));
   CHECK(text.find("i64") == std::string::npos);
+  CHECK(text.find("fabsf(float(") != std::string::npos);
   CHECK(text.find("u32(at.head)") != std::string::npos);
   CHECK(mask_text(chunks(scalar<int>("size")) && q % 7 < 3).find("i64") == std::string::npos);
 }

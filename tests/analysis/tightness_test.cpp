@@ -86,6 +86,8 @@ TEST_CASE("run-time windows, switches and padding leave no residual") {
 }
 
 TEST_CASE("a disjunction and a chunk keep a band around them") {
+  CHECK(explained(causal() && chunks(8)).band ==
+        Lines{"kv - q >= kv_len - q_len - 7", "kv - q <= kv_len - q_len"});
   CHECK(explained(kv < 20 || kv <= q).band == Lines{"kv - q <= 19"});
   CHECK(explained(abs(q - kv) < 3 || q - kv == 9).band == Lines{"kv - q >= -9", "kv - q <= 2"});
   CHECK(explained(floor_div(q, 64) == floor_div(kv, 64)).band ==
@@ -152,6 +154,7 @@ TEST_CASE("summaries are maximal, shared, and say what they vary with") {
   CHECK(axes(tiles_of(ids(q + q_start, kv) > 0).summaries.at(0)) ==
         std::array{true, true, true, false});
   CHECK(tiles_of(ids(floor_div(q, 128), floor_div(kv, 128)) > 0).summaries.empty());
+  CHECK(tiles_of(prefix(ids(batch, 0))).summaries.empty());
   CHECK(tiles_of(pow(ids(0, q) * 0.5, kv * 0.5) > 1).summaries.empty());
 }
 
