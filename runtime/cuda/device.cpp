@@ -99,10 +99,6 @@ class CudaDevice final : public Device {
 
   std::shared_ptr<const Executable> compile(const Analysis& analysis, const Shape& shape,
                                             const PlanOptions& options) override {
-    if (options.sm_margin >= gpu_->num_multiprocessors()) {
-      fail("PlanOptions::sm_margin is {}; expected fewer than the {} multiprocessors of the {}",
-           options.sm_margin, gpu_->num_multiprocessors(), name());
-    }
     return compile_attention(gpu_, analysis, shape, options);
   }
 

@@ -100,7 +100,6 @@ std::vector<std::string> all_options(const Library& nvrtc, std::string_view arch
   std::vector<std::string> options = code_options(arch);
   // Raising the limit would affect the whole process; the compile has a large stack of its own.
   options.emplace_back("--modify-stack-limit=false");
-  if (since(12, 4)) options.emplace_back("--minimal");
   // A hit in NVRTC's own cache comes without the assembler's report.
   if (since(12, 9)) options.emplace_back("--no-cache");
   return options;

@@ -125,7 +125,7 @@ TEST_SUITE("gpu" * doctest::skip()) {
     CHECK_THROWS_WITH_AS(Engine({.device_index = 1000}), Contains("device_index is 1000"),
                          InvalidArgument);
     CHECK_THROWS_WITH_AS((void)engine.plan(Variant(), {}, {.sm_margin = 1000}),
-                         Contains("sm_margin is 1000"), InvalidArgument);
+                         Contains("1000 leaves none"), InvalidArgument);
   }
 }
 
