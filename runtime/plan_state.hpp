@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <memory>
 
+#include "generator/request.hpp"
 #include "runtime/device.hpp"
 #include "runtime/translate.hpp"
 
@@ -17,12 +18,6 @@ struct PlanState {
   std::shared_ptr<const Executable> executable;
   std::size_t workspace_bytes = 0;
 };
-
-/// Checks `shape` and fills in its defaults. Every extent of the result is at least 1.
-Shape complete_shape(const Shape& shape);
-
-/// Checks `options`, and analyses `variant` for the passes and gradients that they ask for.
-Analysis analyse_for_plan(const Variant& variant, const PlanOptions& options);
 
 /// Refuses a workspace that is misaligned or has fewer than `needed` bytes.
 void check_workspace(Workspace workspace, std::size_t needed);
