@@ -31,7 +31,6 @@ BackwardWorker::BackwardWorker(const Program& program, const BackwardState& stat
       call_(state.call),
       scratch_(scratch),
       walker_(program, state.call, scratch.walker) {
-  ones_.fill(1);
   scratch_.cache.clear();
 }
 
@@ -149,7 +148,7 @@ void BackwardWorker::visit(const Tile& tile) {
 
   if (dinputs_ != nullptr) {
     walker_.accumulate(tile, tile.k, gradient, program_.head_dim, scale,
-                       state.started ? ones_.data() : nullptr, state.dq_columns);
+                       state.started ? kKeepAll.data() : nullptr, state.dq_columns);
   }
   if (wants_keys_) {
     walker_.drop(tile, scores);
@@ -163,7 +162,8 @@ void BackwardWorker::add_to_keys(const Tile& tile, const float* weights, Matrix 
                                  float alpha, Matrix sums) const {
   program_.tile.multiply(weights, kTileStride, 1, rows.data, rows.stride,
                          sums[key_sums_offset_ + tile.keys.begin], sums.stride, tile.keys.size(),
-                         round_up(width, program_.lanes), tile.queries.size(), alpha, ones_.data());
+                         round_up(width, program_.lanes), tile.queries.size(), alpha,
+                         kKeepAll.data());
 }
 
 void BackwardWorker::add_to_inputs(const Tile& tile) {

@@ -64,7 +64,6 @@ class BackwardWorker final : TileVisitor {
   const BackwardCall& call_;
   Scratch scratch_;
   TileWalker walker_;
-  std::array<float, kMaxWidth> ones_{};
   const GradientTargets* dinputs_ = nullptr;  ///< null while dQ is not wanted either
   bool wants_keys_ = false;
   Index key_sums_offset_ = 0;  ///< from a key's position to its row in BackwardState::dk

@@ -10,6 +10,10 @@ namespace {
 
 /// One verdict on a group of tiles can rule out all of them.
 constexpr int kGroupKeys = 16 * kTileKeys;
+/// The exponential magnifies a score's rounding error, which grows with the length of a running
+/// sum. Where the inputs are fp32, nothing hides it, so their products are summed in runs of this
+/// length.
+constexpr int kPreciseDepth = 32;
 
 Box box_of(Span queries, Span keys) {
   return {queries.begin, queries.end - 1, keys.begin, keys.end - 1};
@@ -136,8 +140,13 @@ Matrix TileWalker::to_rows(const float* columns, Span queries, int width) const 
 
 void TileWalker::product(const Tile& tile, Matrix rows, const float* columns, int width,
                          float alpha, float* scores) const {
-  program_.tile.multiply(rows.data, rows.stride, 1, columns, kTileStride, scores, kTileStride,
-                         tile.place.num_keys, tile.place.num_columns, width, alpha, nullptr);
+  const int depth = k_.type == fj::FloatType::fp32 ? kPreciseDepth : width;
+  for (int first = 0; first < width; first += depth) {
+    program_.tile.multiply(rows.data + first, rows.stride, 1, columns + Index{first} * kTileStride,
+                           kTileStride, scores, kTileStride, tile.place.num_keys,
+                           tile.place.num_columns, std::min(depth, width - first), alpha,
+                           first > 0 ? kKeepAll.data() : nullptr);
+  }
 }
 
 void TileWalker::accumulate(const Tile& tile, Matrix rows, const float* weights, int width,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "runtime/cpu/program.hpp"
@@ -7,6 +8,13 @@
 #include "runtime/cpu/workspace.hpp"
 
 namespace flashjit::detail::cpu {
+
+/// The `keep` of a product that is simply added.
+inline constexpr std::array<float, kMaxWidth> kKeepAll = [] {
+  std::array<float, kMaxWidth> ones{};
+  ones.fill(1);
+  return ones;
+}();
 
 /// A tile in which some score may be visible.
 struct Tile {

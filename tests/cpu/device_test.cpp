@@ -88,6 +88,14 @@ TEST_CASE("the code for every vector width is right") {
   }
 }
 
+TEST_CASE("large fp32 scores of long vectors meet the accuracy rule") {
+  const Engine engine = cpu(2);
+  for (std::uint64_t seed = 1; seed <= 5; ++seed) {
+    const Variant variant = Variant().dtype(fp32).head_dim(256).scale(1.3);
+    Problem(variant, {.heads = 2, .seq_q = 150, .seed = seed}, engine).verify();
+  }
+}
+
 TEST_CASE("keys in tiles that the mask rules out are never read") {
   using namespace dsl;
   constexpr int kSeen = 128;
