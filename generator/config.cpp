@@ -53,6 +53,8 @@ KernelConfig choose_backward(KernelConfig config, bool fused) {
   config.fused = fused;
   config.tile_keys = config.wide() ? 64 : 128;
   config.tile_queries = !config.wide() && config.head_dim <= 64 ? 128 : 64;
+  // The consumers need every register; if the scheduler spills, nobody waits for it.
+  if (!config.wide()) config.producer_registers = 24;
   try_setting(config, &KernelConfig::stages, 3);
   try_setting(config, &KernelConfig::value_stages, 3);
   try_setting(config, &KernelConfig::item_stages, 2);

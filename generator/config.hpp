@@ -35,6 +35,7 @@ struct KernelConfig {
   int queries_in_registers = 0;
   int lazy_rescale = 0;
   int producer_registers = 40;
+  int x = 0;
 
   [[nodiscard]] bool keys_outer() const { return kind == KernelKind::backward; }
   /// One consumer has too few registers for both dK and dV, or dQ does not split evenly.

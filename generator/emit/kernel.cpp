@@ -59,6 +59,7 @@ std::string emit_config(const Variant& variant, const KernelConfig& c) {
   }
   number("kTileQueries", c.tile_queries);
   number("kTileKeys", c.tile_keys);
+  number("kX", c.x);
   number("kStages", c.stages);
   number("kValueStages", c.value_stages);
   number("kItemStages", c.item_stages);

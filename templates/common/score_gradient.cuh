@@ -83,32 +83,27 @@ class ScoreGradient {
   FJ_DEVICE void finish(float (&s)[kScores], float (&dp)[kScores]) const {
     const Dropout& dropout = p_.walk.problem.dropout;
     const DropoutPattern pattern = step_.dropout;
-    GradientRun runs[kLoads > 0 ? kLoads : 1];
-    Differential<Variant::kNumLoads> slopes{};
+    float products[kScores];
+    float by_new_score[kScores];
     FJ_UNROLL
     for (int i = 0; i < kScores; ++i) {
       const int q = places_.q(i);
       const int kv = places_.kv(i);
+      float slope = 1;
       if (!kWeightsFirst) {
-        slopes = Variant::differentiate(places_.at, s[i] * scale(), q, kv);
-        s[i] = visible_[i] ? weight(slopes.value, 1, i) : 0;
+        products[i] = s[i];
+        const auto score = Variant::differentiate(places_.at, s[i] * scale(), q, kv);
+        s[i] = visible_[i] ? weight(score.value, 1, i) : 0;
+        slope = score.by_score;
       }
       const bool kept = !Config::kDropout || pattern.keeps(dropout, q, kv);
       if (Config::kDropout) dp[i] = kept ? dp[i] * dropout.keep_scale : 0;
-      dp[i] = s[i] * (dp[i] - statistics_.delta(i));
-      if (!kWeightsFirst) {
-        // Where the weight is 0 the derivatives need not be finite.
-        FJ_UNROLL
-        for (int n = 0; n < kLoads; ++n) {
-          const auto& load = slopes.loads[n];
-          runs[n].add(p_.dinputs[load.input], load.element, s[i] == 0 ? 0 : dp[i] * load.factor);
-        }
-        dp[i] = s[i] == 0 ? 0 : dp[i] * slopes.by_score;
-      }
+      by_new_score[i] = s[i] * (dp[i] - statistics_.delta(i));
+      // Where the weight is 0 the slope need not be finite.
+      dp[i] = !Variant::kUnitSlope && s[i] == 0 ? 0 : by_new_score[i] * slope;
       s[i] = kept ? s[i] : 0;
     }
-    FJ_UNROLL
-    for (int n = 0; n < kLoads; ++n) runs[n].finish(p_.dinputs[slopes.loads[n].input]);
+    if constexpr (kLoads > 0) add_input_gradients(products, by_new_score);
   }
 
  private:
@@ -118,6 +113,25 @@ class ScoreGradient {
   static constexpr bool kWeightsFirst = Variant::kUnitSlope && kLoads == 0;
 
   FJ_DEVICE float scale() const { return p_.walk.problem.scale; }
+
+  // A real loop, with its arrays in local memory: unrolled, it leaves no registers for the products.
+  FJ_DEVICE void add_input_gradients(const float (&products)[kScores],
+                                     const float (&by_new_score)[kScores]) const {
+    GradientRun runs[kLoads > 0 ? kLoads : 1];
+    Differential<Variant::kNumLoads> score;
+    FJ_NO_UNROLL
+    for (u32 n = 0; n < kScores; ++n) {
+      const int i = element_at(n / kScoresInRow, n % kScoresInRow);
+      score = Variant::differentiate(places_.at, products[i] * scale(), places_.q(i), places_.kv(i));
+      FJ_UNROLL
+      for (int load = 0; load < kLoads; ++load) {
+        const auto& [input, element, factor] = score.loads[load];
+        runs[load].add(p_.dinputs[input], element, by_new_score[i] == 0 ? 0 : by_new_score[i] * factor);
+      }
+    }
+    FJ_UNROLL
+    for (int load = 0; load < kLoads; ++load) runs[load].finish(p_.dinputs[score.loads[load].input]);
+  }
 
   // Of the score x * factor.
   FJ_DEVICE float weight(float x, float factor, int i) const {

@@ -62,6 +62,7 @@ class NarrowBackward {
     shared_.k_ring.wait(item_);
     for (u32 flags = 0; (flags & Step::kLast) == 0; ++n_) {
       shared_.q_ring.wait(n_);
+      if (Config::kX & 8) shared_.dout_ring.wait(n_);
       flags = shared_.schedule.steps[n_].flags;
       find_score_gradient(flags);
       if (!Fused || (flags & Step::kFirst) != 0) {
@@ -89,7 +90,7 @@ class NarrowBackward {
     float s[kScores];
     float dp[kScores];
     multiply(s, AlongColumns(keys(), group_ * kGroupRows), AlongColumns(queries()), false);
-    shared_.dout_ring.wait(n_);
+    if (!(Config::kX & 8)) shared_.dout_ring.wait(n_);
     multiply(dp, AlongColumns(values(), group_ * kGroupRows), AlongColumns(dout()), false);
     ScoreGradient gradient(p_, bindings_, shared_.schedule.steps[n_], tile_row(),
                            shared_.statistics[n_ % Config::kStages]);
@@ -119,8 +120,9 @@ class NarrowBackward {
     multiply(dv_, weights_, DownRows(dout()), true);
     multiply(dk_, ds_, DownRows(queries()), true);
     if (Fused) fence_async_proxy();
+    if (Config::kX & 16) turns_.pass();
     if constexpr (WithDq) await_products<2>(dq);
-    turns_.pass();
+    if (!(Config::kX & 16)) turns_.pass();
     if constexpr (WithDq) send_previous_dq(dq);
     await_products<1>(dv_, weights_);
     shared_.dout_ring.release(n_);

@@ -97,7 +97,7 @@ class Backward {
       multiply(dk, AlongColumns(shared.ds[n % 2]), DownRows(shared.q[n % Config::kStages]), true);
       await_products<0>(dk);
       shared.q_ring.release(n);
-      if (Config::kFused) add_dq(p, shared, item, n);
+      if constexpr (Config::kFused) add_dq(p, shared, item, n);
       shared.ds_ring.release(n);
       if ((flags & (Config::kFused ? Step::kLast : Step::kFirst)) != 0) shared.k_ring.release(item);
     }
@@ -132,7 +132,9 @@ class Backward {
   }
 
   // dQ = dS K, a slab at a time. No shared memory is left to stage it, so the threads add it.
-  FJ_DEVICE static void add_dq(const BackwardParameters& p, Storage& shared, u32 item, u32 n) {
+  // A template, so that the split form does not ask for the instruction.
+  template <class Shared>
+  FJ_DEVICE static void add_dq(const BackwardParameters& p, Shared& shared, u32 item, u32 n) {
     const auto& keys = shared.k[item % Config::kItemStages];
     const Step& step = shared.schedule.steps[n];
     const Destination to{step.batch_entry, step.columns.row + first_row(), step.head,

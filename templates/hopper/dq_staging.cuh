@@ -9,16 +9,20 @@ namespace fj {
 // Two boxes of [64 queries][32 floats] in the 128-byte swizzle.
 struct DqBlock {
   static constexpr int kBoxColumns = 32;
-  float boxes[2][kGroupRows][kBoxColumns];
+  static constexpr int kBoxBytes = kGroupRows * kSlabRowBytes;
+  char bytes[2 * kBoxBytes];
 
   // The block is computed transposed, for then a warp's stores fall in 32 different banks.
   FJ_DEVICE void write_transposed(const float (&dq)[32], float factor) {
+    const u32 column = first_row();
+    const u32 query = first_column();
+    const u32 first = opaque(shared_address(bytes) + column / kBoxColumns * kBoxBytes +
+                             query * kSlabRowBytes + (column % kBoxColumns * 4 ^ query * 16));
     FJ_UNROLL
     for (int i = 0; i < 32; ++i) {
-      const u32 column = first_row() + 8 * half_of(i);
-      const u32 query_in_group = first_column() + i % 2;
-      const u32 swizzled = column % kBoxColumns ^ query_in_group * 4;
-      boxes[column / kBoxColumns][query_in_group + i / 4 * 8][swizzled] = dq[i] * factor;
+      // The next query and the column 8 further each flip bits that the other leaves alone.
+      const u32 place = first ^ i % 2 * (kSlabRowBytes + 16) ^ half_of(i) * 32;
+      store_shared(place + i / 4 * 8 * kSlabRowBytes, dq[i] * factor);
     }
   }
 };
@@ -89,7 +93,8 @@ class DqChannel {
     FJ_UNROLL
     for (int i = 0; i < 2; ++i) {
       box.at[0] = first_column + i * DqBlock::kBoxColumns;
-      if (box.at[0] < Config::kHeadDim) tma_add(p.dq_map, box, shared_address(block.boxes[i]));
+      const u32 source = shared_address(block.bytes) + i * DqBlock::kBoxBytes;
+      if (box.at[0] < Config::kHeadDim && !(Config::kX & 4)) tma_add(p.dq_map, box, source);
     }
     tma_commit();
     tma_wait_read();

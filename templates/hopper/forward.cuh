@@ -68,7 +68,7 @@ struct Forward {
     bool out_is_begun = false;
 
     for (u32 n = 0, item = ~0U;; ++n) {
-      shared.k_ring.wait(n);
+      if (!(Config::kX & 1) || n == 0) shared.k_ring.wait(n);
       const u32 flags = steps[n].flags;
       const bool is_first = (flags & Step::kFirst) != 0;
       if (is_first) shared.q_ring[group].wait(++item);
@@ -103,6 +103,7 @@ struct Forward {
       if (Config::kDropout) drop_weights(scores, places, steps[n].dropout, problem.dropout);
 
       pin(scores);
+      if ((Config::kX & 1) && (flags & Step::kEnd) == 0) shared.k_ring.wait(n + 1);
       await_products<0>(out, weights);
       shared.v_ring.release(n);
       to_operand(weights, scores);

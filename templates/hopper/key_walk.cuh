@@ -8,18 +8,23 @@
 
 namespace fj {
 
-// Of a step's queries, which are its columns here.
-struct alignas(8) ColumnStatistics {
-  Floats2 origins[kTileColumns / 2];
-  Floats2 deltas[kTileColumns / 2];
+// A number for each of a step's queries, which are its columns here. Each lane's lie in fours.
+struct ColumnValues {
+  Floats4 fours[kTileColumns / 4];
 
-  FJ_DEVICE float origin(int i) const { return pair(origins, i).at[i % 2]; }
-  FJ_DEVICE float delta(int i) const { return pair(deltas, i).at[i % 2]; }
-
- private:
-  FJ_DEVICE static Floats2 pair(const Floats2* values, int i) {
-    return values[i / 4 * 4 + lane_index() % 4];
+  FJ_DEVICE float& of_column(u32 c) { return fours[c / 16 * 4 + c % 8 / 2].at[c / 8 % 2 * 2 + c % 2]; }
+  FJ_DEVICE float of_score(int i) const {
+    const Floats4 four = fours[place_of(i) / 4 * 4 + lane_index() % 4];
+    return four.at[place_of(i) % 4];
   }
+};
+
+struct ColumnStatistics {
+  ColumnValues origins;
+  ColumnValues deltas;
+
+  FJ_DEVICE float origin(int i) const { return origins.of_score(i); }
+  FJ_DEVICE float delta(int i) const { return deltas.of_score(i); }
 };
 
 // dS', with a row for each key.
@@ -101,8 +106,8 @@ struct KeyWalkStorage : KeyWalkTiles, Exchange {
     FJ_UNROLL
     for (int i = 0; i < kPerLane; ++i) {
       const u32 column = i * kWarpThreads + lane_index();
-      target.origins[column / 2].at[column % 2] = weight_origin(lses[i]);
-      target.deltas[column / 2].at[column % 2] = deltas[i];
+      target.origins.of_column(column) = weight_origin(lses[i]);
+      target.deltas.of_column(column) = deltas[i];
     }
     sync_warp();
     if (elect_one()) {

@@ -49,9 +49,9 @@ class Turns {
     if (group + 1 == Config::kConsumers) pass();
   }
 
-  FJ_DEVICE void take() const { named_sync(1 + group_, 2 * kGroupThreads); }
+  FJ_DEVICE void take() const { if (!(Config::kX & 2)) named_sync(1 + group_, 2 * kGroupThreads); }
   FJ_DEVICE void pass() const {
-    named_arrive(group_ + 1 == Config::kConsumers ? 1 : group_ + 2, 2 * kGroupThreads);
+    if (!(Config::kX & 2)) named_arrive(group_ + 1 == Config::kConsumers ? 1 : group_ + 2, 2 * kGroupThreads);
   }
 
  private:

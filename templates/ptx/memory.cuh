@@ -19,8 +19,8 @@ FJ_DEVICE void store_matrices(u32 address, const u32* registers) {
                : "memory");
 }
 
-FJ_DEVICE void store_shared(u32 address, float x, float y) {
-  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(x), "f"(y) : "memory");
+FJ_DEVICE void store_shared(u32 address, float x) {
+  asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(x) : "memory");
 }
 
 // Atomic additions that return nothing. The vector forms need their natural alignment.

@@ -35,10 +35,8 @@ FJ_DEVICE void store_matrices(u32 address, const u32* registers) {
   harness::exchange("store_matrices", 0);
 }
 
-FJ_DEVICE void store_shared(u32 address, float x, float y) {
-  auto* pair = static_cast<float*>(harness::shared_pointer(address, 8, 8));
-  pair[0] = x;
-  pair[1] = y;
+FJ_DEVICE void store_shared(u32 address, float x) {
+  *static_cast<float*>(harness::shared_pointer(address, 4, 4)) = x;
 }
 
 template <class... Floats>
