@@ -47,3 +47,11 @@ flashjit_test_program(harness)
 add_dependencies(test_harness harness)
 target_compile_definitions(test_harness PRIVATE "FLASHJIT_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\"")
 add_test(NAME harness COMMAND "${folder}/run" $<TARGET_FILE:test_harness>)
+
+# The real kernels, in two halves for two cores. A harness that does not start fails them: no skip.
+add_dependencies(test_attention harness)
+set(first_half "*/edges.cpp,*/equivalence.cpp")
+set(small "${folder}/run" $<TARGET_FILE:test_attention> --test-suite=small)
+add_test(NAME attention_emulated_1 COMMAND ${small} "--source-file=${first_half}")
+add_test(NAME attention_emulated_2 COMMAND ${small} "--source-file-exclude=${first_half}")
+set_tests_properties(harness attention_emulated_1 attention_emulated_2 PROPERTIES TIMEOUT 360)

@@ -32,6 +32,7 @@ flashjit::KernelSource test_unit() {
   flashjit::KernelSource unit;
   unit.name = "harness";
   unit.headers = {{"common/problem.cuh", read_source("templates/common/problem.cuh")},
+                  {"common/parameters.cuh", read_source("templates/common/parameters.cuh")},
                   {"kernels.cuh", read_source("tests/harness/kernels.cuh")},
                   {"parameters.cuh", read_source("tests/harness/parameters.cuh")}};
   unit.source = "#include \"kernels.cuh\"\nusing namespace fj;\n";

@@ -1,16 +1,7 @@
 #pragma once
 
-#include "ptx/barrier.cuh"
-
-#if __has_include("common/parameters.cuh")
 #include "common/parameters.cuh"
-#else
-namespace fj {
-struct alignas(128) TensorMap {
-  u64 opaque[16];
-};
-}  // namespace fj
-#endif
+#include "ptx/barrier.cuh"
 
 namespace fj {
 
