@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <iterator>
 #include <utility>
 
 #include "generator/analysis/algebra.hpp"
@@ -49,15 +50,15 @@ Limits one_side(Ranges& ranges, Side side, const Expr& limit) {
 struct LinearForm {
   std::int64_t q_factor = 0;
   std::int64_t kv_factor = 0;
-  std::vector<Term> rest;
+  std::vector<Addend> rest;
 
-  void add(const Term& term) {
+  void add(const Addend& term) {
     if (same(term.value, variable(Variable::q))) {
       q_factor += term.factor;
     } else if (same(term.value, variable(Variable::kv))) {
       kv_factor += term.factor;
     } else if (const auto like = std::ranges::find_if(
-                   rest, [&](const Term& other) { return same(other.value, term.value); });
+                   rest, [&](const Addend& other) { return same(other.value, term.value); });
                like != rest.end()) {
       like->factor += term.factor;
     } else {
@@ -67,11 +68,14 @@ struct LinearForm {
 };
 
 /// Added terms come before subtracted ones and constants last, so that spellings agree.
-Expr sum_of(std::vector<Term> terms) {
-  std::ranges::stable_partition(terms, [](const Term& term) { return term.factor > 0; });
+Expr sum_of(const std::vector<Addend>& terms) {
+  const auto added = [](const Addend& term) { return term.factor > 0; };
+  std::vector<Addend> sorted;
+  std::ranges::copy_if(terms, std::back_inserter(sorted), added);
+  std::ranges::remove_copy_if(terms, std::back_inserter(sorted), added);
   std::optional<Expr> sum;
   std::int64_t constant = 0;
-  for (const auto& [value, factor] : terms) {
+  for (const auto& [value, factor] : sorted) {
     if (const auto number = integer_constant(value)) {
       constant += *number * factor;
     } else if (factor != 0) {
@@ -90,18 +94,18 @@ Expr sum_of(std::vector<Term> terms) {
 
 /// An expression that equals the sum while that lies within +-kMaxPosition, and else lies beyond
 /// the same end. Nothing if the sum may overflow.
-std::optional<Expr> saturated_sum(Ranges& ranges, std::vector<Term> terms) {
+std::optional<Expr> saturated_sum(Ranges& ranges, std::vector<Addend> terms) {
   using Wide = __int128;
-  const auto magnitude = [&](const Term& term) {
+  const auto magnitude = [&](const Addend& term) {
     const Range range = ranges(term.value);
     return std::max(-Wide{range.min}, Wide{range.max}) * std::abs(term.factor);
   };
   if (terms.empty()) return Expr(0);
   Wide total = 0;
-  for (const Term& term : terms) total += magnitude(term);
+  for (const Addend& term : terms) total += magnitude(term);
   // Once one term outweighs all the others its exact size no longer matters. Clamping it keeps a
   // 64-bit length from overflowing, and a 32-bit one in 32 bits.
-  Term& largest = *std::ranges::max_element(terms, {}, magnitude);
+  Addend& largest = *std::ranges::max_element(terms, {}, magnitude);
   const Wide others = total - magnitude(largest);
   if (others >= Wide{1} << 60 || std::abs(largest.factor) > 1) {
     if (total >= Wide{1} << 62) return std::nullopt;
@@ -109,7 +113,7 @@ std::optional<Expr> saturated_sum(Ranges& ranges, std::vector<Term> terms) {
     const std::int64_t decisive = static_cast<std::int64_t>(others) + kMaxPosition + 1;
     largest.value = clamped(ranges, largest.value, decisive);
   }
-  return sum_of(std::move(terms));
+  return sum_of(terms);
 }
 
 Solution solve_linear(Ranges& ranges, LinearForm form) {
@@ -118,7 +122,7 @@ Solution solve_linear(Ranges& ranges, LinearForm form) {
   if (std::abs(slope) > 1 || (on_diagonal && form.q_factor != -form.kv_factor)) return {};
   // x + rest <= 0 is x <= -rest, and -x + rest <= 0 is x >= rest.
   if (slope > 0) {
-    for (Term& term : form.rest) term.factor = -term.factor;
+    for (Addend& term : form.rest) term.factor = -term.factor;
   }
   const std::optional<Expr> limit = saturated_sum(ranges, std::move(form.rest));
   if (!limit) return {};
@@ -133,13 +137,13 @@ class Solver {
  public:
   Solver(Ranges& ranges, Uses& uses) : ranges_(ranges), uses_(uses) {}
 
-  Solution solve(std::vector<Term> terms) {
-    const auto compound = std::ranges::find_if(terms, [&](const Term& term) {
+  Solution solve(std::vector<Addend> terms) {
+    const auto compound = std::ranges::find_if(terms, [&](const Addend& term) {
       return term.value.node().op != Op::variable && uses_.any(term.value, kUsesPosition);
     });
     if (compound == terms.end()) {
       LinearForm form;
-      for (const Term& term : terms) form.add(term);
+      for (const Addend& term : terms) form.add(term);
       return solve_linear(ranges_, std::move(form));
     }
     if (++steps_ > kMaxSteps || ranges_(compound->value).wraps) return {};
@@ -151,9 +155,9 @@ class Solver {
   static constexpr int kMaxSteps = 256;
   static constexpr std::int64_t kMaxFactor = 1 << 20;
 
-  Solution expand(const std::vector<Term>& terms, std::ptrdiff_t place) {
-    const auto with = [&](std::initializer_list<Term> parts) {
-      std::vector<Term> next = terms;
+  Solution expand(const std::vector<Addend>& terms, std::ptrdiff_t place) {
+    const auto with = [&](std::initializer_list<Addend> parts) {
+      std::vector<Addend> next = terms;
       next.insert(next.erase(next.begin() + place), parts);
       return solve(std::move(next));
     };
@@ -244,7 +248,7 @@ Limits choose(const Expr& condition, const Limits& then, const Limits& otherwise
   return result;
 }
 
-Solution solve_inequality(Ranges& ranges, Uses& uses, std::vector<Term> terms) {
+Solution solve_inequality(Ranges& ranges, Uses& uses, std::vector<Addend> terms) {
   return Solver(ranges, uses).solve(std::move(terms));
 }
 

@@ -30,7 +30,7 @@ Limits enclosure(Ranges& ranges, const Limits& a, const Limits& b);
 /// `condition` is free of q and kv.
 Limits choose(const Expr& condition, const Limits& then, const Limits& otherwise);
 
-struct Term {
+struct Addend {
   Expr value;
   std::int64_t factor = 1;
 };
@@ -42,6 +42,6 @@ struct Solution {
 };
 
 /// Solves `sum of the integer terms <= 0`, where the sum itself never overflows.
-Solution solve_inequality(Ranges& ranges, Uses& uses, std::vector<Term> terms);
+Solution solve_inequality(Ranges& ranges, Uses& uses, std::vector<Addend> terms);
 
 }  // namespace flashjit::detail
