@@ -175,8 +175,7 @@ void check_version(const Field& root) {
        version->integer(), kVersion);
 }
 
-Variant read_options(const Field& root) {
-  Variant variant;
+Variant read_options(const Field& root, Variant variant) {
   if (const auto x = root.find("dtype")) variant = variant.dtype(x->dtype());
   if (const auto x = root.find("head_dim")) variant = variant.head_dim(x->integer());
   if (const auto x = root.find("value_head_dim")) variant = variant.value_head_dim(x->integer());
@@ -244,14 +243,14 @@ std::shared_ptr<detail::Syntax> read_text(const Field& root, const char* key, co
 
 }  // namespace
 
-Variant Variant::from_json(std::string_view text) {
+Variant Variant::from_json(std::string_view text, const Variant& defaults) {
   const Json document = parse_json(narrowed(text));
   const Field root{document, "the variant"};
   // First, since a newer version may have keys that this one lacks.
   check_version(root);
   root.allow_only({"version", "dtype", "head_dim", "value_head_dim", "layout", "causal", "mask",
                    "score", "scale", "softmax", "sinks", "dropout", "inputs", "scalars"});
-  auto state = std::make_shared<State>(*read_options(root).state_);
+  auto state = std::make_shared<State>(*read_options(root, defaults).state_);
   state->declared = read_declarations(root);
   const auto mask = read_text(root, "mask", "true");
   if (const auto x = root.find("causal"); x && x->flag()) detail::require_causal(*mask);

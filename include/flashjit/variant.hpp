@@ -69,7 +69,8 @@ class FLASHJIT_API Variant {
   [[nodiscard]] std::vector<Scalar> scalars() const;
 
   [[nodiscard]] std::string to_json() const;
-  [[nodiscard]] static Variant from_json(std::string_view text);
+  /// What the text leaves out is as in `defaults`, apart from expressions and declarations.
+  [[nodiscard]] static Variant from_json(std::string_view text, const Variant& defaults = {});
 
  private:
   struct State;
