@@ -68,7 +68,7 @@ void add_shared(double& sum, double term) {
   std::atomic_ref(sum).fetch_add(term, std::memory_order_relaxed);
 }
 
-/// Attention by its definition, one query at a time. Matrix products are summed in `Real`, and
+/// Attention by its definition, one query at a time. Products are summed in `Real`, and
 /// every step is rounded to `precision`.
 template <class Real>
 class Worker {
@@ -172,11 +172,11 @@ class Worker {
   /// Follows `forward` for the same query.
   void backward(const Query& query, Int row, double dlse) {
     std::vector<double>& gradient = scores_;  // first of each weight, then of each final score
-    double delta = -dlse;
+    Real delta = Real(-dlse);
     for (std::size_t i = 0; i < keys_.size(); ++i) {
       add_multiple(dv_[keys_[i]], rounded(weights_[i] * kept_[i]), dout_[row]);
       gradient[i] = rounded(rounded(dot(dout_[row], v_[keys_[i]])) * kept_[i]);
-      delta += weights_[i] * gradient[i];
+      delta += Real(weights_[i] * gradient[i]);
     }
     for (std::size_t i = 0; i < keys_.size(); ++i) {
       gradient[i] = rounded(weights_[i] * (gradient[i] - delta));

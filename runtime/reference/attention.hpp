@@ -7,7 +7,7 @@ namespace flashjit::detail::reference {
 /// Attention and its gradients in float64.
 Results exact_attention(const Problem& problem, int threads);
 
-/// The same as a plain implementation has it: matrix products summed in fp32, and the result of
+/// The same as a plain implementation has it: products summed in fp32, and the result of
 /// every step rounded to the input type.
 Results plain_attention(const Problem& problem, int threads);
 
