@@ -211,7 +211,8 @@ TEST_CASE("dout may be broadcast, but not along its vectors") {
   p.dout = p.dout.view(p.dout.shape(), {0, 0, 0, 1});
   p.verify();
   p.dout = p.dout.view(p.dout.shape(), {0, 0, 0, 0});
-  CHECK_THROWS_WITH_AS(p.backward(), doctest::Contains("dout"), InvalidArgument);
+  CHECK_THROWS_WITH_AS(p.launch(p.backward_arguments()), doctest::Contains("dout"),
+                       InvalidArgument);
 }
 
 TEST_CASE("keys without queries get zero gradients") {
