@@ -54,6 +54,10 @@ target_link_libraries(flashjit PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS
 
 add_subdirectory(runtime/cpu/llvm)
 
+if(PROJECT_IS_TOP_LEVEL)
+  add_subdirectory(cli)
+endif()
+
 if(FLASHJIT_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "flags.hpp"
+
+namespace flashjit::cli {
+
+constexpr int kSuccess = 0;
+constexpr int kFailure = 1;  ///< a failed check, or a fault of the platform
+constexpr int kBadInput = 2;
+
+/// One word after `flashjit`. To add one, write its file and list it in commands.cpp.
+class Command {
+ public:
+  virtual ~Command() = default;
+
+  /// Binds the command's flags to its members.
+  virtual void declare(Flags& flags) = 0;
+  /// Returns the exit status. InvalidArgument becomes kBadInput, any other exception kFailure.
+  virtual int run() = 0;
+};
+
+struct Registration {
+  std::string name;
+  std::string summary;
+  std::unique_ptr<Command> (*make)();
+};
+
+std::vector<Registration> commands();
+
+std::unique_ptr<Command> make_run();
+std::unique_ptr<Command> make_emit();
+std::unique_ptr<Command> make_explain();
+std::unique_ptr<Command> make_bench();
+std::unique_ptr<Command> make_doctor();
+
+}  // namespace flashjit::cli

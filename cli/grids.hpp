@@ -1,0 +1,20 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "problem_flags.hpp"
+
+namespace flashjit::cli {
+
+struct BenchCase {
+  std::string name;
+  ProblemFlags flags;
+};
+
+/// The cases of the grid dense, odd, varlen or variants. Each starts from `base`, which may choose
+/// the type, the passes and the kernels but nothing that a grid decides.
+std::vector<BenchCase> grid_cases(std::string_view grid, const ProblemFlags& base);
+
+}  // namespace flashjit::cli

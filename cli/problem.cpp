@@ -1,0 +1,163 @@
+#include "problem.hpp"
+
+#include <algorithm>
+
+#include "files.hpp"
+#include "fill.hpp"
+#include "flashjit/dsl.hpp"
+#include "operands.hpp"
+#include "variant_flags.hpp"
+
+namespace flashjit::cli {
+namespace {
+
+Tensors inputs_from(const ProblemFlags& flags, const Variant& variant, const Tensors& file,
+                    std::uint64_t seed) {
+  const std::vector<Input> used = variant.inputs();
+  Tensors inputs;
+  for (const Input& input : used) {
+    if (const auto found = file.find(input.name()); found != file.end()) inputs.insert(*found);
+  }
+  for (const auto& [name, rule] : parse_assignments("--fill", flags.fills)) {
+    const auto input = std::ranges::find(used, name, &Input::name);
+    if (input == used.end()) refuse("--fill makes '{}', which no expression uses", name);
+    if (inputs.contains(name)) refuse("both --input and --fill give '{}'; expected one", name);
+    inputs[name] = tensor_by_rule(*input, rule, seed);
+  }
+  return inputs;
+}
+
+Variant with_types_of(const Tensors& inputs, Variant variant) {
+  for (const auto& [name, tensor] : inputs) {
+    try {
+      variant = variant.declare(Input(name, tensor.dtype, static_cast<int>(tensor.shape.size())));
+    } catch (const InvalidArgument& error) {
+      refuse("{} is {} {}: {}", name, name_of(tensor.dtype), text_of(tensor.shape), error.what());
+    }
+  }
+  return variant;
+}
+
+Tensor find(const std::map<std::string, Tensor>& tensors, const std::string& name) {
+  const auto found = tensors.find(name);
+  return found == tensors.end() ? Tensor() : found->second;
+}
+
+template <class Arguments>
+Arguments shared_arguments(const Views& views, const Problem& problem) {
+  return {.q = find(views.operands, "q"),
+          .k = find(views.operands, "k"),
+          .v = find(views.operands, "v"),
+          .out = find(views.results, "out"),
+          .lse = find(views.results, "lse"),
+          .cu_seqlens_q = find(views.operands, "cu_seqlens_q"),
+          .cu_seqlens_k = find(views.operands, "cu_seqlens_k"),
+          .sinks = find(views.operands, "sinks"),
+          .dropout_seed = find(views.operands, "dropout_seed"),
+          .inputs = bindings_of(views.inputs),
+          .scalars = problem.scalars};
+}
+
+}  // namespace
+
+Problem::Problem(const ProblemFlags& flags) : seed(flags.seed.value_or(0)) {
+  Tensors file = flags.input ? read_safetensors(*flags.input) : Tensors();
+  variant = variant_from(flags, file);
+  inputs = inputs_from(flags, variant, file, seed);
+  variant = with_types_of(inputs, variant);
+  // Last, since this fixes the types of the mask's inputs.
+  if (flags.causal) variant = variant.mask(dsl::causal() && variant.mask());
+  scalars = scalars_from(flags, variant);
+  options = options_from(flags, inputs);
+
+  const std::size_t in_file = file.size();
+  Operands found = operands_from(flags, variant, file);
+  shape = found.shape;
+  operands = std::move(found.tensors);
+  for (const auto& entry : file) {
+    if (!inputs.contains(entry.first)) unused.push_back(entry.first);
+  }
+  if (flags.input && unused.size() == in_file) {
+    refuse("{} has none of q, k, v and the expressions' inputs; names are case-sensitive",
+           *flags.input);
+  }
+}
+
+void Problem::complete() {
+  for (const Input& input : variant.inputs()) {
+    if (inputs.contains(input.name())) continue;
+    refuse("the input '{0}' has no values; put a tensor '{0}' into --input, or use --fill {0}=RULE",
+           input.name());
+  }
+  for (const Scalar& scalar : variant.scalars()) {
+    if (scalar.fallback() || std::ranges::count(scalars, scalar.name(), &ScalarBinding::name) > 0) {
+      continue;
+    }
+    refuse("the scalar '{0}' has no value; use --scalar {0}=X", scalar.name());
+  }
+  for (auto& [name, tensor] : operands) {
+    if (tensor.data.size() != tensor.bytes()) fill_random(tensor, name, seed);
+  }
+}
+
+Tensors Problem::results() const {
+  const Layout layout = variant.layout();
+  Tensors all{{"out", {variant.dtype(), query_extents(layout, shape, variant.value_head_dim())}},
+              {"lse", {fp32, lse_extents(layout, shape)}}};
+  if (!options.backward) return all;
+  for (const std::string name : {"q", "k", "v"}) {
+    all["d" + name] = {variant.dtype(), operands.at(name).shape};
+  }
+  if (variant.sinks()) all["dsinks"] = {fp32, {shape.heads}};
+  for (const InputGradient& wanted : options.input_gradients) {
+    if (!inputs.contains(wanted.name)) refuse("--grad names '{}', which is no input", wanted.name);
+    if (!all.emplace("d" + wanted.name, HostTensor{fp32, inputs.at(wanted.name).shape}).second) {
+      refuse("--grad {0} would give a second tensor 'd{0}'; expected a name of its own",
+             wanted.name);
+    }
+  }
+  return all;
+}
+
+std::string Problem::summary() const {
+  std::string sizes = std::to_string(variant.head_dim());
+  if (variant.value_head_dim() != variant.head_dim()) {
+    sizes += fmt::format("/{}", variant.value_head_dim());
+  }
+  return fmt::format("{} {}, head size {}, batch {}, {}/{} heads, {} x {} tokens",
+                     name_of(variant.dtype()), name_of(variant.layout()), sizes, shape.batch,
+                     shape.heads, shape.kv_heads, shape.seq_q, shape.seq_k);
+}
+
+ForwardArguments Views::forward(const Problem& problem) const {
+  return shared_arguments<ForwardArguments>(*this, problem);
+}
+
+BackwardArguments Views::backward(const Problem& problem) const {
+  auto arguments = shared_arguments<BackwardArguments>(*this, problem);
+  arguments.dout = find(operands, "dout");
+  arguments.dlse = find(operands, "dlse");
+  arguments.dq = find(results, "dq");
+  arguments.dk = find(results, "dk");
+  arguments.dv = find(results, "dv");
+  if (problem.variant.sinks()) arguments.dsinks = find(results, "dsinks");
+  for (const InputGradient& wanted : problem.options.input_gradients) {
+    arguments.dinputs.emplace_back(wanted.name, find(results, "d" + wanted.name));
+  }
+  return arguments;
+}
+
+std::map<std::string, Tensor> views_of(const Tensors& tensors) {
+  std::map<std::string, Tensor> views;
+  for (const auto& [name, tensor] : tensors) views[name] = tensor.view();
+  return views;
+}
+
+std::vector<InputBinding> bindings_of(const std::map<std::string, Tensor>& tensors) {
+  std::vector<InputBinding> bindings;
+  bindings.reserve(tensors.size());
+  for (const auto& [name, tensor] : tensors) bindings.emplace_back(name, tensor);
+  return bindings;
+}
+
+}  // namespace flashjit::cli

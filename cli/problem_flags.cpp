@@ -1,0 +1,52 @@
+#include "problem_flags.hpp"
+
+namespace flashjit::cli {
+
+void ProblemFlags::declare(Flags& flags) {
+  flags.group("Variant");
+  flags.add("--variant", "FILE.json", variant, "A variant, which the flags below change");
+  flags.add("--dtype", "bf16|fp16|fp32", dtype, "Default: q's, else bf16");
+  flags.add("--head-dim", head_dim, "A multiple of 8 up to 256; default: q's, else 128");
+  flags.add("--value-head-dim", value_head_dim, "Default: v's, else the head size");
+  flags.add("--layout", "bshd|bhsd|thd", layout, "Default: bshd; thd for packed sequences");
+  flags.add("--causal", causal, "Also hide later keys, aligned at the bottom right");
+  flags.add("--mask", "EXPR", mask, "True where a query sees a key: 'window(1023, 0)'");
+  flags.add("--score", "EXPR", score, "Replaces the scaled product: '30 * tanh(score / 30)'");
+  flags.add("--scale", scale, "Default: 1 / sqrt(head size)");
+  flags.add("--softmax", "exp2|exp", softmax, "How exponentials are taken; default: exp2");
+  flags.add("--sinks", sinks, "Give each query head a sink logit");
+  flags.add("--dropout", dropout, "The share of weights to drop");
+
+  flags.group("Shape, where no file gives it");
+  flags.add("--batch", batch, "Default: 1");
+  flags.add("--heads", heads, "Query heads; default: 8");
+  flags.add("--kv-heads", kv_heads, "Default: as --heads");
+  flags.add("--seq-q", seq_q, "Queries in each sequence; default: 1024");
+  flags.add("--seq-k", seq_k, "Keys in each sequence; default: as --seq-q");
+  flags.add("--lengths", "N,N,...", lengths, "Packed sequences of these lengths");
+
+  flags.group("Data");
+  flags.add("--input", "FILE.safetensors", input, "q, k, v and the expressions' inputs, by name");
+  flags.add("--fill", "NAME=RULE", fills, "An input as normal:8x64, values:1,2,3 or runs:300,200");
+  flags.add("--scalar", "NAME=X", scalars, "The value of a run-time scalar");
+  flags.add("--seed", seed, "Of random data and dropout; default: 0");
+
+  flags.group("Kernels");
+  flags.add("--grad", "NAME", gradients, "Also take the gradient of this input");
+  flags.add("--deterministic", deterministic, "Gradients keep their bits from run to run");
+  flags.add("--backward-form", "auto|fused|split", backward_form, "Default: auto");
+  flags.add("--config", "NAME=N", config, "Override a choice that `explain` prints");
+}
+
+void DeviceFlags::declare(Flags& flags) {
+  flags.add("--device", "auto|cuda|cpu", device, "Default: the GPU if there is one");
+  flags.add("--threads", threads, "CPU threads; default: one for each core");
+}
+
+EngineOptions DeviceFlags::options() const {
+  const auto kind = parse_choice("--device", device.value_or("auto"), {"auto", "cuda", "cpu"});
+  return {.device = static_cast<DeviceKind>(kind),
+          .cpu_threads = threads ? static_cast<int>(within("--threads", *threads, 1, 4096)) : 0};
+}
+
+}  // namespace flashjit::cli

@@ -1,0 +1,159 @@
+#include <sys/stat.h>
+
+#include <algorithm>
+
+#include <nlohmann/json.hpp>
+
+#include "command.hpp"
+#include "files.hpp"
+#include "flashjit/check.hpp"
+#include "report.hpp"
+
+namespace flashjit::cli {
+namespace {
+
+constexpr double kTimingSeconds = 0.1;
+
+struct Outcome {
+  TimedPlan plan;
+  Tensors results{};
+  std::optional<double> pairs{};
+  Speed forward{}, backward{};
+};
+
+Outcome execute(const Engine& engine, const Problem& problem) {
+  Outcome outcome{timed_plan(engine, problem)};
+  const Runner runner(engine, problem, outcome.plan.plan);
+  const double forward = device_seconds(engine, [&] { runner.forward(); }, kTimingSeconds);
+  double backward = 0;
+  if (problem.options.backward) {
+    backward = device_seconds(engine, [&] { runner.backward(); }, kTimingSeconds);
+  }
+  outcome.results = runner.download();
+  outcome.pairs = runner.count_visible_pairs();
+  outcome.forward = speed_of(problem.variant, false, forward, outcome.pairs);
+  outcome.backward = speed_of(problem.variant, true, backward, outcome.pairs);
+  return outcome;
+}
+
+std::vector<check::Comparison> compare(const Problem& problem, const Tensors& results,
+                                       int threads) {
+  const Views host{views_of(problem.operands), views_of(problem.inputs)};
+  const check::Reference reference =
+      problem.options.backward ? check::Reference(problem.variant, host.backward(problem), threads)
+                               : check::Reference(problem.variant, host.forward(problem), threads);
+  std::vector<check::Comparison> comparisons;
+  const auto add = [&](const std::string& name, const std::string& in_reference) {
+    comparisons.push_back(reference.compare(in_reference, results.at(name).view()));
+    comparisons.back().tensor = name;
+  };
+  for (const char* name : {"out", "lse"}) add(name, name);
+  if (!problem.options.backward) return comparisons;
+  for (const char* name : {"dq", "dk", "dv"}) add(name, name);
+  if (problem.variant.sinks()) add("dsinks", "dsinks");
+  for (const InputGradient& input : problem.options.input_gradients) {
+    add("d" + input.name, "d[" + input.name + "]");
+  }
+  return comparisons;
+}
+
+bool all_passed(const std::vector<check::Comparison>& comparisons) {
+  return std::ranges::all_of(comparisons, &check::Comparison::passed);
+}
+
+Json check_json(const std::vector<check::Comparison>& comparisons) {
+  Json tensors;
+  for (const check::Comparison& c : comparisons) {
+    tensors[c.tensor] = {{"passed", c.passed()},
+                         {"error", c.error},
+                         {"plain_error", c.plain_error},
+                         {"allowance", c.allowance},
+                         {"worst", c.worst}};
+  }
+  return {{"passed", all_passed(comparisons)}, {"tensors", tensors}};
+}
+
+void refuse_overwriting(const std::string& output, const std::optional<std::string>& source) {
+  struct stat a{};
+  struct stat b{};
+  if (source && stat(output.c_str(), &a) == 0 && stat(source->c_str(), &b) == 0 &&
+      a.st_dev == b.st_dev && a.st_ino == b.st_ino) {
+    refuse("--output would replace {}, which is read; expected another file", *source);
+  }
+}
+
+class Run final : public Command {
+ public:
+  void declare(Flags& flags) override {
+    flags.add("--backward", problem_.backward, "Also compute dq, dk and dv");
+    flags.add("--check", check_, "Compare with the float64 reference; exit with 1 if that fails");
+    flags.add("--output", "FILE.safetensors", output_, "Gets out, lse and the gradients");
+    flags.add("--json", json_, "Report as JSON");
+    device_.declare(flags);
+    problem_.declare(flags);
+  }
+
+  int run() override {
+    if (output_) refuse_overwriting(*output_, problem_.input);
+    if (output_) refuse_overwriting(*output_, problem_.variant);
+    Problem problem(problem_);
+    problem.complete();
+    note_unused(problem);
+    const EngineOptions options = device_.options();
+    const Engine engine(options);
+    const Outcome outcome = execute(engine, problem);
+    if (output_) write_safetensors(*output_, outcome.results);
+    std::vector<check::Comparison> comparisons;
+    if (check_) comparisons = compare(problem, outcome.results, options.cpu_threads);
+
+    if (json_) {
+      report_json(engine, problem, outcome, comparisons);
+    } else {
+      report_text(engine, problem, outcome, comparisons);
+    }
+    return all_passed(comparisons) ? kSuccess : kFailure;
+  }
+
+ private:
+  void report_json(const Engine& engine, const Problem& problem, const Outcome& outcome,
+                   const std::vector<check::Comparison>& comparisons) const {
+    Json report = json_of(problem);
+    report["device"] = engine.device() == DeviceKind::cuda ? "cuda" : "cpu";
+    report["device_name"] = engine.device_name();
+    report["plan"] = json_of(outcome.plan);
+    report["visible_pairs"] = outcome.pairs ? Json(std::int64_t(*outcome.pairs)) : Json();
+    report["forward"] = json_of(outcome.forward);
+    if (problem.options.backward) report["backward"] = json_of(outcome.backward);
+    if (check_) report["check"] = check_json(comparisons);
+    if (output_) report["output"] = *output_;
+    print_json(report);
+  }
+
+  void report_text(const Engine& engine, const Problem& problem, const Outcome& outcome,
+                   const std::vector<check::Comparison>& comparisons) const {
+    print_line("device", engine.device_name());
+    print_problem(problem);
+    print_line("plan", text_of(outcome.plan));
+    print_line("forward", text_of(outcome.forward));
+    if (problem.options.backward) print_line("backward", text_of(outcome.backward));
+    if (output_) print_line("output", *output_);
+    if (check_) print_line("check", all_passed(comparisons) ? "passed" : "FAILED");
+    for (const check::Comparison& c : comparisons) {
+      print_line("", c.passed() ? fmt::format("{}: error {:.3g}, allowed {:.3g}", c.tensor, c.error,
+                                              c.allowance)
+                                : "FAILED " + c.str());
+    }
+  }
+
+  ProblemFlags problem_;
+  DeviceFlags device_;
+  std::optional<std::string> output_;
+  bool check_ = false;
+  bool json_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Command> make_run() { return std::make_unique<Run>(); }
+
+}  // namespace flashjit::cli

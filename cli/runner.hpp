@@ -1,0 +1,55 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "flashjit/engine.hpp"
+#include "problem.hpp"
+
+namespace flashjit::cli {
+
+/// A plan, and what it took to make.
+struct TimedPlan {
+  Plan plan;
+  double seconds = 0;
+  CacheStatistics kernels;  ///< of this plan alone
+};
+TimedPlan timed_plan(const Engine& engine, const Problem& problem);
+
+/// A completed problem on a device, ready to launch.
+class Runner {
+ public:
+  Runner(const Engine& engine, const Problem& problem, const Plan& plan);
+
+  void forward() const { plan_.forward(forward_, workspace_); }
+  void backward() const { plan_.backward(backward_, workspace_); }
+  [[nodiscard]] Tensors download() const;
+  [[nodiscard]] std::size_t workspace_bytes() const { return workspace_.bytes(); }
+
+  /// The (query, key) pairs that the mask shows, over all heads. Overwrites the results. Empty if
+  /// that takes a kernel which cannot be had, as under FLASHJIT_NO_COMPILE.
+  [[nodiscard]] std::optional<double> count_visible_pairs() const;
+
+ private:
+  std::map<std::string, Tensor> place(const Tensors& tensors);
+
+  const Engine& engine_;
+  const Problem& problem_;
+  Plan plan_;
+  std::vector<Buffer> buffers_;
+  Tensors results_;  // types and shapes
+  std::map<std::string, Buffer> result_buffers_;
+  ForwardArguments forward_;
+  BackwardArguments backward_;
+  Buffer workspace_;
+};
+
+/// The median seconds that the device needs for `launch`, from about `budget` seconds of trials.
+/// A launch that takes longer than that is made once.
+double device_seconds(const Engine& engine, const std::function<void()>& launch, double budget);
+/// The seconds that the host needs to put `launch` on a GPU's stream.
+double host_seconds(const Engine& engine, const std::function<void()>& launch);
+
+}  // namespace flashjit::cli
