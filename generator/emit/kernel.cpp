@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "generator/request.hpp"
 #include "templates/common/parameters.cuh"
 
 namespace flashjit {
@@ -157,11 +158,10 @@ KernelSource emit_row_kernels() {
 
 std::vector<KernelSource> emit(const Variant& variant, const Shape& shape,
                                const PlanOptions& options, std::string_view arch) {
-  std::vector<std::string> gradients;
-  for (const InputGradient& gradient : options.input_gradients) gradients.push_back(gradient.name);
-  const detail::Analysis analysis = detail::analyse(variant, options.backward, gradients);
+  const Shape complete = detail::complete_shape(shape);
+  const detail::Analysis analysis = detail::analyse_for_plan(variant, options);
   std::vector<KernelSource> units;
-  for (const detail::KernelConfig& config : detail::configure(analysis, shape, options, arch)) {
+  for (const detail::KernelConfig& config : detail::configure(analysis, complete, options, arch)) {
     units.push_back(detail::emit_kernel(analysis, config));
   }
   if (options.backward) units.push_back(detail::emit_row_kernels());

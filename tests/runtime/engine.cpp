@@ -4,6 +4,7 @@
 #include <doctest/doctest.h>
 
 #include "flashjit/flashjit.hpp"
+#include "flashjit/inspect.hpp"
 #include "runtime/plan_state.hpp"
 
 namespace flashjit::test {
@@ -37,6 +38,8 @@ TEST_CASE("a wrong shape or wrong options are refused before anything is compile
   REFUSED("'bias' twice", plan({}, {.backward = true, .input_gradients = {{"bias"}, {"bias"}}}));
   REFUSED("max_elements -1", plan({}, {.backward = true, .input_gradients = {{"bias", -1}}}));
   CHECK(engine.cache_statistics().compiled == 0);
+  REFUSED("Shape::heads is 0", emit(Variant(), {.heads = 0}, {}, "sm_90a"));
+  REFUSED("asks for no pass", emit(Variant(), {}, {.forward = false}, "sm_90a"));
 }
 
 TEST_CASE("a workspace must be large enough and aligned") {
