@@ -3,6 +3,7 @@
 
     benchmarks/peers.py dense odd
     benchmarks/peers.py dense --head-dims 128 --passes bwd --form fused --form split
+    benchmarks/peers.py odd --passes fwd --config forward.tile_keys=176,forward.stages=2
     benchmarks/peers.py --shape 2,16,4,4096,4096 --variant full --peers cudnn
 
 Each result is checked before it is timed. Contenders take turns in rounds of six calls, after a
@@ -129,11 +130,20 @@ def _grids(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[st
     return grids
 
 
+def _passes_changed_by(overrides: dict[str, Any]) -> tuple[str, ...]:
+    """A setting's name starts with its kernel's, as in forward.stages."""
+    names = [*overrides.get("config", ()), *(name for name in overrides if name != "config")]
+    if all(name.startswith("forward.") for name in names):
+        return PASSES[:1]
+    return PASSES[1:] if all(name.startswith("backward") for name in names) else PASSES
+
+
 def _our_contenders(args: argparse.Namespace) -> list[Flashjit]:
+    extra = {f"fj{i}": overrides for i, overrides in enumerate(args.config, start=1)}
+    extra |= {form: {"backward_form": form} for form in args.form}
     return [
         Flashjit("fj"),
-        *(Flashjit(f"fj{i}", overrides) for i, overrides in enumerate(args.config, start=1)),
-        *(Flashjit(form, {"backward_form": form}, PASSES[1:]) for form in dict.fromkeys(args.form)),
+        *(Flashjit(name, x, _passes_changed_by(x)) for name, x in extra.items()),
     ]
 
 

@@ -141,6 +141,11 @@ def _error(actual: list[Tensor], exact: list[Tensor]) -> float:
     return float(torch.where(a == b, 0, (a - b).abs()).max()) if len(a) else 0.0
 
 
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """Most CPUs are very slow at 16-bit products, whose sums are in fp32 anyway."""
+    return (a.float() @ b.float()).to(a.dtype) if a.is_cpu and a.element_size() == 2 else a @ b
+
+
 class _Plain:
     """The textbook formula with every step rounded to one type, a chunk of rows at a time."""
 
@@ -199,7 +204,7 @@ class _Plain:
         h = torch.arange(len(q), device=q.device)[:, None, None] + unit.kv_head * len(q)
         i = torch.arange(rows.start, rows.stop, device=q.device)[:, None]
         j = torch.arange(keys.start, keys.stop, device=q.device)
-        scores = q @ (k * self.options.get("scale", q.shape[-1] ** -0.5)).mT
+        scores = _product(q, (k * self.options.get("scale", q.shape[-1] ** -0.5)).mT)
         scores = self._modified(scores, unit, (b, h, i, j))
         if "sinks" in self.options:
             sinks = self.options["sinks"][h].to(self.dtype)
@@ -210,7 +215,7 @@ class _Plain:
         if self.problem.kept is not None:
             weights = weights * self.problem.kept[b, h, i, j] / (1 - self.options["dropout"])
         lse = scores.to(self.wide).logsumexp(dim=-1).masked_fill(empty[..., 0], -math.inf)
-        return (weights @ v).masked_fill(empty, 0), lse
+        return _product(weights, v).masked_fill(empty, 0), lse
 
     def _modified(self, scores: Tensor, unit: Unit, indices: tuple[Tensor, ...]) -> Tensor:
         options, (b, h, i, j) = self.options, indices

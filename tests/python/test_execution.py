@@ -167,7 +167,7 @@ def test_new_values_cause_no_compile_and_no_stale_result(device: str) -> None:
     for step, window in enumerate([(90, 7), (0, 0), (-1, 30), (2**40, -1)], start=1):
         valid = torch.rand(150 + step, device=device) > 0.2
         state.update(chunk=step**2, gain=1 / step, valid=valid)
-        numbers = {"window": window, "softcap": 4.0 * step, "scale": 0.1 * step}
+        numbers: dict[str, Any] = {"window": window, "softcap": 4.0 * step, "scale": 0.1 * step}
         check(*qkv, mask_mod=mask_mod, score_mod=score_mod, **numbers)
         counts.add(kernels_loaded(device))
     assert len(counts) == 1
