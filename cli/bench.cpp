@@ -123,6 +123,7 @@ class Bench final : public Command {
     options.cache_dir = cache.path;
     for (const std::string state : {"cold", "disk"}) {
       const TimedPlan timed = timed_plan(Engine(options), first);
+      if (state == "disk" && timed.kernels.from_disk == 0) break;  // the CPU keeps none there
       report_["plan"][state] = json_of(timed);
       say("plan, " + state, text_of(timed));
     }

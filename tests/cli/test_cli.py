@@ -216,7 +216,7 @@ def test_an_output_that_does_not_fit_leaves_the_old_file() -> None:
 
 
 def test_emit_gives_the_source_of_the_pass_asked_for() -> None:
-    assert "__global__" in flashjit("emit", "--causal", "--arch", "sm_90a").stdout
+    assert "ForwardParameters" in flashjit("emit", "--causal", "--arch", "sm_90a").stdout
     units = report("emit", "--pass", "backward", "--backward-form", "split", "--output", "to")
     names = {unit["name"] for unit in units["units"]}
     assert {"backward", "backward_dq"} <= names
@@ -250,6 +250,7 @@ def test_bench_times_plans_and_both_passes() -> None:
         "bench", "--device", "cpu", *SMALL, "--causal", "--backward", "--seconds", ".01"
     )
     assert result["plan"]["cold"]["compiled"] > 0
+    assert "disk" not in result["plan"]
     (case,) = result["cases"]
     assert case["visible_pairs"] == 2 * 40 * 41 // 2
     forward, backward = (case[n]["tflops"] * case[n]["seconds"] for n in ("forward", "backward"))
