@@ -241,7 +241,8 @@ void Problem::collect(const std::map<std::string, Array>& written) const {
 void Problem::forward() {
   for (const auto& entry : outputs()) entry.second.poison();
   upload();
-  CHECK(plan().workspace_bytes(forward_arguments()) <= plan().workspace_bytes());
+  const std::size_t needed = plan().workspace_bytes(forward_arguments());
+  CHECK(needed <= plan().workspace_bytes());
   launch(forward_arguments());
   collect(outputs());
 }
@@ -249,7 +250,8 @@ void Problem::forward() {
 void Problem::backward() {
   for (const auto& entry : gradients()) entry.second.poison();
   upload();
-  CHECK(plan().workspace_bytes(backward_arguments()) <= plan().workspace_bytes());
+  const std::size_t needed = plan().workspace_bytes(backward_arguments());
+  CHECK(needed <= plan().workspace_bytes());
   launch(backward_arguments());
   collect(gradients());
 }
