@@ -71,21 +71,27 @@ OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
 }
 
 
-def test_each_operation_equals_pytorch(device: str) -> None:
+@pytest.mark.parametrize("first", range(0, len(OPERATIONS), 3))
+def test_each_operation_equals_pytorch(device: str, first: int) -> None:
+    # A head for each of a few operations, and small tiles: a kernel holds a copy of the function
+    # for each score of a thread, so a long one takes minutes to compile.
+    names = list(OPERATIONS)[first : first + 3]
+    config = {"forward.tile_keys": 32} if device == "cuda" else None
+
     def score_mod(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         x, i, j = score + (q - 20) / 4, q - 17, torch.where(b < 3, b - 3, b - 2)
-        for head, operation in enumerate(OPERATIONS.values()):
-            score = torch.where(h == torch.full_like(h, head), operation(x, i, j), score)
+        for head, name in enumerate(names):
+            score = torch.where(h == head, OPERATIONS[name](x, i, j), score)
         return score
 
     # With one key, the log-sum-exp is the score.
-    q, k, v = random_qkv((7, len(OPERATIONS), 1, 41, 1), 16, device)
-    _, lse = flashjit.attention(q * 0, k, v, score_mod=score_mod, return_lse=True)
+    q, k, v = random_qkv((7, len(names), 1, 41, 1), 16, device)
+    _, lse = flashjit.attention(q * 0, k, v, score_mod=score_mod, return_lse=True, config=config)
     b, h, rows = torch.meshgrid(*map(torch.arange, lse.shape), indexing="ij")
     expected = score_mod(torch.zeros(lse.shape), b, h, rows, rows * 0)
     tolerance = 1e-5 if device == "cpu" else 1e-3  # the GPU's tanh has 11 bits
     right = torch.isclose(lse.cpu(), expected, rtol=1e-5, atol=tolerance).all(dim=2).all(dim=0)
-    assert [name for name, ok in zip(OPERATIONS, right, strict=True) if not ok] == []
+    assert [name for name, ok in zip(names, right, strict=True) if not ok] == []
 
 
 def test_masks_joined_by_flex_attentions_helpers(device: str) -> None:
