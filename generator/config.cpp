@@ -34,7 +34,8 @@ void try_setting(KernelConfig& config, int KernelConfig::* setting, int value) {
 
 KernelConfig choose_forward(KernelConfig config, const Workload& work) {
   config.kind = KernelKind::forward;
-  config.lazy_rescale = 1;
+  // A score function such as ALiBi can grow from tile to tile.
+  config.guess_peaks = work.busy ? 0 : 1;
   const int widest = std::max(config.head_dim, config.value_dim);
   if (widest <= 64 && !work.busy && !(work.masked && work.keys <= 2048)) {
     // Exponentials are the limit at this size, and a third consumer keeps their unit fed.
@@ -53,8 +54,6 @@ KernelConfig choose_backward(KernelConfig config, bool fused) {
   config.fused = fused;
   config.tile_keys = config.wide() ? 64 : 128;
   config.tile_queries = !config.wide() && config.head_dim <= 64 ? 128 : 64;
-  // The consumers need every register; if the scheduler spills, nobody waits for it.
-  if (!config.wide()) config.producer_registers = 24;
   try_setting(config, &KernelConfig::stages, 3);
   try_setting(config, &KernelConfig::value_stages, 3);
   try_setting(config, &KernelConfig::item_stages, 2);

@@ -33,7 +33,7 @@ struct KernelConfig {
   int value_stages = 2;  ///< for the walked V, or dO
   int item_stages = 1;   ///< for the tiles that a work item holds
   int queries_in_registers = 0;
-  int lazy_rescale = 0;
+  int guess_peaks = 0;
   int producer_registers = 40;
   int x = 0;
 

@@ -31,7 +31,7 @@ constexpr std::array kSettings{
     Setting{forward, "value_stages", &KernelConfig::value_stages, 2, 4, 1},
     Setting{forward, "item_stages", &KernelConfig::item_stages, 1, 2, 1},
     Setting{forward, "queries_in_registers", &KernelConfig::queries_in_registers, 0, 1, 1},
-    Setting{forward, "lazy_rescale", &KernelConfig::lazy_rescale, 0, 1, 1},
+    Setting{forward, "guess_peaks", &KernelConfig::guess_peaks, 0, 1, 1},
     Setting{forward, "producer_registers", &KernelConfig::producer_registers, 24, 56, 8},
     Setting{forward, "x", &KernelConfig::x, 0, 255, 1},
     Setting{backward, "x", &KernelConfig::x, 0, 255, 1},

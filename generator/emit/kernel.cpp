@@ -31,7 +31,8 @@ void add_includes(std::string_view text, std::map<std::string, std::string>& hea
   }
 }
 
-std::string emit_config(const Variant& variant, const KernelConfig& c) {
+std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
+  const Variant& variant = analysis.variant;
   std::string text = fmt::format(
       "struct Config {{\n"
       "  static constexpr FloatType kType = FloatType::{};\n",
@@ -46,14 +47,15 @@ std::string emit_config(const Variant& variant, const KernelConfig& c) {
   number("kHeadDim", c.head_dim);
   number("kValueDim", c.value_dim);
   flag("kPacked", variant.layout() == Layout::thd);
-  flag("kExp2", variant.softmax() == Softmax::exp2);
+  // A score function may hide a key with -1e30, where the folded form's rounding would overflow.
+  flag("kExp2", variant.softmax() == Softmax::exp2 && !analysis.has_score_function());
   flag("kDropout", variant.dropout() > 0);
   flag("kKeysOuter", c.keys_outer());
   flag("kOrderedDq", c.ordered_dq());
   if (forward) {
     flag("kSinks", variant.sinks());
     flag("kQueriesInRegisters", c.queries_in_registers != 0);
-    flag("kLazyRescale", c.lazy_rescale != 0);
+    flag("kGuessPeaks", c.guess_peaks != 0);
   } else {
     flag("kFused", c.fused);
     flag("kDeterministic", c.deterministic);
@@ -120,7 +122,7 @@ KernelSource emit_kernel(const Analysis& analysis, const KernelConfig& config) {
   unit.name = name_of(config.kind);
   unit.source =
       fmt::format(kKernelUnit, fmt::arg("inputs", analysis.inputs.size()),
-                  fmt::arg("config", emit_config(analysis.variant, config)),
+                  fmt::arg("config", emit_config(analysis, config)),
                   fmt::arg("variant", emit_variant(analysis, config.kind != KernelKind::forward)),
                   fmt::arg("header", algorithm.header), fmt::arg("threads", config.threads()),
                   fmt::arg("name", unit.name), fmt::arg("parameters", algorithm.parameters),

@@ -15,29 +15,71 @@ namespace flashjit::detail {
 /// The first nine are dsl::Symbol's. The others stand only in what the tile analysis derives:
 /// the first and last position, both included, of the tile under test.
 enum class Variable : std::uint8_t {
-  score, batch, head, q, kv, q_len, kv_len, q_start, kv_start,
-  q_first, q_last, kv_first, kv_last,
+  score,
+  batch,
+  head,
+  q,
+  kv,
+  q_len,
+  kv_len,
+  q_start,
+  kv_start,
+  q_first,
+  q_last,
+  kv_first,
+  kv_last,
 };
 
 /// Conversions are explicit in the graph, so the operands of a node have the types that it needs.
 enum class Op : std::uint8_t {
   // Leaves.
-  constant, variable, scalar,
+  constant,
+  variable,
+  scalar,
   load,  ///< input[operands...]
   // Integer or real; operands have the result's type.
-  add, subtract, multiply, floor_divide, modulo, negate, abs, min, max,
+  add,
+  subtract,
+  multiply,
+  floor_divide,
+  modulo,
+  negate,
+  abs,
+  min,
+  max,
   // Real only.
-  divide, pow, exp, exp2, log, log2, sqrt, tanh, sin, cos, erf, floor, ceil,
+  divide,
+  pow,
+  exp,
+  exp2,
+  log,
+  log2,
+  sqrt,
+  tanh,
+  sin,
+  cos,
+  erf,
+  floor,
+  ceil,
   // Comparisons of two operands of one type.
-  less, less_equal, equal, not_equal,
+  less,
+  less_equal,
+  equal,
+  not_equal,
   // Logical on truth values, bitwise on integers.
-  bit_and, bit_or, bit_xor, bit_not,
-  shift_left, shift_right,
+  bit_and,
+  bit_or,
+  bit_xor,
+  bit_not,
+  shift_left,
+  shift_right,
   select,   ///< condition, then, otherwise; both arms are evaluated
   convert,  ///< to the node's type
   // Derived by the tile analysis only.
-  summary_min, summary_max,  ///< leaves: the bounds of TileAnalysis::summaries[integer] on the tile
-  scan_min, scan_max,        ///< the bounds of `input` on the box first[0], last[0], first[1], ...
+  summary_min,
+  summary_max,  ///< leaves: the bounds of TileAnalysis::summaries[integer] on the tile
+  scan_min,
+  scan_max,  ///< the bounds of `input` on the box first[0], last[0], first[1], ...
 };
 
 struct Node {

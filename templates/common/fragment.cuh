@@ -17,8 +17,9 @@ constexpr int element_at(int half, int place) { return place / 2 * 4 + half * 2 
 // Counted from the thread's first column.
 constexpr int column_at(int place) { return place / 2 * 8 + place % 2; }
 
+FJ_DEVICE int warp_in_group() { return thread_index() / kWarpThreads % 4; }
 // Within the 64 rows of a warpgroup; the other row is 8 further.
-FJ_DEVICE int first_row() { return thread_index() / kWarpThreads % 4 * 16 + lane_index() / 4; }
+FJ_DEVICE int first_row() { return warp_in_group() * 16 + lane_index() / 4; }
 FJ_DEVICE int first_column() { return lane_index() % 4 * 2; }
 
 // Over the four lanes that share a row.

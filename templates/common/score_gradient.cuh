@@ -9,8 +9,8 @@
 
 namespace fj {
 
-// The log-sum-exp as the weights' exponent takes it. Rows that saw no key, and rows that do not
-// exist, get plus infinity, so that their weights are 0.
+// The log-sum-exp as the weights' exponent takes it. Rows that saw no key get plus infinity, so
+// that their weights are 0.
 FJ_DEVICE float weight_origin(float lse) {
   return lse == -infinity() ? infinity() : Config::kExp2 ? lse * kLog2E : lse;
 }
@@ -50,17 +50,13 @@ class GradientRun {
   float sum_ = 0;
 };
 
-// `Statistics` gives origin(i) and delta(i) for the query of element i.
+// `Statistics` gives origin(i) and delta(i) for the query of element i, after fetch_deltas().
 template <class Statistics>
 class ScoreGradient {
  public:
   FJ_DEVICE ScoreGradient(const BackwardParameters& p, const Bindings& bindings, const Step& step,
                           int tile_row, const Statistics& statistics)
-      : p_(p),
-        step_(step),
-        flags_(step.flags),
-        places_(step, bindings, tile_row),
-        statistics_(statistics) {}
+      : p_(p), flags_(step.flags), places_(step, bindings, tile_row), statistics_(statistics) {}
 
   // The part that can run while dP is still being computed.
   FJ_DEVICE void begin(float (&s)[kScores]) {
@@ -73,7 +69,8 @@ class ScoreGradient {
                    : weight(s[i], scale(), i);
       }
     }
-    if ((flags_ & Step::kPartial) != 0) {
+    statistics_.fetch_deltas();
+    if (FJ_RARELY((flags_ & Step::kPartial) != 0)) {
       visible_ = places_.visibility(flags_);
       if (kWeightsFirst) visible_.replace_hidden(s, 0);
     }
@@ -82,7 +79,6 @@ class ScoreGradient {
   // Leaves P in `s`, without dropout's rescaling, and dS in `dp`.
   FJ_DEVICE void finish(float (&s)[kScores], float (&dp)[kScores]) const {
     const Dropout& dropout = p_.walk.problem.dropout;
-    const DropoutPattern pattern = step_.dropout;
     float products[kScores];
     float by_new_score[kScores];
     FJ_UNROLL
@@ -96,7 +92,7 @@ class ScoreGradient {
         s[i] = visible_[i] ? weight(score.value, 1, i) : 0;
         slope = score.by_score;
       }
-      const bool kept = !Config::kDropout || pattern.keeps(dropout, q, kv);
+      const bool kept = places_.survives_dropout(p_.walk.problem, i);
       if (Config::kDropout) dp[i] = kept ? dp[i] * dropout.keep_scale : 0;
       by_new_score[i] = s[i] * (dp[i] - statistics_.delta(i));
       // Where the weight is 0 the slope need not be finite.
@@ -114,7 +110,8 @@ class ScoreGradient {
 
   FJ_DEVICE float scale() const { return p_.walk.problem.scale; }
 
-  // A real loop, with its arrays in local memory: unrolled, it leaves no registers for the products.
+  // A real loop, with its arrays in local memory: unrolled, it leaves no registers for the
+  // products.
   FJ_DEVICE void add_input_gradients(const float (&products)[kScores],
                                      const float (&by_new_score)[kScores]) const {
     GradientRun runs[kLoads > 0 ? kLoads : 1];
@@ -122,15 +119,18 @@ class ScoreGradient {
     FJ_NO_UNROLL
     for (u32 n = 0; n < kScores; ++n) {
       const int i = element_at(n / kScoresInRow, n % kScoresInRow);
-      score = Variant::differentiate(places_.at, products[i] * scale(), places_.q(i), places_.kv(i));
+      score =
+          Variant::differentiate(places_.at, products[i] * scale(), places_.q(i), places_.kv(i));
       FJ_UNROLL
       for (int load = 0; load < kLoads; ++load) {
         const auto& [input, element, factor] = score.loads[load];
-        runs[load].add(p_.dinputs[input], element, by_new_score[i] == 0 ? 0 : by_new_score[i] * factor);
+        runs[load].add(p_.dinputs[input], element,
+                       by_new_score[i] == 0 ? 0 : by_new_score[i] * factor);
       }
     }
     FJ_UNROLL
-    for (int load = 0; load < kLoads; ++load) runs[load].finish(p_.dinputs[score.loads[load].input]);
+    for (int load = 0; load < kLoads; ++load)
+      runs[load].finish(p_.dinputs[score.loads[load].input]);
   }
 
   // Of the score x * factor.
@@ -141,10 +141,9 @@ class ScoreGradient {
   }
 
   const BackwardParameters& p_;
-  const Step& step_;
   const u32 flags_;
   const ScorePlaces places_;
-  const Statistics& statistics_;
+  Statistics statistics_;
   Visibility visible_;
 };
 

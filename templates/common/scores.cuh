@@ -28,6 +28,7 @@ class ScorePlaces {
   FJ_DEVICE ScorePlaces(const Step& step, const Bindings& bindings, int tile_row)
       : at(step.context(bindings)),
         step_(step),
+        dropout_(step.dropout),
         row_(step.rows.position + tile_row),
         column_(step.columns.position + first_column()) {}
 
@@ -36,6 +37,10 @@ class ScorePlaces {
   }
   FJ_DEVICE int kv(int i) const {
     return Config::kKeysOuter ? row(half_of(i)) : column(place_of(i));
+  }
+
+  FJ_DEVICE bool survives_dropout(const Problem& problem, int i) const {
+    return !Config::kDropout || dropout_.keeps(problem.dropout, q(i), kv(i));
   }
 
   FJ_DEVICE Visibility visibility(u32 flags) const {
@@ -81,6 +86,7 @@ class ScorePlaces {
   }
 
   const Step& step_;
+  const DropoutPattern dropout_;
   const int row_;
   const int column_;
 };

@@ -7,92 +7,119 @@
 
 namespace fj {
 
-// Turns products into scores and masks them. A plain positive scale is left for the softmax to fold
-// into its exponent; any other has to come before the maximum.
+// A plain positive scale is left for the softmax to fold into its exponent; any other has to come
+// before the maximum.
 FJ_DEVICE bool scale_is_deferred(float scale) { return !Variant::kHasScore && scale > 0; }
 
+// Turns products into scores, and masks them.
 FJ_DEVICE void finish_scores(float (&scores)[kScores], const ScorePlaces& places, u32 flags,
                              float scale) {
+  const bool is_partial = (flags & Step::kPartial) != 0;
+  if (!Variant::kHasScore && !FJ_RARELY(is_partial | !scale_is_deferred(scale))) return;
   if (!scale_is_deferred(scale)) {
     FJ_UNROLL
     for (int i = 0; i < kScores; ++i) {
       scores[i] = Variant::score(places.at, scores[i] * scale, places.q(i), places.kv(i));
     }
   }
-  if ((flags & Step::kPartial) != 0) places.visibility(flags).replace_hidden(scores, -infinity());
+  if (FJ_RARELY(is_partial)) places.visibility(flags).replace_hidden(scores, -infinity());
 }
 
-// What brings a score, as finish_scores leaves it, to a base-2 exponent.
-FJ_DEVICE float exponent_factor(float scale) {
-  return scale_is_deferred(scale) ? scale * kLog2E : kLog2E;
-}
-
+// Weights are taken relative to an anchor, which is a row's maximum at some earlier step. That is
+// as exact as the running maximum, as long as no weight comes near overflow, and saves rescaling.
 class Softmax {
  public:
-  // What the output so far must be multiplied by.
-  struct Rescale {
-    bool needed;
-    float factors[2];
+  struct Pair {
+    float at[2];
   };
 
-  // Replaces scores by unnormalised weights.
-  FJ_DEVICE Rescale update(float (&scores)[kScores], float factor) {
-    const float peaks[2] = {row_peak(scores, 0), row_peak(scores, 1)};
-    Rescale rescale;
-    // A stale maximum is exact too, as long as the weights stay far from overflow.
-    rescale.needed =
-        !Config::kLazyRescale ||
-        any_lane(fmaxf(peaks[0] - top_[0], peaks[1] - top_[1]) * factor > kMaxExponent);
+  FJ_DEVICE explicit Softmax(float scale)
+      : unit_(scale_is_deferred(scale) ? scale : 1), factor_(unit_ * kLog2E) {}
+
+  FJ_DEVICE static Pair peaks(const float (&scores)[kScores]) {
+    float chains[4] = {scores[0], scores[1], scores[2], scores[3]};
+    FJ_UNROLL
+    for (int i = 4; i < kScores; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
+    return {{row_max(fmaxf(chains[0], chains[1])), row_max(fmaxf(chains[2], chains[3]))}};
+  }
+
+  // This and the other questions have one answer for the whole warp.
+  FJ_DEVICE bool is_outgrown_by(const Pair& peaks) const {
+    return any_lane(fmaxf(peaks.at[0] - anchors_[0], peaks.at[1] - anchors_[1]) * factor_ >
+                    kMaxExponent);
+  }
+  FJ_DEVICE bool lacks_anchor() const {
+    return any_lane(fminf(anchors_[0], anchors_[1]) == -infinity());
+  }
+  // For weights that were computed without a look at the peaks.
+  FJ_DEVICE static bool overflows(const Pair& sums) {
+    return any_lane(fmaxf(sums.at[0], sums.at[1]) > kMaxSum);
+  }
+
+  FJ_DEVICE void restart() {
+    anchors_[0] = anchors_[1] = -infinity();
+    sums_[0] = sums_[1] = 0;
+  }
+
+  // Returns what the output so far must be multiplied by.
+  FJ_DEVICE Pair raise_anchors(const Pair& peaks) {
+    Pair shrink;
     FJ_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float top = rescale.needed ? peaks[half] : top_[half];
-      const float origin = top == -infinity() ? 0 : top;
-      // Both products must round alike, or an unchanged maximum would not give exactly 1.
-      const float base = exact_multiply(origin, factor);
-      rescale.factors[half] = fast_exp2(Config::kExp2 ? exact_multiply(top_[half], factor) - base
-                                                      : (top_[half] - origin) * factor);
-      top_[half] = top;
-      sum_[half] *= rescale.factors[half];
-      FJ_UNROLL
-      for (int place = 0; place < kScoresInRow; ++place) {
-        float& x = scores[element_at(half, place)];
-        x = fast_exp2(Config::kExp2 ? fmaf(x, factor, -base) : (x - origin) * factor);
-        sum_[half] += x;
-      }
+      const float old = anchors_[half];
+      anchors_[half] = fmaxf(old, peaks.at[half]);
+      const float anchor = anchors_[half] == -infinity() ? 0 : anchors_[half];
+      origins_[half] = Config::kExp2 ? exact_multiply(anchor, factor_) : anchor;
+      // Both products must round alike, or an unchanged anchor would not give exactly 1.
+      shrink.at[half] = fast_exp2(Config::kExp2 ? exact_multiply(old, factor_) - origins_[half]
+                                                : (old - anchor) * factor_);
+      sums_[half] *= shrink.at[half];
     }
-    return rescale;
+    return shrink;
+  }
+
+  // Gives the unnormalised weights for which `keep(i)` holds, and returns the sums of all of them.
+  template <class Keep>
+  FJ_DEVICE Pair weigh(u32 (&weights)[kScores / 2], const float (&scores)[kScores],
+                       Keep keep) const {
+    Pair sums;
+    FJ_UNROLL
+    for (int i = 0; i < kScores; i += 2) {
+      const float a = weight(scores[i], half_of(i));
+      const float b = weight(scores[i + 1], half_of(i));
+      sums.at[half_of(i)] = i < 4 ? a + b : sums.at[half_of(i)] + (a + b);
+      weights[i / 2] = pack<Config::kType>(keep(i) ? a : 0, keep(i + 1) ? b : 0);
+    }
+    return sums;
+  }
+
+  FJ_DEVICE void add(const Pair& sums) {
+    sums_[0] += sums.at[0];
+    sums_[1] += sums.at[1];
   }
 
   // The row's log-sum-exp, and in weight_a what normalises its output.
-  FJ_DEVICE Merged result(int half, float factor) const {
-    const float sum = row_sum(sum_[half]);
-    if (sum == 0) return {-infinity(), 0, 0};
-    return {(exact_multiply(top_[half], factor) + fast_log2(sum)) * kLn2, fast_divide(1, sum), 0};
+  FJ_DEVICE Merged result(int half) const {
+    const float sum = row_sum(sums_[half]);
+    const float lse = origins_[half] * (Config::kExp2 ? kLn2 : unit_) + fast_log2(sum) * kLn2;
+    return {lse, sum == 0 ? 0 : fast_divide(1, sum), 0};
   }
 
  private:
   static constexpr float kMaxExponent = 8;
+  static constexpr float kMaxSum = Config::kType == FloatType::fp16 ? 0x1p15F : 0x1p30F;
 
-  FJ_DEVICE float row_peak(const float (&scores)[kScores], int half) const {
-    float peak = top_[half];
-    FJ_UNROLL
-    for (int place = 0; place < kScoresInRow; ++place) {
-      peak = fmaxf(peak, scores[element_at(half, place)]);
-    }
-    return row_max(peak);
+  FJ_DEVICE float weight(float score, int half) const {
+    return fast_exp2(Config::kExp2 ? fmaf(score, factor_, -origins_[half])
+                                   : (score - origins_[half]) * factor_);
   }
 
-  float top_[2] = {-infinity(), -infinity()};
-  float sum_[2] = {0, 0};  // of this lane's columns only
+  const float unit_;    // the scale, unless the scores have it already
+  const float factor_;  // from a score to a base-2 exponent
+  float anchors_[2] = {-infinity(), -infinity()};
+  float origins_[2] = {0, 0};  // what `weight` subtracts
+  float sums_[2] = {0, 0};     // of this lane's columns only
 };
-
-FJ_DEVICE void drop_weights(float (&weights)[kScores], const ScorePlaces& places,
-                            const DropoutPattern pattern, const Dropout& dropout) {
-  FJ_UNROLL
-  for (int i = 0; i < kScores; ++i) {
-    weights[i] = pattern.keeps(dropout, places.q(i), places.kv(i)) ? weights[i] : 0;
-  }
-}
 
 // Normalises an item's rows, merges in the previous result and the sink, and stores them.
 template <int N>
@@ -105,7 +132,7 @@ FJ_DEVICE void store_output(const ForwardParameters& p, const Destination& to, f
   float previous_weights[2];
   FJ_UNROLL
   for (int half = 0; half < 2; ++half) {
-    Merged row = softmax.result(half, exponent_factor(problem.scale));
+    Merged row = softmax.result(half);
     if (Config::kDropout) row.weight_a *= problem.dropout.keep_scale;
     if (continues && to.exists(half)) {
       const Merged both = merge(row.lse, *to.in<float>(p.previous_lse, half));

@@ -20,6 +20,7 @@ class RowStatistics {
     }
   }
 
+  FJ_DEVICE void fetch_deltas() {}
   FJ_DEVICE float origin(int i) const { return origins_[half_of(i)]; }
   FJ_DEVICE float delta(int i) const { return deltas_[half_of(i)]; }
 

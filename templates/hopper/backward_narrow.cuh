@@ -32,7 +32,8 @@ class NarrowBackward {
   FJ_DEVICE static void load(const BackwardParameters& p, Storage& shared) { shared.load(p); }
 
   FJ_DEVICE static void store(const BackwardParameters& p, Storage& shared, int group) {
-    if constexpr (Fused) shared.dq_channel[group].drain(p, shared.dq[group], group);
+    if constexpr (Fused)
+      shared.dq_channel[group].drain(p, shared.schedule.steps, shared.dq[group], group);
   }
 
   FJ_DEVICE static void consume(const BackwardParameters& p, const Bindings& bindings,
@@ -60,12 +61,13 @@ class NarrowBackward {
     for (float& x : dv_) x = 0;
     shared_.v_ring.wait(item_);
     shared_.k_ring.wait(item_);
+    queries_are_in_ = true;
+    dout_is_in_ = false;
     for (u32 flags = 0; (flags & Step::kLast) == 0; ++n_) {
-      shared_.q_ring.wait(n_);
-      if (Config::kX & 8) shared_.dout_ring.wait(n_);
+      shared_.q_ring.wait(n_, queries_are_in_);
       flags = shared_.schedule.steps[n_].flags;
       find_score_gradient(flags);
-      if (!Fused || (flags & Step::kFirst) != 0) {
+      if (!Fused || FJ_RARELY((flags & Step::kFirst) != 0)) {
         add_gradients<false>();
       } else {
         add_gradients<Fused>();
@@ -78,7 +80,7 @@ class NarrowBackward {
       await_products<0>(dq);
       turns_.pass();
       shared_.k_ring.release(item_);
-      send_previous_dq(dq);
+      send_previous_dq(dq, false);
     }
     const Problem& problem = p_.walk.problem;
     const Destination to = destination_of(shared_.schedule.steps[n_ - 1], tile_row());
@@ -89,19 +91,17 @@ class NarrowBackward {
   FJ_DEVICE void find_score_gradient(u32 flags) {
     float s[kScores];
     float dp[kScores];
-    multiply(s, AlongColumns(keys(), group_ * kGroupRows), AlongColumns(queries()), false);
-    if (!(Config::kX & 8)) shared_.dout_ring.wait(n_);
-    multiply(dp, AlongColumns(values(), group_ * kGroupRows), AlongColumns(dout()), false);
     ScoreGradient gradient(p_, bindings_, shared_.schedule.steps[n_], tile_row(),
-                           shared_.statistics[n_ % Config::kStages]);
+                           ColumnStatistics(shared_.statistics[n_ % Config::kStages]));
+    multiply(s, AlongColumns(keys(), group_ * kGroupRows), AlongColumns(queries()), false);
+    shared_.dout_ring.wait(n_, dout_is_in_);
+    multiply(dp, AlongColumns(values(), group_ * kGroupRows), AlongColumns(dout()), false);
     await_products<1>(s);
     gradient.begin(s);
     pin(s);
     await_products<0>(dp);
-    if ((flags & Step::kLast) != 0) {
-      shared_.v_ring.release(item_);
-      if (!Fused) shared_.k_ring.release(item_);
-    }
+    shared_.v_ring.release_if((flags & Step::kLast) != 0, item_);
+    if (!Fused) shared_.k_ring.release_if((flags & Step::kLast) != 0, item_);
     gradient.finish(s, dp);
     to_operand(weights_, s);
     to_operand(ds_, dp);
@@ -114,6 +114,7 @@ class NarrowBackward {
     float dq[32];
     pin(dk_);
     pin(dv_);
+    const bool staging_is_free = WithDq && shared_.dq_channel[group_].is_free(n_ - 1);
     turns_.take();
     if constexpr (WithDq) issue_previous_dq(dq);
     if constexpr (Fused) shared_.ds[n_ % 2].write(group_ * kGroupRows, ds_);
@@ -123,7 +124,9 @@ class NarrowBackward {
     if (Config::kX & 16) turns_.pass();
     if constexpr (WithDq) await_products<2>(dq);
     if (!(Config::kX & 16)) turns_.pass();
-    if constexpr (WithDq) send_previous_dq(dq);
+    queries_are_in_ = shared_.q_ring.is_full(n_ + 1);
+    dout_is_in_ = shared_.dout_ring.is_full(n_ + 1);
+    if constexpr (WithDq) send_previous_dq(dq, staging_is_free);
     await_products<1>(dv_, weights_);
     shared_.dout_ring.release(n_);
     await_products<0>(dk_, ds_);
@@ -136,9 +139,9 @@ class NarrowBackward {
              DownRows(shared_.ds[(n_ - 1) % 2], DqChannel::kSplitsQueries ? group_ : 0), false);
   }
 
-  FJ_DEVICE void send_previous_dq(const float (&dq)[32]) const {
-    shared_.dq_channel[group_].send(shared_.dq[group_], dq, p_.walk.problem.scale,
-                                    shared_.schedule.steps[n_ - 1], n_ - 1);
+  FJ_DEVICE void send_previous_dq(const float (&dq)[32], bool staging_was_free) const {
+    shared_.dq_channel[group_].send(shared_.dq[group_], dq, p_.walk.problem.scale, n_ - 1,
+                                    staging_was_free);
   }
 
   const BackwardParameters& p_;
@@ -148,6 +151,8 @@ class NarrowBackward {
   const Turns turns_;
   u32 n_ = 0;
   u32 item_ = 0;
+  bool queries_are_in_ = false;
+  bool dout_is_in_ = false;
   float dk_[accumulators(Config::kHeadDim)];
   float dv_[accumulators(Config::kValueDim)];
   u32 weights_[kScores / 2];

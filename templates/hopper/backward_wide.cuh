@@ -51,7 +51,7 @@ class Backward {
       multiply(s, AlongColumns(shared.k[item % Config::kItemStages]),
                AlongColumns(shared.q[n % Config::kStages]), false);
       ScoreGradient gradient(p, bindings, steps[n], first_row(),
-                             shared.statistics[n % Config::kStages]);
+                             ColumnStatistics(shared.statistics[n % Config::kStages]));
       await_products<0>(s);
       if ((flags & Step::kLast) != 0) shared.k_ring.release(item);
       gradient.begin(s);

@@ -35,37 +35,35 @@ class DqChannel {
   FJ_DEVICE void init() { ring_.init(kGroupWarps, 1); }
 
   // For the consumer; `n` is the step that `dq` belongs to.
-  FJ_DEVICE void send(DqBlock& block, const float (&dq)[32], float factor, const Step& step,
-                      u32 n) {
-    Barrier& full = ring_.acquire(n);
+  FJ_DEVICE bool is_free(u32 n) { return ring_.is_free(n); }
+  FJ_DEVICE void send(DqBlock& block, const float (&dq)[32], float factor, u32 n, bool was_free) {
+    Barrier& full = ring_.acquire(n, was_free);
     block.write_transposed(dq, factor);
-    if (thread_index() % kGroupThreads == 0) {
-      target_ = {step.flags,          step.batch_entry, step.head,    step.columns.row,
-                 step.columns.loaded, step.column_slot, step.row_tile};
-    }
-    fence_async_proxy();
     ring_.arrive_as_warp(full);
   }
+  // `n` is the step that ends the block's work.
+  FJ_DEVICE void close(u32 n) { ring_.arrive_as_warp(ring_.acquire(n)); }
 
-  FJ_DEVICE void close(u32 n) {
-    Barrier& full = ring_.acquire(n);
-    if (thread_index() % kGroupThreads == 0) target_.flags = Step::kEnd;
-    ring_.arrive_as_warp(full);
-  }
-
-  // For the storing warp.
-  FJ_DEVICE void drain(const BackwardParameters& p, const DqBlock& block, int group) {
+  // For the storing warp. Until it releases n the consumer cannot finish step n + 2, so the queue
+  // still holds step n.
+  FJ_DEVICE void drain(const BackwardParameters& p, const StepQueue& steps, const DqBlock& block,
+                       int group) {
     for (u32 n = 0;; ++n) {
       ring_.wait(n);
-      if ((target_.flags & Step::kEnd) != 0) break;
+      const Step& step = steps[n];
+      if ((step.flags & Step::kEnd) != 0) break;
       const int skipped = kSplitsQueries ? group * kGroupRows : 0;
-      const int count = least(target_.count - skipped, kGroupRows);
-      const bool follows = (target_.flags & Step::kFollows) != 0;
-      const int key_tile = target_.key_tile;
-      int* turn = Config::kOrderedDq ? turn_of(p, group) : nullptr;
+      const int count = least(step.columns.loaded - skipped, kGroupRows);
+      const bool follows = (step.flags & Step::kFollows) != 0;
+      const int key_tile = step.row_tile;
+      int* turn = Config::kOrderedDq ? turn_of(p, step, group) : nullptr;
       if (count > 0 && elect_one()) {
+        Coordinates box = box_at<kGroupRows, 4>(p.dq, step.batch_entry, step.head,
+                                                step.columns.row + skipped, count);
+        box.at[0] = kSplitsQueries ? 0 : group * kSlabColumns;
+        fence_async_proxy();  // for the consumer's writes, which spares it the wait
         while (Config::kOrderedDq && follows && load_acquire(turn) != key_tile) pause();
-        add(p, block, target_.row + skipped, count, kSplitsQueries ? 0 : group * kSlabColumns);
+        add(p.dq_map, box, block);
       }
       ring_.release(n);
       if (Config::kOrderedDq && count > 0 && elect_one()) {
@@ -77,31 +75,24 @@ class DqChannel {
   }
 
  private:
-  struct Target {
-    u32 flags;
-    int batch_entry, head, row, count, slot, key_tile;
-  };
-
-  FJ_DEVICE int* turn_of(const BackwardParameters& p, int group) const {
-    const i64 stream = target_.batch_entry * p.walk.problem.heads + target_.head;
-    return p.dq_turns + (stream * p.walk.order.q_slots + target_.slot) * Config::kConsumers + group;
+  FJ_DEVICE static int* turn_of(const BackwardParameters& p, const Step& step, int group) {
+    const i64 stream = step.batch_entry * p.walk.problem.heads + step.head;
+    return p.dq_turns + (stream * p.walk.order.q_slots + step.column_slot) * Config::kConsumers +
+           group;
   }
 
-  FJ_DEVICE void add(const BackwardParameters& p, const DqBlock& block, int row, int count,
-                     int first_column) const {
-    Coordinates box = box_at<kGroupRows, 4>(p.dq, target_.batch_entry, target_.head, row, count);
+  FJ_DEVICE static void add(const TensorMap& map, Coordinates box, const DqBlock& block) {
     FJ_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      box.at[0] = first_column + i * DqBlock::kBoxColumns;
-      const u32 source = shared_address(block.bytes) + i * DqBlock::kBoxBytes;
-      if (box.at[0] < Config::kHeadDim && !(Config::kX & 4)) tma_add(p.dq_map, box, source);
+    for (int i = 0; i < 2; ++i, box.at[0] += DqBlock::kBoxColumns) {
+      if (box.at[0] < Config::kHeadDim) {
+        tma_add(map, box, shared_address(block.bytes) + i * DqBlock::kBoxBytes);
+      }
     }
     tma_commit();
     tma_wait_read();
   }
 
   Ring<1> ring_;
-  Target target_;
 };
 
 }  // namespace fj

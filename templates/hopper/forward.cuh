@@ -64,16 +64,21 @@ struct Forward {
     float out[accumulators(Config::kValueDim)] = {};
     u32 weights[kScores / 2] = {};
     u32 queries[accumulators(Config::kHeadDim) / 2] = {};
-    Softmax softmax;
-    bool out_is_begun = false;
+    Softmax softmax(problem.scale);
+    bool is_first = true;
+    bool was_first = true;
+    bool keys_are_in = false;
+    bool needs_peaks = true;
 
     for (u32 n = 0, item = ~0U;; ++n) {
-      if (!(Config::kX & 1) || n == 0) shared.k_ring.wait(n);
+      shared.k_ring.wait(n, keys_are_in);
+      if (FJ_RARELY(is_first)) {
+        shared.q_ring[group].wait(++item);
+        if (Config::kQueriesInRegisters) shared.q[group][item % Config::kItemStages].read(queries);
+      }
       const u32 flags = steps[n].flags;
-      const bool is_first = (flags & Step::kFirst) != 0;
-      if (is_first) shared.q_ring[group].wait(++item);
-      const QueryTile& q = shared.q[group][item % Config::kItemStages];
-      if (Config::kQueriesInRegisters && is_first) q.read(queries);
+      const ScorePlaces places(steps[n], bindings, tile_row);
+      const bool values_are_in = shared.v_ring.is_full(n);
 
       float scores[kScores];
       const AlongColumns keys(shared.k[n % Config::kStages]);
@@ -82,38 +87,50 @@ struct Forward {
         pin(queries);
         multiply(scores, queries, keys, false);
       } else {
-        multiply(scores, AlongColumns(q), keys, false);
+        multiply(scores, AlongColumns(shared.q[group][item % Config::kItemStages]), keys, false);
       }
-      shared.v_ring.wait(n);
+      if (Config::kX & 1) turns.pass();
+      shared.v_ring.wait(n, values_are_in);
       pin(out);
       pin(weights);
-      multiply(out, weights, DownRows(shared.v[n % Config::kValueStages]), out_is_begun);
-      turns.pass();
+      multiply(out, weights, DownRows(shared.v[n % Config::kValueStages]), !was_first);
+      if (!(Config::kX & 1)) turns.pass();
 
-      const ScorePlaces places(steps[n], bindings, tile_row);
       await_products<1>(scores);
       shared.k_ring.release(n);
-      if ((flags & (Config::kQueriesInRegisters ? Step::kFirst : Step::kLast)) != 0) {
-        shared.q_ring[group].release(item);
-      }
+      shared.q_ring[group].release_if(
+          (flags & (Config::kQueriesInRegisters ? Step::kFirst : Step::kLast)) != 0, item);
       finish_scores(scores, places, flags, problem.scale);
-      const Softmax finished = softmax;
-      if (is_first) softmax = Softmax();
-      const Softmax::Rescale rescale = softmax.update(scores, exponent_factor(problem.scale));
-      if (Config::kDropout) drop_weights(scores, places, steps[n].dropout, problem.dropout);
 
-      pin(scores);
-      if ((Config::kX & 1) && (flags & Step::kEnd) == 0) shared.k_ring.wait(n + 1);
-      await_products<0>(out, weights);
-      shared.v_ring.release(n);
-      to_operand(weights, scores);
-      out_is_begun = !is_first;
-      if (is_first) {
-        if (n > 0) store_output(p, destination_of(steps[n - 1], tile_row), out, finished);
-        if ((flags & Step::kEnd) != 0) return;
-      } else if (rescale.needed) {
-        scale_rows(out, rescale.factors);
+      // Looking for the peaks costs a quarter of the softmax, and rarely changes anything. So we
+      // may go without, and repeat the step's weights if their sums show that it would have.
+      Softmax::Pair sums;
+      for (bool is_repeat = false;; is_repeat = needs_peaks = true) {
+        if (!Config::kGuessPeaks || FJ_RARELY(needs_peaks)) {
+          const Softmax::Pair peaks = Softmax::peaks(scores);
+          if (FJ_RARELY(is_first | softmax.is_outgrown_by(peaks))) {
+            await_products<0>(out, weights);
+            if (is_first) {
+              if (n > 0) store_output(p, destination_of(steps[n - 1], tile_row), out, softmax);
+              if ((flags & Step::kEnd) != 0) return;
+              softmax.restart();
+            }
+            const Softmax::Pair shrink = softmax.raise_anchors(peaks);
+            if (!is_first) scale_rows(out, shrink.at);
+            if (Config::kGuessPeaks) needs_peaks = softmax.lacks_anchor();
+          }
+        }
+        await_products<0>(out, weights);
+        shared.v_ring.release_if(!is_repeat, n);
+        keys_are_in = shared.k_ring.is_full(n + 1);
+        sums = softmax.weigh(weights, scores,
+                             [&](int i) { return places.survives_dropout(problem, i); });
+        if (!Config::kGuessPeaks || !FJ_RARELY(Softmax::overflows(sums) & !is_repeat)) break;
       }
+      softmax.add(sums);
+      was_first = is_first;
+      is_first = (flags & Step::kLast) != 0;
+      needs_peaks |= is_first;
     }
   }
 

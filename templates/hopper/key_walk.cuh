@@ -8,23 +8,80 @@
 
 namespace fj {
 
-// A number for each of a step's queries, which are its columns here. Each lane's lie in fours.
-struct ColumnValues {
-  Floats4 fours[kTileColumns / 4];
+// The origins of a step's queries, which are its columns here, and then their deltas. They lie in
+// fours, as a consumer's lane wants them: two neighbours from each of two groups of 8 columns.
+struct StepStatistics {
+  static constexpr int kFoursEach = kTileColumns / 4;
+  static constexpr int kFoursPerLane = 2 * kFoursEach / kWarpThreads;
+  Floats4 fours[2 * kFoursEach];
 
-  FJ_DEVICE float& of_column(u32 c) { return fours[c / 16 * 4 + c % 8 / 2].at[c / 8 % 2 * 2 + c % 2]; }
-  FJ_DEVICE float of_score(int i) const {
-    const Floats4 four = fours[place_of(i) / 4 * 4 + lane_index() % 4];
-    return four.at[place_of(i) % 4];
-  }
+  FJ_DEVICE Floats4 origins(int four) const { return fours[four * 4 + lane_index() % 4]; }
+  FJ_DEVICE Floats4 deltas(int four) const { return origins(four + kFoursEach / 4); }
 };
 
-struct ColumnStatistics {
-  ColumnValues origins;
-  ColumnValues deltas;
+// A lane's share of a step's statistics on their way to shared memory. They start at any row, which
+// the copy engine could not do. Half of the warp carries the origins, and half the deltas.
+class StatisticsInFlight {
+ public:
+  FJ_DEVICE StatisticsInFlight(const BackwardParameters& p, int batch, int head, TileSide queries) {
+    const u32 lane = opaque(lane_index());
+    const Rows& source = lane < kHalf ? p.lse : p.delta;
+    const int first = lane % kHalf / 4 * 16 + lane % 4 * 2;
+    const float* number = row_of<float>(source, batch, queries.row + first, head);
+    FJ_UNROLL
+    for (int i = 0; i < 4 * StepStatistics::kFoursPerLane; ++i) {
+      const int column = i / 4 * 64 + column_at(i % 4);
+      fours_[i / 4].at[i % 4] =
+          first + column < queries.loaded ? number[column * source.row_stride] : 0;
+    }
+  }
 
-  FJ_DEVICE float origin(int i) const { return origins.of_score(i); }
-  FJ_DEVICE float delta(int i) const { return deltas.of_score(i); }
+  FJ_DEVICE void land(StepStatistics& target) {
+    const u32 lane = opaque(lane_index());
+    FJ_UNROLL
+    for (int i = 0; i < StepStatistics::kFoursPerLane; ++i) {
+      FJ_UNROLL
+      for (float& x : fours_[i].at) x = lane < kHalf ? weight_origin(x) : x;
+      target.fours[lane / kHalf * StepStatistics::kFoursEach + i * kHalf + lane % kHalf] =
+          fours_[i];
+    }
+  }
+
+ private:
+  static constexpr int kHalf = kWarpThreads / 2;
+  Floats4 fours_[StepStatistics::kFoursPerLane];
+};
+
+// Reads the first few ahead, as shared memory answers slowly while the tensor cores run.
+class ColumnStatistics {
+ public:
+  FJ_DEVICE explicit ColumnStatistics(const StepStatistics& shared) : shared_(shared) {
+    FJ_UNROLL
+    for (int four = 0; four < kAhead; ++four) origins_[four] = shared.origins(four);
+  }
+  FJ_DEVICE void fetch_deltas() {
+    FJ_UNROLL
+    for (int four = 0; four < kAhead; ++four) deltas_[four] = shared_.deltas(four);
+  }
+
+  FJ_DEVICE float origin(int i) const {
+    const int four = place_of(i) / 4;
+    return (four < kAhead ? origins_[four] : shared_.origins(four)).at[place_of(i) % 4];
+  }
+  FJ_DEVICE float delta(int i) const {
+    const int four = place_of(i) / 4;
+    return (four < kAhead ? deltas_[four] : shared_.deltas(four)).at[place_of(i) % 4];
+  }
+
+ private:
+  static constexpr int kAhead = (Config::kX & 8)                            ? 4
+                                : (Config::kX & 32)                         ? 3
+                                : Variant::kUnitSlope && kTileColumns == 64 ? 2
+                                                                            : 1;
+
+  const StepStatistics& shared_;
+  Floats4 origins_[kAhead];
+  Floats4 deltas_[kAhead];
 };
 
 // dS', with a row for each key.
@@ -40,7 +97,7 @@ struct KeyWalkTiles {
 // `Exchange` holds the tiles through which the consumers pass results; tiles must come first.
 template <class Exchange>
 struct KeyWalkStorage : KeyWalkTiles, Exchange {
-  ColumnStatistics statistics[Config::kStages];  // arrive with q
+  StepStatistics statistics[Config::kStages];  // arrive with q
   Schedule schedule;
   Ring<Config::kItemStages> k_ring;
   Ring<Config::kItemStages> v_ring;
@@ -50,7 +107,7 @@ struct KeyWalkStorage : KeyWalkTiles, Exchange {
   FJ_DEVICE void init_loads(int groups_using_v) {
     k_ring.init(1, Config::kConsumers * kGroupWarps);
     v_ring.init(1, groups_using_v * kGroupWarps);
-    q_ring.init(1, Config::kConsumers * kGroupWarps);
+    q_ring.init(2, Config::kConsumers * kGroupWarps);
     dout_ring.init(1, Config::kConsumers * kGroupWarps);
   }
 
@@ -63,56 +120,40 @@ struct KeyWalkStorage : KeyWalkTiles, Exchange {
   FJ_DEVICE void load(const BackwardParameters& p) {
     for (u32 n = 0, item = 0;; ++n) {
       const Step& step = schedule.steps.wait(n);
-      const bool is_first = (step.flags & Step::kFirst) != 0;
+      const u32 flags = step.flags;
+      const int batch = step.batch_entry;
+      const int head = step.head;
+      const TileSide queries = step.columns;
+      const bool is_first = (flags & Step::kFirst) != 0;
+      StatisticsInFlight numbers(p, batch, head, queries);
       if (Config::kItemStages == 1 && is_first && elect_one()) {
-        k[0].prefetch(p.k_map, p.k, step.batch_entry, step.kv_head, step.rows);
-        v[0].prefetch(p.v_map, p.v, step.batch_entry, step.kv_head, step.rows);
+        k[0].prefetch(p.k_map, p.k, batch, step.kv_head, step.rows);
+        v[0].prefetch(p.v_map, p.v, batch, step.kv_head, step.rows);
       }
-      load_queries(p, step, n);
-      if ((step.flags & Step::kEnd) != 0) return;
+      Barrier& q_full = q_ring.acquire(n);
       if (elect_one()) {
-        dout[n % Config::kValueStages].load(p.dout_map, p.dout, step.batch_entry, step.head,
-                                            step.columns, dout_ring.acquire(n));
-        if (is_first) {
-          v[item % Config::kItemStages].load(p.v_map, p.v, step.batch_entry, step.kv_head,
-                                             step.rows, v_ring.acquire(item));
-          k[item % Config::kItemStages].load(p.k_map, p.k, step.batch_entry, step.kv_head,
-                                             step.rows, k_ring.acquire(item));
+        q[n % Config::kStages].load(p.q_map, p.q, batch, head, queries, q_full);
+        if ((flags & Step::kEnd) == 0) {
+          dout[n % Config::kValueStages].load(p.dout_map, p.dout, batch, head, queries,
+                                              dout_ring.acquire(n));
         }
+      }
+      numbers.land(statistics[n % Config::kStages]);
+      q_ring.arrive_as_warp(q_full);
+      if ((flags & Step::kEnd) != 0) return;
+      if (elect_one()) {
+        if (is_first) load_keys(p, step, item);
         schedule.steps.mark_loaded(n);
       }
-      sync_warp();
       item += is_first ? 1 : 0;
     }
   }
 
  private:
-  // The statistics start at any row, which the copy engine could not do, so the lanes carry them.
-  FJ_DEVICE void load_queries(const BackwardParameters& p, const Step& step, u32 n) {
-    constexpr int kPerLane = kTileColumns / kWarpThreads;
-    const int first = step.columns.row + lane_index();
-    const float* lse = row_of<float>(p.lse, step.batch_entry, first, step.head);
-    const float* delta = row_of<float>(p.delta, step.batch_entry, first, step.head);
-    float lses[kPerLane];
-    float deltas[kPerLane];
-    FJ_UNROLL
-    for (int i = 0; i < kPerLane; ++i) {
-      const bool exists = i * kWarpThreads + lane_index() < step.columns.loaded;
-      lses[i] = exists ? lse[i * kWarpThreads * p.lse.row_stride] : -infinity();
-      deltas[i] = exists ? delta[i * kWarpThreads * p.delta.row_stride] : 0;
-    }
-    Barrier& full = q_ring.acquire(n);
-    ColumnStatistics& target = statistics[n % Config::kStages];
-    FJ_UNROLL
-    for (int i = 0; i < kPerLane; ++i) {
-      const u32 column = i * kWarpThreads + lane_index();
-      target.origins.of_column(column) = weight_origin(lses[i]);
-      target.deltas.of_column(column) = deltas[i];
-    }
-    sync_warp();
-    if (elect_one()) {
-      q[n % Config::kStages].load(p.q_map, p.q, step.batch_entry, step.head, step.columns, full);
-    }
+  FJ_DEVICE void load_keys(const BackwardParameters& p, const Step& step, u32 item) {
+    const u32 stage = item % Config::kItemStages;
+    v[stage].load(p.v_map, p.v, step.batch_entry, step.kv_head, step.rows, v_ring.acquire(item));
+    k[stage].load(p.k_map, p.k, step.batch_entry, step.kv_head, step.rows, k_ring.acquire(item));
   }
 };
 

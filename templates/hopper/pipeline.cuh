@@ -22,18 +22,29 @@ class Ring {
     }
   }
 
+  // The tensor cores keep shared memory so busy that even a wait that need not wait is slow. So a
+  // consumer asks early, does something else, and passes the answer to `acquire` or `wait`.
+  FJ_DEVICE bool is_free(u32 n) { return empty_[n % Stages].test(n / Stages % 2 ^ 1); }
+  FJ_DEVICE bool is_full(u32 n) { return full_[n % Stages].test(n / Stages % 2); }
+
   // Waits until the buffer is free, and returns the barrier that will say that it is full.
-  FJ_DEVICE Barrier& acquire(u32 n) {
-    empty_[n % Stages].wait(n / Stages % 2 ^ 1);
+  FJ_DEVICE Barrier& acquire(u32 n, bool was_free = false) {
+    if (FJ_RARELY(!was_free)) empty_[n % Stages].wait(n / Stages % 2 ^ 1);
     return full_[n % Stages];
   }
-  FJ_DEVICE void wait(u32 n) { full_[n % Stages].wait(n / Stages % 2); }
+  FJ_DEVICE void wait(u32 n, bool was_full = false) {
+    if (FJ_RARELY(!was_full)) full_[n % Stages].wait(n / Stages % 2);
+  }
   // The whole warp calls.
   FJ_DEVICE void release(u32 n) { arrive_as_warp(empty_[n % Stages]); }
 
-  FJ_DEVICE static void arrive_as_warp(Barrier& barrier) {
+  FJ_DEVICE void release_if(bool condition, u32 n) {
+    arrive_as_warp(empty_[n % Stages], condition);
+  }
+
+  FJ_DEVICE static void arrive_as_warp(Barrier& barrier, bool condition = true) {
     sync_warp();
-    if (lane_index() == 0) barrier.arrive();
+    if (condition & (lane_index() == 0)) barrier.arrive();
   }
 
  private:
@@ -49,9 +60,12 @@ class Turns {
     if (group + 1 == Config::kConsumers) pass();
   }
 
-  FJ_DEVICE void take() const { if (!(Config::kX & 2)) named_sync(1 + group_, 2 * kGroupThreads); }
+  FJ_DEVICE void take() const {
+    if (!(Config::kX & 2)) named_sync(1 + group_, 2 * kGroupThreads);
+  }
   FJ_DEVICE void pass() const {
-    if (!(Config::kX & 2)) named_arrive(group_ + 1 == Config::kConsumers ? 1 : group_ + 2, 2 * kGroupThreads);
+    if (!(Config::kX & 2))
+      named_arrive(group_ + 1 == Config::kConsumers ? 1 : group_ + 2, 2 * kGroupThreads);
   }
 
  private:

@@ -22,7 +22,8 @@ constexpr int accumulators(int width) { return round_up(width, kProductDepth) / 
 template <int BoxRows, int ElementBytes>
 FJ_DEVICE Coordinates box_at(const Rows& tensor, int batch, int head, int row, int count) {
   const int outside = BoxRows - count;
-  const i64 units = offset_of(tensor, batch, row - outside, head) / (kMapUnitBytes / ElementBytes);
+  const i64 units = offset_of(tensor, batch, row - outside, head) * ElementBytes >> 4;
+  static_assert(kMapUnitBytes == 1 << 4);
   constexpr int kMask = (1 << kMapOffsetBits) - 1;
   return {{0, outside, static_cast<int>(units & kMask),
            static_cast<int>(units >> kMapOffsetBits & kMask)}};
@@ -64,20 +65,24 @@ struct Tile {
   // Between 64 rows of the tile and a left operand in registers.
   template <int N>
   FJ_DEVICE void read(u32 (&operand)[N]) const {
+    const u32 first = first_matrix_row(0);
     FJ_UNROLL
-    for (int i = 0; i < N / 4; ++i) load_matrices(operand + 4 * i, matrix_row(0, i));
+    for (int i = 0; i < N / 4; ++i) load_matrices(operand + 4 * i, matrix_row(first, i));
   }
   template <int N>
   FJ_DEVICE void write(int from_row, const u32 (&operand)[N]) {
+    const u32 first = first_matrix_row(from_row);
     FJ_UNROLL
-    for (int i = 0; i < N / 4; ++i) store_matrices(matrix_row(from_row, i), operand + 4 * i);
+    for (int i = 0; i < N / 4; ++i) store_matrices(matrix_row(first, i), operand + 4 * i);
   }
 
  private:
-  FJ_DEVICE u32 matrix_row(int from_row, int depth_step) const {
-    const int row = thread_index() / kWarpThreads % kGroupWarps * 16 + lane_index() % 16;
-    const int chunk = depth_step % 4 * 2 + lane_index() / 16;
-    return address(from_row + row, depth_step / 4) + (chunk ^ row % 8) * 16;
+  FJ_DEVICE u32 first_matrix_row(int from_row) const {
+    const int row = warp_in_group() * 16 + lane_index() % 16;
+    return opaque(address(from_row + row) + (lane_index() / 16 ^ row % 8) * 16);
+  }
+  FJ_DEVICE static u32 matrix_row(u32 first, int depth_step) {
+    return (first ^ depth_step % 4 * 32) + depth_step / 4 * kSlabBytes;
   }
 };
 

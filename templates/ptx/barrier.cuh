@@ -36,6 +36,17 @@ struct Barrier {
         "r"(bytes)
         : "memory");
   }
+  // Whether `wait` would return at once.
+  FJ_DEVICE bool test(u32 parity) {
+    u32 ended;
+    asm volatile(
+        "{.reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+        "selp.u32 %0, 1, 0, p;}"
+        : "=r"(ended)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+    return ended != 0;
+  }
   // Returns once the current phase's parity differs from `parity`: at once, for 1 on a new barrier.
   FJ_DEVICE void wait(u32 parity) {
     asm volatile(

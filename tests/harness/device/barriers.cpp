@@ -127,12 +127,15 @@ void mbarrier_arrive(u32 address, int expected_bytes) {
   preempt();
 }
 
-void mbarrier_wait(u32 address, u32 parity) {
+bool mbarrier_test(u32 address, u32 parity) {
   if (parity > 1) fault("waits for parity %u; it must be 0 or 1", parity);
-  Mbarrier& barrier = mbarrier_at(address);
+  return mbarrier_at(address).phase % 2 != parity;
+}
+
+void mbarrier_wait(u32 address, u32 parity) {
   // As on the device, a thread that oversleeps two phases goes on waiting.
-  while (barrier.phase % 2 == parity) {
-    suspend({Wait::Kind::mbarrier, address, parity}, barrier.waiters);
+  while (!mbarrier_test(address, parity)) {
+    suspend({Wait::Kind::mbarrier, address, parity}, mbarrier_at(address).waiters);
   }
 }
 

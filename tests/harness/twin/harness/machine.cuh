@@ -61,6 +61,7 @@ void block_barrier();
 void named_barrier(int id, int threads, bool wait);
 void mbarrier_init(u32 address, int arrivals);
 void mbarrier_arrive(u32 address, int expected_bytes);
+bool mbarrier_test(u32 address, u32 parity);
 void mbarrier_wait(u32 address, u32 parity);
 void set_registers(int count);
 
