@@ -34,6 +34,10 @@ class Streams {
 
   /// Between device addresses.
   virtual void copy(void* target, const void* source, std::size_t bytes, Stream stream) const = 0;
+  /// With pageable host memory. These two may wait for `stream`, and for no other. Each is done
+  /// with `host` when it returns.
+  virtual void upload(void* target, const void* host, std::size_t bytes, Stream stream) const = 0;
+  virtual void download(void* host, const void* source, std::size_t bytes, Stream stream) const = 0;
 };
 
 }  // namespace flashjit::detail

@@ -75,6 +75,17 @@ class CudaStreams final : public Streams {
     check(api_.copy(address_of(target), address_of(source), bytes, stream), "copying on the GPU");
   }
 
+  void upload(void* target, const void* host, std::size_t bytes, Stream stream) const override {
+    const Gpu::Scope scope(gpu_);
+    check(api_.upload_async(address_of(target), host, bytes, stream), "copying to the GPU");
+  }
+
+  void download(void* host, const void* source, std::size_t bytes, Stream stream) const override {
+    const Gpu::Scope scope(gpu_);
+    check(api_.download_async(host, address_of(source), bytes, stream), "copying from the GPU");
+    check(api_.stream_synchronize(stream), "work on the GPU");
+  }
+
  private:
   const DriverGpu& gpu_;
   const cuda::Driver& api_;

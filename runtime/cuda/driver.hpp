@@ -65,6 +65,10 @@ constexpr int kTensorMapFillZero = 0;
   X(release, cuMemFree_v2, (Address memory))                                                      \
   X(upload, cuMemcpyHtoD_v2, (Address target, const void* host, std::size_t bytes))               \
   X(download, cuMemcpyDtoH_v2, (void* host, Address source, std::size_t bytes))                   \
+  X(upload_async, cuMemcpyHtoDAsync_v2,                                                           \
+    (Address target, const void* host, std::size_t bytes, Handle stream))                         \
+  X(download_async, cuMemcpyDtoHAsync_v2,                                                         \
+    (void* host, Address source, std::size_t bytes, Handle stream))                               \
   X(copy, cuMemcpyDtoDAsync_v2,                                                                   \
     (Address target, Address source, std::size_t bytes, Handle stream))                           \
   X(fill, cuMemsetD8Async,                                                                        \

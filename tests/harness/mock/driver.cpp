@@ -153,6 +153,12 @@ Result cuMemcpyHtoD_v2(Address target, const void* host, std::size_t bytes) {
 Result cuMemcpyDtoH_v2(void* host, Address source, std::size_t bytes) {
   return guarded([&] { std::memcpy(host, buffer(source, bytes), bytes); });
 }
+Result cuMemcpyHtoDAsync_v2(Address target, const void* host, std::size_t bytes, Handle) {
+  return cuMemcpyHtoD_v2(target, host, bytes);
+}
+Result cuMemcpyDtoHAsync_v2(void* host, Address source, std::size_t bytes, Handle) {
+  return cuMemcpyDtoH_v2(host, source, bytes);
+}
 Result cuMemcpyDtoDAsync_v2(Address target, Address source, std::size_t bytes, Handle) {
   return guarded([&] { std::memmove(buffer(target, bytes), buffer(source, bytes), bytes); });
 }
