@@ -1,0 +1,52 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <vector>
+
+#include "flashjit/distributed.hpp"
+#include "runtime/call.hpp"
+#include "runtime/distributed/schedule/buffers.hpp"
+
+namespace flashjit::detail {
+
+/// One rank's steps of one pass.
+struct RankProgram {
+  Format format;
+  std::vector<Step> steps;
+  BufferLayout buffers;
+};
+
+/// Turns a program's places into the memory of one call.
+class Binding {
+ public:
+  using Tensors = std::array<fj::Rows, kNumTensorNames>;  ///< the caller's, by TensorName
+
+  Binding(const SpreadProblem& problem, const RankProgram& program, int rank, bool packed,
+          const Tensors& tensors, void* workspace);
+
+  /// Absent if it is the caller's and the caller has not given it.
+  [[nodiscard]] fj::Rows rows(Payload payload, TensorName name, const Region& region,
+                              Place place) const;
+  /// Whether the caller's tensor already lies as it would in staging, and is sent from there.
+  [[nodiscard]] bool needs_no_staging(const Field& field, const Region& region) const;
+  [[nodiscard]] std::vector<distributed::Message> messages(
+      const std::vector<Transfer>& transfers) const;
+  [[nodiscard]] const fj::Rows& callers(TensorName name) const {
+    return tensors_[static_cast<int>(name)];
+  }
+
+ private:
+  [[nodiscard]] fj::Rows packed_rows(const Field& field, Store store, std::int64_t cell,
+                                     int heads) const;
+
+  const SpreadProblem& problem_;
+  const RankProgram& program_;
+  int rank_;
+  bool packed_;
+  Tensors tensors_;
+  std::byte* workspace_;
+  fj::FloatType input_type_;
+};
+
+}  // namespace flashjit::detail

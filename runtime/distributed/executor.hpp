@@ -1,0 +1,48 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/distributed/kernels.hpp"
+#include "runtime/distributed/transport/transport.hpp"
+
+namespace flashjit::detail {
+
+/// Runs any rank's steps over any transport, and keeps the times of its latest run.
+class Executor {
+ public:
+  /// Keeps both references.
+  Executor(Transport& transport, const RankProgram& program, bool overlap);
+
+  /// Opens the connections to this rank's peers. Collective.
+  void connect();
+  /// Returns when the last message has arrived.
+  void run(const StepKernels& kernels, Stream stream);
+  [[nodiscard]] std::vector<distributed::StepRecord> records();
+
+ private:
+  struct Markers {
+    explicit Markers(const Device& device)
+        : transfer_begin(device),
+          transfer_end(device),
+          kernels_begin(device),
+          kernels_end(device) {}
+    Marker transfer_begin, transfer_end, kernels_begin, kernels_end;
+  };
+
+  void start_transfers(int index, const Binding& binding, Stream stream);
+  void hold_for_transfers(int index, Stream stream) const;
+  void await_transfers(int index);
+  [[nodiscard]] const Marker& end_of_kernels_before(int index) const {
+    return index > 0 ? markers_[index - 1].kernels_end : prepared_;
+  }
+
+  Transport& transport_;
+  const RankProgram& program_;
+  bool overlap_;
+  Marker start_;
+  Marker prepared_;
+  std::vector<Markers> markers_;
+  bool has_run_ = false;
+};
+
+}  // namespace flashjit::detail

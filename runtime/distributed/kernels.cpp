@@ -1,0 +1,229 @@
+#include "runtime/distributed/kernels.hpp"
+
+#include <algorithm>
+#include <tuple>
+
+namespace flashjit::detail {
+namespace {
+
+constexpr int kQueries = static_cast<int>(Axis::queries);
+constexpr int kKeys = static_cast<int>(Axis::keys);
+
+template <class Call>
+bool is_packed(const Call& call) {
+  return call.problem.q.cu_seqlens != nullptr;
+}
+
+fj::Rows repeated(float* numbers) { return {numbers, 0, 0, 0, fj::FloatType::fp32}; }
+
+}  // namespace
+
+void move_numbers(const RowOperations& rows, float* source, float* target, fj::i64 target_stride,
+                  std::int64_t count, bool add, Stream stream) {
+  for (std::int64_t done = 0; done < count; done += fj::kMaxLength) {
+    const auto size = static_cast<int>(std::min<std::int64_t>(count - done, fj::kMaxLength));
+    rows.move({{1, size, 1, 1},
+               {source != nullptr ? source + done : nullptr, 0, 1, 0, fj::FloatType::fp32},
+               {target + done * target_stride, 0, target_stride, 0, fj::FloatType::fp32},
+               add},
+              stream);
+  }
+}
+
+void StepKernels::launch(const Step& step) const {
+  for (const Move& move : step.moves) {
+    if (is_result(move.payload)) {
+      move_results(move);
+    } else {
+      move_fields(move);
+    }
+  }
+  for (const Compute& each : step.computes) compute(each);
+}
+
+void StepKernels::move_fields(const Move& move) const {
+  const Store store = move.to.place.store;
+  for (const Field& field : program_.format.fields(move.payload, store)) {
+    if (store == Store::staging && binding_.needs_no_staging(field, move.region)) continue;
+    const fj::Rows target = binding_.rows(move.payload, field.name, move.region, move.to.place);
+    if (target.data == nullptr) continue;  // the log-sum-exp is optional
+    const fj::Rows source =
+        move.from ? binding_.rows(move.payload, field.name, move.region, *move.from) : fj::Rows{};
+    launcher_.rows.move({extents(move.region, field.width), source, target, move.to.continues},
+                        launcher_.stream);
+  }
+}
+
+template <class Call>
+void StepKernels::aim(Call& call, const Compute& compute) const {
+  const Region queries = size_.region_of(compute.block, Axis::queries);
+  const Region keys = size_.region_of(compute.block, Axis::keys);
+  fj::Problem& problem = call.problem;
+  problem.q.start = queries.tokens.begin;
+  problem.q.rows = queries.tokens.size();
+  problem.kv.start = keys.tokens.begin;
+  problem.kv.rows = keys.tokens.size();
+  problem.heads = queries.heads.size();
+  problem.kv_heads = keys.heads.size();
+  problem.head_offset += queries.heads.begin;
+  call.q = binding_.rows(Payload::queries, TensorName::q, queries, compute.inputs[kQueries]);
+  call.k = binding_.rows(Payload::keys, TensorName::k, keys, compute.inputs[kKeys]);
+  call.v = binding_.rows(Payload::keys, TensorName::v, keys, compute.inputs[kKeys]);
+}
+
+ForwardKernels::ForwardKernels(const SpreadProblem& problem, const RankProgram& program, int rank,
+                               const ForwardCall& call, void* buffers, const Launcher& launcher,
+                               float* nothing)
+    : StepKernels(problem, program,
+                  Binding(problem, program, rank, is_packed(call),
+                          {call.q, call.k, call.v, call.out, call.lse}, buffers),
+                  launcher),
+      call_(call),
+      nothing_(nothing) {}
+
+std::pair<fj::Rows, fj::Rows> ForwardKernels::partial(const Region& region, Place place) const {
+  return {binding_.rows(Payload::query_results, TensorName::out, region, place),
+          binding_.rows(Payload::query_results, TensorName::lse, region, place)};
+}
+
+std::pair<fj::Rows, fj::Rows> ForwardKernels::earlier(const Region& region,
+                                                      const Output& output) const {
+  const bool finishes = output.place.store == Store::caller;
+  return partial(region, finishes ? Place{Store::accumulator} : output.place);
+}
+
+fj::PerHead ForwardKernels::sinks_for(const Output& output) const {
+  const bool finishes = program_.format.is_final(Payload::query_results, output.place.store);
+  return finishes ? call_.sinks : fj::PerHead{};
+}
+
+void ForwardKernels::move_results(const Move& move) const {
+  if (move.from && program_.format.is_final(move.payload, move.from->store)) {
+    move_fields(move);
+    return;
+  }
+  MergeCall merge{};
+  merge.extents = extents(move.region, size_.value_head_dim);
+  std::tie(merge.a_out, merge.a_lse) =
+      move.from ? partial(move.region, *move.from)
+                : std::pair(repeated(nothing_), repeated(nothing_ + size_.value_head_dim));
+  if (move.to.continues) {
+    merge.b_out = merge.a_out;
+    merge.b_lse = merge.a_lse;
+    std::tie(merge.a_out, merge.a_lse) = earlier(move.region, move.to);
+  }
+  std::tie(merge.out, merge.lse) = partial(move.region, move.to.place);
+  merge.sinks = sinks_for(move.to);
+  merge.head_offset = call_.problem.head_offset + move.region.heads.begin;
+  launcher_.rows.merge(merge, launcher_.stream);
+}
+
+ForwardCall ForwardKernels::call_for(const Compute& compute) const {
+  ForwardCall call = call_;
+  aim(call, compute);
+  const Region queries = size_.region_of(compute.block, Axis::queries);
+  const Output& output = compute.results[kQueries];
+  std::tie(call.out, call.lse) = partial(queries, output.place);
+  if (output.continues) std::tie(call.previous_out, call.previous_lse) = earlier(queries, output);
+  call.sinks = sinks_for(output);
+  return call;
+}
+
+void ForwardKernels::compute(const Compute& compute) const {
+  launcher_.executable.forward(call_for(compute), launcher_.workspace, launcher_.stream);
+}
+
+std::size_t ForwardKernels::workspace_bytes() const {
+  std::size_t most = 0;
+  for (const Step& step : program_.steps) {
+    for (const Compute& each : step.computes) {
+      most = std::max(most, launcher_.executable.workspace_bytes(call_for(each)));
+    }
+  }
+  return most;
+}
+
+BackwardKernels::BackwardKernels(const SpreadProblem& problem, const RankProgram& program, int rank,
+                                 const BackwardCall& call, void* buffers, const Launcher& launcher)
+    : StepKernels(problem, program,
+                  Binding(problem, program, rank, is_packed(call),
+                          {call.q, call.k, call.v, call.out, call.lse, call.dout, call.delta,
+                           call.dq, call.dk, call.dv},
+                          buffers),
+                  launcher),
+      call_(call) {}
+
+void BackwardKernels::prepare() const {
+  const RowOperations& rows = launcher_.rows;
+  if (!call_.accumulate.inputs) {
+    for (const GradientView& gradient : call_.dinputs) {
+      if (gradient.data == nullptr) continue;
+      move_numbers(rows, nullptr, gradient.data, 1, gradient.num_elements, false, launcher_.stream);
+    }
+    if (const fj::PerHead& dsinks = call_.dsinks; dsinks.data != nullptr) {
+      move_numbers(rows, nullptr, static_cast<float*>(dsinks.data), dsinks.stride, dsinks.size,
+                   false, launcher_.stream);
+    }
+  }
+  if (call_.problem.q.rows == 0) return;
+  const RowExtents own{size_.batch, call_.problem.q.rows, size_.heads, size_.value_head_dim};
+  rows.row_delta({own, call_.out, call_.dout, call_.dlse, binding_.callers(TensorName::delta)},
+                 launcher_.stream);
+  if (call_.dsinks.data != nullptr) {
+    launcher_.executable.backward(call_for_sinks(), launcher_.workspace, launcher_.stream);
+  }
+}
+
+BackwardCall BackwardKernels::with_delta() const {
+  BackwardCall call = call_;
+  call.out = {};
+  call.dlse = {};
+  call.delta = binding_.callers(TensorName::delta);
+  call.accumulate.inputs = true;
+  return call;
+}
+
+/// A call without keys counts each of the rank's queries once, whoever computes their blocks. It
+/// also zeroes dq, which every later step overwrites.
+BackwardCall BackwardKernels::call_for_sinks() const {
+  BackwardCall call = with_delta();
+  call.problem.kv.rows = 0;
+  return call;
+}
+
+BackwardCall BackwardKernels::call_for(const Compute& compute) const {
+  BackwardCall call = with_delta();
+  aim(call, compute);
+  const Region queries = size_.region_of(compute.block, Axis::queries);
+  const Region keys = size_.region_of(compute.block, Axis::keys);
+  const Place source = compute.inputs[kQueries];
+  call.dout = binding_.rows(Payload::queries, TensorName::dout, queries, source);
+  call.lse = binding_.rows(Payload::queries, TensorName::lse, queries, source);
+  call.delta = binding_.rows(Payload::queries, TensorName::delta, queries, source);
+  const auto& [dq, dkv] = compute.results;
+  call.dq = binding_.rows(Payload::query_results, TensorName::dq, queries, dq.place);
+  call.dk = binding_.rows(Payload::key_results, TensorName::dk, keys, dkv.place);
+  call.dv = binding_.rows(Payload::key_results, TensorName::dv, keys, dkv.place);
+  call.accumulate.dq = dq.continues;
+  call.accumulate.dkv = dkv.continues;
+  call.dsinks = {};
+  return call;
+}
+
+void BackwardKernels::compute(const Compute& compute) const {
+  launcher_.executable.backward(call_for(compute), launcher_.workspace, launcher_.stream);
+}
+
+std::size_t BackwardKernels::workspace_bytes() const {
+  const Executable& executable = launcher_.executable;
+  std::size_t most =
+      call_.dsinks.data != nullptr ? executable.workspace_bytes(call_for_sinks()) : 0;
+  for (const Step& step : program_.steps) {
+    for (const Compute& each : step.computes) {
+      most = std::max(most, executable.workspace_bytes(call_for(each)));
+    }
+  }
+  return most;
+}
+
+}  // namespace flashjit::detail

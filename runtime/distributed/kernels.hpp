@@ -1,0 +1,95 @@
+#pragma once
+
+#include "runtime/device.hpp"
+#include "runtime/distributed/binding.hpp"
+
+namespace flashjit::detail {
+
+/// What a rank launches kernels with.
+struct Launcher {
+  const Executable& executable;
+  const RowOperations& rows;
+  void* workspace;  ///< the executable's
+  Stream stream;
+};
+
+/// Launches the moves and computes of one call.
+class StepKernels {
+ public:
+  StepKernels(const StepKernels&) = delete;
+  StepKernels& operator=(const StepKernels&) = delete;
+  virtual ~StepKernels() = default;
+
+  [[nodiscard]] const Binding& binding() const { return binding_; }
+  /// What comes before the first step.
+  virtual void prepare() const {}
+  void launch(const Step& step) const;
+  /// The most that any of the call's kernels needs.
+  [[nodiscard]] virtual std::size_t workspace_bytes() const = 0;
+
+ protected:
+  StepKernels(const SpreadProblem& problem, const RankProgram& program, const Binding& binding,
+              const Launcher& launcher)
+      : size_(problem.dimensions), program_(program), binding_(binding), launcher_(launcher) {}
+
+  virtual void move_results(const Move& move) const { move_fields(move); }
+  virtual void compute(const Compute& compute) const = 0;
+
+  /// Copies, adds or zeroes each tensor of the payload.
+  void move_fields(const Move& move) const;
+  [[nodiscard]] RowExtents extents(const Region& region, int width) const {
+    return {size_.batch, region.tokens.size(), region.heads.size(), width};
+  }
+  /// Narrows a call on the rank's own tensors to a block, and points it at the block's inputs.
+  template <class Call>
+  void aim(Call& call, const Compute& compute) const;
+
+  const Dimensions& size_;
+  const RankProgram& program_;
+  Binding binding_;
+  Launcher launcher_;
+};
+
+class ForwardKernels final : public StepKernels {
+ public:
+  /// `nothing` is the result over no keys, for one row: on the device, zeros and minus infinity.
+  ForwardKernels(const SpreadProblem& problem, const RankProgram& program, int rank,
+                 const ForwardCall& call, void* buffers, const Launcher& launcher, float* nothing);
+
+  [[nodiscard]] std::size_t workspace_bytes() const override;
+
+ private:
+  void move_results(const Move& move) const override;
+  void compute(const Compute& compute) const override;
+  [[nodiscard]] ForwardCall call_for(const Compute& compute) const;
+  [[nodiscard]] std::pair<fj::Rows, fj::Rows> partial(const Region& region, Place place) const;
+  [[nodiscard]] std::pair<fj::Rows, fj::Rows> earlier(const Region& region,
+                                                      const Output& output) const;
+  [[nodiscard]] fj::PerHead sinks_for(const Output& output) const;
+
+  ForwardCall call_;
+  float* nothing_;
+};
+
+class BackwardKernels final : public StepKernels {
+ public:
+  BackwardKernels(const SpreadProblem& problem, const RankProgram& program, int rank,
+                  const BackwardCall& call, void* buffers, const Launcher& launcher);
+
+  void prepare() const override;
+  [[nodiscard]] std::size_t workspace_bytes() const override;
+
+ private:
+  void compute(const Compute& compute) const override;
+  [[nodiscard]] BackwardCall call_for(const Compute& compute) const;
+  [[nodiscard]] BackwardCall call_for_sinks() const;
+  [[nodiscard]] BackwardCall with_delta() const;
+
+  BackwardCall call_;
+};
+
+/// Sets `count` fp32 numbers to zero or, with a contiguous `source`, copies or adds that.
+void move_numbers(const RowOperations& rows, float* source, float* target, fj::i64 target_stride,
+                  std::int64_t count, bool add, Stream stream);
+
+}  // namespace flashjit::detail

@@ -1,0 +1,197 @@
+#include <algorithm>
+#include <bit>
+#include <type_traits>
+
+#include "runtime/distributed/rank_plan.hpp"
+#include "support/fail.hpp"
+
+namespace flashjit::distributed {
+namespace {
+
+using detail::Axis;
+using detail::fail;
+using detail::PlannedPass;
+using detail::RankPlan;
+
+std::string_view name_of(Pass pass) { return pass == Pass::forward ? "forward" : "backward"; }
+
+PlannedPass& planned(const RankPlan& plan, Pass pass) {
+  const auto& found = plan.passes[static_cast<int>(pass)];
+  if (!found)
+    fail("the {} pass was not planned; expected PlanOptions::{}", name_of(pass), name_of(pass));
+  return *found;
+}
+
+void refuse_composition(const ForwardArguments& arguments) {
+  if (arguments.partial || arguments.previous.out.given() || arguments.previous.lse.given()) {
+    fail("a distributed call gives a finished result; expected neither partial nor previous");
+  }
+}
+
+void refuse_composition(const BackwardArguments& arguments) {
+  if (arguments.accumulate.dq || arguments.accumulate.dkv) {
+    fail("a distributed call overwrites dq, dk and dv; expected at most accumulate.inputs");
+  }
+}
+
+void check_own_tokens(const RankPlan& plan, Axis axis, const fj::Side& side, int heads) {
+  const char* name = axis == Axis::queries ? "q" : "k";
+  const int rank = plan.transport->rank();
+  const detail::Sharding& sharding = plan.problem.on(axis);
+  if (side.rows != sharding.rows(rank)) {
+    fail("{} has {} tokens; expected {}, rank {}'s share of {} under the schedule {}", name,
+         side.rows, sharding.rows(rank), rank, sharding.length(), name_of(plan.problem.schedule));
+  }
+  if (const int expected = plan.problem.dimensions.heads_on(axis); heads != expected) {
+    fail("{} has {} heads; expected {}, as planned", name, heads, expected);
+  }
+}
+
+void check_problem(const RankPlan& plan, const fj::Problem& problem) {
+  check_own_tokens(plan, Axis::queries, problem.q, problem.heads);
+  check_own_tokens(plan, Axis::keys, problem.kv, problem.kv_heads);
+  if (problem.q.cu_seqlens != problem.kv.cu_seqlens) {
+    fail(
+        "cu_seqlens_k is not the same tensor as cu_seqlens_q; packed sequences are spread over "
+        "ranks only for self-attention");
+  }
+  if (problem.q.cu_seqlens == nullptr && problem.batch != plan.problem.dimensions.batch) {
+    fail("q has the batch size {}; expected {}, as planned", problem.batch,
+         plan.problem.dimensions.batch);
+  }
+}
+
+void check_scalars(const RankPlan& plan, const detail::Bindings& bindings) {
+  const detail::Analysis& analysis = plan.local->state().analysis;
+  for (const auto& [name, assumed] : plan.problem.visibility.assumed) {
+    const int index = analysis.scalar_index(name);
+    const fj::ScalarValue given = bindings.scalars[index];
+    if (std::bit_cast<int>(given) == std::bit_cast<int>(assumed)) continue;
+    const ValueType type = analysis.scalars[index].type();
+    fail(
+        "the mask's scalar '{}' is {}, but the schedule skips blocks for {}; plan with the value "
+        "in Options::scalars",
+        name, detail::scalar_text(type, given), detail::scalar_text(type, assumed));
+  }
+}
+
+void check_result_type(std::string_view name, const Tensor& result, const Tensor& q) {
+  if (result.dtype != q.dtype) {
+    fail("{} has the type {}; a distributed call expects the variant's, {}", name,
+         flashjit::name_of(result.dtype), flashjit::name_of(q.dtype));
+  }
+}
+
+/// The call on the rank's own tensors, which each kernel launch starts from.
+template <class Arguments>
+auto translate(const RankPlan& plan, const Arguments& arguments) {
+  refuse_composition(arguments);
+  const Placement& placement = arguments.placement;
+  if (placement.q.start != 0 || placement.q.total || placement.kv.start != 0 ||
+      placement.kv.total) {
+    fail("the schedule places the tokens; expected placement.q and placement.kv to be left out");
+  }
+  auto call = plan.local->state().translator.translate(arguments);
+  call.problem.q.total = plan.problem.dimensions.seq_q;
+  call.problem.kv.total = plan.problem.dimensions.seq_k;
+  check_problem(plan, call.problem);
+  check_scalars(plan, call.bindings);
+  if constexpr (std::is_same_v<Arguments, ForwardArguments>) {
+    check_result_type("out", arguments.out, arguments.q);
+  } else {
+    check_result_type("dq", arguments.dq, arguments.q);
+    check_result_type("dk", arguments.dk, arguments.q);
+    check_result_type("dv", arguments.dv, arguments.q);
+  }
+  return call;
+}
+
+template <class Call>
+detail::Intent intent_of(const RankPlan& plan, Pass pass, const Call& call) {
+  detail::Intent intent(name_of(pass));
+  intent.extend(plan.intent);
+  intent.add("the call's scale", fmt::format("{}", call.problem.scale));
+  intent.add("the number of sequences", call.problem.batch);
+  intent.add("placement.batch_offset", call.problem.batch_offset);
+  intent.add("placement.head_offset", call.problem.head_offset);
+  const detail::Analysis& analysis = plan.local->state().analysis;
+  for (std::size_t i = 0; i < analysis.scalars.size(); ++i) {
+    intent.add(fmt::format("the scalar '{}'", analysis.scalars[i].name()),
+               detail::scalar_text(analysis.scalars[i].type(), call.bindings.scalars[i]));
+  }
+  for (std::size_t i = 0; i < analysis.inputs.size(); ++i) {
+    std::string sizes;
+    for (int axis = 0; axis < analysis.inputs[i].rank(); ++axis) {
+      sizes += fmt::format("{}{}", axis > 0 ? ", " : "", call.bindings.inputs[i].sizes[axis]);
+    }
+    intent.add(fmt::format("the shape of '{}'", analysis.inputs[i].name()), "[" + sizes + "]");
+  }
+  return intent;
+}
+
+/// `extra` ends the arguments of the Kernels' constructor.
+template <class Kernels, class Arguments, class... Extra>
+void run(const RankPlan& plan, Pass pass, const Arguments& arguments, Workspace workspace,
+         Stream stream, Extra... extra) {
+  detail::Transport& transport = *plan.transport;
+  const auto lock = transport.acquire();
+  std::optional<Kernels> kernels;
+  detail::agree(transport, [&] {
+    const detail::RankProgram& program = planned(plan, pass).program;
+    const auto call = translate(plan, arguments);
+    const std::size_t buffer_bytes = program.buffers.bytes();
+    detail::check_workspace(workspace, buffer_bytes + planned(plan, pass).kernel_bytes);
+    const detail::Launcher launcher{*plan.local->state().executable, *plan.rows,
+                                    static_cast<std::byte*>(workspace.data) + buffer_bytes, stream};
+    kernels.emplace(plan.problem, program, transport.rank(), call, workspace.data, launcher,
+                    extra...);
+    detail::check_workspace(workspace, buffer_bytes + kernels->workspace_bytes());
+    return intent_of(plan, pass, call);
+  });
+  transport.guard([&] { planned(plan, pass).executor.run(*kernels, stream); });
+}
+
+std::vector<TokenRange> own_tokens(const RankPlan& plan, Axis axis) {
+  return tokens_of(plan.problem.schedule, plan.problem.on(axis).length(), plan.problem.ranks,
+                   plan.transport->rank());
+}
+
+}  // namespace
+
+Plan::Plan(const Communicator& communicator, const Variant& variant, const Shape& shape,
+           const Options& options)
+    : state_(detail::plan_rank(communicator.state(), variant, shape, options)) {}
+
+void Plan::forward(const ForwardArguments& arguments, Workspace workspace, Stream stream) const {
+  run<detail::ForwardKernels>(*state_, Pass::forward, arguments, workspace, stream,
+                              static_cast<float*>(state_->nothing.data()));
+}
+
+void Plan::backward(const BackwardArguments& arguments, Workspace workspace, Stream stream) const {
+  run<detail::BackwardKernels>(*state_, Pass::backward, arguments, workspace, stream);
+}
+
+Schedule Plan::schedule() const { return state_->problem.schedule; }
+
+std::vector<TokenRange> Plan::query_tokens() const { return own_tokens(*state_, Axis::queries); }
+
+std::vector<TokenRange> Plan::key_tokens() const { return own_tokens(*state_, Axis::keys); }
+
+std::size_t Plan::workspace_bytes() const {
+  std::size_t most = 0;
+  for (const Pass pass : {Pass::forward, Pass::backward}) {
+    if (state_->passes[static_cast<int>(pass)]) most = std::max(most, workspace_bytes(pass));
+  }
+  return most;
+}
+
+std::size_t Plan::workspace_bytes(Pass pass) const {
+  return planned(*state_, pass).program.buffers.bytes() + planned(*state_, pass).kernel_bytes;
+}
+
+std::vector<StepRecord> Plan::steps(Pass pass) const {
+  const auto lock = state_->transport->acquire();
+  return planned(*state_, pass).executor.records();
+}
+
+}  // namespace flashjit::distributed

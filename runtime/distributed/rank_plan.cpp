@@ -1,0 +1,159 @@
+#include "runtime/distributed/rank_plan.hpp"
+
+#include <algorithm>
+#include <limits>
+
+#include "runtime/distributed/schedule/cost.hpp"
+#include "support/fail.hpp"
+
+namespace flashjit::detail {
+namespace {
+
+using distributed::Pass;
+
+/// Changes whenever ranks of two releases could no longer work together.
+constexpr int kProtocolVersion = 1;
+
+std::string_view yes_or_no(bool value) { return value ? "on" : "off"; }
+
+Intent intent_of(const Variant& variant, const Shape& shape, const SpreadProblem& problem,
+                 const distributed::Options& options) {
+  const Dimensions& size = problem.dimensions;
+  Intent intent("planning");
+  intent.add("the protocol's version", kProtocolVersion);
+  intent.add("batch", shape.batch);
+  intent.add("heads", size.heads);
+  intent.add("kv_heads", size.kv_heads);
+  intent.add("seq_q", size.seq_q);
+  intent.add("seq_k", size.seq_k);
+  intent.add("dtype", name_of(variant.dtype()));
+  intent.add("layout", name_of(variant.layout()));
+  intent.add("head_dim", size.head_dim);
+  intent.add("value_head_dim", size.value_head_dim);
+  intent.add("the mask", variant.mask().str());
+  intent.add("the score function", variant.score().str());
+  intent.add("the variant's scale", fmt::format("{}", variant.scale()));
+  intent.add("softmax", variant.softmax() == Softmax::exp2 ? "exp2" : "exp");
+  intent.add("sinks", yes_or_no(variant.sinks()));
+  intent.add("dropout", fmt::format("{}", variant.dropout()));
+  for (const Input& input : variant.inputs()) {
+    intent.add(fmt::format("the type of the input '{}'", input.name()), name_of(input.dtype()));
+  }
+  const std::vector<Scalar> scalars = variant.scalars();
+  for (const auto& [name, value] : problem.visibility.assumed) {
+    const ValueType type = std::ranges::find(scalars, name, &Scalar::name)->type();
+    intent.add(fmt::format("the mask's scalar '{}'", name), scalar_text(type, value));
+  }
+  intent.add("the schedule", name_of(problem.schedule));
+  intent.add("the forward pass", yes_or_no(options.plan.forward));
+  intent.add("the backward pass", yes_or_no(options.plan.backward));
+  intent.add("deterministic", yes_or_no(options.plan.deterministic));
+  std::string gradients;
+  for (const InputGradient& gradient : options.plan.input_gradients)
+    gradients += " " + gradient.name;
+  intent.add("the list of input gradients", fmt::format("[{} ]", gradients));
+  return intent;
+}
+
+Shape shape_of(const RankPlan& plan, const Block& block) {
+  return {plan.shape.batch, block.heads.size(),
+          plan.problem.dimensions.region_of(block, Axis::keys).heads.size(), block.q.size(),
+          block.kv.size()};
+}
+
+/// The shapes of all of the rank's kernel calls in one pass, and of the one for dsinks.
+std::vector<Shape> call_shapes(const RankPlan& plan, const RankProgram& program, bool sinks) {
+  std::vector<Shape> shapes;
+  for (const Step& step : program.steps) {
+    for (const Compute& compute : step.computes) shapes.push_back(shape_of(plan, compute.block));
+  }
+  if (sinks && program.format.pass == Pass::backward) {
+    const Dimensions& size = plan.problem.dimensions;
+    shapes.push_back({plan.shape.batch, size.heads, size.kv_heads,
+                      plan.problem.queries.rows(plan.transport->rank()), 1});
+  }
+  return shapes;
+}
+
+Shape largest_call(const RankPlan& plan) {
+  const auto work = [](const Shape& shape) {
+    return static_cast<double>(shape.heads * shape.seq_q) * static_cast<double>(shape.seq_k);
+  };
+  const Dimensions& size = plan.problem.dimensions;
+  Shape largest{plan.shape.batch, size.heads, size.kv_heads, 0, 0};
+  for (const auto& pass : plan.passes) {
+    if (!pass) continue;
+    for (const Shape& shape : call_shapes(plan, pass->program, false)) {
+      if (work(shape) > work(largest)) largest = shape;
+    }
+  }
+  return largest;
+}
+
+std::size_t kernel_bytes(const RankPlan& plan, const RankProgram& program) {
+  const PlanState& local = plan.local->state();
+  std::size_t most = 0;
+  for (const Shape& shape : call_shapes(plan, program, local.analysis.variant.sinks())) {
+    most = std::max(
+        most, program.format.pass == Pass::forward
+                  ? local.executable->workspace_bytes(local.translator.largest_forward(shape))
+                  : local.executable->workspace_bytes(local.translator.largest_backward(shape)));
+  }
+  return most;
+}
+
+/// Loads every kernel now: a load may wait for running kernels, such as a pending receive.
+void load(RankPlan& plan, const Variant& variant, const distributed::Options& options) {
+  Transport& transport = *plan.transport;
+  for (const Pass pass : {Pass::forward, Pass::backward}) {
+    if (pass == Pass::forward ? !options.plan.forward : !options.plan.backward) continue;
+    Program program = build_program(plan.problem, pass);
+    std::vector<Step>& steps = program.steps[transport.rank()];
+    const BufferLayout buffers(plan.problem, program.format, transport.rank(), steps);
+    plan.passes[static_cast<int>(pass)] = std::make_unique<PlannedPass>(
+        transport, RankProgram{program.format, std::move(steps), buffers}, options.overlap);
+  }
+  PlanOptions kernel_options = options.plan;
+  if (options.overlap && kernel_options.sm_margin >= 0)
+    kernel_options.sm_margin += transport.multiprocessors();
+  plan.local = transport.engine().plan(variant, largest_call(plan), kernel_options);
+  plan.rows = transport.device().row_operations();
+  for (const auto& pass : plan.passes) {
+    if (pass) pass->kernel_bytes = kernel_bytes(plan, pass->program);
+  }
+  std::vector<float> nothing(variant.value_head_dim(), 0.0F);
+  nothing.push_back(-std::numeric_limits<float>::infinity());
+  plan.nothing = transport.engine().allocate(nothing.size() * sizeof(float));
+  plan.nothing.upload(nothing.data(), plan.nothing.bytes());
+}
+
+}  // namespace
+
+std::string scalar_text(ValueType type, fj::ScalarValue value) {
+  return type == ValueType::real ? fmt::format("{}", value.real) : std::to_string(value.integer);
+}
+
+std::shared_ptr<RankPlan> plan_rank(const std::shared_ptr<Transport>& transport,
+                                    const Variant& variant, const Shape& shape,
+                                    const distributed::Options& options) {
+  const auto lock = transport->acquire();
+  std::shared_ptr<RankPlan> plan;
+  agree(*transport, [&] {
+    SpreadProblem problem = spread(variant, shape, transport->ranks(), options);
+    Intent intent = intent_of(variant, shape, problem, options);
+    plan = std::make_shared<RankPlan>(RankPlan{transport, shape, std::move(problem), intent});
+    return intent;
+  });
+  agree(*transport, [&] {
+    load(*plan, variant, options);
+    return Intent("loading kernels");
+  });
+  transport->guard([&] {
+    for (const auto& pass : plan->passes) {
+      if (pass) pass->executor.connect();
+    }
+  });
+  return plan;
+}
+
+}  // namespace flashjit::detail

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+
+#include "runtime/distributed/executor.hpp"
+#include "runtime/distributed/transport/agreement.hpp"
+#include "runtime/plan_state.hpp"
+
+namespace flashjit::detail {
+
+/// One pass, ready to run.
+struct PlannedPass {
+  PlannedPass(Transport& transport, RankProgram own, bool overlap)
+      : program(std::move(own)), executor(transport, program, overlap) {}
+
+  RankProgram program;
+  Executor executor;
+  std::size_t kernel_bytes = 0;  ///< the workspace has these after the program's buffers
+};
+
+/// All that a distributed::Plan holds. The transport's lock guards the executors.
+struct RankPlan {
+  std::shared_ptr<Transport> transport;
+  Shape shape;
+  SpreadProblem problem;
+  Intent intent;
+  std::optional<Plan> local{};  ///< for the rank's largest block
+  std::shared_ptr<const RowOperations> rows{};
+  Buffer nothing{};                                      ///< see ForwardKernels
+  std::array<std::unique_ptr<PlannedPass>, 2> passes{};  ///< by Pass
+};
+
+std::string scalar_text(ValueType type, fj::ScalarValue value);
+
+/// Collective.
+std::shared_ptr<RankPlan> plan_rank(const std::shared_ptr<Transport>& transport,
+                                    const Variant& variant, const Shape& shape,
+                                    const distributed::Options& options);
+
+}  // namespace flashjit::detail

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/distributed/schedule/problem.hpp"
+
+namespace flashjit::detail {
+
+/// Who computes which blocks, and when. This is all that tells one schedule from another: the
+/// messages and merges follow from it. The blocks of one rank in one round have the same heads.
+struct Assignment {
+  using Round = std::vector<std::vector<Block>>;  ///< by rank
+
+  std::vector<Round> rounds;
+  /// No two blocks share a query (or a key) of a head, so its result is final where it is computed.
+  bool sole_queries = false;
+  bool sole_keys = false;
+};
+
+/// Blocks are trimmed to what the mask may show, and empty blocks and rounds are left out.
+Assignment assign(const SpreadProblem& problem, distributed::Pass pass);
+
+}  // namespace flashjit::detail

@@ -1,0 +1,199 @@
+#include "runtime/distributed/schedule/cost.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "support/fail.hpp"
+#include "templates/common/problem.cuh"
+
+namespace flashjit::detail {
+namespace {
+
+using distributed::Machine;
+using distributed::Pass;
+using distributed::Schedule;
+using distributed::StepRecord;
+
+constexpr double kLaunchSeconds = 5e-6;
+constexpr double kBackwardOverForward = 2.5;
+constexpr double kGiga = 1e9;
+constexpr double kTera = 1e12;
+
+double flops_of(const SpreadProblem& problem, Pass pass, const Step& step) {
+  const Dimensions& size = problem.dimensions;
+  double pairs = 0;
+  for (const Compute& compute : step.computes) {
+    pairs +=
+        static_cast<double>(problem.visibility.pairs(compute.block)) * compute.block.heads.size();
+  }
+  return pairs * size.batch * 2 * (size.head_dim + size.value_head_dim) *
+         (pass == Pass::backward ? kBackwardOverForward : 1);
+}
+
+/// The bytes of device memory that packing, merging and continuing results read and write.
+double memory_traffic(const Format& format, const Step& step) {
+  std::int64_t bytes = 0;
+  const auto write = [&](Payload payload, const Region& region, const Output& output) {
+    bytes += format.bytes(payload, output.place.store, region.cells());
+    if (output.continues) bytes += format.bytes(payload, Store::accumulator, region.cells());
+  };
+  for (const Move& move : step.moves) {
+    if (move.from) bytes += format.bytes(move.payload, move.from->store, move.region.cells());
+    write(move.payload, move.region, move.to);
+  }
+  for (const Compute& compute : step.computes) {
+    for (const Axis axis : {Axis::queries, Axis::keys}) {
+      write(results_on(axis), format.dimensions.region_of(compute.block, axis),
+            compute.results[static_cast<int>(axis)]);
+    }
+  }
+  return static_cast<double>(bytes);
+}
+
+/// Messages in one direction share the rank's link within the node, and its link out of it.
+double wire_seconds(const Format& format, const Machine& machine, int rank,
+                    const std::vector<Transfer>& transfers) {
+  double near = 0;
+  double far = 0;
+  for (const Transfer& transfer : transfers) {
+    const bool same_node = transfer.peer / machine.ranks_per_node == rank / machine.ranks_per_node;
+    (same_node ? near : far) += static_cast<double>(
+        format.bytes(transfer.payload, transfer.place.store, transfer.region.cells()));
+  }
+  return std::max(near / machine.link_gb_per_s, far / machine.network_gb_per_s) / kGiga;
+}
+
+/// A group of messages starts when every peer in it has reached the step.
+double transfer_end(const Format& format, const Machine& machine, int rank, const Step& step,
+                    const std::vector<double>& ready) {
+  double start = ready[rank];
+  if (!step.has_transfers()) return start;
+  for (const Transfer& send : step.sends) start = std::max(start, ready[send.peer]);
+  for (const Transfer& receive : step.receives) start = std::max(start, ready[receive.peer]);
+  return start + machine.latency_seconds +
+         std::max(wire_seconds(format, machine, rank, step.sends),
+                  wire_seconds(format, machine, rank, step.receives));
+}
+
+void require_positive(const char* name, double value) {
+  if (!std::isfinite(value) || value <= 0) fail("{} is {}; it must be above 0", name, value);
+}
+
+void check_machine(const Machine& machine) {
+  require_positive("tflops", machine.tflops);
+  require_positive("memory_gb_per_s", machine.memory_gb_per_s);
+  require_positive("link_gb_per_s", machine.link_gb_per_s);
+  require_positive("network_gb_per_s", machine.network_gb_per_s);
+  require_positive("ranks_per_node", machine.ranks_per_node);
+  if (!std::isfinite(machine.latency_seconds) || machine.latency_seconds < 0) {
+    fail("latency_seconds is {}; it must be 0 or more", machine.latency_seconds);
+  }
+}
+
+int checked(const char* name, std::int64_t value, int least, int most) {
+  if (value < least || value > most) {
+    fail("{} is {}; it must be from {} to {}", name, value, least, most);
+  }
+  return static_cast<int>(value);
+}
+
+Dimensions dimensions_of(const Variant& variant, const Shape& shape) {
+  Dimensions size;
+  size.batch = checked("batch", shape.batch, 1, fj::kMaxLength);
+  size.heads = checked("heads", shape.heads, 1, fj::kMaxHeads);
+  size.kv_heads = checked("kv_heads", shape.kv_heads, 1, size.heads);
+  size.seq_q = checked("seq_q", shape.seq_q, 0, fj::kMaxLength);
+  size.seq_k = checked("seq_k", shape.seq_k, 0, fj::kMaxLength);
+  if (size.heads % size.kv_heads != 0) {
+    fail("heads is {}; it must be a multiple of kv_heads, {}", size.heads, size.kv_heads);
+  }
+  if (variant.layout() == Layout::thd) {
+    if (size.seq_q != size.seq_k) {
+      fail(
+          "seq_q is {} and seq_k is {}; packed sequences are spread over ranks only for "
+          "self-attention, where the two are equal",
+          size.seq_q, size.seq_k);
+    }
+    size.batch = 1;
+  }
+  size.head_dim = variant.head_dim();
+  size.value_head_dim = variant.value_head_dim();
+  size.element_bytes = static_cast<int>(size_of(variant.dtype()));
+  return size;
+}
+
+double seconds_of_passes(const SpreadProblem& problem, const distributed::Options& options) {
+  double seconds = 0;
+  for (const Pass pass : {Pass::forward, Pass::backward}) {
+    if (pass == Pass::forward ? !options.plan.forward : !options.plan.backward) continue;
+    seconds +=
+        predict(problem, build_program(problem, pass), options.machine, options.overlap).seconds;
+  }
+  return seconds;
+}
+
+}  // namespace
+
+Prediction predict(const SpreadProblem& problem, const Program& program, const Machine& machine,
+                   bool overlap) {
+  const Format& format = program.format;
+  const std::size_t num_steps = program.steps.front().size();
+  Prediction result{{program.steps.size(), std::vector<StepRecord>(num_steps)},
+                    std::vector<double>(problem.ranks)};
+  std::vector<double> ready(problem.ranks);
+  std::vector<double> kernels_end(problem.ranks);
+  for (std::size_t index = 0; index < num_steps; ++index) {
+    std::vector<double> next(problem.ranks);
+    for (int rank = 0; rank < problem.ranks; ++rank) {
+      const Step& step = program.steps[rank][index];
+      const double flops = flops_of(problem, format.pass, step);
+      const double arrival = transfer_end(format, machine, rank, step, ready);
+      StepRecord& record = result.steps[rank][index];
+      record.bytes_sent = bytes_of(format, step.sends);
+      record.bytes_received = bytes_of(format, step.receives);
+      record.transfer_start = ready[rank];
+      record.transfer_seconds = arrival - ready[rank];
+      record.compute_start = overlap ? ready[rank] : arrival;
+      record.compute_seconds =
+          flops / (machine.tflops * kTera) +
+          memory_traffic(format, step) / (machine.memory_gb_per_s * kGiga) +
+          kLaunchSeconds * static_cast<double>(step.moves.size() + step.computes.size());
+      record.wait_seconds = record.compute_start - kernels_end[rank];
+      kernels_end[rank] = record.compute_start + record.compute_seconds;
+      next[rank] = std::max(arrival, kernels_end[rank]);
+      result.flops[rank] += flops;
+    }
+    ready = std::move(next);
+  }
+  result.seconds = std::ranges::max(ready);
+  return result;
+}
+
+SpreadProblem spread(const Variant& variant, const Shape& given, int ranks,
+                     const distributed::Options& options) {
+  check_rank(0, ranks);
+  check_machine(options.machine);
+  Shape shape = given;
+  if (shape.kv_heads == 0) shape.kv_heads = shape.heads;
+  if (shape.seq_k == 0) shape.seq_k = shape.seq_q;
+  const Dimensions size = dimensions_of(variant, shape);
+  const Visibility visibility = visibility_of(variant, shape, options.scalars);
+
+  Schedule best = options.schedule;
+  if (best == Schedule::automatic) {
+    double least = std::numeric_limits<double>::infinity();
+    for (const Schedule each :
+         {Schedule::ring, Schedule::lightseq, Schedule::ulysses, Schedule::zigzag}) {
+      if (each == Schedule::zigzag && !options.reorder_tokens) continue;
+      const double seconds = seconds_of_passes({each, ranks, size, visibility}, options);
+      if (seconds < least) {
+        least = seconds;
+        best = each;
+      }
+    }
+  }
+  return {best, ranks, size, visibility};
+}
+
+}  // namespace flashjit::detail

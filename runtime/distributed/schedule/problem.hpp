@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/distributed/schedule/sharding.hpp"
+#include "runtime/distributed/schedule/visibility.hpp"
+
+namespace flashjit::detail {
+
+enum class Axis : std::uint8_t { queries, keys };
+
+/// The sizes of the whole problem.
+struct Dimensions {
+  int batch = 1;  ///< of the tensors: 1 for packed sequences
+  int heads = 1;
+  int kv_heads = 1;
+  int seq_q = 0;
+  int seq_k = 0;
+  int head_dim = 0;
+  int value_head_dim = 0;
+  int element_bytes = 2;
+
+  [[nodiscard]] int group() const { return heads / kv_heads; }
+  [[nodiscard]] int heads_on(Axis axis) const { return axis == Axis::queries ? heads : kv_heads; }
+  /// The queries or the keys that a block reads.
+  [[nodiscard]] Region region_of(const Block& block, Axis axis) const {
+    if (axis == Axis::queries) return {block.q, block.heads};
+    return {block.kv, {block.heads.begin / group(), (block.heads.end - 1) / group() + 1}};
+  }
+};
+
+/// All that a schedule is a function of.
+struct SpreadProblem {
+  SpreadProblem(distributed::Schedule schedule, int ranks, const Dimensions& dimensions,
+                Visibility visibility)
+      : schedule(schedule),
+        ranks(ranks),
+        dimensions(dimensions),
+        visibility(std::move(visibility)),
+        queries(schedule, dimensions.seq_q, ranks),
+        keys(schedule, dimensions.seq_k, ranks) {}
+
+  [[nodiscard]] const Sharding& on(Axis axis) const {
+    return axis == Axis::queries ? queries : keys;
+  }
+
+  distributed::Schedule schedule;
+  int ranks;
+  Dimensions dimensions;
+  Visibility visibility;
+  Sharding queries;
+  Sharding keys;
+};
+
+}  // namespace flashjit::detail

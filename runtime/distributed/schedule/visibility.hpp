@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "flashjit/plan.hpp"
+#include "runtime/distributed/schedule/region.hpp"
+#include "templates/common/problem.cuh"
+
+namespace flashjit::detail {
+
+/// What the host can prove about a mask, for all batch entries and heads at once, in tokens.
+/// It may call a hidden pair visible, but never the reverse.
+struct Visibility {
+  static constexpr int kOpen = 1 << 29;
+
+  Extent q{0, kOpen};
+  Extent kv{0, kOpen};
+  Extent diagonals{-kOpen, kOpen};  ///< of kv - q
+  /// False if the rest of the mask hides a whole box. May be absent.
+  std::function<bool(Extent q, Extent kv)> may_see{};
+  /// The values of the mask's scalars that all this rests on.
+  std::vector<std::pair<std::string, fj::ScalarValue>> assumed{};
+
+  /// The block without the rows and columns that lie outside the band; empty if nothing is seen.
+  [[nodiscard]] Block trim(Block block) const;
+  /// The pairs inside the band, for one head.
+  [[nodiscard]] std::int64_t pairs(const Block& block) const;
+};
+
+/// `shape` has its defaults filled in. If one of the mask's scalars has neither a value nor a
+/// fallback, the result holds whatever values they take.
+Visibility visibility_of(const Variant& variant, const Shape& shape,
+                         std::span<const ScalarBinding> scalars);
+
+}  // namespace flashjit::detail

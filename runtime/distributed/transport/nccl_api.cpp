@@ -1,0 +1,77 @@
+#include "runtime/distributed/transport/nccl_api.hpp"
+
+#include <dlfcn.h>
+
+#include "runtime/cuda/libraries.hpp"
+#include "support/fail.hpp"
+
+namespace flashjit::detail::nccl {
+namespace {
+
+constexpr const char* kSoname = "libnccl.so.2";
+
+void* open_library() {
+  // A second copy could not use the caller's communicators.
+  if (void* loaded = dlopen(kSoname, RTLD_NOW | RTLD_NOLOAD)) return loaded;
+  for (const std::string& file : nvidia_library_candidates(kSoname)) {
+    if (void* library = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL)) return library;
+  }
+  fail<PlatformError>(
+      "{} was not found: install libnccl2, or run `pip install nvidia-nccl-cu13` in the active "
+      "environment",
+      kSoname);
+}
+
+template <class Function>
+void resolve(void* library, const char* symbol, Function& function) {
+  function = reinterpret_cast<Function>(dlsym(library, symbol));
+  if (function == nullptr)
+    fail<PlatformError>("{} lacks {}: install NCCL 2.17 or later", kSoname, symbol);
+}
+
+Api load() {
+  void* const library = open_library();
+  Api loaded;
+#define FLASHJIT_RESOLVE(name, symbol, result, parameters) resolve(library, #symbol, loaded.name);
+  FLASHJIT_NCCL_FUNCTIONS(FLASHJIT_RESOLVE)
+#undef FLASHJIT_RESOLVE
+  int version = 0;
+  if (loaded.get_version(&version) != kSuccess || version < kOldestVersion) {
+    fail<PlatformError>("{} has the version code {}: install NCCL 2.17 or later", kSoname, version);
+  }
+  return loaded;
+}
+
+}  // namespace
+
+const Api& api() {
+  static const Api loaded = load();
+  return loaded;
+}
+
+void check(Result result, const char* action) {
+  if (result == kSuccess || result == kInProgress) return;
+  const char* const detail = api().last_error(nullptr);
+  const bool has_detail = detail != nullptr && *detail != '\0';
+  fail<PlatformError>("NCCL failed while {}: {}{}{}", action, api().error_string(result),
+                      has_detail ? ". " : "", has_detail ? detail : "");
+}
+
+bool settled(Comm comm) {
+  Result state = kSuccess;
+  check(api().async_error(comm, &state), "asking for the communicator's state");
+  check(state, "talking to the other ranks");
+  return state == kSuccess;
+}
+
+}  // namespace flashjit::detail::nccl
+
+namespace flashjit::distributed {
+
+UniqueId make_unique_id() {
+  detail::nccl::Id id{};
+  detail::nccl::check(detail::nccl::api().get_unique_id(&id), "making an id");
+  return id.bytes;
+}
+
+}  // namespace flashjit::distributed
