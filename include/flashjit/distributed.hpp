@@ -63,6 +63,8 @@ class FLASHJIT_API Communicator {
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int ranks() const;
+  /// For this rank's later waits.
+  void set_timeout(double seconds) const;
   /// Every rank's `values`, one rank after another. They lie in host memory.
   [[nodiscard]] std::vector<std::int64_t> all_gather(std::span<const std::int64_t> values) const;
 

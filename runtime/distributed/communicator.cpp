@@ -71,6 +71,11 @@ int Communicator::rank() const { return transport_->rank(); }
 
 int Communicator::ranks() const { return transport_->ranks(); }
 
+void Communicator::set_timeout(double seconds) const {
+  const auto lock = transport_->acquire();
+  transport_->set_timeout(seconds);
+}
+
 std::vector<std::int64_t> Communicator::all_gather(std::span<const std::int64_t> values) const {
   const auto lock = transport_->acquire();
   detail::agree(*transport_, [&] {

@@ -75,19 +75,22 @@ std::vector<Shape> call_shapes(const RankPlan& plan, const RankProgram& program,
   return shapes;
 }
 
-Shape largest_call(const RankPlan& plan) {
+/// What the kernels are configured for: half of the work is in calls of this size or less. The
+/// backward pass decides, since it takes most of the time.
+Shape typical_call(const RankPlan& plan) {
   const auto work = [](const Shape& shape) {
     return static_cast<double>(shape.heads * shape.seq_q) * static_cast<double>(shape.seq_k);
   };
-  const Dimensions& size = plan.problem.dimensions;
-  Shape largest{plan.shape.batch, size.heads, size.kv_heads, 0, 0};
-  for (const auto& pass : plan.passes) {
-    if (!pass) continue;
-    for (const Shape& shape : call_shapes(plan, pass->program, false)) {
-      if (work(shape) > work(largest)) largest = shape;
-    }
+  const auto& pass = plan.passes.back() ? plan.passes.back() : plan.passes.front();
+  std::vector<Shape> shapes = pass ? call_shapes(plan, pass->program, false) : std::vector<Shape>{};
+  std::ranges::sort(shapes, {}, work);
+  double left = 0;
+  for (const Shape& shape : shapes) left += work(shape) / 2;
+  for (const Shape& shape : shapes) {
+    left -= work(shape);
+    if (left <= 0) return shape;
   }
-  return largest;
+  return {plan.shape.batch, plan.problem.dimensions.heads, plan.problem.dimensions.kv_heads, 0, 0};
 }
 
 std::size_t kernel_bytes(const RankPlan& plan, const RankProgram& program) {
@@ -116,7 +119,7 @@ void load(RankPlan& plan, const Variant& variant, const distributed::Options& op
   PlanOptions kernel_options = options.plan;
   if (options.overlap && kernel_options.sm_margin >= 0)
     kernel_options.sm_margin += transport.multiprocessors();
-  plan.local = transport.engine().plan(variant, largest_call(plan), kernel_options);
+  plan.local = transport.engine().plan(variant, typical_call(plan), kernel_options);
   plan.rows = transport.device().row_operations();
   for (const auto& pass : plan.passes) {
     if (pass) pass->kernel_bytes = kernel_bytes(plan, pass->program);

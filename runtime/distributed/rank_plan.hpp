@@ -26,7 +26,7 @@ struct RankPlan {
   Shape shape;
   SpreadProblem problem;
   Intent intent;
-  std::optional<Plan> local{};  ///< for the rank's largest block
+  std::optional<Plan> local{};  ///< for the rank's typical block
   std::shared_ptr<const RowOperations> rows{};
   Buffer nothing{};                                      ///< see ForwardKernels
   std::array<std::unique_ptr<PlannedPass>, 2> passes{};  ///< by Pass

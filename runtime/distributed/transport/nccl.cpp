@@ -156,7 +156,9 @@ class NcclTransport final : public Transport {
     await_stream("its peers to connect");
   }
 
-  [[nodiscard]] int multiprocessors() const override { return ranks() > 1 ? multiprocessors_ : 0; }
+  [[nodiscard]] int multiprocessors() const override {
+    return ranks() > 1 && device().streams() != nullptr ? multiprocessors_ : 0;
+  }
 
  private:
   void poll() override {

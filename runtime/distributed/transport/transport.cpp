@@ -20,14 +20,19 @@ constexpr std::chrono::microseconds kPollInterval{50};
 
 Transport::Transport(const Engine& engine, int rank, int ranks,
                      const distributed::CommunicatorOptions& options)
-    : engine_(engine), rank_(rank), ranks_(ranks), timeout_seconds_(options.timeout_seconds) {
+    : engine_(engine), rank_(rank), ranks_(ranks) {
   check_rank(rank, ranks);
-  const bool sensible = timeout_seconds_ > 0 && timeout_seconds_ <= kLongestTimeoutSeconds;
+  set_timeout(options.timeout_seconds);
+  if (const Streams* streams = device().streams()) stream_ = streams->create_stream(true);
+}
+
+void Transport::set_timeout(double seconds) {
+  const bool sensible = seconds > 0 && seconds <= kLongestTimeoutSeconds;
   if (!sensible) {
-    fail("timeout_seconds is {}; it must be above 0 and at most {}", timeout_seconds_,
+    fail("timeout_seconds is {}; it must be above 0 and at most {}", seconds,
          kLongestTimeoutSeconds);
   }
-  if (const Streams* streams = device().streams()) stream_ = streams->create_stream(true);
+  timeout_seconds_ = seconds;
 }
 
 std::unique_lock<std::mutex> Transport::acquire() {

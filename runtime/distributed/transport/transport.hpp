@@ -33,6 +33,7 @@ class Transport {
   /// The stream for messages that overlap with kernels.
   [[nodiscard]] Stream stream() const { return stream_.get(); }
 
+  void set_timeout(double seconds);
   /// Held for a whole collective operation. Refuses a transport that has failed.
   [[nodiscard]] std::unique_lock<std::mutex> acquire();
   /// Runs `communication`. If it throws, the ranks are out of step for good, so the transport is
@@ -69,7 +70,7 @@ class Transport {
   Engine engine_;
   int rank_;
   int ranks_;
-  double timeout_seconds_;
+  double timeout_seconds_ = 0;
   std::shared_ptr<void> stream_;
   std::mutex mutex_;
   std::string failure_;
