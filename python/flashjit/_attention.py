@@ -8,9 +8,9 @@ from torch.autograd import forward_ad
 
 from flashjit import _launch
 from flashjit._autograd import differentiable_forward
-from flashjit._call import describe
+from flashjit._call import Call, describe
 from flashjit._expressions import MaskMod, ScoreMod, Window
-from flashjit._plans import plan_for
+from flashjit._plans import Plan, plan_for
 
 
 def attention(
@@ -70,7 +70,10 @@ def attention(
         config,
     )
     # fmt: on
-    plan = plan_for(call.request)
+    return run(plan_for(call.request), call, return_lse)
+
+
+def run(plan: Plan, call: Call, return_lse: bool) -> Any:
     lse: Tensor | None
     # In forward mode, autograd has to see the call in order to refuse it.
     if call.request.backward or forward_ad._current_level >= 0:

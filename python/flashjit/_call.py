@@ -164,6 +164,8 @@ def describe(
     softmax: str = "exp2",
     backward_form: str = "automatic",
     config: Mapping[str, int] | None = None,
+    *,
+    check_bias: bool = True,
 ) -> Call:
     """Takes the arguments of `attention`. Copies that it makes are part of the autograd graph."""
     if cu_seqlens_q is not None or cu_seqlens_k is not None:
@@ -180,7 +182,7 @@ def describe(
         )
 
     trace = Trace(device)
-    score, sources = _score_text(trace, sizes, softcap, alibi_slopes, bias, score_mod)
+    score, sources = _score_text(trace, sizes, softcap, alibi_slopes, bias, score_mod, check_bias)
     mask = expressions.mask_text(trace, causal, window, mask_mod)
     variant = Variant(
         DTYPE_NAMES[q.dtype],
@@ -266,6 +268,7 @@ def _score_text(
     alibi_slopes: Tensor | None,
     bias: Tensor | None,
     score_mod: ScoreMod | None,
+    check_bias: bool,
 ) -> tuple[str, int]:
     """The score function, and the bits of the inputs that it has a gradient for."""
     score = expressions.SCORE
@@ -280,7 +283,7 @@ def _score_text(
                 "score_mod, as in score + bias[b, h, q, kv]"
             )
         extents = (sizes.batch, sizes.heads, sizes.seq_q, sizes.seq_k)
-        score = expressions.with_bias(trace, score, bias, extents)
+        score = expressions.with_bias(trace, score, bias, extents if check_bias else None)
     if score_mod is not None:
         score = trace_score(trace, score_mod, score)
     return trace.finish(score.text), score.sources

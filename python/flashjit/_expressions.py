@@ -93,15 +93,21 @@ def with_alibi(trace: Trace, score: Term, slopes: torch.Tensor, batch: int, head
     return trace.let(f"alibi({slope.text}, {score.text})", REAL, score.sources | slope.sources)
 
 
-def with_bias(trace: Trace, score: Term, bias: torch.Tensor, extents: Sequence[int]) -> Term:
+def check_bias_shape(bias: torch.Tensor, extents: Sequence[int]) -> None:
     """`extents` are the batch size, the heads and the two lengths."""
-    _check_floats(bias, "bias")
     sizes = list(zip(reversed(bias.shape), reversed(extents), strict=False))
     if bias.ndim > len(extents) or any(size not in (1, extent) for size, extent in sizes):
         raise InvalidArgument(
             f"bias has the shape {list(bias.shape)}, which does not broadcast to "
             f"[batch, heads, seq_q, seq_k] = {list(extents)}"
         )
+
+
+def with_bias(trace: Trace, score: Term, bias: torch.Tensor, extents: Sequence[int] | None) -> Term:
+    """Without `extents`, the caller checks the shape."""
+    _check_floats(bias, "bias")
+    if extents is not None:
+        check_bias_shape(bias, extents)
     if bias.numel() == 0:  # then there is no score either
         return score
     if bias.ndim < 2:

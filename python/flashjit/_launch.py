@@ -107,7 +107,7 @@ def forward(plan: Plan, call: Call, with_lse: bool) -> Results:
     results = allocate_results(call, with_lse)
     arguments = ForwardArguments()
     fill_shared(arguments, plan, call.operands, call.inputs, call.numbers, results)
-    c = library()
+    c = plan.functions or library()
     run(
         c.flashjit_forward_workspace_bytes,
         c.flashjit_forward,
@@ -148,6 +148,6 @@ def backward(
     if plan.input_gradients:
         arguments.dinputs = input_array(plan.input_gradients, dinputs)
         arguments.num_dinputs = len(plan.input_gradients)
-    c = library()
+    c = plan.functions or library()
     run(c.flashjit_backward_workspace_bytes, c.flashjit_backward, plan.handle, arguments, q.device)
     return dq, dk, dv, dsinks, *dinputs

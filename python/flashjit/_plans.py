@@ -59,6 +59,7 @@ class Plan(NamedTuple):
     inputs: tuple[tuple[int, bytes], ...]
     scalars: tuple[tuple[int, bytes], ...]
     input_gradients: tuple[tuple[int, bytes], ...]
+    functions: Any = None  # takes the library's place for a distributed plan
 
 
 class CacheStatistics(NamedTuple):

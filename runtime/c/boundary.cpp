@@ -30,11 +30,6 @@ void check_bits(int value, int known, std::string_view name, std::string_view pr
   if ((value & ~known) != 0) fail("{} is {}; expected {} constants or-ed", name, value, prefix);
 }
 
-int to_int(std::int64_t value, std::string_view name) {
-  if (!std::in_range<int>(value)) fail("{} is {}, which does not fit in 32 bits", name, value);
-  return static_cast<int>(value);
-}
-
 // A real scalar accepts an integer too, so every whole number can travel as one.
 Number to_number(double value) {
   const bool negative_zero = value == 0 && std::signbit(value);
@@ -70,9 +65,7 @@ Arguments shared_arguments(const Given& given) {
   arguments.sinks = to_tensor(given.sinks, "sinks");
   arguments.dropout_seed = to_tensor(given.dropout_seed, "dropout_seed");
   arguments.inputs = to_bindings(given.inputs, given.num_inputs, "inputs");
-  for (const flashjit_scalar& scalar : array_of(given.scalars, given.num_scalars, "scalars")) {
-    arguments.scalars.emplace_back(entry_name(scalar.name, "scalars"), to_number(scalar.value));
-  }
+  arguments.scalars = to_scalars(given.scalars, given.num_scalars);
   if (given.has_scale != 0) {
     arguments.scale = given.scale;
   } else if (given.scale != 0) {
@@ -87,6 +80,19 @@ Arguments shared_arguments(const Given& given) {
 }
 
 }  // namespace
+
+int to_int(std::int64_t value, std::string_view name) {
+  if (!std::in_range<int>(value)) fail("{} is {}, which does not fit in 32 bits", name, value);
+  return static_cast<int>(value);
+}
+
+std::vector<ScalarBinding> to_scalars(const flashjit_scalar* scalars, std::size_t count) {
+  std::vector<ScalarBinding> bindings;
+  for (const flashjit_scalar& scalar : array_of(scalars, count, "scalars")) {
+    bindings.emplace_back(entry_name(scalar.name, "scalars"), to_number(scalar.value));
+  }
+  return bindings;
+}
 
 std::string entry_name(const char* name, std::string_view list) {
   if (name == nullptr) fail("an entry of {} has a null name", list);

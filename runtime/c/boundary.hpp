@@ -47,6 +47,15 @@ T& required(T* pointer, std::string_view name) {
   return *pointer;
 }
 
+/// Leaves `*result` null if `make` fails, so that a caller can destroy it either way.
+template <class Handle, class Make>
+flashjit_status create(Handle** result, std::string_view name, const Make& make) noexcept {
+  return guarded([&] {
+    required(result, name) = nullptr;
+    *result = new Handle(make());
+  });
+}
+
 template <class T>
 std::span<const T> array_of(const T* first, std::size_t count, std::string_view name) {
   if (first == nullptr && count > 0) fail("{} is null, but num_{} is {}", name, name, count);
@@ -65,6 +74,8 @@ const Struct& checked(const Struct* given, std::string_view name) {
   return *given;
 }
 
+int to_int(std::int64_t value, std::string_view name);
+std::vector<ScalarBinding> to_scalars(const flashjit_scalar* scalars, std::size_t count);
 Tensor to_tensor(const flashjit_tensor& tensor, std::string_view name);
 ForwardArguments to_arguments(const flashjit_forward_arguments* given);
 BackwardArguments to_arguments(const flashjit_backward_arguments* given);

@@ -24,15 +24,6 @@ flashjit_status report(flashjit_status status, const char* message) noexcept {
   return status;
 }
 
-/// Leaves `*result` null if `make` fails, so that a caller can destroy it either way.
-template <class Handle, class Make>
-flashjit_status create(Handle** result, std::string_view name, const Make& make) noexcept {
-  return guarded([&] {
-    required(result, name) = nullptr;
-    *result = new Handle(make());
-  });
-}
-
 template <class Given>
 flashjit_status measure(const flashjit_plan* plan, const Given* arguments, std::size_t* bytes) {
   return guarded([&] {
