@@ -56,6 +56,8 @@ add_subdirectory(runtime/cpu/llvm)
 
 if(PROJECT_IS_TOP_LEVEL)
   add_subdirectory(cli)
+  add_subdirectory(examples)
+  add_subdirectory(benchmarks/distributed)
 endif()
 
 if(FLASHJIT_BUILD_TESTS)

@@ -1,0 +1,67 @@
+#include "workload.hpp"
+
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "flashjit/check.hpp"
+
+namespace bench {
+namespace {
+
+/// Drawing gigabytes on the host would take longer than the benchmark, so one block repeats.
+void fill(const flashjit::Buffer& buffer, flashjit::DType dtype, std::uint64_t seed) {
+  constexpr std::size_t kBlockElements = 2'000'003;  // no multiple of a row
+  std::vector<std::byte> block(std::min(kBlockElements * size_of(dtype), buffer.bytes()));
+  const auto elements = static_cast<std::int64_t>(block.size() / size_of(dtype));
+  flashjit::check::fill_normal({block.data(), dtype, {elements}}, seed);
+  for (std::size_t done = 0; done < buffer.bytes(); done += block.size()) {
+    buffer.upload(block.data(), std::min(block.size(), buffer.bytes() - done), done);
+  }
+}
+
+}  // namespace
+
+Workload::Workload(const flashjit::Engine& engine, const flashjit::Variant& variant,
+                   const flashjit::Shape& shape, std::int64_t tokens) {
+  const auto vectors = [&](std::int64_t heads, bool random) {
+    flashjit::Tensor tensor(nullptr, variant.dtype(), {1, tokens, heads, variant.head_dim()});
+    buffers_.push_back(engine.allocate(tensor.num_elements() * size_of(tensor.dtype)));
+    if (random) fill(buffers_.back(), tensor.dtype, buffers_.size());
+    tensor.data = buffers_.back().data();
+    return tensor;
+  };
+  backward_.q = forward_.q = vectors(shape.heads, true);
+  backward_.k = forward_.k = vectors(shape.kv_heads, true);
+  backward_.v = forward_.v = vectors(shape.kv_heads, true);
+  backward_.out = forward_.out = vectors(shape.heads, false);
+  backward_.dout = vectors(shape.heads, true);
+  backward_.dq = vectors(shape.heads, false);
+  backward_.dk = vectors(shape.kv_heads, false);
+  backward_.dv = vectors(shape.kv_heads, false);
+  buffers_.push_back(engine.allocate(shape.heads * tokens * sizeof(float)));
+  backward_.lse = forward_.lse = {buffers_.back().data(), flashjit::fp32, {1, shape.heads, tokens}};
+}
+
+std::size_t Workload::bytes() const {
+  std::size_t bytes = 0;
+  for (const flashjit::Buffer& buffer : buffers_) bytes += buffer.bytes();
+  return bytes;
+}
+
+Totals::Totals(const std::vector<fd::StepRecord>& steps) {
+  for (const fd::StepRecord& step : steps) {
+    kernel_seconds += step.compute_seconds;
+    wait_seconds += step.wait_seconds;
+    bytes_sent += step.bytes_sent;
+  }
+}
+
+const char* name_of(fd::Pass pass) { return pass == fd::Pass::forward ? "forward" : "backward"; }
+
+void print_heading(const flashjit::Engine& engine, const flashjit::Shape& shape) {
+  fmt::print("\n{}: length {}, {}/{} heads\n", engine.device_name(), shape.seq_q, shape.heads,
+             shape.kv_heads);
+}
+
+}  // namespace bench

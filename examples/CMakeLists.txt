@@ -1,0 +1,2 @@
+add_executable(example_distributed distributed.cpp)
+target_link_libraries(example_distributed PRIVATE flashjit::flashjit)

@@ -1,0 +1,182 @@
+"""Attention over one sequence that is spread over the ranks of a torch.distributed group."""
+
+import ctypes
+import re
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from flashjit import _attention
+from flashjit._call import Call, describe
+from flashjit._communicator import Communicator, library
+from flashjit._errors import InvalidArgument
+from flashjit._expressions import check_bias_shape, finite_number
+from flashjit._library import check
+
+__all__ = ["attention", "close", "shard", "tokens", "unshard"]
+
+Group = dist.ProcessGroup | None
+
+_communicators: dict[tuple[dist.ProcessGroup, torch.device], Communicator] = {}
+
+
+def _member_of(group: Group) -> dist.ProcessGroup:
+    if not dist.is_initialized():
+        raise InvalidArgument("there is no process group; call init_process_group first")
+    chosen = dist.group.WORLD if group is None else group
+    if not isinstance(chosen, dist.ProcessGroup):
+        raise InvalidArgument(f"group is {group!r}; expected a process group that holds this rank")
+    return chosen
+
+
+def _ranges(schedule: str, length: int, ranks: int, rank: int) -> list[range]:
+    if not isinstance(schedule, str) or "\0" in schedule:
+        raise InvalidArgument(f"schedule is {schedule!r}; expected a name such as 'auto'")
+    bounds = (ctypes.c_int64 * 4)()
+    check(library().flashjit_tokens_of(schedule.encode(), length, ranks, rank, bounds))
+    return [range(bounds[0], bounds[1]), range(bounds[2], bounds[3])]
+
+
+def _rows(x: Tensor, dim: int, ranges: list[range]) -> Tensor:
+    return torch.cat([x.narrow(dim, each.start, len(each)) for each in ranges], dim)
+
+
+def tokens(length: int, *, group: Group = None, schedule: str = "auto") -> Tensor:
+    """The positions of the tokens that this rank holds, such as rotary embeddings need."""
+    return shard(torch.arange(length), 0, group=group, schedule=schedule)
+
+
+def shard(x: Tensor, dim: int = 1, *, group: Group = None, schedule: str = "auto") -> Tensor:
+    """This rank's tokens of a whole tensor, which has them along `dim`. Sends nothing."""
+    members = _member_of(group)
+    return _rows(x, dim, _ranges(schedule, x.size(dim), members.size(), members.rank()))
+
+
+class _Unshard(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dim: int, group: dist.ProcessGroup, schedule: str) -> Tensor:
+        ctx.arguments = dim, group, schedule
+        ranks = group.size()
+        sizes = [torch.empty(1, dtype=torch.int64, device=x.device) for _ in range(ranks)]
+        dist.all_gather(sizes, torch.tensor([x.size(dim)], device=x.device), group)
+        lengths = [int(size) for size in sizes]
+        held = [_ranges(schedule, sum(lengths), ranks, rank) for rank in range(ranks)]
+        expected = [sum(map(len, ranges)) for ranges in held]
+        if lengths != expected:
+            raise InvalidArgument(
+                f"the ranks hold {lengths} tokens; {schedule!r} expects {expected}"
+            )
+
+        own = x.movedim(dim, 0)
+        padded = own.new_zeros(max(lengths), *own.shape[1:])
+        padded[: len(own)] = own
+        parts = [torch.empty_like(padded) for _ in range(ranks)]
+        dist.all_gather(parts, padded, group)
+        pieces = [
+            (tokens.start, piece)
+            for part, length, ranges in zip(parts, lengths, held, strict=True)
+            for tokens, piece in zip(ranges, part[:length].split([*map(len, ranges)]), strict=True)
+        ]
+        pieces.sort(key=lambda entry: entry[0])
+        return torch.cat([piece.movedim(0, dim) for _, piece in pieces], dim).contiguous()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        dim, group, schedule = ctx.arguments
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(total, group=group)
+        return shard(total, dim, group=group, schedule=schedule), None, None, None
+
+
+def unshard(x: Tensor, dim: int = 1, *, group: Group = None, schedule: str = "auto") -> Tensor:
+    """The whole tensor, on every rank. Its gradient is that of the sum of the ranks' losses."""
+    whole: Tensor = _Unshard.apply(x, dim, _member_of(group), schedule)
+    return whole
+
+
+def close() -> None:
+    """Drops the communicators that calls have made. The next call makes a new one."""
+    _communicators.clear()
+
+
+def _communicator(group: Group, q: Tensor, timeout: float) -> Communicator:
+    if not isinstance(q, Tensor):
+        raise InvalidArgument(f"q is a {type(q).__name__}; expected a tensor")
+    if finite_number(timeout, "timeout") <= 0:
+        raise InvalidArgument(f"timeout is {timeout}; expected seconds above 0")
+    key = _member_of(group), q.device
+    if key not in _communicators:
+        _communicators[key] = Communicator(*key, timeout)
+    _communicators[key].set_timeout(timeout)
+    return _communicators[key]
+
+
+def _describe(
+    communicator: Communicator, q: Tensor, k: Tensor, v: Tensor, schedule: str, **options: Any
+) -> Call:
+    """The call, with the whole problem's shape. What one rank refuses is an error on all."""
+    try:
+        _ranges(schedule, 0, 1, 0)
+        call = describe(q, k, v, **options, check_bias=False)
+    except Exception:
+        communicator.all_gather(1, 0, 0)
+        raise
+    layout = call.request.variant.layout
+    axis = layout.index("t" if layout == "thd" else "s")
+    refused, queries, keys = communicator.all_gather(0, q.size(axis), k.size(axis))
+    if any(refused):
+        raise InvalidArgument(f"rank {refused.index(1)} was given a bad argument; see its error")
+    sequences, heads, kv_heads, _, _ = call.request.shape
+    if sum(keys) == 0 < sum(queries):
+        raise InvalidArgument("no rank has a key; expected at least one")
+    batch = sequences if layout == "thd" else len(q)
+    if options.get("bias") is not None:
+        check_bias_shape(options["bias"], (batch, heads, sum(queries), sum(keys)))
+    shape = (batch, heads, kv_heads, sum(queries), sum(keys))
+    return call._replace(request=call.request._replace(shape=shape))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: Group = None,
+    schedule: str = "auto",
+    overlap: bool = True,
+    timeout: float = 300.0,
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    """`flashjit.attention` over the tokens of all ranks of `group`. Every rank must call it.
+
+    q, k, v and the results hold this rank's tokens, as `shard` gives them. All other tensors are
+    whole and the same on every rank, and their gradients are this rank's share of the sum.
+
+    Args:
+        group: any process group; all ranks by default. CUDA tensors travel over a NCCL
+            communicator of flashjit's own, and CPU tensors over the group.
+        schedule: "lightseq", "ring", "ulysses", "zigzag", or "auto" for the one of the first three
+            that is predicted to be fastest. Only "zigzag" changes which rank holds which tokens.
+        overlap: whether messages travel while kernels run.
+        timeout: the seconds after which waiting for another rank raises PlatformError.
+        options: those of `flashjit.attention`.
+    """
+    communicator = _communicator(group, q, timeout)
+    call = _describe(communicator, q, k, v, schedule, **options)
+    variant = call.request.variant
+    words = set(re.findall(r"\w+", variant.mask))
+    mask_scalars = tuple(
+        (place, call.numbers.scalars[place])
+        for place, (name, _) in enumerate(variant.scalars)
+        if name in words
+    )
+    input_sizes = tuple(
+        x.numel() if place in call.request.input_gradients else 0
+        for place, x in enumerate(call.inputs)
+    )
+    plan = communicator.plan_for(call.request, schedule, bool(overlap), mask_scalars, input_sizes)
+    return _attention.run(plan, call, return_lse)

@@ -1,0 +1,180 @@
+// The functions that flashjit/distributed.h declares.
+#include "flashjit/distributed.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "flashjit/distributed.hpp"
+#include "runtime/c/boundary.hpp"
+
+// NOLINTBEGIN(readability-identifier-naming): the C interface names these.
+struct flashjit_communicator {
+  flashjit::distributed::Communicator communicator;
+};
+
+struct flashjit_distributed_plan {
+  flashjit::distributed::Plan plan;
+  flashjit::PlanOptions options;
+  std::string schedule;
+};
+// NOLINTEND(readability-identifier-naming)
+
+namespace flashjit::detail::c {
+namespace {
+
+using distributed::Communicator;
+
+static_assert(sizeof(distributed::UniqueId) == FLASHJIT_UNIQUE_ID_BYTES);
+
+distributed::Exchange to_exchange(flashjit_exchange exchange, void* context) {
+  using Messages = std::span<const distributed::Message>;
+  return [exchange, context](Messages sends, Messages receives, double timeout_seconds) {
+    std::vector<flashjit_message> messages;
+    for (const auto& [peer, data, bytes] : sends) messages.push_back({data, bytes, peer, 1});
+    for (const auto& [peer, data, bytes] : receives) messages.push_back({data, bytes, peer, 0});
+    std::array<char, 1024> error{};
+    if (exchange(context, messages.data(), messages.size(), timeout_seconds, error.data(),
+                 error.size() - 1) != 0) {
+      fail<PlatformError>("passing messages to the other ranks failed: {}", error.data());
+    }
+  };
+}
+
+Communicator open(const Engine& engine, const flashjit_communicator_options& given) {
+  const std::array means{given.unique_id != nullptr, given.nccl_communicator != nullptr,
+                         given.exchange != nullptr};
+  if (std::ranges::count(means, true) != 1) {
+    fail("expected exactly one of unique_id, nccl_communicator and exchange");
+  }
+  distributed::CommunicatorOptions options;
+  if (given.timeout_seconds != 0) options.timeout_seconds = given.timeout_seconds;
+  if (given.multiprocessors != 0)
+    options.multiprocessors = to_int(given.multiprocessors, "multiprocessors");
+  if (given.exchange != nullptr) {
+    return Communicator::over(engine, to_exchange(given.exchange, given.context), given.rank,
+                              given.ranks, options);
+  }
+  if (given.nccl_communicator != nullptr) {
+    if (given.rank != 0 || given.ranks != 0)
+      fail("nccl_communicator has its own rank and ranks; expected both to be 0");
+    return Communicator::nccl(engine, given.nccl_communicator, options);
+  }
+  distributed::UniqueId id{};
+  std::memcpy(id.data(), given.unique_id, id.size());
+  return Communicator::nccl(engine, id, given.rank, given.ranks, options);
+}
+
+distributed::Schedule to_schedule(const char* name) {
+  return distributed::parse_schedule(name != nullptr ? name : "auto");
+}
+
+distributed::Options to_options(const flashjit_plan_options& plan,
+                                const flashjit_distributed_options* given) {
+  distributed::Options options{.plan = to_plan_options(plan)};
+  if (given == nullptr) return options;
+  options.schedule = to_schedule(checked(given, "options").schedule);
+  options.reorder_tokens = given->reorder_tokens != 0;
+  options.overlap = given->no_overlap == 0;
+  options.scalars = to_scalars(given->scalars, given->num_scalars);
+  return options;
+}
+
+}  // namespace
+}  // namespace flashjit::detail::c
+
+using namespace flashjit::detail::c;  // NOLINT(google-build-using-namespace)
+namespace distributed = flashjit::distributed;
+
+flashjit_status flashjit_tokens_of(const char* schedule, int64_t length, int32_t ranks,
+                                   int32_t rank, int64_t* bounds) {
+  return guarded([&] {
+    std::vector<distributed::TokenRange> tokens =
+        tokens_of(to_schedule(schedule), length, ranks, rank);
+    tokens.resize(2);
+    std::ranges::copy(std::array{tokens[0].begin, tokens[0].end, tokens[1].begin, tokens[1].end},
+                      &required(bounds, "bounds"));
+  });
+}
+
+flashjit_status flashjit_make_unique_id(void* id) {
+  return guarded([&] {
+    std::byte& first = required(static_cast<std::byte*>(id), "id");
+    std::ranges::copy(distributed::make_unique_id(), &first);
+  });
+}
+
+flashjit_status flashjit_communicator_create(const flashjit_engine* engine,
+                                             const flashjit_communicator_options* options,
+                                             flashjit_communicator** communicator) {
+  return create(communicator, "communicator", [&] {
+    return flashjit_communicator{
+        open(required(engine, "engine").engine, checked(options, "options"))};
+  });
+}
+
+flashjit_status flashjit_communicator_set_timeout(const flashjit_communicator* communicator,
+                                                  double seconds) {
+  return guarded([&] { required(communicator, "communicator").communicator.set_timeout(seconds); });
+}
+
+flashjit_status flashjit_communicator_all_gather(const flashjit_communicator* communicator,
+                                                 const int64_t* values, size_t num_values,
+                                                 int64_t* all) {
+  return guarded([&] {
+    if (num_values > 0) required(all, "all");
+    std::ranges::copy(required(communicator, "communicator")
+                          .communicator.all_gather(array_of(values, num_values, "values")),
+                      all);
+  });
+}
+
+void flashjit_communicator_destroy(flashjit_communicator* communicator) { delete communicator; }
+
+flashjit_status flashjit_distributed_plan_create(const flashjit_communicator* communicator,
+                                                 const flashjit_variant* variant,
+                                                 const flashjit_plan_options* plan_options,
+                                                 const flashjit_distributed_options* options,
+                                                 flashjit_distributed_plan** plan) {
+  return create(plan, "plan", [&] {
+    const distributed::Options all = to_options(checked(plan_options, "plan_options"), options);
+    const distributed::Plan made(required(communicator, "communicator").communicator,
+                                 required(variant, "variant").variant, to_shape(*plan_options),
+                                 all);
+    return flashjit_distributed_plan{made, all.plan, std::string(name_of(made.schedule()))};
+  });
+}
+
+flashjit_status flashjit_distributed_plan_get_info(const flashjit_distributed_plan* plan,
+                                                   flashjit_distributed_plan_info* info) {
+  return guarded([&] {
+    checked(info, "info");
+    const auto& [made, options, schedule] = required(plan, "plan");
+    info->schedule = schedule.c_str();
+    info->forward_workspace_bytes =
+        options.forward ? made.workspace_bytes(distributed::Pass::forward) : 0;
+    info->backward_workspace_bytes =
+        options.backward ? made.workspace_bytes(distributed::Pass::backward) : 0;
+  });
+}
+
+void flashjit_distributed_plan_destroy(flashjit_distributed_plan* plan) { delete plan; }
+
+flashjit_status flashjit_distributed_forward(const flashjit_distributed_plan* plan,
+                                             const flashjit_forward_arguments* arguments,
+                                             void* workspace, size_t workspace_bytes,
+                                             void* stream) {
+  return guarded([&] {
+    required(plan, "plan")
+        .plan.forward(to_arguments(arguments), {workspace, workspace_bytes}, stream);
+  });
+}
+
+flashjit_status flashjit_distributed_backward(const flashjit_distributed_plan* plan,
+                                              const flashjit_backward_arguments* arguments,
+                                              void* workspace, size_t workspace_bytes,
+                                              void* stream) {
+  return guarded([&] {
+    required(plan, "plan")
+        .plan.backward(to_arguments(arguments), {workspace, workspace_bytes}, stream);
+  });
+}

@@ -1,0 +1,157 @@
+#include "tests/distributed/helpers.hpp"
+#include "tests/support/problem.hpp"
+
+namespace flashjit::test {
+namespace {
+
+const Variant kCausal = Variant{}.head_dim(64).mask(dsl::causal());
+
+/// Runs both passes on `ranks` ranks, and leaves the results in the problem's arrays.
+distributed::Rehearsal spread(Problem& problem, int ranks, distributed::Options options) {
+  const Description& d = problem.description;
+  options.plan = problem.options();
+  options.scalars = problem.scalars;
+  const distributed::Rehearsal rehearsal(
+      engine(), problem.variant, {d.batch, d.heads, d.kv_heads, d.seq_q, d.seq_k}, ranks, options);
+  for (const auto& result : problem.results()) result.second.poison();
+  problem.upload();
+  ForwardArguments forward = problem.forward_arguments();
+  forward.cu_seqlens_k = forward.cu_seqlens_q;
+  rehearsal.forward(forward);
+  BackwardArguments backward = problem.backward_arguments();
+  backward.cu_seqlens_k = backward.cu_seqlens_q;
+  rehearsal.backward(backward);
+  problem.collect(problem.results());
+  return rehearsal;
+}
+
+void verify(Problem& problem, std::initializer_list<int> rank_counts) {
+  const check::Reference reference = problem.reference();
+  for (const Schedule schedule : kSchedules) {
+    for (const int ranks : rank_counts) {
+      INFO(name_of(schedule), " on ", ranks, " ranks");
+      spread(problem, ranks, {.schedule = schedule});
+      problem.check_results(reference);
+    }
+  }
+}
+
+void verify(const Variant& variant, const Description& description,
+            std::initializer_list<int> rank_counts) {
+  Problem problem(variant, description);
+  verify(problem, rank_counts);
+}
+
+}  // namespace
+
+TEST_CASE("every schedule is right on the smallest problems" * doctest::test_suite("small")) {
+  verify(kCausal.sinks(true), {.batch = 2, .heads = 2, .kv_heads = 1, .seq_q = 23}, {3});
+}
+
+TEST_CASE("every schedule gives one rank's result on 1 to 9 ranks") {
+  verify(kCausal,
+         {.batch = 2, .heads = 6, .kv_heads = 2, .seq_q = on_gpu() ? 1021 : 131, .dlse = true},
+         {1, 2, 3, 4, 5, 6, 7, 8, 9});
+}
+
+TEST_CASE("errors do not grow with the number of ranks" * doctest::test_suite("long")) {
+  Problem problem(kCausal, {.heads = 8, .kv_heads = 2, .seq_q = on_gpu() ? 16384 : 512});
+  const check::Reference reference = problem.reference();
+  problem.forward();
+  problem.backward();
+  std::map<std::string, double> alone;
+  for (const auto& [name, array] : problem.results())
+    alone[name] = reference.compare(name, array.host()).error;
+  for (const Schedule schedule : kSchedules) {
+    for (const int ranks : {1, 2, 4, 8, 16}) {
+      spread(problem, ranks, {.schedule = schedule});
+      for (const auto& result : problem.results()) {
+        INFO(result.first, " of ", name_of(schedule), " on ", ranks, " ranks");
+        // The log-sum-exp is not rounded to 16 bits, so all its error is that of fp32 sums.
+        const double floor = result.first == "lse" ? 1e-5 : 0;
+        CHECK(reference.compare(result.first, result.second.host()).error <=
+              1.5 * alone[result.first] + floor);
+      }
+    }
+  }
+}
+
+TEST_CASE("packed documents may cross ranks") {
+  const Variant packed = kCausal.layout(Layout::thd);
+  verify(packed, {.heads = 4, .kv_heads = 2, .cu_seqlens_q = {0, 698}}, {4});
+  verify(packed, {.heads = 4, .kv_heads = 2, .cu_seqlens_q = cumulative({9, 8, 8, 12, 8, 12})},
+         {2});
+  verify(packed.mask(dsl::window(20, 5)).sinks(true),
+         {.heads = 2, .cu_seqlens_q = cumulative({1, 0, 70, 3, 45})}, {3, 5, 7});
+}
+
+TEST_CASE("masks that are not causal, and unequal lengths") {
+  verify(kCausal.mask(true).value_head_dim(32), {.heads = 3, .seq_q = 70, .seq_k = 101}, {2, 5});
+  verify(kCausal.sinks(true), {.heads = 4, .kv_heads = 2, .seq_q = 120, .seq_k = 45}, {3, 4});
+}
+
+TEST_CASE("a window from a scalar, with sinks") {
+  Problem problem(kCausal.mask(dsl::window(dsl::scalar<int>("left"), 0)).sinks(true),
+                  {.heads = 4, .kv_heads = 1, .seq_q = 150});
+  for (const int left : {7, 60}) {
+    problem.scalars = {{"left", left}};
+    verify(problem, {2, 5});
+  }
+}
+
+TEST_CASE("ranks may hold no token") { verify(kCausal.sinks(true), {.heads = 2, .seq_q = 3}, {5}); }
+
+TEST_CASE("the layout bhsd is packed for sending") {
+  verify(kCausal.layout(Layout::bhsd), {.batch = 2, .heads = 4, .kv_heads = 2, .seq_q = 75},
+         {2, 3});
+}
+
+TEST_CASE("dropout, a score function and its inputs' gradients see global indices") {
+  const Variant variant =
+      kCausal.dropout(0.2).score(dsl::add_bias(dsl::input<float>("bias", 3), dsl::softcap(5)));
+  Problem problem(variant, {.batch = 2, .heads = 4, .kv_heads = 2, .seq_q = 67});
+  problem.input("bias", {4, 67, 67});
+  problem.differentiate("bias");
+  verify(problem, {2, 3});
+}
+
+TEST_CASE("deterministic mode gives the same bits in every run, with and without overlap") {
+  Problem problem(kCausal.sinks(true).score(dsl::alibi(dsl::input<float>("slopes")(dsl::head))),
+                  {.heads = 4, .kv_heads = 1, .seq_q = on_gpu() ? 2000 : 150});
+  problem.input("slopes", {4}).set({0.5, 0.1, 0.01, 0.001});
+  problem.differentiate("slopes");
+  problem.options().deterministic = true;
+  const check::Reference reference = problem.reference();
+  for (const Schedule schedule : kSchedules) {
+    spread(problem, 3, {.schedule = schedule});
+    problem.check_results(reference);
+    std::map<std::string, std::vector<double>> first;
+    for (const auto& [name, array] : problem.results()) first[name] = array.values();
+    spread(problem, 3, {.schedule = schedule, .overlap = false});
+    for (const auto& result : problem.results()) {
+      CHECK_MESSAGE((result.second.values() == first[result.first]), result.first, " of ",
+                    name_of(schedule));
+    }
+  }
+}
+
+TEST_CASE("a call reports the bytes of each step that the simulation predicts") {
+  Problem problem(kCausal, {.heads = 4, .seq_q = 90});
+  const distributed::Rehearsal rehearsal = spread(problem, 3, {.schedule = Schedule::lightseq});
+  for (const Pass pass : kPasses) {
+    const distributed::Simulation simulation(kCausal, {1, 4, 4, 90}, 3, pass,
+                                             {.schedule = Schedule::lightseq});
+    for (int rank = 0; rank < 3; ++rank) {
+      const std::vector<distributed::StepRecord> measured = rehearsal.plan(rank).steps(pass);
+      REQUIRE(measured.size() == simulation.steps(rank).size());
+      for (std::size_t step = 0; step < measured.size(); ++step) {
+        CHECK(measured[step].bytes_sent == simulation.steps(rank)[step].bytes_sent);
+        CHECK(measured[step].bytes_received == simulation.steps(rank)[step].bytes_received);
+        CHECK(measured[step].wait_seconds >= 0);
+      }
+      CHECK(measured[1].compute_seconds > 0);
+    }
+  }
+}
+
+}  // namespace flashjit::test

@@ -1,0 +1,121 @@
+"""What each rank checks of flashjit.distributed. Start it with torchrun, and name the device."""
+
+import os
+import sys
+import time
+from typing import Any
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import flashjit
+import flashjit.distributed as spread
+
+DEVICE = sys.argv[1]
+SCHEDULES = ("auto", "lightseq", "ring", "zigzag", "ulysses")
+LENGTH = 45 if DEVICE == "cpu" else 601
+
+
+def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+    return torch.randn(*shape).to(DEVICE, dtype).requires_grad_()
+
+
+def assert_close(actual: Tensor, expected: Tensor, name: str) -> None:
+    """Both are rounded to bfloat16, and so are their weights: two roundings of the largest."""
+    error = (actual.float() - expected.float()).abs().max()
+    assert error <= 2**-6 * expected.abs().max(), f"{name} is off by {error}"
+
+
+def compare(shape: tuple[int, ...], schedule: str, group: Any = None, **options: Any) -> None:
+    """`shape` is that of q without its heads. The whole problem on one device is the reference."""
+    where: dict[str, Any] = {"dim": len(shape) - 1, "group": group, "schedule": schedule}
+    q, k, v = (random(*shape, heads, 64) for heads in (6, 2, 2))
+    shared = [x for x in options.values() if isinstance(x, Tensor) and x.requires_grad]
+    dout = random(*q.shape).detach()
+    expected = flashjit.attention(q, k, v, **options)
+    wanted = torch.autograd.grad(expected, [q, k, v, *shared], dout)
+
+    own = [spread.shard(x, **where) for x in (q, k, v)]
+    out = spread.attention(*own, group=group, schedule=schedule, timeout=40, **options)
+    assert_close(spread.unshard(out.cpu(), **where), expected.cpu(), f"out of {schedule}")
+    shares = torch.autograd.grad(out, [q, k, v, *shared], spread.shard(dout, **where))
+    for place, (share, gradient) in enumerate(zip(shares, wanted, strict=True)):
+        total = share.float().cpu()
+        dist.all_reduce(total, group=group)
+        assert_close(total, gradient.cpu(), f"gradient {place} of {schedule}")
+
+
+def check_results() -> None:
+    sinks = random(6, dtype=torch.float32)
+    for schedule in SCHEDULES:
+        compare((2, LENGTH), schedule, causal=True, sinks=sinks)
+    for left in (3, 30):
+        compare((1, LENGTH), "ring", window=(left, 0))
+    compare((1, LENGTH), "zigzag", bias=random(6, LENGTH, LENGTH, dtype=torch.float32))
+    boundaries = torch.tensor([0, 9, 17, LENGTH], device=DEVICE)
+    compare((LENGTH,), "lightseq", causal=True, cu_seqlens_q=boundaries)
+
+
+def check_sharding() -> None:
+    positions = spread.tokens(7, schedule="zigzag").double().requires_grad_()
+    whole = spread.unshard(positions, 0, schedule="zigzag")
+    assert whole.tolist() == list(range(7))
+    (whole * whole).sum().backward()
+    assert torch.equal(positions.grad, 2 * dist.get_world_size() * positions)
+
+
+def check_subgroups(rank: int, ranks: int) -> None:
+    halves = [dist.new_group(list(range(parity, ranks, 2))) for parity in (0, 1)]
+    torch.manual_seed(1 + rank % 2)
+    compare((2, LENGTH), "zigzag", halves[rank % 2], causal=True, sinks=random(6))
+
+
+def check_disagreements(rank: int, x: Tensor) -> None:
+    def refusal(words: str, q: Tensor = x, **options: Any) -> None:
+        with pytest.raises(flashjit.InvalidArgument, match=words):
+            spread.attention(q, q, q, **options)
+
+    spread.attention(x, x, x, schedule="ring")  # so that one rank calls while another plans
+    refusal("ring on rank 0 but zigzag on rank 1", schedule="zigzag" if rank == 1 else "ring")
+    refusal("the mask is .* on rank 0 but .* on rank 1", causal=rank == 1)
+    refusal("heads is 2 on rank 0 but 1 on rank 1", x[:, :, :1] if rank == 1 else x)
+    refusal("tokens; expected", x[:, :4] if rank == 0 else x)
+    refusal("layout is 'x'|rank 1 was given a bad argument", layout="x" if rank == 1 else "bshd")
+    refusal("does not broadcast", bias=random(16, 16))
+
+
+def check_dead_peer(rank: int, x: Tensor) -> None:
+    dist.barrier()
+    if rank == 1:
+        os._exit(0)
+    start = time.monotonic()
+    with pytest.raises(flashjit.PlatformError):
+        spread.attention(x, x, x, schedule="ring", timeout=2)
+    assert time.monotonic() - start < 20
+    with pytest.raises(flashjit.PlatformError, match="make a new one"):
+        spread.attention(x, x, x, schedule="ring")
+
+
+def main() -> None:
+    dist.init_process_group("gloo")
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    x = random(1, 16, 2, 64).detach()
+    check_results()
+    check_sharding()
+    check_subgroups(rank, ranks)
+    check_disagreements(rank, x)
+    if "--dead-peer" in sys.argv:
+        check_dead_peer(rank, x)
+    else:
+        dist.barrier()
+        spread.close()
+        dist.destroy_process_group()
+    print(f"rank {rank} of {ranks} passed", flush=True)
+
+
+if __name__ == "__main__":
+    main()
