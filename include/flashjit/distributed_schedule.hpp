@@ -10,7 +10,7 @@
 
 #include "flashjit/plan.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 struct SimulationState;
 }
 
@@ -105,7 +105,7 @@ class FLASHJIT_API Simulation {
   [[nodiscard]] std::int64_t bytes_sent() const;
 
  private:
-  std::shared_ptr<const detail::SimulationState> state_;
+  std::shared_ptr<const detail::spreading::SimulationState> state_;
 };
 
 }  // namespace flashjit::distributed

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 Binding::Binding(const SpreadProblem& problem, const RankProgram& program, int rank, bool packed,
                  const Tensors& tensors, void* workspace)
@@ -70,4 +70,4 @@ std::vector<distributed::Message> Binding::messages(const std::vector<Transfer>&
   return messages;
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

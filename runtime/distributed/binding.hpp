@@ -8,7 +8,7 @@
 #include "runtime/call.hpp"
 #include "runtime/distributed/schedule/buffers.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 /// One rank's steps of one pass.
 struct RankProgram {
@@ -49,4 +49,4 @@ class Binding {
   fj::FloatType input_type_;
 };
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 namespace {
 
 /// How many steps the host may run ahead of the messages. Without a limit, a dead peer would fill
@@ -115,4 +115,4 @@ std::vector<distributed::StepRecord> Executor::records() {
   return records;
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

@@ -5,7 +5,7 @@
 #include "runtime/distributed/kernels.hpp"
 #include "runtime/distributed/transport/transport.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 /// Runs any rank's steps over any transport, and keeps the times of its latest run.
 class Executor {
@@ -45,4 +45,4 @@ class Executor {
   bool has_run_ = false;
 };
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 namespace {
 
 constexpr int kQueries = static_cast<int>(Axis::queries);
@@ -226,4 +226,4 @@ std::size_t BackwardKernels::workspace_bytes() const {
   return most;
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

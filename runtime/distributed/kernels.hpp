@@ -3,7 +3,7 @@
 #include "runtime/device.hpp"
 #include "runtime/distributed/binding.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 /// What a rank launches kernels with.
 struct Launcher {
@@ -92,4 +92,4 @@ class BackwardKernels final : public StepKernels {
 void move_numbers(const RowOperations& rows, float* source, float* target, fj::i64 target_stride,
                   std::int64_t count, bool add, Stream stream);
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

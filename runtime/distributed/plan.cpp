@@ -6,12 +6,15 @@
 #include "support/fail.hpp"
 
 namespace flashjit::distributed {
+
+namespace spreading = detail::spreading;
+
 namespace {
 
-using detail::Axis;
 using detail::fail;
-using detail::PlannedPass;
-using detail::RankPlan;
+using spreading::Axis;
+using spreading::PlannedPass;
+using spreading::RankPlan;
 
 std::string_view name_of(Pass pass) { return pass == Pass::forward ? "forward" : "backward"; }
 
@@ -37,7 +40,7 @@ void refuse_composition(const BackwardArguments& arguments) {
 void check_own_tokens(const RankPlan& plan, Axis axis, const fj::Side& side, int heads) {
   const char* name = axis == Axis::queries ? "q" : "k";
   const int rank = plan.transport->rank();
-  const detail::Sharding& sharding = plan.problem.on(axis);
+  const spreading::Sharding& sharding = plan.problem.on(axis);
   if (side.rows != sharding.rows(rank)) {
     fail("{} has {} tokens; expected {}, rank {}'s share of {} under the schedule {}", name,
          side.rows, sharding.rows(rank), rank, sharding.length(), name_of(plan.problem.schedule));
@@ -71,7 +74,7 @@ void check_scalars(const RankPlan& plan, const detail::Bindings& bindings) {
     fail(
         "the mask's scalar '{}' is {}, but the schedule skips blocks for {}; plan with the value "
         "in Options::scalars",
-        name, detail::scalar_text(type, given), detail::scalar_text(type, assumed));
+        name, spreading::scalar_text(type, given), spreading::scalar_text(type, assumed));
   }
 }
 
@@ -107,8 +110,8 @@ auto translate(const RankPlan& plan, const Arguments& arguments) {
 }
 
 template <class Call>
-detail::Intent intent_of(const RankPlan& plan, Pass pass, const Call& call) {
-  detail::Intent intent(name_of(pass));
+spreading::Intent intent_of(const RankPlan& plan, Pass pass, const Call& call) {
+  spreading::Intent intent(name_of(pass));
   intent.extend(plan.intent);
   intent.add("the call's scale", fmt::format("{}", call.problem.scale));
   intent.add("the number of sequences", call.problem.batch);
@@ -117,7 +120,7 @@ detail::Intent intent_of(const RankPlan& plan, Pass pass, const Call& call) {
   const detail::Analysis& analysis = plan.local->state().analysis;
   for (std::size_t i = 0; i < analysis.scalars.size(); ++i) {
     intent.add(fmt::format("the scalar '{}'", analysis.scalars[i].name()),
-               detail::scalar_text(analysis.scalars[i].type(), call.bindings.scalars[i]));
+               spreading::scalar_text(analysis.scalars[i].type(), call.bindings.scalars[i]));
   }
   for (std::size_t i = 0; i < analysis.inputs.size(); ++i) {
     std::string sizes;
@@ -133,16 +136,17 @@ detail::Intent intent_of(const RankPlan& plan, Pass pass, const Call& call) {
 template <class Kernels, class Arguments, class... Extra>
 void run(const RankPlan& plan, Pass pass, const Arguments& arguments, Workspace workspace,
          Stream stream, Extra... extra) {
-  detail::Transport& transport = *plan.transport;
+  spreading::Transport& transport = *plan.transport;
   const auto lock = transport.acquire();
   std::optional<Kernels> kernels;
-  detail::agree(transport, [&] {
-    const detail::RankProgram& program = planned(plan, pass).program;
+  spreading::agree(transport, [&] {
+    const spreading::RankProgram& program = planned(plan, pass).program;
     const auto call = translate(plan, arguments);
     const std::size_t buffer_bytes = program.buffers.bytes();
     detail::check_workspace(workspace, buffer_bytes + planned(plan, pass).kernel_bytes);
-    const detail::Launcher launcher{*plan.local->state().executable, *plan.rows,
-                                    static_cast<std::byte*>(workspace.data) + buffer_bytes, stream};
+    const spreading::Launcher launcher{*plan.local->state().executable, *plan.rows,
+                                       static_cast<std::byte*>(workspace.data) + buffer_bytes,
+                                       stream};
     kernels.emplace(plan.problem, program, transport.rank(), call, workspace.data, launcher,
                     extra...);
     detail::check_workspace(workspace, buffer_bytes + kernels->workspace_bytes());
@@ -160,15 +164,15 @@ std::vector<TokenRange> own_tokens(const RankPlan& plan, Axis axis) {
 
 Plan::Plan(const Communicator& communicator, const Variant& variant, const Shape& shape,
            const Options& options)
-    : state_(detail::plan_rank(communicator.state(), variant, shape, options)) {}
+    : state_(spreading::plan_rank(communicator.state(), variant, shape, options)) {}
 
 void Plan::forward(const ForwardArguments& arguments, Workspace workspace, Stream stream) const {
-  run<detail::ForwardKernels>(*state_, Pass::forward, arguments, workspace, stream,
-                              static_cast<float*>(state_->nothing.data()));
+  run<spreading::ForwardKernels>(*state_, Pass::forward, arguments, workspace, stream,
+                                 static_cast<float*>(state_->nothing.data()));
 }
 
 void Plan::backward(const BackwardArguments& arguments, Workspace workspace, Stream stream) const {
-  run<detail::BackwardKernels>(*state_, Pass::backward, arguments, workspace, stream);
+  run<spreading::BackwardKernels>(*state_, Pass::backward, arguments, workspace, stream);
 }
 
 Schedule Plan::schedule() const { return state_->problem.schedule; }

@@ -6,7 +6,7 @@
 #include "runtime/distributed/schedule/cost.hpp"
 #include "support/fail.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 namespace {
 
 using distributed::Pass;
@@ -159,4 +159,4 @@ std::shared_ptr<RankPlan> plan_rank(const std::shared_ptr<Transport>& transport,
   return plan;
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

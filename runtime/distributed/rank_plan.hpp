@@ -8,7 +8,7 @@
 #include "runtime/distributed/transport/agreement.hpp"
 #include "runtime/plan_state.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 /// One pass, ready to run.
 struct PlannedPass {
@@ -39,4 +39,4 @@ std::shared_ptr<RankPlan> plan_rank(const std::shared_ptr<Transport>& transport,
                                     const Variant& variant, const Shape& shape,
                                     const distributed::Options& options);
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

@@ -5,7 +5,7 @@
 #include "runtime/distributed/schedule/cost.hpp"
 #include "support/fail.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 struct RehearsalState {
   Engine engine;
@@ -157,21 +157,23 @@ void rehearse(RehearsalState& state, const Arguments& whole, Stream stream,
 }
 
 }  // namespace
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading
 
 namespace flashjit::distributed {
 
+namespace spreading = detail::spreading;
+
 Rehearsal::Rehearsal(const Engine& engine, const Variant& variant, const Shape& shape, int ranks,
                      const Options& options)
-    : state_(std::make_shared<detail::RehearsalState>(engine, variant.layout())) {
+    : state_(std::make_shared<spreading::RehearsalState>(engine, variant.layout())) {
   Options chosen = options;
-  chosen.schedule = detail::spread(variant, shape, ranks, options).schedule;
+  chosen.schedule = spreading::spread(variant, shape, ranks, options).schedule;
   // The ranks take turns on one device, so a wait may last as long as the whole problem.
   constexpr double kWeekSeconds = 7 * 24 * 3600;
   const std::vector<Communicator> communicators =
       Communicator::in_process(engine, ranks, {.timeout_seconds = kWeekSeconds});
   std::vector<std::optional<Plan>> plans(ranks);
-  detail::on_every_rank(
+  spreading::on_every_rank(
       ranks, [&](int rank) { plans[rank].emplace(communicators[rank], variant, shape, chosen); });
   for (const std::optional<Plan>& plan : plans) {
     state_->plans.push_back(plan.value());
@@ -180,15 +182,15 @@ Rehearsal::Rehearsal(const Engine& engine, const Variant& variant, const Shape& 
 }
 
 void Rehearsal::forward(const ForwardArguments& arguments, Stream stream) const {
-  detail::rehearse(*state_, arguments, stream, &Plan::forward);
+  spreading::rehearse(*state_, arguments, stream, &Plan::forward);
 }
 
 void Rehearsal::backward(const BackwardArguments& arguments, Stream stream) const {
-  detail::rehearse(*state_, arguments, stream, &Plan::backward);
+  spreading::rehearse(*state_, arguments, stream, &Plan::backward);
 }
 
 const Plan& Rehearsal::plan(int rank) const {
-  detail::check_rank(rank, static_cast<int>(state_->plans.size()));
+  spreading::check_rank(rank, static_cast<int>(state_->plans.size()));
   return state_->plans[rank];
 }
 

@@ -4,7 +4,7 @@
 
 #include "support/fail.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 namespace {
 
 using distributed::Pass;
@@ -148,4 +148,4 @@ Assignment assign(const SpreadProblem& problem, Pass pass) {
   return assigner.finish();
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

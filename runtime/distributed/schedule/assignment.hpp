@@ -4,7 +4,7 @@
 
 #include "runtime/distributed/schedule/problem.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 /// Who computes which blocks, and when. This is all that tells one schedule from another: the
 /// messages and merges follow from it. The blocks of one rank in one round have the same heads.
@@ -20,4 +20,4 @@ struct Assignment {
 /// Blocks are trimmed to what the mask may show, and empty blocks and rounds are left out.
 Assignment assign(const SpreadProblem& problem, distributed::Pass pass);
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

@@ -1,6 +1,6 @@
 #include "runtime/distributed/schedule/buffers.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 namespace {
 
 constexpr std::size_t kAlignment = 256;
@@ -60,4 +60,4 @@ void BufferLayout::add(const Field& field, Store store, std::int64_t vectors) {
   bytes_ += (bytes + kAlignment - 1) / kAlignment * kAlignment;
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

@@ -6,7 +6,7 @@
 
 #include "runtime/distributed/schedule/program.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 /// Where one rank's buffers lie in its workspace. Each tensor of each store has an array of its
 /// own.
@@ -29,4 +29,4 @@ class BufferLayout {
   std::size_t bytes_ = 0;
 };
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

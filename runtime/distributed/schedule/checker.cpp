@@ -6,7 +6,7 @@
 
 #include "support/fail.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 namespace {
 
 /// What a result has summed so far: tokens of the other axis, by query head.
@@ -311,4 +311,4 @@ void check_program(const SpreadProblem& problem, const Program& program) {
   Checker(problem, program).run();
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

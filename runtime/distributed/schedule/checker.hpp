@@ -2,7 +2,7 @@
 
 #include "runtime/distributed/schedule/program.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 /// Runs the program on symbols instead of numbers, and throws InternalError at the first of:
 /// - a message without its counterpart in the same step, the only way to wait for ever;
@@ -11,4 +11,4 @@ namespace flashjit::detail {
 /// It shares only the data structures with the code that builds programs.
 void check_program(const SpreadProblem& problem, const Program& program);
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

@@ -7,7 +7,7 @@
 #include "support/fail.hpp"
 #include "templates/common/problem.cuh"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 namespace {
 
 using distributed::Machine;
@@ -196,4 +196,4 @@ SpreadProblem spread(const Variant& variant, const Shape& given, int ranks,
   return {best, ranks, size, visibility};
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

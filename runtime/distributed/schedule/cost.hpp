@@ -4,7 +4,7 @@
 
 #include "runtime/distributed/schedule/program.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 /// What the cost model expects of a program.
 struct Prediction {
@@ -21,4 +21,4 @@ Prediction predict(const SpreadProblem& problem, const Program& program,
 SpreadProblem spread(const Variant& variant, const Shape& shape, int ranks,
                      const distributed::Options& options);
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

@@ -9,7 +9,7 @@
 #include "runtime/distributed/schedule/program.hpp"
 #include "support/fail.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 namespace {
 
 constexpr int kStepsBeforeCompute = 2;
@@ -280,4 +280,4 @@ Program build_program(const SpreadProblem& problem, distributed::Pass pass) {
   return Lowering(problem, pass).take_program();
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

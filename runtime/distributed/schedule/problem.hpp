@@ -5,7 +5,7 @@
 #include "runtime/distributed/schedule/sharding.hpp"
 #include "runtime/distributed/schedule/visibility.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 enum class Axis : std::uint8_t { queries, keys };
 
@@ -52,4 +52,4 @@ struct SpreadProblem {
   Sharding keys;
 };
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

@@ -2,7 +2,7 @@
 
 #include <fmt/core.h>
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 using distributed::Pass;
 
@@ -100,4 +100,4 @@ std::vector<std::string> describe(const Format& format, const Step& step) {
   return actions;
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

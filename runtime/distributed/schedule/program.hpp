@@ -8,7 +8,7 @@
 
 #include "runtime/distributed/schedule/problem.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 /// Tensors that always travel together.
 enum class Payload : std::uint8_t {
@@ -133,4 +133,4 @@ Program build_program(const SpreadProblem& problem, distributed::Pass pass);
 std::int64_t bytes_of(const Format& format, const std::vector<Transfer>& transfers);
 std::vector<std::string> describe(const Format& format, const Step& step);
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

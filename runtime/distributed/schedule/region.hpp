@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 /// [begin, end) of tokens or of heads.
 struct Extent {
@@ -58,4 +58,4 @@ struct Block {
 std::string to_text(Extent extent);
 std::string to_text(const Region& region);
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

@@ -2,7 +2,7 @@
 
 #include "support/fail.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 void check_rank(int rank, int ranks) {
   constexpr int kMost = distributed::Simulation::kMaxRanks;
@@ -78,4 +78,4 @@ int Sharding::chunk_of(int token) const {
 
 int Sharding::owner_of(int chunk) const { return chunk < ranks_ ? chunk : num_chunks_ - 1 - chunk; }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

@@ -5,7 +5,7 @@
 #include "flashjit/distributed_schedule.hpp"
 #include "runtime/distributed/schedule/region.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 /// Refuses a group of no ranks or too many, and a rank outside it.
 void check_rank(int rank, int ranks);
@@ -42,4 +42,4 @@ class Sharding {
   int num_chunks_;
 };
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

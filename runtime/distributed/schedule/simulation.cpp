@@ -6,7 +6,7 @@
 #include "runtime/distributed/schedule/cost.hpp"
 #include "support/fail.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 struct SimulationState {
   SpreadProblem problem;
@@ -28,13 +28,15 @@ std::shared_ptr<const SimulationState> simulate(SpreadProblem problem, distribut
 }
 
 }  // namespace
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading
 
 namespace flashjit::distributed {
 
-using detail::check_rank;
+namespace spreading = detail::spreading;
+
 using detail::fail;
-using detail::kScheduleNames;
+using spreading::check_rank;
+using spreading::kScheduleNames;
 
 std::string_view name_of(Schedule schedule) {
   return kScheduleNames.at(static_cast<std::size_t>(schedule));
@@ -56,8 +58,8 @@ std::vector<TokenRange> tokens_of(Schedule schedule, std::int64_t length, int ra
     fail("the length is {}; it must be from 0 to {}", length, fj::kMaxLength);
   }
   std::vector<TokenRange> tokens;
-  for (const detail::Extent run :
-       detail::Sharding(schedule, static_cast<int>(length), ranks).held(rank)) {
+  for (const spreading::Extent run :
+       spreading::Sharding(schedule, static_cast<int>(length), ranks).held(rank)) {
     tokens.push_back({run.begin, run.end});
   }
   return tokens;
@@ -65,11 +67,12 @@ std::vector<TokenRange> tokens_of(Schedule schedule, std::int64_t length, int ra
 
 Simulation::Simulation(const Variant& variant, const Shape& shape, int ranks, Pass pass,
                        const Options& options)
-    : state_(detail::simulate(detail::spread(variant, shape, ranks, options), pass, options)) {}
+    : state_(
+          spreading::simulate(spreading::spread(variant, shape, ranks, options), pass, options)) {}
 
 Schedule Simulation::schedule() const { return state_->problem.schedule; }
 
-void Simulation::check() const { detail::check_program(state_->problem, state_->program); }
+void Simulation::check() const { spreading::check_program(state_->problem, state_->program); }
 
 std::span<const StepRecord> Simulation::steps(int rank) const {
   check_rank(rank, state_->problem.ranks);
@@ -80,7 +83,7 @@ std::vector<std::string> Simulation::describe(int rank, int step) const {
   if (step < 0 || step >= std::ssize(steps(rank))) {
     fail("there is no step {}; the schedule has {} steps", step, steps(rank).size());
   }
-  return detail::describe(state_->program.format, state_->program.steps[rank][step]);
+  return spreading::describe(state_->program.format, state_->program.steps[rank][step]);
 }
 
 double Simulation::flops(int rank) const {
@@ -90,8 +93,8 @@ double Simulation::flops(int rank) const {
 
 std::size_t Simulation::buffer_bytes(int rank) const {
   check_rank(rank, state_->problem.ranks);
-  return detail::BufferLayout(state_->problem, state_->program.format, rank,
-                              state_->program.steps[rank])
+  return spreading::BufferLayout(state_->problem, state_->program.format, rank,
+                                 state_->program.steps[rank])
       .bytes();
 }
 

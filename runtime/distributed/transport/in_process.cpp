@@ -9,7 +9,7 @@
 #include "runtime/distributed/transport/transport.hpp"
 #include "support/fail.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 namespace {
 
 struct Offer {
@@ -149,4 +149,4 @@ std::vector<std::shared_ptr<Transport>> make_in_process_transports(
   return transports;
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

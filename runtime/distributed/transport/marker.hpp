@@ -6,7 +6,7 @@
 #include "runtime/device.hpp"
 #include "runtime/streams.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 /// A point in a stream's work. On a device without streams, where work is done when its call
 /// returns, it is a reading of the host's clock.
@@ -41,4 +41,4 @@ class Marker {
   std::chrono::steady_clock::time_point time_;
 };
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

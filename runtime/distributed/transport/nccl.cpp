@@ -12,7 +12,7 @@
 #include "support/fail.hpp"
 #include "support/log.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 namespace {
 
 using Seconds = std::chrono::duration<double>;
@@ -260,4 +260,4 @@ std::shared_ptr<Transport> make_nccl_transport(const Engine& engine, void* borro
   return transport;
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

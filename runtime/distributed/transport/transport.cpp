@@ -6,7 +6,7 @@
 #include "runtime/distributed/schedule/sharding.hpp"
 #include "support/fail.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -96,4 +96,4 @@ void Transport::time_out(std::string_view what) const {
       rank_, ranks_, timeout_seconds_, what);
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading

@@ -11,7 +11,7 @@
 #include "flashjit/distributed.hpp"
 #include "runtime/distributed/transport/marker.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::spreading {
 
 using Messages = std::span<const distributed::Message>;
 
@@ -86,4 +86,4 @@ std::shared_ptr<Transport> make_nccl_transport(const Engine& engine,
 std::shared_ptr<Transport> make_nccl_transport(const Engine& engine, void* borrowed,
                                                const distributed::CommunicatorOptions& options);
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::spreading
