@@ -8,6 +8,7 @@ std::vector<Registration> commands() {
       {"emit", "Print the CUDA source of a variant", make_emit},
       {"explain", "Show a variant's derivative, tiles and kernel configuration", make_explain},
       {"bench", "Time a shape or a named grid of shapes", make_bench},
+      {"schedule", "Print, check and simulate a distributed schedule", make_schedule},
       {"doctor", "Report what this machine has, and how to mend what it lacks", make_doctor},
   };
 }

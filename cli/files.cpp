@@ -1,5 +1,7 @@
 #include "files.hpp"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -160,6 +162,16 @@ void write_safetensors(const std::string& path, const Tensors& tensors) {
   pieces[0] = {length.data(), length.size()};
   pieces[1] = header;
   write_file(path, pieces);
+}
+
+void refuse_overwriting(std::string_view flag, const std::string& output,
+                        const std::optional<std::string>& source) {
+  struct stat a{};
+  struct stat b{};
+  if (source && stat(output.c_str(), &a) == 0 && stat(source->c_str(), &b) == 0 &&
+      a.st_dev == b.st_dev && a.st_ino == b.st_ino) {
+    refuse("{} would replace {}, which is read; expected another file", flag, *source);
+  }
 }
 
 }  // namespace flashjit::cli

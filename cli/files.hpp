@@ -1,6 +1,8 @@
 #pragma once
 
+#include <optional>
 #include <string>
+#include <string_view>
 
 #include "host_tensor.hpp"
 
@@ -13,5 +15,9 @@ std::string read_file(const std::string& path);
 Tensors read_safetensors(const std::string& path);
 /// Whole or not at all.
 void write_safetensors(const std::string& path, const Tensors& tensors);
+
+/// Refuses an `output`, named by `flag`, that is the same file as `source`.
+void refuse_overwriting(std::string_view flag, const std::string& output,
+                        const std::optional<std::string>& source);
 
 }  // namespace flashjit::cli

@@ -1,5 +1,3 @@
-#include <sys/stat.h>
-
 #include <algorithm>
 
 #include <nlohmann/json.hpp>
@@ -7,6 +5,7 @@
 #include "command.hpp"
 #include "files.hpp"
 #include "flashjit/check.hpp"
+#include "ranks.hpp"
 #include "report.hpp"
 
 namespace flashjit::cli {
@@ -19,15 +18,23 @@ struct Outcome {
   Tensors results{};
   std::optional<double> pairs{};
   Speed forward{}, backward{};
+  std::optional<Played> played{};
 };
 
-Outcome execute(const Engine& engine, const Problem& problem) {
+Outcome execute(const Engine& engine, const Problem& problem, const RankFlags& ranks) {
   Outcome outcome{timed_plan(engine, problem)};
   const Runner runner(engine, problem, outcome.plan.plan);
-  const double forward = device_seconds(engine, [&] { runner.forward(); }, kTimingSeconds);
+  double forward = 0;
   double backward = 0;
-  if (problem.options.backward) {
-    backward = device_seconds(engine, [&] { runner.backward(); }, kTimingSeconds);
+  if (ranks.count()) {
+    outcome.played = play(engine, problem, runner, ranks);
+    forward = outcome.played->forward.kernel_seconds;
+    backward = outcome.played->backward.kernel_seconds;
+  } else {
+    forward = device_seconds(engine, [&] { runner.forward(); }, kTimingSeconds);
+    if (problem.options.backward) {
+      backward = device_seconds(engine, [&] { runner.backward(); }, kTimingSeconds);
+    }
   }
   outcome.results = runner.download();
   outcome.pairs = runner.count_visible_pairs();
@@ -73,15 +80,6 @@ Json check_json(const std::vector<check::Comparison>& comparisons) {
   return {{"passed", all_passed(comparisons)}, {"tensors", tensors}};
 }
 
-void refuse_overwriting(const std::string& output, const std::optional<std::string>& source) {
-  struct stat a{};
-  struct stat b{};
-  if (source && stat(output.c_str(), &a) == 0 && stat(source->c_str(), &b) == 0 &&
-      a.st_dev == b.st_dev && a.st_ino == b.st_ino) {
-    refuse("--output would replace {}, which is read; expected another file", *source);
-  }
-}
-
 class Run final : public Command {
  public:
   void declare(Flags& flags) override {
@@ -90,18 +88,19 @@ class Run final : public Command {
     flags.add("--output", "FILE.safetensors", output_, "Gets out, lse and the gradients");
     flags.add("--json", json_, "Report as JSON");
     device_.declare(flags);
+    ranks_.declare(flags, "Spread the tokens over this many ranks, all played on the one device");
     problem_.declare(flags);
   }
 
   int run() override {
-    if (output_) refuse_overwriting(*output_, problem_.input);
-    if (output_) refuse_overwriting(*output_, problem_.variant);
+    if (output_) refuse_overwriting("--output", *output_, problem_.input);
+    if (output_) refuse_overwriting("--output", *output_, problem_.variant);
     Problem problem(problem_);
     problem.complete();
     note_unused(problem);
     const EngineOptions options = device_.options();
     const Engine engine(options);
-    const Outcome outcome = execute(engine, problem);
+    const Outcome outcome = execute(engine, problem, ranks_);
     if (output_) write_safetensors(*output_, outcome.results);
     std::vector<check::Comparison> comparisons;
     if (check_) comparisons = compare(problem, outcome.results, options.cpu_threads);
@@ -122,6 +121,7 @@ class Run final : public Command {
     report["device_name"] = engine.device_name();
     report["plan"] = json_of(outcome.plan);
     report["visible_pairs"] = outcome.pairs ? Json(std::int64_t(*outcome.pairs)) : Json();
+    if (outcome.played) report["ranks"] = json_of(*outcome.played);
     report["forward"] = json_of(outcome.forward);
     if (problem.options.backward) report["backward"] = json_of(outcome.backward);
     if (check_) report["check"] = check_json(comparisons);
@@ -134,6 +134,7 @@ class Run final : public Command {
     print_line("device", engine.device_name());
     print_problem(problem);
     print_line("plan", text_of(outcome.plan));
+    if (outcome.played) print_line("ranks", text_of(*outcome.played));
     print_line("forward", text_of(outcome.forward));
     if (problem.options.backward) print_line("backward", text_of(outcome.backward));
     if (output_) print_line("output", *output_);
@@ -147,6 +148,7 @@ class Run final : public Command {
 
   ProblemFlags problem_;
   DeviceFlags device_;
+  RankFlags ranks_;
   std::optional<std::string> output_;
   bool check_ = false;
   bool json_ = false;

@@ -25,6 +25,8 @@ class Runner {
 
   void forward() const { plan_.forward(forward_, workspace_); }
   void backward() const { plan_.backward(backward_, workspace_); }
+  [[nodiscard]] const ForwardArguments& forward_arguments() const { return forward_; }
+  [[nodiscard]] const BackwardArguments& backward_arguments() const { return backward_; }
   [[nodiscard]] Tensors download() const;
   [[nodiscard]] std::size_t workspace_bytes() const { return workspace_.bytes(); }
 

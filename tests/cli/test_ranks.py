@@ -1,0 +1,74 @@
+"""`flashjit schedule` and `flashjit run --ranks`."""
+
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+from test_cli import RUN, SMALL, _in_a_folder_of_its_own, flashjit, refusal, report  # noqa: F401
+
+CAUSAL = ("schedule", "--causal", "--heads", "8", "--seq-q", "65536")
+
+
+@pytest.mark.parametrize("schedule", ["lightseq", "ring", "zigzag", "ulysses", "auto"])
+def test_run_on_ranks_passes_the_check(schedule: str) -> None:
+    words = ("--causal", "--sinks", "--backward", "--check", "--ranks", "3", "--schedule", schedule)
+    result = report(*RUN, *SMALL, *words)
+    assert result["check"]["passed"]
+    assert result["ranks"]["schedule"] == schedule or schedule == "auto"
+    assert result["ranks"]["backward_bytes_sent"] > result["ranks"]["forward_bytes_sent"] > 0
+
+
+def test_run_spreads_packed_documents() -> None:
+    words = ("--lengths", "9,8,8,12,8,12", "--head-dim", "16", "--causal", "--backward", "--check")
+    assert "2 under" in flashjit(*RUN, *words, "--ranks", "2", "--sync").stdout
+
+
+def test_the_table_shows_who_helps_whom() -> None:
+    text = flashjit(*CAUSAL, "--ranks", "4", "--schedule", "lightseq").stdout
+    assert "   2     0  compute 49152:65536 x 0:16384" in text
+    assert "passed" in text
+
+
+def test_slower_links_and_no_overlap_take_longer() -> None:
+    def seconds(*words: str) -> float:
+        result = report(*CAUSAL, "--ranks", "16", "--schedule", "zigzag", *words)
+        return float(result["predicted_seconds"])
+
+    usual = seconds()
+    for slower in (("--sync",), ("--network", "1"), ("--link", "1"), ("--backward",)):
+        assert seconds(*slower) > usual
+
+
+def test_a_thousand_ranks() -> None:
+    result = report(
+        "schedule",
+        "--mask",
+        "window(4095, 0)",
+        "--seq-q",
+        "8388608",
+        "--ranks",
+        "1024",
+        "--schedule",
+        "ring",
+    )
+    assert len(result["ranks"]) == 1024
+    assert result["bytes_sent"] == 1023 * 4095 * 8 * 2 * 128 * 2
+
+
+def test_timelines_have_a_bar_for_all_that_happens() -> None:
+    result = report(*CAUSAL, "--ranks", "3", "--svg", "t.svg", "--trace", "t.json")
+    steps = [step for rank in result["ranks"] for step in rank["steps"]]
+    bars = sum((step["kernel_seconds"] > 0) + (step["transfer_seconds"] > 0) for step in steps)
+    events = [e for e in json.loads(Path("t.json").read_text())["traceEvents"] if e["ph"] == "X"]
+    assert len(events) == bars == len(ElementTree.parse("t.svg").findall(".//{*}title"))
+    end = max(event["ts"] + event["dur"] for event in events)
+    assert end == pytest.approx(result["predicted_seconds"] * 1e6, abs=0.01)
+
+
+def test_bad_flags_are_refused_by_name() -> None:
+    assert "--ranks" in refusal("schedule")
+    assert "1024" in refusal("schedule", "--ranks", "1025")
+    assert "zigzag" in refusal("schedule", "--ranks", "2", "--schedule", "striped")
+    assert "--link" in refusal("schedule", "--ranks", "2", "--link", "0")
+    assert "--schedule needs --ranks" in refusal(*RUN, *SMALL, "--schedule", "ring")
