@@ -17,6 +17,23 @@ struct ForwardCall {
   fj::Rows q, k, v, out, lse;
   fj::Rows previous_out, previous_lse;
   fj::PerHead sinks;  ///< not given for a partial result
+  fj::Descales descales;
+  /// Between the elements of one of V's vectors: 1, unless V is fp8 and its row stride is 1.
+  std::int64_t v_column_stride = 1;
+};
+
+/// `problem.kv` is {nullptr, capacity, 0, capacity}; `problem.batch` counts requests.
+struct DecodeCall {
+  fj::Problem problem;
+  Bindings bindings;
+  fj::Rows q, out, lse;
+  fj::Rows k, v;          ///< the cache; with Variant::values_in_keys, `v` is `k`
+  fj::Rows k_new, v_new;  ///< `v_new` is absent with values_in_keys
+  fj::CacheIndex cache;
+  fj::Rotary rotary;
+  fj::PerHead sinks;
+  fj::Descales descales;
+  int num_splits;  ///< 0: automatic
 };
 
 /// A contiguous gradient in its input's shape.

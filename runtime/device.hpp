@@ -21,6 +21,9 @@ class Executable {
   [[nodiscard]] virtual std::size_t workspace_bytes(const ForwardCall& call) const = 0;
   [[nodiscard]] virtual std::size_t workspace_bytes(const BackwardCall& call) const = 0;
 
+  [[nodiscard]] virtual std::size_t workspace_bytes(const DecodeCall&) const { return 0; }
+  virtual void decode(const DecodeCall&, void*, Stream) const {}
+
   virtual void forward(const ForwardCall& call, void* workspace, Stream stream) const = 0;
   virtual void backward(const BackwardCall& call, void* workspace, Stream stream) const = 0;
 };

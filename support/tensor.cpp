@@ -16,7 +16,7 @@ struct DTypeInfo {
   std::array<std::string_view, 4> names;  // the first is the one that we print
 };
 
-constexpr std::array<DTypeInfo, 10> kDTypes{{
+constexpr std::array<DTypeInfo, 12> kDTypes{{
     {1, {"bool", "boolean"}},
     {1, {"int8", "i8"}},
     {1, {"uint8", "u8"}},
@@ -27,6 +27,8 @@ constexpr std::array<DTypeInfo, 10> kDTypes{{
     {2, {"bf16", "bfloat16"}},
     {4, {"fp32", "f32", "float32", "float"}},
     {8, {"fp64", "f64", "float64", "double"}},
+    {1, {"e4m3", "f8_e4m3", "float8_e4m3fn", "fp8"}},
+    {1, {"e5m2", "f8_e5m2", "float8_e5m2"}},
 }};
 
 constexpr std::array<std::string_view, 3> kLayouts{"bshd", "bhsd", "thd"};

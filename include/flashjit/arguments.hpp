@@ -58,6 +58,13 @@ struct Partial {
   Tensor lse{};
 };
 
+/// What fp8 tensors are multiplied by: fp32 [batch, kv_heads], strides of 0 allowed. Absent: 1.
+struct Descales {
+  Tensor q{};
+  Tensor k{};
+  Tensor v{};
+};
+
 /// The log-sum-exp and tensors like it are fp32 [batch, head, q], or [head, token] with `thd`.
 struct ForwardArguments {
   Tensor q{};
@@ -75,6 +82,7 @@ struct ForwardArguments {
   Placement placement{};
   Partial previous{};    ///< a result over other keys to continue from; may be `out` and `lse`
   bool partial = false;  ///< more keys will follow: `out` is fp32 and the sink is left out
+  Descales descales{};
 };
 
 /// Which gradients are added to what their tensors hold. Those must be fp32.
@@ -109,6 +117,45 @@ struct BackwardArguments {
   std::optional<double> scale{};
   Placement placement{};
   Accumulate accumulate{};
+};
+
+/// Keys and values kept from earlier calls. The int32 tensors are on the device, and are read
+/// there.
+struct KvCache {
+  /// Contiguous: [slots, capacity, kv_heads, dim], or with `bhsd` [slots, kv_heads, capacity, dim].
+  /// Paged: the same with pages for slots, and the page size, a power of two, for the capacity.
+  Tensor k{};
+  Tensor v{};             ///< absent with Variant::values_in_keys
+  Tensor lengths{};       ///< [requests], before the append, left padding included; absent: full
+  Tensor slots{};         ///< contiguous only, optional: [requests], each one's slot
+  Tensor left_padding{};  ///< contiguous only, optional: [requests], each one's first row
+  Tensor page_table{};    ///< [requests, pages for each]; giving it makes the cache paged
+};
+
+/// Rotary embedding of the new keys and the queries, at the positions that follow `lengths`.
+struct Rotary {
+  Tensor cos{};  ///< [positions, rotated size / 2], fp16, bf16 or fp32
+  Tensor sin{};
+  bool interleaved = true;      ///< pairs are neighbours, not the two halves
+  bool advance_queries = true;  ///< else all of a request's queries are at its first new position
+};
+
+/// Appends `k_new` and `v_new`, if given, and attends to each request's whole cache.
+struct DecodeArguments {
+  Tensor q{};
+  KvCache cache{};
+  Tensor out{};
+  Tensor lse{};           ///< optional
+  Tensor cu_seqlens_q{};  ///< `thd` only, which lets requests differ in their number of queries
+  Tensor k_new{};         ///< laid out as q; in the cache's type, or in q's and then quantised
+  Tensor v_new{};
+  Tensor cu_seqlens_new{};  ///< `thd` only; by default cu_seqlens_q
+  Rotary rotary{};
+  Descales descales{};
+  Tensor sinks{};
+  std::vector<InputBinding> inputs{};
+  std::vector<ScalarBinding> scalars{};
+  std::optional<double> scale{};
 };
 
 }  // namespace flashjit

@@ -46,6 +46,11 @@ struct PlanOptions {
   int sm_margin = 0;  ///< multiprocessors left free for other work, such as communication
   /// Overrides of the chosen configuration, by the names that `flashjit explain` prints.
   std::map<std::string, int> config{};
+  /// Plans Plan::decode, for which Shape::seq_k is the most keys that one request can have.
+  bool decode = false;
+  int num_splits =
+      0;  ///< how many blocks share a request's keys in decoding, up to 256; 0: automatic
+  bool batch_invariant = false;  ///< a decoded request's bits depend on nothing but the request
 };
 
 /// A variant compiled and loaded on one device. Calls only launch: they do not allocate, compile

@@ -22,12 +22,16 @@ enum class DType : std::uint8_t {
   fp16,
   bf16,
   fp32,
-  fp64
+  fp64,
+  e4m3,
+  e5m2
 };
 
 inline constexpr DType fp16 = DType::fp16;
 inline constexpr DType bf16 = DType::bf16;
 inline constexpr DType fp32 = DType::fp32;
+inline constexpr DType e4m3 = DType::e4m3;
+inline constexpr DType e5m2 = DType::e5m2;
 
 /// The order of the axes of q, k, v, out and their gradients.
 enum class Layout : std::uint8_t {

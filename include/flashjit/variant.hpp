@@ -26,6 +26,13 @@ class FLASHJIT_API Variant {
   Variant();
 
   [[nodiscard]] Variant dtype(DType dtype) const;
+  /// K's type is Q's and V's is K's, unless these say otherwise: fp8 Q and K may have 16-bit V,
+  /// and in decoding 16-bit Q may have an fp8 cache.
+  [[nodiscard]] Variant key_dtype(DType dtype) const;
+  [[nodiscard]] Variant value_dtype(DType dtype) const;
+  /// In decoding, V is the first `value_head_dim` elements of K, as in MLA; heads may then be
+  /// 576/512.
+  [[nodiscard]] Variant values_in_keys(bool enabled) const;
   /// The size of Q's and K's heads, and of V's unless `value_head_dim` says otherwise.
   [[nodiscard]] Variant head_dim(int size) const;
   [[nodiscard]] Variant value_head_dim(int size) const;
@@ -55,6 +62,11 @@ class FLASHJIT_API Variant {
   [[nodiscard]] Variant dropout(double rate) const;
 
   [[nodiscard]] DType dtype() const;
+  [[nodiscard]] DType key_dtype() const;
+  [[nodiscard]] DType value_dtype() const;
+  /// Q's type, or if that is fp8 V's, or if that is too bf16. An output may also be fp32.
+  [[nodiscard]] DType output_dtype() const;
+  [[nodiscard]] bool values_in_keys() const;
   [[nodiscard]] int head_dim() const;
   [[nodiscard]] int value_head_dim() const;
   [[nodiscard]] Layout layout() const;

@@ -15,7 +15,11 @@ constexpr int kMaxInputRank = 4;
 constexpr int kMaxLength = 1 << 28;
 constexpr int kMaxHeads = 1 << 16;
 
-enum class FloatType : int { fp16, bf16, fp32 };
+enum class FloatType : int { fp16, bf16, fp32, e4m3, e5m2 };
+
+constexpr int bytes_of(FloatType type) {
+  return type == FloatType::fp32 ? 4 : type < FloatType::fp32 ? 2 : 1;
+}
 
 // A tensor as [batch][row][head] of contiguous vectors, or of single numbers for the log-sum-exp
 // and its kin. Strides count elements. Packed tensors have one batch entry. Null: not given.
@@ -60,6 +64,49 @@ struct Problem {
   int head_offset;
   float scale;
   Dropout dropout;
+};
+
+// What an fp8 tensor's stored numbers are multiplied by: [batch entry or sequence][KV head].
+struct Descale {
+  const float* data;  // null: 1
+  i64 batch_stride;
+  i64 head_stride;
+};
+
+struct Descales {
+  Descale q, k, v;
+};
+
+// Where each request's keys and values lie. The cache's tensors are Rows whose batch axis counts
+// slots or pages. Nothing that the arrays hold may lead to an access outside the cache:
+//  - a request's keys are rows [first, end) of its slot, or of its pages laid end to end, where
+//    end = min(clamp(lengths[r], 0, capacity) + its new rows, capacity), first =
+//    clamp(left_padding[r], 0, end);
+//  - a slot or page number outside [0, entries) reads as zeros, and writes to it are dropped.
+struct CacheIndex {
+  const int* lengths;       // before the append; null: `capacity`
+  const int* slots;         // null: request r has slot r
+  const int* left_padding;  // null: 0
+  const int* page_table;    // [request][capacity >> page_shift]; null for a contiguous cache
+  i64 page_table_stride;
+  int page_shift;  // log2 of the rows in a page
+  int entries;     // slots or pages
+  int capacity;    // the most rows that a request can have
+  Side fresh;      // the rows to append: `rows` for each request, or packed by its cu_seqlens
+};
+
+// Rotates the first `dim` elements of new keys and of queries. Row t of a request is at position
+// clamp(lengths[r], 0, capacity) + t, which is cut to the tables' last.
+struct Rotary {
+  const void* cos;  // [position][dim / 2]; null: no rotation
+  const void* sin;
+  i64 cos_stride;
+  i64 sin_stride;
+  FloatType type;
+  int positions;
+  int dim;
+  bool interleaved;      // pairs are neighbours, not the two halves
+  bool advance_queries;  // else every query has t = 0
 };
 
 struct InputView {

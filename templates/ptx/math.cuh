@@ -58,6 +58,30 @@ FJ_DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
+// Two fp8 numbers, rounded to nearest and saturated; the first is the low byte.
+template <FloatType Type>
+FJ_DEVICE unsigned short pack_fp8(float low, float high) {
+  unsigned short pair;
+  if constexpr (Type == FloatType::e4m3) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
+// Two fp8 numbers as two fp16 ones, which is exact.
+template <FloatType Type>
+FJ_DEVICE u32 widen_fp8(unsigned short pair) {
+  u32 wide;
+  if constexpr (Type == FloatType::e4m3) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  } else {
+    asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(wide) : "h"(pair));
+  }
+  return wide;
+}
+
 // -1 if no bit is set.
 FJ_DEVICE int lowest_bit(u32 bits) { return __ffs(static_cast<int>(bits)) - 1; }
 FJ_DEVICE int count_bits(u32 bits) { return __popc(bits); }
