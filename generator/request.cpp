@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "support/dtype.hpp"
 #include "support/fail.hpp"
 #include "templates/common/problem.cuh"
 
@@ -16,13 +17,98 @@ void check_extent(std::string_view name, std::int64_t value, int least, int grea
 
 void check_passes(const PlanOptions& options) {
   if (options.backward) return;
-  if (!options.forward) fail("PlanOptions asks for no pass; expected forward, backward or both");
+  if (!options.forward && !options.decode) {
+    fail("PlanOptions asks for no pass; expected forward, backward or decode");
+  }
   if (!options.input_gradients.empty()) {
     fail("PlanOptions::input_gradients asks for '{}'; expected PlanOptions::backward with it",
          options.input_gradients.front().name);
   }
   if (options.backward_form != BackwardForm::automatic) {
     fail("PlanOptions::backward_form is set; expected PlanOptions::backward with it");
+  }
+}
+
+void check_decoding(const PlanOptions& options) {
+  constexpr int kMaxSplits = 256;
+  if (options.num_splits < 0 || options.num_splits > kMaxSplits) {
+    fail("PlanOptions::num_splits is {}; expected from 1 to {}, or 0 for automatic",
+         options.num_splits, kMaxSplits);
+  }
+  if (!options.decode && (options.num_splits != 0 || options.batch_invariant)) {
+    fail("PlanOptions::{} is set; expected PlanOptions::decode with it",
+         options.batch_invariant ? "batch_invariant" : "num_splits");
+  }
+}
+
+void require_decoding_alone(std::string_view feature, const PlanOptions& options) {
+  if (options.decode && !options.forward && !options.backward) return;
+  fail("a variant with {} can only decode; expected PlanOptions with decode = true and {} = false",
+       feature, options.backward ? "forward = backward" : "forward");
+}
+
+bool is_16_bit(DType dtype) { return dtype == fp16 || dtype == bf16; }
+
+void check_types(const Variant& variant, const PlanOptions& options) {
+  const DType q = variant.dtype();
+  const DType k = variant.key_dtype();
+  const DType v = variant.value_dtype();
+  if (q == k && k == v) return;
+  if (is_16_bit(q) && is_fp8(k) && k == v) {
+    require_decoding_alone("16-bit queries over an fp8 cache", options);
+  } else if (!is_fp8(q) || q != k || !is_16_bit(v)) {
+    fail(
+        "dtype, key_dtype and value_dtype are {}, {} and {}; expected one type throughout, fp8 Q "
+        "and K with 16-bit V, or in decoding 16-bit Q with K and V of one fp8 type",
+        name_of(q), name_of(k), name_of(v));
+  } else if (options.decode) {
+    fail(
+        "fp8 Q and K with 16-bit V cannot decode; expected a cache whose K and V have one type, or "
+        "PlanOptions::decode = false");
+  }
+}
+
+void check_fp8(const Variant& variant, const PlanOptions& options) {
+  const std::string_view type = name_of(variant.key_dtype());
+  if (options.backward) {
+    fail("{} has no backward pass; expected fp16, bf16 or fp32 with PlanOptions::backward", type);
+  }
+  if (variant.dropout() > 0) fail("dropout is {}; expected none with {}", variant.dropout(), type);
+  if (variant.values_in_keys()) {
+    fail("values_in_keys is set with {} keys; expected fp16, bf16 or fp32", type);
+  }
+  if (variant.head_dim() % 16 != 0) {
+    fail("head_dim is {}; expected a multiple of 16 with {}", variant.head_dim(), type);
+  }
+  if (variant.value_head_dim() % 16 != 0) {
+    fail("value_head_dim is {}; expected a multiple of 16 with {}", variant.value_head_dim(), type);
+  }
+}
+
+void check_head_sizes(const Variant& variant, const PlanOptions& options) {
+  const int keys = variant.head_dim();
+  const int values = variant.value_head_dim();
+  if (!variant.values_in_keys()) {
+    if (std::max(keys, values) <= 256) return;
+    fail("{} is {}; expected from 8 to 256, as only decoding with values_in_keys takes more",
+         keys > 256 ? "head_dim" : "value_head_dim", keys > 256 ? keys : values);
+  }
+  require_decoding_alone("values_in_keys", options);
+  if (values > keys) {
+    fail("value_head_dim is {}; expected at most head_dim, {}, with values_in_keys", values, keys);
+  }
+  if (values > 256 && values != 384 && values != 512) {
+    fail("value_head_dim follows head_dim, which is {}; expected it set to 512, 384 or at most 256",
+         values);
+  }
+}
+
+void check_variant(const Variant& variant, const PlanOptions& options) {
+  check_types(variant, options);
+  if (is_fp8(variant.key_dtype())) check_fp8(variant, options);
+  check_head_sizes(variant, options);
+  if (options.decode && variant.dropout() > 0) {
+    fail("dropout is {}; expected none with PlanOptions::decode", variant.dropout());
   }
 }
 
@@ -63,6 +149,8 @@ Shape complete_shape(const Shape& shape) {
 
 Analysis analyse_for_plan(const Variant& variant, const PlanOptions& options) {
   check_passes(options);
+  check_decoding(options);
+  check_variant(variant, options);
   if (options.sm_margin < 0) {
     fail("PlanOptions::sm_margin is {}; expected 0 or more", options.sm_margin);
   }

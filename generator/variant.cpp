@@ -4,6 +4,7 @@
 
 #include "generator/expr/operations.hpp"
 #include "generator/variant_state.hpp"
+#include "support/dtype.hpp"
 #include "support/fail.hpp"
 #include "templates/common/problem.cuh"
 
@@ -12,11 +13,22 @@ namespace {
 
 using detail::fail;
 
-int checked_head_size(std::string_view option, int size) {
-  if (size < 8 || size > 256 || size % 8 != 0) {
-    fail("{} is {}; expected a multiple of 8 from 8 to 256", option, size);
+// Setters work in any order, so what depends on another option is left to planning.
+int checked_head_size(std::string_view option, int size, bool valid_if_wide,
+                      std::string_view wide_sizes) {
+  if (size < 8 || size % 8 != 0 || (size > 256 && !valid_if_wide)) {
+    fail("{} is {}; expected a multiple of 8 from 8 to 256, or with values_in_keys {}", option,
+         size, wide_sizes);
   }
   return size;
+}
+
+DType checked_dtype(std::string_view option, DType dtype) {
+  if (dtype != fp16 && dtype != bf16 && dtype != fp32 && !detail::is_fp8(dtype)) {
+    fail("{} is {}; attention runs on fp16, bf16 or fp32, or on e4m3 or e5m2", option,
+         name_of(dtype));
+  }
+  return dtype;
 }
 
 void check_count(std::string_view kind, std::size_t count, int limit) {
@@ -65,19 +77,32 @@ Variant Variant::with(const Change& change) const {
 }
 
 Variant Variant::dtype(DType dtype) const {
-  if (dtype != fp16 && dtype != bf16 && dtype != fp32) {
-    fail("dtype is {}; attention runs on fp16, bf16 or fp32", name_of(dtype));
-  }
-  return with([&](State& state) { state.dtype = dtype; });
+  return with([&](State& state) { state.dtype = checked_dtype("dtype", dtype); });
+}
+
+Variant Variant::key_dtype(DType dtype) const {
+  return with([&](State& state) { state.key_dtype = checked_dtype("key_dtype", dtype); });
+}
+
+Variant Variant::value_dtype(DType dtype) const {
+  return with([&](State& state) { state.value_dtype = checked_dtype("value_dtype", dtype); });
+}
+
+Variant Variant::values_in_keys(bool enabled) const {
+  return with([&](State& state) { state.values_in_keys = enabled; });
 }
 
 Variant Variant::head_dim(int size) const {
-  return with([&](State& state) { state.head_dim = checked_head_size("head_dim", size); });
+  return with([&](State& state) {
+    state.head_dim = checked_head_size("head_dim", size, size <= 576, "up to 576");
+  });
 }
 
 Variant Variant::value_head_dim(int size) const {
-  return with(
-      [&](State& state) { state.value_head_dim = checked_head_size("value_head_dim", size); });
+  return with([&](State& state) {
+    state.value_head_dim =
+        checked_head_size("value_head_dim", size, size == 384 || size == 512, "384 or 512");
+  });
 }
 
 Variant Variant::layout(Layout layout) const {
@@ -154,6 +179,13 @@ Variant Variant::dropout(double rate) const {
 }
 
 DType Variant::dtype() const { return state_->dtype; }
+DType Variant::key_dtype() const { return state_->key_dtype.value_or(dtype()); }
+DType Variant::value_dtype() const { return state_->value_dtype.value_or(key_dtype()); }
+DType Variant::output_dtype() const {
+  if (!detail::is_fp8(dtype())) return dtype();
+  return detail::is_fp8(value_dtype()) ? bf16 : value_dtype();
+}
+bool Variant::values_in_keys() const { return state_->values_in_keys; }
 int Variant::head_dim() const { return state_->head_dim; }
 int Variant::value_head_dim() const { return state_->value_head_dim.value_or(head_dim()); }
 Layout Variant::layout() const { return state_->layout; }

@@ -177,6 +177,9 @@ void check_version(const Field& root) {
 
 Variant read_options(const Field& root, Variant variant) {
   if (const auto x = root.find("dtype")) variant = variant.dtype(x->dtype());
+  if (const auto x = root.find("key_dtype")) variant = variant.key_dtype(x->dtype());
+  if (const auto x = root.find("value_dtype")) variant = variant.value_dtype(x->dtype());
+  if (const auto x = root.find("values_in_keys")) variant = variant.values_in_keys(x->flag());
   if (const auto x = root.find("head_dim")) variant = variant.head_dim(x->integer());
   if (const auto x = root.find("value_head_dim")) variant = variant.value_head_dim(x->integer());
   if (const auto x = root.find("layout")) {
@@ -248,8 +251,9 @@ Variant Variant::from_json(std::string_view text, const Variant& defaults) {
   const Field root{document, "the variant"};
   // First, since a newer version may have keys that this one lacks.
   check_version(root);
-  root.allow_only({"version", "dtype", "head_dim", "value_head_dim", "layout", "causal", "mask",
-                   "score", "scale", "softmax", "sinks", "dropout", "inputs", "scalars"});
+  root.allow_only({"version", "dtype", "key_dtype", "value_dtype", "head_dim", "value_head_dim",
+                   "values_in_keys", "layout", "causal", "mask", "score", "scale", "softmax",
+                   "sinks", "dropout", "inputs", "scalars"});
   auto state = std::make_shared<State>(*read_options(root, defaults).state_);
   state->declared = read_declarations(root);
   const auto mask = read_text(root, "mask", "true");
@@ -264,9 +268,12 @@ std::string Variant::to_json() const {
   Json json;
   json["version"] = kVersion;
   json["dtype"] = name_of(dtype());
+  // What was never set stays so, and goes on following dtype or head_dim.
+  if (state_->key_dtype) json["key_dtype"] = name_of(key_dtype());
+  if (state_->value_dtype) json["value_dtype"] = name_of(value_dtype());
   json["head_dim"] = head_dim();
-  // What was never set stays so, and goes on following head_dim.
   if (state_->value_head_dim) json["value_head_dim"] = value_head_dim();
+  if (values_in_keys()) json["values_in_keys"] = true;
   json["layout"] = name_of(layout());
   json["mask"] = detail::print_expression(mask());
   json["score"] = detail::print_expression(score());

@@ -20,6 +20,9 @@ struct Variant::State {
   void resolve();
 
   DType dtype = DType::bf16;
+  std::optional<DType> key_dtype;
+  std::optional<DType> value_dtype;
+  bool values_in_keys = false;
   int head_dim = 128;
   std::optional<int> value_head_dim;
   Layout layout = Layout::bshd;

@@ -119,8 +119,13 @@ void check_rows(std::string_view name, const Tensor& tensor, const fj::Rows& vie
 }  // namespace
 
 fj::FloatType float_type(DType dtype) {
-  if (dtype == fp16) return fj::FloatType::fp16;
-  return dtype == bf16 ? fj::FloatType::bf16 : fj::FloatType::fp32;
+  switch (dtype) {
+    case fp16: return fj::FloatType::fp16;
+    case bf16: return fj::FloatType::bf16;
+    case e4m3: return fj::FloatType::e4m3;
+    case e5m2: return fj::FloatType::e5m2;
+    default: return fj::FloatType::fp32;
+  }
 }
 
 std::string shape_text(const Tensor& tensor) {

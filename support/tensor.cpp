@@ -57,6 +57,13 @@ DType parse_dtype(std::string_view name) {
     }
     known += fmt::format("{}{}", i == 0 ? "" : ", ", kDTypes[i].names[0]);
   }
+  constexpr std::string_view kFnuz = "fnuz";
+  if (name.size() >= kFnuz.size() && matches(name.substr(name.size() - kFnuz.size()), kFnuz)) {
+    fail(
+        "the dtype '{}' is one of AMD's fnuz types, whose exponent bias and NaN differ from those "
+        "of NVIDIA's fp8; expected e4m3 (float8_e4m3fn) or e5m2, so convert the tensor",
+        name);
+  }
   fail("unknown dtype '{}'; expected one of {}", name, known);
 }
 

@@ -77,4 +77,8 @@ struct Analysis {
 /// Refuses, by name, a gradient that is asked for and does not exist.
 Analysis analyse(const Variant& variant, bool backward, std::span<const std::string> gradients);
 
+/// `analysis.tiles` with verdicts that scan whatever they read, for a pass that cannot afford to
+/// compute summaries first.
+TileAnalysis analyse_tiles_without_summaries(const Analysis& analysis);
+
 }  // namespace flashjit::detail

@@ -152,6 +152,13 @@ std::vector<Summary> summaries_in_use(const TileAnalysis& tiles) {
 
 }  // namespace
 
+TileAnalysis analyse_tiles_without_summaries(const Analysis& analysis) {
+  TileAnalysis tiles = analysis.tiles;
+  tiles.summaries.clear();
+  bound_residual(tiles, 0);
+  return tiles;
+}
+
 void derive_verdicts(TileAnalysis& tiles) {
   bound_residual(tiles, kMaxSummaries);
   // A rule that gives up drops its operands' bounds, and nobody should pay to compute those.

@@ -5,6 +5,7 @@
 
 #include "generator/expr/names.hpp"
 #include "generator/expr/operations.hpp"
+#include "support/dtype.hpp"
 #include "support/fail.hpp"
 #include "templates/common/problem.cuh"
 
@@ -83,6 +84,10 @@ Expr Expr::real(double value) {
 Input::Input(std::string name, DType dtype, int rank)
     : name_(std::move(name)), dtype_(dtype), rank_(rank) {
   detail::check_name(name_, "an input");
+  if (detail::is_fp8(dtype)) {
+    fail("the input '{}' is {}; expressions cannot read fp8, so convert it to fp16 or fp32", name_,
+         name_of(dtype));
+  }
   if (dtype > DType::fp64) fail("the input '{}' has no valid dtype", name_);
   if (rank < 1 || rank > fj::kMaxInputRank) {
     fail("the input '{}' has rank {}; expected 1 to {}", name_, rank, fj::kMaxInputRank);

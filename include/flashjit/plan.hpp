@@ -48,8 +48,7 @@ struct PlanOptions {
   std::map<std::string, int> config{};
   /// Plans Plan::decode, for which Shape::seq_k is the most keys that one request can have.
   bool decode = false;
-  int num_splits =
-      0;  ///< how many blocks share a request's keys in decoding, up to 256; 0: automatic
+  int num_splits = 0;  ///< the blocks that share a request's keys, up to 256; 0: automatic
   bool batch_invariant = false;  ///< a decoded request's bits depend on nothing but the request
 };
 
@@ -61,12 +60,18 @@ class FLASHJIT_API Plan {
 
   void forward(const ForwardArguments& arguments, Workspace workspace, Stream stream = {}) const;
   void backward(const BackwardArguments& arguments, Workspace workspace, Stream stream = {}) const;
+  void decode(const DecodeArguments& arguments, Workspace workspace, Stream stream = {}) const;
+
+  /// The checking mode, for use before `decode`. Waits for `stream`, reads the lengths and indices
+  /// from the device, and throws InvalidArgument for any that `decode` would cut or drop.
+  void check_cache(const DecodeArguments& arguments, Stream stream = {}) const;
 
   /// Enough for every call within the planned shape.
   [[nodiscard]] std::size_t workspace_bytes() const;
   /// Enough for this call, which may exceed the planned shape.
   [[nodiscard]] std::size_t workspace_bytes(const ForwardArguments& arguments) const;
   [[nodiscard]] std::size_t workspace_bytes(const BackwardArguments& arguments) const;
+  [[nodiscard]] std::size_t workspace_bytes(const DecodeArguments& arguments) const;
 
   [[nodiscard]] const Variant& variant() const;
   /// For the library's own use.

@@ -58,6 +58,8 @@ Term read_element(DType storage, const Term& data, const Term& offset) {
     case DType::bf16: return to_fp32(read(i16), fj::FloatType::bf16);
     case DType::fp32: return read(f32);
     case DType::fp64: return cast("fptrunc", read(f64), f32);
+    case DType::e4m3:
+    case DType::e5m2: break;
   }
   fail<InternalError>("an input has the unknown type {}", static_cast<int>(storage));
 }
