@@ -41,6 +41,10 @@ std::size_t largest_workspace(const detail::PlanState& plan) {
     bytes = std::max(
         bytes, plan.executable->workspace_bytes(plan.translator.largest_backward(plan.shape)));
   }
+  if (plan.options.decode) {
+    bytes = std::max(bytes,
+                     plan.executable->workspace_bytes(plan.translator.largest_decode(plan.shape)));
+  }
   return bytes;
 }
 

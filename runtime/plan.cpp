@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "runtime/check_cache.hpp"
 #include "runtime/plan_state.hpp"
 #include "support/fail.hpp"
 
@@ -40,6 +41,19 @@ void Plan::backward(const BackwardArguments& arguments, Workspace workspace, Str
   state_->executable->backward(call, workspace.data, stream);
 }
 
+void Plan::decode(const DecodeArguments& arguments, Workspace workspace, Stream stream) const {
+  const detail::DecodeCall call = state_->translator.translate(arguments);
+  if (arguments.out.num_elements() == 0 && arguments.k_new.num_elements() == 0) return;
+  detail::check_workspace(workspace, state_->executable->workspace_bytes(call));
+  state_->executable->decode(call, workspace.data, stream);
+}
+
+void Plan::check_cache(const DecodeArguments& arguments, Stream stream) const {
+  const detail::DecodeCall call = state_->translator.translate(arguments);
+  state_->device->synchronize(stream);
+  detail::check_cache(*state_->device, state_->analysis, call);
+}
+
 std::size_t Plan::workspace_bytes() const { return state_->workspace_bytes; }
 
 std::size_t Plan::workspace_bytes(const ForwardArguments& arguments) const {
@@ -47,6 +61,10 @@ std::size_t Plan::workspace_bytes(const ForwardArguments& arguments) const {
 }
 
 std::size_t Plan::workspace_bytes(const BackwardArguments& arguments) const {
+  return state_->executable->workspace_bytes(state_->translator.translate(arguments));
+}
+
+std::size_t Plan::workspace_bytes(const DecodeArguments& arguments) const {
   return state_->executable->workspace_bytes(state_->translator.translate(arguments));
 }
 

@@ -3,14 +3,11 @@
 #include <cmath>
 #include <limits>
 
+#include "support/dtype.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::detail {
 namespace {
-
-void refuse_if_given(std::string_view name, const Tensor& tensor, std::string_view reason) {
-  if (tensor.given()) fail("{} is given, but {}; expected it to be left out", name, reason);
-}
 
 fj::Side side_of(std::string_view name, const Segment& segment, std::int64_t rows) {
   if (segment.start < 0 || segment.start > fj::kMaxLength - rows) {
@@ -34,17 +31,6 @@ int offset_of(std::string_view name, std::int64_t offset, int count, int limit) 
   return static_cast<int>(offset);
 }
 
-const int* boundaries(std::string_view name, const Tensor& tensor) {
-  check_type(name, tensor, DType::int32, DType::int32, ", as the layout is thd");
-  if (tensor.rank != 1 || tensor.shape[0] < 1 || tensor.shape[0] - 1 > fj::kMaxLength) {
-    fail("{} has the shape {}; expected [sequences + 1], with at most {} sequences", name,
-         shape_text(tensor), fj::kMaxLength);
-  }
-  check_memory(name, tensor);
-  check_contiguous(name, tensor);
-  return static_cast<const int*>(tensor.data);
-}
-
 void pack(const Tensor& cu_seqlens_q, const Tensor& cu_seqlens_k, fj::Problem& problem) {
   problem.q.cu_seqlens = boundaries("cu_seqlens_q", cu_seqlens_q);
   problem.kv.cu_seqlens = boundaries("cu_seqlens_k", cu_seqlens_k);
@@ -53,13 +39,6 @@ void pack(const Tensor& cu_seqlens_q, const Tensor& cu_seqlens_k, fj::Problem& p
          cu_seqlens_q.shape[0]);
   }
   problem.batch = static_cast<int>(cu_seqlens_q.shape[0] - 1);
-}
-
-float scale_of(double scale) {
-  if (!(std::abs(scale) <= std::numeric_limits<float>::max())) {
-    fail("scale is {}; expected a finite number that fp32 holds", scale);
-  }
-  return static_cast<float>(scale);
 }
 
 fj::PerHead per_head(std::string_view name, const Tensor& tensor) {
@@ -78,22 +57,6 @@ fj::PerHead sink_gradients(const Tensor& tensor, const fj::PerHead& sinks) {
   return view;
 }
 
-struct Named {
-  std::string_view name;
-  const fj::Rows& view;
-};
-
-// Views of one buffer may interleave, so only the plainest aliasing can be told from them.
-void check_apart(Named written, std::initializer_list<Named> others, const void* placeholder) {
-  if (written.view.data == placeholder) return;
-  for (const Named& other : others) {
-    if (other.view.data == written.view.data) {
-      fail("{} starts at the same address as {}; expected memory of its own", written.name,
-           other.name);
-    }
-  }
-}
-
 void check_same_or_apart(Named previous, Named result, const void* placeholder) {
   const fj::Rows& a = previous.view;
   const fj::Rows& b = result.view;
@@ -107,20 +70,40 @@ void check_same_or_apart(Named previous, Named result, const void* placeholder) 
   }
 }
 
+fj::Descale descale_of(std::string_view name, const Tensor& tensor, DType scaled,
+                       const fj::Problem& problem) {
+  if (!tensor.given()) return {};
+  if (!is_fp8(scaled)) {
+    fail("{} is given for a tensor of {}; expected it to be left out, as only fp8 has one", name,
+         name_of(scaled));
+  }
+  check_type(name, tensor, fp32, fp32);
+  if (tensor.rank != 2 || tensor.shape[0] != problem.batch || tensor.shape[1] != problem.kv_heads) {
+    fail("{} has the shape {}; expected [{}, {}], that is [batch, kv_heads]", name,
+         shape_text(tensor), problem.batch, problem.kv_heads);
+  }
+  if (problem.batch == 0) return {};
+  check_memory(name, tensor);
+  return {static_cast<const float*>(tensor.data), problem.batch > 1 ? tensor.strides[0] : 0,
+          problem.kv_heads > 1 ? tensor.strides[1] : 0};
+}
+
 fj::Dropout dropout_at(double rate, const void* seed) {
   return {static_cast<const fj::u64*>(seed), static_cast<fj::u32>(rate * 0x1p32),
           static_cast<float>(1 / (1 - rate))};
-}
-
-fj::Rows contiguous(void* data, std::int64_t rows, std::int64_t heads, int width, DType dtype) {
-  return {data, rows * heads * width, heads * width, width, float_type(dtype)};
 }
 
 }  // namespace
 
 Translator::Translator(const Analysis& analysis, const PlanOptions& options, const Device& device)
     : views_(analysis.variant.layout(), device.row_alignment(), device.placeholder()),
+      cache_views_(views_.packed() ? Layout::bshd : views_.layout(), device.row_alignment(),
+                   device.placeholder()),
       dtype_(analysis.variant.dtype()),
+      key_dtype_(analysis.variant.key_dtype()),
+      value_dtype_(analysis.variant.value_dtype()),
+      output_dtype_(analysis.variant.output_dtype()),
+      values_in_keys_(analysis.variant.values_in_keys()),
       head_dim_(analysis.variant.head_dim()),
       value_head_dim_(analysis.variant.value_head_dim()),
       scale_(analysis.variant.scale()),
@@ -128,6 +111,8 @@ Translator::Translator(const Analysis& analysis, const PlanOptions& options, con
       sinks_(analysis.variant.sinks()),
       forward_(options.forward),
       backward_(options.backward),
+      decode_(options.decode),
+      num_splits_(options.num_splits),
       binder_(analysis, options.input_gradients, device.placeholder()) {}
 
 fj::Rows Translator::operand(std::string_view name, const Tensor& tensor, Extents extents,
@@ -138,7 +123,7 @@ fj::Rows Translator::operand(std::string_view name, const Tensor& tensor, Extent
 
 fj::Rows Translator::result(std::string_view name, const Tensor& tensor, Extents extents, int width,
                             std::string_view reason) const {
-  check_type(name, tensor, reason.empty() ? dtype_ : fp32, fp32, reason);
+  check_type(name, tensor, reason.empty() ? output_dtype_ : fp32, fp32, reason);
   return views_.vectors(name, tensor, extents, width, Access::write);
 }
 
@@ -173,6 +158,20 @@ fj::Dropout Translator::dropout(const Tensor& seed) const {
   return dropout_at(dropout_, seed.data);
 }
 
+float Translator::scale(std::optional<double> given) const {
+  const double factor = given.value_or(scale_);
+  if (!(std::abs(factor) <= std::numeric_limits<float>::max())) {
+    fail("scale is {}; expected a finite number that fp32 holds", factor);
+  }
+  return static_cast<float>(factor);
+}
+
+fj::Descales Translator::descales(const Descales& given, const fj::Problem& problem) const {
+  return {descale_of("descales.q", given.q, dtype_, problem),
+          descale_of("descales.k", given.k, key_dtype_, problem),
+          descale_of("descales.v", given.v, value_dtype_, problem)};
+}
+
 template <class Arguments, class Call>
 Translator::Sides Translator::translate_shared(const Arguments& arguments, Call& call) const {
   check_type("q", arguments.q, dtype_, dtype_);
@@ -182,7 +181,6 @@ Translator::Sides Translator::translate_shared(const Arguments& arguments, Call&
   kv.batch = q.batch;
   call.q = operand("q", arguments.q, q, head_dim_);
   call.k = operand("k", arguments.k, kv, head_dim_);
-  call.v = operand("v", arguments.v, kv, value_head_dim_);
   if (q.heads % kv.heads != 0) {
     fail("k has {} heads; expected a divisor of the {} heads of q", kv.heads, q.heads);
   }
@@ -204,7 +202,7 @@ Translator::Sides Translator::translate_shared(const Arguments& arguments, Call&
       offset_of("placement.batch_offset", placement.batch_offset, problem.batch, fj::kMaxLength);
   problem.head_offset =
       offset_of("placement.head_offset", placement.head_offset, problem.heads, fj::kMaxHeads);
-  problem.scale = scale_of(arguments.scale.value_or(scale_));
+  problem.scale = scale(arguments.scale);
   problem.dropout = dropout(arguments.dropout_seed);
 
   binder_.bind_inputs(arguments.inputs, problem, call.bindings);
@@ -224,7 +222,12 @@ void Translator::continue_from(const Partial& previous, Extents extents, Forward
 ForwardCall Translator::translate(const ForwardArguments& arguments) const {
   if (!forward_) fail("the forward pass was not planned; expected PlanOptions::forward");
   ForwardCall call{};
-  const Extents q = translate_shared(arguments, call).q;
+  const auto [q, kv] = translate_shared(arguments, call);
+  check_type("v", arguments.v, value_dtype_, value_dtype_);
+  call.v = is_fp8(value_dtype_)
+               ? views_.columns("v", arguments.v, kv, value_head_dim_, call.v_column_stride)
+               : views_.vectors("v", arguments.v, kv, value_head_dim_, Access::read);
+  call.descales = descales(arguments.descales, call.problem);
   const bool partial = arguments.partial;
   call.out = result("out", arguments.out, q, value_head_dim_, partial ? ", as partial is set" : "");
   check_apart({"out", call.out}, {{"q", call.q}, {"k", call.k}, {"v", call.v}},
@@ -243,6 +246,7 @@ BackwardCall Translator::translate(const BackwardArguments& arguments) const {
   if (!backward_) fail("the backward pass was not planned; expected PlanOptions::backward");
   BackwardCall call{};
   const auto [q, kv] = translate_shared(arguments, call);
+  call.v = operand("v", arguments.v, kv, value_head_dim_);
   call.out = operand("out", arguments.out, q, value_head_dim_, true);
   call.dout = operand("dout", arguments.dout, q, value_head_dim_);
   call.lse = views_.numbers("lse", arguments.lse, q, Access::read);
@@ -283,13 +287,13 @@ void Translator::fill_largest(const Shape& shape, Call& call) const {
   problem.batch = static_cast<int>(shape.batch);
   problem.heads = static_cast<int>(shape.heads);
   problem.kv_heads = static_cast<int>(shape.kv_heads);
-  problem.scale = scale_of(scale_);
+  problem.scale = scale({});
   problem.dropout = dropout_at(dropout_, dropout_ > 0 ? data : nullptr);
   binder_.bind_placeholders(call.bindings);
   call.q = contiguous(data, shape.seq_q, shape.heads, head_dim_, dtype_);
-  call.k = contiguous(data, shape.seq_k, shape.kv_heads, head_dim_, dtype_);
-  call.v = contiguous(data, shape.seq_k, shape.kv_heads, value_head_dim_, dtype_);
-  call.out = contiguous(data, shape.seq_q, shape.heads, value_head_dim_, dtype_);
+  call.k = contiguous(data, shape.seq_k, shape.kv_heads, head_dim_, key_dtype_);
+  call.v = contiguous(data, shape.seq_k, shape.kv_heads, value_head_dim_, value_dtype_);
+  call.out = contiguous(data, shape.seq_q, shape.heads, value_head_dim_, output_dtype_);
   call.lse = contiguous(data, shape.seq_q, shape.heads, 1, fp32);
   if (sinks_) call.sinks = {data, 1, problem.heads, fj::FloatType::fp32};
 }
@@ -313,6 +317,26 @@ BackwardCall Translator::largest_backward(const Shape& shape) const {
   call.dv = call.v;
   call.dsinks = call.sinks;
   binder_.bind_largest_gradients(call);
+  return call;
+}
+
+DecodeCall Translator::largest_decode(const Shape& shape) const {
+  DecodeCall call{};
+  fill_largest(shape, call);
+  fj::Problem& problem = call.problem;
+  problem.kv.cu_seqlens = nullptr;
+  if (values_in_keys_) call.v = call.k;
+  call.k_new = call.k;
+  if (!values_in_keys_) call.v_new = call.v;
+  const void* const data = views_.placeholder();
+  call.cache.lengths = static_cast<const int*>(data);
+  call.cache.entries = problem.batch;
+  call.cache.capacity = problem.kv.rows;
+  call.cache.fresh = problem.q;
+  if (!is_fp8(dtype_) && !values_in_keys_) {
+    call.rotary = {data, data, 0, 0, fj::FloatType::fp32, 1, head_dim_, true, true};
+  }
+  call.num_splits = num_splits_;
   return call;
 }
 

@@ -39,8 +39,6 @@ std::string list_text(std::span<const std::int64_t> numbers, int count) {
   return text + "]";
 }
 
-std::string strides_text(const Tensor& tensor) { return list_text(tensor.strides, tensor.rank); }
-
 void check_shape(std::string_view name, const Tensor& tensor, const Axes& axes, Extents extents,
                  int width) {
   std::array<std::int64_t, 4> expected{};
@@ -132,6 +130,8 @@ std::string shape_text(const Tensor& tensor) {
   return list_text(tensor.shape, std::min(tensor.rank, Tensor::kMaxRank));
 }
 
+std::string strides_text(const Tensor& tensor) { return list_text(tensor.strides, tensor.rank); }
+
 void check_type(std::string_view name, const Tensor& tensor, DType first, DType second,
                 std::string_view reason) {
   if (tensor.given() && (tensor.dtype == first || tensor.dtype == second)) return;
@@ -169,6 +169,36 @@ void check_contiguous(std::string_view name, const Tensor& tensor) {
   }
 }
 
+void refuse_if_given(std::string_view name, const Tensor& tensor, std::string_view reason) {
+  if (tensor.given()) fail("{} is given, but {}; expected it to be left out", name, reason);
+}
+
+const int* boundaries(std::string_view name, const Tensor& tensor) {
+  check_type(name, tensor, DType::int32, DType::int32, ", as the layout is thd");
+  if (tensor.rank != 1 || tensor.shape[0] < 1 || tensor.shape[0] - 1 > fj::kMaxLength) {
+    fail("{} has the shape {}; expected [sequences + 1], with at most {} sequences", name,
+         shape_text(tensor), fj::kMaxLength);
+  }
+  check_memory(name, tensor);
+  check_contiguous(name, tensor);
+  return static_cast<const int*>(tensor.data);
+}
+
+// Views of one buffer may interleave, so only the plainest aliasing can be told from them.
+void check_apart(Named written, std::initializer_list<Named> others, const void* placeholder) {
+  if (written.view.data == placeholder) return;
+  for (const Named& other : others) {
+    if (other.view.data == written.view.data) {
+      fail("{} starts at the same address as {}; expected memory of its own", written.name,
+           other.name);
+    }
+  }
+}
+
+fj::Rows contiguous(void* data, std::int64_t rows, std::int64_t heads, int width, DType dtype) {
+  return {data, rows * heads * width, heads * width, width, float_type(dtype)};
+}
+
 Extents Views::extents_of(std::string_view name, const Tensor& tensor) const {
   const Axes& axes = kVectorAxes[static_cast<std::size_t>(layout_)];
   if (tensor.rank != axes.rank) {
@@ -198,6 +228,22 @@ fj::Rows Views::vectors(std::string_view name, const Tensor& tensor, Extents ext
   const fj::Rows view = view_of(tensor, axes, width);
   check_rows(name, tensor, view, row_alignment_);
   if (access == Access::write) check_no_overlap(name, tensor, view, extents, width);
+  return view;
+}
+
+fj::Rows Views::columns(std::string_view name, const Tensor& tensor, Extents extents, int width,
+                        std::int64_t& column_stride) const {
+  const Axes& axes = kVectorAxes[static_cast<std::size_t>(layout_)];
+  check_shape(name, tensor, axes, extents, width);
+  column_stride = is_empty(extents) ? 1 : tensor.strides[axes.rank - 1];
+  if (column_stride == 1) return vectors(name, tensor, extents, width, Access::read);
+  check_memory(name, tensor);
+  if (extents.rows > 1 && tensor.strides[axes.rows] != 1) {
+    fail("{} has the strides {}, for {}; expected the last, or that between keys, to be 1", name,
+         strides_text(tensor), axes.names);
+  }
+  fj::Rows view = view_of(tensor, axes, width);
+  view.row_stride = 1;
   return view;
 }
 

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <initializer_list>
 #include <string>
 #include <string_view>
 
@@ -25,6 +26,7 @@ class Views {
   Views(Layout layout, std::size_t row_alignment, void* placeholder)
       : layout_(layout), row_alignment_(row_alignment), placeholder_(placeholder) {}
 
+  [[nodiscard]] Layout layout() const { return layout_; }
   [[nodiscard]] bool packed() const { return layout_ == Layout::thd; }
   [[nodiscard]] void* placeholder() const { return placeholder_; }
 
@@ -34,6 +36,10 @@ class Views {
   /// the stride `width`; the batch stride of a packed tensor is 0.
   [[nodiscard]] fj::Rows vectors(std::string_view name, const Tensor& tensor, Extents extents,
                                  int width, Access access) const;
+  /// As `vectors`, for a tensor that is only read and may also be column-major, in which case it
+  /// needs no alignment.
+  [[nodiscard]] fj::Rows columns(std::string_view name, const Tensor& tensor, Extents extents,
+                                 int width, std::int64_t& column_stride) const;
   /// The log-sum-exp and its kin.
   [[nodiscard]] fj::Rows numbers(std::string_view name, const Tensor& tensor, Extents extents,
                                  Access access) const;
@@ -48,6 +54,12 @@ fj::FloatType float_type(DType dtype);
 
 /// "[2, 128, 8]"
 std::string shape_text(const Tensor& tensor);
+std::string strides_text(const Tensor& tensor);
+
+/// A made-up view of [batch][row][head] vectors with no gaps.
+fj::Rows contiguous(void* data, std::int64_t rows, std::int64_t heads, int width, DType dtype);
+
+void refuse_if_given(std::string_view name, const Tensor& tensor, std::string_view reason);
 
 /// Refuses a tensor that is not given, or is of neither type. `reason` ends the message.
 void check_type(std::string_view name, const Tensor& tensor, DType first, DType second,
@@ -58,5 +70,16 @@ void check_memory(std::string_view name, const Tensor& tensor);
 
 /// Refuses a tensor with elements unless they are contiguous, last axis fastest.
 void check_contiguous(std::string_view name, const Tensor& tensor);
+
+/// Checks a cu_seqlens tensor, but not what it holds.
+const int* boundaries(std::string_view name, const Tensor& tensor);
+
+struct Named {
+  std::string_view name;
+  const fj::Rows& view;
+};
+
+/// Refuses a tensor that is written and starts where another does, unless it is empty.
+void check_apart(Named written, std::initializer_list<Named> others, const void* placeholder);
 
 }  // namespace flashjit::detail

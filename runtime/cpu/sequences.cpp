@@ -1,29 +1,9 @@
 #include "runtime/cpu/sequences.hpp"
 
-#include <string_view>
-
-#include "support/fail.hpp"
+#include "runtime/check_cache.hpp"
 
 namespace flashjit::detail::cpu {
 namespace {
-
-void check_side(std::string_view name, const fj::Side& side, int num_sequences) {
-  if (side.cu_seqlens == nullptr) return;
-  int previous = 0;
-  for (int i = 0; i <= num_sequences; ++i) {
-    const int token = side.cu_seqlens[i];
-    if (token < previous) {
-      fail(
-          "{}[{}] is {}; it must be at least {}, since the offsets start from 0 or above and never "
-          "decrease",
-          name, i, token, previous);
-    }
-    if (token > side.total) {
-      fail("{}[{}] is {}; it must be at most {}, the number of tokens", name, i, token, side.total);
-    }
-    previous = token;
-  }
-}
 
 SequenceSide side_of(const fj::Side& side, int number) {
   const bool packed = side.cu_seqlens != nullptr;
@@ -36,8 +16,8 @@ SequenceSide side_of(const fj::Side& side, int number) {
 }  // namespace
 
 void check_sequences(const fj::Problem& problem) {
-  check_side("cu_seqlens_q", problem.q, problem.batch);
-  check_side("cu_seqlens_k", problem.kv, problem.batch);
+  check_boundaries("cu_seqlens_q", problem.q, problem.batch);
+  check_boundaries("cu_seqlens_k", problem.kv, problem.batch);
 }
 
 int num_entries(const fj::Problem& problem) {
