@@ -13,6 +13,9 @@ KernelSource emit_kernel(const Analysis& analysis, const KernelConfig& config);
 /// The kernels of templates/common/rows.cuh, which are the same for every variant.
 KernelSource emit_row_kernels();
 
+/// The kernel of templates/common/append.cuh, likewise.
+KernelSource emit_append_kernel();
+
 /// `struct Variant` and its summaries, as the templates use them.
 std::string emit_variant(const Analysis& analysis, bool with_derivative);
 

@@ -1,0 +1,121 @@
+// Writes new keys and values into a KV cache, and rotates keys and queries on the way. Types and
+// widths are run-time values, so one compile serves every variant.
+#pragma once
+
+#include "common/append_call.cuh"
+#include "common/cache_index.cuh"
+#include "common/chunk.cuh"
+
+namespace fj {
+
+// The row that a group of kLanesPerRow lanes works on.
+struct NewRow {
+  int batch, row, head;
+  int request;  // -1 if the row is past the end, or belongs to no request
+  int token;    // its number among the request's rows
+
+  FJ_DEVICE NewRow(const AppendPart& part, const Side& side, int requests) {
+    const u32 index = (block_index() - part.first_block) * u32{kRowThreads / kLanesPerRow} +
+                      thread_index() / kLanesPerRow;
+    head = index % part.extents.heads;
+    row = index / part.extents.heads % part.extents.rows;
+    batch = index / part.extents.heads / part.extents.rows;
+    request = -1;
+    token = 0;
+    if (batch >= part.extents.batch) return;
+    const int owner = side.cu_seqlens == nullptr ? batch : last_to_start(side, requests);
+    const Interval rows = rows_of_request(side, owner);
+    if (!rows.contains(row)) return;
+    request = owner;
+    token = row - rows.min;
+  }
+
+ private:
+  FJ_DEVICE int last_to_start(const Side& side, int requests) const {
+    int first = 0;
+    for (int end = requests; end - first > 1;) {
+      const int middle = (first + end) / 2;
+      (side.cu_seqlens[middle] <= row ? first : end) = middle;
+    }
+    return first;
+  }
+};
+
+// `column` is below rotary.dim, whose halves are whole chunks.
+FJ_DEVICE Chunk load_rotated(const Rows& tensor, i64 start, int column, const Rotary& rotary,
+                             int position) {
+  const int half = rotary.dim / 2;
+  const bool second_half = column >= half;
+  Chunk own = Chunk::load(tensor, start + column);
+  Chunk other = Chunk::load(tensor, start + column + (second_half ? -half : half));
+  Chunk rotated;
+  FJ_UNROLL
+  for (int i = 0; i < Chunk::kSize; ++i) {
+    const int pair = rotary.interleaved ? (column + i) / 2 : column + i - (second_half ? half : 0);
+    const bool second = rotary.interleaved ? i % 2 == 1 : second_half;
+    const float partner = rotary.interleaved ? own[i ^ 1] : other[i];
+    const float cos = read_number(rotary.cos, rotary.type, position * rotary.cos_stride + pair);
+    const float sin = read_number(rotary.sin, rotary.type, position * rotary.sin_stride + pair);
+    rotated[i] = own[i] * cos + (second ? partner : -partner) * sin;
+  }
+  return rotated;
+}
+
+FJ_DEVICE void store_quantised(const Rows& tensor, i64 index, Chunk chunk, float descale) {
+  u64 bytes = 0;
+  FJ_UNROLL
+  for (int i = 0; i < Chunk::kSize; i += 2) {
+    const float low = chunk[i] / descale;
+    const float high = chunk[i + 1] / descale;
+    const u64 pair = tensor.type == FloatType::e4m3 ? pack_fp8<FloatType::e4m3>(low, high)
+                                                    : pack_fp8<FloatType::e5m2>(low, high);
+    bytes |= pair << 8 * i;
+  }
+  *Chunk::at<u64, char>(tensor, index) = bytes;
+}
+
+// Takes a row to the vector at `target`, rotating its first `rotated` elements.
+FJ_DEVICE void carry_row(const AppendPart& part, const NewRow& row, i64 target,
+                         const Rotary& rotary, int rotated, int position) {
+  const i64 source = offset_of(part.source, row.batch, row.row, row.head);
+  const Descale& descales = part.descale;
+  const float descale =
+      descales.data == nullptr
+          ? 1
+          : descales.data[row.request * descales.batch_stride + row.head * descales.head_stride];
+  FJ_NO_UNROLL
+  for (int column = thread_index() % kLanesPerRow * Chunk::kSize; column < part.extents.width;
+       column += kLanesPerRow * Chunk::kSize) {
+    if (bytes_of(part.source.type) == 1) {
+      *Chunk::at<u64, char>(part.target, target + column) =
+          *Chunk::at<u64, char>(part.source, source + column);
+      continue;
+    }
+    Chunk chunk = column < rotated ? load_rotated(part.source, source, column, rotary,
+                                                  least(position, rotary.positions - 1))
+                                   : Chunk::load(part.source, source + column);
+    if (bytes_of(part.target.type) == 1) {
+      store_quantised(part.target, target + column, chunk, descale);
+    } else {
+      chunk.store(part.target, target + column);
+    }
+  }
+}
+
+FJ_DEVICE void append_rows(const AppendCall& call) {
+  const bool queries = block_index() >= call.q.first_block;
+  const bool values = !queries && block_index() >= call.v.first_block;
+  const AppendPart& part = queries ? call.q : values ? call.v : call.k;
+  const NewRow row(part, queries ? call.queries : call.cache.fresh, call.requests);
+  if (row.request < 0) return;
+  const int position = length_before_append(call.cache, row.request) +
+                       (queries && !call.rotary.advance_queries ? 0 : row.token);
+  const int entry = queries ? row.batch : entry_of(call.cache, row.request, position);
+  if (entry < 0) return;
+  const int target_row = queries ? row.row : row_in_entry(call.cache, position);
+  const int rotated = values || call.rotary.cos == nullptr ? 0 : call.rotary.dim;
+  carry_row(part, row, offset_of(part.target, entry, target_row, row.head), call.rotary, rotated,
+            position);
+}
+
+}  // namespace fj
