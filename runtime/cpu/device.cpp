@@ -24,10 +24,16 @@ class CpuExecutable final : public Executable {
   [[nodiscard]] std::size_t workspace_bytes(const BackwardCall& call) const override {
     return cpu::workspace_bytes(program_, call);
   }
+  [[nodiscard]] std::size_t workspace_bytes(const DecodeCall& call) const override {
+    return cpu::workspace_bytes(program_, call);
+  }
   void forward(const ForwardCall& call, void* workspace, Stream /*stream*/) const override {
     run(program_, call, workspace);
   }
   void backward(const BackwardCall& call, void* workspace, Stream /*stream*/) const override {
+    run(program_, call, workspace);
+  }
+  void decode(const DecodeCall& call, void* workspace, Stream /*stream*/) const override {
     run(program_, call, workspace);
   }
 

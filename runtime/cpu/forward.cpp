@@ -1,5 +1,7 @@
 #include <array>
 
+#include "runtime/check_cache.hpp"
+#include "runtime/cpu/kv_cache.hpp"
 #include "runtime/cpu/program.hpp"
 #include "runtime/cpu/walker.hpp"
 
@@ -14,6 +16,15 @@ struct QueryState {
   float* total = nullptr;
   bool started = false;
 };
+
+/// A sequence is cut into blocks from its own first row, so that its sums do not depend on where
+/// it is packed. A task takes the one that starts among its rows.
+Span queries_starting_in(const SequenceSide& side, Span rows) {
+  const Span positions = side.positions_in(rows);
+  const Span before{side.held.begin, positions.begin};
+  const Span block = side.held.piece(before.num_pieces(kBlockQueries), kBlockQueries);
+  return block.begin < positions.end ? block : Span{};
+}
 
 class ForwardWorker final : TileVisitor {
  public:
@@ -34,22 +45,31 @@ class ForwardWorker final : TileVisitor {
     std::array<QueryState, kBlockTiles> states;
   };
 
-  ForwardWorker(const Program& program, const ForwardCall& call, const Scratch& scratch)
+  /// In decoding, `cache` says where the keys and values lie in `call.k` and `call.v`.
+  ForwardWorker(const Program& program, const ForwardCall& call, const fj::CacheIndex* cache,
+                const Scratch& scratch)
       : program_(program),
         call_(call),
+        cache_(cache),
         result_{call.previous_out,        call.previous_lse, call.sinks,
                 call.problem.head_offset, call.out,          call.lse},
         scratch_(scratch),
-        walker_(program, call, scratch.walker) {}
+        walker_(program, call, scratch.walker, {cache, call.v_column_stride}) {}
 
   void run(const RowBlock& block) {
     const fj::Problem& problem = call_.problem;
     const Span sequences = sequences_in(problem, problem.q, block.entry, block.rows);
     for (int number = sequences.begin; number < sequences.end; ++number) {
-      const CallSequence sequence = sequence_of(problem, number);
-      const Span queries = sequence.q.positions_in(block.rows);
+      CallSequence sequence = sequence_of(problem, number);
+      if (cache_ != nullptr) sequence.kv = cached_keys(*cache_, number);
+      const Span queries = queries_starting_in(sequence.q, block.rows);
       if (queries.empty()) continue;
       walker_.start(sequence, block.head);
+      const auto descale = [&](const fj::Descale& factors) {
+        return descale_at(factors, number, walker_.kv_head());
+      };
+      score_scale_ = problem.scale * descale(call_.descales.q) * descale(call_.descales.k);
+      value_scale_ = descale(call_.descales.v);
       walker_.walk(queries, sequence.kv.held, *this);
       for (int tile = 0; tile < queries.num_pieces(kTileQueries); ++tile) {
         finish(scratch_.states[tile], queries.piece(tile, kTileQueries));
@@ -68,13 +88,13 @@ class ForwardWorker final : TileVisitor {
       std::fill_n(state.total, kTileQueries, 0.0F);
     }
     float* scores = scratch_.scores;
-    walker_.product(tile, tile.k, state.q, program_.head_dim, call_.problem.scale, scores);
+    walker_.product(tile, tile.k, state.q, program_.head_dim, score_scale_, scores);
     if (program_.variant.score != nullptr)
       program_.variant.score(&call_.bindings, &tile.place, scores);
     walker_.mask(tile, scores);
     program_.tile.softmax_step(&tile.place, scores, state.peak, state.total, scratch_.rescale);
     walker_.drop(tile, scores);
-    walker_.accumulate(tile, tile.v, scores, program_.value_head_dim, 1,
+    walker_.accumulate(tile, tile.v, scores, program_.value_head_dim, value_scale_,
                        state.started ? scratch_.rescale : nullptr, state.out);
     state.started = true;
   }
@@ -105,13 +125,40 @@ class ForwardWorker final : TileVisitor {
 
   const Program& program_;
   const ForwardCall& call_;
+  const fj::CacheIndex* cache_;
   RowResult result_;
   Scratch scratch_;
   TileWalker walker_;
+  float score_scale_ = 1;
+  float value_scale_ = 1;
 };
 
 BlockGrid query_blocks(const fj::Problem& problem) {
   return {num_entries(problem), problem.heads, problem.q.rows, kBlockQueries};
+}
+
+void attend(const Program& program, const ForwardCall& call, const fj::CacheIndex* cache,
+            Arena& arena) {
+  const BlockGrid grid = query_blocks(call.problem);
+  Workers<ForwardWorker> workers(program, grid.size(), arena);
+  workers.run(
+      grid.size(), [&](ForwardWorker& worker, Index task) { worker.run(grid[task]); }, call, cache);
+}
+
+/// The attention of a decoding call. Rotated queries take their memory from `arena`.
+ForwardCall attention_of(const Program& program, const DecodeCall& call, Arena& arena) {
+  ForwardCall forward{call.problem, call.bindings, call.q,       call.k,
+                      call.v,       call.out,      call.lse,     {},
+                      {},           call.sinks,    call.descales};
+  if (call.rotary.cos != nullptr) {
+    fj::Rows& q = forward.q;
+    q.head_stride = program.head_dim;
+    q.row_stride = q.head_stride * call.problem.heads;
+    q.batch_stride = q.row_stride * call.problem.q.rows;
+    q.data =
+        arena.take<std::byte>(q.batch_stride * num_entries(call.problem) * fj::bytes_of(q.type));
+  }
+  return forward;
 }
 
 }  // namespace
@@ -124,11 +171,25 @@ std::size_t workspace_bytes(const Program& program, const ForwardCall& call) {
 
 void run(const Program& program, const ForwardCall& call, void* workspace) {
   check_sequences(call.problem);
-  const BlockGrid grid = query_blocks(call.problem);
   Arena arena(workspace);
-  Workers<ForwardWorker> workers(program, grid.size(), arena);
-  workers.run(
-      grid.size(), [&](ForwardWorker& worker, Index task) { worker.run(grid[task]); }, call);
+  attend(program, call, nullptr, arena);
+}
+
+std::size_t workspace_bytes(const Program& program, const DecodeCall& call) {
+  Arena arena;
+  const ForwardCall forward = attention_of(program, call, arena);
+  return arena.used() + workspace_bytes(program, forward);
+}
+
+// One thread sums all of a query's keys, so every split count gives the same bits, and those never
+// depend on the other requests.
+void run(const Program& program, const DecodeCall& call, void* workspace) {
+  check_sequences(call.problem);
+  check_boundaries("cu_seqlens_new", call.cache.fresh, call.problem.batch);
+  Arena arena(workspace);
+  const ForwardCall forward = attention_of(program, call, arena);
+  append(program.access, call, program.head_dim, program.value_head_dim, forward.q);
+  attend(program, forward, &call.cache, arena);
 }
 
 }  // namespace flashjit::detail::cpu

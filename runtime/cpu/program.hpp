@@ -42,7 +42,9 @@ struct Program {
 
 std::size_t workspace_bytes(const Program& program, const ForwardCall& call);
 std::size_t workspace_bytes(const Program& program, const BackwardCall& call);
+std::size_t workspace_bytes(const Program& program, const DecodeCall& call);
 void run(const Program& program, const ForwardCall& call, void* workspace);
 void run(const Program& program, const BackwardCall& call, void* workspace);
+void run(const Program& program, const DecodeCall& call, void* workspace);
 
 }  // namespace flashjit::detail::cpu

@@ -5,18 +5,12 @@
 #include <cstddef>
 #include <utility>
 
+#include "runtime/cpu/fp8.hpp"
+
 namespace flashjit::detail::cpu {
 namespace {
 
 using Piece = std::array<float, kMaxWidth>;
-
-Index size_of(fj::FloatType type) { return type == fj::FloatType::fp32 ? 4 : 2; }
-
-void* address_of(const fj::Rows& tensor, RowIndex at, int column = 0) {
-  const Index offset = at.entry * tensor.batch_stride + at.row * tensor.row_stride +
-                       at.head * tensor.head_stride + column;
-  return static_cast<std::byte*>(tensor.data) + offset * size_of(tensor.type);
-}
 
 fj::Rows from_column(fj::Rows tensor, int column) {
   tensor.data = address_of(tensor, {}, column);
@@ -106,10 +100,30 @@ class CpuRowOperations final : public RowOperations {
 
 }  // namespace
 
+void* address_of(const fj::Rows& tensor, RowIndex at, int column) {
+  const Index offset = at.entry * tensor.batch_stride + at.row * tensor.row_stride +
+                       at.head * tensor.head_stride + column;
+  return static_cast<std::byte*>(tensor.data) + offset * fj::bytes_of(tensor.type);
+}
+
+RowAccess::RowAccess(const TileKernels& kernels)
+    : widen_{kernels.widen[0], kernels.widen[1], kernels.widen[2], Fp8<fj::FloatType::e4m3>::widen,
+             Fp8<fj::FloatType::e5m2>::widen},
+      narrow_{kernels.narrow[0], kernels.narrow[1], kernels.narrow[2],
+              Fp8<fj::FloatType::e4m3>::narrow, Fp8<fj::FloatType::e5m2>::narrow} {}
+
 void RowAccess::read(const fj::Rows& tensor, RowIndex first, int rows, int width,
                      Matrix target) const {
   widen_[static_cast<int>(tensor.type)](address_of(tensor, first), tensor.row_stride, target.data,
                                         target.stride, rows, width);
+}
+
+void RowAccess::read_columns(const fj::Rows& tensor, Index column_stride, RowIndex first, int rows,
+                             int width, Matrix target) const {
+  for (int row = 0; row < rows; ++row) {
+    widen_[static_cast<int>(tensor.type)](address_of(tensor, first.below(row)), column_stride,
+                                          target[row], 1, width, 1);
+  }
 }
 
 void RowAccess::write(const fj::Rows& tensor, RowIndex first, int rows, int width,

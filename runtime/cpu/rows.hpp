@@ -12,7 +12,7 @@
 namespace flashjit::detail::cpu {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-/// The largest head size. Wider rows are handled in pieces.
+/// The largest head size outside decoding. Wider rows are handled in pieces.
 constexpr int kMaxWidth = 256;
 
 /// One vector or number of an fj::Rows.
@@ -23,6 +23,13 @@ struct RowIndex {
 
   [[nodiscard]] RowIndex below(int rows) const { return {entry, row + rows, head}; }
 };
+
+void* address_of(const fj::Rows& tensor, RowIndex at, int column = 0);
+
+inline float descale_at(const fj::Descale& descale, int sequence, int kv_head) {
+  if (descale.data == nullptr) return 1;
+  return descale.data[sequence * descale.batch_stride + kv_head * descale.head_stride];
+}
 
 /// Rows of fp32 in scratch memory.
 struct Matrix {
@@ -50,9 +57,12 @@ struct RowResult {
 /// The caller's tensors, of any type and strides, as fp32.
 class RowAccess {
  public:
-  explicit RowAccess(const TileKernels& kernels) : widen_(kernels.widen), narrow_(kernels.narrow) {}
+  explicit RowAccess(const TileKernels& kernels);
 
   void read(const fj::Rows& tensor, RowIndex first, int rows, int width, Matrix target) const;
+  /// For a tensor whose vectors are not contiguous.
+  void read_columns(const fj::Rows& tensor, Index column_stride, RowIndex first, int rows,
+                    int width, Matrix target) const;
   void write(const fj::Rows& tensor, RowIndex first, int rows, int width, Matrix source) const;
   /// Adds to what the tensor holds if `add`. A null source is zero. `width` <= kMaxWidth.
   void deliver(const fj::Rows& tensor, RowIndex first, int rows, int width, Matrix source,
@@ -69,8 +79,9 @@ class RowAccess {
   [[nodiscard]] float delta(const DeltaCall& call, RowIndex at) const;
 
  private:
-  std::array<TileKernels::Convert, 3> widen_;
-  std::array<TileKernels::Convert, 3> narrow_;
+  /// By fj::FloatType.
+  std::array<TileKernels::Convert, 5> widen_;
+  std::array<TileKernels::Convert, 5> narrow_;
 };
 
 /// Has `vector` as each of its rows.

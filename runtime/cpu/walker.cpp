@@ -4,6 +4,7 @@
 #include <array>
 
 #include "runtime/cpu/dropout.hpp"
+#include "runtime/cpu/kv_cache.hpp"
 
 namespace flashjit::detail::cpu {
 namespace {
@@ -97,6 +98,23 @@ bool TileWalker::evaluate_mask(const TilePlace& place) {
   return any != decltype(any){};
 }
 
+void TileWalker::fetch(Span keys) const {
+  const RowAccess& access = program_.access;
+  const Span rows = keys.shifted(sequence_.kv.row_offset);
+  const auto read = [&](const fj::Rows& tensor, Index column_stride, int width, Matrix target) {
+    const RowIndex first{sequence_.entry, rows.begin, kv_head()};
+    if (layout_.cache != nullptr) {
+      read_cached(access, *layout_.cache, tensor, sequence_.batch, rows, kv_head(), width, target);
+    } else if (column_stride != 1) {
+      access.read_columns(tensor, column_stride, first, rows.size(), width, target);
+    } else {
+      access.read(tensor, first, rows.size(), width, target);
+    }
+  };
+  read(k_, 1, program_.head_dim, scratch_.k);
+  read(v_, layout_.v_column_stride, program_.value_head_dim, scratch_.v);
+}
+
 void TileWalker::walk_key_tile(Span queries, Span keys, Span whole_tile, TileVisitor& visitor) {
   bool fetched = false;
   for (int number = 0; number < queries.num_pieces(kTileQueries); ++number) {
@@ -108,13 +126,8 @@ void TileWalker::walk_key_tile(Span queries, Span keys, Span whole_tile, TileVis
     const TilePlace place{globals_, own_queries.begin, own_keys.begin, own_keys.size(),
                           columns_for(own_queries)};
     if (verdict == Verdict::empty || (partial && !evaluate_mask(place))) continue;
-    if (!fetched) {
-      const RowIndex first{sequence_.entry, keys.begin + sequence_.kv.row_offset,
-                           head_ / (problem_.heads / problem_.kv_heads)};
-      program_.access.read(k_, first, keys.size(), program_.head_dim, scratch_.k);
-      program_.access.read(v_, first, keys.size(), program_.value_head_dim, scratch_.v);
-      fetched = true;
-    }
+    if (!fetched) fetch(keys);
+    fetched = true;
     const int skipped = own_keys.begin - keys.begin;
     visitor.visit({number, own_queries, own_keys, place, partial, scratch_.k.below(skipped),
                    scratch_.v.below(skipped)});

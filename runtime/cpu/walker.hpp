@@ -32,7 +32,13 @@ class TileVisitor {
   virtual void visit(const Tile& tile) = 0;
 };
 
-/// Takes one thread through the tiles that the mask leaves, in the same way for both passes.
+/// How a call's keys and values lie, if not as plain rows.
+struct KeyLayout {
+  const fj::CacheIndex* cache = nullptr;
+  Index v_column_stride = 1;
+};
+
+/// Takes one thread through the tiles that the mask leaves, in the same way for every pass.
 class TileWalker {
  public:
   struct Scratch {
@@ -43,12 +49,14 @@ class TileWalker {
   };
 
   template <class Call>
-  TileWalker(const Program& program, const Call& call, const Scratch& scratch)
+  TileWalker(const Program& program, const Call& call, const Scratch& scratch,
+             KeyLayout layout = {})
       : program_(program),
         problem_(call.problem),
         bindings_(call.bindings),
         k_(call.k),
         v_(call.v),
+        layout_(layout),
         scratch_(scratch),
         classifier_(program.classifier) {}
 
@@ -59,6 +67,7 @@ class TileWalker {
 
   /// The queries that the band does not rule out.
   [[nodiscard]] Span banded_queries() const;
+  [[nodiscard]] int kv_head() const { return head_ / (problem_.heads / problem_.kv_heads); }
   [[nodiscard]] RowIndex query_row(int position) const;
 
   /// Reads the rows of `queries` into `rows` and, transposed, into `columns`. Those outside the
@@ -83,6 +92,7 @@ class TileWalker {
   [[nodiscard]] Span banded_keys(Span queries, Span keys) const;
   Verdict classify(Span queries, Span keys, Span whole_tile);
   bool evaluate_mask(const TilePlace& place);
+  void fetch(Span keys) const;
   void walk_key_tile(Span queries, Span keys, Span whole_tile, TileVisitor& visitor);
 
   const Program& program_;
@@ -90,6 +100,7 @@ class TileWalker {
   const Bindings& bindings_;
   const fj::Rows& k_;
   const fj::Rows& v_;
+  KeyLayout layout_;
   Scratch scratch_;
   TileClassifier classifier_;
   Sequence classified_{-1};

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "runtime/cpu/rows.hpp"
+
+/// KV caches, by the rules of fj::CacheIndex: no index leads outside the cache.
+namespace flashjit::detail::cpu {
+
+/// The keys that a request attends to, the appended ones included.
+SequenceSide cached_keys(const fj::CacheIndex& cache, int request);
+
+/// Reads `rows` of one of a request's heads from the cache's K or V.
+void read_cached(const RowAccess& access, const fj::CacheIndex& cache, const fj::Rows& tensor,
+                 int request, Span rows, int head, int width, Matrix target);
+
+/// Writes the call's new rows to its cache, and with a rotary embedding its rotated queries to
+/// `rotated_q`. The cu_seqlens must have been checked.
+void append(const RowAccess& access, const DecodeCall& call, int head_dim, int value_dim,
+            const fj::Rows& rotated_q);
+
+}  // namespace flashjit::detail::cpu
