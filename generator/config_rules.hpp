@@ -9,6 +9,8 @@
 namespace flashjit::detail {
 
 constexpr int kSlabColumns = 64;
+constexpr int kGroupRows = 64;
+constexpr int kAssistantRegisters = 56;
 constexpr int kMaxSharedBytes = 232448;
 
 constexpr int round_up(int value, int multiple) {

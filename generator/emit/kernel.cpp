@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "generator/config_rules.hpp"
 #include "generator/request.hpp"
 #include "templates/common/parameters.cuh"
 
@@ -33,17 +34,25 @@ void add_includes(std::string_view text, std::map<std::string, std::string>& hea
 
 std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
   const Variant& variant = analysis.variant;
-  std::string text = fmt::format(
-      "struct Config {{\n"
-      "  static constexpr FloatType kType = FloatType::{};\n",
-      name_of(variant.dtype()));
+  std::string text = "struct Config {\n";
+  const auto type = [&](std::string_view name, DType value) {
+    text += fmt::format("  static constexpr FloatType {} = FloatType::{};\n", name, name_of(value));
+  };
   const auto number = [&](std::string_view name, auto value) {
     text += fmt::format("  static constexpr int {} = {};\n", name, value);
   };
   const auto flag = [&](std::string_view name, bool value) {
     text += fmt::format("  static constexpr bool {} = {};\n", name, value);
   };
-  const bool forward = c.kind == KernelKind::forward;
+  const bool forward = c.attends();
+  type("kQueryType", c.types.query);
+  type("kKeyType", c.types.key);
+  type("kValueType", c.types.value);
+  type("kOutType", c.types.out);
+  type("kScoreType", c.types.score);
+  type("kWeightType", c.types.weight);
+  flag("kDescaled", c.types.has_fp8());
+  flag("kDecode", c.kind == KernelKind::decode);
   number("kHeadDim", c.head_dim);
   number("kValueDim", c.value_dim);
   flag("kPacked", variant.layout() == Layout::thd);
@@ -53,6 +62,7 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
   flag("kKeysOuter", c.keys_outer());
   flag("kOrderedDq", c.ordered_dq());
   if (forward) {
+    flag("kValuesInKeys", c.values_in_keys);
     flag("kSinks", variant.sinks());
     flag("kQueriesInRegisters", c.queries_in_registers != 0);
     flag("kGuessPeaks", c.guess_peaks != 0);
@@ -62,10 +72,13 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
   }
   number("kTileQueries", c.tile_queries);
   number("kTileKeys", c.tile_keys);
-  number("kX", c.x);
   number("kStages", c.stages);
   number("kValueStages", c.value_stages);
   number("kItemStages", c.item_stages);
+  number("kStepsInFlight", c.steps_in_flight());
+  number("kQueueDepth", c.queue_depth());
+  number("kAssistantWarps", c.assistant_warps());
+  number("kAssistantRegisters", kAssistantRegisters);
   number("kConsumers", c.consumers());
   number("kConsumerRegisters", c.consumer_registers());
   number("kProducerRegisters", c.producer_registers);
@@ -82,6 +95,7 @@ struct Algorithm {
 
 Algorithm algorithm_of(const KernelConfig& config) {
   if (config.kind == KernelKind::forward) return {"forward", "Forward", "ForwardParameters"};
+  if (config.kind == KernelKind::decode) return {"forward", "Decode", "ForwardParameters"};
   if (config.kind == KernelKind::backward_dq)
     return {"backward_dq", "BackwardDq", "BackwardParameters"};
   return {config.wide() ? "backward_wide" : "backward_narrow", "Backward", "BackwardParameters"};
@@ -116,20 +130,23 @@ FJ_KERNEL(fj::kRowThreads) summarise(FJ_PARAMETER fj::Walk walk, FJ_PARAMETER fj
 
 }  // namespace
 
-KernelSource emit_kernel(const Analysis& analysis, const KernelConfig& config) {
+KernelSource emit_kernel(const Analysis& planned, const KernelConfig& config) {
+  Analysis analysis = planned;
+  // A pass over the mask's inputs would take as long as decoding itself.
+  if (config.kind == KernelKind::decode) analysis.tiles = analyse_tiles_without_summaries(planned);
   const Algorithm algorithm = algorithm_of(config);
   KernelSource unit;
   unit.name = name_of(config.kind);
   unit.source =
       fmt::format(kKernelUnit, fmt::arg("inputs", analysis.inputs.size()),
                   fmt::arg("config", emit_config(analysis, config)),
-                  fmt::arg("variant", emit_variant(analysis, config.kind != KernelKind::forward)),
+                  fmt::arg("variant", emit_variant(analysis, !config.attends())),
                   fmt::arg("header", algorithm.header), fmt::arg("threads", config.threads()),
                   fmt::arg("name", unit.name), fmt::arg("parameters", algorithm.parameters),
                   fmt::arg("type", algorithm.type));
   if (!analysis.tiles.summaries.empty()) unit.source += kSummariseEntry;
   add_includes(unit.source, unit.headers);
-  unit.headers["ptx/wgmma_shapes.cuh"] = emit_wgmma_shapes(config, analysis.variant.dtype());
+  unit.headers["ptx/wgmma_shapes.cuh"] = emit_wgmma_shapes(config);
   unit.config = config.settings();
   unit.threads = config.threads();
   unit.shared_bytes = config.shared_bytes();
@@ -138,10 +155,9 @@ KernelSource emit_kernel(const Analysis& analysis, const KernelConfig& config) {
 
 KernelSource emit_row_kernels() {
   constexpr std::pair<std::string_view, std::string_view> kEntries[] = {
-      {"move_rows", "MoveCall"},
-      {"merge_rows", "MergeCall"},
-      {"compute_deltas", "DeltaCall"},
-      {"sum_sink_gradient", "SinkGradientCall"},
+      {"move_rows", "MoveCall"},       {"merge_rows", "MergeCall"},
+      {"compute_deltas", "DeltaCall"}, {"sum_sink_gradient", "SinkGradientCall"},
+      {"join_splits", "JoinCall"},     {"transpose_bytes", "TransposeCall"},
       {"add_limb_sums", "LimbSumCall"}};
   KernelSource unit;
   unit.name = "rows";
@@ -169,18 +185,28 @@ FJ_KERNEL(fj::kRowThreads) append_rows(FJ_PARAMETER fj::AppendCall call) { fj::a
   return unit;
 }
 
+std::vector<KernelSource> emit_units(const Analysis& analysis,
+                                     std::span<const KernelConfig> configs) {
+  std::vector<KernelSource> units;
+  bool needs_rows = false;
+  for (const KernelConfig& config : configs) {
+    units.push_back(emit_kernel(analysis, config));
+    needs_rows |= config.kind != KernelKind::forward || size_of(config.types.value) == 1;
+  }
+  if (needs_rows) units.push_back(emit_row_kernels());
+  if (!configs.empty() && configs.back().kind == KernelKind::decode) {
+    units.push_back(emit_append_kernel());
+  }
+  return units;
+}
+
 }  // namespace detail
 
 std::vector<KernelSource> emit(const Variant& variant, const Shape& shape,
                                const PlanOptions& options, std::string_view arch) {
   const Shape complete = detail::complete_shape(shape);
   const detail::Analysis analysis = detail::analyse_for_plan(variant, options);
-  std::vector<KernelSource> units;
-  for (const detail::KernelConfig& config : detail::configure(analysis, complete, options, arch)) {
-    units.push_back(detail::emit_kernel(analysis, config));
-  }
-  if (options.backward) units.push_back(detail::emit_row_kernels());
-  return units;
+  return detail::emit_units(analysis, detail::configure(analysis, complete, options, arch));
 }
 
 }  // namespace flashjit

@@ -16,10 +16,14 @@ KernelSource emit_row_kernels();
 /// The kernel of templates/common/append.cuh, likewise.
 KernelSource emit_append_kernel();
 
+/// Every unit of a plan: one for each configuration, in their order, and then the helpers.
+std::vector<KernelSource> emit_units(const Analysis& analysis,
+                                     std::span<const KernelConfig> configs);
+
 /// `struct Variant` and its summaries, as the templates use them.
 std::string emit_variant(const Analysis& analysis, bool with_derivative);
 
 /// The header ptx/wgmma_shapes.cuh: the matrix instructions that this kernel issues.
-std::string emit_wgmma_shapes(const KernelConfig& config, DType dtype);
+std::string emit_wgmma_shapes(const KernelConfig& config);
 
 }  // namespace flashjit::detail

@@ -29,6 +29,39 @@ std::string function_of(const Analysis& analysis, std::string_view signature, co
   return function(signature, code.text, code.values[0]);
 }
 
+/// Roughly how many instructions a node becomes.
+int cost_of(const Node& node) {
+  switch (node.op) {
+    case Op::constant:
+    case Op::variable:
+    case Op::scalar: return 0;
+    case Op::load: return 4 * static_cast<int>(node.operands.size());
+    case Op::floor_divide:
+    case Op::modulo:
+      return node.type == ValueType::integer && node.operands[1].node().op == Op::constant ? 6 : 40;
+    case Op::erf:
+    case Op::pow: return 40;
+    case Op::sin:
+    case Op::cos: return 100;
+    case Op::log:
+    case Op::log2: return depends_on(node.operands[0], Variable::score) ? 2 : 60;
+    default: return 1;
+  }
+}
+
+/// Whether a copy of the score function for each of a thread's scores would be slow to compile.
+bool is_bulky(const Expr& score) {
+  constexpr int kMostInstructions = 64;
+  int cost = 0;
+  for (const Expr& term : topological_order(std::array{score})) {
+    // What is the same for a whole row is computed once.
+    if (depends_on(term, Variable::kv) || depends_on(term, Variable::score))
+      cost += cost_of(term.node());
+    if (cost > kMostInstructions) return true;
+  }
+  return false;
+}
+
 std::string emit_summary(const Analysis& analysis, std::size_t index) {
   const Summary& summary = analysis.tiles.summaries[index];
   return fmt::format(
@@ -114,8 +147,9 @@ std::string emit_variant(const Analysis& analysis, bool with_derivative) {
   text += fmt::format(
       "struct Variant {{\n"
       "  static constexpr bool kHasResidual = {};\n"
-      "  static constexpr bool kHasScore = {};\n",
-      analysis.has_residual(), analysis.has_score_function());
+      "  static constexpr bool kHasScore = {};\n"
+      "  static constexpr bool kBulkyScore = {};\n",
+      analysis.has_residual(), analysis.has_score_function(), is_bulky(analysis.variant.score()));
   text += emit_band(analysis);
   text += function_of(analysis, "bool visible(const Context& at, int q, int kv)",
                       analysis.tiles.residual);

@@ -103,8 +103,9 @@ void DriverGpu::clear(void* memory, std::size_t bytes, Stream stream) const {
 
 void DriverGpu::encode(void* map, const TensorMapSpec& spec) const {
   static constexpr std::array<std::uint32_t, 5> kSteps{1, 1, 1, 1, 1};
-  const int element = spec.element == TensorMapSpec::Element::fp32 ? cuda::kTensorMapFloat32
-                                                                   : cuda::kTensorMapUint16;
+  constexpr std::array kElements{cuda::kTensorMapUint8, cuda::kTensorMapUint16,
+                                 cuda::kTensorMapFloat32};
+  const int element = kElements.at(static_cast<std::size_t>(spec.element));
   const cuda::Result result = context_->api().encode_tiled(
       map, element, kSteps.size(), spec.base, spec.extents.data(), spec.strides_bytes.data(),
       spec.box.data(), kSteps.data(), cuda::kTensorMapInterleaveNone, cuda::kTensorMapSwizzle128,

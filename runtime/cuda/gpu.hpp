@@ -28,10 +28,10 @@ class Module {
   [[nodiscard]] virtual Kernel kernel(const char* entry, int threads, int shared_bytes) const = 0;
 };
 
-/// A tensor of 2- or 4-byte elements for the copy engine: five axes, innermost first, tiles in the
+/// A tensor of 1-, 2- or 4-byte elements for the copy engine: five axes, innermost first, tiles in the
 /// 128-byte swizzle, zeros read outside the extents.
 struct TensorMapSpec {
-  enum class Element : std::uint8_t { bits16, fp32 };
+  enum class Element : std::uint8_t { bits8, bits16, fp32 };
   Element element;
   void* base;
   std::array<std::uint64_t, 5> extents;

@@ -12,9 +12,6 @@ constexpr int kWarpThreads = 32;
 FJ_DEVICE float infinity() { return float_from_bits(0x7f800000U); }
 FJ_DEVICE int lane_index() { return thread_index() % kWarpThreads; }
 
-// Moves the code that this guards out of the loop's straight path.
-#define FJ_RARELY(condition) __builtin_expect(static_cast<bool>(condition), false)
-
 FJ_DEVICE int least(int a, int b) { return a < b ? a : b; }
 FJ_DEVICE int greatest(int a, int b) { return a < b ? b : a; }
 FJ_DEVICE int clamped(int x, int low, int high) { return least(greatest(x, low), high); }

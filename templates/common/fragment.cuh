@@ -37,7 +37,7 @@ template <int N>
 FJ_DEVICE void to_operand(u32 (&operand)[N / 2], const float (&values)[N]) {
   FJ_UNROLL
   for (int i = 0; i < N / 2; ++i)
-    operand[i] = pack<Config::kType>(values[2 * i], values[2 * i + 1]);
+    operand[i] = pack<Config::kWeightType>(values[2 * i], values[2 * i + 1]);
 }
 
 template <int N>
@@ -64,14 +64,18 @@ FJ_DEVICE void transpose_in_row(Words4& words) {
 // Where a thread's two rows of a result go.
 struct Destination {
   int batch;
-  int row;  // the thread's first, in memory
-  int head;
-  int rows_left;  // in the tensor, from `row` on
+  int rows[2];  // in memory
+  int heads[2];
+  int end_row;
+  int from_column = 0;
 
-  FJ_DEVICE bool exists(int half) const { return 8 * half < rows_left; }
+  FJ_DEVICE bool exists(int half) const { return rows[half] < end_row; }
+  FJ_DEVICE float& number(const Rows& tensor, int half) const {
+    return *row_of<float>(tensor, batch, rows[half], heads[half]);
+  }
   template <class Element>
   FJ_DEVICE Element* in(const Rows& tensor, int half) const {
-    return row_of<Element>(tensor, batch, row + 8 * half, head);
+    return row_of<Element>(tensor, batch, rows[half], heads[half]) + from_column;
   }
 };
 
@@ -86,7 +90,7 @@ FJ_DEVICE void store_16_bit(const Rows& tensor, const Destination& to, const flo
       FJ_UNROLL
       for (int j = 0; j < 4; ++j) {
         const int i = element_at(half, 2 * (group + j));
-        if (group + j < Width / 8) words.at[j] = pack<Config::kType>(values[i], values[i + 1]);
+        if (group + j < Width / 8) words.at[j] = pack<Config::kOutType>(values[i], values[i + 1]);
       }
       transpose_in_row(words);
       const int chunk = group + lane_index() % 4;
@@ -97,23 +101,15 @@ FJ_DEVICE void store_16_bit(const Rows& tensor, const Destination& to, const flo
 
 // Calls visit(address, i) for each pair of neighbours i and i + 1 that an fp32 tensor has room for.
 template <int Width, class Visit>
-FJ_DEVICE void for_each_pair(const Rows& tensor, const Destination& to, int from_column,
-                             Visit visit) {
+FJ_DEVICE void for_each_pair(const Rows& tensor, const Destination& to, Visit visit) {
   FJ_UNROLL
   for (int half = 0; half < 2; ++half) {
     if (!to.exists(half)) continue;
-    float* row = to.in<float>(tensor, half) + from_column + first_column();
+    float* row = to.in<float>(tensor, half) + first_column();
     FJ_UNROLL
     for (int group = 0; group < Width / 8; ++group)
       visit(row + 8 * group, element_at(half, 2 * group));
   }
-}
-
-template <int Width, int N>
-FJ_DEVICE void add_rows(const Rows& tensor, const Destination& to, int from_column,
-                        const float (&values)[N]) {
-  for_each_pair<Width>(tensor, to, from_column,
-                       [&](float* pair, int i) { reduce_add(pair, values[i], values[i + 1]); });
 }
 
 // Writes the first `Width` columns in the tensor's own type. Only fp32 can be added to.
@@ -123,9 +119,10 @@ FJ_DEVICE void store_rows(const Rows& tensor, const Destination& to, const float
   if (tensor.type != FloatType::fp32) {
     store_16_bit<Width>(tensor, to, values);
   } else if (add) {
-    add_rows<Width>(tensor, to, 0, values);
+    for_each_pair<Width>(tensor, to,
+                         [&](float* pair, int i) { reduce_add(pair, values[i], values[i + 1]); });
   } else {
-    for_each_pair<Width>(tensor, to, 0, [&](float* pair, int i) {
+    for_each_pair<Width>(tensor, to, [&](float* pair, int i) {
       *reinterpret_cast<Floats2*>(pair) = {values[i], values[i + 1]};
     });
   }

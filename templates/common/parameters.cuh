@@ -31,6 +31,10 @@ struct WorkOrder {
   int heads_per_item;
   int q_slots;
   int kv_slots;
+  // In decoding an item's rows are this many queries, each for all its heads, and `splits` items
+  // share the keys.
+  int tile_queries;
+  int splits;
 };
 
 constexpr int kMaxSummaries = 32;
@@ -47,13 +51,17 @@ struct Walk {
   Problem problem;
   WorkOrder order;
   SummaryTable summaries;
+  Descales descales;
+  CacheIndex cache;  // only in decoding
 };
 
+// In decoding, split s writes to batch entries from s * (entries in q) on.
 struct ForwardParameters {
   TensorMap q_map, k_map, v_map;
   Walk walk;
   Rows q, k, v, out, lse, previous_out, previous_lse;
   PerHead sinks;
+  int box_rows;  // of k_map and v_map in decoding: a tile, or a page if that is smaller
 };
 
 // In deterministic mode each element of an input's gradient is summed in this many integers.
@@ -83,6 +91,22 @@ struct SinkGradientCall {
   Rows lse, delta;
   PerHead sinks, dsinks;
   bool add;
+};
+
+// Joins the partial results in `splits` runs of batch entries. A thread takes four columns.
+struct JoinCall {
+  RowExtents extents;
+  int splits;
+  Rows parts_out, parts_lse, out, lse;
+  PerHead sinks;
+};
+
+// Copies one-byte elements whose rows are adjacent to a tensor whose columns are.
+constexpr int kTransposeTile = 64;
+struct TransposeCall {
+  RowExtents extents;
+  Rows source, target;
+  i64 column_stride;
 };
 
 struct LimbSumCall {

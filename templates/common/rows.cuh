@@ -176,6 +176,74 @@ FJ_DEVICE void sum_sink_gradient(const SinkGradientCall& call) {
   target = call.add ? target + sum : sum;
 }
 
+FJ_DEVICE void join_splits(const JoinCall& call) {
+  const RowExtents& extents = call.extents;
+  const u32 quads = extents.width / 4;
+  const u64 thread = u64{static_cast<u32>(block_index())} * kRowThreads + thread_index();
+  const u32 index = static_cast<u32>(thread / quads);
+  const int column = static_cast<int>(thread - u64{index} * quads) * 4;
+  const int head = index % extents.heads;
+  const int row = index / extents.heads % extents.rows;
+  const int batch = index / extents.heads / extents.rows;
+  if (batch >= extents.batch) return;
+
+  float lse = call.sinks.data == nullptr ? -infinity() : read_number(call.sinks, head);
+  Floats4 sum{};
+  // The loads of a batch of splits are in flight together; those past the last repeat it.
+  constexpr int kBatch = 8;
+  for (int first = 0; first < call.splits; first += kBatch) {
+    float lses[kBatch];
+    Floats4 parts[kBatch];
+    FJ_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const int entry = least(first + i, call.splits - 1) * extents.batch + batch;
+      lses[i] = *row_of<float>(call.parts_lse, entry, row, head);
+      parts[i] =
+          *reinterpret_cast<Floats4*>(row_of<float>(call.parts_out, entry, row, head) + column);
+    }
+    FJ_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const Merged both = merge(lse, first + i < call.splits ? lses[i] : -infinity());
+      lse = both.lse;
+      FJ_UNROLL
+      for (int j = 0; j < 4; ++j)
+        sum.at[j] = sum.at[j] * both.weight_a + parts[i].at[j] * both.weight_b;
+    }
+  }
+  if (column == 0 && call.lse.data != nullptr) *row_of<float>(call.lse, batch, row, head) = lse;
+  if (call.out.type == FloatType::fp32) {
+    *reinterpret_cast<Floats4*>(row_of<float>(call.out, batch, row, head) + column) = sum;
+    return;
+  }
+  u32* pairs = reinterpret_cast<u32*>(row_of<short>(call.out, batch, row, head) + column);
+  FJ_UNROLL
+  for (int j = 0; j < 2; ++j) {
+    pairs[j] = call.out.type == FloatType::bf16
+                   ? pack<FloatType::bf16>(sum.at[2 * j], sum.at[2 * j + 1])
+                   : pack<FloatType::fp16>(sum.at[2 * j], sum.at[2 * j + 1]);
+  }
+}
+
+// A block for each 64 rows of a head. A thread gathers 16 columns of a row; its neighbours read the
+// next rows, which lie next to them.
+FJ_DEVICE void transpose_bytes(const TransposeCall& call) {
+  const RowExtents& extents = call.extents;
+  const int tiles = (extents.rows + kTransposeTile - 1) / kTransposeTile;
+  const int row = block_index() % tiles * kTransposeTile + thread_index() % kTransposeTile;
+  const int head = block_index() / tiles % extents.heads;
+  const int batch = block_index() / tiles / extents.heads;
+  if (row >= extents.rows) return;
+  const unsigned char* source = row_of<unsigned char>(call.source, batch, row, head);
+  for (int column = thread_index() / kTransposeTile * 16; column < extents.width;
+       column += kRowThreads / kTransposeTile * 16) {
+    Words4 words{};
+    FJ_UNROLL
+    for (int i = 0; i < 16; ++i)
+      words.at[i / 4] |= u32{source[(column + i) * call.column_stride]} << i % 4 * 8;
+    *reinterpret_cast<Words4*>(row_of<char>(call.target, batch, row, head) + column) = words;
+  }
+}
+
 FJ_DEVICE void add_limb_sums(const LimbSumCall& call) {
   const i64 element = i64{block_index()} * kRowThreads + thread_index();
   if (element < call.num_elements)

@@ -13,6 +13,7 @@ struct Schedule {
   StepQueue steps;
   Step draft;  // what the steps of the current item and head have in common
   Sequence sequence;
+  int split;
 };
 
 class Scheduler {
@@ -55,39 +56,36 @@ class Scheduler {
     edit([&] { draft_ = Step{}; });
   }
 
+  FJ_DEVICE int tile_rows() const { return Config::kKeysOuter ? kTileRows : tile_queries(walk_); }
+  FJ_DEVICE Interval row_positions(int tile) const {
+    return row_side().positions(tile_rows(), tile, tile);
+  }
+
   // False for an unused slot.
   FJ_DEVICE bool begin_item(int ticket) {
-    const WorkOrder& order = walk_.order;
     const Problem& problem = walk_.problem;
-    const u32 slots = Config::kKeysOuter ? order.kv_slots : order.q_slots;
-    // The short section goes first: last, it would leave a ragged tail.
-    const u32 short_streams = u32(order.num_streams) % order.section_streams;
-    const bool in_short = ticket < short_streams * slots;
-    const u32 width = in_short ? short_streams : order.section_streams;
-    const u32 place = in_short ? ticket : ticket - short_streams * slots;
-    const u32 line = place / width;
-    const u32 stream = (in_short ? 0 : short_streams) + line / slots * width + place % width;
-    // Under a causal mask the last queries and the first keys have most to do.
-    const int slot = Config::kKeysOuter ? line % slots : slots - 1 - line % slots;
-
-    const u32 first_head = stream * order.heads_per_item;
+    const Item item = Item::of_ticket(walk_.order, ticket);
+    const u32 first_head = item.stream * walk_.order.heads_per_item;
     const int index = Config::kPacked
-                          ? sequence_of_slot<kTileRows>(Config::kKeysOuter ? problem.kv : problem.q,
-                                                        slot, problem.batch)
+                          ? sequence_of_slot(Config::kKeysOuter ? problem.kv : problem.q,
+                                             tile_rows(), item.slot, problem.batch)
                           : first_head / problem.heads;
-    const Sequence sequence = Sequence::at(problem, index);
+    const Sequence sequence = Sequence::at(walk_, index);
     const Segment& side = row_side(sequence);
-    const int tile = slot - side.slot;
-    if (tile < 0 || tile * kTileRows >= side.rows) return false;
+    const int tile = item.slot - side.slot;
+    const int skipped = tile * tile_rows();
+    if (tile < 0 || skipped >= side.rows) return false;
 
     const u32 head = first_head % problem.heads;
     edit([&] {
       schedule_.sequence = sequence;
+      schedule_.split = item.split;
       draft_.batch_entry = sequence.batch_entry();
+      draft_.out_entry = draft_.batch_entry + item.split * (Config::kPacked ? 1 : problem.batch);
       draft_.head = head;
       draft_.kv_head = head / (u32(problem.heads) / problem.kv_heads);
-      draft_.rows = {side.row + tile * kTileRows, side.position + tile * kTileRows, 0};
-      draft_.stored_rows = least(side.rows - tile * kTileRows, kTileRows);
+      draft_.rows = {side.row + skipped, side.position + skipped, 0};
+      draft_.stored_rows = least(side.rows - skipped, tile_rows());
       draft_.row_tile = tile;
     });
     return true;
@@ -96,6 +94,7 @@ class Scheduler {
   FJ_DEVICE void walk_item() {
     item_start_ = count_;
     if (!schedule_.sequence.is_padding(walk_.problem)) {
+      // In decoding the heads are rows of one tile, and the mask is the same for them all.
       const int first_head = draft_.head;
       const int end_head = first_head + (Config::kKeysOuter ? walk_.order.heads_per_item : 1);
       // The rows are loaded once for all these heads.
@@ -104,8 +103,9 @@ class Scheduler {
       for (int head = first_head; head < end_head; ++head) {
         last_row = greatest(last_row, limits_of(head).rows.max);
       }
-      edit(
-          [&] { draft_.rows.loaded = clamped(last_row + 1 - draft_.rows.position, 0, kTileRows); });
+      edit([&] {
+        draft_.rows.loaded = clamped(last_row + 1 - draft_.rows.position, 0, tile_rows());
+      });
       FJ_NO_UNROLL
       for (int head = first_head; head < end_head; ++head) {
         edit([&] { begin_head(head); });
@@ -136,20 +136,37 @@ class Scheduler {
     draft_.q_start = at.q_start;
     draft_.kv_start = at.kv_start;
     if (Config::kDropout) draft_.dropout.seed(walk_.problem.dropout, at.batch, at.head);
+    if (Config::kDescaled) {
+      const Descales& descales = walk_.descales;
+      draft_.scale = walk_.problem.scale * descale(descales.q) * descale(descales.k);
+      draft_.value_scale = descale(descales.v);
+    }
+  }
+
+  FJ_DEVICE float descale(const Descale& factors) const {
+    if (factors.data == nullptr) return 1;
+    return factors.data[schedule_.sequence.index * factors.batch_stride +
+                        draft_.kv_head * factors.head_stride];
   }
 
   // The tiles of columns in which the band leaves something to this tile of rows.
   FJ_DEVICE Interval column_tiles(int row_tile) const {
-    const Interval seen =
-        draft_.limits.seen_by_any(row_side().positions(kTileRows, row_tile, row_tile));
+    const Interval seen = draft_.limits.seen_by_any(row_positions(row_tile));
     if (seen.empty()) return {0, -1};
     const int origin = column_side().position;
     return {(seen.min - origin) / kTileColumns, (seen.max - origin) / kTileColumns};
   }
 
+  FJ_DEVICE Interval share_of_split(Interval tiles) const {
+    if (!Config::kDecode) return tiles;
+    const int share = (tiles.max - tiles.min + walk_.order.splits) / walk_.order.splits;
+    const int first = tiles.min + schedule_.split * share;
+    return tiles & Interval{first, first + share - 1};
+  }
+
   // From the last tile down, coarse to fine: a lane judges 32 tiles together, then one.
   FJ_DEVICE void walk_columns() {
-    const Interval tiles = column_tiles(draft_.row_tile);
+    const Interval tiles = share_of_split(column_tiles(draft_.row_tile));
     for (int top = tiles.max; top >= tiles.min; top -= kWarpThreads * kWarpThreads) {
       const int last = top - lane_index() * kWarpThreads;
       bool promising = last >= tiles.min;
@@ -196,7 +213,7 @@ class Scheduler {
     const Interval own{draft_.row_tile, draft_.row_tile};
     const Interval q_tiles = Config::kKeysOuter ? tiles : own;
     const Interval kv_tiles = Config::kKeysOuter ? own : tiles;
-    const Interval q = sequence.q.positions(Config::kTileQueries, q_tiles.min, q_tiles.max);
+    const Interval q = sequence.q.positions(tile_queries(walk_), q_tiles.min, q_tiles.max);
     const Interval kv = sequence.kv.positions(Config::kTileKeys, kv_tiles.min, kv_tiles.max);
     return Variant::verdict(
         draft_.context(bindings_), q.min, q.max, kv.min, kv.max, [&]<class Summary>(Summary) {
@@ -236,6 +253,7 @@ class Scheduler {
       step.rows.loaded = 0;
       step.columns = {};
       step.limits.rows = {0, -1};
+      step.scale = step.value_scale = 1;
     });
   }
 

@@ -55,22 +55,22 @@ template <class Statistics>
 class ScoreGradient {
  public:
   FJ_DEVICE ScoreGradient(const BackwardParameters& p, const Bindings& bindings, const Step& step,
-                          int tile_row, const Statistics& statistics)
-      : p_(p), flags_(step.flags), places_(step, bindings, tile_row), statistics_(statistics) {}
+                          const ThreadRows& rows, const Statistics& statistics)
+      : p_(p), flags_(step.flags), places_(step, bindings, rows), statistics_(statistics) {}
 
   // The part that can run while dP is still being computed.
   FJ_DEVICE void begin(float (&s)[kScores]) {
     if (kWeightsFirst) {
       FJ_UNROLL
       for (int i = 0; i < kScores; ++i) {
-        s[i] = Variant::kHasScore
-                   ? weight(Variant::score(places_.at, s[i] * scale(), places_.q(i), places_.kv(i)),
-                            1, i)
-                   : weight(s[i], scale(), i);
+        s[i] = Variant::kHasScore ? weight(Variant::score(places_.context(i), s[i] * scale(),
+                                                          places_.q(i), places_.kv(i)),
+                                           1, i)
+                                  : weight(s[i], scale(), i);
       }
     }
     statistics_.fetch_deltas();
-    if (FJ_RARELY((flags_ & Step::kPartial) != 0)) {
+    if ((flags_ & Step::kPartial) != 0) {
       visible_ = places_.visibility(flags_);
       if (kWeightsFirst) visible_.replace_hidden(s, 0);
     }
@@ -81,22 +81,27 @@ class ScoreGradient {
     const Dropout& dropout = p_.walk.problem.dropout;
     float products[kScores];
     float by_new_score[kScores];
+    float values[kScores];
+    float slopes[kScores];
+    const auto differentiate = [&](int i, float product) {
+      const auto score = Variant::differentiate(places_.context(i), product * scale(), places_.q(i),
+                                                places_.kv(i));
+      values[i] = score.value;
+      slopes[i] = score.by_score;
+    };
+    if (Variant::kBulkyScore) for_each_score(s, differentiate);
     FJ_UNROLL
     for (int i = 0; i < kScores; ++i) {
-      const int q = places_.q(i);
-      const int kv = places_.kv(i);
-      float slope = 1;
       if (!kWeightsFirst) {
         products[i] = s[i];
-        const auto score = Variant::differentiate(places_.at, s[i] * scale(), q, kv);
-        s[i] = visible_[i] ? weight(score.value, 1, i) : 0;
-        slope = score.by_score;
+        if (!Variant::kBulkyScore) differentiate(i, s[i]);
+        s[i] = visible_[i] ? weight(values[i], 1, i) : 0;
       }
       const bool kept = places_.survives_dropout(p_.walk.problem, i);
       if (Config::kDropout) dp[i] = kept ? dp[i] * dropout.keep_scale : 0;
       by_new_score[i] = s[i] * (dp[i] - statistics_.delta(i));
       // Where the weight is 0 the slope need not be finite.
-      dp[i] = !Variant::kUnitSlope && s[i] == 0 ? 0 : by_new_score[i] * slope;
+      dp[i] = Variant::kUnitSlope ? by_new_score[i] : s[i] == 0 ? 0 : by_new_score[i] * slopes[i];
       s[i] = kept ? s[i] : 0;
     }
     if constexpr (kLoads > 0) add_input_gradients(products, by_new_score);
@@ -106,7 +111,7 @@ class ScoreGradient {
   // Of the split form's two kernels, the one that holds the keys gives the inputs' gradients.
   static constexpr int kLoads = Config::kKeysOuter ? Variant::kNumLoads : 0;
   // A derivative needs the score again, and there are no registers to keep it beside the weight.
-  static constexpr bool kWeightsFirst = Variant::kUnitSlope && kLoads == 0;
+  static constexpr bool kWeightsFirst = Variant::kUnitSlope && kLoads == 0 && !Variant::kBulkyScore;
 
   FJ_DEVICE float scale() const { return p_.walk.problem.scale; }
 
@@ -119,8 +124,8 @@ class ScoreGradient {
     FJ_NO_UNROLL
     for (u32 n = 0; n < kScores; ++n) {
       const int i = element_at(n / kScoresInRow, n % kScoresInRow);
-      score =
-          Variant::differentiate(places_.at, products[i] * scale(), places_.q(i), places_.kv(i));
+      score = Variant::differentiate(places_.context(i), products[i] * scale(), places_.q(i),
+                                     places_.kv(i));
       FJ_UNROLL
       for (int load = 0; load < kLoads; ++load) {
         const auto& [input, element, factor] = score.loads[load];

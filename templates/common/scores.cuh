@@ -22,16 +22,45 @@ struct Visibility {
   }
 };
 
+// Where a thread's two rows lie in an item. In decoding a tile has a row for each head of each
+// query; otherwise its rows are positions of one head.
+struct ThreadRows {
+  int positions[2];
+  int heads[2];
+
+  // `tile_row` is the thread's first row within the tile.
+  FJ_DEVICE explicit ThreadRows(int tile_row, int packed_heads = 1)
+      : positions{tile_row / packed_heads, (tile_row + 8) / packed_heads},
+        heads{tile_row % packed_heads, (tile_row + 8) % packed_heads} {}
+
+  FJ_DEVICE Destination in(int batch, int head, int row, int count) const {
+    return {batch,
+            {row + positions[0], row + positions[1]},
+            {head + heads[0], head + heads[1]},
+            row + count};
+  }
+  // Of the rows that the step's item holds.
+  FJ_DEVICE Destination in(const Step& step) const {
+    return in(Config::kDecode ? step.out_entry : step.batch_entry,
+              Config::kKeysOuter ? step.kv_head : step.head, step.rows.row, step.stored_rows);
+  }
+};
+
 class ScorePlaces {
  public:
-  // `tile_row` is the thread's first row within the tile.
-  FJ_DEVICE ScorePlaces(const Step& step, const Bindings& bindings, int tile_row)
-      : at(step.context(bindings)),
-        step_(step),
+  FJ_DEVICE ScorePlaces(const Step& step, const Bindings& bindings, const ThreadRows& rows)
+      : step_(step),
+        context_(step.context(bindings)),
         dropout_(step.dropout),
-        row_(step.rows.position + tile_row),
+        rows_(rows),
+        first_row_(step.rows.position),
         column_(step.columns.position + first_column()) {}
 
+  FJ_DEVICE Context context(int i) const {
+    Context at = context_;
+    at.head += half_of(i) == 0 ? rows_.heads[0] : rows_.heads[1];
+    return at;
+  }
   FJ_DEVICE int q(int i) const {
     return Config::kKeysOuter ? column(place_of(i)) : row(half_of(i));
   }
@@ -54,10 +83,10 @@ class ScorePlaces {
     return visible;
   }
 
-  const Context at;
-
  private:
-  FJ_DEVICE int row(int half) const { return row_ + 8 * half; }
+  FJ_DEVICE int row(int half) const {
+    return first_row_ + (half == 0 ? rows_.positions[0] : rows_.positions[1]);
+  }
   FJ_DEVICE int column(int place) const { return column_ + column_at(place); }
 
   FJ_DEVICE u64 places_before(int position) const {
@@ -75,6 +104,7 @@ class ScorePlaces {
         u32 hidden = 0;
         FJ_UNROLL
         for (int place = 0; place < kBatch; ++place) {
+          const Context at = context(element_at(half, 0));
           const int other = column(place) + 4 * first;
           const bool shown = Config::kKeysOuter ? Variant::visible(at, other, row(half))
                                                 : Variant::visible(at, row(half), other);
@@ -86,15 +116,27 @@ class ScorePlaces {
   }
 
   const Step& step_;
+  const Context context_;
   const DropoutPattern dropout_;
-  const int row_;
+  const ThreadRows rows_;
+  const int first_row_;
   const int column_;
 };
 
-// Where the rows that an item holds go, for the thread whose first is `tile_row`.
-FJ_DEVICE Destination destination_of(const Step& step, int tile_row) {
-  return {step.batch_entry, step.rows.row + tile_row, Config::kKeysOuter ? step.kv_head : step.head,
-          step.stored_rows - tile_row};
+// Calls visit(i, scores[i]) for each score. A bulky function would take minutes to compile once for
+// each, so it gets a real loop, and whatever `visit` indexes by i then lives in local memory.
+template <class Visit>
+FJ_DEVICE void for_each_score(const float (&scores)[kScores], Visit visit) {
+  if constexpr (Variant::kBulkyScore) {
+    float copies[kScores];
+    FJ_UNROLL
+    for (int i = 0; i < kScores; ++i) copies[i] = scores[i];
+    FJ_NO_UNROLL
+    for (int i = 0; i < kScores; ++i) visit(i, copies[i]);
+  } else {
+    FJ_UNROLL
+    for (int i = 0; i < kScores; ++i) visit(i, scores[i]);
+  }
 }
 
 }  // namespace fj

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/arithmetic.cuh"
+#include "common/cache_index.cuh"
 #include "common/expression.cuh"
 #include "common/parameters.cuh"
 #include "ptx/warp.cuh"
@@ -36,8 +37,7 @@ FJ_DEVICE int row_of_token(const Side& side, int token) {
   return clamped(token - side.start, 0, side.rows);
 }
 
-template <int TileRows>
-FJ_DEVICE Segment segment_of(const Side& side, int sequence, int batch) {
+FJ_DEVICE Segment segment_of(const Side& side, int tile_rows, int sequence, int batch) {
   if constexpr (!Config::kPacked) return {0, side.rows, side.start, 0, side.total, 0};
   const int start = first_token(side, sequence, batch);
   const int end = greatest(start, first_token(side, sequence + 1, batch));
@@ -45,24 +45,27 @@ FJ_DEVICE Segment segment_of(const Side& side, int sequence, int batch) {
   return {row,
           row_of_token(side, end) - row,
           greatest(side.start - start, 0),
-          row / TileRows + sequence + 1,
+          row / tile_rows + sequence + 1,
           end - start,
           start};
 }
 
 // The packed sequence that a slot belongs to, by a 32-way search. The whole warp calls.
-template <int TileRows>
-FJ_DEVICE int sequence_of_slot(const Side& side, int slot, int batch) {
+FJ_DEVICE int sequence_of_slot(const Side& side, int tile_rows, int slot, int batch) {
   int first = -1;
   for (int count = batch + kPaddingSequences; count > 1;) {
     const int stride = (count + kWarpThreads - 1) / kWarpThreads;
     const int probe = first + lane_index() * stride;
     const int probe_row = row_of_token(side, first_token(side, probe, batch));
-    const bool reached = probe <= batch && probe_row / TileRows + probe + 1 <= slot;
+    const bool reached = probe <= batch && probe_row / tile_rows + probe + 1 <= slot;
     first += (count_bits(ballot(reached) | 1) - 1) * stride;
     count = stride;
   }
   return first;
+}
+
+FJ_DEVICE int tile_queries(const Walk& walk) {
+  return Config::kDecode ? walk.order.tile_queries : Config::kTileQueries;
 }
 
 struct Sequence {
@@ -70,9 +73,17 @@ struct Sequence {
   Segment q;
   Segment kv;
 
-  FJ_DEVICE static Sequence at(const Problem& problem, int index) {
-    return {index, segment_of<Config::kTileQueries>(problem.q, index, problem.batch),
-            segment_of<Config::kTileKeys>(problem.kv, index, problem.batch)};
+  FJ_DEVICE static Sequence at(const Walk& walk, int index) {
+    const Problem& problem = walk.problem;
+    Sequence sequence{index, segment_of(problem.q, tile_queries(walk), index, problem.batch), {}};
+    if (!Config::kDecode) {
+      sequence.kv = segment_of(problem.kv, Config::kTileKeys, index, problem.batch);
+    } else if (!sequence.is_padding(problem)) {
+      const Interval rows = cached_rows(walk.cache, index);
+      const int length = rows.max + 1 - rows.min;
+      sequence.kv = {rows.min, length, 0, 0, length, 0};
+    }
+    return sequence;
   }
 
   FJ_DEVICE bool is_padding(const Problem& problem) const {

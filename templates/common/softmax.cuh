@@ -1,8 +1,7 @@
-// The online softmax of a thread's two rows, and the forward pass's epilogue.
+// The online softmax of a thread's two rows.
 #pragma once
 
 #include "common/merge.cuh"
-#include "common/parameters.cuh"
 #include "common/scores.cuh"
 
 namespace fj {
@@ -15,14 +14,16 @@ FJ_DEVICE bool scale_is_deferred(float scale) { return !Variant::kHasScore && sc
 FJ_DEVICE void finish_scores(float (&scores)[kScores], const ScorePlaces& places, u32 flags,
                              float scale) {
   const bool is_partial = (flags & Step::kPartial) != 0;
-  if (!Variant::kHasScore && !FJ_RARELY(is_partial | !scale_is_deferred(scale))) return;
+  if (!Variant::kHasScore && !(is_partial | !scale_is_deferred(scale))) return;
   if (!scale_is_deferred(scale)) {
+    float results[kScores];
+    for_each_score(scores, [&](int i, float product) {
+      results[i] = Variant::score(places.context(i), product * scale, places.q(i), places.kv(i));
+    });
     FJ_UNROLL
-    for (int i = 0; i < kScores; ++i) {
-      scores[i] = Variant::score(places.at, scores[i] * scale, places.q(i), places.kv(i));
-    }
+    for (int i = 0; i < kScores; ++i) scores[i] = results[i];
   }
-  if (FJ_RARELY(is_partial)) places.visibility(flags).replace_hidden(scores, -infinity());
+  if (is_partial) places.visibility(flags).replace_hidden(scores, -infinity());
 }
 
 // Weights are taken relative to an anchor, which is a row's maximum at some earlier step. That is
@@ -33,8 +34,7 @@ class Softmax {
     float at[2];
   };
 
-  FJ_DEVICE explicit Softmax(float scale)
-      : unit_(scale_is_deferred(scale) ? scale : 1), factor_(unit_ * kLog2E) {}
+  FJ_DEVICE explicit Softmax(float scale) : unit_(scale_is_deferred(scale) ? scale : 1) {}
 
   FJ_DEVICE static Pair peaks(const float (&scores)[kScores]) {
     float chains[4] = {scores[0], scores[1], scores[2], scores[3]};
@@ -45,7 +45,7 @@ class Softmax {
 
   // This and the other questions have one answer for the whole warp.
   FJ_DEVICE bool is_outgrown_by(const Pair& peaks) const {
-    return any_lane(fmaxf(peaks.at[0] - anchors_[0], peaks.at[1] - anchors_[1]) * factor_ >
+    return any_lane(fmaxf(peaks.at[0] - anchors_[0], peaks.at[1] - anchors_[1]) * factor() >
                     kMaxExponent);
   }
   FJ_DEVICE bool lacks_anchor() const {
@@ -56,11 +56,6 @@ class Softmax {
     return any_lane(fmaxf(sums.at[0], sums.at[1]) > kMaxSum);
   }
 
-  FJ_DEVICE void restart() {
-    anchors_[0] = anchors_[1] = -infinity();
-    sums_[0] = sums_[1] = 0;
-  }
-
   // Returns what the output so far must be multiplied by.
   FJ_DEVICE Pair raise_anchors(const Pair& peaks) {
     Pair shrink;
@@ -69,10 +64,10 @@ class Softmax {
       const float old = anchors_[half];
       anchors_[half] = fmaxf(old, peaks.at[half]);
       const float anchor = anchors_[half] == -infinity() ? 0 : anchors_[half];
-      origins_[half] = Config::kExp2 ? exact_multiply(anchor, factor_) : anchor;
+      origins_[half] = Config::kExp2 ? exact_multiply(anchor, factor()) : anchor;
       // Both products must round alike, or an unchanged anchor would not give exactly 1.
-      shrink.at[half] = fast_exp2(Config::kExp2 ? exact_multiply(old, factor_) - origins_[half]
-                                                : (old - anchor) * factor_);
+      shrink.at[half] = fast_exp2(Config::kExp2 ? exact_multiply(old, factor()) - origins_[half]
+                                                : (old - anchor) * factor());
       sums_[half] *= shrink.at[half];
     }
     return shrink;
@@ -88,7 +83,7 @@ class Softmax {
       const float a = weight(scores[i], half_of(i));
       const float b = weight(scores[i + 1], half_of(i));
       sums.at[half_of(i)] = i < 4 ? a + b : sums.at[half_of(i)] + (a + b);
-      weights[i / 2] = pack<Config::kType>(keep(i) ? a : 0, keep(i + 1) ? b : 0);
+      weights[i / 2] = pack<Config::kWeightType>(keep(i) ? a : 0, keep(i + 1) ? b : 0);
     }
     return sums;
   }
@@ -107,61 +102,20 @@ class Softmax {
 
  private:
   static constexpr float kMaxExponent = 8;
-  static constexpr float kMaxSum = Config::kType == FloatType::fp16 ? 0x1p15F : 0x1p30F;
+  static constexpr float kMaxSum = Config::kWeightType == FloatType::fp16 ? 0x1p15F : 0x1p30F;
 
   FJ_DEVICE float weight(float score, int half) const {
-    return fast_exp2(Config::kExp2 ? fmaf(score, factor_, -origins_[half])
-                                   : (score - origins_[half]) * factor_);
+    return fast_exp2(Config::kExp2 ? fmaf(score, factor(), -origins_[half])
+                                   : (score - origins_[half]) * factor());
   }
 
-  const float unit_;    // the scale, unless the scores have it already
-  const float factor_;  // from a score to a base-2 exponent
+  // From a score to a base-2 exponent.
+  FJ_DEVICE float factor() const { return unit_ * kLog2E; }
+
+  float unit_;  // the scale, unless the scores have it already
   float anchors_[2] = {-infinity(), -infinity()};
   float origins_[2] = {0, 0};  // what `weight` subtracts
   float sums_[2] = {0, 0};     // of this lane's columns only
 };
-
-// Normalises an item's rows, merges in the previous result and the sink, and stores them.
-template <int N>
-FJ_DEVICE void store_output(const ForwardParameters& p, const Destination& to, float (&out)[N],
-                            const Softmax& softmax) {
-  const Problem& problem = p.walk.problem;
-  const bool continues = p.previous_out.data != nullptr;
-  float lse[2];
-  float own_weights[2];
-  float previous_weights[2];
-  FJ_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    Merged row = softmax.result(half);
-    if (Config::kDropout) row.weight_a *= problem.dropout.keep_scale;
-    if (continues && to.exists(half)) {
-      const Merged both = merge(row.lse, *to.in<float>(p.previous_lse, half));
-      row = {both.lse, row.weight_a * both.weight_a, both.weight_b};
-    }
-    if (Config::kSinks && p.sinks.data != nullptr) {
-      const Merged all = merge(row.lse, read_number(p.sinks, to.head + problem.head_offset));
-      row = {all.lse, row.weight_a * all.weight_a, row.weight_b * all.weight_a};
-    }
-    lse[half] = row.lse;
-    own_weights[half] = row.weight_a;
-    previous_weights[half] = row.weight_b;
-  }
-  scale_rows(out, own_weights);
-  if (continues) {
-    for_each_pair<Config::kValueDim>(p.previous_out, to, 0, [&](const float* pair, int i) {
-      const Floats2 previous = *reinterpret_cast<const Floats2*>(pair);
-      out[i] += previous.at[0] * previous_weights[half_of(i)];
-      out[i + 1] += previous.at[1] * previous_weights[half_of(i)];
-    });
-    sync_warp();  // the previous result may lie where this one goes
-  }
-  store_rows<Config::kValueDim>(p.out, to, out, false);
-  FJ_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    if (p.lse.data != nullptr && to.exists(half) && first_column() == 0) {
-      *to.in<float>(p.lse, half) = lse[half];
-    }
-  }
-}
 
 }  // namespace fj

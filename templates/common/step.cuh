@@ -61,6 +61,9 @@ struct alignas(16) Step {
   Limits limits;
   int global_batch, global_head, q_len, kv_len, q_start, kv_start;
   DropoutPattern dropout;
+  int out_entry;  // in decoding: the batch entry of this split's result
+  float scale;    // with fp8: these two have the descales in them
+  float value_scale;
 
   FJ_DEVICE const TileSide& q() const { return Config::kKeysOuter ? columns : rows; }
   FJ_DEVICE const TileSide& kv() const { return Config::kKeysOuter ? rows : columns; }
@@ -70,10 +73,12 @@ struct alignas(16) Step {
 };
 
 // Only the loading warp waits on the queue. The others learn that step n is there when its tiles
-// arrive, and are known to be done with it once step n + Config::kStages + 2 has been loaded.
+// arrive, and are known to be done with it once step n + Config::kStepsInFlight + 2 has been
+// loaded.
 class StepQueue {
  public:
   FJ_DEVICE void init() {
+    steps_[kDepth - 1] = Step{};  // the step before the first, which loads nothing
     for (int i = 0; i < kLead; ++i) {
       ready_[i].init(1);
       loaded_[i].init(1);
@@ -103,8 +108,9 @@ class StepQueue {
   FJ_DEVICE void mark_loaded(u32 n) { loaded_[n % kLead].arrive(); }
 
  private:
-  static constexpr int kDepth = 8;
-  static constexpr int kLead = kDepth - Config::kStages - 2;
+  static constexpr int kDepth = Config::kQueueDepth;
+  static constexpr int kLead =
+      kDepth - Config::kStepsInFlight - 2 < 4 ? kDepth - Config::kStepsInFlight - 2 : 4;
   static_assert(kLead >= 2);
 
   Step steps_[kDepth];

@@ -56,10 +56,10 @@ struct SummaryCells {
     int index = cell / kv_slots() / q_slots() / heads();
     if constexpr (Config::kPacked) {
       index = Summary::kAlongQ
-                  ? sequence_of_slot<Config::kTileQueries>(problem.q, q_slot, problem.batch)
-                  : sequence_of_slot<Config::kTileKeys>(problem.kv, kv_slot, problem.batch);
+                  ? sequence_of_slot(problem.q, Config::kTileQueries, q_slot, problem.batch)
+                  : sequence_of_slot(problem.kv, Config::kTileKeys, kv_slot, problem.batch);
     }
-    const Sequence sequence = Sequence::at(problem, index);
+    const Sequence sequence = Sequence::at(walk, index);
     const Interval q =
         Summary::kAlongQ ? tile(sequence.q, Config::kTileQueries, q_slot) : Interval{};
     const Interval kv =

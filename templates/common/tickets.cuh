@@ -8,6 +8,29 @@
 
 namespace fj {
 
+// What a ticket stands for; see WorkOrder.
+struct Item {
+  u32 stream;
+  int slot;
+  int split;
+
+  FJ_DEVICE static Item of_ticket(const WorkOrder& order, u32 ticket) {
+    const u32 splits = Config::kDecode ? order.splits : 1;
+    const u32 number = ticket / splits;
+    const u32 slots = Config::kKeysOuter ? order.kv_slots : order.q_slots;
+    // The short section goes first: last, it would leave a ragged tail.
+    const u32 short_streams = u32(order.num_streams) % order.section_streams;
+    const bool in_short = number < short_streams * slots;
+    const u32 width = in_short ? short_streams : order.section_streams;
+    const u32 place = in_short ? number : number - short_streams * slots;
+    const u32 line = place / width;
+    // Under a causal mask the last queries and the first keys have most to do.
+    return {(in_short ? 0 : short_streams) + line / slots * width + place % width,
+            static_cast<int>(Config::kKeysOuter ? line % slots : slots - 1 - line % slots),
+            static_cast<int>(ticket % splits)};
+  }
+};
+
 // The workspace may hold anything, and clearing it would cost a second launch. So a live counter
 // carries a tag, which the first block to come sets and the last draw removes.
 //

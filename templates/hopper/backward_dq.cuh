@@ -10,13 +10,12 @@ namespace fj {
 // Of a thread's two queries.
 class RowStatistics {
  public:
-  FJ_DEVICE RowStatistics(const BackwardParameters& p, const Step& step, int tile_row) {
-    const Destination rows = destination_of(step, tile_row);
+  FJ_DEVICE RowStatistics(const BackwardParameters& p, const Step& step, const ThreadRows& rows) {
+    const Destination from = rows.in(step.batch_entry, step.head, step.rows.row, step.rows.loaded);
     FJ_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const bool exists = tile_row + 8 * half < step.rows.loaded;
-      origins_[half] = weight_origin(exists ? *rows.in<float>(p.lse, half) : -infinity());
-      deltas_[half] = exists ? *rows.in<float>(p.delta, half) : 0;
+      origins_[half] = weight_origin(from.exists(half) ? from.number(p.lse, half) : -infinity());
+      deltas_[half] = from.exists(half) ? from.number(p.delta, half) : 0;
     }
   }
 
@@ -74,12 +73,12 @@ struct BackwardDq {
   FJ_DEVICE static void consume(const BackwardParameters& p, const Bindings& bindings,
                                 Storage& shared, int group) {
     const StepQueue& steps = shared.schedule.steps;
-    const int tile_row = group * kGroupRows + first_row();
+    const ThreadRows rows(group * kGroupRows + first_row());
     const Turns turns(group);
     for (u32 n = 0, item = 0;; ++item) {
       shared.k_ring.wait(n);
       if ((steps[n].flags & Step::kEnd) != 0) return;
-      const RowStatistics statistics(p, steps[n], tile_row);
+      const RowStatistics statistics(p, steps[n], rows);
       float dq[accumulators(Config::kHeadDim)] = {};
       shared.item_ring[group].wait(item);
 
@@ -96,7 +95,7 @@ struct BackwardDq {
         multiply(dp, AlongColumns(shared.dout[group][item % Config::kItemStages]),
                  AlongColumns(shared.v[n % Config::kValueStages]), false);
         turns.pass();
-        ScoreGradient gradient(p, bindings, steps[n], tile_row, statistics);
+        ScoreGradient gradient(p, bindings, steps[n], rows, statistics);
         await_products<1>(s);
         gradient.begin(s);
         pin(s);
@@ -113,8 +112,8 @@ struct BackwardDq {
         await_products<0>(dq, ds);
         shared.k_ring.release(n);
       }
-      store_gradient<Config::kHeadDim>(p.dq, destination_of(steps[n - 1], tile_row), dq,
-                                       p.walk.problem.scale, p.add_dq);
+      store_gradient<Config::kHeadDim>(p.dq, rows.in(steps[n - 1]), dq, p.walk.problem.scale,
+                                       p.add_dq);
     }
   }
 

@@ -31,7 +31,7 @@ class NarrowBackward {
 
   FJ_DEVICE static void load(const BackwardParameters& p, Storage& shared) { shared.load(p); }
 
-  FJ_DEVICE static void store(const BackwardParameters& p, Storage& shared, int group) {
+  FJ_DEVICE static void assist(const BackwardParameters& p, Storage& shared, int group) {
     if constexpr (Fused)
       shared.dq_channel[group].drain(p, shared.schedule.steps, shared.dq[group], group);
   }
@@ -48,7 +48,7 @@ class NarrowBackward {
                            int group)
       : p_(p), bindings_(bindings), shared_(shared), group_(group), turns_(group) {}
 
-  FJ_DEVICE int tile_row() const { return group_ * kGroupRows + first_row(); }
+  FJ_DEVICE ThreadRows rows() const { return ThreadRows(group_ * kGroupRows + first_row()); }
   FJ_DEVICE const auto& keys() const { return shared_.k[item_ % Config::kItemStages]; }
   FJ_DEVICE const auto& values() const { return shared_.v[item_ % Config::kItemStages]; }
   FJ_DEVICE const auto& queries() const { return shared_.q[n_ % Config::kStages]; }
@@ -67,7 +67,7 @@ class NarrowBackward {
       shared_.q_ring.wait(n_, queries_are_in_);
       flags = shared_.schedule.steps[n_].flags;
       find_score_gradient(flags);
-      if (!Fused || FJ_RARELY((flags & Step::kFirst) != 0)) {
+      if (!Fused || (flags & Step::kFirst) != 0) {
         add_gradients<false>();
       } else {
         add_gradients<Fused>();
@@ -83,7 +83,7 @@ class NarrowBackward {
       send_previous_dq(dq, false);
     }
     const Problem& problem = p_.walk.problem;
-    const Destination to = destination_of(shared_.schedule.steps[n_ - 1], tile_row());
+    const Destination to = rows().in(shared_.schedule.steps[n_ - 1]);
     store_gradient<Config::kHeadDim>(p_.dk, to, dk_, problem.scale, p_.add_dkv);
     store_gradient<Config::kValueDim>(p_.dv, to, dv_, value_gradient_factor(problem), p_.add_dkv);
   }
@@ -91,7 +91,7 @@ class NarrowBackward {
   FJ_DEVICE void find_score_gradient(u32 flags) {
     float s[kScores];
     float dp[kScores];
-    ScoreGradient gradient(p_, bindings_, shared_.schedule.steps[n_], tile_row(),
+    ScoreGradient gradient(p_, bindings_, shared_.schedule.steps[n_], rows(),
                            ColumnStatistics(shared_.statistics[n_ % Config::kStages]));
     multiply(s, AlongColumns(keys(), group_ * kGroupRows), AlongColumns(queries()), false);
     shared_.dout_ring.wait(n_, dout_is_in_);
@@ -121,9 +121,8 @@ class NarrowBackward {
     multiply(dv_, weights_, DownRows(dout()), true);
     multiply(dk_, ds_, DownRows(queries()), true);
     if (Fused) fence_async_proxy();
-    if (Config::kX & 16) turns_.pass();
     if constexpr (WithDq) await_products<2>(dq);
-    if (!(Config::kX & 16)) turns_.pass();
+    turns_.pass();
     queries_are_in_ = shared_.q_ring.is_full(n_ + 1);
     dout_is_in_ = shared_.dout_ring.is_full(n_ + 1);
     if constexpr (WithDq) send_previous_dq(dq, staging_is_free);

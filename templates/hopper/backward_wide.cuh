@@ -50,7 +50,7 @@ class Backward {
       float dp[kScores];
       multiply(s, AlongColumns(shared.k[item % Config::kItemStages]),
                AlongColumns(shared.q[n % Config::kStages]), false);
-      ScoreGradient gradient(p, bindings, steps[n], first_row(),
+      ScoreGradient gradient(p, bindings, steps[n], ThreadRows(first_row()),
                              ColumnStatistics(shared.statistics[n % Config::kStages]));
       await_products<0>(s);
       if ((flags & Step::kLast) != 0) shared.k_ring.release(item);
@@ -75,7 +75,7 @@ class Backward {
       await_products<0>(dv, weights);
       shared.dout_ring.release(n);
     }
-    store_gradient<Config::kValueDim>(p.dv, destination_of(steps[n - 1], first_row()), dv,
+    store_gradient<Config::kValueDim>(p.dv, ThreadRows(first_row()).in(steps[n - 1]), dv,
                                       value_gradient_factor(p.walk.problem), p.add_dkv);
   }
 
@@ -101,7 +101,7 @@ class Backward {
       shared.ds_ring.release(n);
       if ((flags & (Config::kFused ? Step::kLast : Step::kFirst)) != 0) shared.k_ring.release(item);
     }
-    store_gradient<Config::kHeadDim>(p.dk, destination_of(steps[n - 1], first_row()), dk,
+    store_gradient<Config::kHeadDim>(p.dk, ThreadRows(first_row()).in(steps[n - 1]), dk,
                                      p.walk.problem.scale, p.add_dkv);
   }
 
@@ -137,8 +137,8 @@ class Backward {
   FJ_DEVICE static void add_dq(const BackwardParameters& p, Shared& shared, u32 item, u32 n) {
     const auto& keys = shared.k[item % Config::kItemStages];
     const Step& step = shared.schedule.steps[n];
-    const Destination to{step.batch_entry, step.columns.row + first_row(), step.head,
-                         step.columns.loaded - first_row()};
+    Destination to = ThreadRows(first_row())
+                         .in(step.batch_entry, step.head, step.columns.row, step.columns.loaded);
     const float scale = p.walk.problem.scale;
     shared.k_ring.wait(item);
     FJ_UNROLL
@@ -146,7 +146,8 @@ class Backward {
       float dq[kSlabColumns / 2];
       multiply(dq, DownRows(shared.ds[n % 2]), DownRows(keys, column / kSlabColumns), false);
       await_products<0>(dq);
-      for_each_pair<kSlabColumns>(p.dq, to, column, [&](float* pair, int i) {
+      to.from_column = column;
+      for_each_pair<kSlabColumns>(p.dq, to, [&](float* pair, int i) {
         if (column + column_at(place_of(i)) < Config::kHeadDim) {
           reduce_add(pair, dq[i] * scale, dq[i + 1] * scale);
         }

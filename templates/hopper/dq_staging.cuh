@@ -58,8 +58,8 @@ class DqChannel {
       const int key_tile = step.row_tile;
       int* turn = Config::kOrderedDq ? turn_of(p, step, group) : nullptr;
       if (count > 0 && elect_one()) {
-        Coordinates box = box_at<kGroupRows, 4>(p.dq, step.batch_entry, step.head,
-                                                step.columns.row + skipped, count);
+        Coordinates box = box_at<FloatType::fp32>(p.dq, kGroupRows, step.batch_entry, step.head,
+                                                  step.columns.row + skipped, count);
         box.at[0] = kSplitsQueries ? 0 : group * kSlabColumns;
         fence_async_proxy();  // for the consumer's writes, which spares it the wait
         while (Config::kOrderedDq && follows && load_acquire(turn) != key_tile) pause();

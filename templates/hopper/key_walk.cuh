@@ -74,10 +74,8 @@ class ColumnStatistics {
   }
 
  private:
-  static constexpr int kAhead = (Config::kX & 8)                            ? 4
-                                : (Config::kX & 32)                         ? 3
-                                : Variant::kUnitSlope && kTileColumns == 64 ? 2
-                                                                            : 1;
+  // As many as there are registers for.
+  static constexpr int kAhead = Variant::kUnitSlope && kTileColumns == 64 ? 2 : 1;
 
   const StepStatistics& shared_;
   Floats4 origins_[kAhead];

@@ -1,5 +1,6 @@
 // A block's warp roles and the barriers between them. The first warpgroup produces: a warp
-// schedules, a warp loads, and two may store. The others consume, 64 rows each.
+// schedules, a warp loads, and two may assist. Then come the consumers, with 64 rows each, and
+// perhaps a whole warpgroup that assists.
 #pragma once
 
 #include "common/parameters.cuh"
@@ -29,11 +30,11 @@ class Ring {
 
   // Waits until the buffer is free, and returns the barrier that will say that it is full.
   FJ_DEVICE Barrier& acquire(u32 n, bool was_free = false) {
-    if (FJ_RARELY(!was_free)) empty_[n % Stages].wait(n / Stages % 2 ^ 1);
+    if (!was_free) empty_[n % Stages].wait(n / Stages % 2 ^ 1);
     return full_[n % Stages];
   }
   FJ_DEVICE void wait(u32 n, bool was_full = false) {
-    if (FJ_RARELY(!was_full)) full_[n % Stages].wait(n / Stages % 2);
+    if (!was_full) full_[n % Stages].wait(n / Stages % 2);
   }
   // The whole warp calls.
   FJ_DEVICE void release(u32 n) { arrive_as_warp(empty_[n % Stages]); }
@@ -61,16 +62,19 @@ class Turns {
   }
 
   FJ_DEVICE void take() const {
-    if (!(Config::kX & 2)) named_sync(1 + group_, 2 * kGroupThreads);
+    if (Config::kConsumers > 1) named_sync(1 + group_, 2 * kGroupThreads);
   }
   FJ_DEVICE void pass() const {
-    if (!(Config::kX & 2))
+    if (Config::kConsumers > 1)
       named_arrive(group_ + 1 == Config::kConsumers ? 1 : group_ + 2, 2 * kGroupThreads);
   }
 
  private:
   const int group_;
 };
+
+// A block of two warpgroups has all the registers that a thread can use from the start.
+constexpr bool kMovesRegisters = Config::kConsumers > 1 || Config::kAssistantWarps == kGroupWarps;
 
 // `Kernel` has a Storage with `schedule` and init(), and a function for each role.
 template <class Kernel, class Parameters>
@@ -88,18 +92,22 @@ FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
 
   // The shuffle tells the assembler that the whole warp has the same value.
   const int warp = shuffle(thread_index() / kWarpThreads, 0);
-  if (warp < kGroupWarps) {
-    shrink_registers<Config::kProducerRegisters>();
+  const int group = warp / kGroupWarps - 1;
+  if (group < 0) {
+    if (kMovesRegisters) shrink_registers<Config::kProducerRegisters>();
     if (warp == 0) {
       Scheduler(p.walk, bindings, shared.schedule).run();
     } else if (warp == 1) {
       Kernel::load(p, shared);
-    } else if constexpr (requires { Kernel::store(p, shared, 0); }) {
-      Kernel::store(p, shared, warp - 2);
+    } else if constexpr (Config::kAssistantWarps == 2) {
+      Kernel::assist(p, shared, warp - 2);
     }
-  } else {
-    grow_registers<Config::kConsumerRegisters>();
-    Kernel::consume(p, bindings, shared, warp / kGroupWarps - 1);
+  } else if (Config::kAssistantWarps != kGroupWarps || group < Config::kConsumers) {
+    if (kMovesRegisters) grow_registers<Config::kConsumerRegisters>();
+    Kernel::consume(p, bindings, shared, group);
+  } else if constexpr (Config::kAssistantWarps == kGroupWarps) {
+    if (kMovesRegisters) shrink_registers<Config::kAssistantRegisters>();
+    Kernel::assist(p, shared, warp % kGroupWarps);
   }
 }
 

@@ -1,4 +1,4 @@
-// Tiles of 16-bit numbers in shared memory: how they get there, and the products on them.
+// Tiles of 8- or 16-bit numbers in shared memory: how they get there, and the products on them.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -8,9 +8,9 @@
 
 namespace fj {
 
-constexpr int kSlabColumns = 64;
+constexpr int kSlabColumns = 64;  // of 16-bit numbers
 constexpr int kSlabRowBytes = 128;
-constexpr int kProductDepth = 16;
+constexpr int kProductDepth = 16;  // likewise; it is 32 bytes for any type
 
 // The registers that a thread needs for a result of 64 rows and this many columns.
 constexpr int accumulators(int width) { return round_up(width, kProductDepth) / 2; }
@@ -19,22 +19,24 @@ constexpr int accumulators(int width) { return round_up(width, kProductDepth) / 
 // hold NaN, which a zero weight does not cancel. So a map's row axis is only one box long, and we
 // slide the box off its end until just `count` rows are inside: the engine makes the rest zeros,
 // and never touches them in memory. The last two axes move that window to any address, modulo 2^64.
-template <int BoxRows, int ElementBytes>
-FJ_DEVICE Coordinates box_at(const Rows& tensor, int batch, int head, int row, int count) {
-  const int outside = BoxRows - count;
-  const i64 units = offset_of(tensor, batch, row - outside, head) * ElementBytes >> 4;
+template <FloatType Type>
+FJ_DEVICE Coordinates box_at(const Rows& tensor, int box_rows, int batch, int head, int row,
+                             int count) {
+  const int outside = box_rows - count;
+  const i64 units = offset_of(tensor, batch, row - outside, head) * bytes_of(Type) >> 4;
   static_assert(kMapUnitBytes == 1 << 4);
   constexpr int kMask = (1 << kMapOffsetBits) - 1;
   return {{0, outside, static_cast<int>(units & kMask),
            static_cast<int>(units >> kMapOffsetBits & kMask)}};
 }
 
-// Slabs of [Height][64] elements in the 128-byte swizzle; the columns past `Width` are zeros.
-template <int Height, int Width>
+// Slabs of [Height][128 bytes] in the 128-byte swizzle; the columns past `Width` are zeros.
+template <int Height, int Width, FloatType Type = Config::kScoreType>
 struct Tile {
+  static constexpr FloatType kType = Type;
   static constexpr int kRows = Height;
-  static constexpr int kWidth = Width;
-  static constexpr int kSlabs = round_up(Width, kSlabColumns) / kSlabColumns;
+  static constexpr int kRowBytes = Width * bytes_of(Type);
+  static constexpr int kSlabs = round_up(kRowBytes, kSlabRowBytes) / kSlabRowBytes;
   static constexpr int kSlabBytes = kRows * kSlabRowBytes;
 
   char bytes[kSlabs * kSlabBytes];
@@ -42,24 +44,32 @@ struct Tile {
   FJ_DEVICE u32 address(int row = 0, int slab = 0) const {
     return shared_address(bytes) + slab * kSlabBytes + row * kSlabRowBytes;
   }
+  // Of a row's 16 bytes with this number.
+  FJ_DEVICE u32 chunk_address(u32 row, u32 chunk) const {
+    return address(row, chunk / 8) + (chunk ^ row) % 8 * 16;
+  }
 
   // One thread calls.
   FJ_DEVICE void load(const TensorMap& map, const Rows& tensor, int batch, int head, TileSide rows,
                       Barrier& full) {
-    Coordinates box = box_at<kRows, 2>(tensor, batch, head, rows.row, rows.loaded);
     full.arrive_expecting(sizeof(bytes));
+    load_box(0, map, box_at<Type>(tensor, kRows, batch, head, rows.row, rows.loaded), full);
+  }
+  FJ_DEVICE void load_box(int to_row, const TensorMap& map, Coordinates box, Barrier& full) {
     FJ_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab, box.at[0] += kSlabColumns) {
-      tma_load(address(0, slab), map, box, full);
+    for (int slab = 0; slab < kSlabs; ++slab, box.at[0] += kSlabRowBytes / bytes_of(Type)) {
+      tma_load(address(to_row, slab), map, box, full);
     }
   }
 
   // Starts the way from memory to L2 for a load whose buffer is still in use.
   FJ_DEVICE static void prefetch(const TensorMap& map, const Rows& tensor, int batch, int head,
                                  TileSide rows) {
-    Coordinates box = box_at<kRows, 2>(tensor, batch, head, rows.row, rows.loaded);
+    Coordinates box = box_at<Type>(tensor, kRows, batch, head, rows.row, rows.loaded);
     FJ_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab, box.at[0] += kSlabColumns) tma_prefetch(map, box);
+    for (int slab = 0; slab < kSlabs; ++slab, box.at[0] += kSlabRowBytes / bytes_of(Type)) {
+      tma_prefetch(map, box);
+    }
   }
 
   // Between 64 rows of the tile and a left operand in registers.
@@ -90,12 +100,13 @@ struct Tile {
 template <class TileType>
 struct AlongColumns {
   static constexpr bool kTransposed = false;
-  static constexpr int kSteps = round_up(TileType::kWidth, kProductDepth) / kProductDepth;
+  static constexpr FloatType kType = TileType::kType;
+  static constexpr int kSteps = round_up(TileType::kRowBytes, 32) / 32;
 
   FJ_DEVICE explicit AlongColumns(const TileType& tile, int from_row = 0)
       : first_(opaque(tile.address(from_row) / 16 | 1 << 16)) {}
   FJ_DEVICE u32 operator[](int step) const {
-    return first_ + (step / 4 * TileType::kSlabBytes + step % 4 * kProductDepth * 2) / 16;
+    return first_ + (step / 4 * TileType::kSlabBytes + step % 4 * 32) / 16;
   }
 
  private:
@@ -106,6 +117,7 @@ struct AlongColumns {
 template <class TileType>
 struct DownRows {
   static constexpr bool kTransposed = true;
+  static constexpr FloatType kType = TileType::kType;
   static constexpr int kSteps = TileType::kRows / kProductDepth;
 
   FJ_DEVICE explicit DownRows(const TileType& tile, int from_slab = 0)
@@ -125,7 +137,7 @@ FJ_DEVICE void multiply(float (&result)[N], const Left& a, const Right& b, bool 
   wgmma_fence();
   FJ_UNROLL
   for (int step = 0; step < Right::kSteps; ++step) {
-    wgmma_shared<Config::kType, 2 * N, Left::kTransposed, Right::kTransposed>(
+    wgmma_shared<Right::kType, 2 * N, Left::kTransposed, Right::kTransposed>(
         result, a[step], b[step], add || step > 0);
   }
   wgmma_commit();
@@ -137,8 +149,8 @@ FJ_DEVICE void multiply(float (&result)[N], const u32 (&a)[M], const Right& b, b
   wgmma_fence();
   FJ_UNROLL
   for (int step = 0; step < Right::kSteps; ++step) {
-    wgmma_registers<Config::kType, 2 * N, Right::kTransposed>(result, a + 4 * step, b[step],
-                                                              add || step > 0);
+    wgmma_registers<Right::kType, 2 * N, Right::kTransposed>(result, a + 4 * step, b[step],
+                                                             add || step > 0);
   }
   wgmma_commit();
 }

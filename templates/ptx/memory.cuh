@@ -23,6 +23,19 @@ FJ_DEVICE void store_shared(u32 address, float x) {
   asm volatile("st.shared.f32 [%0], %1;" ::"r"(address), "f"(x) : "memory");
 }
 
+// Four words, on a multiple of 16 bytes.
+FJ_DEVICE void load_shared(u32 (&words)[4], u32 address) {
+  asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(address)
+               : "memory");
+}
+FJ_DEVICE void store_shared(u32 address, const u32 (&words)[4]) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // Atomic additions that return nothing. The vector forms need their natural alignment.
 FJ_DEVICE void reduce_add(float* address, float x) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(x));

@@ -9,8 +9,8 @@ namespace fj {
 // from bit 16 on the leading byte offset / 16. The high word is always 0x40000040: the 128-byte
 // swizzle, and 1024 bytes between groups of 8 rows. Whole descriptors would be hoisted and spill.
 //
-// With an fp8 type the depth is 32 and nothing can be transposed. A in registers is then always
-// e4m3, four neighbours in each: columns 4 * (lane % 4) on, and 16 further in a[2] and a[3].
+// With an fp8 type the depth is 32 and nothing can be transposed. A in registers then has four
+// neighbours in each: columns 4 * (lane % 4) on, and 16 further in a[2] and a[3].
 //
 // An instruction lists its accumulators one by one, so the generator writes the specialisations
 // that a kernel needs into ptx/wgmma_shapes.cuh.

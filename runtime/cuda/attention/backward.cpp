@@ -2,29 +2,16 @@
 
 #include <algorithm>
 
+#include "generator/config_rules.hpp"
+#include "runtime/cuda/attention/layout.hpp"
+
 namespace flashjit::detail {
 namespace {
 
-constexpr std::size_t kAlignment = 256;
-constexpr int kGroupRows = 64;
 /// Under a causal mask the longest item is twice the mean, so fewer leave multiprocessors idle.
 constexpr int kItemsPerBlock = 3;
 
-std::size_t fp32_bytes(const RowExtents& e) {
-  return sizeof(float) * e.batch * e.heads * e.rows * e.width;
-}
-
-/// [batch][head][row][width]
-fj::Rows fp32_rows(void* data, const RowExtents& e) {
-  const fj::i64 head_stride = fj::i64{e.rows} * e.width;
-  return {data, head_stride * e.heads, e.width, head_stride, fj::FloatType::fp32};
-}
-
 bool is_fp32(const fj::Rows& tensor) { return tensor.type == fj::FloatType::fp32; }
-
-int group_size(const fj::Problem& problem) {
-  return std::max(problem.heads / std::max(problem.kv_heads, 1), 1);
-}
 
 }  // namespace
 
@@ -44,29 +31,24 @@ BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
                   items < std::int64_t{kItemsPerBlock} * keys_.max_blocks();
 }
 
-RowExtents BackwardPass::extents(const fj::Problem& problem, bool keys, int width) const {
-  return {packed_ ? 1 : problem.batch, keys ? problem.kv.rows : problem.q.rows,
-          keys ? problem.kv_heads : problem.heads, width};
-}
-
 BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
   const fj::Problem& problem = call.problem;
   const KernelConfig& config = keys_.config();
   Regions r;
   const auto take = [&](std::size_t bytes) {
     const std::size_t start = r.end;
-    r.end += (bytes + kAlignment - 1) / kAlignment * kAlignment;
+    r.end += aligned(bytes);
     return start;
   };
   take(std::max(keys_.scratch_bytes(problem), dq_ ? dq_->scratch_bytes(problem) : 0));
-  if (call.delta.data == nullptr) r.delta = take(fp32_bytes(extents(problem, false, 1)));
+  if (call.delta.data == nullptr) r.delta = take(fp32_bytes(keys_.q_extents(problem, 1)));
   r.cleared = r.end;
   if (config.fused && !is_fp32(call.dq)) {
-    r.dq = take(fp32_bytes(extents(problem, false, config.head_dim)));
+    r.dq = take(fp32_bytes(keys_.q_extents(problem, config.head_dim)));
   }
   if (splits_heads_) {
-    if (!is_fp32(call.dk)) r.dk = take(fp32_bytes(extents(problem, true, config.head_dim)));
-    if (!is_fp32(call.dv)) r.dv = take(fp32_bytes(extents(problem, true, config.value_dim)));
+    if (!is_fp32(call.dk)) r.dk = take(fp32_bytes(keys_.kv_extents(problem, config.head_dim)));
+    if (!is_fp32(call.dv)) r.dv = take(fp32_bytes(keys_.kv_extents(problem, config.value_dim)));
   }
   if (config.ordered_dq()) {
     r.turns = take(sizeof(int) * (packed_ ? 1 : problem.batch) * problem.heads *
@@ -88,13 +70,13 @@ int BackwardPass::heads_per_item(const fj::Problem& problem) const {
   if (!splits_heads_) return group;
   const std::int64_t enough = std::int64_t{kItemsPerBlock} * keys_.max_blocks();
   int heads = group;
-  while (heads > 1 && (group % heads != 0 || keys_.num_items(problem, heads) < enough)) --heads;
+  while (heads > 1 && (group % heads != 0 || keys_.num_items(problem, {heads}) < enough)) --heads;
   return heads;
 }
 
 fj::Rows BackwardPass::begin_sum(const fj::Rows& gradient, const RowExtents& extents, bool add,
                                  char* region, Stream stream) const {
-  if (!is_fp32(gradient)) return fp32_rows(region, extents);
+  if (!is_fp32(gradient)) return contiguous_rows(region, extents, fj::FloatType::fp32);
   if (!add) rows_.move({extents, {}, gradient, false}, stream);
   return gradient;
 }
@@ -103,7 +85,7 @@ void BackwardPass::launch(const PersistentKernel& kernel, fj::BackwardParameters
                           const BackwardCall& call, int heads_per_item, void* workspace,
                           Stream stream) const {
   const KernelConfig& c = kernel.config();
-  p.walk = kernel.walk(call.problem, heads_per_item, workspace);
+  p.walk = kernel.walk(call.problem, {heads_per_item}, workspace);
   if (p.walk.order.num_items == 0) return;
   const bool no_q = call.problem.q.rows == 0;
   const bool no_kv = call.problem.kv.rows == 0;
@@ -122,9 +104,9 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   const KernelConfig& config = keys_.config();
   const Regions r = regions(call);
   char* const base = static_cast<char*>(workspace);
-  const RowExtents dq_extents = extents(problem, false, config.head_dim);
-  const RowExtents dk_extents = extents(problem, true, config.head_dim);
-  const RowExtents dv_extents = extents(problem, true, config.value_dim);
+  const RowExtents dq_extents = keys_.q_extents(problem, config.head_dim);
+  const RowExtents dk_extents = keys_.kv_extents(problem, config.head_dim);
+  const RowExtents dv_extents = keys_.kv_extents(problem, config.value_dim);
 
   fj::BackwardParameters p{};
   p.q = call.q, p.k = call.k, p.v = call.v, p.dout = call.dout, p.lse = call.lse;
@@ -134,9 +116,9 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
 
   if (r.end > r.cleared) gpu_->clear(base + r.cleared, r.end - r.cleared, stream);
   if (r.delta != 0) {
-    p.delta = fp32_rows(base + r.delta, extents(problem, false, 1));
+    p.delta = contiguous_rows(base + r.delta, keys_.q_extents(problem, 1), fj::FloatType::fp32);
     rows_.row_delta(
-        {extents(problem, false, config.value_dim), call.out, call.dout, call.dlse, p.delta},
+        {keys_.q_extents(problem, config.value_dim), call.out, call.dout, call.dlse, p.delta},
         stream);
   }
   if (call.dsinks.data != nullptr) {

@@ -30,7 +30,6 @@ class BackwardPass {
 
   [[nodiscard]] Regions regions(const BackwardCall& call) const;
   [[nodiscard]] int heads_per_item(const fj::Problem& problem) const;
-  [[nodiscard]] RowExtents extents(const fj::Problem& problem, bool keys, int width) const;
   /// Where `gradient` is summed in fp32, starting from zero unless `add`.
   fj::Rows begin_sum(const fj::Rows& gradient, const RowExtents& extents, bool add, char* region,
                      Stream stream) const;

@@ -32,7 +32,8 @@ PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, std::shared_ptr<con
     : gpu_(std::move(gpu)),
       module_(std::move(module)),
       config_(config),
-      summaries_(analysis.tiles.summaries),
+      summaries_(config.kind == KernelKind::decode ? std::vector<Summary>{}
+                                                   : analysis.tiles.summaries),
       packed_(analysis.variant.layout() == Layout::thd),
       masked_(analysis.has_mask()),
       max_blocks_(gpu_->num_multiprocessors() - sm_margin),
@@ -42,18 +43,22 @@ PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, std::shared_ptr<con
   if (!summaries_.empty()) summarise_ = module_->kernel("summarise", fj::kRowThreads, 0);
 }
 
-int PersistentKernel::q_slots(const fj::Problem& problem) const {
-  return count_slots(problem.q, config_.tile_queries, packed_, problem.batch);
+int PersistentKernel::tile_queries(ItemShape item) const {
+  return config_.tile_queries / (config_.kind == KernelKind::decode ? item.heads : 1);
+}
+
+int PersistentKernel::q_slots(const fj::Problem& problem, ItemShape item) const {
+  return count_slots(problem.q, tile_queries(item), packed_, problem.batch);
 }
 
 int PersistentKernel::kv_slots(const fj::Problem& problem) const {
   return count_slots(problem.kv, config_.tile_keys, packed_, problem.batch);
 }
 
-std::int64_t PersistentKernel::num_items(const fj::Problem& problem, int heads_per_item) const {
-  const int runs = problem.heads / heads_per_item;
-  const int slots = config_.keys_outer() ? kv_slots(problem) : q_slots(problem);
-  return checked_count((packed_ ? 1.0 : problem.batch) * runs * slots, "tiles");
+std::int64_t PersistentKernel::num_items(const fj::Problem& problem, ItemShape item) const {
+  const int runs = problem.heads / item.heads;
+  const int slots = config_.keys_outer() ? kv_slots(problem) : q_slots(problem, item);
+  return checked_count((packed_ ? 1.0 : problem.batch) * runs * slots * item.splits, "tiles");
 }
 
 fj::SummaryTable PersistentKernel::summary_table(const fj::Problem& problem) const {
@@ -74,8 +79,9 @@ std::size_t PersistentKernel::scratch_bytes(const fj::Problem& problem) const {
   return kCounterBytes + cells * fj::kSummaryCellBytes;
 }
 
-int PersistentKernel::section_streams(const fj::Problem& problem, int heads_per_item) const {
+int PersistentKernel::section_streams(const fj::Problem& problem, ItemShape item) const {
   // Items of equal length need no sorting, and are best kept together by what they read.
+  if (config_.kind == KernelKind::decode) return packed_ ? kMaxCount : 1;
   if (!masked_ && !packed_) return 1;
   const fj::Side& walked = config_.keys_outer() ? problem.q : problem.kv;
   // Packed sequences are taken to be uneven, the longest twice the mean.
@@ -83,39 +89,42 @@ int PersistentKernel::section_streams(const fj::Problem& problem, int heads_per_
       packed_ ? std::min(walked.rows, walked.rows / std::max(problem.batch, 1) * 2) : walked.rows;
   const int row_bytes =
       2 * (config_.head_dim + config_.value_dim) + (config_.fused ? 4 * config_.head_dim : 0);
-  const std::int64_t stream_bytes = std::int64_t{std::max(rows, 1)} * row_bytes * heads_per_item;
+  const std::int64_t stream_bytes = std::int64_t{std::max(rows, 1)} * row_bytes * item.heads;
   // L2 is two halves, and each keeps its own copy of what all multiprocessors read.
-  const std::int64_t resident = std::max<std::int64_t>(l2_bytes_ * 2 / 5 / stream_bytes, 1);
+  const std::int64_t budget = config_.section_megabytes != 0
+                                  ? std::int64_t{config_.section_megabytes} << 20
+                                  : l2_bytes_ * 2 / 5;
+  const std::int64_t resident = std::max<std::int64_t>(budget / stream_bytes, 1);
   const int sharing = config_.keys_outer() ? 1 : problem.heads / problem.kv_heads;
   return static_cast<int>(std::min<std::int64_t>(resident * sharing, kMaxCount));
 }
 
-fj::Walk PersistentKernel::walk(const fj::Problem& problem, int heads_per_item,
-                                void* scratch) const {
-  fj::Walk walk{problem, {}, summary_table(problem)};
+fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void* scratch) const {
+  fj::Walk walk{problem, {}, summary_table(problem), {}, {}};
   walk.summaries.cells = static_cast<char*>(scratch) + kCounterBytes;
   fj::WorkOrder& order = walk.order;
-  order.num_items = static_cast<int>(num_items(problem, heads_per_item));
+  order.num_items = static_cast<int>(num_items(problem, item));
   if (order.num_items == 0) return walk;
   if (order.num_items > max_blocks_ || config_.ordered_dq()) {
     order.counter = static_cast<fj::u64*>(scratch);
   }
-  order.num_streams = (packed_ ? 1 : problem.batch) * (problem.heads / heads_per_item);
-  order.section_streams = std::min(section_streams(problem, heads_per_item), order.num_streams);
-  order.heads_per_item = heads_per_item;
-  order.q_slots = q_slots(problem);
+  order.num_streams = (packed_ ? 1 : problem.batch) * (problem.heads / item.heads);
+  order.section_streams = std::min(section_streams(problem, item), order.num_streams);
+  order.heads_per_item = item.heads;
+  order.tile_queries = tile_queries(item);
+  order.splits = item.splits;
+  order.q_slots = q_slots(problem, item);
   order.kv_slots = kv_slots(problem);
   return walk;
 }
 
 void PersistentKernel::map(fj::TensorMap& map, const fj::Rows& tensor, bool empty, int width,
                            int box_rows, void* stand_in) const {
-  const bool is_fp32 = tensor.type == fj::FloatType::fp32;
-  const std::uint32_t element_bytes = is_fp32 ? 4 : 2;
+  const std::uint32_t element_bytes = fj::bytes_of(tensor.type);
   constexpr std::uint64_t kOffsets = 1ULL << fj::kMapOffsetBits;
   const auto rows = static_cast<std::uint32_t>(box_rows);
   gpu_->encode(&map,
-               {.element = is_fp32 ? TensorMapSpec::Element::fp32 : TensorMapSpec::Element::bits16,
+               {.element = static_cast<TensorMapSpec::Element>(element_bytes / 2),
                 .base = empty ? stand_in : tensor.data,
                 .extents = {static_cast<std::uint64_t>(width), rows, kOffsets, kOffsets, 1},
                 .strides_bytes = {static_cast<std::uint64_t>(tensor.row_stride) * element_bytes,

@@ -11,6 +11,12 @@
 
 namespace flashjit::detail {
 
+/// What a work item spans, besides its slot.
+struct ItemShape {
+  int heads = 1;
+  int splits = 1;  ///< in decoding, of the keys
+};
+
 /// One loaded attention kernel, with the order of its work and its pass over the mask's inputs.
 class PersistentKernel {
  public:
@@ -19,12 +25,18 @@ class PersistentKernel {
 
   [[nodiscard]] const KernelConfig& config() const { return config_; }
   [[nodiscard]] int max_blocks() const { return max_blocks_; }
-  [[nodiscard]] int q_slots(const fj::Problem& problem) const;
-  [[nodiscard]] std::int64_t num_items(const fj::Problem& problem, int heads_per_item) const;
+  [[nodiscard]] RowExtents q_extents(const fj::Problem& problem, int width) const {
+    return {packed_ ? 1 : problem.batch, problem.q.rows, problem.heads, width};
+  }
+  [[nodiscard]] RowExtents kv_extents(const fj::Problem& problem, int width) const {
+    return {packed_ ? 1 : problem.batch, problem.kv.rows, problem.kv_heads, width};
+  }
+  [[nodiscard]] int q_slots(const fj::Problem& problem, ItemShape item = {}) const;
+  [[nodiscard]] std::int64_t num_items(const fj::Problem& problem, ItemShape item) const;
   /// For the ticket counter and the summaries. It is at least one counter's.
   [[nodiscard]] std::size_t scratch_bytes(const fj::Problem& problem) const;
 
-  [[nodiscard]] fj::Walk walk(const fj::Problem& problem, int heads_per_item, void* scratch) const;
+  [[nodiscard]] fj::Walk walk(const fj::Problem& problem, ItemShape item, void* scratch) const;
 
   /// Describes `tensor` for copies of `box_rows` rows. An empty one is never read, but the driver
   /// still wants an address: `stand_in`.
@@ -35,8 +47,9 @@ class PersistentKernel {
   void launch(void* parameters, fj::Walk& walk, const Bindings& bindings, Stream stream) const;
 
  private:
+  [[nodiscard]] int tile_queries(ItemShape item) const;
   [[nodiscard]] int kv_slots(const fj::Problem& problem) const;
-  [[nodiscard]] int section_streams(const fj::Problem& problem, int heads_per_item) const;
+  [[nodiscard]] int section_streams(const fj::Problem& problem, ItemShape item) const;
   [[nodiscard]] fj::SummaryTable summary_table(const fj::Problem& problem) const;
 
   std::shared_ptr<Gpu> gpu_;

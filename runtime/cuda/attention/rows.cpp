@@ -10,12 +10,12 @@
 namespace flashjit::detail {
 namespace {
 
-std::int64_t threads_for(const RowExtents& extents) {
+std::int64_t count_rows(const RowExtents& extents) {
   const double rows = 1.0 * extents.batch * extents.rows * extents.heads;
   if (rows > std::numeric_limits<int>::max()) {
     fail("batch x length x heads is {}; the GPU takes less than 2^31", rows);
   }
-  return static_cast<std::int64_t>(rows) * fj::kLanesPerRow;
+  return static_cast<std::int64_t>(rows);
 }
 
 }  // namespace
@@ -28,22 +28,34 @@ RowKernels::RowKernels(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Module> m
       row_delta_(module_->kernel("compute_deltas", fj::kRowThreads, 0)),
       sum_sink_gradient_(
           module_->kernel("sum_sink_gradient", fj::kRowThreads, fj::kRowThreads * sizeof(float))),
+      join_splits_(module_->kernel("join_splits", fj::kRowThreads, 0)),
+      transpose_bytes_(module_->kernel("transpose_bytes", fj::kRowThreads, 0)),
       add_limb_sums_(module_->kernel("add_limb_sums", fj::kRowThreads, 0)) {}
 
 void RowKernels::merge(const MergeCall& call, Stream stream) const {
-  launch(merge_, threads_for(call.extents), &call, stream);
+  launch(merge_, count_rows(call.extents) * fj::kLanesPerRow, &call, stream);
 }
 
 void RowKernels::move(const MoveCall& call, Stream stream) const {
-  launch(move_, threads_for(call.extents), &call, stream);
+  launch(move_, count_rows(call.extents) * fj::kLanesPerRow, &call, stream);
 }
 
 void RowKernels::row_delta(const DeltaCall& call, Stream stream) const {
-  launch(row_delta_, threads_for(call.extents), &call, stream);
+  launch(row_delta_, count_rows(call.extents) * fj::kLanesPerRow, &call, stream);
 }
 
 void RowKernels::sum_sink_gradient(const fj::SinkGradientCall& call, Stream stream) const {
   launch(sum_sink_gradient_, std::int64_t{call.dsinks.size} * fj::kRowThreads, &call, stream);
+}
+
+void RowKernels::join_splits(const fj::JoinCall& call, Stream stream) const {
+  launch(join_splits_, count_rows(call.extents) * (call.extents.width / 4), &call, stream);
+}
+
+void RowKernels::transpose_bytes(const fj::TransposeCall& call, Stream stream) const {
+  RowExtents tiles = call.extents;
+  tiles.rows = (tiles.rows + fj::kTransposeTile - 1) / fj::kTransposeTile;
+  launch(transpose_bytes_, count_rows(tiles) * fj::kRowThreads, &call, stream);
 }
 
 void RowKernels::add_limb_sums(const fj::LimbSumCall& call, Stream stream) const {

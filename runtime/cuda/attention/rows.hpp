@@ -17,6 +17,8 @@ class RowKernels final : public RowOperations {
   void move(const MoveCall& call, Stream stream) const override;
   void row_delta(const DeltaCall& call, Stream stream) const override;
   void sum_sink_gradient(const fj::SinkGradientCall& call, Stream stream) const;
+  void join_splits(const fj::JoinCall& call, Stream stream) const;
+  void transpose_bytes(const fj::TransposeCall& call, Stream stream) const;
   void add_limb_sums(const fj::LimbSumCall& call, Stream stream) const;
 
  private:
@@ -24,7 +26,8 @@ class RowKernels final : public RowOperations {
 
   std::shared_ptr<Gpu> gpu_;
   std::shared_ptr<const Module> module_;
-  Kernel merge_, move_, row_delta_, sum_sink_gradient_, add_limb_sums_;
+  Kernel merge_, move_, row_delta_, sum_sink_gradient_, join_splits_, transpose_bytes_,
+      add_limb_sums_;
 };
 
 }  // namespace flashjit::detail

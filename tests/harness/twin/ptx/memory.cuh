@@ -39,6 +39,13 @@ FJ_DEVICE void store_shared(u32 address, float x) {
   *static_cast<float*>(harness::shared_pointer(address, 4, 4)) = x;
 }
 
+FJ_DEVICE void load_shared(u32 (&words)[4], u32 address) {
+  __builtin_memcpy(words, harness::shared_pointer(address, 16, 16), 16);
+}
+FJ_DEVICE void store_shared(u32 address, const u32 (&words)[4]) {
+  __builtin_memcpy(harness::shared_pointer(address, 16, 16), words, 16);
+}
+
 template <class... Floats>
 FJ_DEVICE void reduce_add(float* address, Floats... values) {
   harness::check_global(address, sizeof(float) * sizeof...(values), "adds to");

@@ -1,0 +1,116 @@
+#include "runtime/cuda/attention/decode.hpp"
+
+#include <algorithm>
+
+#include "generator/expr/node.hpp"
+#include "runtime/cuda/attention/layout.hpp"
+
+namespace flashjit::detail {
+namespace {
+
+/// With several items for each block, requests of unequal length even out.
+constexpr int kItemsPerBlock = 4;
+/// Joining more than this takes longer than it gains, unless fewer would leave blocks idle.
+constexpr int kUsualMostSplits = 32;
+constexpr int kLeastTilesInSplit = 4;
+constexpr int kInvariantSplits = 8;
+
+}  // namespace
+
+DecodePass::DecodePass(std::shared_ptr<Gpu> gpu, PersistentKernel kernel, RowKernels rows,
+                       AppendKernel append, const Analysis& analysis, bool batch_invariant)
+    : gpu_(std::move(gpu)),
+      kernel_(std::move(kernel)),
+      rows_(std::move(rows)),
+      append_(std::move(append)),
+      mask_reads_head_(depends_on(analysis.variant.mask(), Variable::head)),
+      batch_invariant_(batch_invariant) {}
+
+int DecodePass::fixed_splits(const DecodeCall& call) const {
+  return call.num_splits == 0 && batch_invariant_ ? kInvariantSplits : call.num_splits;
+}
+
+ItemShape DecodePass::item_shape(const DecodeCall& call) const {
+  const KernelConfig& config = kernel_.config();
+  const int group = group_size(call.problem);
+  // The heads of a tile share its steps, so they must share the mask.
+  ItemShape item{.heads = mask_reads_head_ ? 1 : std::min(group, config.tile_queries)};
+  while (group % item.heads != 0) --item.heads;
+
+  const auto items =
+      static_cast<int>(std::max<std::int64_t>(kernel_.num_items(call.problem, item), 1));
+  const int blocks = kernel_.max_blocks();
+  const int automatic =
+      std::min({kItemsPerBlock * blocks / items, std::max(kUsualMostSplits, blocks / items),
+                call.cache.capacity / (kLeastTilesInSplit * config.tile_keys)});
+  item.splits = fixed_splits(call) != 0 ? fixed_splits(call) : std::max(automatic, 1);
+  return item;
+}
+
+std::size_t DecodePass::parts_offset(const DecodeCall& call) const {
+  const RowExtents queries = kernel_.q_extents(call.problem, kernel_.config().head_dim);
+  const std::size_t rotated = call.rotary.cos == nullptr ? 0 : 2 * num_elements(queries);
+  return aligned(kernel_.scratch_bytes(call.problem)) + aligned(rotated);
+}
+
+std::size_t DecodePass::workspace_bytes(const DecodeCall& call) const {
+  const KernelConfig& config = kernel_.config();
+  const std::size_t rows = num_elements(kernel_.q_extents(call.problem, 1));
+  const std::size_t blocks = kernel_.max_blocks();
+  const std::size_t splits = fixed_splits(call);
+  // A smaller call may choose more splits, so the automatic ones are counted by their bounds.
+  const std::size_t part_rows =
+      splits != 0 ? (splits > 1 ? splits * rows : 0)
+                  : std::min(rows * std::max<std::size_t>(blocks, kUsualMostSplits),
+                             kItemsPerBlock * blocks * config.tile_queries);
+  return parts_offset(call) + part_rows * (config.value_dim + 1) * sizeof(float);
+}
+
+void DecodePass::run(const DecodeCall& call, void* workspace, Stream stream) const {
+  const Gpu::Scope scope(*gpu_);
+  const KernelConfig& config = kernel_.config();
+  const fj::Problem& problem = call.problem;
+  const ItemShape item = item_shape(call);
+  char* const base = static_cast<char*>(workspace);
+  const bool paged = call.cache.page_table != nullptr;
+  fj::ForwardParameters p{.q_map = {},
+                          .k_map = {},
+                          .v_map = {},
+                          .walk = kernel_.walk(problem, item, workspace),
+                          .q = call.q,
+                          .k = call.k,
+                          .v = call.v,
+                          .out = call.out,
+                          .lse = call.lse,
+                          .previous_out = {},
+                          .previous_lse = {},
+                          .sinks = call.sinks,
+                          .box_rows = paged ? std::min(1 << call.cache.page_shift, config.tile_keys)
+                                            : config.tile_keys};
+  p.walk.descales = call.descales;
+  p.walk.cache = call.cache;
+  if (call.rotary.cos != nullptr) {
+    p.q = contiguous_rows(base + aligned(kernel_.scratch_bytes(problem)),
+                          kernel_.q_extents(problem, config.head_dim), call.q.type);
+  }
+  append_.run(call, config.head_dim, config.values_in_keys ? 0 : config.value_dim, p.q, stream);
+  if (problem.q.rows == 0 || p.walk.order.num_items == 0) return;
+
+  const RowExtents out = kernel_.q_extents(problem, config.value_dim);
+  if (item.splits > 1) {
+    const RowExtents parts{out.batch * item.splits, out.rows, out.heads, out.width};
+    char* const first = base + parts_offset(call);
+    p.out = contiguous_rows(first, parts, fj::FloatType::fp32);
+    p.lse = contiguous_rows(first + fp32_bytes(parts), {parts.batch, parts.rows, parts.heads, 1},
+                            fj::FloatType::fp32);
+    p.sinks = {};
+  }
+  const bool empty = call.cache.entries == 0 || call.cache.capacity == 0;
+  kernel_.map(p.k_map, p.k, empty, config.head_dim, p.box_rows, workspace);
+  kernel_.map(p.v_map, p.v, empty, config.value_dim, p.box_rows, workspace);
+  kernel_.launch(&p, p.walk, call.bindings, stream);
+  if (item.splits > 1)
+    rows_.join_splits({out, item.splits, p.out, p.lse, call.out, call.lse, call.sinks}, stream);
+}
+
+}  // namespace flashjit::detail

@@ -1,0 +1,46 @@
+#include "runtime/cuda/attention/forward.hpp"
+
+#include "generator/config_rules.hpp"
+#include "runtime/cuda/attention/layout.hpp"
+
+namespace flashjit::detail {
+
+std::size_t ForwardPass::workspace_bytes(const ForwardCall& call) const {
+  const RowExtents values = kernel_.kv_extents(call.problem, kernel_.config().value_dim);
+  return aligned(kernel_.scratch_bytes(call.problem)) +
+         (call.v_column_stride == 1 ? 0 : num_elements(values));
+}
+
+void ForwardPass::run(const ForwardCall& call, void* workspace, Stream stream) const {
+  const KernelConfig& config = kernel_.config();
+  fj::ForwardParameters p{.q_map = {},
+                          .k_map = {},
+                          .v_map = {},
+                          .walk = kernel_.walk(call.problem, {}, workspace),
+                          .q = call.q,
+                          .k = call.k,
+                          .v = call.v,
+                          .out = call.out,
+                          .lse = call.lse,
+                          .previous_out = call.previous_out,
+                          .previous_lse = call.previous_lse,
+                          .sinks = call.sinks,
+                          .box_rows = config.tile_keys};
+  if (call.problem.q.rows == 0 || p.walk.order.num_items == 0) return;
+  p.walk.descales = call.descales;
+  const Gpu::Scope scope(*gpu_);
+  if (call.v_column_stride != 1) {
+    // The copy engine could not cut such rows off at the end of a sequence.
+    const RowExtents values = kernel_.kv_extents(call.problem, config.value_dim);
+    char* copy = static_cast<char*>(workspace) + aligned(kernel_.scratch_bytes(call.problem));
+    p.v = contiguous_rows(copy, values, call.v.type);
+    rows_.value().transpose_bytes({values, call.v, p.v, call.v_column_stride}, stream);
+  }
+  const bool no_keys = call.problem.kv.rows == 0;
+  kernel_.map(p.q_map, p.q, false, config.head_dim, kGroupRows, workspace);
+  kernel_.map(p.k_map, p.k, no_keys, config.head_dim, p.box_rows, workspace);
+  kernel_.map(p.v_map, p.v, no_keys, config.value_dim, p.box_rows, workspace);
+  kernel_.launch(&p, p.walk, call.bindings, stream);
+}
+
+}  // namespace flashjit::detail

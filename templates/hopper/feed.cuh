@@ -1,0 +1,103 @@
+// How tiles of K or V reach the consumers of the forward pass: the copy engine lands them, from a
+// tensor or from a cache's pages, and if they are fp8 but used as 16-bit, the assistants widen
+// them.
+#pragma once
+
+#include "common/cache_index.cuh"
+#include "hopper/widen.cuh"
+
+namespace fj {
+
+// The whole warp calls, and a lane takes each page. Nothing is read past the request's length, from
+// a page wholly before the band, which may have been freed, or from one that does not exist.
+template <class TileType>
+FJ_DEVICE void load_from_cache(TileType& tile, const ForwardParameters& p, const TensorMap& map,
+                               const Rows& tensor, const Step& step, Barrier& full) {
+  const CacheIndex& cache = p.walk.cache;
+  const TileSide keys = step.columns;
+  const Interval rows{step.rows.position, step.rows.position + step.stored_rows - 1};
+  const int unseen = step.limits.seen_by_any(rows).min - keys.position;
+  if (lane_index() == 0) full.arrive_expecting(sizeof(tile));
+  sync_warp();
+  for (int first = lane_index() * p.box_rows; first < TileType::kRows;
+       first += kWarpThreads * p.box_rows) {
+    const int count =
+        first + p.box_rows <= unseen ? 0 : clamped(keys.loaded - first, 0, p.box_rows);
+    const int row = keys.row + first;
+    const int entry = count > 0 ? entry_of(cache, step.global_batch, row) : -1;
+    const Coordinates box =
+        box_at<TileType::kType>(tensor, p.box_rows, greatest(entry, 0), step.kv_head,
+                                row_in_entry(cache, row), entry < 0 ? 0 : count);
+    tile.load_box(first, map, box, full);
+  }
+  sync_warp();
+}
+
+template <FloatType Stored, FloatType Used, int Width, int Stages>
+class Feed {
+  static constexpr bool kWidens = Stored != Used;
+  static constexpr int kWideStages = 2;
+  using Landed = Tile<Config::kTileKeys, Width, Stored>;
+  using Operand = Tile<Config::kTileKeys, Width, Used>;
+
+ public:
+  // Tiles and barriers lie apart, since tiles need their alignment; so each call is given `tiles`.
+  static constexpr int kBytes =
+      Stages * sizeof(Landed) + (kWidens ? kWideStages * sizeof(Operand) : 0);
+
+  FJ_DEVICE void init() {
+    constexpr int kConsumerWarps = Config::kConsumers * kGroupWarps;
+    landed_.init(1, kWidens ? Config::kAssistantWarps : kConsumerWarps);
+    if (kWidens) widened_.init(Config::kAssistantWarps, kConsumerWarps);
+  }
+
+  // For the loading warp, or outside decoding one lane of it.
+  FJ_DEVICE void load(char* tiles, u32 n, const ForwardParameters& p, const TensorMap& map,
+                      const Rows& tensor, const Step& step) {
+    Barrier& full = landed_.acquire(n);
+    if constexpr (Config::kDecode) {
+      load_from_cache(landed(tiles, n), p, map, tensor, step, full);
+    } else {
+      landed(tiles, n).load(map, tensor, step.batch_entry, step.kv_head, step.columns, full);
+    }
+  }
+
+  // For the assistants, who learn whether step n is the block's last.
+  FJ_DEVICE bool widen(char* tiles, u32 n, const StepQueue& steps, int warp) {
+    if constexpr (kWidens) {
+      landed_.wait(n);
+      const bool is_end = (steps[n].flags & Step::kEnd) != 0;
+      Barrier& full = widened_.acquire(n);
+      widen_tile(operand(tiles, n), landed(tiles, n), warp);
+      fence_async_proxy();
+      widened_.arrive_as_warp(full);
+      landed_.release(n);
+      return is_end;
+    }
+    return false;
+  }
+
+  // For the consumers.
+  FJ_DEVICE auto& ring() {
+    if constexpr (kWidens) {
+      return widened_;
+    } else {
+      return landed_;
+    }
+  }
+  FJ_DEVICE static Operand& operand(char* tiles, u32 n) {
+    const u32 offset = kWidens ? Stages * sizeof(Landed) + n % kWideStages * sizeof(Operand)
+                               : n % Stages * sizeof(Landed);
+    return *reinterpret_cast<Operand*>(tiles + offset);
+  }
+
+ private:
+  FJ_DEVICE static Landed& landed(char* tiles, u32 n) {
+    return reinterpret_cast<Landed*>(tiles)[n % Stages];
+  }
+
+  Ring<Stages> landed_;
+  Ring<kWideStages> widened_;
+};
+
+}  // namespace fj

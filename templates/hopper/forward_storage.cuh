@@ -1,0 +1,88 @@
+// The forward pass's shared memory, and the warps that fill it. Filling n of V is for step n - 1,
+// whose weights meet their values during step n.
+#pragma once
+
+#include "hopper/feed.cuh"
+#include "hopper/queries.cuh"
+
+namespace fj {
+
+constexpr int kGroupValueDim = Config::kValueDim / kColumnGroups;
+
+template <class Queries>
+class ForwardStorage {
+  using Keys = Feed<Config::kKeyType, Config::kScoreType, Config::kHeadDim, Config::kStages>;
+  using Values =
+      Feed<Config::kValueType, Config::kWeightType, Config::kValueDim, Config::kValueStages>;
+  // V is then the front of the previous step's K, which stays until those weights have met it.
+  static constexpr bool kShared = Config::kValuesInKeys;
+
+ public:
+  FJ_DEVICE void init() {
+    queries.init();
+    k.init();
+    v.init();
+  }
+
+  FJ_DEVICE void load(const ForwardParameters& p) {
+    if (!Config::kDecode && !elect_one()) return;
+    prefetch_map(p.k_map);
+    prefetch_map(p.v_map);
+    StepQueue& steps = schedule.steps;
+    for (u32 n = 0, item = 0;; ++n) {
+      const Step& step = steps.wait(n);
+      const u32 flags = step.flags;
+      if ((flags & Step::kFirst) != 0) queries.prefetch(p, step);
+      k.load(tiles, n, p, p.k_map, p.k, step);
+      if (!kShared) v.load(value_tiles(), n, p, p.v_map, p.v, steps[n - 1]);
+      if ((flags & Step::kFirst) != 0) queries.load(q, p, step, item++);
+      if ((flags & Step::kEnd) != 0) return;
+      if (!Config::kDecode || lane_index() == 0) steps.mark_loaded(n);
+    }
+  }
+
+  FJ_DEVICE void widen(int warp) {
+    for (u32 n = 0;; ++n) {
+      k.widen(tiles, n, schedule.steps, warp);
+      if (v.widen(value_tiles(), n, schedule.steps, warp)) return;
+    }
+  }
+
+  // The rest is for the consumers.
+  FJ_DEVICE bool keys_are_in(u32 n) { return k.ring().is_full(n); }
+  FJ_DEVICE void wait_for_keys(u32 n, bool were_in) { k.ring().wait(n, were_in); }
+  FJ_DEVICE auto keys(u32 n) { return AlongColumns(Keys::operand(tiles, n)); }
+  FJ_DEVICE void release_keys(u32 n) {
+    if (!kShared) k.ring().release(n);
+  }
+
+  FJ_DEVICE bool values_are_in(u32 n) { return kShared || v.ring().is_full(n); }
+  FJ_DEVICE void wait_for_values(u32 n, bool were_in) { v.ring().wait(n, were_in); }
+  FJ_DEVICE auto values(u32 n, int group) {
+    if constexpr (kShared) {
+      const int slab = group % kColumnGroups * kGroupValueDim / kSlabColumns;
+      return DownRows(Keys::operand(tiles, n > 0 ? n - 1 : 0), slab);
+    } else {
+      return DownRows(Values::operand(value_tiles(), n));
+    }
+  }
+  FJ_DEVICE void release_values_if(bool condition, u32 n) {
+    if (kShared) {
+      k.ring().release_if(condition & (n > 0), n - 1);
+    } else {
+      v.ring().release_if(condition, n);
+    }
+  }
+
+  QueryTiles q;
+  char tiles[Keys::kBytes + (kShared ? 0 : Values::kBytes)];
+  Schedule schedule;
+  Queries queries;
+  Keys k;
+  Values v;
+
+ private:
+  FJ_DEVICE char* value_tiles() { return tiles + Keys::kBytes; }
+};
+
+}  // namespace fj

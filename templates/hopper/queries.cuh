@@ -1,0 +1,107 @@
+// The two ways in which a work item's queries reach the consumers of the forward pass.
+#pragma once
+
+#include "hopper/widen.cuh"
+
+namespace fj {
+
+using QueryTile = Tile<kGroupRows, Config::kHeadDim>;
+// Consumers that split the output's columns share their rows.
+constexpr int kRowGroups = Config::kTileQueries / kGroupRows;
+constexpr int kColumnGroups = Config::kConsumers / kRowGroups;
+using QueryTiles = QueryTile[kRowGroups][Config::kItemStages];
+
+// Rows of one head, which the copy engine brings.
+class CopiedQueries {
+ public:
+  FJ_DEVICE void init() {
+    for (auto& ring : rings_) ring.init(1, kGroupWarps);
+  }
+
+  // For the loading thread: before and after the first step's keys.
+  FJ_DEVICE static void prefetch(const ForwardParameters& p, const Step& step) {
+    // Only a single buffer that is read in place stays in use until the step before.
+    if (Config::kItemStages > 1 || Config::kQueriesInRegisters) return;
+    FJ_NO_UNROLL
+    for (int group = 0; group < kRowGroups; ++group) {
+      QueryTile::prefetch(p.q_map, p.q, step.batch_entry, step.head, group_rows(step, group));
+    }
+  }
+  FJ_DEVICE void load(QueryTiles& tiles, const ForwardParameters& p, const Step& step, u32 item) {
+    FJ_NO_UNROLL
+    for (int group = 0; group < kRowGroups; ++group) {
+      tiles[group][item % Config::kItemStages].load(p.q_map, p.q, step.batch_entry, step.head,
+                                                    group_rows(step, group),
+                                                    rings_[group].acquire(item));
+    }
+  }
+
+  // For a consumer.
+  FJ_DEVICE void begin(QueryTiles&, const ForwardParameters&, const Step&, int group, u32 item) {
+    rings_[group].wait(item);
+  }
+  FJ_DEVICE void release_if(bool condition, int group, u32 item) {
+    rings_[group].release_if(condition, item);
+  }
+
+ private:
+  Ring<Config::kItemStages> rings_[kRowGroups];
+};
+
+// In decoding: a row for each head of each query, in any ratio. The consumers fetch them, at no
+// cost, since the cache goes on streaming in meanwhile.
+class GatheredQueries {
+ public:
+  FJ_DEVICE void init() {}
+  FJ_DEVICE static void prefetch(const ForwardParameters&, const Step&) {}
+  FJ_DEVICE void load(QueryTiles&, const ForwardParameters&, const Step&, u32) {}
+  FJ_DEVICE void release_if(bool, int, u32) {}
+
+  FJ_DEVICE void begin(QueryTiles& tiles, const ForwardParameters& p, const Step& step, int group,
+                       u32) {
+    constexpr int kThreads = kColumnGroups * kGroupThreads;
+    constexpr int kLanesInRow = kThreads / kGroupRows;
+    constexpr int kChunks = round_up(Config::kHeadDim, kProductDepth) / 8;
+    const int row_group = group / kColumnGroups;
+    const u32 thread = group % kColumnGroups * kGroupThreads + thread_index() % kGroupThreads;
+    const u32 row = thread / kLanesInRow;
+    const ThreadRows place(row_group * kGroupRows + row, p.walk.order.heads_per_item);
+    const Destination from = place.in(step.batch_entry, step.head, step.rows.row, step.rows.loaded);
+    const int barrier = 1 + Config::kConsumers + row_group;
+
+    named_sync(barrier, kThreads);  // the last item's products have read the tile
+    FJ_NO_UNROLL
+    for (int first = thread % kLanesInRow; first < kChunks; first += kBatch * kLanesInRow) {
+      Words4 chunks[kBatch] = {};
+      FJ_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int column = (first + i * kLanesInRow) * 8;
+        if (from.exists(0) && column < Config::kHeadDim) chunks[i] = read(p.q, from, column);
+      }
+      FJ_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int chunk = first + i * kLanesInRow;
+        if (chunk < kChunks)
+          store_shared(tiles[row_group][0].chunk_address(row, chunk), chunks[i].at);
+      }
+    }
+    fence_async_proxy();
+    named_sync(barrier, kThreads);
+  }
+
+ private:
+  static constexpr int kBatch = 4;
+
+  // Eight elements.
+  FJ_DEVICE static Words4 read(const Rows& q, const Destination& from, int column) {
+    if constexpr (bytes_of(Config::kQueryType) == 1) {
+      const u64 bytes = *reinterpret_cast<const u64*>(from.in<char>(q, 0) + column);
+      return widen<Config::kQueryType, Config::kScoreType>(static_cast<u32>(bytes),
+                                                           static_cast<u32>(bytes >> 32));
+    } else {
+      return *reinterpret_cast<const Words4*>(from.in<short>(q, 0) + column);
+    }
+  }
+};
+
+}  // namespace fj
