@@ -28,6 +28,7 @@ constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDisableTiming = 2;
 constexpr int kCaptureModeRelaxed = 2;
 
+constexpr int kTensorMapUint8 = 0;
 constexpr int kTensorMapUint16 = 1;
 constexpr int kTensorMapFloat32 = 7;
 constexpr int kTensorMapInterleaveNone = 0;

@@ -67,6 +67,7 @@ static_assert(cuda::kFunctionMaxDynamicSharedBytes ==
 static_assert(cuda::kStreamNonBlocking == CU_STREAM_NON_BLOCKING);
 static_assert(cuda::kEventDisableTiming == CU_EVENT_DISABLE_TIMING);
 static_assert(cuda::kCaptureModeRelaxed == CU_STREAM_CAPTURE_MODE_RELAXED);
+static_assert(cuda::kTensorMapUint8 == CU_TENSOR_MAP_DATA_TYPE_UINT8);
 static_assert(cuda::kTensorMapUint16 == CU_TENSOR_MAP_DATA_TYPE_UINT16);
 static_assert(cuda::kTensorMapFloat32 == CU_TENSOR_MAP_DATA_TYPE_FLOAT32);
 static_assert(cuda::kTensorMapInterleaveNone == CU_TENSOR_MAP_INTERLEAVE_NONE);
