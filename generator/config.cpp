@@ -35,7 +35,7 @@ KernelTypes types_of(const Variant& variant, KernelKind kind) {
 
 /// Shrinks the walked tile until all fits, with registers to spare for the work on the scores.
 void fit_tile_keys(KernelConfig& config, const Workload& work) {
-  const int spare = work.busy ? 48 : config.consumers() > 2 ? 24 : 32;
+  const int spare = work.busy ? 48 : 32;
   while (config.shared_bytes() > kMaxSharedBytes ||
          matrix_registers(config) + spare > config.consumer_registers()) {
     config.tile_keys -= 16;
@@ -75,7 +75,9 @@ KernelConfig choose_decode(KernelConfig config, const Workload& work, bool batch
   config.guess_peaks = work.busy ? 0 : 1;
   // A second consumer halves the passes over the cache, if there are rows for it.
   const bool many_rows = work.packed_rows > kGroupRows && !batch_invariant;
-  config.tile_queries = many_rows && config.head_dim <= 256 ? 2 * kGroupRows : kGroupRows;
+  const int widest = std::max(config.head_dim, config.value_dim);
+  const bool has_room = widest <= (config.types.has_fp8() ? 192 : 256);
+  config.tile_queries = many_rows && has_room ? 2 * kGroupRows : kGroupRows;
   // Two tiles that serve as K and V are in use at once, so only a third is ever loading.
   config.stages = config.values_in_keys ? 3 : 2;
   while (config.shared_bytes() > kMaxSharedBytes ||

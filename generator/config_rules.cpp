@@ -14,7 +14,7 @@ constexpr int kRegistersPerLane = 512;  // in each quarter of a multiprocessor
 constexpr int kQueueSlotBytes = 192;    // a step, and its share of the barriers
 constexpr int kMaxRegisters = 240;
 constexpr int kWideStages = 2;
-constexpr int kAddressRegisters = 16;  // the least that a consumer needs beside its matrices
+constexpr int kAddressRegisters = 26;  // the least that a consumer needs beside its matrices
 
 struct Setting {
   KernelKind kind;
@@ -153,6 +153,9 @@ bool fits(const KernelConfig& config) {
   // A tile of a paged cache is whole pages or part of one.
   if (config.kind == decode && !std::has_single_bit(static_cast<unsigned>(config.tile_keys)))
     return false;
+  // The assembler checks each instruction against the registers that a thread has at launch.
+  const int widest = accumulators(config.value_dim / config.column_groups());
+  if (widest + 32 > kRegistersPerLane / warpgroups(config)) return false;
   if (config.column_groups() > 1 && config.tile_queries > kGroupRows) return false;
   return config.shared_bytes() <= kMaxSharedBytes &&
          matrix_registers(config) + kAddressRegisters <= config.consumer_registers();

@@ -95,13 +95,16 @@ class ScoreGradient {
       if (!kWeightsFirst) {
         products[i] = s[i];
         if (!Variant::kBulkyScore) differentiate(i, s[i]);
-        s[i] = visible_[i] ? weight(values[i], 1, i) : 0;
+        // Computed apart from the choice, which would otherwise become a branch.
+        const float unmasked = weight(values[i], 1, i);
+        s[i] = visible_[i] ? unmasked : 0;
       }
       const bool kept = places_.survives_dropout(p_.walk.problem, i);
       if (Config::kDropout) dp[i] = kept ? dp[i] * dropout.keep_scale : 0;
       by_new_score[i] = s[i] * (dp[i] - statistics_.delta(i));
       // Where the weight is 0 the slope need not be finite.
-      dp[i] = Variant::kUnitSlope ? by_new_score[i] : s[i] == 0 ? 0 : by_new_score[i] * slopes[i];
+      const float by_score = Variant::kUnitSlope ? by_new_score[i] : by_new_score[i] * slopes[i];
+      dp[i] = !Variant::kUnitSlope && s[i] == 0 ? 0 : by_score;
       s[i] = kept ? s[i] : 0;
     }
     if constexpr (kLoads > 0) add_input_gradients(products, by_new_score);

@@ -22,8 +22,7 @@ class ForwardKernel {
 
   FJ_DEVICE static void consume(const ForwardParameters& p, const Bindings& bindings,
                                 Storage& shared, int group) {
-    ForwardKernel consumer(p, bindings, shared, group);
-    while (consumer.run_step()) ++consumer.n_;
+    ForwardKernel(p, bindings, shared, group).run();
   }
 
  private:
@@ -38,51 +37,55 @@ class ForwardKernel {
         turns_(group),
         softmax_(p.walk.problem.scale) {}
 
-  // False after the block's last.
-  FJ_DEVICE bool run_step() {
-    shared_.wait_for_keys(n_, keys_are_in_);
-    const Step& step = shared_.schedule.steps[n_];
-    if (is_first_) {
-      shared_.queries.begin(shared_.q, p_, step, group_, ++item_);
-      if (Config::kQueriesInRegisters) query_tile().read(queries_);
-    }
-    const u32 flags = step.flags;
-    const float scale = Config::kDescaled ? step.scale : p_.walk.problem.scale;
-    const ScorePlaces places(step, bindings_, rows_);
+  FJ_DEVICE void run() {
+    bool keys_are_in = false;
+    bool needs_peaks = true;
+    for (u32 last_flags = Step::kFirst | Step::kLast; (last_flags & Step::kEnd) == 0; ++n_) {
+      const bool is_first = (last_flags & Step::kLast) != 0;
+      const Step& step = shared_.schedule.steps[n_];
+      shared_.wait_for_keys(n_, keys_are_in);
+      if (is_first) begin_item(step);
 
-    float scores[kScores];
-    issue_products(scores);
-    await_products<1>(scores);
-    shared_.release_keys(n_);
-    shared_.queries.release_if(
-        (flags & (Config::kQueriesInRegisters ? Step::kFirst : Step::kLast)) != 0, group_, item_);
-    finish_scores(scores, places, flags, scale);
+      float scores[kScores];
+      issue_products(scores, (last_flags & Step::kFirst) == 0);
+      const u32 flags = last_flags = step.flags;
+      const float scale = Config::kDescaled ? step.scale : p_.walk.problem.scale;
+      const ScorePlaces places(step, bindings_, rows_);
+      await_products<1>(scores);
+      shared_.release_keys(n_);
+      constexpr u32 kLastToReadQueries = Config::kQueriesInRegisters ? Step::kFirst : Step::kLast;
+      shared_.queries.release_if((flags & kLastToReadQueries) != 0, group_, item_);
+      finish_scores(scores, places, flags, scale);
 
-    // Looking for the peaks costs a quarter of the softmax, and rarely changes anything. So we may
-    // go without, and repeat the step's weights if their sums show that it would have.
-    Softmax::Pair sums;
-    for (bool is_repeat = false;; is_repeat = needs_peaks_ = true) {
-      if ((!Config::kGuessPeaks || needs_peaks_) && !move_anchors(scores, flags, scale))
-        return false;
-      await_products<0>(out_, weights_);
-      shared_.release_values_if(!is_repeat, n_);
-      keys_are_in_ = shared_.keys_are_in(n_ + 1);
-      sums = softmax_.weigh(weights_, scores,
-                            [&](int i) { return places.survives_dropout(p_.walk.problem, i); });
-      if (!Config::kGuessPeaks || !(Softmax::overflows(sums) & !is_repeat)) break;
+      // Looking for the peaks costs a quarter of the softmax, and rarely changes anything. So we
+      // may go without, and repeat the step's weights if their sums show that it would have.
+      const auto survives = [&](int i) { return places.survives_dropout(p_.walk.problem, i); };
+      Softmax::Pair sums;
+      for (bool is_repeat = false;; is_repeat = needs_peaks = true) {
+        if (!Config::kGuessPeaks || needs_peaks || is_first) {
+          move_anchors(scores, is_first, scale);
+          needs_peaks = Config::kGuessPeaks && softmax_.lacks_anchor();
+        }
+        await_products<0>(out_, weights_);
+        shared_.release_values_if(!is_repeat, n_);
+        keys_are_in = shared_.keys_are_in(n_ + 1);
+        sums = softmax_.weigh(weights_, scores, survives);
+        if (!Config::kGuessPeaks || !(Softmax::overflows(sums) & !is_repeat)) break;
+      }
+      softmax_.add(sums);
     }
-    softmax_.add(sums);
-    was_first_ = is_first_;
-    is_first_ = (flags & Step::kLast) != 0;
-    needs_peaks_ |= is_first_;
-    return true;
+  }
+
+  FJ_DEVICE void begin_item(const Step& step) {
+    shared_.queries.begin(shared_.q, p_, step, group_, ++item_);
+    if (Config::kQueriesInRegisters) query_tile().read(queries_);
   }
 
   FJ_DEVICE const QueryTile& query_tile() const {
     return shared_.q[group_ / kColumnGroups][item_ % Config::kItemStages];
   }
 
-  FJ_DEVICE void issue_products(float (&scores)[kScores]) {
+  FJ_DEVICE void issue_products(float (&scores)[kScores], bool out_is_begun) {
     const bool values_are_in = shared_.values_are_in(n_);
     const auto keys = shared_.keys(n_);
     turns_.take();
@@ -95,24 +98,21 @@ class ForwardKernel {
     shared_.wait_for_values(n_, values_are_in);
     pin(out_);
     pin(weights_);
-    multiply(out_, weights_, shared_.values(n_, group_), !was_first_);
+    multiply(out_, weights_, shared_.values(n_, group_), out_is_begun);
     turns_.pass();
   }
 
   // Ends the previous item if this step begins one, or else rescales the output if it must.
-  FJ_DEVICE bool move_anchors(const float (&scores)[kScores], u32 flags, float scale) {
+  FJ_DEVICE void move_anchors(const float (&scores)[kScores], bool is_first, float scale) {
     const Softmax::Pair peaks = Softmax::peaks(scores);
-    if (!(is_first_ | softmax_.is_outgrown_by(peaks))) return true;
+    if (!(is_first | softmax_.is_outgrown_by(peaks))) return;
     await_products<0>(out_, weights_);
-    if (is_first_) {
+    if (is_first) {
       if (n_ > 0) store_previous_item();
-      if ((flags & Step::kEnd) != 0) return false;
       softmax_ = Softmax(scale);
     }
     const Softmax::Pair shrink = softmax_.raise_anchors(peaks);
-    if (!is_first_) scale_rows(out_, shrink.at);
-    if (Config::kGuessPeaks) needs_peaks_ = softmax_.lacks_anchor();
-    return true;
+    if (!is_first) scale_rows(out_, shrink.at);
   }
 
   FJ_DEVICE void store_previous_item() {
@@ -131,10 +131,6 @@ class ForwardKernel {
   Softmax softmax_;
   u32 n_ = 0;
   u32 item_ = ~0U;
-  bool is_first_ = true;  // step n begins an item
-  bool was_first_ = true;
-  bool keys_are_in_ = false;
-  bool needs_peaks_ = true;
   float out_[accumulators(kGroupValueDim)] = {};
   u32 weights_[kScores / 2] = {};
   u32 queries_[4 * AlongColumns<QueryTile>::kSteps] = {};

@@ -21,9 +21,9 @@ class CopiedQueries {
   // For the loading thread: before and after the first step's keys.
   FJ_DEVICE static void prefetch(const ForwardParameters& p, const Step& step) {
     // Only a single buffer that is read in place stays in use until the step before.
-    if (Config::kItemStages > 1 || Config::kQueriesInRegisters) return;
+    constexpr bool kComesLate = Config::kItemStages == 1 && !Config::kQueriesInRegisters;
     FJ_NO_UNROLL
-    for (int group = 0; group < kRowGroups; ++group) {
+    for (int group = 0; kComesLate && group < kRowGroups; ++group) {
       QueryTile::prefetch(p.q_map, p.q, step.batch_entry, step.head, group_rows(step, group));
     }
   }
