@@ -75,7 +75,7 @@ class ColumnStatistics {
 
  private:
   // As many as there are registers for.
-  static constexpr int kAhead = Variant::kUnitSlope && kTileColumns == 64 ? 2 : 1;
+  static constexpr int kAhead = !Variant::kHasScore && kTileColumns == 64 ? 2 : 1;
 
   const StepStatistics& shared_;
   Floats4 origins_[kAhead];
