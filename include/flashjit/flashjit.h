@@ -41,7 +41,9 @@ enum {
   FLASHJIT_FP16 = 7,
   FLASHJIT_BF16 = 8,
   FLASHJIT_FP32 = 9,
-  FLASHJIT_FP64 = 10
+  FLASHJIT_FP64 = 10,
+  FLASHJIT_E4M3 = 11,
+  FLASHJIT_E5M2 = 12
 };
 
 #define FLASHJIT_MAX_RANK 6
@@ -102,7 +104,7 @@ FLASHJIT_API void flashjit_variant_destroy(flashjit_variant* variant);
 
 typedef struct flashjit_plan flashjit_plan;
 
-enum { FLASHJIT_PASS_FORWARD = 1, FLASHJIT_PASS_BACKWARD = 2 };
+enum { FLASHJIT_PASS_FORWARD = 1, FLASHJIT_PASS_BACKWARD = 2, FLASHJIT_PASS_DECODE = 4 };
 enum { FLASHJIT_BACKWARD_AUTO = 0, FLASHJIT_BACKWARD_FUSED = 1, FLASHJIT_BACKWARD_SPLIT = 2 };
 
 /* One of a plan's input gradients (name, greatest number of elements) or overrides (name, value).
@@ -115,7 +117,8 @@ typedef struct flashjit_setting {
 typedef struct flashjit_plan_options {
   size_t struct_size;
   /* The largest problem that the plan is meant for. With the layout `thd`, `batch` counts sequences
-   * and the lengths count all their tokens. `kv_heads` defaults to `heads`, `seq_k` to `seq_q`. */
+   * and the lengths count all their tokens. `kv_heads` defaults to `heads`, `seq_k` to `seq_q`.
+   * In decoding, `seq_k` is the most keys that one request can have. */
   int64_t batch;
   int64_t heads;
   int64_t kv_heads;
@@ -129,6 +132,8 @@ typedef struct flashjit_plan_options {
   size_t num_input_gradients;
   const flashjit_setting* config;
   size_t num_config;
+  int32_t num_splits; /* these two are for decoding */
+  int32_t batch_invariant;
 } flashjit_plan_options;
 
 /* Does all that is slow: analyses, compiles on a cache miss, and loads. */
@@ -164,6 +169,11 @@ typedef struct flashjit_placement {
   int64_t head_offset;
 } flashjit_placement;
 
+/* What fp8 tensors are multiplied by: fp32 [batch, kv_heads], strides of 0 allowed. */
+typedef struct flashjit_descales {
+  flashjit_tensor q, k, v;
+} flashjit_descales;
+
 typedef struct flashjit_forward_arguments {
   size_t struct_size;
   flashjit_tensor q, k, v, out, lse;
@@ -179,6 +189,7 @@ typedef struct flashjit_forward_arguments {
   int32_t partial;
   flashjit_placement placement;
   flashjit_tensor previous_out, previous_lse;
+  flashjit_descales descales;
 } flashjit_forward_arguments;
 
 enum { FLASHJIT_ACCUMULATE_DQ = 1, FLASHJIT_ACCUMULATE_DKV = 2, FLASHJIT_ACCUMULATE_INPUTS = 4 };
@@ -202,11 +213,41 @@ typedef struct flashjit_backward_arguments {
   size_t num_dinputs;
 } flashjit_backward_arguments;
 
+typedef struct flashjit_kv_cache {
+  flashjit_tensor k, v;
+  flashjit_tensor lengths, slots, left_padding, page_table;
+} flashjit_kv_cache;
+
+typedef struct flashjit_rotary {
+  flashjit_tensor cos, sin;
+  int32_t halves;        /* pairs are in the two halves, not neighbours */
+  int32_t fixed_queries; /* all of a request's queries are at its first new position */
+} flashjit_rotary;
+
+typedef struct flashjit_decode_arguments {
+  size_t struct_size;
+  flashjit_tensor q, out, lse;
+  flashjit_kv_cache cache;
+  flashjit_tensor k_new, v_new;
+  flashjit_tensor cu_seqlens_q, cu_seqlens_new;
+  flashjit_tensor sinks;
+  flashjit_descales descales;
+  flashjit_rotary rotary;
+  const flashjit_input* inputs;
+  size_t num_inputs;
+  const flashjit_scalar* scalars;
+  size_t num_scalars;
+  double scale;
+  int64_t has_scale;
+} flashjit_decode_arguments;
+
 /* Enough for this call, which may exceed the planned shape. */
 FLASHJIT_API flashjit_status flashjit_forward_workspace_bytes(
     const flashjit_plan* plan, const flashjit_forward_arguments* arguments, size_t* bytes);
 FLASHJIT_API flashjit_status flashjit_backward_workspace_bytes(
     const flashjit_plan* plan, const flashjit_backward_arguments* arguments, size_t* bytes);
+FLASHJIT_API flashjit_status flashjit_decode_workspace_bytes(
+    const flashjit_plan* plan, const flashjit_decode_arguments* arguments, size_t* bytes);
 
 /* `workspace` lies on the plan's device, aligned to 256 bytes. `stream` is a cudaStream_t or a
  * CUstream; null is the legacy default stream, and the CPU ignores it. */
@@ -218,6 +259,15 @@ FLASHJIT_API flashjit_status flashjit_backward(const flashjit_plan* plan,
                                                const flashjit_backward_arguments* arguments,
                                                void* workspace, size_t workspace_bytes,
                                                void* stream);
+FLASHJIT_API flashjit_status flashjit_decode(const flashjit_plan* plan,
+                                             const flashjit_decode_arguments* arguments,
+                                             void* workspace, size_t workspace_bytes, void* stream);
+
+/* Waits for `stream`, and fails if a length, slot or page of this call lies outside its cache.
+ * flashjit_decode stays inside the cache whatever they are, but reports nothing. */
+FLASHJIT_API flashjit_status flashjit_check_cache(const flashjit_plan* plan,
+                                                  const flashjit_decode_arguments* arguments,
+                                                  void* stream);
 
 #ifdef __cplusplus
 }

@@ -10,7 +10,7 @@ namespace {
 
 // The C constants are the C++ ones in order, with room for "not given" before the types.
 static_assert(FLASHJIT_BOOL == static_cast<int>(DType::boolean) + 1);
-static_assert(FLASHJIT_FP64 == static_cast<int>(DType::fp64) + 1);
+static_assert(FLASHJIT_E5M2 == static_cast<int>(DType::e5m2) + 1);
 static_assert(FLASHJIT_DEVICE_CPU == static_cast<int>(DeviceKind::cpu));
 static_assert(FLASHJIT_BACKWARD_SPLIT == static_cast<int>(BackwardForm::split));
 static_assert(FLASHJIT_MAX_RANK == Tensor::kMaxRank);
@@ -51,19 +51,21 @@ std::vector<InputBinding> to_bindings(const flashjit_input* first, std::size_t c
   return bindings;
 }
 
-/// The members that the two passes share.
+Descales to_descales(const flashjit_descales& given) {
+  return {.q = to_tensor(given.q, "descales.q"),
+          .k = to_tensor(given.k, "descales.k"),
+          .v = to_tensor(given.v, "descales.v")};
+}
+
+/// The members that every pass has.
 template <class Arguments, class Given>
-Arguments shared_arguments(const Given& given) {
+Arguments common_arguments(const Given& given) {
   Arguments arguments;
   arguments.q = to_tensor(given.q, "q");
-  arguments.k = to_tensor(given.k, "k");
-  arguments.v = to_tensor(given.v, "v");
   arguments.out = to_tensor(given.out, "out");
   arguments.lse = to_tensor(given.lse, "lse");
   arguments.cu_seqlens_q = to_tensor(given.cu_seqlens_q, "cu_seqlens_q");
-  arguments.cu_seqlens_k = to_tensor(given.cu_seqlens_k, "cu_seqlens_k");
   arguments.sinks = to_tensor(given.sinks, "sinks");
-  arguments.dropout_seed = to_tensor(given.dropout_seed, "dropout_seed");
   arguments.inputs = to_bindings(given.inputs, given.num_inputs, "inputs");
   arguments.scalars = to_scalars(given.scalars, given.num_scalars);
   if (given.has_scale != 0) {
@@ -71,6 +73,17 @@ Arguments shared_arguments(const Given& given) {
   } else if (given.scale != 0) {
     fail("scale is {} but has_scale is 0; set both or neither", given.scale);
   }
+  return arguments;
+}
+
+/// The members that the forward and the backward pass share.
+template <class Arguments, class Given>
+Arguments shared_arguments(const Given& given) {
+  auto arguments = common_arguments<Arguments>(given);
+  arguments.k = to_tensor(given.k, "k");
+  arguments.v = to_tensor(given.v, "v");
+  arguments.cu_seqlens_k = to_tensor(given.cu_seqlens_k, "cu_seqlens_k");
+  arguments.dropout_seed = to_tensor(given.dropout_seed, "dropout_seed");
   const flashjit_placement& at = given.placement;
   arguments.placement = {.q = to_segment(at.q_start, at.q_total),
                          .kv = to_segment(at.kv_start, at.kv_total),
@@ -113,8 +126,8 @@ void check_struct(const void* given, std::size_t known_size, std::string_view na
 
 Tensor to_tensor(const flashjit_tensor& tensor, std::string_view name) {
   if (tensor.dtype == FLASHJIT_NOT_GIVEN && tensor.data == nullptr && tensor.rank == 0) return {};
-  if (tensor.dtype < FLASHJIT_BOOL || tensor.dtype > FLASHJIT_FP64) {
-    fail("{} has the dtype {}; expected a constant from FLASHJIT_BOOL to FLASHJIT_FP64", name,
+  if (tensor.dtype < FLASHJIT_BOOL || tensor.dtype > FLASHJIT_E5M2) {
+    fail("{} has the dtype {}; expected a constant from FLASHJIT_BOOL to FLASHJIT_E5M2", name,
          tensor.dtype);
   }
   if (tensor.rank < 0 || tensor.rank > FLASHJIT_MAX_RANK) {
@@ -134,6 +147,7 @@ ForwardArguments to_arguments(const flashjit_forward_arguments* given) {
   arguments.previous = {.out = to_tensor(given->previous_out, "previous_out"),
                         .lse = to_tensor(given->previous_lse, "previous_lse")};
   arguments.partial = given->partial != 0;
+  arguments.descales = to_descales(given->descales);
   return arguments;
 }
 
@@ -155,6 +169,26 @@ BackwardArguments to_arguments(const flashjit_backward_arguments* given) {
   return arguments;
 }
 
+DecodeArguments to_arguments(const flashjit_decode_arguments* given) {
+  auto arguments = common_arguments<DecodeArguments>(checked(given, "arguments"));
+  const flashjit_kv_cache& cache = given->cache;
+  arguments.cache = {.k = to_tensor(cache.k, "cache.k"),
+                     .v = to_tensor(cache.v, "cache.v"),
+                     .lengths = to_tensor(cache.lengths, "cache.lengths"),
+                     .slots = to_tensor(cache.slots, "cache.slots"),
+                     .left_padding = to_tensor(cache.left_padding, "cache.left_padding"),
+                     .page_table = to_tensor(cache.page_table, "cache.page_table")};
+  arguments.k_new = to_tensor(given->k_new, "k_new");
+  arguments.v_new = to_tensor(given->v_new, "v_new");
+  arguments.cu_seqlens_new = to_tensor(given->cu_seqlens_new, "cu_seqlens_new");
+  arguments.rotary = {.cos = to_tensor(given->rotary.cos, "rotary.cos"),
+                      .sin = to_tensor(given->rotary.sin, "rotary.sin"),
+                      .interleaved = given->rotary.halves == 0,
+                      .advance_queries = given->rotary.fixed_queries == 0};
+  arguments.descales = to_descales(given->descales);
+  return arguments;
+}
+
 Shape to_shape(const flashjit_plan_options& options) {
   return {.batch = options.batch == 0 ? 1 : options.batch,
           .heads = options.heads == 0 ? 1 : options.heads,
@@ -164,11 +198,14 @@ Shape to_shape(const flashjit_plan_options& options) {
 }
 
 PlanOptions to_plan_options(const flashjit_plan_options& options) {
-  check_bits(options.passes, FLASHJIT_PASS_FORWARD | FLASHJIT_PASS_BACKWARD, "passes",
-             "FLASHJIT_PASS_");
+  check_bits(options.passes, FLASHJIT_PASS_FORWARD | FLASHJIT_PASS_BACKWARD | FLASHJIT_PASS_DECODE,
+             "passes", "FLASHJIT_PASS_");
   PlanOptions result;
-  result.forward = options.passes != FLASHJIT_PASS_BACKWARD;
+  result.forward = options.passes == 0 || (options.passes & FLASHJIT_PASS_FORWARD) != 0;
   result.backward = (options.passes & FLASHJIT_PASS_BACKWARD) != 0;
+  result.decode = (options.passes & FLASHJIT_PASS_DECODE) != 0;
+  result.num_splits = options.num_splits;
+  result.batch_invariant = options.batch_invariant != 0;
   result.backward_form =
       to_enum(options.backward_form, BackwardForm::split, "backward_form", "FLASHJIT_BACKWARD_");
   result.deterministic = options.deterministic != 0;

@@ -79,6 +79,7 @@ std::vector<ScalarBinding> to_scalars(const flashjit_scalar* scalars, std::size_
 Tensor to_tensor(const flashjit_tensor& tensor, std::string_view name);
 ForwardArguments to_arguments(const flashjit_forward_arguments* given);
 BackwardArguments to_arguments(const flashjit_backward_arguments* given);
+DecodeArguments to_arguments(const flashjit_decode_arguments* given);
 Shape to_shape(const flashjit_plan_options& options);
 PlanOptions to_plan_options(const flashjit_plan_options& options);
 EngineOptions to_engine_options(const flashjit_engine_options* given);

@@ -122,6 +122,12 @@ flashjit_status flashjit_backward_workspace_bytes(const flashjit_plan* plan,
   return c::measure(plan, arguments, bytes);
 }
 
+flashjit_status flashjit_decode_workspace_bytes(const flashjit_plan* plan,
+                                                const flashjit_decode_arguments* arguments,
+                                                size_t* bytes) {
+  return c::measure(plan, arguments, bytes);
+}
+
 flashjit_status flashjit_forward(const flashjit_plan* plan,
                                  const flashjit_forward_arguments* arguments, void* workspace,
                                  size_t workspace_bytes, void* stream) {
@@ -138,4 +144,19 @@ flashjit_status flashjit_backward(const flashjit_plan* plan,
     c::required(plan, "plan")
         .plan.backward(c::to_arguments(arguments), {workspace, workspace_bytes}, stream);
   });
+}
+
+flashjit_status flashjit_decode(const flashjit_plan* plan,
+                                const flashjit_decode_arguments* arguments, void* workspace,
+                                size_t workspace_bytes, void* stream) {
+  return c::guarded([&] {
+    c::required(plan, "plan")
+        .plan.decode(c::to_arguments(arguments), {workspace, workspace_bytes}, stream);
+  });
+}
+
+flashjit_status flashjit_check_cache(const flashjit_plan* plan,
+                                     const flashjit_decode_arguments* arguments, void* stream) {
+  return c::guarded(
+      [&] { c::required(plan, "plan").plan.check_cache(c::to_arguments(arguments), stream); });
 }
