@@ -131,9 +131,15 @@ def _where(trace: Trace, condition: Term, input: Term, other: Term) -> Term:
 
 
 def _clamp(trace: Trace, input: Term, min: Term | None = None, max: Term | None = None) -> Term:
-    if min is not None:
-        input = _maximum(trace, input, min)
-    return input if max is None else _minimum(trace, input, max)
+    if min is not None and max is not None:
+        return _minimum(trace, _maximum(trace, input, min), max)
+    bound, extremum, beyond = (max, _minimum, ">") if min is None else (min, _maximum, "<")
+    if bound is None:
+        return input
+    if REAL not in (input.kind, bound.kind):
+        return extremum(trace, input, bound)
+    # At a tie a clamp gives its input the whole slope, where a lone min or max would halve it.
+    return _apply(trace, f"where({{0}} {beyond} {{1}}, {{1}}, {{0}})", (input, bound), REAL)
 
 
 def _to(trace: Trace, input: Term, *targets: Any, dtype: Any = None, device: Any = None) -> Term:
@@ -187,8 +193,8 @@ _BY_NAMES: dict[str, Operation] = {
     "min minimum": _minimum,
     "max maximum": _maximum,
     "clamp clip": _clamp,
-    "clamp_min": lambda trace, input, min: _maximum(trace, input, min),
-    "clamp_max": lambda trace, input, max: _minimum(trace, input, max),
+    "clamp_min": lambda trace, input, min: _clamp(trace, input, min=min),
+    "clamp_max": lambda trace, input, max: _clamp(trace, input, max=max),
     "where": _where,
     "masked_fill": lambda trace, input, mask, value: _where(
         trace, mask, convert(trace, value, input.kind), input
