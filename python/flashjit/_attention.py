@@ -11,6 +11,7 @@ from flashjit._autograd import differentiable_forward
 from flashjit._call import Call, describe
 from flashjit._expressions import MaskMod, ScoreMod, Window
 from flashjit._plans import Plan, plan_for
+from flashjit._tensors import Descale
 
 
 def attention(
@@ -31,6 +32,9 @@ def attention(
     mask_mod: MaskMod | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
     deterministic: bool = False,
     return_lse: bool = False,
     softmax: str = "exp2",
@@ -44,7 +48,7 @@ def attention(
 
     Args:
         q, k, v: bfloat16, float16, or on the CPU float32. k and v may have fewer heads than q,
-            and v another head size.
+            and v another head size. Or, without gradients, fp8; v may then stay in 16 bits.
         layout: the order of their axes: "bshd", "bhsd", or "thd" for packed sequences.
         causal: the last query sees the last key and all before it.
         window: (left, right) keys seen beside the one that `causal` aligns with; -1 is no limit.
@@ -57,6 +61,8 @@ def attention(
         score_mod: (score, b, h, q, kv) -> score, as for FlexAttention.
         mask_mod: (b, h, q, kv) -> whether the key is seen, as for FlexAttention.
         cu_seqlens_q, cu_seqlens_k: [sequences + 1] boundaries of packed sequences.
+        q_descale, k_descale, v_descale: what fp8 tensors are multiplied by: a number, or float32
+            that broadcasts to [batch, kv_heads].
         deterministic: gradients are bit-identical from run to run.
         return_lse: also give the log-sum-exp: float32 [batch, heads, seq_q], or [heads, tokens].
         softmax: "exp2", or "exp", which is exact for scores of any size.
@@ -67,7 +73,7 @@ def attention(
     call = describe(
         q, k, v, layout, causal, window, scale, softcap, alibi_slopes, bias, sinks, dropout,
         score_mod, mask_mod, cu_seqlens_q, cu_seqlens_k, deterministic, softmax, backward_form,
-        config,
+        config, q_descale, k_descale, v_descale,
     )
     # fmt: on
     return run(plan_for(call.request), call, return_lse)

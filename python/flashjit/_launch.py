@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flashjit._call import Call, Numbers, Operands, aligned
+from flashjit._call import Call, Operands
 from flashjit._library import (
     BackwardArguments,
+    DecodeArguments,
     ForwardArguments,
     Input,
     Scalar,
@@ -17,10 +18,13 @@ from flashjit._library import (
     raise_last_error,
     write_tensors,
 )
+from flashjit._options import Numbers
 from flashjit._plans import Plan
+from flashjit._tensors import NO_DESCALES, aligned
 
 _WORKSPACE_ALIGNMENT = 256
 _SHARED_TENSORS = ForwardArguments.q.offset
+_DESCALES = ForwardArguments.q_descale.offset
 _GRADIENT_TENSORS = BackwardArguments.dout.offset
 
 
@@ -59,6 +63,16 @@ def fill_shared(
     write_tensors(
         arguments, _SHARED_TENSORS, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, sinks, seed
     )
+    fill_numbers(arguments, plan, inputs, numbers)
+
+
+def fill_numbers(
+    arguments: ForwardArguments | BackwardArguments | DecodeArguments,
+    plan: Plan,
+    inputs: Sequence[Tensor],
+    numbers: Numbers,
+) -> None:
+    """Sets the size, the scale and the variant's bindings."""
     arguments.struct_size = ctypes.sizeof(arguments)
     arguments.scale = numbers.scale
     arguments.has_scale = 1
@@ -92,13 +106,15 @@ def draw_dropout_seed(device: torch.device) -> Tensor:
     return torch.empty(2, dtype=torch.int64, device=device).random_()
 
 
+def allocate_lse(numbers: Numbers, device: torch.device) -> Tensor:
+    return torch.empty(*numbers.lse_shape, dtype=torch.float32, device=device)
+
+
 def allocate_results(call: Call, with_lse: bool) -> Results:
     q, variant, device = call.operands.q, call.request.variant, call.request.device
     return Results(
-        torch.empty(*q.shape[:-1], variant.value_head_dim, dtype=q.dtype, device=device),
-        torch.empty(*call.numbers.lse_shape, dtype=torch.float32, device=device)
-        if with_lse
-        else None,
+        torch.empty(*q.shape[:-1], variant.value_head_dim, dtype=call.out_dtype, device=device),
+        allocate_lse(call.numbers, device) if with_lse else None,
         draw_dropout_seed(device) if variant.dropout else None,
     )
 
@@ -107,6 +123,8 @@ def forward(plan: Plan, call: Call, with_lse: bool) -> Results:
     results = allocate_results(call, with_lse)
     arguments = ForwardArguments()
     fill_shared(arguments, plan, call.operands, call.inputs, call.numbers, results)
+    if call.descales is not NO_DESCALES:
+        write_tensors(arguments, _DESCALES, *call.descales)
     c = plan.functions or library()
     run(
         c.flashjit_forward_workspace_bytes,

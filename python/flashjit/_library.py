@@ -14,7 +14,7 @@ from flashjit._errors import InternalError, InvalidArgument, PlatformError
 
 MAX_RANK = 6
 DEVICE_KINDS = {"cuda": 1, "cpu": 2}
-PASS_FORWARD, PASS_BACKWARD = 1, 2
+PASS_FORWARD, PASS_BACKWARD, PASS_DECODE = 1, 2, 4
 BACKWARD_FORMS = {"automatic": 0, "fused": 1, "split": 2}
 
 # By their names in a variant's JSON, in the order of the header's constants.
@@ -29,7 +29,10 @@ DTYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
     torch.float64: "fp64",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
 }
+FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPE_NAMES, start=1)}
 _EXCEPTIONS: dict[int, type[Exception]] = {1: InvalidArgument, 2: PlatformError, 4: MemoryError}
 
@@ -77,6 +80,7 @@ class PlanOptions(ctypes.Structure):
         ("num_input_gradients", c_size_t),
         ("config", ctypes.POINTER(Setting)),
         ("num_config", c_size_t),
+        *_members(c_int32, "num_splits batch_invariant"),
     )
 
 
@@ -92,14 +96,17 @@ class Placement(ctypes.Structure):
     _fields_ = _members(c_int64, "q_start q_total kv_start kv_total batch_offset head_offset")
 
 
-_SHARED_MEMBERS = (
-    ("struct_size", c_size_t),
-    *_members(TensorView, "q k v out lse cu_seqlens_q cu_seqlens_k sinks dropout_seed"),
+_NUMBER_MEMBERS = (
     ("inputs", ctypes.POINTER(Input)),
     ("num_inputs", c_size_t),
     ("scalars", ctypes.POINTER(Scalar)),
     ("num_scalars", c_size_t),
     ("scale", c_double),
+)
+_SHARED_MEMBERS = (
+    ("struct_size", c_size_t),
+    *_members(TensorView, "q k v out lse cu_seqlens_q cu_seqlens_k sinks dropout_seed"),
+    *_NUMBER_MEMBERS,
     ("has_scale", c_int32),
 )
 
@@ -109,7 +116,7 @@ class ForwardArguments(ctypes.Structure):
         *_SHARED_MEMBERS,
         ("partial", c_int32),
         ("placement", Placement),
-        *_members(TensorView, "previous_out previous_lse"),
+        *_members(TensorView, "previous_out previous_lse q_descale k_descale v_descale"),
     )
 
 
@@ -121,6 +128,20 @@ class BackwardArguments(ctypes.Structure):
         *_members(TensorView, "dout dlse dq dk dv dsinks"),
         ("dinputs", ctypes.POINTER(Input)),
         ("num_dinputs", c_size_t),
+    )
+
+
+class DecodeArguments(ctypes.Structure):
+    """With the header's nested structs spelled out, since its tensors are filled in one go."""
+
+    _fields_ = (
+        ("struct_size", c_size_t),
+        *_members(TensorView, "q out lse k v lengths slots left_padding page_table k_new v_new"),
+        *_members(TensorView, "cu_seqlens_q cu_seqlens_new sinks q_descale k_descale v_descale"),
+        *_members(TensorView, "cos sin"),
+        *_members(c_int32, "halves fixed_queries"),
+        *_NUMBER_MEMBERS,
+        ("has_scale", c_int64),
     )
 
 
@@ -158,6 +179,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flashjit_backward_workspace_bytes": (c_void_p,) * 3,
     "flashjit_forward": _RUN,
     "flashjit_backward": _RUN,
+    "flashjit_decode_workspace_bytes": (c_void_p,) * 3,
+    "flashjit_decode": _RUN,
+    "flashjit_check_cache": (c_void_p,) * 3,
 }
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from flashjit import _library
-from flashjit._errors import InvalidArgument
+from flashjit._errors import InvalidArgument, PlatformError
 from flashjit._library import check, library
 
 
@@ -18,6 +18,9 @@ class Variant(NamedTuple):
     """All that decides the kernels' source. It holds no value that may change between calls."""
 
     dtype: str
+    key_dtype: str
+    value_dtype: str
+    values_in_keys: bool
     head_dim: int
     value_head_dim: int
     layout: str
@@ -36,6 +39,11 @@ class Variant(NamedTuple):
         return json.dumps(members)
 
 
+class Decoding(NamedTuple):
+    num_splits: int
+    batch_invariant: bool
+
+
 class Request(NamedTuple):
     """All that decides a plan."""
 
@@ -47,6 +55,7 @@ class Request(NamedTuple):
     deterministic: bool
     input_gradients: tuple[int, ...]  # places in variant.inputs
     config: tuple[tuple[str, int], ...]
+    decoding: Decoding | None = None  # takes the place of the forward pass
 
 
 class Plan(NamedTuple):
@@ -138,6 +147,9 @@ def plan_options(request: Request, bindings: Plan) -> _library.PlanOptions:
 
     options = _library.PlanOptions(ctypes.sizeof(_library.PlanOptions), *request.shape)
     options.passes = _library.PASS_FORWARD | (_library.PASS_BACKWARD if request.backward else 0)
+    if request.decoding is not None:
+        options.passes = _library.PASS_DECODE
+        options.num_splits, options.batch_invariant = request.decoding
     options.backward_form = _library.BACKWARD_FORMS[request.backward_form]
     options.deterministic = request.deterministic
     # No greatest size is given, since every call asks for its own workspace size.
@@ -158,11 +170,29 @@ def _make_plan(request: Request) -> Plan:
     return bindings._replace(handle=handle)
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether work for `device` would go into a CUDA graph."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
 def plan_for(request: Request) -> Plan:
     """Compiles on a miss. No lock is held meanwhile, so threads compile side by side."""
     plan = _plans.get(request)
     if plan is None:
-        made = _make_plan(request)
+        capturing = is_capturing(request.device)
+        try:
+            made = _make_plan(request)
+        except PlatformError as error:
+            if not capturing:
+                raise
+            warm_up = "precompile" if request.decoding is None else "precompile_decode"
+            raise PlatformError(
+                f"{error}; this was a kernel's first use, inside the capture of a CUDA graph: "
+                f"call flashjit.{warm_up} with the same arguments before the capture"
+            ) from error
         plan = _plans.setdefault(request, made)
         if plan is not made:
             library().flashjit_plan_destroy(made.handle)

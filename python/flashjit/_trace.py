@@ -12,12 +12,13 @@ from typing import NamedTuple
 import torch
 
 from flashjit._errors import InvalidArgument
-from flashjit._library import DTYPE_NAMES
+from flashjit._library import DTYPE_NAMES, FP8_TYPES
 
 # The kinds of value, in the order of promotion.
 BOOL, INT, REAL = 0, 1, 2
 KIND_NAMES = ("bool", "int", "float")
 MAX_INPUT_RANK = 4
+_INPUT_TYPES = {dtype: name for dtype, name in DTYPE_NAMES.items() if dtype not in FP8_TYPES}
 
 
 class Term(NamedTuple):
@@ -125,8 +126,8 @@ class Trace:
     def _check_input(self, tensor: torch.Tensor, what: str) -> None:
         if tensor.device != self.device:
             raise InvalidArgument(f"{what} is on {tensor.device}, but q is on {self.device}")
-        if tensor.dtype not in DTYPE_NAMES:
-            known = ", ".join(DTYPE_NAMES.values())
+        if tensor.dtype not in _INPUT_TYPES:
+            known = ", ".join(_INPUT_TYPES.values())
             raise InvalidArgument(f"{what} has the type {tensor.dtype}; expected one of {known}")
         if tensor.ndim > MAX_INPUT_RANK:
             raise InvalidArgument(f"{what} has more than {MAX_INPUT_RANK} axes; merge some")

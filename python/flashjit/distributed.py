@@ -13,7 +13,8 @@ from flashjit._call import Call, describe
 from flashjit._communicator import Communicator, library
 from flashjit._errors import InvalidArgument
 from flashjit._expressions import check_bias_shape, finite_number
-from flashjit._library import check
+from flashjit._library import FP8_TYPES, check
+from flashjit._tensors import NO_DESCALES
 
 __all__ = ["attention", "close", "shard", "tokens", "unshard"]
 
@@ -120,6 +121,8 @@ def _describe(
     try:
         _ranges(schedule, 0, 1, 0)
         call = describe(q, k, v, **options, check_bias=False)
+        if q.dtype in FP8_TYPES or call.descales is not NO_DESCALES:
+            raise InvalidArgument("distributed attention takes no fp8 tensors and no descales")
     except Exception:
         communicator.all_gather(1, 0, 0)
         raise
