@@ -5,11 +5,19 @@
     benchmarks/peers.py dense --head-dims 128 --passes bwd --form fused --form split
     benchmarks/peers.py odd --passes fwd --config forward.tile_keys=176,forward.stages=2
     benchmarks/peers.py --shape 2,16,4,4096,4096 --variant full --peers cudnn
+    benchmarks/peers.py decode mla fp8
+    benchmarks/peers.py decode --splits 4,16 --config storage=paged,splits=8
+    benchmarks/peers.py --shape 8,32,8,4,8192 --kind decode --page-size 1
 
 Each result is checked before it is timed. Contenders take turns in rounds of six calls, after a
 rest, with the L2 cache flushed before each call and the host's time left out. A rate is from the
 median, and only ratios within one run mean anything. In the table, `fj` is flashjit, `det` the
 deterministic backward pass, `!` marks a wrong result and `~` a mean that lacks some cases.
+
+In decoding, `fj` reads a contiguous cache, `paged` shuffled pages, and `fp8_kv` an e4m3 cache under
+the same queries; a head size of 576 is MLA. In the fp8 grid, `fj` and the peers run in bf16, `e4m3`
+has a row-major V, `e4m3_vt` a column-major one, and `mixed` a bf16 one. Every "speed" and mean is a
+ratio of times. An error is the root mean square of sampled rows' relative errors against float64.
 """
 
 import argparse
@@ -26,9 +34,12 @@ sys.path.insert(0, str(ROOT / "python"))
 import torch  # noqa: E402
 
 from peers_suite import report  # noqa: E402
-from peers_suite.cases import DTYPES, GRIDS, VARIANTS, Case  # noqa: E402
-from peers_suite.contenders import PASSES, PEERS, Contender, Flashjit  # noqa: E402
+from peers_suite.cases import DTYPES, GRIDS, PASSES, VARIANTS, Case  # noqa: E402
+from peers_suite.contenders import PEERS, Contender, Flashjit  # noqa: E402
 from peers_suite.session import Job, Session  # noqa: E402
+from peers_suite.storage import STORAGES  # noqa: E402
+
+_ALL_STORAGES = list(dict.fromkeys(name for names in STORAGES.values() for name in names))
 
 
 def _integers(text: str) -> list[int]:
@@ -54,10 +65,14 @@ def _overrides(text: str) -> dict[str, Any]:
         words = {
             "backward_form": settings.pop("form", None),
             "softmax": settings.pop("softmax", None),
+            "storage": settings.pop("storage", None),
+            "num_splits": int(settings.pop("splits", 0)),
         }
         options = {**words, "config": {name: int(value) for name, value in settings.items()}}
     except ValueError:
         raise argparse.ArgumentTypeError("expected NAME=INTEGER,NAME=INTEGER,...") from None
+    if words["storage"] not in (None, *_ALL_STORAGES):
+        raise argparse.ArgumentTypeError(f"expected a storage of {','.join(_ALL_STORAGES)}")
     return {name: value for name, value in options.items() if value}
 
 
@@ -86,8 +101,10 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="NAME=VALUE,...",
-        help="adds flashjit with these overrides; form= and softmax= work too",
+        help="adds flashjit with these overrides; form=, softmax=, splits= and storage= work too.\n"
+        f"A storage is one of {','.join(_ALL_STORAGES)}; e4m3 by default in the fp8 grid",
     )
+    add("--splits", type=_integers, default=[], metavar="N,...", help="adds these split counts")
     add(
         "--form",
         choices=("fused", "split"),
@@ -101,6 +118,14 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("a custom shape").add_argument
     add("--shape", type=_integers, action="append", default=[], metavar="B,H,KV_H,SEQ_Q,SEQ_K")
     add("--variant", type=_some_of(("full", *VARIANTS)), help=f"of full,{','.join(VARIANTS)}")
+    add("--kind", choices=STORAGES, help="attention by default")
+    add(
+        "--page-size",
+        type=int,
+        choices=[2**i for i in range(13)],
+        metavar="N",
+        help="16 by default",
+    )
     add("--dtype", choices=DTYPES)
     add("--device", choices=("cuda", "cpu"))
     return parser
@@ -109,24 +134,32 @@ def _parser() -> argparse.ArgumentParser:
 def _grids(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, list[Case]]:
     if not set(args.grids) <= set(GRIDS) or any(len(shape) != 5 for shape in args.shape):
         parser.error(f"expected grids of {', '.join(GRIDS)}, and five numbers in --shape")
-    if not args.shape and (args.variant or args.dtype or args.device):
-        parser.error("--variant, --dtype and --device describe a --shape; --match filters a grid")
+    if not args.shape and (args.variant or args.dtype or args.device or args.kind):
+        parser.error(
+            "--variant, --kind, --dtype and --device describe a --shape; --match filters a grid"
+        )
+    if args.page_size and args.kind != "decode":
+        parser.error("--page-size describes a --shape of --kind decode")
+    rest = (args.dtype or "bf16", args.device or "cuda", args.kind or "attention")
     grids = {name: GRIDS[name] for name in args.grids}
     grids["custom"] = [
-        Case(b, h, kv, sq, sk, dim, variant, False, args.dtype or "bf16", args.device or "cuda")
+        Case(b, h, kv, sq, sk, dim, variant, False, *rest, args.page_size or Case.page_size)
         for b, h, kv, sq, sk in args.shape
         for dim in args.head_dims or [128]
-        for variant in args.variant or ["causal"]
+        for variant in args.variant or ["full" if sq == 1 else "causal"]
     ]
 
     def wanted(case: Case) -> bool:
-        return args.match in case.label and case.head_dim in (args.head_dims or [case.head_dim])
+        named = args.match in case.label and case.head_dim in (args.head_dims or [case.head_dim])
+        return named and any(name in case.passes for name in args.passes)
 
     grids = {name: kept for name, cases in grids.items() if (kept := list(filter(wanted, cases)))}
     if not grids or not args.passes:
         parser.error(f"nothing to run; name some of {', '.join(GRIDS)}, or give --shape")
     if not torch.cuda.is_available() and any(c[0].device == "cuda" for c in grids.values()):
         parser.error("PyTorch finds no GPU; only the grid `cpu` and --device cpu run without one")
+    if args.splits and not any(cases[0].kind == "decode" for cases in grids.values()):
+        parser.error("--splits needs a grid or a shape that decodes")
     return grids
 
 
@@ -138,13 +171,23 @@ def _passes_changed_by(overrides: dict[str, Any]) -> tuple[str, ...]:
     return PASSES[1:] if all(name.startswith("backward") for name in names) else PASSES
 
 
-def _our_contenders(args: argparse.Namespace) -> list[Flashjit]:
-    extra = {f"fj{i}": overrides for i, overrides in enumerate(args.config, start=1)}
-    extra |= {form: {"backward_form": form} for form in args.form}
-    return [
+def _extras(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
+    extras = {f"fj{i}": overrides for i, overrides in enumerate(args.config, start=1)}
+    extras |= {form: {"backward_form": form} for form in args.form}
+    return extras | {f"s{count}": {"num_splits": count} for count in args.splits}
+
+
+def _our_contenders(args: argparse.Namespace, example: Case) -> list[Flashjit]:
+    forms = {"decode": ("paged", "fp8_kv"), "fp8": STORAGES["fp8"][1:]}.get(example.kind, ())
+    ours = [
         Flashjit("fj"),
-        *(Flashjit(name, x, _passes_changed_by(x)) for name, x in extra.items()),
+        *(Flashjit(x, storage=x) for x in forms[: 1 if example.is_mla else None]),
     ]
+    for name, extra in _extras(args).items():
+        overrides = dict(extra)
+        storage = overrides.pop("storage", "e4m3" if example.kind == "fp8" else "plain")
+        ours.append(Flashjit(name, overrides, _passes_changed_by(overrides), storage))
+    return ours
 
 
 def _peers(args: argparse.Namespace, cases: list[Case]) -> list[Contender]:
@@ -167,10 +210,11 @@ def _run_grid(session: Session, jobs: list[Job], save: Any) -> None:
     columns = [
         (pass_name, contender.name)
         for pass_name in session.passes
+        if pass_name in jobs[0].case.passes
         for contender in jobs[0].contenders
         if pass_name in contender.passes and any(contender.supports(job.case) for job in jobs)
     ]
-    table = report.Table(jobs[0].grid, columns, session.results, jobs[0].case.device == "cpu")
+    table = report.Table(jobs[0].grid, columns, session.results, jobs[0].case)
     print(table.header(), flush=True)
     for job in jobs:
         session.measure(job)
@@ -182,13 +226,16 @@ def _run_grid(session: Session, jobs: list[Job], save: Any) -> None:
 def main() -> int:
     parser = _parser()
     args = parser.parse_args()
-    grids, ours, start = _grids(parser, args), _our_contenders(args), time.perf_counter()
+    grids, start = _grids(parser, args), time.perf_counter()
     jobs = {
-        name: [Job(name, case, [*_peers(args, cases), *ours]) for case in cases]
+        name: [
+            Job(name, case, [*_peers(args, cases), *_our_contenders(args, cases[0])])
+            for case in cases
+        ]
         for name, cases in grids.items()
     }
     all_jobs = [job for grid in jobs.values() for job in grid]
-    header = {**_machine(grids), **{c.name: c.overrides for c in ours if c.overrides}}
+    header = {**_machine(grids), **_extras(args)}
     results = report.read_json(args.json) if args.resume else []
 
     def save() -> None:
@@ -197,7 +244,7 @@ def main() -> int:
     def restart() -> NoReturn:
         save()
         print(*report.notes(results[-1:]), sep="\n", flush=True)
-        if not any(c in ours for job in all_jobs for _, c in session.entries(job)):
+        if not any(isinstance(c, Flashjit) for job in all_jobs for _, c in session.entries(job)):
             os._exit(1)
         print("starting a new process, without that contender's pass", flush=True)
         os.execv(sys.executable, [sys.executable, *sys.argv, "--resume"])

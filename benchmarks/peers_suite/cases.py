@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+PASSES = ("fwd", "bwd", "det")  # det is the deterministic backward pass
+MLA_HEAD_DIMS = (576, 512)
 DOCUMENTS = (3000, 211, 1900, 640, 2300, 141)
 VARIANTS = (
     "causal",
@@ -35,12 +37,28 @@ class Case:
     packed: bool = False  # the lengths are drawn from 1 to seq_q
     dtype: str = "bf16"
     device: str = "cuda"
+    kind: str = "attention"  # or "decode", or "fp8" for the forward pass in several types
+    page_size: int = 16  # of the contenders that decode from a paged cache
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return PASSES if self.kind == "attention" else PASSES[:1]
+
+    @property
+    def is_mla(self) -> bool:
+        """The values are then the front of the keys."""
+        return self.kind == "decode" and self.head_dim == MLA_HEAD_DIMS[0]
+
+    @property
+    def value_head_dim(self) -> int:
+        return MLA_HEAD_DIMS[1] if self.is_mla else self.head_dim
 
     @property
     def label(self) -> str:
         lengths = f"s<={self.seq_q}" if self.packed else f"s{self.seq_q}x{self.seq_k}"
         heads = f"h{self.heads}/{self.kv_heads}"
-        return f"b{self.batch} {heads} {lengths} d{self.head_dim} {self.variant}"
+        pages = f" p{self.page_size}" if self.kind == "decode" else ""
+        return f"b{self.batch} {heads} {lengths} d{self.head_dim} {self.variant}{pages}"
 
     @property
     def lengths(self) -> list[int]:
@@ -57,6 +75,8 @@ _VARLEN = (
     (4, 64, 8, 4096),
     (4, 128, 16, 16384),
 )
+_DECODE = ((64, 32, 8, 8192), (8, 32, 8, 8192), (1, 32, 8, 131072), (16, 28, 4, 32768))
+_MLA = ((16, 1, "full"), (128, 1, "full"), (128, 2, "causal"))
 GRIDS: dict[str, list[Case]] = {
     "dense": [
         Case(16384 // length, 2048 // dim, 2048 // dim, length, length, dim, variant)
@@ -74,6 +94,16 @@ GRIDS: dict[str, list[Case]] = {
     ],
     "varlen": [Case(b, h, kv, most, most, 128, packed=True) for b, h, kv, most in _VARLEN],
     "variants": [Case(2, 16, 16, 8192, 8192, 128, variant) for variant in VARIANTS],
+    "decode": [Case(b, h, kv, 1, keys, 128, "full", kind="decode") for b, h, kv, keys in _DECODE],
+    "mla": [
+        Case(128, heads, 1, queries, 4096, MLA_HEAD_DIMS[0], variant, kind="decode", page_size=64)
+        for heads, queries, variant in _MLA
+    ],
+    "fp8": [
+        Case(16384 // length, 16, 16, length, length, 128, variant, kind="fp8")
+        for variant in ("full", "causal")
+        for length in (4096, 16384)
+    ],
     "cpu": [Case(1, 8, 8, 2048, 2048, 64, dtype="fp32", device="cpu")],
 }
 
@@ -155,11 +185,16 @@ def _visible_pairs(case: Case) -> int:
 
 
 def forward_flops(case: Case) -> float:
-    return 4.0 * case.head_dim * case.heads * _visible_pairs(case)
+    return 2.0 * (case.head_dim + case.value_head_dim) * case.heads * _visible_pairs(case)
+
+
+def cache_elements(case: Case) -> int:
+    """Of K and V together."""
+    return case.batch * case.seq_k * case.kv_heads * case.head_dim * (1 if case.is_mla else 2)
 
 
 class Data(NamedTuple):
-    """[batch, seq, head, dim], or [token, head, dim] if packed. q, k and v require gradients."""
+    """[batch, seq, head, dim], or [token, head, dim] if packed. Unless decoding, with gradients."""
 
     q: Tensor
     k: Tensor
@@ -171,16 +206,24 @@ class Data(NamedTuple):
 def make_data(case: Case, filled: bool = True) -> Data:
     generator = torch.Generator(case.device).manual_seed(0)
 
-    def tensor(length: int, heads: int) -> Tensor:
+    def tensor(length: int, heads: int, dim: int = case.head_dim) -> Tensor:
         rows = (sum(case.lengths),) if case.packed else (case.batch, length)
-        x = torch.empty(*rows, heads, case.head_dim, dtype=DTYPES[case.dtype], device=case.device)
+        x = torch.empty(*rows, heads, dim, dtype=DTYPES[case.dtype], device=case.device)
         return x.normal_(generator=generator) if filled else x
 
+    q, k = tensor(case.seq_q, case.heads), tensor(case.seq_k, case.kv_heads)
+    v = k[..., : case.value_head_dim] if case.is_mla else tensor(case.seq_k, case.kv_heads)
+    if case.kind != "decode":
+        q, k, v = (x.requires_grad_() for x in (q, k, v))
+    elif filled:
+        # With numbers that e4m3 holds exactly, every form of cache has the same right result.
+        for x in (k, v):
+            x.copy_(x.to(torch.float8_e4m3fn))
     boundaries = [0, *itertools.accumulate(case.lengths)]
     return Data(
-        tensor(case.seq_q, case.heads).requires_grad_(),
-        tensor(case.seq_k, case.kv_heads).requires_grad_(),
-        tensor(case.seq_k, case.kv_heads).requires_grad_(),
-        tensor(case.seq_q, case.heads),
+        q,
+        k,
+        v,
+        tensor(case.seq_q, case.heads, case.value_head_dim),
         torch.tensor(boundaries, dtype=torch.int32, device=case.device) if case.packed else None,
     )

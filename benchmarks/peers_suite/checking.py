@@ -1,6 +1,7 @@
 """Guards against timing a wrong result. The accuracy rule proper is the tests' job."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +12,10 @@ from peers_suite.cases import Case, Data, define
 _WHOLE_LIMIT, _ROW_LIMIT = 0.02, 0.1
 _LIMIT_FACTORS = {"bf16": 1.0, "fp16": 0.25, "fp32": 0.005}
 _CHUNK_ROWS = 2048
+# Rounding to e4m3 moves a number by about 0.027. The weights are rounded, and before them q, k, v.
+FP8_KERNEL_LIMIT = 0.04
+_FP8_LIMIT_FACTOR = 4.0
+_ERROR_ROWS = 256
 
 
 def _sample(case: Case, tensor: Tensor) -> Tensor:
@@ -44,6 +49,24 @@ def _reference(case: Case, data: Data, backward: bool) -> list[Tensor]:
     return [torch.cat(outs, dim=1), *(x.grad for x in (q, k, v) if x.grad is not None)]
 
 
+def relative_error(case: Case, qkv: Sequence[Tensor], out: Tensor) -> float:
+    """The root mean square of sampled rows' relative errors, against float64 on these inputs."""
+    _, mask_mod, score_mod = define(case)
+    q, k, v, actual = (_sample(case, x).double() for x in (*qkv, out))
+    step = max(q.shape[1] // _ERROR_ROWS, 1)
+    rows = torch.arange(q.shape[1] - 1, -1, -step, device=q.device)
+    heads = torch.arange(case.heads - len(q), case.heads, device=q.device)[:, None, None]
+    indices = (case.batch - 1, heads, rows[:, None], torch.arange(k.shape[1], device=q.device))
+    scores = (q[:, rows] * case.head_dim**-0.5) @ k.transpose(1, 2)
+    if score_mod:
+        scores = score_mod(scores, *indices)
+    if mask_mod:
+        scores = scores.masked_fill(~mask_mod(*indices), -math.inf)
+    expected = scores.softmax(-1).nan_to_num(0) @ v  # a row that sees no key gives 0
+    errors = (actual[:, rows] - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
+    return float(errors.square().mean().sqrt())
+
+
 class Checker:
     """Compares a sample with the reference, and all the rest with the first good result."""
 
@@ -53,7 +76,8 @@ class Checker:
         self._expected = dict(zip(names, _reference(case, data, backward), strict=False))
         self._accepted: dict[str, tuple[str, Tensor]] = {}
 
-    def fault(self, contender: str, results: tuple[Tensor, ...]) -> str | None:
+    def fault(self, contender: str, results: tuple[Tensor, ...], fp8: bool = False) -> str | None:
+        factor = _FP8_LIMIT_FACTOR if fp8 else _LIMIT_FACTORS[self._case.dtype]
         named = dict(
             zip(("out",) if len(results) == 1 else ("dq", "dk", "dv"), results, strict=True)
         )
@@ -63,19 +87,19 @@ class Checker:
                 ("the reference", _sample(self._case, result), self._expected[name]),
                 (source, result, whole),
             ):
-                if difference := self._difference(actual, expected):
+                if difference := self._difference(actual, expected, factor):
                     return f"{name} differs from {against} {difference}"
-        for name, result in named.items():
+        for name, result in () if fp8 else named.items():
             self._accepted.setdefault(name, (contender, result))
         return None
 
-    def _difference(self, actual: Tensor, expected: Tensor) -> str | None:
+    @staticmethod
+    def _difference(actual: Tensor, expected: Tensor, factor: float) -> str | None:
         errors = (actual.float() - expected).norm(dim=-1)
         sizes = expected.float().norm(dim=-1)
         typical = sizes.square().mean().sqrt() + 1e-4
         whole = float(errors.square().mean().sqrt() / typical)
         row = float((errors / (sizes + typical)).max())
-        factor = _LIMIT_FACTORS[self._case.dtype]
         if whole <= _WHOLE_LIMIT * factor and row <= _ROW_LIMIT * factor:  # NaN fails
             return None
         return f"by {whole:.2g} overall and {row:.2g} in its worst row"

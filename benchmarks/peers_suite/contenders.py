@@ -1,4 +1,4 @@
-"""flashjit and its peers behind one interface. Every forward pass stores its log-sum-exp."""
+"""flashjit and its peers behind one interface. All but decoding store their log-sum-exp."""
 
 import functools
 from collections.abc import Callable
@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flashjit
-from peers_suite.cases import Case, Data, define, make_data
+from peers_suite.cases import PASSES, Case, Data, define, make_data
+from peers_suite.storage import STORAGES, Stored, store
 
-PASSES = ("fwd", "bwd", "det")  # det is the deterministic backward pass
 Run = Callable[[], tuple[Tensor, ...]]  # gives (out,) or (dq, dk, dv)
 
 
@@ -98,9 +98,10 @@ class Peer:
     covers: Callable[[Case], bool]
     make: Callable[[Case, Data], Callable[[], Tensor]]
     passes: tuple[str, ...] = ("fwd", "bwd")
+    storage: str = "plain"
 
     def supports(self, case: Case) -> bool:
-        return case.device == self.device and self.covers(case)
+        return case.device == self.device and not case.is_mla and self.covers(case)
 
     def bind(self, case: Case, data: Data, pass_name: str) -> Run:
         return _bind(self.make(case, data), data, pass_name)
@@ -125,30 +126,36 @@ PEERS = {
 @dataclass(frozen=True)
 class Flashjit:
     name: str
-    overrides: dict[str, Any] = field(default_factory=dict)  # options of flashjit.attention
+    overrides: dict[str, Any] = field(default_factory=dict)  # options of the function called
     passes: tuple[str, ...] = PASSES
+    storage: str = "plain"
 
     def supports(self, case: Case) -> bool:
-        return True
+        foreign = "backward_form" if case.kind == "decode" else "num_splits"
+        return self.storage in STORAGES[case.kind] and foreign not in self.overrides
 
-    def _options(self, case: Case, data: Data, pass_name: str) -> dict[str, Any]:
-        packing = {"layout": "thd", "cu_seqlens_q": data.cu_seqlens} if case.packed else {}
-        deterministic = {"deterministic": pass_name == "det"}
-        return {**define(case).options, **packing, **deterministic, **self.overrides}
+    def _arguments(self, case: Case, data: Data, pass_name: str) -> Stored:
+        tensors, options = store(case, data, self.storage)
+        if case.packed:
+            options |= {"layout": "thd", "cu_seqlens_q": data.cu_seqlens}
+        if case.kind != "decode":
+            options |= {"deterministic": pass_name == "det", "return_lse": True}
+        return Stored(tensors, {**define(case).options, **options, **self.overrides})
 
     def precompile(self, case: Case, pass_name: str) -> None:
-        data = make_data(case, filled=False)
+        tensors, options = self._arguments(case, make_data(case, filled=False), pass_name)
+        function: Any = flashjit.precompile_decode if case.kind == "decode" else flashjit.precompile
         with torch.set_grad_enabled(pass_name != "fwd"):
-            flashjit.precompile(data.q, data.k, data.v, **self._options(case, data, pass_name))
+            function(*tensors, **options)
 
     def bind(self, case: Case, data: Data, pass_name: str) -> Run:
-        options = self._options(case, data, pass_name)
+        tensors, options = self._arguments(case, data, pass_name)
+        if case.kind == "decode":
+            return lambda: (flashjit.decode(*tensors, **options),)
 
         def attend() -> Tensor:
             with torch.set_grad_enabled(pass_name != "fwd"):
-                out: Tensor = flashjit.attention(
-                    data.q, data.k, data.v, return_lse=True, **options
-                )[0]
+                out: Tensor = flashjit.attention(*tensors, **options)[0]
             return out
 
         return _bind(attend, data, pass_name)

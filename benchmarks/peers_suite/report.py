@@ -2,16 +2,18 @@
 
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from peers_suite.cases import Case
 from peers_suite.contenders import PEERS
 
 FORMAT_VERSION = 1
 Column = tuple[str, str]  # pass, contender
 _LABEL_WIDTH = 41
+_RATES = ("tflops", "terabytes_per_second")
 
 
 @dataclass
@@ -25,14 +27,22 @@ class Result:
     status: str = "ok"
     message: str = ""
     seconds: list[float] = field(default_factory=list)
+    bytes: int = 0  # of K and V, in decoding
+    # Relative, against float64: on the contender's own inputs, and on those before any rounding.
+    error: float | None = None
+    total_error: float | None = None
 
     @property
     def tflops(self) -> float | None:
         return self.flops / statistics.median(self.seconds) / 1e12 if self.seconds else None
 
+    @property
+    def terabytes_per_second(self) -> float | None:
+        return self.bytes / self.flops * self.tflops if self.tflops and self.bytes else None
+
 
 def write_json(path: Path, header: dict[str, Any], results: Sequence[Result]) -> None:
-    entries = [{**asdict(result), "tflops": result.tflops} for result in results]
+    entries = [{**asdict(r), **{name: getattr(r, name) for name in _RATES}} for r in results]
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(path.name + ".part")
     draft.write_text(json.dumps({"version": FORMAT_VERSION, **header, "results": entries}) + "\n")
@@ -43,16 +53,17 @@ def read_json(path: Path) -> list[Result]:
     document = json.loads(path.read_text())
     if document.get("version") != FORMAT_VERSION:
         raise SystemExit(f"{path} does not have the format version {FORMAT_VERSION}")
-    return [Result(**{k: v for k, v in x.items() if k != "tflops"}) for x in document["results"]]
+    return [Result(**{k: v for k, v in x.items() if k not in _RATES}) for x in document["results"]]
 
 
 class Table:
     """One grid's rates: a row for each case, and a column for each pass and contender."""
 
     def __init__(
-        self, grid: str, columns: Sequence[Column], results: list[Result], cpu: bool
+        self, grid: str, columns: Sequence[Column], results: list[Result], example: Case
     ) -> None:
-        self._grid, self._columns, self._results, self._cpu = grid, columns, results, cpu
+        self._grid, self._columns, self._results = grid, columns, results
+        self._cpu, self._kind = example.device == "cpu", example.kind
 
     def _find(self, case: str, column: Column) -> Result | None:
         key = (self._grid, case, *column)
@@ -60,18 +71,20 @@ class Table:
         return next(matches, None)
 
     def _rate(self, case: str, column: Column) -> float | None:
+        """In FLOP/s even when decoding, so that a ratio of two is one of times."""
         result = self._find(case, column)
         return result.tflops if result and result.status == "ok" else None
 
     def _line(self, label: str, cells: Sequence[str]) -> str:
         line, previous = f"{label:<{_LABEL_WIDTH}}", None
         for (pass_name, contender), cell in zip(self._columns, cells, strict=True):
-            line += ("" if pass_name == previous else " |") + cell.rjust(max(6, len(contender) + 1))
+            line += ("" if pass_name == previous else " |") + cell.rjust(max(7, len(contender) + 1))
             previous = pass_name
         return line.rstrip()
 
     def header(self) -> str:
-        title = f"{self._grid} ({'GFLOP/s' if self._cpu else 'TFLOP/s'})"
+        unit = "B/s of K and V" if self._kind == "decode" else "FLOP/s"
+        title = f"{self._grid} ({'G' if self._cpu else 'T'}{unit})"
         passes, contenders = zip(*self._columns, strict=True)
         return f"\n{self._line(title, passes)}\n{self._line('', contenders)}"
 
@@ -80,11 +93,35 @@ class Table:
             return ""
         if result.tflops is None or result.status not in ("ok", "wrong"):
             return "FAIL"
-        rate = result.tflops * (1e3 if self._cpu else 1)
-        return f"{'!' * (result.status == 'wrong')}{rate:.{int(rate < 100)}f}"
+        rate = (result.terabytes_per_second or result.tflops) * (1e3 if self._cpu else 1)
+        return f"{'!' * (result.status == 'wrong')}{rate:.{(rate < 100) + (rate < 10)}f}"
+
+    def _details(self, case: str) -> dict[str, list[str]]:
+        results = [self._find(case, column) for column in self._columns]
+
+        def cells(value: Callable[[Result], float | None], factor: float, digits: int) -> list[str]:
+            values = (value(result) if result else None for result in results)
+            return ["" if x is None else f"{x * factor:.{digits}f}" for x in values]
+
+        def speeds(base: str) -> list[str]:
+            return [self._mean_ratio([case], column, base).strip("~") for column in self._columns]
+
+        if self._kind == "decode":
+            seconds = cells(lambda r: statistics.median(r.seconds) if r.seconds else None, 1e6, 1)
+            return {"microseconds": seconds, **{f"speed / {x}": speeds(x) for x in ("cudnn", "fj")}}
+        if self._kind == "fp8":
+            return {
+                "speed / cudnn": speeds("cudnn"),
+                "error in %, on its own inputs": cells(lambda r: r.error, 100, 2),
+                "error in %, with the inputs' rounding": cells(lambda r: r.total_error, 100, 2),
+            }
+        return {}
 
     def row(self, case: str) -> str:
-        return self._line(case, [self._cell(self._find(case, c)) for c in self._columns])
+        lines = [self._line(case, [self._cell(self._find(case, c)) for c in self._columns])]
+        details = self._details(case).items()
+        lines += [self._line(f"  {label}", cells) for label, cells in details if any(cells)]
+        return "\n".join(lines)
 
     def _mean_ratio(self, cases: Sequence[str], column: Column, base: str) -> str:
         """Deterministic passes are held against a peer's ordinary backward pass."""

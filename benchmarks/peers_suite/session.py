@@ -12,10 +12,11 @@ from typing import NoReturn
 import torch
 
 import flashjit
-from peers_suite.cases import Case, Data, forward_flops, make_data
-from peers_suite.checking import Checker
+from peers_suite.cases import Case, Data, cache_elements, forward_flops, make_data
+from peers_suite.checking import FP8_KERNEL_LIMIT, Checker, relative_error
 from peers_suite.contenders import PEERS, Contender, Flashjit, Run, fill_flex_cache
 from peers_suite.report import Result
+from peers_suite.storage import as_seen, cache_element_bytes, rounds_queries
 from peers_suite.timing import CpuTimer, GpuTimer, Timer
 
 _BACKWARD_FLOPS_FACTOR = 2.5
@@ -49,6 +50,7 @@ class Session:
         return [
             (pass_name, contender)
             for pass_name in self.passes
+            if pass_name in job.case.passes
             for contender in job.contenders
             if pass_name in contender.passes and contender.supports(job.case)
             if (pass_name, contender.name) not in settled and contender.name not in broken
@@ -64,7 +66,9 @@ class Session:
                 spawn = multiprocessing.get_context("spawn")
                 processes = pools.enter_context(ProcessPoolExecutor(min(cores, 8), spawn))
                 for case in flex:  # a failure here shows again, and is reported, when it is timed
-                    processes.submit(fill_flex_cache, case, "bwd" in self.passes)
+                    processes.submit(
+                        fill_flex_cache, case, "bwd" in self.passes and "bwd" in case.passes
+                    )
             threads = pools.enter_context(ThreadPoolExecutor(cores))
             futures = {
                 (case, pass_name, contender.name): threads.submit(
@@ -107,7 +111,14 @@ class Session:
                 raise error
             run = contender.bind(case, data, result.pass_name)
             first = run()
-            fault = checker.fault(contender.name, first)
+            fault = checker.fault(contender.name, first, rounds_queries(contender.storage))
+            if case.kind == "decode":
+                result.bytes = cache_elements(case) * cache_element_bytes(data, contender.storage)
+            if case.kind == "fp8":
+                result.error = relative_error(case, as_seen(case, data, contender.storage), *first)
+                result.total_error = relative_error(case, data[:3], *first)
+                if not result.error <= FP8_KERNEL_LIMIT:
+                    fault = fault or f"out is off by {result.error:.2g} on its own inputs"
             if result.pass_name == "det" and not all(map(torch.equal, first, run())):
                 fault = fault or "two runs give different bits"
             if fault:

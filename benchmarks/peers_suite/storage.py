@@ -1,0 +1,89 @@
+"""The forms in which a contender of ours may be given a case's data."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from peers_suite.cases import Case, Data
+
+# By the kind of case.
+STORAGES = {
+    "attention": ("plain",),
+    "decode": ("plain", "paged", "fp8_kv", "paged_fp8_kv"),
+    "fp8": ("plain", "e4m3", "e4m3_vt", "mixed"),
+}
+_E4M3 = torch.float8_e4m3fn
+_IN_FP8 = {"fp8_kv": "kv", "paged_fp8_kv": "kv", "e4m3": "qkv", "e4m3_vt": "qkv", "mixed": "qk"}
+
+
+class Stored(NamedTuple):
+    tensors: tuple[Tensor, ...]  # q, k and, unless it is the front of k, v
+    options: dict[str, Any]
+
+
+def rounds_queries(storage: str) -> bool:
+    """Whether the products run in fp8, and on other numbers than the case's own."""
+    return "q" in _IN_FP8.get(storage, "")
+
+
+def cache_element_bytes(data: Data, storage: str) -> int:
+    return 1 if "k" in _IN_FP8.get(storage, "") else data.k.element_size()
+
+
+def _by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
+    return x.detach().unflatten(2, (kv_heads, -1)).flatten(3)
+
+
+def _quantised(x: Tensor, kv_heads: int) -> tuple[Tensor, Tensor]:
+    """With the least power of two that fits each batch entry and KV head, as its descale."""
+    grouped = _by_kv_head(x, kv_heads)
+    largest = torch.maximum(grouped.amax(dim=(1, 3)), -grouped.amin(dim=(1, 3))).float()
+    descale = (largest.clamp_min(1e-3) / torch.finfo(_E4M3).max).log2().ceil().exp2().to(x.dtype)
+    return (grouped / descale[:, None, :, None]).to(_E4M3).view(x.shape), descale.float()
+
+
+def as_seen(case: Case, data: Data, storage: str) -> list[Tensor]:
+    """The numbers that q, k and v stand for once they are stored, in the case's type."""
+
+    def rounded(x: Tensor) -> Tensor:
+        stored, descale = _quantised(x, case.kv_heads)
+        grouped = _by_kv_head(stored.to(x.dtype), case.kv_heads)
+        return (grouped * descale.to(x.dtype)[:, None, :, None]).view(x.shape)
+
+    named = zip("qkv", data[:3], strict=True)
+    return [rounded(x) if name in _IN_FP8.get(storage, "") else x for name, x in named]
+
+
+def _paged(case: Case, caches: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+    """The caches in shuffled pages, and the page table."""
+    pages_each = -(-case.seq_k // case.page_size)
+    places = torch.randperm(case.batch * pages_each, generator=torch.Generator().manual_seed(0))
+    sources = places.argsort().to(case.device)
+
+    def shuffled(cache: Tensor) -> Tensor:
+        raw = cache.view(torch.uint8)  # not every operation takes fp8
+        if spare := pages_each * case.page_size - case.seq_k:
+            raw = torch.nn.functional.pad(raw, (0, 0, 0, 0, 0, spare))
+        pages = raw.view(len(places), case.page_size, *raw.shape[2:])
+        return pages.index_select(0, sources).view(cache.dtype)
+
+    table = places.view(case.batch, pages_each).to(case.device, torch.int32)
+    return [shuffled(cache) for cache in caches], table
+
+
+def store(case: Case, data: Data, storage: str) -> Stored:
+    tensors = [data.q, data.k] if case.is_mla else [data.q, data.k, data.v]
+    options: dict[str, Any] = {}
+    for place, name in enumerate("qkv"[: len(tensors)]):
+        if name in _IN_FP8.get(storage, ""):
+            tensors[place], options[f"{name}_descale"] = _quantised(tensors[place], case.kv_heads)
+    if storage == "e4m3_vt":
+        raw = tensors[2].view(torch.uint8).permute(0, 2, 3, 1).contiguous()
+        tensors[2] = raw.permute(0, 3, 1, 2).view(_E4M3)
+    if storage.startswith("paged"):
+        tensors[1:], options["page_table"] = _paged(case, tensors[1:])
+    if case.kind == "decode":
+        lengths = torch.full((case.batch,), case.seq_k, dtype=torch.int32, device=case.device)
+        options |= {"lengths": lengths, "value_head_dim": case.value_head_dim}
+    return Stored(tuple(tensors), options)
