@@ -32,7 +32,7 @@ def cache_element_bytes(data: Data, storage: str) -> int:
 
 
 def _by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
-    return x.detach().unflatten(2, (kv_heads, -1)).flatten(3)
+    return x.detach().reshape(*x.shape[:2], kv_heads, -1)
 
 
 def _quantised(x: Tensor, kv_heads: int) -> tuple[Tensor, Tensor]:

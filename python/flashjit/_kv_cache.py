@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flashjit import _options, _tensors
 from flashjit._errors import InvalidArgument
-from flashjit._expressions import MAX_LENGTH, MaskMod, ScoreMod, Window
+from flashjit._expressions import MaskMod, ScoreMod, Window
 from flashjit._options import Numbers, Sizes
 from flashjit._plans import Decoding, Request
 from flashjit._tensors import Descale, aligned, check_tensor, indices
@@ -38,8 +38,8 @@ class DecodeCall(NamedTuple):
 
 
 def _whole_number(value: Any, name: str, least: int, most: int) -> int:
-    whole = type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
-    if not whole or not least <= value <= most:
+    whole = not isinstance(value, bool) and isinstance(value, (int, numbers.Integral))
+    if not whole or not least <= int(value) <= most:
         raise InvalidArgument(f"{name} is {value!r}; expected an integer from {least} to {most}")
     return int(value)
 
@@ -125,12 +125,13 @@ def _measure(
 
 
 def _per_request(
-    given: Tensor | int | None, name: str, requests: int, device: torch.device
+    given: Tensor | int | None, name: str, requests: int, most: int, device: torch.device
 ) -> Tensor | None:
+    """A plain number is known on the host, so it is always checked against `most`."""
     if given is None:
         return None
     if isinstance(given, numbers.Number):
-        value = _whole_number(given, name, 0, MAX_LENGTH)
+        value = _whole_number(given, name, 0, most)
         return torch.full((requests,), value, dtype=torch.int32, device=device)
     return indices(given, name, 1, "[requests]", device)
 
@@ -197,14 +198,15 @@ def describe(
     if page_table is not None:
         page_table = indices(page_table, "page_table", 2, "[requests, pages for each]", device)
     sizes = _measure(q, k, value_head_dim, layout, cu_seqlens_q, page_table)
+    new_rows = 0 if k_new is None or sizes.packed else k_new.shape[layout.index("s")]
 
     trace = Trace(device)
     # fmt: off
     tensors = (
         k, v,
-        _per_request(lengths, "lengths", sizes.batch, device),
+        _per_request(lengths, "lengths", sizes.batch, sizes.seq_k - new_rows, device),
         None if slots is None else indices(slots, "slots", 1, "[requests]", device),
-        _per_request(left_padding, "left_padding", sizes.batch, device),
+        _per_request(left_padding, "left_padding", sizes.batch, sizes.seq_k, device),
         page_table, k_new, v_new, cu_seqlens_q, cu_seqlens_new, sinks,
         *_tensors.descales(q_descale, k_descale, v_descale, sizes.batch, sizes.kv_heads, device),
         None if rotary_cos is None else _rotary_table(rotary_cos, "rotary_cos", device),
