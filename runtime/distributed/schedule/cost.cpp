@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include "support/dtype.hpp"
 #include "support/fail.hpp"
 #include "templates/common/problem.cuh"
 
@@ -174,6 +175,12 @@ SpreadProblem spread(const Variant& variant, const Shape& given, int ranks,
                      const distributed::Options& options) {
   check_rank(0, ranks);
   check_machine(options.machine);
+  if (options.plan.decode)
+    fail("distributed attention cannot decode; expected forward or backward");
+  if (is_fp8(variant.key_dtype())) {
+    fail("the variant has {}; distributed attention runs on fp16, bf16 or fp32",
+         name_of(variant.key_dtype()));
+  }
   Shape shape = given;
   if (shape.kv_heads == 0) shape.kv_heads = shape.heads;
   if (shape.seq_k == 0) shape.seq_k = shape.seq_q;
