@@ -26,6 +26,24 @@ TEST_CASE("a variant is a value with defaults") {
   check_same(plain.score(0).score(), 0.0);
 }
 
+TEST_CASE("the types of K, V and the output follow Q's until they are set") {
+  using flashjit::bf16, flashjit::e4m3, flashjit::e5m2, flashjit::fp16;
+  const auto types = [](const Variant& set) {
+    const Variant variant = Variant::from_json(set.to_json());
+    return std::vector{variant.key_dtype(), variant.value_dtype(), variant.output_dtype()};
+  };
+  CHECK(types(Variant().dtype(fp16)) == std::vector{fp16, fp16, fp16});
+  CHECK(types(Variant().dtype(e4m3)) == std::vector{e4m3, e4m3, bf16});
+  CHECK(types(Variant().value_dtype(fp16).dtype(e5m2)) == std::vector{e5m2, fp16, fp16});
+  CHECK(types(Variant().key_dtype(e4m3).dtype(fp16)) == std::vector{e4m3, e4m3, fp16});
+  const Variant latent = Variant().head_dim(576).value_head_dim(512).values_in_keys(true);
+  CHECK(Variant::from_json(latent.to_json()).values_in_keys());
+  CHECK_REFUSED(Variant().head_dim(584), "head_dim is 584");
+  CHECK_REFUSED(Variant().key_dtype(flashjit::DType::int8), "key_dtype is int8");
+  CHECK_REFUSED(Variant::from_json(R"({"dtype": "float8_e4m3FNUZ"})"), "AMD's fnuz types");
+  CHECK_REFUSED(flashjit::Input("bias", e4m3, 1), "expressions cannot read fp8");
+}
+
 TEST_CASE("each option refuses what it cannot honour") {
   const Variant plain;
   CHECK_REFUSED(plain.dtype(flashjit::DType::int8), "fp16, bf16 or fp32");

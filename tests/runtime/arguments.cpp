@@ -3,17 +3,10 @@
 #include <cstdlib>
 #include <new>
 
-#include <doctest/doctest.h>
-
-#include "flashjit/flashjit.hpp"
-#include "runtime/plan_state.hpp"
-
-namespace {
-thread_local int num_allocations = 0;
-}
+#include "tests/runtime/translation.hpp"
 
 void* operator new(std::size_t bytes) {
-  ++num_allocations;
+  ++flashjit::test::num_allocations;
   if (void* memory = std::malloc(bytes > 0 ? bytes : 1)) return memory;
   throw std::bad_alloc();
 }
@@ -22,17 +15,6 @@ void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
 
 namespace flashjit::test {
 namespace {
-
-/// An address of its own for each tensor. Checking never reads it.
-void* address(int number) {
-  alignas(256) static std::array<std::array<std::byte, 256>, 16> memory;
-  return memory.at(number).data();
-}
-
-Tensor tensor(int number, DType dtype, std::initializer_list<std::int64_t> shape,
-              std::initializer_list<std::int64_t> strides = {}) {
-  return {address(number), dtype, shape, strides};
-}
 
 Variant plain() { return Variant().head_dim(64).value_head_dim(32); }
 
@@ -45,12 +27,6 @@ Variant rich() {
       .mask(dsl::q - dsl::kv < reach)
       .sinks(true)
       .dropout(0.25);
-}
-
-detail::Translator translator_for(const Variant& variant,
-                                  const PlanOptions& options = {.backward = true}) {
-  static const Engine engine({.device = DeviceKind::cpu, .cpu_threads = 1});
-  return {detail::analyse_for_plan(variant, options), options, *engine.state()};
 }
 
 /// Valid arguments: batch 2, 5 queries, 7 keys, 4 and 2 heads.
@@ -86,26 +62,6 @@ BackwardArguments backward_arguments(bool for_rich = false) {
 }
 
 PlanOptions with_bias_gradient() { return {.backward = true, .input_gradients = {{"bias", 35}}}; }
-
-using Strides = std::array<long long, 3>;
-Strides strides_of(const fj::Rows& rows) {
-  return {rows.batch_stride, rows.row_stride, rows.head_stride};
-}
-
-template <class Arguments>
-void check_refused(const detail::Translator& translator, const Arguments& arguments,
-                   const char* message) {
-  CHECK_THROWS_WITH_AS((void)translator.translate(arguments), doctest::Contains(message),
-                       InvalidArgument);
-}
-
-// Makes one change to `a`, a copy of `valid`, and expects `message` of `translator`.
-#define REFUSED(message, ...)              \
-  {                                        \
-    auto a = valid;                        \
-    __VA_ARGS__;                           \
-    check_refused(translator, a, message); \
-  }
 
 TEST_CASE("every layout becomes batch, row and head strides") {
   ForwardArguments a = forward_arguments();
