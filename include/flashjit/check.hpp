@@ -9,6 +9,10 @@
 #include "flashjit/arguments.hpp"
 #include "flashjit/variant.hpp"
 
+namespace flashjit::detail::reference {
+struct Problem;
+}
+
 /// Checks results against attention in float64. Every tensor here is in host memory.
 namespace flashjit::check {
 
@@ -35,12 +39,15 @@ struct FLASHJIT_API Comparison {
 
 /// What a call should give. It takes a whole problem: no placement, partial result or accumulation.
 /// The results are `out` and `lse`; for a backward call also `dq`, `dk`, `dv`, `dsinks`, and `d[x]`
-/// for each input x named in `dinputs`. The tensors for results in the arguments are not touched.
+/// for each input x named in `dinputs`; for decoding with new rows also `k_cache` and `v_cache`,
+/// whose other rows must keep their values exactly. No tensor of the arguments is written.
 class FLASHJIT_API Reference {
  public:
   /// `threads` 0 means one for each core.
   Reference(const Variant& variant, const ForwardArguments& arguments, int threads = 0);
   Reference(const Variant& variant, const BackwardArguments& arguments, int threads = 0);
+  /// Takes the cache as it is before the append.
+  Reference(const Variant& variant, const DecodeArguments& arguments, int threads = 0);
 
   [[nodiscard]] Comparison compare(const std::string& name, const Tensor& actual) const;
   /// A result as a contiguous fp64 tensor, which lives as long as this object.
@@ -51,8 +58,9 @@ class FLASHJIT_API Reference {
     std::vector<std::int64_t> shape;
     std::vector<double> values;
     double plain_error = 0;
+    std::vector<bool> written{};  // for a cache: which elements the call changes
   };
-  void compute(const Variant& variant, const BackwardArguments& arguments, int threads);
+  void compute(const detail::reference::Problem& problem, int threads);
 
   std::map<std::string, Result> results_;
 };

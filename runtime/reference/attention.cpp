@@ -34,12 +34,12 @@ struct Matrix {
     values.assign(rows * width, 0);
   }
 
-  void read(const Vectors& from, Int entry, Int first_row, Int rows, Int head) {
+  void read(const Vectors& from, Int entry, Int first_row, Int rows, Int head, double factor = 1) {
     zero(rows, from.width());
     for (Int row = 0; row < rows; ++row) {
       const Int start = from.offset(entry, first_row + row, head);
       for (Int d = 0; d < width; ++d) {
-        (*this)[row][d] = Real(load_real(from.tensor, start + d * from.tensor.strides[3]));
+        (*this)[row][d] = Real(factor * load_real(from.tensor, start + d * from.tensor.strides[3]));
       }
     }
   }
@@ -88,9 +88,10 @@ class Worker {
     const Int kv_head = task.head / (problem_.q.heads() / problem_.k.heads());
     const Int first_row = s.q_start + task.first_q;
     const Int rows = task.end_q - task.first_q;
-    q_.read(problem_.q, s.entry, first_row, rows, task.head);
-    k_.read(problem_.k, s.entry, s.kv_start, s.kv_len, kv_head);
-    v_.read(problem_.v, s.entry, s.kv_start, s.kv_len, kv_head);
+    const auto factor = [&](const Tensor& of) { return descale_at(of, task.sequence, kv_head); };
+    q_.read(problem_.q, s.entry, first_row, rows, task.head, factor(problem_.descales.q));
+    k_.read(problem_.k, s.kv_entry, s.kv_row, s.kv_len, kv_head, factor(problem_.descales.k));
+    v_.read(problem_.v, s.kv_entry, s.kv_row, s.kv_len, kv_head, factor(problem_.descales.v));
     out_.zero(rows, v_.width);
     if (problem_.backward()) {
       dout_.read(problem_.dout, s.entry, first_row, rows, task.head);
@@ -155,9 +156,20 @@ class Worker {
     sink_weight_ = std::exp(sink - greatest);
     const double sum = std::accumulate(weights_.begin(), weights_.end(), sink_weight_);
     if (sum == 0) return -kInfinity;
+    if (precision_ != DType::fp64) round_weights_to_fp8();
     for (double& weight : weights_) weight = rounded(weight / sum);
     sink_weight_ = rounded(sink_weight_ / sum);
     return greatest + std::log(sum);
+  }
+
+  /// With the greatest at 256. As they are, all weights of a long row would round to 0, and the
+  /// accuracy rule would then allow any result.
+  void round_weights_to_fp8() {
+    const DType type = problem_.variant.value_dtype();
+    if (!is_eight_bit(type) || !is_eight_bit(problem_.variant.dtype()) || weights_.empty()) return;
+    const double unit = std::ranges::max(weights_) / 256;
+    if (unit == 0) return;
+    for (double& weight : weights_) weight = round_to(type, weight / unit) * unit;
   }
 
   void draw_dropout(const Query& query) {
@@ -257,7 +269,7 @@ Results exact_attention(const Problem& problem, int threads) {
 }
 
 Results plain_attention(const Problem& problem, int threads) {
-  const DType precision = problem.variant.dtype();
+  const DType precision = problem.variant.output_dtype();
   Results results = attention<float>(problem, precision, threads);
   for (auto& [name, result] : results) {
     for (double& value : result.values) value = round_to(name == "lse" ? fp32 : precision, value);

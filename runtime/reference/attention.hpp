@@ -8,7 +8,7 @@ namespace flashjit::detail::reference {
 Results exact_attention(const Problem& problem, int threads);
 
 /// The same as a plain implementation has it: products summed in fp32, and the result of
-/// every step rounded to the input type.
+/// every step rounded to the output type. With fp8 Q and V the weights are rounded to V's type too.
 Results plain_attention(const Problem& problem, int threads);
 
 }  // namespace flashjit::detail::reference

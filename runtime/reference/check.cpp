@@ -7,6 +7,7 @@
 #include <fmt/ranges.h>
 
 #include "runtime/reference/attention.hpp"
+#include "runtime/reference/decoding.hpp"
 #include "runtime/reference/elements.hpp"
 #include "support/fail.hpp"
 
@@ -20,6 +21,10 @@ double distance(double actual, double expected) {
   if (actual == expected) return 0;
   const double difference = std::abs(actual - expected);
   return std::isnan(difference) ? kInfinity : difference;
+}
+
+double change(double now, double before) {
+  return now == before || (std::isnan(now) && std::isnan(before)) ? 0 : kInfinity;
 }
 
 // Where the plain implementation overflows it would allow anything. There it counts as having given
@@ -61,34 +66,45 @@ std::string Comparison::str() const {
 
 Reference::Reference(const Variant& variant, const ForwardArguments& arguments, int threads) {
   require_whole(arguments.placement, arguments.partial || arguments.previous.out.given());
-  compute(variant,
-          {.q = arguments.q,
-           .k = arguments.k,
-           .v = arguments.v,
-           .cu_seqlens_q = arguments.cu_seqlens_q,
-           .cu_seqlens_k = arguments.cu_seqlens_k,
-           .sinks = arguments.sinks,
-           .dropout_seed = arguments.dropout_seed,
-           .inputs = arguments.inputs,
-           .scalars = arguments.scalars,
-           .scale = arguments.scale},
-          threads);
+  const BackwardArguments call{.q = arguments.q,
+                               .k = arguments.k,
+                               .v = arguments.v,
+                               .cu_seqlens_q = arguments.cu_seqlens_q,
+                               .cu_seqlens_k = arguments.cu_seqlens_k,
+                               .sinks = arguments.sinks,
+                               .dropout_seed = arguments.dropout_seed,
+                               .inputs = arguments.inputs,
+                               .scalars = arguments.scalars,
+                               .scale = arguments.scale};
+  compute({variant, call, arguments.descales}, threads);
 }
 
 Reference::Reference(const Variant& variant, const BackwardArguments& arguments, int threads) {
   const Accumulate& adds = arguments.accumulate;
   require_whole(arguments.placement, adds.dq || adds.dkv || adds.inputs);
   if (!arguments.dout.given()) fail("dout is missing; a backward call needs it");
-  compute(variant, arguments, threads);
+  compute({variant, arguments, {}}, threads);
 }
 
-void Reference::compute(const Variant& variant, const BackwardArguments& arguments, int threads) {
+Reference::Reference(const Variant& variant, const DecodeArguments& arguments, int threads) {
+  Decoding decoding(variant, arguments);
+  compute(decoding.problem(), threads);
+  if (arguments.q.rank == kGroupedRank) {
+    results_.at("out").shape = shape_of(arguments.q);
+    results_.at("out").shape.back() = variant.value_head_dim();
+  }
+  for (auto& [name, cache] : decoding.caches) {
+    results_[name] = {cache.array.shape, std::move(cache.array.values), cache.rounding_error,
+                      std::move(cache.written)};
+  }
+}
+
+void Reference::compute(const Problem& problem, int threads) {
   if (threads < 0) fail("threads is {}; expected 0 or more", threads);
   if (threads == 0) threads = std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-  const Problem problem(variant, arguments);
   const Results plain = plain_attention(problem, threads);
   for (auto& [name, exact] : exact_attention(problem, threads)) {
-    const double error = plain_error(plain.at(name), exact, variant.dtype());
+    const double error = plain_error(plain.at(name), exact, problem.variant.output_dtype());
     results_[name] = {exact.shape, std::move(exact.values), error};
   }
 }
@@ -110,13 +126,14 @@ Comparison Reference::compare(const std::string& name, const Tensor& actual) con
       !std::equal(result.shape.begin(), result.shape.end(), actual.shape.begin())) {
     fail("{} must have the shape {}", name, result.shape);
   }
-  const double factor = name == "out" || name == "lse" ? 2 : 3;
+  const double factor = name.starts_with('d') ? 3 : 2;
   Comparison comparison{.tensor = name,
                         .plain_error = result.plain_error,
                         .allowance = factor * result.plain_error + 1e-5};
   const std::vector<double> values = read(actual);
   for (std::int64_t i = 0; i < std::ssize(values); ++i) {
-    const double error = distance(values[i], result.values[i]);
+    const bool kept = !result.written.empty() && !result.written[i];
+    const double error = (kept ? change : distance)(values[i], result.values[i]);
     if (error <= comparison.error) continue;
     comparison.error = error;
     comparison.worst = place_of(i, expected);

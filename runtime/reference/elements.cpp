@@ -41,19 +41,19 @@ std::uint32_t encode_bf16(double x) {
   return std::bit_cast<std::uint32_t>(static_cast<float>(round_to(bf16, x))) >> 16;
 }
 
-void store(const Tensor& tensor, std::int64_t offset, double x) {
-  switch (tensor.dtype) {
-    case DType::boolean: put<std::uint8_t>(tensor, offset, x != 0); break;
-    case DType::int8:
-    case DType::uint8: put<std::uint8_t>(tensor, offset, to_integer(x)); break;
-    case DType::int16: put<std::int16_t>(tensor, offset, to_integer(x)); break;
-    case DType::int32: put<std::int32_t>(tensor, offset, to_integer(x)); break;
-    case DType::int64: put<std::int64_t>(tensor, offset, to_integer(x)); break;
-    case DType::fp16: put<std::uint16_t>(tensor, offset, encode_fp16(x)); break;
-    case DType::bf16: put<std::uint16_t>(tensor, offset, encode_bf16(x)); break;
-    case DType::fp32: put<float>(tensor, offset, x); break;
-    case DType::fp64: put<double>(tensor, offset, x); break;
-  }
+double decode_fp8(DType dtype, std::uint32_t bits) {
+  if (dtype == e5m2) return decode_fp16(bits << 8);
+  if ((bits & 0x7fU) == 0x7fU) return std::nan("");
+  const std::uint32_t moved = (bits & 0x80U) << 24 | (bits & 0x7fU) << 20;
+  return static_cast<double>(std::bit_cast<float>(moved)) * 0x1p120;
+}
+
+std::uint32_t encode_fp8(DType dtype, double x) {
+  if (std::isnan(x)) return 0x7f;
+  const double rounded = round_to_fp8(dtype, x);
+  if (dtype == e5m2) return encode_fp16(rounded) >> 8;
+  const auto moved = std::bit_cast<std::uint32_t>(static_cast<float>(rounded * 0x1p-120));
+  return (moved >> 24 & 0x80U) | (moved >> 20 & 0x7fU);
 }
 
 /// Calls `visit` with the offset of each element, last axis fastest.
@@ -99,6 +99,32 @@ const std::vector<double>& normal_samples() {
 
 }  // namespace
 
+double round_to_fp8(DType dtype, double x) {
+  if (std::isnan(x)) return x;
+  const bool narrow = dtype == e4m3;
+  const double magnitude = std::min(std::abs(x), narrow ? 448.0 : 57344.0);
+  const int exponent = std::ilogb(std::max(magnitude, narrow ? 0x1p-6 : 0x1p-14));
+  const double unit = std::ldexp(1, exponent - (narrow ? 3 : 2));
+  return std::copysign(std::nearbyint(magnitude / unit) * unit, x);
+}
+
+void store(const Tensor& tensor, std::int64_t offset, double x) {
+  switch (tensor.dtype) {
+    case DType::boolean: put<std::uint8_t>(tensor, offset, x != 0); break;
+    case DType::int8:
+    case DType::uint8: put<std::uint8_t>(tensor, offset, to_integer(x)); break;
+    case DType::int16: put<std::int16_t>(tensor, offset, to_integer(x)); break;
+    case DType::int32: put<std::int32_t>(tensor, offset, to_integer(x)); break;
+    case DType::int64: put<std::int64_t>(tensor, offset, to_integer(x)); break;
+    case DType::fp16: put<std::uint16_t>(tensor, offset, encode_fp16(x)); break;
+    case DType::bf16: put<std::uint16_t>(tensor, offset, encode_bf16(x)); break;
+    case DType::e4m3:
+    case DType::e5m2: put<std::uint8_t>(tensor, offset, encode_fp8(tensor.dtype, x)); break;
+    case DType::fp32: put<float>(tensor, offset, x); break;
+    case DType::fp64: put<double>(tensor, offset, x); break;
+  }
+}
+
 std::int64_t to_integer(double x) {
   if (std::isnan(x)) return 0;
   if (x >= 0x1p63) return std::numeric_limits<std::int64_t>::max();
@@ -110,6 +136,8 @@ double load_real(const Tensor& tensor, std::int64_t offset) {
     case DType::fp16: return decode_fp16(get<std::uint16_t>(tensor, offset));
     case DType::bf16:
       return std::bit_cast<float>(std::uint32_t{get<std::uint16_t>(tensor, offset)} << 16);
+    case DType::e4m3:
+    case DType::e5m2: return decode_fp8(tensor.dtype, get<std::uint8_t>(tensor, offset));
     case DType::fp32: return get<float>(tensor, offset);
     case DType::fp64: return get<double>(tensor, offset);
     default: return static_cast<double>(load_integer(tensor, offset));

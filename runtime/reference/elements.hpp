@@ -13,8 +13,13 @@ namespace flashjit::detail::reference {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-/// The nearest value of fp16, bf16 or fp32, ties to even. Other types leave `x` as it is.
+inline bool is_eight_bit(DType dtype) { return dtype == e4m3 || dtype == e5m2; }
+/// The nearest finite value of e4m3 or e5m2, ties to even. NaN stays.
+double round_to_fp8(DType dtype, double x);
+
+/// The nearest value of a float type, ties to even. Other types leave `x` as it is.
 inline double round_to(DType dtype, double x) {
+  if (is_eight_bit(dtype)) return round_to_fp8(dtype, x);
   if (dtype == fp32) return static_cast<float>(x);
   if ((dtype != fp16 && dtype != bf16) || !std::isfinite(x)) return x;
   const bool half = dtype == fp16;
@@ -30,6 +35,7 @@ inline double round_to(DType dtype, double x) {
 std::int64_t to_integer(double x);
 
 /// `offset` counts elements from `tensor.data`.
+void store(const Tensor& tensor, std::int64_t offset, double x);
 double load_real(const Tensor& tensor, std::int64_t offset);
 std::int64_t load_integer(const Tensor& tensor, std::int64_t offset);
 

@@ -9,9 +9,6 @@
 #include "support/fail.hpp"
 
 namespace flashjit::detail::reference {
-namespace {
-
-using Extents = std::vector<std::int64_t>;
 
 Extents shape_of(const Tensor& tensor) {
   return {tensor.shape.begin(), tensor.shape.begin() + std::max(tensor.rank, 0)};
@@ -21,11 +18,6 @@ Extents vectors_shape(Layout layout, const Vectors& like, std::int64_t width) {
   if (layout == Layout::thd) return {like.rows(), like.heads(), width};
   if (layout == Layout::bhsd) return {like.entries(), like.heads(), like.rows(), width};
   return {like.entries(), like.rows(), like.heads(), width};
-}
-
-Extents numbers_shape(Layout layout, const Vectors& like) {
-  if (layout == Layout::thd) return {like.heads(), like.rows()};
-  return {like.entries(), like.heads(), like.rows()};
 }
 
 void require_shape(std::string_view name, const Tensor& tensor, const Extents& shape) {
@@ -45,6 +37,27 @@ Extents boundaries(std::string_view name, const Tensor& tensor, std::int64_t row
     fail("{} must not decrease, and must lie between 0 and the {} rows", name, rows);
   }
   return values;
+}
+
+void require_shapes(const Descales& descales, std::int64_t sequences, std::int64_t kv_heads) {
+  for (const Tensor& descale : {descales.q, descales.k, descales.v}) {
+    if (!descale.given()) continue;
+    require_shape("a descale", descale,
+                  {descale.shape[0] == 1 ? 1 : sequences, descale.shape[1] == 1 ? 1 : kv_heads});
+  }
+}
+
+double descale_at(const Tensor& descale, std::int64_t sequence, std::int64_t kv_head) {
+  if (!descale.given()) return 1;
+  return load_real(descale, sequence % descale.shape[0] * descale.strides[0] +
+                                kv_head % descale.shape[1] * descale.strides[1]);
+}
+
+namespace {
+
+Extents numbers_shape(Layout layout, const Vectors& like) {
+  if (layout == Layout::thd) return {like.heads(), like.rows()};
+  return {like.entries(), like.heads(), like.rows()};
 }
 
 std::vector<Sequence> find_sequences(const Problem& problem) {
@@ -87,27 +100,38 @@ Vectors Vectors::numbers(const Tensor& tensor, Layout layout) {
   return result;
 }
 
-Problem::Problem(const Variant& variant, const BackwardArguments& arguments)
+Problem::Problem(const Variant& variant, const BackwardArguments& arguments,
+                 const Descales& descales, const Vectors& k, const Vectors& v,
+                 std::vector<Sequence> sequences)
     : variant(variant),
       arguments(arguments),
+      descales(descales),
       q(arguments.q, variant.layout()),
-      k(arguments.k, variant.layout()),
-      v(arguments.v, variant.layout()),
+      k(k),
+      v(v),
       dout(arguments.dout, variant.layout()),
-      dlse(Vectors::numbers(arguments.dlse, variant.layout())) {
-  const Layout layout = variant.layout();
-  require_shape("q", arguments.q, vectors_shape(layout, q, variant.head_dim()));
-  require_shape("k", arguments.k, vectors_shape(layout, k, variant.head_dim()));
-  require_shape("v", arguments.v, vectors_shape(layout, k, variant.value_head_dim()));
-  if (k.entries() != q.entries()) fail("k has a batch of {}, q of {}", k.entries(), q.entries());
+      dlse(Vectors::numbers(arguments.dlse, variant.layout())),
+      sequences(std::move(sequences)) {
+  require_shape("q", arguments.q, vectors_shape(variant.layout(), q, variant.head_dim()));
   if (q.heads() > 0 && (k.heads() == 0 || q.heads() % k.heads() != 0)) {
     fail("k has {} heads, which does not divide the {} of q", k.heads(), q.heads());
   }
-  if (backward()) require_shape("dout", arguments.dout, vectors_shape(layout, q, v.width()));
-  if (arguments.dlse.given()) require_shape("dlse", arguments.dlse, numbers_shape(layout, q));
   if (variant.sinks()) require_shape("sinks", arguments.sinks, {q.heads()});
   if (variant.dropout() > 0) require_shape("dropout_seed", arguments.dropout_seed, {2});
+}
+
+Problem::Problem(const Variant& variant, const BackwardArguments& arguments,
+                 const Descales& descales)
+    : Problem(variant, arguments, descales, {arguments.k, variant.layout()},
+              {arguments.v, variant.layout()}, {}) {
+  const Layout layout = variant.layout();
+  require_shape("k", arguments.k, vectors_shape(layout, k, variant.head_dim()));
+  require_shape("v", arguments.v, vectors_shape(layout, k, variant.value_head_dim()));
+  if (k.entries() != q.entries()) fail("k has a batch of {}, q of {}", k.entries(), q.entries());
+  if (backward()) require_shape("dout", arguments.dout, vectors_shape(layout, q, v.width()));
+  if (arguments.dlse.given()) require_shape("dlse", arguments.dlse, numbers_shape(layout, q));
   sequences = find_sequences(*this);
+  require_shapes(descales, std::ssize(sequences), k.heads());
 }
 
 double Problem::sink(std::int64_t head) const {

@@ -30,6 +30,7 @@ struct Vectors {
 
 struct Sequence {
   std::int64_t entry, q_start, q_len, kv_start, kv_len;
+  std::int64_t kv_entry = entry, kv_row = kv_start;  ///< where its keys lie in memory
 };
 
 struct Array {
@@ -42,7 +43,10 @@ using Results = std::map<std::string, Array>;
 
 /// A call whose shapes have been checked. It has a backward pass if `dout` is given.
 struct Problem {
-  Problem(const Variant& variant, const BackwardArguments& arguments);
+  Problem(const Variant& variant, const BackwardArguments& arguments, const Descales& descales);
+  /// With keys and values that `sequences` finds, in place of those of `arguments`.
+  Problem(const Variant& variant, const BackwardArguments& arguments, const Descales& descales,
+          const Vectors& k, const Vectors& v, std::vector<Sequence> sequences);
 
   [[nodiscard]] bool backward() const { return arguments.dout.given(); }
   /// Minus infinity without sinks.
@@ -52,9 +56,22 @@ struct Problem {
 
   Variant variant;
   BackwardArguments arguments;
+  Descales descales;
   Vectors q, k, v, dout, dlse;
   std::vector<Sequence> sequences;
 };
+
+using Extents = std::vector<std::int64_t>;
+
+Extents shape_of(const Tensor& tensor);
+Extents vectors_shape(Layout layout, const Vectors& like, std::int64_t width);
+void require_shape(std::string_view name, const Tensor& tensor, const Extents& shape);
+/// The values of a cu_seqlens tensor over `rows` packed rows.
+Extents boundaries(std::string_view name, const Tensor& tensor, std::int64_t rows);
+/// Each that is given must be [sequences, kv_heads], or have extents of 1.
+void require_shapes(const Descales& descales, std::int64_t sequences, std::int64_t kv_heads);
+/// 1 if `descale` is absent.
+double descale_at(const Tensor& descale, std::int64_t sequence, std::int64_t kv_head);
 
 inline std::string gradient_name(const std::string& input) { return "d[" + input + "]"; }
 
