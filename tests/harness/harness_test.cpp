@@ -10,6 +10,7 @@
 #include <set>
 #include <sstream>
 
+#include "flashjit/check.hpp"
 #include "runtime/cuda/driver_gpu.hpp"
 #include "tests/harness/parameters.cuh"
 
@@ -45,6 +46,9 @@ flashjit::KernelSource test_unit() {
     add(source + "_plain", "multiply<FloatType::bf16, Source::" + source + ", false>(a, m)");
     add(source + "_transposed", "multiply<FloatType::bf16, Source::" + source + ", true>(a, m)");
   }
+  add("shared_fp8", "multiply<FloatType::e5m2, Source::shared, false>(a, m)");
+  add("registers_fp8", "multiply<FloatType::e5m2, Source::registers, false>(a, m)");
+  add("rounding_fp8", "round_pairs_to_fp8(a)");
   add("add", "add_box(a, m)");
   add("turns", "take_turns(a)");
   add("flawed", "misbehave(a)", 384);
@@ -114,6 +118,28 @@ class Fixture {
     return product;
   }
 
+  /// The same with a depth of 128, for an e5m2 B.
+  std::vector<float> prepare_fp8_product(flashjit::DType type_of_a) {
+    const auto operand = [&](int which, flashjit::DType type, int lines) {
+      std::vector<std::uint16_t> bits(std::size_t{64} * lines);
+      const flashjit::Tensor tensor(bits.data(), type, {lines, 128});
+      std::vector<double> values(std::size_t{128} * lines);
+      for (int i = 0; i < 128 * lines; ++i) values[i] = entry(which, i / 128, i % 128);
+      flashjit::check::write(values, tensor);
+      map(which, upload(bits), lines, 64, 128);
+      return flashjit::check::read(tensor);
+    };
+    const std::vector<double> a = operand(0, type_of_a, 64);
+    const std::vector<double> b = operand(1, flashjit::e5m2, kColumns);
+    std::vector<float> product(std::size_t{64} * kColumns);
+    for (int i = 0; i < 64 * kColumns; ++i) {
+      for (int k = 0; k < 128; ++k) {
+        product[i] += static_cast<float>(a[i / kColumns * 128 + k] * b[i % kColumns * 128 + k]);
+      }
+    }
+    return product;
+  }
+
  private:
   // Small whole numbers, so that every sum is exact.
   static float entry(int operand, int line, int k) {
@@ -145,6 +171,13 @@ TEST_CASE_FIXTURE(Fixture, "a product through TMA and wgmma is right in each ori
       CHECK(launch(fmt::format("{}_{}", a, b), Flaw::none, 5) == expected);
     }
   }
+}
+
+TEST_CASE_FIXTURE(Fixture, "an fp8 product is right, with A in registers read as e4m3") {
+  const std::vector<float> from_shared = prepare_fp8_product(flashjit::e5m2);
+  CHECK(launch("shared_fp8", Flaw::none) == from_shared);
+  const std::vector<float> from_registers = prepare_fp8_product(flashjit::e4m3);
+  CHECK(launch("registers_fp8", Flaw::none) == from_registers);
 }
 
 TEST_CASE_FIXTURE(Fixture, "accumulators are written no sooner than the wait") {
@@ -227,6 +260,22 @@ TEST_CASE_FIXTURE(Fixture, "packing rounds to nearest, and ties to even") {
                                       INFINITY, INFINITY, 0,    0x1p-130F, 0x1p-23F, 0};
   CHECK(
       std::ranges::equal(rounded, std::span(launch("rounding", Flaw::none, 1, given).data(), 12)));
+}
+
+TEST_CASE_FIXTURE(Fixture, "fp8 rounds and saturates as in the reference") {
+  std::vector<float> given;
+  std::vector<float> rounded;
+  for (int i = 0; i < 2 * 40 * 64; ++i) {
+    // 64 steps through each of 40 powers of two, for e4m3 and for e5m2 in turn.
+    const float x = std::ldexp(static_cast<float>(64 + i / 2 % 64), i / 128 - 26);
+    given.push_back(i % 3 == 0 ? -x : x);
+    std::uint8_t bits = 0;
+    const flashjit::Tensor stored(&bits, i % 2 == 0 ? flashjit::e4m3 : flashjit::e5m2, {1});
+    flashjit::check::write(std::vector<double>{given.back()}, stored);
+    rounded.push_back(static_cast<float>(flashjit::check::read(stored)[0]));
+  }
+  rounded.resize(std::size_t{64} * kColumns);
+  CHECK(launch("rounding_fp8", Flaw::none, 1, given) == rounded);
 }
 
 TEST_CASE_FIXTURE(Fixture, "the mock driver refuses a real cubin and a stale one of its own") {

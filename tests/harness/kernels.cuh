@@ -140,4 +140,13 @@ FJ_DEVICE void round_pairs(const Arguments& arguments) {
   pair[1] = from_bf16(pack<FloatType::bf16>(0, pair[1]) >> 16);
 }
 
+// The same for e4m3 and e5m2.
+FJ_DEVICE void round_pairs_to_fp8(const Arguments& arguments) {
+  for (int i = thread_index(); i < 32 * kColumns; i += 128) {
+    float* pair = arguments.out + 2 * i;
+    pair[0] = from_fp16(widen_fp8<FloatType::e4m3>(pack_fp8<FloatType::e4m3>(pair[0], 1)));
+    pair[1] = from_fp16(widen_fp8<FloatType::e5m2>(pack_fp8<FloatType::e5m2>(1, pair[1])) >> 16);
+  }
+}
+
 }  // namespace fj

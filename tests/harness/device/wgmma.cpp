@@ -9,14 +9,14 @@
 namespace fj::harness {
 namespace {
 
-constexpr int kDepth = 16;
+constexpr int kDepth = 16;  // of 16-bit operands; fp8 has twice as much
 constexpr int kWarpRows = 16;
 constexpr int kMaxColumns = 256;
 
 using Vector = float __attribute__((vector_size(32)));
 // Both operands with the depth as the outer axis. A has only one warp's rows.
-using MatrixA = std::array<std::array<float, kWarpRows>, kDepth>;
-using MatrixB = std::array<std::array<float, kMaxColumns>, kDepth>;
+using MatrixA = std::array<std::array<float, kWarpRows>, 2 * kDepth>;
+using MatrixB = std::array<std::array<float, kMaxColumns>, 2 * kDepth>;
 
 // Copies rows (of A) or columns (of B) [first, first + count) of an operand in shared memory.
 // Untransposed, chunk 2 i + h is half h of the depth of line i. Transposed, chunk 16 g + k is
@@ -43,9 +43,21 @@ std::array<float, 8> widen(const Chunk& chunk, FloatType type) {
   return values;
 }
 
+bool is_fp8(FloatType type) { return bytes_of(type) == 1; }
+
+float fp8_at(const Chunk& chunk, int index, FloatType type) {
+  return half_to_float(fp8_to_half(chunk[index / 2] >> index % 2 * 8 & 0xff, type));
+}
+
 template <class Matrix>
 void unpack_shared(const Chunk* chunks, int count, bool transposed, FloatType type,
                    Matrix& matrix) {
+  if (is_fp8(type)) {
+    for (int i = 0; i < 2 * count; ++i) {
+      for (int j = 0; j < 16; ++j) matrix[i % 2 * 16 + j][i / 2] = fp8_at(chunks[i], j, type);
+    }
+    return;
+  }
   for (int i = 0; i < 2 * count; ++i) {
     const std::array<float, 8> values = widen(chunks[i], type);
     if (transposed) {
@@ -58,6 +70,13 @@ void unpack_shared(const Chunk* chunks, int count, bool transposed, FloatType ty
 
 void unpack_registers(const Chunk* lanes, FloatType type, MatrixA& matrix) {
   for (int lane = 0; lane < kWarpSize; ++lane) {
+    if (is_fp8(type)) {
+      for (int j = 0; j < 16; ++j) {
+        matrix[j / 8 * 16 + lane % 4 * 4 + j % 4][j / 4 % 2 * 8 + lane / 4] =
+            fp8_at(lanes[lane], j, FloatType::e4m3);
+      }
+      continue;
+    }
     const std::array<float, 8> values = widen(lanes[lane], type);
     for (int j = 0; j < 8; ++j) {
       matrix[j / 4 * 8 + lane % 4 * 2 + j % 2][j / 2 % 2 * 8 + lane / 4] = values[j];
@@ -69,10 +88,10 @@ void unpack_registers(const Chunk* lanes, FloatType type, MatrixA& matrix) {
 #ifdef __x86_64__
 __attribute__((target_clones("fma", "default")))
 #endif
-void multiply(const MatrixA& a, const MatrixB& b, int n, bool add, float* const* d) {
+void multiply(const MatrixA& a, const MatrixB& b, int depth, int n, bool add, float* const* d) {
   for (int tile = 0; tile < n / 4; ++tile) {
     std::array<Vector, 8> sums{};
-    for (int k = 0; k < kDepth; ++k) {
+    for (int k = 0; k < depth; ++k) {
       Vector columns;
       std::memcpy(&columns, &b[k][tile / 2 * 8], sizeof(columns));
       for (int row = 0; row < 8; ++row) sums[row] += a[k][tile % 2 * 8 + row] * columns;
@@ -114,7 +133,7 @@ void complete(const PendingProduct& product) {
       }
       unpack_registers(chunks, shape.type, a);
     }
-    multiply(a, b, shape.n, shape.add, &product.d[first]);
+    multiply(a, b, is_fp8(shape.type) ? 2 * kDepth : kDepth, shape.n, shape.add, &product.d[first]);
   }
 }
 
@@ -146,6 +165,9 @@ void product_issue(const Product& product) {
   if (index == group.pending.size()) {
     if (product.n < 8 || product.n > kMaxColumns || product.n % 8 != 0) {
       fault("issues a wgmma with N = %d; it must be a multiple of 8 up to 256", product.n);
+    }
+    if (is_fp8(product.type) && (product.transpose_a || product.transpose_b)) {
+      fault("issues an fp8 wgmma with a transposed operand, which only 16-bit types may have");
     }
     PendingProduct& added = group.pending.emplace_back();
     added.shape = product;

@@ -10,14 +10,24 @@ namespace flashjit::detail::cuda {
 using fj::harness::require;
 using fj::harness::TensorMap;
 
+namespace {
+
+// 0 for a CUtensorMapDataType other than UINT8, UINT16 and FLOAT32.
+int bytes_of_element(int element) {
+  return element == 0 ? 1 : element == 1 ? 2 : element == 7 ? 4 : 0;
+}
+
+}  // namespace
+
 Result cuTensorMapEncodeTiled(void* map, int element, std::uint32_t rank, void* base,
                               const std::uint64_t* extents, const std::uint64_t* strides_bytes,
                               const std::uint32_t* box, const std::uint32_t* steps, int interleave,
                               int swizzle, int, int fill) {
   return fj::harness::guarded([&] {
+    const int element_bytes = bytes_of_element(element);
     require(rank == TensorMap::kRank && interleave == kTensorMapInterleaveNone &&
                 fill == kTensorMapFillZero && (swizzle == 0 || swizzle == kTensorMapSwizzle128) &&
-                (element == kTensorMapUint16 || element == kTensorMapFloat32),
+                element_bytes != 0,
             "the test harness does not model this kind of tensor map");
     require(reinterpret_cast<Address>(map) % 64 == 0, "a tensor map is aligned to 64 bytes");
     require(reinterpret_cast<Address>(base) % 16 == 0, "a tensor's base is aligned to 16 bytes");
@@ -26,7 +36,6 @@ Result cuTensorMapEncodeTiled(void* map, int element, std::uint32_t rank, void* 
     encoded.swizzled = swizzle != 0;
     encoded.is_fp32 = element == kTensorMapFloat32;
     encoded.base = reinterpret_cast<Address>(base);
-    const int element_bytes = encoded.is_fp32 ? 4 : 2;
     std::uint64_t box_bytes = element_bytes;
     for (int axis = 0; axis < TensorMap::kRank; ++axis) {
       const std::uint64_t stride = axis == 0 ? element_bytes : strides_bytes[axis - 1];

@@ -91,4 +91,16 @@ inline float half_to_float(u32 bits) {
                             __builtin_bit_cast(u32, scaled) | special | (bits & 0x8000) << 16);
 }
 
+// An e5m2 is the high byte of an fp16. An e4m3 has a smaller bias, no infinity and one NaN.
+inline u32 fp8_to_half(u32 bits, FloatType type) {
+  if (type == FloatType::e5m2) return bits << 8;
+  u32 magnitude = bits & 0x7f;
+  if (magnitude == 0x7f) return 0x7fff;
+  const u32 sign = (bits & 0x80) << 8;
+  if (magnitude == 0) return sign;
+  u32 exponent = 8;
+  for (; magnitude < 8; magnitude *= 2) --exponent;
+  return sign | ((magnitude << 7) + (exponent << 10));
+}
+
 }  // namespace fj::harness

@@ -27,6 +27,21 @@ inline u32 round_to_fp16(float x) {
   return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
 }
 
+// Saturates, infinities too.
+inline u32 round_to_fp8(float x, FloatType type) {
+  if (x != x) return 0x7f;
+  const bool e4m3 = type == FloatType::e4m3;
+  const u32 dropped = e4m3 ? 20 : 21;
+  const u32 sign = bits_of(x) >> 24 & 0x80;
+  const float magnitude = fminf(fabsf(x), e4m3 ? 448 : 57344);
+  if (magnitude < (e4m3 ? 0x1p-6F : 0x1p-14F)) {
+    const float shifter = e4m3 ? 0x1p14F : 0x1p7F;  // its last place is that of a subnormal
+    return sign | (bits_of(magnitude + shifter) - bits_of(shifter));
+  }
+  const u32 bits = bits_of(magnitude) - ((e4m3 ? 120U : 112U) << 23);
+  return sign | (bits + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1)) >> dropped;
+}
+
 template <class Integer>
 Integer saturate(float x) {
   constexpr Integer kGreatest = static_cast<Integer>(~u64{0} >> (65 - 8 * sizeof(Integer)));
@@ -61,6 +76,16 @@ FJ_DEVICE u32 pack(float low, float high) {
   } else {
     return harness::round_to_fp16(low) | harness::round_to_fp16(high) << 16;
   }
+}
+
+template <FloatType Type>
+FJ_DEVICE unsigned short pack_fp8(float low, float high) {
+  return harness::round_to_fp8(low, Type) | harness::round_to_fp8(high, Type) << 8;
+}
+
+template <FloatType Type>
+FJ_DEVICE u32 widen_fp8(unsigned short pair) {
+  return harness::fp8_to_half(pair & 0xff, Type) | harness::fp8_to_half(pair >> 8, Type) << 16;
 }
 
 FJ_DEVICE int lowest_bit(u32 bits) { return __builtin_ffs(static_cast<int>(bits)) - 1; }
