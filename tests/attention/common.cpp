@@ -5,6 +5,19 @@
 
 namespace flashjit::test {
 
+namespace {
+
+void check_close(const std::map<std::string, Array>& a, const std::map<std::string, Array>& b,
+                 const check::Reference& reference) {
+  for (const auto& entry : a) {
+    INFO(entry.first);
+    CHECK(largest_difference(entry.second, b.at(entry.first)) <=
+          reference.compare(entry.first, entry.second.host()).allowance);
+  }
+}
+
+}  // namespace
+
 namespace shared {
 namespace {
 Expr runtime_window() { return dsl::window(dsl::scalar("left", -1), dsl::scalar("right", -1)); }
@@ -42,6 +55,10 @@ Variant relative() {
   return full().dtype(fp16).head_dim(64).dropout(0.1).score(
       alibi(input<float>("slopes")(head), biased));
 }
+
+Variant packed_causal() { return causal().layout(Layout::thd); }
+Variant fp8_cache() { return causal().key_dtype(e4m3); }
+Variant fp8_causal() { return causal().dtype(e4m3); }
 
 }  // namespace shared
 
@@ -106,11 +123,13 @@ void verify_alike(Problem& a, Problem& b) {
     if (problem->description.backward) problem->backward();
     problem->check_results(reference);
   }
-  for (const auto& entry : a.results()) {
-    INFO(entry.first);
-    CHECK(largest_difference(entry.second, b.results().at(entry.first)) <=
-          reference.compare(entry.first, entry.second.host()).allowance);
-  }
+  check_close(a.results(), b.results(), reference);
+}
+
+void verify_alike(Decoding& a, Decoding& b) {
+  const check::Reference reference = a.verify();
+  b.verify();
+  check_close(a.outputs(), b.outputs(), reference);
 }
 
 void check_repeatable(Problem& problem, int runs) {

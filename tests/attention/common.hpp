@@ -13,6 +13,7 @@
 #include <doctest/doctest.h>
 
 #include "flashjit/flashjit.hpp"
+#include "tests/support/decoding.hpp"
 #include "tests/support/problem.hpp"
 
 namespace flashjit::test {
@@ -32,6 +33,9 @@ Variant documents();      ///< fp16 64, causal, with the int32 input `ids` [batc
 Variant dense_mask();     ///< bf16 64, with the bool input `visible` [q, kv]
 Variant biased();         ///< bf16 64, with `bias` bf16 [batch, head, q, kv] and `lengths` [batch]
 Variant relative();       ///< fp16 64, dropout, with the inputs of `bind_relative`
+Variant packed_causal();  ///< bf16 128, for decoding
+Variant fp8_cache();      ///< bf16 128 over e4m3, causal, for decoding
+Variant fp8_causal();     ///< e4m3 128
 }  // namespace shared
 
 std::vector<ScalarBinding> window_sides(std::int64_t left, std::int64_t right);
@@ -49,6 +53,7 @@ std::vector<double> first_column(const Problem& problem);
 void verify_both_forms(Problem& problem);
 /// Verifies both, and that they differ by no more than either may differ from the reference.
 void verify_alike(Problem& a, Problem& b);
+void verify_alike(Decoding& a, Decoding& b);
 /// Runs the backward again and again; the gradients must keep their bits.
 void check_repeatable(Problem& problem, int runs);
 

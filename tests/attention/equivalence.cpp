@@ -93,7 +93,8 @@ TEST_CASE("packed and padded") {
     return a.slice(0, i, 1).slice(1, 0, lengths[i]);
   };
   const auto in_packed = [&](const Array& a, int i) { return a.slice(0, starts[i], lengths[i]); };
-  for (Array Problem::* data : {&Problem::q, &Problem::k, &Problem::v, &Problem::dout}) {
+  for (Array Problem::*data :
+       std::array<Array Problem::*, 4>{&Problem::q, &Problem::k, &Problem::v, &Problem::dout}) {
     for (const int i : {0, 1}) in_packed(packed.*data, i).set(in_padded(padded.*data, i).values());
   }
   padded.verify();

@@ -99,7 +99,9 @@ void verify_in_pieces(Problem& problem, const Cuts& cuts) {
   if (!cuts.heads.empty()) problem.dsinks.fill(0);
   problem.upload();
   for (const Piece& piece : all) problem.launch(piece.forward());
-  for (const Piece& piece : all) problem.launch(piece.backward(&piece == all.data()));
+  for (const Piece& piece : all) {
+    if (problem.description.backward) problem.launch(piece.backward(&piece == all.data()));
+  }
   problem.collect(problem.results());
   problem.check_results(problem.reference());
 }

@@ -68,6 +68,66 @@ TEST_CASE("narrow types round to nearest, ties to even") {
   CHECK(std::isnan(stored(fp16, std::nan(""))[1]));
 }
 
+TEST_CASE("fp8 rounds to nearest, ties to even, and saturates") {
+  const auto stored = [](DType dtype, double value) {
+    std::uint8_t bits = 0;
+    check::write(Values{value}, Tensor(&bits, dtype, {1}));
+    return Values{double(bits), check::read(Tensor(&bits, dtype, {1}))[0]};
+  };
+  CHECK(stored(e4m3, 1 + 0x1p-4) == Values{0x38, 1});
+  CHECK(stored(e4m3, -1 - 0x3p-4) == Values{0xba, -1.25});
+  CHECK(stored(e4m3, 0x3p-10) == Values{2, 0x1p-8});
+  CHECK(stored(e4m3, 1000) == Values{0x7e, 448});
+  CHECK(stored(e5m2, 1.375) == Values{0x3e, 1.5});
+  CHECK(stored(e5m2, 0x1p-16) == Values{1, 0x1p-16});
+  CHECK(stored(e5m2, kMinusInfinity) == Values{0xfb, -57344});
+  CHECK(std::isnan(stored(e4m3, std::nan(""))[1]));
+  CHECK(std::isnan(stored(e5m2, std::nan(""))[1]));
+}
+
+TEST_CASE("the rule for fp8 stays tight over many keys") {
+  const Probe probe(Variant().dtype(e4m3), 4096);
+  const Values zeros(8);
+  CHECK(probe.reference.compare("out", doubles(zeros, {1, 1, 1, 8})).allowance < 20);
+}
+
+TEST_CASE("decoding appends a rotated key to its page and attends to the request's rows") {
+  // Pages of two rows; the request has page 2, then page 0. Every element of row j holds j.
+  Values cache(48);
+  for (std::size_t i = 0; i < cache.size(); ++i) cache[i] = std::floor(double(i) / 8);
+  const std::array<int, 3> numbers{2, 2, 0};
+  const Values zeros(8);
+  const Values fresh{1, 2, 3, 4, 5, 6, 7, 8};
+  const Values cos{1, 1, 1, 1, 0, 1};
+  const Values sin{0, 0, 0, 0, 1, 0};
+  const Values two{2};
+  DecodeArguments call{.q = doubles(zeros, {1, 1, 1, 8}),
+                       .cache = {.k = doubles(cache, {3, 2, 1, 8}),
+                                 .v = doubles(cache, {3, 2, 1, 8}),
+                                 .lengths = Tensor(numbers.data(), DType::int32, {1}),
+                                 .page_table = Tensor(&numbers[1], DType::int32, {1, 2})},
+                       .k_new = doubles(fresh, {1, 1, 1, 8}),
+                       .v_new = doubles(fresh, {1, 1, 1, 8}),
+                       .rotary = {doubles(cos, {3, 2}), doubles(sin, {3, 2})},
+                       .descales = {.v = doubles(two, {1, 1})}};
+  const auto first = [&](const std::string& name) {
+    Values values = check::read(check::Reference(Variant().head_dim(8), call).exact(name));
+    values.resize(5);
+    return values;
+  };
+  CHECK(first("k_cache") == Values{-2, 1, 3, 4, 5});
+  CHECK(first("out")[2] == doctest::Approx(2.0 * (4 + 5 + 3) / 3));
+  CHECK(first("lse")[0] == doctest::Approx(std::log(3)));
+  call.rotary.interleaved = false;
+  CHECK(first("k_cache") == Values{-3, 2, 1, 4, 5});
+
+  const check::Reference reference(Variant().head_dim(8), call);
+  Values after = check::read(reference.exact("v_cache"));
+  CHECK(reference.compare("v_cache", doubles(after, {3, 2, 1, 8})).passed());
+  after[20] += 1e-9;
+  CHECK_FALSE(reference.compare("v_cache", doubles(after, {3, 2, 1, 8})).passed());
+}
+
 TEST_CASE("the evaluator follows the language's integer rules") {
   using dsl::kv;
   CHECK(value_of(dsl::floor_div(kv - 7, 2)) == -4);

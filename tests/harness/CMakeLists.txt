@@ -50,7 +50,7 @@ add_test(NAME harness COMMAND "${folder}/run" $<TARGET_FILE:test_harness>)
 
 # The real kernels, in two halves for two cores. A harness that does not start fails them: no skip.
 add_dependencies(test_attention harness)
-set(first_half "*/edges.cpp,*/equivalence.cpp")
+set(first_half "*/edges.cpp,*/equivalence.cpp,*/fp8.cpp,*/caches.cpp")
 set(small "${folder}/run" $<TARGET_FILE:test_attention> --test-suite=small)
 add_test(NAME attention_emulated_1 COMMAND ${small} "--source-file=${first_half}")
 add_test(NAME attention_emulated_2 COMMAND ${small} "--source-file-exclude=${first_half}")

@@ -4,7 +4,6 @@
 #include <numeric>
 
 #include <doctest/doctest.h>
-#include <fmt/core.h>
 
 namespace flashjit::test {
 namespace {
@@ -19,17 +18,6 @@ Description with_defaults(Description d) {
   }
   if (d.seq_k < 0) d.seq_k = d.seq_q;
   return d;
-}
-
-Tensor on(Side side, const Array& array) {
-  return side == Side::host ? array.host() : array.device();
-}
-
-std::vector<InputBinding> bindings(Side side, const std::map<std::string, Array>& arrays) {
-  std::vector<InputBinding> list;
-  list.reserve(arrays.size());
-  for (const auto& [name, array] : arrays) list.emplace_back(name, on(side, array));
-  return list;
 }
 
 void poison_outside(const Array& array, int axis, const std::vector<int>& cu_seqlens) {
@@ -47,22 +35,24 @@ std::vector<int> cumulative(const std::vector<int>& lengths) {
 }
 
 Problem::Problem(const Variant& variant, const Description& given, const Engine& engine)
-    : engine(engine), variant(variant), description(with_defaults(given)) {
+    : Operands(variant, engine, given.seed), description(with_defaults(given)) {
   const Description& d = description;
   const bool packed = variant.layout() == Layout::thd;
   REQUIRE(packed == !d.cu_seqlens_q.empty());
-  const DType result_type = d.fp32_results ? fp32 : variant.dtype();
-  allocate_qkv(variant.dtype(), q, k, v);
+  const DType result_type = d.fp32_results ? fp32 : variant.output_dtype();
+  allocate_qkv(std::nullopt, q, k, v);
+  if (d.memory == Memory::column_major_v) v = column_major(v);
   out = vectors(result_type, d.seq_q, d.heads, variant.value_head_dim());
   lse = {engine, fp32, packed ? Extents{d.heads, d.seq_q} : Extents{d.batch, d.heads, d.seq_q}};
   if (variant.sinks()) sinks = {engine, fp32, {d.heads}};
+  make_descales(d.batch, d.kv_heads);
   if (d.backward) {
     allocate_qkv(result_type, dq, dk, dv);
     dout = vectors(variant.dtype(), d.seq_q, d.heads, variant.value_head_dim());
     if (d.dlse) dlse = {engine, fp32, lse.shape()};
     if (variant.sinks()) dsinks = {engine, fp32, {d.heads}};
   }
-  options_.backward = d.backward;
+  options().backward = d.backward;
   fill_data();
   if (packed) pack();
 }
@@ -83,24 +73,37 @@ Array Problem::vectors(DType dtype, std::int64_t rows, std::int64_t heads,
   if (description.memory != Memory::padded) return {engine, dtype, shape};
   Extents larger = shape;
   for (std::int64_t& extent : larger) extent += 1;
-  larger.back() = width + 8;
+  larger.back() = width + (size_of(dtype) == 1 ? 16 : 8);
   Array array(engine, dtype, larger);
   for (int axis = 0; axis < std::ssize(shape); ++axis) array = array.slice(axis, 0, shape[axis]);
   return array;
 }
 
-void Problem::allocate_qkv(DType dtype, Array& queries, Array& keys, Array& values) const {
+Array Problem::column_major(const Array& values) const {
+  Extents shape = values.shape();
+  const int last = static_cast<int>(shape.size()) - 1;
+  shape[row_axis()] = shape[last];
+  shape[last] = description.seq_k / 16 * 16 + 16;
+  return Array(engine, values.host().dtype, shape)
+      .transposed(row_axis(), last)
+      .slice(row_axis(), 0, description.seq_k);
+}
+
+void Problem::allocate_qkv(std::optional<DType> dtype, Array& queries, Array& keys,
+                           Array& values) const {
   const Description& d = description;
   if (d.memory == Memory::projection) {
     REQUIRE((d.seq_q == d.seq_k && variant.head_dim() == variant.value_head_dim()));
-    const Array all = vectors(dtype, d.seq_q, d.heads + 2 * d.kv_heads, variant.head_dim());
+    const Array all = vectors(dtype.value_or(variant.dtype()), d.seq_q, d.heads + 2 * d.kv_heads,
+                              variant.head_dim());
     queries = all.slice(head_axis(), 0, d.heads);
     keys = all.slice(head_axis(), d.heads, d.kv_heads);
     values = all.slice(head_axis(), d.heads + d.kv_heads, d.kv_heads);
   } else {
-    queries = vectors(dtype, d.seq_q, d.heads, variant.head_dim());
-    keys = vectors(dtype, d.seq_k, d.kv_heads, variant.head_dim());
-    values = vectors(dtype, d.seq_k, d.kv_heads, variant.value_head_dim());
+    queries = vectors(dtype.value_or(variant.dtype()), d.seq_q, d.heads, variant.head_dim());
+    keys = vectors(dtype.value_or(variant.key_dtype()), d.seq_k, d.kv_heads, variant.head_dim());
+    values = vectors(dtype.value_or(variant.value_dtype()), d.seq_k, d.kv_heads,
+                     variant.value_head_dim());
   }
 }
 
@@ -129,32 +132,15 @@ void Problem::pack() {
   poison_outside(v, 0, d.cu_seqlens_k);
 }
 
-Array& Problem::input(const std::string& name, const Extents& shape) {
-  const std::vector<Input> declared = variant.inputs();
-  const auto found = std::ranges::find(declared, name, &Input::name);
-  REQUIRE_MESSAGE((found != declared.end()), "the variant has no input ", name);
-  Array& array = inputs[name] = Array(engine, found->dtype(), shape);
-  array.fill_normal(description.seed * 100 + 50 + (found - declared.begin()));
-  return array;
-}
-
 void Problem::differentiate(const std::string& name) {
   const bool known = dinputs.contains(name);
   const Array& gradient = dinputs[name] = Array(engine, fp32, inputs.at(name).shape());
   if (!known) options().input_gradients.push_back({name, gradient.host().num_elements()});
 }
 
-PlanOptions& Problem::options() {
-  plan_.reset();
-  return options_;
-}
-
-const Plan& Problem::plan() {
+Shape Problem::planned_shape() const {
   const Description& d = description;
-  const auto some = [](std::int64_t extent) { return std::max<std::int64_t>(extent, 1); };
-  const Shape shape{some(d.batch), d.heads, d.kv_heads, some(d.seq_q), some(d.seq_k)};
-  if (!plan_) plan_ = engine.plan(variant, shape, options_);
-  return *plan_;
+  return {d.batch, d.heads, d.kv_heads, d.seq_q, d.seq_k};
 }
 
 template <class Arguments>
@@ -174,7 +160,9 @@ Arguments Problem::shared_arguments(Side side) const {
 }
 
 ForwardArguments Problem::forward_arguments(Side side) const {
-  return shared_arguments<ForwardArguments>(side);
+  auto arguments = shared_arguments<ForwardArguments>(side);
+  arguments.descales = descales(side);
+  return arguments;
 }
 
 BackwardArguments Problem::backward_arguments(Side side) const {
@@ -204,17 +192,11 @@ std::map<std::string, Array> Problem::results() const {
   return all;
 }
 
-std::map<std::string, Array> Problem::arrays() const {
-  std::map<std::string, Array> all = results();
-  all.insert({{"q", q}, {"k", k}, {"v", v}, {"dout", dout}, {"dlse", dlse}, {"sinks", sinks}});
-  all.insert({{"cu_seqlens_q", cu_seqlens_q}, {"cu_seqlens_k", cu_seqlens_k}});
-  all["dropout_seed"] = dropout_seed;
-  for (const auto& [name, array] : inputs) all["input " + name] = array;
-  return all;
-}
-
-void Problem::upload() const {
-  for (const auto& entry : arrays()) entry.second.upload();
+std::map<std::string, Array> Problem::own_arrays() const {
+  return {{"dout", dout},
+          {"dlse", dlse},
+          {"cu_seqlens_k", cu_seqlens_k},
+          {"dropout_seed", dropout_seed}};
 }
 
 void Problem::launch(const ForwardArguments& arguments) {
@@ -229,13 +211,6 @@ void Problem::launch(const BackwardArguments& arguments) {
   plan().backward(arguments, workspace.memory());
   engine.synchronize();
   CHECK(workspace.guards_intact());
-}
-
-void Problem::collect(const std::map<std::string, Array>& written) const {
-  for (const auto& entry : written) entry.second.fetch();
-  for (const auto& entry : arrays()) {
-    CHECK_MESSAGE(entry.second.unchanged(), "a stray write in or next to ", entry.first);
-  }
 }
 
 void Problem::forward() {
@@ -259,19 +234,6 @@ void Problem::backward() {
 check::Reference Problem::reference() const {
   if (description.backward) return {variant, backward_arguments(Side::host)};
   return {variant, forward_arguments(Side::host)};
-}
-
-void Problem::check_results(const check::Reference& reference) const {
-  const Description& d = description;
-  const std::string problem = fmt::format(
-      "{} {}/{}, batch {}, heads {}/{}, lengths {} and {}, mask {}, score {}",
-      name_of(variant.dtype()), variant.head_dim(), variant.value_head_dim(), d.batch, d.heads,
-      d.kv_heads, d.seq_q, d.seq_k, variant.mask().str(), variant.score().str());
-  INFO(problem);
-  for (const auto& entry : results()) {
-    const check::Comparison comparison = reference.compare(entry.first, entry.second.host());
-    CHECK_MESSAGE(comparison.passed(), comparison.str());
-  }
 }
 
 void Problem::verify() {
