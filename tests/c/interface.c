@@ -142,6 +142,64 @@ static void check_calls(const flashjit_plan* plan) {
   check_refused_calls(plan, &arguments);
 }
 
+/* Five rows lie in pages 1 and 0, of four rows each; a sixth is appended. 0x38 is 1 in e4m3. */
+static void check_decoding(const flashjit_plan* plan) {
+  enum { kWide = 16, kPage = 4, kOne = 0x38, kTwo = 0x40 };
+  static uint8_t zeros[kWide], keys[2][kPage][kWide], values[2][kPage][kWide], twos[kWide];
+  float out[kWide] = {0};
+  float lse = 0;
+  float descale = 3;
+  int32_t length = 5;
+  int32_t pages[2] = {1, 0};
+  memset(values, kOne, sizeof values);
+  memset(twos, kTwo, sizeof twos);
+  const flashjit_tensor row = {zeros, FLASHJIT_E4M3, 4, {1, 1, 1, kWide}, {kWide, kWide, kWide, 1}};
+  const flashjit_tensor cache = {
+      keys, FLASHJIT_E4M3, 4, {2, kPage, 1, kWide}, {sizeof keys[0], kWide, kWide, 1}};
+  flashjit_decode_arguments arguments = {
+      .struct_size = sizeof arguments,
+      .q = row,
+      .out = row,
+      .lse = {&lse, FLASHJIT_FP32, 3, {1, 1, 1}, {1, 1, 1}},
+      .cache = {.k = cache,
+                .v = cache,
+                .lengths = {&length, FLASHJIT_INT32, 1, {1}, {1}},
+                .page_table = {pages, FLASHJIT_INT32, 2, {1, 2}, {2, 1}}},
+      .k_new = row,
+      .v_new = row,
+      .descales.v = {&descale, FLASHJIT_FP32, 2, {1, 1}, {0, 0}}};
+  arguments.out.data = out;
+  arguments.out.dtype = FLASHJIT_FP32;
+  arguments.cache.v.data = values;
+  arguments.v_new.data = twos;
+
+  size_t bytes = 0;
+  SUCCEEDS(flashjit_check_cache(plan, &arguments, NULL));
+  SUCCEEDS(flashjit_decode_workspace_bytes(plan, &arguments, &bytes));
+  char* memory = malloc(bytes + kWorkspaceAlignment);
+  SUCCEEDS(flashjit_decode(plan, &arguments, aligned(memory), bytes, NULL));
+  free(memory);
+  CHECK(values[0][0][0] == kOne && values[0][1][0] == kTwo && values[0][2][0] == kOne);
+  NEAR(out[0], 3 * (5 + 2) / 6.0);
+  NEAR(lse, log(6));
+
+  pages[1] = 2;
+  REFUSED(flashjit_check_cache(plan, &arguments, NULL), "page_table[0][1] is 2");
+}
+
+static flashjit_plan* make_decoding_plan(const flashjit_engine* engine) {
+  flashjit_variant* variant = NULL;
+  flashjit_plan* plan = NULL;
+  flashjit_plan_options options = {
+      .struct_size = sizeof options, .seq_q = 1, .seq_k = kLength, .num_splits = 2};
+  SUCCEEDS(flashjit_variant_from_json("{\"dtype\": \"e4m3\", \"head_dim\": 16}", &variant));
+  REFUSED(flashjit_plan_create(engine, variant, &options, &plan), "num_splits");
+  options.passes = FLASHJIT_PASS_DECODE;
+  SUCCEEDS(flashjit_plan_create(engine, variant, &options, &plan));
+  flashjit_variant_destroy(variant);
+  return plan;
+}
+
 static void* fail_in_another_thread(void* unused) {
   CHECK(strcmp(flashjit_last_error(), "") == 0);
   REFUSED(flashjit_engine_create(NULL, NULL), "engine is null");
@@ -198,9 +256,12 @@ int main(void) {
     return failures == 0 ? kSkipped : 1;
   }
   flashjit_plan* plan = make_plan(engine);
+  flashjit_plan* decoding_plan = make_decoding_plan(engine);
   flashjit_engine_destroy(engine);
   if (plan != NULL) check_calls(plan);
+  if (decoding_plan != NULL) check_decoding(decoding_plan);
   flashjit_plan_destroy(plan);
+  flashjit_plan_destroy(decoding_plan);
 
   printf("%d failures\n", failures);
   return failures == 0 ? 0 : 1;

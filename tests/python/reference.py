@@ -64,6 +64,8 @@ class Problem:
     capture: Callable[..., dict[str, Any]] = dict
     lse_gradient: bool = False
     kept: Tensor | None = None  # [batch, head, q, kv]: the weights that dropout keeps
+    backward: bool = True  # without it, no pair is left out of the comparison
+    fp8_weights: bool = False  # the plain implementation rounds them to e4m3
 
     def __post_init__(self) -> None:
         self.layout = self.options.get("layout", "bshd")
@@ -88,7 +90,7 @@ class Problem:
         ]
         scores = max(len(u.queries) * len(u.keys) for u in units) * self.heads // self.kv_heads
         count = min(max(_SAMPLE_SCORES // max(scores, 1), 1), _MAX_SAMPLE)
-        if count >= len(units):
+        if count >= len(units) or not self.backward:
             return units
         sample = [units[-1], *random.Random(0).sample(units[:-1], count - 1)]
         if self.trained:  # their gradients sum over all units, so only the sample may contribute
@@ -133,6 +135,17 @@ class Problem:
                 error, baseline = _error(actual, exact[name]), _error(plain[name], exact[name])
                 limit = (3 if name.startswith("d") else 2) * baseline + 1e-5
                 assert error <= limit < math.inf, f"{name} is off by {error:.3g}; limit {limit:.3g}"
+            if not self.backward and not self.fp8_weights:
+                self._check_each_unit(results["out"], exact["out"], plain["out"])
+
+    def _check_each_unit(self, out: Tensor, exact: list[Tensor], plain: list[Tensor]) -> None:
+        """A long sequence's outputs are so small that a short one's errors would cover for them."""
+        excess = [
+            (self.part(out, unit) - right).norm() - 3 * (usual - right).norm()
+            for unit, right, usual in zip(self.units, exact, plain, strict=True)
+        ]
+        wrong = (torch.stack(excess) > 1e-5).tolist()
+        assert list(itertools.compress(self.units, wrong)) == []
 
 
 def _error(actual: list[Tensor], exact: list[Tensor]) -> float:
@@ -186,13 +199,18 @@ class _Plain:
         k, v = (p.part(x, unit, of_keys=True).detach().to(self.dtype) for x in (p.k, p.v))
         out, dq, dk, dv = (torch.zeros_like(x, dtype=self.wide) for x in (dout, q, k, v))
         lse = torch.full_like(out[..., 0], -math.inf)
+        if "sinks" in self.options and not unit.keys:
+            lse[:] = self.options["sinks"].detach().view(-1, len(q), 1)[unit.kv_head]
         for rows, keys in self._chunks(len(q), len(unit.queries), len(unit.keys)):
-            leaves = [x.detach().requires_grad_() for x in (q[:, rows], k[:, keys], v[:, keys])]
+            parts = (q[:, rows], k[:, keys], v[:, keys])
+            leaves = [x.detach().requires_grad_(p.backward) for x in parts]
             outputs = self._attend(unit, rows, keys, *leaves)
+            out[:, rows], lse[:, rows] = (x.detach() for x in outputs)
+            if not p.backward:
+                continue
             incoming = (dout[:, rows], p.part(p.dlse, unit)[:, rows].to(self.wide))
             count = 1 + p.lse_gradient
             torch.autograd.backward(outputs[:count], incoming[:count])
-            out[:, rows], lse[:, rows] = (x.detach() for x in outputs)
             for total, leaf in zip((dq[:, rows], dk[:, keys], dv[:, keys]), leaves, strict=True):
                 assert leaf.grad is not None
                 total.add_(leaf.grad)
@@ -212,6 +230,10 @@ class _Plain:
         empty = (scores == -math.inf).all(dim=-1, keepdim=True)
         scores = scores.masked_fill(empty, 0)
         weights = scores.softmax(dim=-1)[..., : len(j)]
+        if self.problem.fp8_weights and self.dtype != torch.float64:
+            unit_weight = weights.float().amax(dim=-1, keepdim=True).clamp_min(1e-30) / 256
+            rounded = (weights / unit_weight).to(torch.float8_e4m3fn).float() * unit_weight
+            weights = rounded.to(self.dtype)
         if self.problem.kept is not None:
             weights = weights * self.problem.kept[b, h, i, j] / (1 - self.options["dropout"])
         lse = scores.to(self.wide).logsumexp(dim=-1).masked_fill(empty[..., 0], -math.inf)
@@ -243,6 +265,16 @@ class _Plain:
 def check(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:
     """Forward and backward against the accuracy rule."""
     Problem(q, k, v, options).check()
+
+
+def quantised(x: Tensor, dtype: torch.dtype, descale: Tensor) -> tuple[Tensor, Tensor]:
+    """x as stored, and the numbers that it then stands for: exactly, if descale is a power of 2."""
+    stored = (x / descale).to(dtype)
+    return stored, (stored.float() * descale).to(x.dtype)
+
+
+def random_descale(batch: int, kv_heads: int, device: str) -> Tensor:
+    return torch.exp2(torch.randint(-5, 1, (batch, kv_heads))).to(device)
 
 
 def assert_same_bits(actual: Results, expected: Results) -> None:

@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import pytest
 
@@ -28,6 +29,34 @@ def test_a_run_times_every_contender_and_leaves_refused_overrides_blank(
         refused = result["contender"] == "fj1"
         assert result["status"] == ("refused" if refused else "ok")
         assert (result["tflops"] is None) == refused
+
+
+def run_peers(arguments: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> dict[str, Any]:
+    command = f"peers.py --device cpu --rounds 1 {arguments} --json".split()
+    monkeypatch.setattr(sys, "argv", [*command, str(tmp_path / "results.json")])
+    assert peers.main() == 0
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert {result["status"] for result in results} == {"ok"}
+    return {result["contender"]: result for result in results}
+
+
+def test_decoding_counts_the_bytes_of_each_cache(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    arguments = "--kind decode --shape 2,6,2,1,100 --splits 3 --config storage=paged_fp8_kv"
+    results = run_peers(arguments, tmp_path, monkeypatch)
+    sizes = {name: result["bytes"] / (2 * 2 * 100 * 2 * 128) for name, result in results.items()}
+    assert sizes == {"torch": 2, "fj": 2, "paged": 2, "fp8_kv": 1, "fj1": 1, "s3": 2}
+
+
+def test_fp8_reports_its_error_with_and_without_the_rounding_of_its_inputs(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    results = run_peers("--kind fp8 --shape 2,4,2,96,96", tmp_path, monkeypatch)
+    assert list(results) == ["torch", "fj", "e4m3", "e4m3_vt", "mixed"]
+    assert 0 < results["fj"]["error"] == results["fj"]["total_error"] < 0.005
+    assert results["mixed"]["error"] < 0.005 < results["mixed"]["total_error"]
+    assert results["mixed"]["total_error"] < results["e4m3"]["total_error"] < 0.08
 
 
 @pytest.mark.parametrize("damage", [0.0, math.nan])

@@ -94,6 +94,30 @@ def test_each_operation_equals_pytorch(device: str, first: int) -> None:
     assert [name for name, ok in zip(names, right, strict=True) if not ok] == []
 
 
+def test_a_clamp_has_pytorchs_slope_at_a_tie() -> None:
+    clamps: list[Callable[[Tensor, Tensor], Tensor]] = [
+        lambda x, bound: x.clamp(min=bound),
+        lambda x, bound: torch.clamp(x, max=bound),
+        lambda x, bound: x.clamp_min(1) + 2 * x.clamp_max(1),
+        lambda x, bound: x.clamp(1, 2) + 2 * x.clamp(0, 1),
+        lambda x, bound: torch.maximum(x, bound),
+    ]
+    x = torch.arange(3.0).repeat(len(clamps), 1).requires_grad_()
+    bound = torch.ones_like(x, requires_grad=True)
+
+    def score_mod(score: Tensor, b: Any, h: Tensor, q: Tensor, kv: Any) -> Tensor:
+        for head, clamp in enumerate(clamps):
+            score = torch.where(h == head, clamp(x[h, q], bound[h, q]), score)
+        return score
+
+    # With one key, the log-sum-exp is the score.
+    qkv = random_qkv((1, len(clamps), 1, 3, 1), 16, "cpu")
+    _, lse = flashjit.attention(*qkv, score_mod=score_mod, return_lse=True)
+    expected = score_mod(x * 0, 0, torch.arange(len(clamps))[:, None], torch.arange(3), 0)
+    gradients = (torch.autograd.grad(y.sum(), (x, bound)) for y in (lse, expected))
+    torch.testing.assert_close(*gradients)
+
+
 def test_masks_joined_by_flex_attentions_helpers(device: str) -> None:
     document = torch.randint(0, 4, (2, 300), device=device).sort().values
     prefix = torch.tensor(11, device=device)
