@@ -1,0 +1,186 @@
+#include "generator/json.hpp"
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <limits>
+#include <set>
+
+#include <nlohmann/json.hpp>
+
+#include "generator/expr/names.hpp"
+#include "support/fail.hpp"
+
+namespace flashjit::detail {
+namespace {
+
+constexpr int kMaxDepth = 8;
+constexpr std::size_t kMaxKeys = 1024;
+
+/// PowerShell and Notepad save UTF-16. Only comments and labels can hold anything beyond ASCII.
+std::string narrowed(std::string_view text, std::string_view what) {
+  const bool big_endian = text.starts_with("\xFE\xFF");
+  if (!big_endian && !text.starts_with("\xFF\xFE")) return std::string(text);
+  if (text.size() % 2 != 0) fail("{}'s UTF-16 text ends in the middle of a character", what);
+  std::string result;
+  for (std::size_t i = 2; i < text.size(); i += 2) {
+    const char high = text[big_endian ? i : i + 1];
+    const char low = text[big_endian ? i + 1 : i];
+    result += high == 0 && (low & 0x80) == 0 ? low : '?';
+  }
+  return result;
+}
+
+std::string listed(const std::vector<std::string_view>& words, std::string_view before_last) {
+  std::string text;
+  for (const std::string_view& word : words) {
+    if (!text.empty()) text += &word == &words.back() ? before_last : ", ";
+    text += word;
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string normalised(std::string_view word) {
+  std::string result;
+  for (const unsigned char c : word) result += c == '-' ? '_' : static_cast<char>(std::tolower(c));
+  return result;
+}
+
+Json parse_json(std::string_view text, std::string_view what) {
+  const std::string bytes = narrowed(text, what);
+  // The JSON library would stop at it and ignore the rest.
+  if (bytes.find('\0') != std::string::npos) {
+    fail("{} is not valid JSON: it holds a zero byte; save it as UTF-8", what);
+  }
+  // Of a repeated key, it would keep only the last.
+  std::vector<std::set<std::string>> open_objects;
+  const auto watch = [&](int depth, Json::parse_event_t event, const Json& value) {
+    if (depth > kMaxDepth) fail("{}'s JSON is nested more than {} deep", what, kMaxDepth);
+    if (event == Json::parse_event_t::object_start) open_objects.emplace_back();
+    if (event == Json::parse_event_t::object_end) open_objects.pop_back();
+    if (event != Json::parse_event_t::key) return true;
+    const auto& key = value.get_ref<const std::string&>();
+    if (!open_objects.back().insert(key).second) {
+      fail("the key {} is given twice in {}", in_quotes(key), what);
+    }
+    if (open_objects.back().size() > kMaxKeys) {
+      fail("an object in {}'s JSON has more than {} keys", what, kMaxKeys);
+    }
+    return true;
+  };
+  try {
+    return Json::parse(bytes, watch, /*allow_exceptions=*/true, /*ignore_comments=*/true);
+  } catch (const Json::exception& error) {
+    const std::string_view message = error.what();
+    fail("{} is not valid JSON: {}", what, message.substr(message.find("] ") + 2));
+  }
+}
+
+void Field::refuse(std::string_view expected) const {
+  std::string found = value.is_array() ? "a list" : "an object";
+  if (value.is_primitive()) {
+    found = value.is_string() ? "the string " + in_quotes(value.get<std::string>()) : value.dump();
+  }
+  fail("{} is {}; expected {}", path, found, expected);
+}
+
+std::string Field::text(std::string_view expected) const {
+  if (!value.is_string()) refuse(expected);
+  return value.get<std::string>();
+}
+
+bool Field::flag() const {
+  if (!value.is_boolean()) refuse("true or false");
+  return value.get<bool>();
+}
+
+double Field::number() const {
+  if (!value.is_number()) refuse("a number");
+  return value.get<double>();
+}
+
+int Field::integer() const {
+  const double whole = value.is_number() ? number() : 0.5;
+  if (whole != std::floor(whole) || std::abs(whole) > std::numeric_limits<int>::max()) {
+    refuse("an integer of 32 bits");
+  }
+  return static_cast<int>(whole);
+}
+
+std::size_t Field::choice(const std::vector<std::string_view>& choices) const {
+  const std::string expected = listed(choices, " or ");
+  const auto found = std::ranges::find(choices, normalised(text(expected)));
+  if (found == choices.end()) refuse(expected);
+  return found - choices.begin();
+}
+
+DType Field::dtype() const {
+  const std::string name = text("the name of a dtype");
+  try {
+    return parse_dtype(name);
+  } catch (const InvalidArgument& error) {
+    fail("{}: {}", path, error.what());
+  }
+}
+
+std::string Field::expression() const {
+  return value.is_boolean() || value.is_number() ? value.dump() : text("an expression in quotes");
+}
+
+std::vector<std::pair<std::string, Field>> Field::members() const {
+  if (!value.is_object()) refuse("an object");
+  std::vector<std::pair<std::string, Field>> all;
+  for (const auto& [name, member] : value.get_ref<const Json::object_t&>()) {
+    all.emplace_back(name, Field{member, fmt::format("{} of {}", in_quotes(name), path)});
+  }
+  return all;
+}
+
+std::vector<Field> Field::items() const {
+  if (!value.is_array()) return {*this};
+  std::vector<Field> all;
+  for (const Json& item : value) {
+    all.push_back({item, fmt::format("entry {} of {}", all.size() + 1, path)});
+  }
+  return all;
+}
+
+std::optional<Field> Field::find(std::string_view key) const {
+  if (!value.is_object()) refuse("an object");
+  for (const auto& [name, member] : value.get_ref<const Json::object_t&>()) {
+    if (normalised(name) == key && !member.is_null()) {
+      return Field{member, fmt::format("'{}' of {}", key, path)};
+    }
+  }
+  return std::nullopt;
+}
+
+Field Field::require(std::string_view key) const {
+  const std::optional<Field> member = find(key);
+  if (!member) fail("{} lacks the key '{}'", path, key);
+  return *member;
+}
+
+void Field::allow_only(const std::vector<std::string_view>& keys) const {
+  std::set<std::string> seen;
+  for (const auto& member : members()) {
+    const std::string key = normalised(member.first);
+    if (!seen.insert(key).second) fail("the key '{}' is given twice in {}", key, path);
+    if (std::ranges::count(keys, key) > 0) continue;
+    std::string advice = suggestion(key, keys);
+    if (advice.empty()) advice = "; expected one of " + listed(keys, ", ");
+    fail("unknown key {} in {}{}", in_quotes(member.first), path, advice);
+  }
+}
+
+void Field::check_version(int newest) const {
+  const std::optional<Field> version = find("version");
+  if (!version || version->integer() == newest) return;
+  if (version->integer() < newest) version->refuse(std::to_string(newest));
+  fail("{} has format version {}, but this flashjit reads up to {}; upgrade flashjit", path,
+       version->integer(), newest);
+}
+
+}  // namespace flashjit::detail
