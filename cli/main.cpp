@@ -4,6 +4,7 @@
 #include <CLI/CLI.hpp>
 
 #include "command.hpp"
+#include "flashjit/log.hpp"
 
 namespace flashjit::cli {
 namespace {
@@ -63,6 +64,7 @@ int report(int status, const char* message) {
 int main(int argc, char** argv) {
   using namespace flashjit::cli;
   try {
+    flashjit::set_log(flashjit::LogLevel::warning);
     const int status = dispatch(argc, argv);
     const bool written = std::fflush(stdout) == 0 && std::ferror(stdout) == 0;
     return written ? status : report(kFailure, "cannot write to standard output");

@@ -28,6 +28,18 @@ typedef enum flashjit_status {
 /* The message of this thread's latest failure, valid until its next one. Never null. */
 FLASHJIT_API const char* flashjit_last_error(void);
 
+enum {
+  FLASHJIT_LOG_OFF = 0,
+  FLASHJIT_LOG_WARNING = 1,
+  FLASHJIT_LOG_INFO = 2,
+  FLASHJIT_LOG_DEBUG = 3
+};
+typedef void (*flashjit_log_callback)(int32_t level, const char* message, void* user);
+
+/* As flashjit::set_log. A null `callback` stands for the standard error. */
+FLASHJIT_API flashjit_status flashjit_set_log(int32_t level, flashjit_log_callback callback,
+                                              void* user);
+
 /* ---- Tensors ---- */
 
 enum {

@@ -213,6 +213,7 @@ def library() -> ctypes.CDLL:
             destroy = getattr(loaded, f"flashjit_{kind}_destroy")
             destroy.argtypes, destroy.restype = (c_void_p,), None
         loaded.flashjit_last_error.restype = c_char_p
+        loaded.flashjit_set_log(1, None, None)  # warnings, to the standard error
     except (OSError, AttributeError) as error:
         raise PlatformError(
             f"cannot use {path} ({error}); FLASHJIT_LIBRARY, if set, must name libflashjit.so"

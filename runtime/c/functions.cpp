@@ -2,6 +2,7 @@
 #include <exception>
 #include <new>
 
+#include "flashjit/log.hpp"
 #include "runtime/c/boundary.hpp"
 
 namespace flashjit::detail::c {
@@ -54,6 +55,19 @@ flashjit_status report_current_exception() noexcept {
 namespace c = flashjit::detail::c;
 
 const char* flashjit_last_error(void) { return c::last_error.text; }
+
+flashjit_status flashjit_set_log(int32_t level, flashjit_log_callback callback, void* user) {
+  return c::guarded([&] {
+    if (level < FLASHJIT_LOG_OFF || level > FLASHJIT_LOG_DEBUG) {
+      flashjit::detail::fail("level is {}; expected one of the FLASHJIT_LOG_ values", level);
+    }
+    const auto relay = [=](flashjit::LogLevel kind, const std::string& message) {
+      callback(static_cast<int32_t>(kind), message.c_str(), user);
+    };
+    flashjit::set_log(static_cast<flashjit::LogLevel>(level),
+                      callback != nullptr ? flashjit::LogCallback(relay) : nullptr);
+  });
+}
 
 flashjit_status flashjit_engine_create(const flashjit_engine_options* options,
                                        flashjit_engine** engine) {
