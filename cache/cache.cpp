@@ -1,10 +1,13 @@
 #include "cache/cache.hpp"
 
+#include <unistd.h>
+
 #include <map>
 #include <mutex>
 #include <set>
 
 #include "cache/store.hpp"
+#include "cache/upkeep.hpp"
 #include "support/environment.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
@@ -49,11 +52,15 @@ class Process {
   std::set<std::string> failed_;
 };
 
-bool save(const Store& store, const CacheKey& key, const CacheEntry& entry) {
+bool save(const Store& store, const CacheKey& key, const CacheEntry& entry,
+          std::int64_t max_bytes) {
   Process& process = Process::instance();
   if (process.first_write(store.directory())) store.remove_abandoned_files();
   try {
     store.write(key, entry);
+    for (const Store::File& file : store.beyond(max_bytes)) {
+      if (file.key != key) unlink(file.path.c_str());
+    }
     return true;
   } catch (const PlatformError& error) {
     if (process.first_failure(store.directory())) {
@@ -68,9 +75,9 @@ bool save(const Store& store, const CacheKey& key, const CacheEntry& entry) {
 SharedEntry compile_entry(const Store& store, const CacheKey& key, std::string_view name,
                           const std::function<CacheEntry()>& compile) {
   if (environment_flag("FLASHJIT_NO_COMPILE")) {
-    fail<PlatformError>(
+    fail<CompileForbidden>(
         "the kernel '{}' ({}) is not in the cache '{}', and FLASHJIT_NO_COMPILE forbids compiling "
-        "it; unset that, or fill the cache with one run that does not set it",
+        "it; unset that, or fill the cache with `flashjit warm`",
         name, key.hex(), store.directory());
   }
   const Stopwatch watch;
@@ -104,6 +111,7 @@ struct Cache::State {
   }
 
   const Store store;
+  const std::int64_t max_bytes = cache_limit();
   std::mutex mutex;
   std::map<CacheKey, SharedEntry> entries;
   CacheStatistics statistics;
@@ -123,11 +131,12 @@ Cache::Found Cache::get(const CacheKey& key, std::string_view name,
   }
   if (turn.unsaved) return state_->keep(key, turn.unsaved, Origin::memory);
   if (std::optional<CacheEntry> stored = store.read(key); stored && (!usable || usable(*stored))) {
+    store.mark_used(key);
     log(LogLevel::info, "read '{}' from {}", name, store.path_of(key));
     return state_->keep(key, std::make_shared<const CacheEntry>(std::move(*stored)), Origin::disk);
   }
   const SharedEntry entry = compile_entry(store, key, name, compile);
-  if (!save(store, key, *entry)) turn.unsaved = entry;
+  if (!save(store, key, *entry, state_->max_bytes)) turn.unsaved = entry;
   return state_->keep(key, entry, Origin::compiler);
 }
 

@@ -9,8 +9,14 @@
 #include "cache/entry.hpp"
 #include "cache/key.hpp"
 #include "flashjit/engine.hpp"
+#include "flashjit/error.hpp"
 
 namespace flashjit::detail {
+
+/// A miss under FLASHJIT_NO_COMPILE.
+struct CompileForbidden : PlatformError {
+  using PlatformError::PlatformError;
+};
 
 /// Compiled kernels, in memory and on disk. Safe for many threads and processes.
 class Cache {

@@ -2,6 +2,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,6 +16,8 @@ struct CacheKey {
 
   /// Lengths count too, so moving text from one part to the next gives another key.
   static CacheKey of(std::span<const std::string_view> parts);
+
+  static std::optional<CacheKey> from_hex(std::string_view text);
 
   [[nodiscard]] std::string hex() const;
   auto operator<=>(const CacheKey&) const = default;

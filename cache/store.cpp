@@ -1,11 +1,14 @@
 #include "cache/store.hpp"
 
+#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <ctime>
+#include <sstream>
 
 #include "support/environment.hpp"
 #include "support/fail.hpp"
@@ -37,6 +40,21 @@ std::string absolute(const std::string& path) {
   return fmt::format("{}/{}", here.data(), path);
 }
 
+std::string hex_pattern(int digits) {
+  std::string pattern;
+  while (digits-- > 0) pattern += "[0123456789abcdef]";
+  return pattern;
+}
+
+std::set<CacheKey> keys_in(const std::optional<std::string>& list) {
+  std::set<CacheKey> keys;
+  std::istringstream words(list.value_or(""));
+  for (std::string word; words >> word;) {
+    if (const std::optional<CacheKey> key = CacheKey::from_hex(word)) keys.insert(*key);
+  }
+  return keys;
+}
+
 }  // namespace
 
 Store::Store(const std::string& directory)
@@ -59,7 +77,7 @@ std::optional<CacheEntry> Store::read(const CacheKey& key) const {
 
 void Store::write(const CacheKey& key, const CacheEntry& entry) const {
   if (directory_.empty()) fail<PlatformError>("there is no cache folder, as HOME is not set");
-  make_private_directories(entries_folder());
+  make_directories(entries_folder());
   const std::string bytes = encode_entry(key, entry);
   try {
     replace_file(path_of(key), std::array{std::string_view(bytes)});
@@ -76,16 +94,63 @@ void Store::check_writable() const {
   unlink(path_of(key).c_str());
 }
 
-void Store::remove_abandoned_files() const {
-  constexpr std::time_t kDay = 86400;
-  if (directory_.empty()) return;
-  const std::string pattern = fmt::format("/*{}", kUnfinishedSuffix);
-  for (const std::string& path : matching_paths(entries_folder(), pattern)) {
+void Store::mark_used(const CacheKey& key) const {
+  utimensat(AT_FDCWD, path_of(key).c_str(), nullptr, 0);
+}
+
+std::vector<Store::File> Store::files_like(const std::string& pattern) const {
+  std::vector<File> files;
+  if (directory_.empty()) return files;
+  for (const std::string& path : matching_paths(entries_folder(), "/" + pattern)) {
     struct stat status{};
-    if (lstat(path.c_str(), &status) == 0 && std::time(nullptr) - status.st_mtime > kDay) {
-      unlink(path.c_str());
-    }
+    if (lstat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) continue;
+    const double changed = static_cast<double>(status.st_mtim.tv_sec) +
+                           1e-9 * static_cast<double>(status.st_mtim.tv_nsec);
+    files.push_back({path,
+                     CacheKey::from_hex(path.substr(path.rfind('/') + 1)).value_or(CacheKey{}),
+                     status.st_size, static_cast<double>(std::time(nullptr)) - changed});
   }
+  return files;
+}
+
+std::vector<Store::File> Store::entries() const {
+  std::vector<File> files = files_like(hex_pattern(32));
+  std::ranges::stable_sort(files, {}, &File::idle_seconds);
+  return files;
+}
+
+void Store::remove_abandoned_files() const {
+  constexpr double kDay = 86400;
+  for (const File& file :
+       files_like("flashjit-" + hex_pattern(16) + std::string(kUnfinishedSuffix))) {
+    if (file.idle_seconds > kDay) unlink(file.path.c_str());
+  }
+}
+
+std::vector<Store::File> Store::beyond(std::int64_t max_bytes) const {
+  const std::set<CacheKey> spared = warmed();
+  std::vector<File> surplus;
+  std::int64_t bytes = 0;
+  for (const File& file : entries()) {
+    if (!spared.contains(file.key) && (bytes += file.bytes) > max_bytes) surplus.push_back(file);
+  }
+  return surplus;
+}
+
+std::string Store::warmed_list_path() const { return entries_folder() + "/warmed"; }
+
+std::set<CacheKey> Store::warmed() const {
+  return directory_.empty() ? std::set<CacheKey>() : keys_in(read_file(warmed_list_path()));
+}
+
+void Store::add_warmed(const std::set<CacheKey>& keys) const {
+  update_file(warmed_list_path(), [&](const std::optional<std::string>& listed) {
+    std::set<CacheKey> all = keys_in(listed);
+    all.insert(keys.begin(), keys.end());
+    std::string text;
+    for (const CacheKey& key : all) text += key.hex() + "\n";
+    return text;
+  });
 }
 
 }  // namespace flashjit::detail

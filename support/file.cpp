@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <glob.h>
+#include <sys/file.h>
 #include <sys/random.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -17,6 +18,7 @@
 
 #include "flashjit/platform.hpp"
 #include "support/fail.hpp"
+#include "support/stopwatch.hpp"
 
 namespace flashjit::detail {
 namespace {
@@ -78,6 +80,43 @@ std::string follow_links(const std::string& path) {
   fail_on("write", path, ELOOP);
 }
 
+/// Locks a file that exists only meanwhile. The kernel frees the lock of a process that is killed.
+class Lock {
+ public:
+  explicit Lock(std::string path) : path_(std::move(path)) {
+    constexpr double kPatienceSeconds = 10;
+    for (const Stopwatch watch; !acquire(); usleep(2000)) {
+      if (watch.seconds() > kPatienceSeconds) {
+        fail<PlatformError>("another process has held '{}' for {} s; resume or end it", path_,
+                            kPatienceSeconds);
+      }
+    }
+  }
+  ~Lock() { unlink(path_.c_str()); }
+  Lock(const Lock&) = delete;
+  Lock& operator=(const Lock&) = delete;
+
+ private:
+  bool acquire() {
+    const int file =
+        file_.emplace(::open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666))
+            .number();
+    if (file < 0) fail_on("write", path_, errno);
+    if (flock(file, LOCK_EX | LOCK_NB) != 0) {
+      if (errno != EWOULDBLOCK && errno != EINTR) fail_on("lock", path_, errno);
+      return false;
+    }
+    // The last holder may have removed the file since it was opened.
+    struct stat held{};
+    struct stat named{};
+    return fstat(file, &held) == 0 && stat(path_.c_str(), &named) == 0 &&
+           held.st_ino == named.st_ino;
+  }
+
+  std::string path_;
+  std::optional<Descriptor> file_;
+};
+
 }  // namespace
 
 std::optional<std::string> read_file(const std::string& path) {
@@ -110,14 +149,32 @@ void replace_file(const std::string& path, std::span<const std::string_view> pie
   }
 }
 
-void make_private_directories(const std::string& path) {
+std::optional<std::string> read_if_present(const std::string& path) {
+  // In this order, since the file may appear between the two.
+  if (access(path.c_str(), F_OK) != 0) return std::nullopt;
+  errno = EINVAL;
+  std::optional<std::string> bytes = read_file(path);
+  if (!bytes && errno != ENOENT) fail_on("read", path, errno);
+  return bytes;
+}
+
+void update_file(const std::string& path,
+                 const std::function<std::string(const std::optional<std::string>&)>& change) {
+  // A folder that needs no change may be read-only, and then cannot hold the lock.
+  if (const auto current = read_if_present(path); current == change(current)) return;
+  const Lock lock(follow_links(path) + ".lock");
+  const std::string changed = change(read_if_present(path));
+  write_file(path, std::array{std::string_view(changed)});
+}
+
+void make_directories(const std::string& path, unsigned mode) {
   struct stat status{};
   if (stat(path.c_str(), &status) == 0) {
     if (!S_ISDIR(status.st_mode)) fail_on("create", path, ENOTDIR);
     return;
   }
-  if (const std::string parent = parent_of(path); parent != path) make_private_directories(parent);
-  if (mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) fail_on("create", path, errno);
+  if (const std::string parent = parent_of(path); parent != path) make_directories(parent, mode);
+  if (mkdir(path.c_str(), mode) != 0 && errno != EEXIST) fail_on("create", path, errno);
 }
 
 std::vector<std::string> matching_paths(std::string_view folder, std::string_view pattern) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -18,8 +19,16 @@ std::optional<std::string> read_file(const std::string& path);
 /// Throws PlatformError and leaves nothing behind if any step fails.
 void replace_file(const std::string& path, std::span<const std::string_view> pieces);
 
-/// Creates `path` and its missing parents, for their owner alone. Throws PlatformError.
-void make_private_directories(const std::string& path);
+/// Replaces a file by what `change` makes of its content, or of nothing if it is absent. Writers
+/// take turns, so none loses another's change; readers never wait. `change` may be called twice.
+void update_file(const std::string& path,
+                 const std::function<std::string(const std::optional<std::string>&)>& change);
+
+/// As read_file, but only an absent file gives nothing: any other failure throws PlatformError.
+std::optional<std::string> read_if_present(const std::string& path);
+
+/// Creates `path` and its missing parents, by default for their owner alone. Throws PlatformError.
+void make_directories(const std::string& path, unsigned mode = 0700);
 
 /// The paths that are `folder` followed by the shell pattern `pattern`, sorted.
 std::vector<std::string> matching_paths(std::string_view folder, std::string_view pattern);
