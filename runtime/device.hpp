@@ -71,6 +71,10 @@ class Device {
     alignas(256) static std::array<std::byte, kPlaceholderBytes> memory{};
     return memory.data();
   }
+  /// Where its kernels and tuning choices are kept; empty if nowhere.
+  [[nodiscard]] virtual std::string cache_directory() const { return {}; }
+  /// Refuses memory that is known to be another device's.
+  virtual void check_residence(std::string_view /*name*/, const void* /*data*/) const {}
 
  protected:
   static constexpr std::size_t kPlaceholderBytes = 4096;

@@ -1,5 +1,6 @@
 #include "runtime/device.hpp"
 
+#include <atomic>
 #include <mutex>
 
 #include "runtime/cuda/attention/executable.hpp"
@@ -91,12 +92,49 @@ class CudaStreams final : public Streams {
   const cuda::Driver& api_;
 };
 
+/// Finds memory of another GPU. The driver is asked once for each address, and with one GPU never.
+class Residence {
+ public:
+  explicit Residence(int index) : index_(index), alone_(cuda::num_cards() == 1) {}
+
+  void check(std::string_view name, const void* data) const {
+    if (alone_ || data == nullptr) return;
+    const cuda::Address address = address_of(data);
+    std::atomic<cuda::Address>& slot = accepted_[address * 0x9e3779b97f4a7c15 >> (64 - kSlotBits)];
+    if (slot.load(std::memory_order_relaxed) == address) return;
+    if (const int owner = owner_of(address); owner != index_) {
+      fail("{} lies on GPU {}; expected it on GPU {}, the plan's", name, owner, index_);
+    }
+    slot.store(address, std::memory_order_relaxed);
+  }
+
+ private:
+  static constexpr int kSlotBits = 12;
+
+  // Memory that the driver cannot place passes: a graph's has no owner until the graph runs.
+  [[nodiscard]] int owner_of(cuda::Address address) const {
+    std::array kinds{cuda::kPointerMemoryType, cuda::kPointerIsManaged, cuda::kPointerDevice};
+    unsigned type = 0;
+    unsigned managed = 0;
+    int owner = index_;
+    std::array<void*, 3> answers{&type, &managed, &owner};
+    const cuda::Result result =
+        cuda::driver().pointer_attributes(kinds.size(), kinds.data(), answers.data(), address);
+    return result == cuda::kSuccess && type == cuda::kMemoryDevice && managed == 0 ? owner : index_;
+  }
+
+  int index_;
+  bool alone_;
+  mutable std::array<std::atomic<cuda::Address>, 1 << kSlotBits> accepted_{};
+};
+
 class CudaDevice final : public Device {
  public:
   explicit CudaDevice(const EngineOptions& options)
       : gpu_(std::make_shared<DriverGpu>(options.device_index, options.cache_dir)),
         api_(gpu_->context().api()),
         streams_(*gpu_),
+        residence_(options.device_index),
         placeholder_(allocate(kPlaceholderBytes)) {}
 
   [[nodiscard]] DeviceKind kind() const override { return DeviceKind::cuda; }
@@ -107,6 +145,10 @@ class CudaDevice final : public Device {
   [[nodiscard]] std::size_t row_alignment() const override { return 16; }
   [[nodiscard]] const Streams* streams() const override { return &streams_; }
   [[nodiscard]] void* placeholder() const override { return placeholder_.get(); }
+  [[nodiscard]] std::string cache_directory() const override { return gpu_->cache_directory(); }
+  void check_residence(std::string_view name, const void* data) const override {
+    residence_.check(name, data);
+  }
 
   std::shared_ptr<const Executable> compile(const Analysis& analysis, const Shape& shape,
                                             const PlanOptions& options) override {
@@ -162,6 +204,7 @@ class CudaDevice final : public Device {
   std::shared_ptr<DriverGpu> gpu_;
   const cuda::Driver& api_;
   CudaStreams streams_;
+  Residence residence_;
   std::shared_ptr<void> placeholder_;
   std::mutex mutex_;
   std::shared_ptr<const RowOperations> row_operations_;

@@ -27,6 +27,10 @@ constexpr int kFunctionMaxDynamicSharedBytes = 8;
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDisableTiming = 2;
 constexpr int kCaptureModeRelaxed = 2;
+constexpr int kPointerMemoryType = 2;
+constexpr int kPointerIsManaged = 8;
+constexpr int kPointerDevice = 9;
+constexpr unsigned kMemoryDevice = 2;
 
 constexpr int kTensorMapUint8 = 0;
 constexpr int kTensorMapUint16 = 1;
@@ -64,6 +68,8 @@ constexpr int kTensorMapFillZero = 0;
      void** extra))                                                                               \
   X(allocate, cuMemAlloc_v2, (Address * memory, std::size_t bytes))                               \
   X(release, cuMemFree_v2, (Address memory))                                                      \
+  X(pointer_attributes, cuPointerGetAttributes,                                                   \
+    (unsigned count, int* kinds, void** answers, Address memory))                                 \
   X(upload, cuMemcpyHtoD_v2, (Address target, const void* host, std::size_t bytes))               \
   X(download, cuMemcpyDtoH_v2, (void* host, Address source, std::size_t bytes))                   \
   X(upload_async, cuMemcpyHtoDAsync_v2,                                                           \

@@ -29,6 +29,7 @@ class DriverGpu final : public Gpu {
 
   [[nodiscard]] const cuda::Context& context() const { return *context_; }
   [[nodiscard]] CacheStatistics cache_statistics() const { return cache_.statistics(); }
+  [[nodiscard]] const std::string& cache_directory() const { return cache_.directory(); }
 
  private:
   [[nodiscard]] bool push_context() const override { return context_->push(); }

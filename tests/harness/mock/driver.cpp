@@ -7,6 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <map>
 #include <mutex>
 
 #include "device/memory.hpp"
@@ -16,8 +17,18 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-char the_context;
+// A context is the address of its GPU's place here.
+std::array<char, 8> primary_contexts;
+thread_local std::array<char*, 16> contexts;
 thread_local int contexts_pushed = 0;
+
+/// The GPU of each buffer, by its start. Needs the lock of `guarded`.
+std::map<cuda::Address, int>& owners() {
+  static auto* const table = new std::map<cuda::Address, int>;
+  return *table;
+}
+
+std::mutex driver_mutex;
 thread_local std::array<char, 8192> last_reason;
 
 void* buffer(cuda::Address address, std::size_t bytes) {
@@ -42,8 +53,7 @@ Result attempt(const std::function<void()>& call) try {
 }  // namespace
 
 Result guarded(const std::function<void()>& call) {
-  static std::mutex mutex;
-  const std::lock_guard lock(mutex);
+  const std::lock_guard lock(driver_mutex);
   return attempt([&] {
     require(contexts_pushed > 0, "no context is current", kInvalidContext);
     call();
@@ -94,10 +104,18 @@ Result cuGetErrorString(Result, const char** text) {
   return give(text, fj::harness::last_reason.data());
 }
 
-Result cuDeviceGetCount(int* count) { return give(count, 1); }
+Result cuDeviceGetCount(int* count) {
+  return attempt([&] {
+    *count = fj::harness::setting("FLASHJIT_HARNESS_GPUS", 1);
+    require(*count <= std::ssize(fj::harness::primary_contexts), "there can be at most 8 GPUs");
+  });
+}
 Result cuDeviceGet(DeviceHandle* device, int ordinal) {
   *device = ordinal;
-  return attempt([&] { require(ordinal == 0, "there is one GPU", fj::harness::kInvalidDevice); });
+  int count = 0;
+  cuDeviceGetCount(&count);
+  return attempt(
+      [&] { require(ordinal < count, "there is no such GPU", fj::harness::kInvalidDevice); });
 }
 Result cuDeviceGetName(char* name, int length, DeviceHandle) {
   std::snprintf(name, length, "Hopper emulated on the CPU");
@@ -116,15 +134,15 @@ Result cuDeviceGetAttribute(int* value, int attribute, DeviceHandle) {
   });
 }
 
-Result cuDevicePrimaryCtxRetain(Handle* context, DeviceHandle) {
-  return give(context, &fj::harness::the_context);
+Result cuDevicePrimaryCtxRetain(Handle* context, DeviceHandle device) {
+  return give(context, &fj::harness::primary_contexts.at(device));
 }
 Result cuDevicePrimaryCtxRelease_v2(DeviceHandle) { return kSuccess; }
 Result cuCtxGetCurrent(Handle* context) {
-  return give(context, contexts_pushed > 0 ? &fj::harness::the_context : nullptr);
+  return give(context, contexts_pushed > 0 ? fj::harness::contexts[contexts_pushed - 1] : nullptr);
 }
-Result cuCtxPushCurrent_v2(Handle) {
-  ++contexts_pushed;
+Result cuCtxPushCurrent_v2(Handle context) {
+  fj::harness::contexts.at(contexts_pushed++) = static_cast<char*>(context);
   return kSuccess;
 }
 Result cuCtxPopCurrent_v2(Handle* context) {
@@ -142,10 +160,27 @@ Result cuMemAlloc_v2(Address* memory, std::size_t bytes) {
     require(bytes > 0, "a buffer cannot be empty");
     *memory = reinterpret_cast<Address>(fj::harness::allocate(bytes));
     require(*memory != 0, "out of memory", kErrorOutOfMemory);
+    fj::harness::owners()[*memory] = static_cast<int>(fj::harness::contexts[contexts_pushed - 1] -
+                                                      fj::harness::primary_contexts.data());
   });
 }
+Result cuPointerGetAttributes(unsigned count, int* kinds, void** answers, Address memory) {
+  const std::lock_guard lock(fj::harness::driver_mutex);
+  const bool known = fj::harness::find_buffer(memory, 1).has_value();
+  for (unsigned i = 0; i < count; ++i) {
+    int& answer = *static_cast<int*>(answers[i]) = 0;
+    if (known && kinds[i] == kPointerMemoryType) answer = kMemoryDevice;
+    if (known && kinds[i] == kPointerDevice) {
+      answer = std::prev(fj::harness::owners().upper_bound(memory))->second;
+    }
+  }
+  return kSuccess;
+}
 Result cuMemFree_v2(Address memory) {
-  return guarded([&] { require(memory == 0 || fj::harness::release(memory), "not a buffer"); });
+  return guarded([&] {
+    require(memory == 0 || fj::harness::release(memory), "not a buffer");
+    fj::harness::owners().erase(memory);
+  });
 }
 Result cuMemcpyHtoD_v2(Address target, const void* host, std::size_t bytes) {
   return guarded([&] { std::memcpy(buffer(target, bytes), host, bytes); });
