@@ -2,6 +2,7 @@
 // serves every variant.
 #pragma once
 
+#include "common/chunk.cuh"
 #include "common/limbs.cuh"
 #include "common/merge.cuh"
 #include "common/tensor.cuh"
@@ -9,19 +10,6 @@
 #include "ptx/warp.cuh"
 
 namespace fj {
-
-// Eight neighbouring elements of a row.
-struct Chunk {
-  static constexpr int kSize = 8;
-  Floats4 halves[2];
-
-  FJ_DEVICE float& operator[](int i) { return halves[i / 4].at[i % 4]; }
-
-  FJ_DEVICE void add(Chunk other, float weight) {
-    FJ_UNROLL
-    for (int i = 0; i < kSize; ++i) (*this)[i] += other[i] * weight;
-  }
-};
 
 // The row that a group of kLanesPerRow lanes works on.
 class RowPlace {
@@ -54,41 +42,17 @@ class RowPlace {
 
   // An absent tensor reads as zeros.
   FJ_DEVICE Chunk load(const Rows& tensor, int column) const {
-    Chunk chunk{};
-    if (tensor.data == nullptr) return chunk;
-    if (tensor.type == FloatType::fp32) return *at<Chunk, float>(tensor, column);
-    const Words4 words = *at<Words4, short>(tensor, column);
-    FJ_UNROLL
-    for (int i = 0; i < Chunk::kSize; ++i) {
-      chunk[i] = from_16_bits(tensor.type, words.at[i / 2] >> i % 2 * 16);
-    }
-    return chunk;
+    return tensor.data == nullptr ? Chunk{} : Chunk::load(tensor, offset(tensor) + column);
   }
 
   FJ_DEVICE void store(const Rows& tensor, int column, Chunk chunk) const {
-    if (tensor.type == FloatType::fp32) {
-      *at<Chunk, float>(tensor, column) = chunk;
-      return;
-    }
-    Words4 words;
-    FJ_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      words.at[i] = tensor.type == FloatType::bf16
-                        ? pack<FloatType::bf16>(chunk[2 * i], chunk[2 * i + 1])
-                        : pack<FloatType::fp16>(chunk[2 * i], chunk[2 * i + 1]);
-    }
-    *at<Words4, short>(tensor, column) = words;
+    chunk.store(tensor, offset(tensor) + column);
   }
 
   int head;
   bool exists;
 
  private:
-  template <class Vector, class Element>
-  FJ_DEVICE Vector* at(const Rows& tensor, int column) const {
-    return reinterpret_cast<Vector*>(row_of<Element>(tensor, batch_, row_, head) + column);
-  }
-
   int batch_;
   int row_;
   int width_;
