@@ -17,15 +17,14 @@ class Executable {
  public:
   virtual ~Executable() = default;
 
-  /// Both read only the call's extents and which tensors are given, and grow with every extent.
+  /// These read only the call's extents and which tensors are given, and grow with every extent.
   [[nodiscard]] virtual std::size_t workspace_bytes(const ForwardCall& call) const = 0;
   [[nodiscard]] virtual std::size_t workspace_bytes(const BackwardCall& call) const = 0;
-
-  [[nodiscard]] virtual std::size_t workspace_bytes(const DecodeCall&) const { return 0; }
-  virtual void decode(const DecodeCall&, void*, Stream) const {}
+  [[nodiscard]] virtual std::size_t workspace_bytes(const DecodeCall& call) const = 0;
 
   virtual void forward(const ForwardCall& call, void* workspace, Stream stream) const = 0;
   virtual void backward(const BackwardCall& call, void* workspace, Stream stream) const = 0;
+  virtual void decode(const DecodeCall& call, void* workspace, Stream stream) const = 0;
 };
 
 /// The row-wise operations that join partial results. They serve every variant.
