@@ -114,7 +114,7 @@ def test_random_data_with_every_option_passes_its_check() -> None:
     assert list(result["check"]["tensors"]) == ["out", "lse", "dq", "dk", "dv", "dsinks", "dslopes"]
     assert result["visible_pairs"] == 4 * ((4 * 30 - 6) + (4 * 9 - 6))
     forward = result["forward"]
-    assert forward["tflops"] * forward["seconds"] == pytest.approx(4 * 16 * 576e-12, abs=0)
+    assert forward["tflops"] * forward["seconds"] * 1e12 == pytest.approx(4 * 16 * 576)
 
 
 def test_a_failed_check_exits_with_1_and_names_the_place() -> None:
