@@ -3,6 +3,7 @@
 #include <cmath>
 #include <functional>
 
+#include "flashjit/inspect.hpp"
 #include "tests/attention/common.hpp"
 
 namespace flashjit::test {
@@ -13,19 +14,20 @@ Description forward_only(Description description) {
   return description;
 }
 
-/// Calls `test` for each way in which the device can multiply the weights with an fp8 V.
-void for_each_weight_type(Problem& p, const std::function<void()>& test) {
-  if (!on_gpu() || size_of(p.variant.value_dtype()) != 1) return test();
-  for (const int fp8_weights : {0, 1}) {
-    CAPTURE(fp8_weights);
-    p.options().config = {{"forward.fp8_weights", fp8_weights}};
-    test();
+/// Calls `test` as the problem plans itself, and on a GPU also as long sequences would.
+void for_each_configuration(Problem& p, const std::function<void()>& test) {
+  test();
+  if (!on_gpu()) return;
+  INFO("configured for long sequences");
+  for (const KernelSource& unit : emit(p.variant, {.seq_q = 16384}, {}, "sm_90a")) {
+    p.options().config.insert(unit.config.begin(), unit.config.end());
   }
+  test();
 }
 
 void verify_each_way(Problem& p) {
   const check::Reference reference = p.reference();
-  for_each_weight_type(p, [&] {
+  for_each_configuration(p, [&] {
     p.forward();
     p.check_results(reference);
   });
@@ -73,7 +75,7 @@ std::vector<double> errors_at_length(int queries, int keys, bool uniform) {
   Problem whole(variant, forward_only({.seq_q = queries, .seq_k = keys, .fp32_results = true}));
   make_values_positive(whole, uniform);
   const check::Reference reference = whole.reference();
-  for_each_weight_type(whole, [&] {
+  for_each_configuration(whole, [&] {
     whole.forward();
     errors.push_back(relative_error(whole, reference));
   });
@@ -184,7 +186,7 @@ TEST_CASE("fp8 queries and keys go with 16-bit values, a window and a capped sco
 TEST_CASE("fp8 partial results chain, with the sink counted once") {
   Problem p(shared::fp8_causal().sinks(true),
             forward_only({.heads = 2, .seq_q = 200, .seq_k = 333, .fp32_results = true}));
-  for_each_weight_type(p, [&] { verify_in_pieces(p, {.q = {77}, .kv = {70, 260}}); });
+  for_each_configuration(p, [&] { verify_in_pieces(p, {.q = {77}, .kv = {70, 260}}); });
 }
 
 TEST_CASE("fp8 keeps the small probabilities that carry half of a peaked row") {
@@ -194,7 +196,7 @@ TEST_CASE("fp8 keeps the small probabilities that carry half of a peaked row") {
     make_peaked(p, peak);
     const check::Reference reference = p.reference();
     CHECK(check::read(reference.exact("out"))[0] == doctest::Approx(0.5).epsilon(0.02));
-    for_each_weight_type(p, [&] {
+    for_each_configuration(p, [&] {
       p.forward();
       CHECK(relative_error(p, reference) < 0.01);
     });
