@@ -4,10 +4,10 @@ import collections
 import ctypes
 import datetime
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from ctypes import c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -65,7 +65,6 @@ class _PlanInfo(ctypes.Structure):
     )
 
 
-_RUN = (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flashjit_tokens_of": (c_char_p, c_int64, c_int32, c_int32, c_void_p),
     "flashjit_make_unique_id": (c_void_p,),
@@ -76,8 +75,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flashjit_distributed_plan_create": (c_void_p,) * 5,
     "flashjit_distributed_plan_get_info": (c_void_p,) * 2,
     "flashjit_distributed_plan_destroy": (c_void_p,),
-    "flashjit_distributed_forward": _RUN,
-    "flashjit_distributed_backward": _RUN,
+    "flashjit_distributed_forward": _library.RUN_SIGNATURE,
+    "flashjit_distributed_backward": _library.RUN_SIGNATURE,
 }
 
 
@@ -88,13 +87,6 @@ def library() -> ctypes.CDLL:
     for name, argument_types in _SIGNATURES.items():
         getattr(loaded, name).argtypes = argument_types
     return loaded
-
-
-def _create(function: Any, *arguments: Any) -> int:
-    handle = c_void_p()
-    check(function(*arguments, ctypes.byref(handle)))
-    assert handle.value is not None
-    return handle.value
 
 
 def _exchange_over(group: dist.ProcessGroup) -> Any:
@@ -142,6 +134,16 @@ def _shared_id(group: dist.ProcessGroup, device: torch.device) -> bytes:
     return shared[0]
 
 
+class PlanKey(NamedTuple):
+    """All that decides a distributed plan."""
+
+    request: Request  # with the whole problem's shape
+    schedule: str
+    overlap: bool
+    mask_scalars: tuple[tuple[int, float], ...]  # places among the variant's scalars, and values
+    input_sizes: tuple[int, ...]  # of the inputs that get a gradient
+
+
 class _Passes:
     """Stands in for the library's functions on a distributed plan, and owns that plan."""
 
@@ -180,11 +182,11 @@ class Communicator:
         else:
             options.unique_id = _shared_id(group, device)
         c = library()
-        self._handle = _create(
+        self._handle = _plans.create(
             c.flashjit_communicator_create, _plans.engine(device), ctypes.byref(options)
         )
         weakref.finalize(self, c.flashjit_communicator_destroy, self._handle)
-        self._plans: collections.OrderedDict[Hashable, Plan] = collections.OrderedDict()
+        self._plans: collections.OrderedDict[PlanKey, Plan] = collections.OrderedDict()
 
     def set_timeout(self, seconds: float) -> None:
         check(library().flashjit_communicator_set_timeout(self._handle, seconds))
@@ -196,38 +198,23 @@ class Communicator:
         check(library().flashjit_communicator_all_gather(self._handle, own, count, everyone))
         return [everyone[place::count] for place in range(count)]
 
-    def plan_for(
-        self,
-        request: Request,
-        schedule: str,
-        overlap: bool,
-        mask_scalars: tuple[tuple[int, float], ...],
-        input_sizes: tuple[int, ...],
-    ) -> Plan:
-        """`mask_scalars` are places among the variant's scalars, with their values."""
-        key = (request, schedule, overlap, mask_scalars, input_sizes)
+    def plan_for(self, key: PlanKey) -> Plan:
         if key not in self._plans:
-            self._plans[key] = self._make_plan(*key)
+            self._plans[key] = self._make_plan(key)
             if len(self._plans) > _MOST_PLANS:
                 self._plans.popitem(last=False)
         self._plans.move_to_end(key)
         return self._plans[key]
 
-    def _make_plan(
-        self,
-        request: Request,
-        schedule: str,
-        overlap: bool,
-        mask_scalars: tuple[tuple[int, float], ...],
-        input_sizes: tuple[int, ...],
-    ) -> Plan:
+    def _make_plan(self, key: PlanKey) -> Plan:
+        request, schedule, overlap, mask_scalars, input_sizes = key
         with _plans.parsed(request.variant) as variant:
             bindings = _plans.bindings_of(request, variant)
             plan_options = _plans.plan_options(request, bindings)
             for index, (place, _) in enumerate(bindings.input_gradients):
                 plan_options.input_gradients[index].value = input_sizes[place]
             names = dict(bindings.scalars)
-            scalars = [(names[place], value) for place, value in mask_scalars if place in names]
+            scalars = [_library.Scalar(names[i], value) for i, value in mask_scalars if i in names]
             options = _Options(
                 ctypes.sizeof(_Options),
                 schedule.encode(),
@@ -235,7 +222,7 @@ class Communicator:
                 scalars=(_library.Scalar * len(scalars))(*scalars),
                 num_scalars=len(scalars),
             )
-            handle = _create(
+            handle = _plans.create(
                 library().flashjit_distributed_plan_create,
                 self._handle,
                 variant,

@@ -167,7 +167,7 @@ def write_tensors(target: Any, offset: int, *tensors: torch.Tensor | None) -> No
 
 _VIEW_BYTES = ctypes.sizeof(TensorView)
 
-_RUN = (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p)
+RUN_SIGNATURE = (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p)
 # The functions that return a status.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flashjit_engine_create": (c_void_p,) * 2,
@@ -177,10 +177,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flashjit_plan_create": (c_void_p,) * 4,
     "flashjit_forward_workspace_bytes": (c_void_p,) * 3,
     "flashjit_backward_workspace_bytes": (c_void_p,) * 3,
-    "flashjit_forward": _RUN,
-    "flashjit_backward": _RUN,
+    "flashjit_forward": RUN_SIGNATURE,
+    "flashjit_backward": RUN_SIGNATURE,
     "flashjit_decode_workspace_bytes": (c_void_p,) * 3,
-    "flashjit_decode": _RUN,
+    "flashjit_decode": RUN_SIGNATURE,
     "flashjit_check_cache": (c_void_p,) * 3,
 }
 

@@ -85,7 +85,7 @@ _plans: dict[Request, Plan] = {}
 _engines_lock = threading.Lock()
 
 
-def _create(function: Any, *arguments: Any) -> int:
+def create(function: Any, *arguments: Any) -> int:
     handle = ctypes.c_void_p()
     check(function(*arguments, ctypes.byref(handle)))
     assert handle.value is not None
@@ -104,7 +104,7 @@ def engine(device: torch.device) -> int:
                 device_index=device.index or 0,
                 cpu_threads=torch.get_num_threads() if device.type == "cpu" else 0,
             )
-            _engines[device] = _create(library().flashjit_engine_create, ctypes.byref(options))
+            _engines[device] = create(library().flashjit_engine_create, ctypes.byref(options))
         return _engines[device]
 
 
@@ -119,7 +119,7 @@ def cache_statistics(device: torch.device | str) -> CacheStatistics:
 @contextmanager
 def parsed(variant: Variant) -> Iterator[int]:
     """The library's handle on a variant."""
-    handle = _create(library().flashjit_variant_from_json, variant.to_json().encode())
+    handle = create(library().flashjit_variant_from_json, variant.to_json().encode())
     try:
         yield handle
     finally:
@@ -166,7 +166,7 @@ def _make_plan(request: Request) -> Plan:
     with parsed(request.variant) as variant:
         bindings = bindings_of(request, variant)
         options = ctypes.byref(plan_options(request, bindings))
-        handle = _create(library().flashjit_plan_create, engine(request.device), variant, options)
+        handle = create(library().flashjit_plan_create, engine(request.device), variant, options)
     return bindings._replace(handle=handle)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from flashjit import _attention
 from flashjit._call import Call, describe
-from flashjit._communicator import Communicator, library
+from flashjit._communicator import Communicator, PlanKey, library
 from flashjit._errors import InvalidArgument
 from flashjit._expressions import check_bias_shape, finite_number
 from flashjit._library import FP8_TYPES, check
@@ -84,7 +84,7 @@ class _Unshard(torch.autograd.Function):
         return torch.cat([piece.movedim(0, dim) for _, piece in pieces], dim).contiguous()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         dim, group, schedule = ctx.arguments
         total = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
@@ -181,5 +181,5 @@ def attention(
         x.numel() if place in call.request.input_gradients else 0
         for place, x in enumerate(call.inputs)
     )
-    plan = communicator.plan_for(call.request, schedule, bool(overlap), mask_scalars, input_sizes)
-    return _attention.run(plan, call, return_lse)
+    key = PlanKey(call.request, schedule, bool(overlap), mask_scalars, input_sizes)
+    return _attention.run(communicator.plan_for(key), call, return_lse)
