@@ -161,6 +161,12 @@ bool fits(const KernelConfig& config) {
          matrix_registers(config) + kAddressRegisters <= config.consumer_registers();
 }
 
+std::vector<SettingRange> setting_ranges() {
+  std::vector<SettingRange> ranges;
+  for (const Setting& s : kSettings) ranges.push_back({s.full_name(), s.min, s.max, s.step});
+  return ranges;
+}
+
 void check_override_names(const std::map<std::string, int>& overrides) {
   for (const auto& entry : overrides) {
     const auto matches = [&](const Setting& setting) { return setting.full_name() == entry.first; };

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <string>
+#include <vector>
 
 #include "generator/config.hpp"
 
@@ -21,6 +22,13 @@ constexpr int round_up(int value, int multiple) {
 int matrix_registers(const KernelConfig& config);
 /// Whether shared memory and registers suffice.
 bool fits(const KernelConfig& config);
+
+/// The values that an override may have, if the kernel then still fits.
+struct SettingRange {
+  std::string name;
+  int min, max, step;
+};
+std::vector<SettingRange> setting_ranges();
 
 /// Refuses a name that no kernel has.
 void check_override_names(const std::map<std::string, int>& overrides);
