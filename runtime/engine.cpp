@@ -3,8 +3,11 @@
 #include <algorithm>
 #include <utility>
 
+#include "cache/cache.hpp"
 #include "runtime/cuda/driver.hpp"
+#include "runtime/deploy/choices.hpp"
 #include "runtime/plan_state.hpp"
+#include "runtime/streams.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
 
@@ -78,15 +81,35 @@ Engine::Engine(const EngineOptions& options) : device_(open_device(options)) {
   detail::log(detail::LogLevel::info, "running on {}", device_->name());
 }
 
-Plan Engine::plan(const Variant& variant, const Shape& shape, const PlanOptions& options) const {
-  const Shape complete = detail::complete_shape(shape);
-  detail::Analysis analysis = detail::analyse_for_plan(variant, options);
-  detail::Translator translator(analysis, options, *device_);
-  const auto state = std::make_shared<detail::PlanState>(detail::PlanState{
-      device_, std::move(analysis), complete, options, std::move(translator), nullptr});
-  state->executable = device_->compile(state->analysis, state->shape, state->options);
+Plan detail::plan_untuned(const std::shared_ptr<Device>& device, const Variant& variant,
+                          const Shape& shape, const PlanOptions& options) {
+  Analysis analysis = analyse_for_plan(variant, options);
+  Translator translator(analysis, options, *device);
+  const auto state = std::make_shared<PlanState>(
+      PlanState{device, std::move(analysis), shape, options, std::move(translator), nullptr});
+  state->executable = device->compile(state->analysis, state->shape, state->options);
   state->workspace_bytes = largest_workspace(*state);
   return Plan(state);
+}
+
+Plan Engine::plan(const Variant& variant, const Shape& shape, const PlanOptions& options) const {
+  using namespace detail;
+  const Shape complete = complete_shape(shape);
+  const Request request{variant, options};
+  const std::string folder = device_->cache_directory();
+  const std::string arch = device_->streams() != nullptr ? device_->streams()->gpu().arch() : "";
+  try {
+    const Plan plan = plan_untuned(
+        device_, variant, complete,
+        folder.empty() ? options
+                       : tuned_options(tuning_path(folder), device_name(), request, complete));
+    record(request, arch);
+    return plan;
+  } catch (const CompileForbidden& miss) {
+    record(request, arch);
+    fail<PlatformError>("{}, with this among the manifest's variants: {}", miss.what(),
+                        entry_text(request));
+  }
 }
 
 DeviceKind Engine::device() const { return device_->kind(); }

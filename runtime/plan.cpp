@@ -24,6 +24,74 @@ void check_workspace(Workspace workspace, std::size_t needed) {
   }
 }
 
+namespace {
+
+using Named = std::pair<std::string_view, const Tensor*>;
+
+/// Those that every pass has, and `others`.
+template <class Arguments>
+void check_residence(const Device& device, const Arguments& a, Workspace workspace,
+                     std::initializer_list<Named> others) {
+  const auto check = [&](std::string_view name, const Tensor& tensor) {
+    if (tensor.data != nullptr) device.check_residence(name, tensor.data);
+  };
+  check("q", a.q);
+  check("out", a.out);
+  check("lse", a.lse);
+  check("cu_seqlens_q", a.cu_seqlens_q);
+  check("sinks", a.sinks);
+  for (const auto& [name, tensor] : others) check(name, *tensor);
+  for (const InputBinding& input : a.inputs) check(input.name, input.tensor);
+  device.check_residence("the workspace", workspace.data);
+}
+
+void check_residence(const Device& device, const ForwardArguments& a, Workspace workspace) {
+  check_residence(device, a, workspace,
+                  {{"k", &a.k},
+                   {"v", &a.v},
+                   {"cu_seqlens_k", &a.cu_seqlens_k},
+                   {"dropout_seed", &a.dropout_seed},
+                   {"previous.out", &a.previous.out},
+                   {"previous.lse", &a.previous.lse},
+                   {"descales.q", &a.descales.q},
+                   {"descales.k", &a.descales.k},
+                   {"descales.v", &a.descales.v}});
+}
+
+void check_residence(const Device& device, const BackwardArguments& a, Workspace workspace) {
+  check_residence(device, a, workspace,
+                  {{"k", &a.k},
+                   {"v", &a.v},
+                   {"cu_seqlens_k", &a.cu_seqlens_k},
+                   {"dropout_seed", &a.dropout_seed},
+                   {"dout", &a.dout},
+                   {"dlse", &a.dlse},
+                   {"dq", &a.dq},
+                   {"dk", &a.dk},
+                   {"dv", &a.dv},
+                   {"dsinks", &a.dsinks}});
+  for (const InputBinding& input : a.dinputs) device.check_residence(input.name, input.tensor.data);
+}
+
+void check_residence(const Device& device, const DecodeArguments& a, Workspace workspace) {
+  check_residence(device, a, workspace,
+                  {{"cache.k", &a.cache.k},
+                   {"cache.v", &a.cache.v},
+                   {"cache.lengths", &a.cache.lengths},
+                   {"cache.slots", &a.cache.slots},
+                   {"cache.left_padding", &a.cache.left_padding},
+                   {"cache.page_table", &a.cache.page_table},
+                   {"k_new", &a.k_new},
+                   {"v_new", &a.v_new},
+                   {"cu_seqlens_new", &a.cu_seqlens_new},
+                   {"rotary.cos", &a.rotary.cos},
+                   {"rotary.sin", &a.rotary.sin},
+                   {"descales.q", &a.descales.q},
+                   {"descales.k", &a.descales.k},
+                   {"descales.v", &a.descales.v}});
+}
+
+}  // namespace
 }  // namespace detail
 
 Plan::Plan(std::shared_ptr<const detail::PlanState> state) : state_(std::move(state)) {}
@@ -32,12 +100,14 @@ void Plan::forward(const ForwardArguments& arguments, Workspace workspace, Strea
   const detail::ForwardCall call = state_->translator.translate(arguments);
   if (arguments.out.num_elements() == 0) return;
   detail::check_workspace(workspace, state_->executable->workspace_bytes(call));
+  detail::check_residence(*state_->device, arguments, workspace);
   state_->executable->forward(call, workspace.data, stream);
 }
 
 void Plan::backward(const BackwardArguments& arguments, Workspace workspace, Stream stream) const {
   const detail::BackwardCall call = state_->translator.translate(arguments);
   detail::check_workspace(workspace, state_->executable->workspace_bytes(call));
+  detail::check_residence(*state_->device, arguments, workspace);
   state_->executable->backward(call, workspace.data, stream);
 }
 
@@ -45,6 +115,7 @@ void Plan::decode(const DecodeArguments& arguments, Workspace workspace, Stream 
   const detail::DecodeCall call = state_->translator.translate(arguments);
   if (arguments.out.num_elements() == 0 && arguments.k_new.num_elements() == 0) return;
   detail::check_workspace(workspace, state_->executable->workspace_bytes(call));
+  detail::check_residence(*state_->device, arguments, workspace);
   state_->executable->decode(call, workspace.data, stream);
 }
 

@@ -19,6 +19,10 @@ struct PlanState {
   std::size_t workspace_bytes = 0;
 };
 
+/// A plan with just these options, whatever has been tuned. `shape` has its defaults filled in.
+Plan plan_untuned(const std::shared_ptr<Device>& device, const Variant& variant, const Shape& shape,
+                  const PlanOptions& options);
+
 /// Refuses a workspace that is misaligned or has fewer than `needed` bytes.
 void check_workspace(Workspace workspace, std::size_t needed);
 

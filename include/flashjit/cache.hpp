@@ -24,7 +24,8 @@ struct WarmOptions {
   std::string cache_dir{};
   std::string manifest_name = "the manifest";  ///< for messages
   std::vector<std::string> architectures{};    ///< replace the manifest's
-  /// A tuning database whose entries for the manifest's variants are added to the cache's own.
+  /// A tuning database whose entries for the manifest's variants are added to the cache's own;
+  /// by default that of the user's usual cache.
   std::string tuning_file{};
   int threads = 0;  ///< 0: one for each core
   /// Called after each kernel, from one thread at a time.

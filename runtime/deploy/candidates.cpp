@@ -1,0 +1,92 @@
+#include "runtime/deploy/candidates.hpp"
+
+#include <cstdlib>
+#include <map>
+
+#include "flashjit/error.hpp"
+#include "generator/config_rules.hpp"
+
+namespace flashjit::detail {
+namespace {
+
+constexpr int kReach = 3;  // in steps of a setting
+constexpr int kSplits[] = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128};
+
+std::string_view kernel_of(std::string_view setting) {
+  return setting.substr(0, setting.find('.'));
+}
+
+}  // namespace
+
+PlanOptions Space::pinned(PlanOptions options) const {
+  const std::vector<KernelSource> emitted = units(options);
+  options.config.clear();
+  if (options.backward) options.backward_form = BackwardForm::fused;
+  for (const KernelSource& unit : emitted) {
+    if (unit.name == name_of(KernelKind::backward_dq)) options.backward_form = BackwardForm::split;
+    for (const SettingRange& range : setting_ranges()) {
+      if (unit.config.contains(range.name)) options.config[range.name] = unit.config.at(range.name);
+    }
+  }
+  return options;
+}
+
+std::optional<PlanOptions> Space::legal(const PlanOptions& options) const {
+  try {
+    return pinned(options);
+  } catch (const InvalidArgument&) {
+    return std::nullopt;
+  }
+}
+
+std::vector<PlanOptions> Space::with_room(const PlanOptions& options,
+                                          const std::string& changed) const {
+  if (const auto fitting = legal(options)) return {*fitting};
+  std::vector<PlanOptions> found;
+  for (const SettingRange& other : setting_ranges()) {
+    if (other.name == changed || kernel_of(other.name) != kernel_of(changed)) continue;
+    PlanOptions smaller = options;
+    int& value = smaller.config[other.name];
+    for (int step = 0; step < kReach && value > other.min; ++step) {
+      value -= other.step;
+      if (const auto fitting = legal(smaller)) {
+        found.push_back(*fitting);
+        break;
+      }
+    }
+  }
+  return found;
+}
+
+std::vector<PlanOptions> Space::neighbours(const PlanOptions& centre) const {
+  std::multimap<int, PlanOptions> by_rank;
+  if (centre.backward) {
+    PlanOptions other = centre;
+    other.config.clear();
+    other.backward_form =
+        centre.backward_form == BackwardForm::fused ? BackwardForm::split : BackwardForm::fused;
+    if (const auto fitting = legal(other)) by_rank.emplace(0, *fitting);
+  }
+  for (const int splits : kSplits) {
+    PlanOptions other = centre;
+    other.num_splits = splits;
+    if (!centre.decode || splits == centre.num_splits) continue;
+    if (const auto fitting = legal(other)) by_rank.emplace(0, *fitting);
+  }
+  for (const SettingRange& range : setting_ranges()) {
+    if (!centre.config.contains(range.name)) continue;
+    for (int value = range.min; value <= range.max; value += range.step) {
+      const int rank = std::abs(value - centre.config.at(range.name)) / range.step;
+      if (rank == 0 || rank > kReach) continue;
+      PlanOptions other = centre;
+      other.config[range.name] = value;
+      for (const PlanOptions& fitting : with_room(other, range.name))
+        by_rank.emplace(rank, fitting);
+    }
+  }
+  std::vector<PlanOptions> all;
+  for (const auto& ranked : by_rank) all.push_back(ranked.second);
+  return all;
+}
+
+}  // namespace flashjit::detail

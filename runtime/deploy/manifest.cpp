@@ -1,0 +1,248 @@
+#include "runtime/deploy/manifest.hpp"
+
+#include <algorithm>
+#include <mutex>
+#include <set>
+
+#include <nlohmann/json.hpp>
+
+#include "generator/expr/names.hpp"
+#include "generator/request.hpp"
+#include "support/environment.hpp"
+#include "support/fail.hpp"
+#include "support/file.hpp"
+#include "support/log.hpp"
+
+namespace flashjit::detail {
+namespace {
+
+constexpr int kVersion = 1;
+constexpr std::size_t kMaxCombinations = 4096;
+constexpr std::string_view kDefaultArchitecture = "sm_90a";
+
+constexpr std::string_view kPlanKeys[] = {"name",          "passes",          "deterministic",
+                                          "backward_form", "input_gradients", "config",
+                                          "num_splits",    "batch_invariant"};
+constexpr std::string_view kForms[] = {"auto", "fused", "split"};  // in the order of BackwardForm
+
+std::vector<Field> some_items(const Field& field) {
+  if (field.value.is_array() && field.value.empty()) {
+    fail("{} is an empty list; expected at least one value", field.path);
+  }
+  return field.items();
+}
+
+PlanOptions read_passes(const Field& object, PlanOptions options) {
+  const std::optional<Field> listed = object.find("passes");
+  if (!listed) return options;
+  std::vector<std::string_view> names;
+  for (const PassFlag& pass : kPasses) {
+    names.push_back(pass.name);
+    options.*pass.wanted = false;
+  }
+  for (const Field& item : some_items(*listed)) options.*kPasses[item.choice(names)].wanted = true;
+  return options;
+}
+
+PlanOptions read_options(const Field& entry, const PlanOptions& default_passes) {
+  PlanOptions options = read_passes(entry, default_passes);
+  if (const auto x = entry.find("deterministic")) options.deterministic = x->flag();
+  if (const auto x = entry.find("batch_invariant")) options.batch_invariant = x->flag();
+  if (const auto x = entry.find("num_splits")) options.num_splits = x->integer();
+  if (const auto x = entry.find("backward_form")) {
+    options.backward_form =
+        static_cast<BackwardForm>(x->choice({std::begin(kForms), std::end(kForms)}));
+  }
+  if (const auto x = entry.find("input_gradients")) {
+    for (const Field& name : x->items()) {
+      options.input_gradients.push_back({name.text("the name of an input")});
+    }
+  }
+  if (const auto x = entry.find("config")) {
+    for (const auto& [name, value] : x->members()) {
+      options.config[normalised(name)] = value.integer();
+    }
+  }
+  return options;
+}
+
+/// `entry` has no list left that stands for several values.
+Request read_request(const Field& entry, const PlanOptions& default_passes) {
+  const PlanOptions options = read_options(entry, default_passes);
+  Json variant = Json::object();
+  for (const auto& [name, member] : entry.members()) {
+    if (std::ranges::count(kPlanKeys, normalised(name)) == 0) variant[name] = member.value;
+  }
+  try {
+    Request request{Variant::from_json(variant.dump()), options, entry.path};
+    (void)analyse_for_plan(request.variant, options);
+    return request;
+  } catch (const InvalidArgument& error) {
+    fail("{}: {}", entry.path, error.what());
+  }
+}
+
+std::vector<Json> combinations(const Field& entry) {
+  std::vector<Json> all{entry.value};
+  for (const auto& [name, member] : entry.members()) {
+    const std::string key = normalised(name);
+    if (!member.value.is_array() || key == "passes" || key == "input_gradients") continue;
+    if (all.size() * member.value.size() > kMaxCombinations) {
+      fail("{} stands for more than {} variants; expected shorter lists", entry.path,
+           kMaxCombinations);
+    }
+    std::vector<Json> longer;
+    for (const Json& partial : all) {
+      for (const Field& item : some_items(member)) longer.emplace_back(partial)[name] = item.value;
+    }
+    all = std::move(longer);
+  }
+  return all;
+}
+
+Manifest read_document(const Json& document, const std::string& name) {
+  const Field root{document, name};
+  root.check_version(kVersion);
+  root.allow_only({"version", "architectures", "passes", "variants"});
+  Manifest manifest{{std::string(kDefaultArchitecture)}, {}};
+  if (const auto listed = root.find("architectures")) {
+    manifest.architectures.clear();
+    for (const Field& item : some_items(*listed)) {
+      manifest.architectures.push_back(normalised(item.text("an architecture such as sm_90a")));
+    }
+  }
+  const PlanOptions passes = read_passes(root, {});
+  for (const Field& entry : root.require("variants").items()) {
+    for (Request& request : read_entry(entry, passes)) {
+      manifest.requests.push_back(std::move(request));
+    }
+  }
+  return manifest;
+}
+
+/// The member that `key` names in any spelling, as a list.
+Json& list_in(Json& document, const std::string& key) {
+  std::string spelling = key;
+  for (const auto& member : document.items()) {
+    if (normalised(member.key()) == key) spelling = member.key();
+  }
+  Json& list = document[spelling];
+  if (!list.is_array()) list = list.is_null() ? Json::array() : Json::array({list});
+  return list;
+}
+
+}  // namespace
+
+PlanOptions only_pass(const PassFlag& pass, PlanOptions options) {
+  for (const PassFlag& other : kPasses) options.*other.wanted = other.wanted == pass.wanted;
+  if (!options.backward) {
+    options.backward_form = BackwardForm::automatic;
+    options.deterministic = false;
+    options.input_gradients.clear();
+  }
+  if (!options.decode) {
+    options.num_splits = 0;
+    options.batch_invariant = false;
+  }
+  return options;
+}
+
+std::vector<Request> read_entry(const Field& entry, const PlanOptions& default_passes) {
+  Field named = entry;
+  if (const auto name = entry.find("name"))
+    named.path += " (" + in_quotes(name->text("a text")) + ")";
+  std::vector<std::string_view> keys = variant_keys();
+  keys.insert(keys.end(), std::begin(kPlanKeys), std::end(kPlanKeys));
+  named.allow_only(keys);
+  std::vector<Request> requests;
+  for (const Json& one : combinations(named)) {
+    requests.push_back(read_request({one, named.path}, default_passes));
+  }
+  return requests;
+}
+
+Manifest read_manifest(std::string_view text, const std::string& name) {
+  return read_document(parse_json(text, name), name);
+}
+
+Json entry_of(const Request& request) {
+  static const Json kDefaults = Json::parse(Variant().to_json());
+  const Json variant = Json::parse(request.variant.to_json());
+  Json entry = Json::object();
+  for (const auto& [key, value] : variant.items()) {
+    const bool always = key == "dtype" || key == "head_dim";
+    if (always || !kDefaults.contains(key) || kDefaults[key] != value) entry[key] = value;
+  }
+  entry.erase("scale");
+  if (entry.contains("scalars")) {
+    for (Json& scalar : entry["scalars"]) scalar.erase("default");
+  }
+  const PlanOptions& options = request.options;
+  for (const PassFlag& pass : kPasses) {
+    if (options.*pass.wanted) entry["passes"].push_back(pass.name);
+  }
+  if (options.deterministic) entry["deterministic"] = true;
+  if (options.backward_form != BackwardForm::automatic) {
+    entry["backward_form"] = kForms[static_cast<int>(options.backward_form)];
+  }
+  for (const InputGradient& input : options.input_gradients) {
+    entry["input_gradients"].push_back(input.name);
+  }
+  if (options.num_splits != 0) entry["num_splits"] = options.num_splits;
+  if (options.batch_invariant) entry["batch_invariant"] = true;
+  for (const auto& [name, value] : options.config) entry["config"][name] = value;
+  return entry;
+}
+
+std::string entry_text(const Request& request) { return entry_of(request).dump(); }
+
+Json parse_for_rewriting(const std::string& text, const std::string& name) {
+  Json document = parse_json(text, name);
+  if (!Json::accept(text)) {
+    fail("{} has comments or is UTF-16, which rewriting it would lose; expected plain JSON", name);
+  }
+  return document;
+}
+
+void extend_manifest(const std::string& path, const Manifest& more) {
+  update_file(path, [&](const std::optional<std::string>& text) {
+    // An empty file is how mktemp and touch leave one.
+    const bool fresh = !text || text->empty();
+    const Manifest old = fresh ? Manifest{} : read_manifest(*text, path);
+    std::set<std::string> known(old.architectures.begin(), old.architectures.end());
+    for (const Request& request : old.requests) known.insert(entry_text(request));
+    std::vector<std::string> architectures = old.architectures;
+    for (const std::string& arch : more.architectures) {
+      if (known.insert(arch).second) architectures.push_back(arch);
+    }
+    std::vector<Json> entries;
+    for (const Request& request : more.requests) {
+      if (known.insert(entry_text(request)).second) entries.push_back(entry_of(request));
+    }
+    if (!fresh && entries.empty() && architectures == old.architectures) return *text;
+
+    Json document = fresh ? Json{{"version", kVersion}} : parse_for_rewriting(*text, path);
+    list_in(document, "architectures") = architectures;
+    Json& variants = list_in(document, "variants");
+    for (const Json& entry : entries) variants.push_back(entry);
+    return document.dump(2) + "\n";
+  });
+}
+
+void record(const Request& request, const std::string& arch) {
+  const std::string path = environment("FLASHJIT_RECORD");
+  // No GPU kernel takes fp32, so `warm` would refuse the entry.
+  if (path.empty() || request.variant.dtype() == fp32) return;
+  static std::mutex mutex;
+  static auto* const recorded = new std::set<std::string>;
+  const std::lock_guard lock(mutex);
+  const std::string entry = entry_text(request);
+  if (!recorded->insert(path + arch + entry).second) return;
+  try {
+    extend_manifest(path, {{arch.empty() ? std::string(kDefaultArchitecture) : arch}, {request}});
+  } catch (const Error& error) {
+    log(LogLevel::warning, "FLASHJIT_RECORD could not record {}: {}", entry, error.what());
+  }
+}
+
+}  // namespace flashjit::detail

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "flashjit/plan.hpp"
+#include "generator/json.hpp"
+
+/// Manifests: which variants a deployment plans, for which passes. docs/cache.md has the format.
+namespace flashjit::detail {
+
+/// The members of PlanOptions that ask for a pass, with their names.
+struct PassFlag {
+  std::string_view name;
+  bool PlanOptions::* wanted;
+};
+inline constexpr PassFlag kPasses[] = {{"forward", &PlanOptions::forward},
+                                       {"backward", &PlanOptions::backward},
+                                       {"decode", &PlanOptions::decode}};
+
+/// `options` without the other passes and what concerns only them.
+PlanOptions only_pass(const PassFlag& pass, PlanOptions options);
+
+/// A plan, apart from its shape.
+struct Request {
+  Variant variant;
+  PlanOptions options;
+  std::string place{};  ///< in its file, for messages
+};
+
+struct Manifest {
+  std::vector<std::string> architectures;
+  std::vector<Request> requests;  ///< with every list expanded
+};
+
+Manifest read_manifest(std::string_view text, const std::string& name);
+
+/// One request for each combination of the entry's lists.
+std::vector<Request> read_entry(const Field& entry, const PlanOptions& default_passes = {});
+/// Leaves out the scale and the scalars' values, which no kernel depends on.
+Json entry_of(const Request& request);
+std::string entry_text(const Request& request);
+
+/// Parses a file that is about to be rewritten, and refuses one with comments, which would be lost.
+Json parse_for_rewriting(const std::string& text, const std::string& name);
+
+/// Adds what the file at `path` lacks, creating it if need be. A damaged one is refused and kept.
+void extend_manifest(const std::string& path, const Manifest& more);
+
+/// Adds `request` to the manifest that FLASHJIT_RECORD names, if any. A failure is a warning.
+void record(const Request& request, const std::string& arch);
+
+}  // namespace flashjit::detail
