@@ -27,15 +27,17 @@ constexpr std::pair<const char*, std::int64_t Shape::*> kExtents[] = {
     {"seq_k", &Shape::seq_k}};
 
 /// What shapes must share to share a choice.
-std::array<std::uint64_t, 4> class_of(const Request& request, const PassFlag& pass,
-                                      const Shape& shape) {
-  const auto rounded = [](std::int64_t x) { return std::bit_ceil(static_cast<std::uint64_t>(x)); };
-  const std::int64_t sharing = request.variant.layout() == Layout::thd ? shape.batch : 1;
+std::array<std::int64_t, 4> class_of(const Request& request, const PassFlag& pass,
+                                     const Shape& shape) {
+  // Each extent is rounded by itself, so that a caller who plans for powers of two stays in class.
+  const auto bits = [](std::int64_t extent) -> std::int64_t {
+    return std::bit_width(static_cast<std::uint64_t>(extent - 1));
+  };
+  const std::int64_t sharing = request.variant.layout() == Layout::thd ? bits(shape.batch) : 0;
   // In decoding, Shape::seq_k is one request's in every layout.
-  const std::int64_t keys =
-      pass.wanted == &PlanOptions::decode ? shape.seq_k : shape.seq_k / sharing;
-  return {rounded(shape.seq_q / sharing), rounded(keys), rounded(shape.batch * shape.heads),
-          static_cast<std::uint64_t>(shape.heads / shape.kv_heads)};
+  const bool decode = pass.wanted == &PlanOptions::decode;
+  return {bits(shape.seq_q) - sharing, bits(shape.seq_k) - (decode ? 0 : sharing),
+          bits(shape.batch) + bits(shape.heads), shape.heads / shape.kv_heads};
 }
 
 bool serves(const Choice& choice, const std::string& gpu, const PassFlag& pass,
