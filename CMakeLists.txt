@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(flashjit VERSION 0.1.0 LANGUAGES C CXX)
 
 option(FLASHJIT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(FLASHJIT_INSTALL "Give `cmake --install` the library" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE)
@@ -50,7 +51,11 @@ add_library(flashjit::flashjit ALIAS flashjit)
 set_target_properties(flashjit PROPERTIES LINKER_LANGUAGE CXX)
 target_compile_features(flashjit PUBLIC cxx_std_20)
 target_include_directories(flashjit PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
-target_link_libraries(flashjit PRIVATE fmt::fmt Threads::Threads ${CMAKE_DL_LIBS})
+target_link_libraries(flashjit
+  PRIVATE "$<BUILD_INTERFACE:fmt::fmt>" Threads::Threads ${CMAKE_DL_LIBS})
+# Hidden visibility does not reach the standard library's templates.
+target_link_options(flashjit PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
+set_target_properties(flashjit PROPERTIES LINK_DEPENDS "${PROJECT_SOURCE_DIR}/cmake/exports.map")
 
 add_subdirectory(runtime/cpu/llvm)
 
@@ -58,6 +63,10 @@ if(PROJECT_IS_TOP_LEVEL)
   add_subdirectory(cli)
   add_subdirectory(examples)
   add_subdirectory(benchmarks/distributed)
+endif()
+
+if(FLASHJIT_INSTALL)
+  include(cmake/Install.cmake)
 endif()
 
 if(FLASHJIT_BUILD_TESTS)

@@ -1,6 +1,6 @@
 // Causal attention over one sequence on several GPUs, forward and backward:
 //
-//   mpirun -n 4 build/bin/example_distributed /shared/new-file
+//   mpirun -n 4 build/bin/example_05_distributed /shared/new-file
 //
 // Every query and key is zero and token t has the value t / length, so that a query's output is the
 // mean of the values up to its own, and each rank can check its part.
@@ -103,8 +103,11 @@ int main(int argc, char** argv) {
   }
   try {
     const launch::Process process;
-    const flashjit::Engine engine(
-        {.device = flashjit::DeviceKind::cuda, .device_index = process.gpu});
+    const flashjit::Engine engine({.device_index = process.gpu});
+    if (engine.device() != flashjit::DeviceKind::cuda) {
+      std::puts("skipped: NCCL needs a GPU");
+      return 77;
+    }
     const launch::SharedId id(argv[1], process.rank);
     return run(engine, fd::Communicator::nccl(engine, id.get(), process.rank, process.ranks)) ? 0
                                                                                               : 1;
