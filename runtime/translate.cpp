@@ -304,6 +304,7 @@ ForwardCall Translator::largest_forward(const Shape& shape) const {
   call.previous_out = call.out;
   call.previous_out.type = fj::FloatType::fp32;
   call.previous_lse = call.lse;
+  if (fj::bytes_of(call.v.type) == 1) call.v_column_stride = 0;  // as if column-major
   return call;
 }
 

@@ -39,6 +39,7 @@ int cost_of(const Node& node) {
     case Op::floor_divide:
     case Op::modulo:
       return node.type == ValueType::integer && node.operands[1].node().op == Op::constant ? 6 : 40;
+    case Op::divide: return depends_on(node.operands[0], Variable::score) ? 2 : 30;
     case Op::erf:
     case Op::pow: return 40;
     case Op::sin:
@@ -54,9 +55,8 @@ bool is_bulky(const Expr& score) {
   constexpr int kMostInstructions = 64;
   int cost = 0;
   for (const Expr& term : topological_order(std::array{score})) {
-    // What is the same for a whole row is computed once.
-    if (depends_on(term, Variable::kv) || depends_on(term, Variable::score))
-      cost += cost_of(term.node());
+    const auto reads = [&](Variable variable) { return depends_on(term, variable); };
+    if (reads(Variable::score) || reads(Variable::q) || reads(Variable::kv)) cost += cost_of(term.node());
     if (cost > kMostInstructions) return true;
   }
   return false;

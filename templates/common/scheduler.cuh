@@ -135,12 +135,22 @@ class Scheduler {
     draft_.kv_len = at.kv_len;
     draft_.q_start = at.q_start;
     draft_.kv_start = at.kv_start;
+    if (Config::kDecode && walk_.cache.page_table == nullptr) drop_unseen_keys();
     if (Config::kDropout) draft_.dropout.seed(walk_.problem.dropout, at.batch, at.head);
     if (Config::kDescaled) {
       const Descales& descales = walk_.descales;
       draft_.scale = walk_.problem.scale * descale(descales.q) * descale(descales.k);
       draft_.value_scale = descale(descales.v);
     }
+  }
+
+  // Without pages the tiles can start at the window's edge, so that nothing before it is read.
+  FJ_DEVICE void drop_unseen_keys() {
+    Segment& keys = schedule_.sequence.kv;
+    const int unseen = clamped(draft_.limits.seen_by_any(row_positions(draft_.row_tile)).min, 0, keys.rows);
+    keys.row += unseen;
+    keys.position += unseen;
+    keys.rows -= unseen;
   }
 
   FJ_DEVICE float descale(const Descale& factors) const {
