@@ -9,6 +9,8 @@ namespace flashjit::test {
 
 /// One rank's part of a `bshd` problem with sinks, in guarded and poisoned memory of its own.
 class Rank {
+  using Members = std::initializer_list<Array Problem::*>;
+
  public:
   Rank(const Problem& whole, const distributed::Communicator& communicator,
        distributed::Options options)
@@ -19,7 +21,7 @@ class Rank {
     whole.upload();
     own.sinks.set(whole.sinks.values());
     own.upload();
-    for (const auto tensor : {&Problem::q, &Problem::k, &Problem::v, &Problem::dout}) {
+    for (const auto tensor : Members{&Problem::q, &Problem::k, &Problem::v, &Problem::dout}) {
       distributed::shard(engine(), plan.query_tokens(), 1, (whole.*tensor).device(),
                          (own.*tensor).device());
     }
@@ -36,7 +38,7 @@ class Rank {
   /// shares.
   void return_results() const {
     for (const auto tensor :
-         {&Problem::out, &Problem::lse, &Problem::dq, &Problem::dk, &Problem::dv}) {
+         Members{&Problem::out, &Problem::lse, &Problem::dq, &Problem::dk, &Problem::dv}) {
       distributed::unshard(engine(), plan.query_tokens(), tensor == &Problem::lse ? 2 : 1,
                            (own.*tensor).device(), (whole_.*tensor).device());
       engine().synchronize();
