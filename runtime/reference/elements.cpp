@@ -181,11 +181,27 @@ void write(std::span<const double> values, const Tensor& tensor) {
 void fill_normal(const Tensor& tensor, std::uint64_t seed, double deviation) {
   const std::vector<double>& samples = normal_samples();
   std::uint64_t state = next_random(seed);
-  for_each_offset(tensor, [&](std::int64_t at) {
+  const std::int64_t choices = 2 * std::ssize(samples);
+  const auto draw = [&] {
     const std::uint64_t bits = next_random(state);
-    const double sign = 1 - 2 * static_cast<double>(bits >> 63);
-    store(tensor, at, sign * deviation * samples[bits & (samples.size() - 1)]);
-  });
+    return static_cast<std::int64_t>(2 * (bits & (samples.size() - 1)) + (bits >> 63));
+  };
+  const auto value_of = [&](std::int64_t choice) {
+    return static_cast<double>(1 - 2 * (choice & 1)) * deviation * samples[choice >> 1];
+  };
+  if (tensor.num_elements() < choices || size_of(tensor.dtype) > 2) {
+    for_each_offset(tensor, [&](std::int64_t at) { store(tensor, at, value_of(draw())); });
+    return;
+  }
+  // Rounding to a narrow type takes longer than all the rest, so each choice is rounded once.
+  std::vector<std::uint16_t> rounded(choices);
+  const Tensor table(rounded.data(), tensor.dtype, {choices});
+  for (std::int64_t choice = 0; choice < choices; ++choice) store(table, choice, value_of(choice));
+  const auto copy = [&]<class Bits>(Bits) {
+    for_each_offset(tensor,
+                    [&](std::int64_t at) { put<Bits>(tensor, at, get<Bits>(table, draw())); });
+  };
+  size_of(tensor.dtype) == 1 ? copy(std::uint8_t{}) : copy(std::uint16_t{});
 }
 
 }  // namespace flashjit::check
