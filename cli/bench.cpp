@@ -37,17 +37,17 @@ struct Pass {
 };
 
 struct Measurement {
-  std::optional<double> pairs;
+  std::optional<Work> work;
   std::vector<Pass> passes{};
 };
 
 Measurement measure(const Engine& engine, const Problem& problem, double budget) {
   const Runner runner(engine, problem, timed_plan(engine, problem).plan);
-  Measurement result{runner.count_visible_pairs()};
+  Measurement result{runner.count_work()};
   const auto add = [&](bool backward, const std::function<void()>& launch) {
     const double seconds = device_seconds(engine, launch, budget);
-    Pass pass{backward ? "backward" : "forward",
-              speed_of(problem.variant, backward, seconds, result.pairs)};
+    Pass pass{backward ? "backward" : first_pass(problem),
+              speed_of(problem.variant, backward, seconds, result.work)};
     if (engine.device() == DeviceKind::cuda) pass.host_seconds = host_seconds(engine, launch);
     result.passes.push_back(pass);
   };
@@ -59,10 +59,12 @@ Measurement measure(const Engine& engine, const Problem& problem, double budget)
 class Bench final : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.add("--grid", "NAME", grid_, "dense, odd, varlen or variants; else the flags' one shape");
+    flags.add("--grid", "NAME", grid_,
+              "dense, odd, varlen, variants, fp8 or decode; else one shape");
     flags.add("--filter", "TEXT", filter_, "Only the cases whose names contain this");
     flags.add("--list", list_, "Name the cases without running them");
     flags.add("--backward", problem_.backward, "Also time the backward pass");
+    flags.add("--decode", problem_.decode, "Time decoding instead");
     flags.add("--seconds", seconds_, "Of trials for each pass of each case; default: 0.3");
     flags.add("--no-plan-times", no_plan_times_, "Do not time a cold plan and one from disk");
     flags.add("--json", json_, "Report as JSON");
@@ -132,7 +134,7 @@ class Bench final : public Command {
 
   void record(const std::string& name, const Measurement& measured) {
     Json& entry = report_["cases"].back();
-    entry["visible_pairs"] = measured.pairs ? Json(std::int64_t(*measured.pairs)) : Json();
+    entry["visible_pairs"] = json_of(measured.work);
     for (const Pass& pass : measured.passes) {
       entry[pass.name] = json_of(pass.speed);
       std::string text = text_of(pass.speed);
@@ -141,19 +143,23 @@ class Bench final : public Command {
         text += fmt::format("; host {} a launch", duration_text(*pass.host_seconds));
       }
       say(pass.name, grid_ ? fmt::format("{:<38} {}", name, text) : text);
-      if (pass.speed.tflops) log_rates_[pass.name].push_back(std::log(*pass.speed.tflops));
+      const auto rate = pass.name == "decode" ? pass.speed.terabytes_per_second : pass.speed.tflops;
+      if (rate) log_rates_[pass.name].push_back(std::log(*rate));
     }
     std::fflush(stdout);
   }
 
   void summarise() {
-    for (const char* pass : {"forward", "backward"}) {
+    for (const std::string pass : {"forward", "backward", "decode"}) {
       const std::vector<double>& logs = log_rates_[pass];
       if (logs.size() != report_["cases"].size()) continue;
       double mean = 0;
       for (const double value : logs) mean += value / static_cast<double>(logs.size());
-      report_["geometric_mean_tflops"][pass] = std::exp(mean);
-      say(pass, fmt::format("{:<38} {:.4g} TFLOP/s", "geometric mean", std::exp(mean)));
+      const bool bytes = pass == "decode";
+      report_[bytes ? "geometric_mean_terabytes_per_second" : "geometric_mean_tflops"][pass] =
+          std::exp(mean);
+      say(pass, fmt::format("{:<38} {:.4g} {}", "geometric mean", std::exp(mean),
+                            bytes ? "TB/s" : "TFLOP/s"));
     }
   }
 

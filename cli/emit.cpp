@@ -18,18 +18,20 @@ class Emit final : public Command {
  public:
   void declare(Flags& flags) override {
     flags.add("--arch", "ARCH", arch_, "Default: sm_90a");
-    flags.add("--pass", "forward|backward", pass_, "Default: forward");
+    flags.add("--pass", "forward|backward|decode", pass_, "Default: forward");
     flags.add("--output", "FOLDER", output_, "Write each unit with all its headers, to compile");
     flags.add("--json", json_, "Print the units, their headers and configurations as JSON");
     problem_.declare(flags);
   }
 
   int run() override {
-    problem_.backward =
-        parse_choice("--pass", pass_.value_or("forward"), {"forward", "backward"}) == 1;
+    const std::size_t pass =
+        parse_choice("--pass", pass_.value_or("forward"), {"forward", "backward", "decode"});
+    problem_.backward = pass == 1;
+    problem_.decode = pass == 2;
     Problem problem(problem_);
     note_unused(problem);
-    problem.options.forward = !problem_.backward;
+    problem.options.forward = pass == 0;
     const std::vector<KernelSource> units =
         emit(problem.variant, problem.shape, problem.options, arch_.value_or("sm_90a"));
 

@@ -35,12 +35,13 @@ std::int64_t first_length(const Problem& problem, const std::string& boundaries,
   return starts.size() < 2 ? 0 : static_cast<std::int64_t>(starts[1] - starts[0]);
 }
 
-/// Head 0 of the first sequence in the forward kernel's tiles, or in larger ones if it is huge.
+/// Head 0 of the first sequence in the first kernel's tiles, or in larger ones if it is huge.
 TileQuery tile_query(const Problem& problem, const std::vector<KernelSource>& units) {
+  const std::string pass = first_pass(problem);
   TileQuery query{.seq_q = first_length(problem, "cu_seqlens_q", problem.shape.seq_q),
                   .seq_k = first_length(problem, "cu_seqlens_k", problem.shape.seq_k),
-                  .tile_q = chosen(units, "forward.tile_queries"),
-                  .tile_k = chosen(units, "forward.tile_keys"),
+                  .tile_q = chosen(units, pass + ".tile_queries"),
+                  .tile_k = chosen(units, pass + ".tile_keys"),
                   .inputs = bindings_of(views_of(problem.inputs)),
                   .scalars = problem.scalars};
   while (ceil_div(query.seq_q, query.tile_q) * ceil_div(query.seq_k, query.tile_k) > kMaxTiles) {
@@ -153,6 +154,7 @@ class Explain final : public Command {
  public:
   void declare(Flags& flags) override {
     flags.add("--backward", problem_.backward, "Also show the backward kernels");
+    flags.add("--decode", problem_.decode, "Show the kernels that decode instead");
     flags.add("--arch", "ARCH", arch_, "Default: sm_90a");
     flags.add("--json", json_, "Report as JSON");
     problem_.declare(flags);

@@ -25,8 +25,8 @@ using nlohmann::json;
 static_assert(std::endian::native == std::endian::little, "safetensors is little-endian");
 
 // In the order of DType.
-constexpr std::array<std::string_view, 10> kTypeNames{"BOOL", "I8",  "U8",   "I16", "I32",
-                                                      "I64",  "F16", "BF16", "F32", "F64"};
+constexpr std::array<std::string_view, 12> kTypeNames{
+    "BOOL", "I8", "U8", "I16", "I32", "I64", "F16", "BF16", "F32", "F64", "F8_E4M3", "F8_E5M2"};
 constexpr std::size_t kLengthBytes = 8;
 
 /// A tensor as the header describes it.
@@ -66,8 +66,10 @@ Entry read_entry(const std::string& name, const json& fields, std::size_t availa
   const auto* found =
       std::ranges::find(kTypeNames, type.is_string() ? type.get<std::string>() : "");
   if (found == kTypeNames.end()) {
-    refuse("its dtype is {}; expected BF16, F16, F32, F64, I8, U8, I16, I32, I64 or BOOL",
-           type.dump());
+    refuse(
+        "its dtype is {}; expected BF16, F16, F32, F64, F8_E4M3, F8_E5M2, I8, U8, I16, I32, I64 or "
+        "BOOL",
+        type.dump());
   }
   const HostTensor tensor{static_cast<DType>(found - kTypeNames.begin()), shape};
   if (offsets.size() != 2 || std::cmp_not_equal(offsets[1] - offsets[0], tensor.bytes())) {

@@ -98,10 +98,29 @@ Cases variants(const ProblemFlags& base) {
   return cases;
 }
 
+Cases fp8(const ProblemFlags& given) {
+  ProblemFlags base = given;
+  base.dtype = base.dtype.value_or("e4m3");
+  Cases cases;
+  for (const bool causal : {false, true}) {
+    for (const int length : {4096, 16384}) {
+      cases.push_back(sized(base, {16384 / length, 16, 16, length, length, causal}));
+    }
+  }
+  return cases;
+}
+
+Cases decode(const ProblemFlags& given) {
+  ProblemFlags base = given;
+  base.decode = true;
+  return {sized(base, {64, 32, 8, 1, 8192, false}), sized(base, {8, 32, 8, 1, 8192, false}),
+          sized(base, {1, 32, 8, 1, 131072, false}), sized(base, {16, 28, 4, 1, 32768, false})};
+}
+
 void refuse_decided(const ProblemFlags& f) {
   if (f.variant || f.layout || f.mask || f.score || f.head_dim || f.value_head_dim || f.causal ||
-      f.batch || f.heads || f.kv_heads || f.seq_q || f.seq_k || f.lengths || f.input ||
-      !f.fills.empty() || !f.scalars.empty()) {
+      f.batch || f.heads || f.kv_heads || f.seq_q || f.seq_k || f.lengths || f.cache_lengths ||
+      f.values_in_keys || f.input || !f.fills.empty() || !f.scalars.empty()) {
     refuse("--grid decides the shapes, head sizes, expressions and data; leave out their flags");
   }
 }
@@ -109,8 +128,9 @@ void refuse_decided(const ProblemFlags& f) {
 }  // namespace
 
 std::vector<BenchCase> grid_cases(std::string_view grid, const ProblemFlags& base) {
-  constexpr std::array kGrids{dense, odd, varlen, variants};
-  const std::size_t index = parse_choice("--grid", grid, {"dense", "odd", "varlen", "variants"});
+  constexpr std::array kGrids{dense, odd, varlen, variants, fp8, decode};
+  const std::size_t index =
+      parse_choice("--grid", grid, {"dense", "odd", "varlen", "variants", "fp8", "decode"});
   refuse_decided(base);
   return kGrids.at(index)(base);
 }

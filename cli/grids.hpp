@@ -13,8 +13,8 @@ struct BenchCase {
   ProblemFlags flags;
 };
 
-/// The cases of the grid dense, odd, varlen or variants. Each starts from `base`, which may choose
-/// the type, the passes and the kernels but nothing that a grid decides.
+/// The cases of the grid that `grid` names. Each starts from `base`, which may choose the types,
+/// the passes, the page size and the kernels but nothing that a grid decides.
 std::vector<BenchCase> grid_cases(std::string_view grid, const ProblemFlags& base);
 
 }  // namespace flashjit::cli

@@ -21,8 +21,10 @@ HostTensor tensor_of(DType dtype, const Extents& shape, const std::vector<double
   return tensor;
 }
 
+bool is_fp8(DType dtype) { return dtype == e4m3 || dtype == e5m2; }
+
 bool is_floating(DType dtype) {
-  return dtype == fp16 || dtype == bf16 || dtype == fp32 || dtype == DType::fp64;
+  return dtype == fp16 || dtype == bf16 || dtype == fp32 || dtype == DType::fp64 || is_fp8(dtype);
 }
 
 std::string text_of(const Extents& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }

@@ -28,6 +28,7 @@ struct HostTensor {
 using Tensors = std::map<std::string, HostTensor>;
 
 HostTensor tensor_of(DType dtype, const Extents& shape, const std::vector<double>& values);
+bool is_fp8(DType dtype);
 bool is_floating(DType dtype);
 std::string text_of(const Extents& shape);
 

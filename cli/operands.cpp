@@ -7,8 +7,83 @@
 namespace flashjit::cli {
 namespace {
 
-constexpr std::int64_t kMaxLength = 1 << 28;
 constexpr std::int64_t kMaxHeads = 1 << 16;
+
+HostTensor boundaries_of(const Extents& lengths) {
+  std::vector<double> sums{0};
+  for (const std::int64_t length : lengths) sums.push_back(sums.back() + double(length));
+  within("the number of packed tokens", static_cast<std::int64_t>(sums.back()), 0, kMaxLength);
+  return tensor_of(DType::int32, {std::ssize(sums)}, sums);
+}
+
+std::int64_t last_of(const HostTensor& boundaries) {
+  return static_cast<std::int64_t>(check::read(boundaries.view()).back());
+}
+
+void take_boundaries(Tensors& file, Operands& result) {
+  const HostTensor queries = take(file, "cu_seqlens_q", "the layout thd");
+  const bool same_rows = result.shape.seq_q == result.shape.seq_k;
+  const HostTensor keys = same_rows && !file.contains("cu_seqlens_k")
+                              ? queries
+                              : take(file, "cu_seqlens_k", "a k of another length than q");
+  result.tensors["cu_seqlens_q"] = checked_boundaries("cu_seqlens_q", queries, result.shape.seq_q);
+  result.tensors["cu_seqlens_k"] = checked_boundaries("cu_seqlens_k", keys, result.shape.seq_k);
+  if (keys.shape != queries.shape) {
+    refuse("cu_seqlens_k has {} entries; expected {}, as cu_seqlens_q has", keys.shape[0],
+           queries.shape[0]);
+  }
+  result.shape.batch = queries.shape[0] - 1;
+}
+
+Operands shape_from_file(const ProblemFlags& flags, Layout layout, Tensors& file) {
+  Operands result;
+  for (const char* name : {"q", "k", "v"}) {
+    const Extents& shape = (result.tensors[name] = take(file, name, "attention")).shape;
+    if (shape.size() != (layout == Layout::thd ? 3 : 4)) {
+      refuse(
+          "{} has the shape {}, but the layout is {}; thd has 3 axes and needs cu_seqlens_q, "
+          "and the others have 4",
+          name, text_of(shape), name_of(layout));
+    }
+  }
+  const Extents& q = result.tensors["q"].shape;
+  const Extents& k = result.tensors["k"].shape;
+  const std::size_t heads = layout == Layout::bshd ? 2 : 1;
+  const std::size_t rows = layout == Layout::thd ? 0 : 3 - heads;
+  result.shape = {q[0], q[heads], k[heads], q[rows], k[rows]};
+  if (q[heads] == 0 || k[heads] == 0 || q[heads] % k[heads] != 0) {
+    refuse("in the layout {}, k has {} heads; expected a divisor of the {} heads of q",
+           name_of(layout), k[heads], q[heads]);
+  }
+  if (layout == Layout::thd) take_boundaries(file, result);
+  check_shape_flags(flags, result.shape);
+  return result;
+}
+
+/// The types and shapes that the call needs, apart from the boundaries.
+Tensors expected_operands(const Variant& variant, const Shape& shape, bool backward) {
+  const Layout layout = variant.layout();
+  const auto keys = [&](DType dtype, int width) {
+    return HostTensor{dtype, extents(layout, shape.batch, shape.seq_k, shape.kv_heads, width)};
+  };
+  Tensors expected{{"q", {variant.dtype(), query_extents(layout, shape, variant.head_dim())}},
+                   {"k", keys(variant.key_dtype(), variant.head_dim())},
+                   {"v", keys(variant.value_dtype(), variant.value_head_dim())}};
+  if (backward) {
+    expected["dout"] = {variant.dtype(), query_extents(layout, shape, variant.value_head_dim())};
+  }
+  if (variant.sinks()) expected["sinks"] = {fp32, {shape.heads}};
+  return expected;
+}
+
+void check_like(const std::string& name, const HostTensor& given, const HostTensor& expected) {
+  const bool any_float = name == "sinks" && (given.dtype == fp16 || given.dtype == bf16);
+  if (given.shape == expected.shape && (given.dtype == expected.dtype || any_float)) return;
+  refuse("{} is {} {}; expected {} {}", name, name_of(given.dtype), text_of(given.shape),
+         name_of(expected.dtype), text_of(expected.shape));
+}
+
+}  // namespace
 
 Extents extents(Layout layout, std::int64_t batch, std::int64_t rows, std::int64_t heads,
                 std::int64_t width) {
@@ -23,18 +98,19 @@ HostTensor take(Tensors& file, const std::string& name, std::string_view needed_
   return std::move(node.mapped());
 }
 
-HostTensor boundaries_of(const Extents& lengths) {
-  std::vector<double> sums{0};
-  for (const std::int64_t length : lengths) sums.push_back(sums.back() + double(length));
-  within("the number of packed tokens", static_cast<std::int64_t>(sums.back()), 0, kMaxLength);
-  return tensor_of(DType::int32, {std::ssize(sums)}, sums);
+void take_optional(Tensors& file, std::initializer_list<const char*> names, Tensors& into) {
+  for (const char* name : names) into.insert(file.extract(name));
 }
 
-std::int64_t last_of(const HostTensor& boundaries) {
-  return static_cast<std::int64_t>(check::read(boundaries.view()).back());
+Extents parse_lengths(std::string_view flag, std::string_view text) {
+  const std::string what = fmt::format("one of {}", flag);
+  Extents lengths;
+  for (const std::string& item : split(text, ',')) {
+    lengths.push_back(within(what, parse_integer(what, item), 0, kMaxLength));
+  }
+  return lengths;
 }
 
-/// A kernel cannot report bad boundaries, so they are checked here. Any integer type will do.
 HostTensor checked_boundaries(std::string_view name, const HostTensor& given, std::int64_t rows) {
   if (is_floating(given.dtype) || given.shape.size() != 1 || given.shape[0] == 0) {
     refuse("{} is {} {}; expected integers, one more than there are sequences", name,
@@ -68,33 +144,11 @@ Operands shape_from_flags(const ProblemFlags& flags, Layout layout) {
 
   Extents queries(shape.batch, shape.seq_q);
   Extents keys(shape.batch, shape.seq_k);
-  if (flags.lengths) {
-    queries.clear();
-    for (const std::string& text : split(*flags.lengths, ',')) {
-      const std::string_view what = "one of --lengths";
-      queries.push_back(within(what, parse_integer(what, text), 0, kMaxLength));
-    }
-    keys = queries;
-  }
+  if (flags.lengths) keys = queries = parse_lengths("--lengths", *flags.lengths);
   shape.batch = std::ssize(queries);
   shape.seq_q = last_of(result.tensors["cu_seqlens_q"] = boundaries_of(queries));
   shape.seq_k = last_of(result.tensors["cu_seqlens_k"] = boundaries_of(keys));
   return result;
-}
-
-void take_boundaries(Tensors& file, Operands& result) {
-  const HostTensor queries = take(file, "cu_seqlens_q", "the layout thd");
-  const bool same_rows = result.shape.seq_q == result.shape.seq_k;
-  const HostTensor keys = same_rows && !file.contains("cu_seqlens_k")
-                              ? queries
-                              : take(file, "cu_seqlens_k", "a k of another length than q");
-  result.tensors["cu_seqlens_q"] = checked_boundaries("cu_seqlens_q", queries, result.shape.seq_q);
-  result.tensors["cu_seqlens_k"] = checked_boundaries("cu_seqlens_k", keys, result.shape.seq_k);
-  if (keys.shape != queries.shape) {
-    refuse("cu_seqlens_k has {} entries; expected {}, as cu_seqlens_q has", keys.shape[0],
-           queries.shape[0]);
-  }
-  result.shape.batch = queries.shape[0] - 1;
 }
 
 void check_shape_flags(const ProblemFlags& flags, const Shape& shape) {
@@ -111,57 +165,6 @@ void check_shape_flags(const ProblemFlags& flags, const Shape& shape) {
   if (flags.lengths) refuse("--lengths is for random data; put cu_seqlens_q into --input");
 }
 
-Operands shape_from_file(const ProblemFlags& flags, Layout layout, Tensors& file) {
-  Operands result;
-  for (const char* name : {"q", "k", "v"}) {
-    const Extents& shape = (result.tensors[name] = take(file, name, "attention")).shape;
-    if (shape.size() != (layout == Layout::thd ? 3 : 4)) {
-      refuse(
-          "{} has the shape {}, but the layout is {}; thd has 3 axes and needs cu_seqlens_q, "
-          "and the others have 4",
-          name, text_of(shape), name_of(layout));
-    }
-  }
-  const Extents& q = result.tensors["q"].shape;
-  const Extents& k = result.tensors["k"].shape;
-  const std::size_t heads = layout == Layout::bshd ? 2 : 1;
-  const std::size_t rows = layout == Layout::thd ? 0 : 3 - heads;
-  result.shape = {q[0], q[heads], k[heads], q[rows], k[rows]};
-  if (q[heads] == 0 || k[heads] == 0 || q[heads] % k[heads] != 0) {
-    refuse("in the layout {}, k has {} heads; expected a divisor of the {} heads of q",
-           name_of(layout), k[heads], q[heads]);
-  }
-  if (layout == Layout::thd) take_boundaries(file, result);
-  check_shape_flags(flags, result.shape);
-  return result;
-}
-
-/// The types and shapes that the call needs, apart from the boundaries.
-Tensors expected_operands(const Variant& variant, const Shape& shape, bool backward) {
-  const Layout layout = variant.layout();
-  const auto keys = [&](int width) {
-    return HostTensor{variant.dtype(),
-                      extents(layout, shape.batch, shape.seq_k, shape.kv_heads, width)};
-  };
-  Tensors expected{{"q", {variant.dtype(), query_extents(layout, shape, variant.head_dim())}},
-                   {"k", keys(variant.head_dim())},
-                   {"v", keys(variant.value_head_dim())}};
-  if (backward) {
-    expected["dout"] = {variant.dtype(), query_extents(layout, shape, variant.value_head_dim())};
-  }
-  if (variant.sinks()) expected["sinks"] = {fp32, {shape.heads}};
-  return expected;
-}
-
-void check_like(const std::string& name, const HostTensor& given, const HostTensor& expected) {
-  const bool any_float = name == "sinks" && (given.dtype == fp16 || given.dtype == bf16);
-  if (given.shape == expected.shape && (given.dtype == expected.dtype || any_float)) return;
-  refuse("{} is {} {}; expected {} {}", name, name_of(given.dtype), text_of(given.shape),
-         name_of(expected.dtype), text_of(expected.shape));
-}
-
-}  // namespace
-
 Extents query_extents(Layout layout, const Shape& shape, std::int64_t width) {
   return extents(layout, shape.batch, shape.seq_q, shape.heads, width);
 }
@@ -173,6 +176,9 @@ Extents lse_extents(Layout layout, const Shape& shape) {
 
 Operands operands_from(const ProblemFlags& flags, const Variant& variant, Tensors& file) {
   const Layout layout = variant.layout();
+  if (file.contains("k_cache") && !file.contains("k")) {
+    refuse("--input has k_cache, which is for decoding; add --decode (for emit, --pass decode)");
+  }
   const bool given = file.contains("q") || file.contains("k") || file.contains("v") ||
                      file.contains("cu_seqlens_q");
   Operands result = given ? shape_from_file(flags, layout, file) : shape_from_flags(flags, layout);
@@ -195,6 +201,7 @@ Operands operands_from(const ProblemFlags& flags, const Variant& variant, Tensor
     }
     check_like(name, result.tensors[name], wanted);
   }
+  take_optional(file, {"q_descale", "k_descale", "v_descale"}, result.tensors);
   return result;
 }
 

@@ -43,6 +43,10 @@ Tensor find(const std::map<std::string, Tensor>& tensors, const std::string& nam
   return found == tensors.end() ? Tensor() : found->second;
 }
 
+Descales descales_of(const std::map<std::string, Tensor>& operands) {
+  return {find(operands, "q_descale"), find(operands, "k_descale"), find(operands, "v_descale")};
+}
+
 template <class Arguments>
 Arguments shared_arguments(const Views& views, const Problem& problem) {
   return {.q = find(views.operands, "q"),
@@ -70,8 +74,12 @@ Problem::Problem(const ProblemFlags& flags) : seed(flags.seed.value_or(0)) {
   scalars = scalars_from(flags, variant);
   options = options_from(flags, inputs);
 
+  rotary.interleaved = parse_choice("--rotary", flags.rotary.value_or("interleaved"),
+                                    {"interleaved", "halves"}) == 0;
+  rotary.advance_queries = !flags.hold_queries;
+
   const std::size_t in_file = file.size();
-  Operands found = operands_from(flags, variant, file);
+  Operands found = (flags.decode ? decode_operands_from : operands_from)(flags, variant, file);
   shape = found.shape;
   operands = std::move(found.tensors);
   for (const auto& entry : file) {
@@ -102,8 +110,9 @@ void Problem::complete() {
 
 Tensors Problem::results() const {
   const Layout layout = variant.layout();
-  Tensors all{{"out", {variant.dtype(), query_extents(layout, shape, variant.value_head_dim())}},
-              {"lse", {fp32, lse_extents(layout, shape)}}};
+  Tensors all{
+      {"out", {variant.output_dtype(), query_extents(layout, shape, variant.value_head_dim())}},
+      {"lse", {fp32, lse_extents(layout, shape)}}};
   if (!options.backward) return all;
   for (const std::string name : {"q", "k", "v"}) {
     all["d" + name] = {variant.dtype(), operands.at(name).shape};
@@ -119,18 +128,56 @@ Tensors Problem::results() const {
   return all;
 }
 
+std::vector<std::string> Problem::appended() const {
+  std::vector<std::string> names;
+  for (const std::string tensor : {"k", "v"}) {
+    if (operands.contains(tensor + "_new")) names.push_back(tensor + "_cache");
+  }
+  return names;
+}
+
 std::string Problem::summary() const {
+  std::string types(name_of(variant.dtype()));
+  if (variant.key_dtype() != variant.dtype() || variant.value_dtype() != variant.dtype()) {
+    types += fmt::format("/{}/{}", name_of(variant.key_dtype()), name_of(variant.value_dtype()));
+  }
+  std::string cache = options.decode ? ", decoding" : "";
+  if (operands.contains("page_table")) {
+    const int rows_axis = variant.layout() == Layout::bhsd ? 2 : 1;
+    cache += fmt::format(" from pages of {}", operands.at("k_cache").shape[rows_axis]);
+  }
   std::string sizes = std::to_string(variant.head_dim());
   if (variant.value_head_dim() != variant.head_dim()) {
     sizes += fmt::format("/{}", variant.value_head_dim());
   }
-  return fmt::format("{} {}, head size {}, batch {}, {}/{} heads, {} x {} tokens",
-                     name_of(variant.dtype()), name_of(variant.layout()), sizes, shape.batch,
-                     shape.heads, shape.kv_heads, shape.seq_q, shape.seq_k);
+  return fmt::format("{} {}, head size {}, batch {}, {}/{} heads, {} x {} tokens{}", types,
+                     name_of(variant.layout()), sizes, shape.batch, shape.heads, shape.kv_heads,
+                     shape.seq_q, shape.seq_k, cache);
 }
 
 ForwardArguments Views::forward(const Problem& problem) const {
-  return shared_arguments<ForwardArguments>(*this, problem);
+  auto arguments = shared_arguments<ForwardArguments>(*this, problem);
+  arguments.descales = descales_of(operands);
+  return arguments;
+}
+
+DecodeArguments Views::decode(const Problem& problem) const {
+  const auto operand = [&](const char* name) { return find(operands, name); };
+  return {.q = operand("q"),
+          .cache = {operand("k_cache"), operand("v_cache"), operand("cache_lengths"),
+                    operand("cache_slots"), operand("left_padding"), operand("page_table")},
+          .out = find(results, "out"),
+          .lse = find(results, "lse"),
+          .cu_seqlens_q = operand("cu_seqlens_q"),
+          .k_new = operand("k_new"),
+          .v_new = operand("v_new"),
+          .cu_seqlens_new = operand("cu_seqlens_new"),
+          .rotary = {operand("rotary_cos"), operand("rotary_sin"), problem.rotary.interleaved,
+                     problem.rotary.advance_queries},
+          .descales = descales_of(operands),
+          .sinks = operand("sinks"),
+          .inputs = bindings_of(inputs),
+          .scalars = problem.scalars};
 }
 
 BackwardArguments Views::backward(const Problem& problem) const {

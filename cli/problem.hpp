@@ -19,7 +19,10 @@ struct Problem {
   /// Draws the random data, and refuses to go on without an input or a scalar.
   void complete();
   /// Types and shapes, by their names in an output file: `out`, `lse`, and `d` before each name.
+  /// The cache that an append changes is not among them.
   [[nodiscard]] Tensors results() const;
+  /// The operands that a call changes in place.
+  [[nodiscard]] std::vector<std::string> appended() const;
   /// One line, such as "bf16, head size 128, batch 1, 8/2 heads, 1024 x 1024".
   [[nodiscard]] std::string summary() const;
 
@@ -30,6 +33,7 @@ struct Problem {
   Tensors inputs;    ///< of the expressions
   std::vector<ScalarBinding> scalars;
   std::vector<std::string> unused;  ///< the input file's other tensors
+  Rotary rotary;                    ///< without its tables
   std::uint64_t seed = 0;
 };
 
@@ -39,6 +43,7 @@ struct Views {
 
   [[nodiscard]] ForwardArguments forward(const Problem& problem) const;
   [[nodiscard]] BackwardArguments backward(const Problem& problem) const;
+  [[nodiscard]] DecodeArguments decode(const Problem& problem) const;
 };
 
 std::map<std::string, Tensor> views_of(const Tensors& tensors);

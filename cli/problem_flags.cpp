@@ -5,9 +5,12 @@ namespace flashjit::cli {
 void ProblemFlags::declare(Flags& flags) {
   flags.group("Variant");
   flags.add("--variant", "FILE.json", variant, "A variant, which the flags below change");
-  flags.add("--dtype", "bf16|fp16|fp32", dtype, "Default: q's, else bf16");
+  flags.add("--dtype", "bf16|fp16|fp32|e4m3|e5m2", dtype, "Default: q's, else bf16");
+  flags.add("--key-dtype", "TYPE", key_dtype, "Default: k's, else as --dtype");
+  flags.add("--value-dtype", "TYPE", value_dtype, "Default: v's, else as --key-dtype");
   flags.add("--head-dim", head_dim, "A multiple of 8 up to 256; default: q's, else 128");
   flags.add("--value-head-dim", value_head_dim, "Default: v's, else the head size");
+  flags.add("--values-in-keys", values_in_keys, "In decoding, V is the front of K, as in MLA");
   flags.add("--layout", "bshd|bhsd|thd", layout, "Default: bshd; thd for packed sequences");
   flags.add("--causal", causal, "Also hide later keys, aligned at the bottom right");
   flags.add("--mask", "EXPR", mask, "True where a query sees a key: 'window(1023, 0)'");
@@ -21,8 +24,8 @@ void ProblemFlags::declare(Flags& flags) {
   flags.add("--batch", batch, "Default: 1");
   flags.add("--heads", heads, "Query heads; default: 8");
   flags.add("--kv-heads", kv_heads, "Default: as --heads");
-  flags.add("--seq-q", seq_q, "Queries in each sequence; default: 1024");
-  flags.add("--seq-k", seq_k, "Keys in each sequence; default: as --seq-q");
+  flags.add("--seq-q", seq_q, "Queries in each sequence; default: 1024, in decoding 1");
+  flags.add("--seq-k", seq_k, "Keys in each sequence; default: as --seq-q, or 1024");
   flags.add("--lengths", "N,N,...", lengths, "Packed sequences of these lengths");
 
   flags.group("Data");
@@ -30,6 +33,16 @@ void ProblemFlags::declare(Flags& flags) {
   flags.add("--fill", "NAME=RULE", fills, "An input as normal:8x64, values:1,2,3 or runs:300,200");
   flags.add("--scalar", "NAME=X", scalars, "The value of a run-time scalar");
   flags.add("--seed", seed, "Of random data and dropout; default: 0");
+
+  flags.group("Decoding");
+  flags.add("--page-size", page_size, "Rows in a page of the cache; default: contiguous");
+  flags.add("--cache-lengths", "N,N,...", cache_lengths,
+            "Each request's keys, in place of --seq-k");
+  flags.add("--append", append, "The call appends a key and a value for each query");
+  flags.add("--rotary", "interleaved|halves", rotary, "Rotate the queries and the new keys");
+  flags.add("--hold-queries", hold_queries, "Rotate all of a request's queries as its first");
+  flags.add("--splits", splits, "Blocks that share a request's keys; default: automatic");
+  flags.add("--batch-invariant", batch_invariant, "A request's bits do not depend on the others");
 
   flags.group("Kernels");
   flags.add("--grad", "NAME", gradients, "Also take the gradient of this input");

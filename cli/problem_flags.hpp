@@ -16,9 +16,11 @@ struct ProblemFlags {
 
   std::optional<std::string> variant{}, dtype{}, layout{}, mask{}, score{}, softmax{};
   std::optional<std::int64_t> head_dim{}, value_head_dim{};
+  std::optional<std::string> key_dtype{}, value_dtype{};
   std::optional<double> scale{}, dropout{};
   bool causal = false;
   bool sinks = false;
+  bool values_in_keys = false;
 
   std::optional<std::int64_t> batch{}, heads{}, kv_heads{}, seq_q{}, seq_k{};
   std::optional<std::string> lengths{};
@@ -27,7 +29,14 @@ struct ProblemFlags {
   std::vector<std::string> fills{}, scalars{};
   std::optional<std::int64_t> seed{};
 
-  bool backward = false;  ///< each command has its own way to ask for it
+  std::optional<std::int64_t> page_size{}, splits{};
+  std::optional<std::string> cache_lengths{}, rotary{};
+  bool append = false;
+  bool hold_queries = false;
+  bool batch_invariant = false;
+
+  bool backward = false;  ///< each command has its own way to ask for it, and for decoding
+  bool decode = false;
   bool deterministic = false;
   std::optional<std::string> backward_form{};
   std::vector<std::string> gradients{}, config{};

@@ -5,10 +5,16 @@
 
 namespace flashjit::cli {
 
-Speed speed_of(const Variant& variant, bool backward, double seconds, std::optional<double> pairs) {
-  if (!pairs || seconds <= 0) return {seconds};
+Speed speed_of(const Variant& variant, bool backward, double seconds, std::optional<Work> work) {
+  if (!work || seconds <= 0) return {seconds};
   const double for_each_pair = (backward ? 5 : 2) * (variant.head_dim() + variant.value_head_dim());
-  return {seconds, *pairs * for_each_pair / seconds / 1e12};
+  Speed speed{seconds, work->pairs * for_each_pair / seconds / 1e12};
+  if (work->cache_bytes > 0) speed.terabytes_per_second = work->cache_bytes / seconds / 1e12;
+  return speed;
+}
+
+const char* first_pass(const Problem& problem) {
+  return problem.options.decode ? "decode" : "forward";
 }
 
 std::string duration_text(double seconds) {
@@ -18,7 +24,10 @@ std::string duration_text(double seconds) {
 }
 
 std::string text_of(const Speed& speed) {
-  const std::string time = duration_text(speed.seconds);
+  std::string time = duration_text(speed.seconds);
+  if (speed.terabytes_per_second) {
+    time += fmt::format(", {:.3g} TB/s", *speed.terabytes_per_second);
+  }
   if (!speed.tflops) return time + " (the visible pairs could not be counted)";
   if (*speed.tflops < 1) return fmt::format("{}, {:.1f} GFLOP/s", time, *speed.tflops * 1e3);
   return fmt::format("{}, {:.1f} TFLOP/s", time, *speed.tflops);
@@ -41,8 +50,14 @@ Json json_of(const Problem& problem) {
             {"seq_k", shape.seq_k}}}};
 }
 
+Json json_of(const std::optional<Work>& work) {
+  return work ? Json(static_cast<std::int64_t>(work->pairs)) : Json();
+}
+
 Json json_of(const Speed& speed) {
-  return {{"seconds", speed.seconds}, {"tflops", speed.tflops ? Json(*speed.tflops) : Json()}};
+  Json json{{"seconds", speed.seconds}, {"tflops", speed.tflops ? Json(*speed.tflops) : Json()}};
+  if (speed.terabytes_per_second) json["terabytes_per_second"] = *speed.terabytes_per_second;
+  return json;
 }
 
 Json json_of(const TimedPlan& timed) {

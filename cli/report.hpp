@@ -18,15 +18,20 @@ using Json = nlohmann::ordered_json;
 struct Speed {
   double seconds = 0;
   std::optional<double> tflops{};
+  std::optional<double> terabytes_per_second{};  ///< of the cache, in decoding
 };
 /// Forward counts 2 (head size + value size) for each pair, and backward 2.5 times that.
-Speed speed_of(const Variant& variant, bool backward, double seconds, std::optional<double> pairs);
+Speed speed_of(const Variant& variant, bool backward, double seconds, std::optional<Work> work);
+/// `forward`, or `decode` in its place.
+const char* first_pass(const Problem& problem);
 
 std::string duration_text(double seconds);
 std::string text_of(const Speed& speed);
 std::string text_of(const TimedPlan& timed);
 
 Json json_of(const Problem& problem);
+/// The visible pairs, or null.
+Json json_of(const std::optional<Work>& work);
 Json json_of(const Speed& speed);
 Json json_of(const TimedPlan& timed);
 

@@ -16,7 +16,7 @@ constexpr double kTimingSeconds = 0.1;
 struct Outcome {
   TimedPlan plan;
   Tensors results{};
-  std::optional<double> pairs{};
+  std::optional<Work> work{};
   Speed forward{}, backward{};
   std::optional<Played> played{};
 };
@@ -37,24 +37,29 @@ Outcome execute(const Engine& engine, const Problem& problem, const RankFlags& r
     }
   }
   outcome.results = runner.download();
-  outcome.pairs = runner.count_visible_pairs();
-  outcome.forward = speed_of(problem.variant, false, forward, outcome.pairs);
-  outcome.backward = speed_of(problem.variant, true, backward, outcome.pairs);
+  outcome.work = runner.count_work();
+  outcome.forward = speed_of(problem.variant, false, forward, outcome.work);
+  outcome.backward = speed_of(problem.variant, true, backward, outcome.work);
   return outcome;
+}
+
+check::Reference reference_of(const Problem& problem, int threads) {
+  const Views host{views_of(problem.operands), views_of(problem.inputs)};
+  if (problem.options.decode) return {problem.variant, host.decode(problem), threads};
+  if (problem.options.backward) return {problem.variant, host.backward(problem), threads};
+  return {problem.variant, host.forward(problem), threads};
 }
 
 std::vector<check::Comparison> compare(const Problem& problem, const Tensors& results,
                                        int threads) {
-  const Views host{views_of(problem.operands), views_of(problem.inputs)};
-  const check::Reference reference =
-      problem.options.backward ? check::Reference(problem.variant, host.backward(problem), threads)
-                               : check::Reference(problem.variant, host.forward(problem), threads);
+  const check::Reference reference = reference_of(problem, threads);
   std::vector<check::Comparison> comparisons;
   const auto add = [&](const std::string& name, const std::string& in_reference) {
     comparisons.push_back(reference.compare(in_reference, results.at(name).view()));
     comparisons.back().tensor = name;
   };
   for (const char* name : {"out", "lse"}) add(name, name);
+  for (const std::string& name : problem.appended()) add(name, name);
   if (!problem.options.backward) return comparisons;
   for (const char* name : {"dq", "dk", "dv"}) add(name, name);
   if (problem.variant.sinks()) add("dsinks", "dsinks");
@@ -84,8 +89,10 @@ class Run final : public Command {
  public:
   void declare(Flags& flags) override {
     flags.add("--backward", problem_.backward, "Also compute dq, dk and dv");
+    flags.add("--decode", problem_.decode, "Attend to a KV cache");
     flags.add("--check", check_, "Compare with the float64 reference; exit with 1 if that fails");
-    flags.add("--output", "FILE.safetensors", output_, "Gets out, lse and the gradients");
+    flags.add("--output", "FILE.safetensors", output_,
+              "Gets out, lse, and gradients or a changed cache");
     flags.add("--json", json_, "Report as JSON");
     device_.declare(flags);
     ranks_.declare(flags, "Spread the tokens over this many ranks, all played on the one device");
@@ -95,6 +102,7 @@ class Run final : public Command {
   int run() override {
     if (output_) refuse_overwriting("--output", *output_, problem_.input);
     if (output_) refuse_overwriting("--output", *output_, problem_.variant);
+    if (problem_.decode && ranks_.count()) refuse("decoding runs on one rank; leave out --ranks");
     Problem problem(problem_);
     problem.complete();
     note_unused(problem);
@@ -120,9 +128,9 @@ class Run final : public Command {
     report["device"] = engine.device() == DeviceKind::cuda ? "cuda" : "cpu";
     report["device_name"] = engine.device_name();
     report["plan"] = json_of(outcome.plan);
-    report["visible_pairs"] = outcome.pairs ? Json(std::int64_t(*outcome.pairs)) : Json();
+    report["visible_pairs"] = json_of(outcome.work);
     if (outcome.played) report["ranks"] = json_of(*outcome.played);
-    report["forward"] = json_of(outcome.forward);
+    report[first_pass(problem)] = json_of(outcome.forward);
     if (problem.options.backward) report["backward"] = json_of(outcome.backward);
     if (check_) report["check"] = check_json(comparisons);
     if (output_) report["output"] = *output_;
@@ -135,7 +143,7 @@ class Run final : public Command {
     print_problem(problem);
     print_line("plan", text_of(outcome.plan));
     if (outcome.played) print_line("ranks", text_of(*outcome.played));
-    print_line("forward", text_of(outcome.forward));
+    print_line(first_pass(problem), text_of(outcome.forward));
     if (problem.options.backward) print_line("backward", text_of(outcome.backward));
     if (output_) print_line("output", *output_);
     if (check_) print_line("check", all_passed(comparisons) ? "passed" : "FAILED");

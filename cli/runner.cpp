@@ -4,6 +4,7 @@
 #include <array>
 #include <chrono>
 #include <cmath>
+#include <numeric>
 
 #include "flashjit/check.hpp"
 #include "flashjit/dsl.hpp"
@@ -30,6 +31,38 @@ void keep_only(std::vector<Binding>& bindings, const std::vector<Declared>& used
   });
 }
 
+/// `call` for a variant that is only a mask, with every score 0.
+template <class Arguments>
+Arguments counting(Arguments call, const Variant& counter) {
+  call.scale = 0;
+  call.sinks = {};
+  keep_only(call.inputs, counter.inputs());
+  keep_only(call.scalars, counter.scalars());
+  return call;
+}
+
+/// `counts` has the shape of the log-sum-exp.
+double cache_bytes_of(const Problem& problem, const std::vector<double>& counts) {
+  const Shape& shape = problem.shape;
+  const Variant& variant = problem.variant;
+  const bool packed = variant.layout() == Layout::thd;
+  const std::vector<double> starts =
+      packed ? check::read(problem.operands.at("cu_seqlens_q").view()) : std::vector<double>();
+  std::map<std::pair<std::int64_t, std::int64_t>, double> most;  // by request and KV head
+  for (std::int64_t i = 0; i < std::ssize(counts); ++i) {
+    const std::int64_t line = i / shape.seq_q;
+    const auto row = static_cast<double>(i % shape.seq_q);
+    const std::int64_t request =
+        packed ? std::ranges::upper_bound(starts, row) - starts.begin() : line / shape.heads;
+    double& keys = most[{request, line % shape.heads / (shape.heads / shape.kv_heads)}];
+    keys = std::max(keys, counts[i]);
+  }
+  const int width = variant.head_dim() + (variant.values_in_keys() ? 0 : variant.value_head_dim());
+  double keys = 0;
+  for (const auto& entry : most) keys += entry.second;
+  return keys * width * static_cast<double>(size_of(variant.key_dtype()));
+}
+
 }  // namespace
 
 TimedPlan timed_plan(const Engine& engine, const Problem& problem) {
@@ -46,10 +79,16 @@ TimedPlan timed_plan(const Engine& engine, const Problem& problem) {
 
 Runner::Runner(const Engine& engine, const Problem& problem, const Plan& plan)
     : engine_(engine), problem_(problem), plan_(plan), results_(problem.results()) {
-  Views views{place(problem.operands), place(problem.inputs)};
+  Views views{place(problem.operands, operand_buffers_), place(problem.inputs, input_buffers_)};
   for (const auto& [name, tensor] : results_) {
     const Buffer& buffer = result_buffers_[name] = engine.allocate(tensor.bytes());
     views.results[name] = tensor.at(buffer.data());
+  }
+  if (problem.options.decode) {
+    decode_ = views.decode(problem);
+    plan.check_cache(decode_);
+    workspace_ = engine.allocate(plan.workspace_bytes(decode_));
+    return;
   }
   forward_ = views.forward(problem);
   backward_ = views.backward(problem);
@@ -57,10 +96,16 @@ Runner::Runner(const Engine& engine, const Problem& problem, const Plan& plan)
   workspace_ = engine.allocate(std::max(plan.workspace_bytes(forward_), for_backward));
 }
 
-std::map<std::string, Tensor> Runner::place(const Tensors& tensors) {
+void Runner::forward() const {
+  if (problem_.options.decode) return plan_.decode(decode_, workspace_);
+  plan_.forward(forward_, workspace_);
+}
+
+std::map<std::string, Tensor> Runner::place(const Tensors& tensors,
+                                            std::map<std::string, Buffer>& buffers) {
   std::map<std::string, Tensor> views;
   for (const auto& [name, tensor] : tensors) {
-    const Buffer& buffer = buffers_.emplace_back(engine_.allocate(tensor.data.size()));
+    const Buffer& buffer = buffers[name] = engine_.allocate(tensor.data.size());
     buffer.upload(tensor.data.data(), tensor.data.size());
     views[name] = tensor.at(buffer.data());
   }
@@ -72,32 +117,41 @@ Tensors Runner::download() const {
   for (const auto& [name, tensor] : results_) {
     tensors[name] = downloaded(tensor, result_buffers_.at(name));
   }
+  for (const std::string& name : problem_.appended()) {
+    const HostTensor& cache = problem_.operands.at(name);
+    tensors[name] = downloaded({cache.dtype, cache.shape}, operand_buffers_.at(name));
+  }
   return tensors;
 }
 
 // With every score 0, a row's log-sum-exp is the log of the number of keys that it sees. So the
 // device counts, under any mask, in the time of one forward pass.
-std::optional<double> Runner::count_visible_pairs() const {
+std::optional<Work> Runner::count_work() const {
   const Variant counter = problem_.variant.score(dsl::score).sinks(false).dropout(0);
-  ForwardArguments call = forward_;
-  call.scale = 0;
-  call.sinks = call.dropout_seed = {};
-  keep_only(call.inputs, counter.inputs());
-  keep_only(call.scalars, counter.scalars());
+  const bool decode = problem_.options.decode;
   std::optional<Plan> plan;
   try {
-    plan = engine_.plan(counter, problem_.shape);
+    plan = engine_.plan(counter, problem_.shape, {.forward = !decode, .decode = decode});
   } catch (const PlatformError&) {
     return std::nullopt;
   }
-  const Buffer workspace = engine_.allocate(plan->workspace_bytes(call));
-  plan->forward(call, workspace);
+  Buffer workspace;
+  if (decode) {
+    const DecodeArguments call = counting(decode_, counter);
+    plan->decode(call, workspace = engine_.allocate(plan->workspace_bytes(call)));
+  } else {
+    ForwardArguments call = counting(forward_, counter);
+    call.dropout_seed = {};
+    plan->forward(call, workspace = engine_.allocate(plan->workspace_bytes(call)));
+  }
   engine_.synchronize();
 
   const HostTensor lse = downloaded(results_.at("lse"), result_buffers_.at("lse"));
-  double pairs = 0;
-  for (const double log_count : check::read(lse.view())) pairs += std::round(std::exp(log_count));
-  return std::isfinite(pairs) ? std::optional(pairs) : std::nullopt;
+  std::vector<double> counts = check::read(lse.view());
+  for (double& count : counts) count = std::round(std::exp(count));
+  const double pairs = std::reduce(counts.begin(), counts.end());
+  if (!std::isfinite(pairs)) return std::nullopt;
+  return Work{pairs, decode ? cache_bytes_of(problem_, counts) : 0};
 }
 
 double device_seconds(const Engine& engine, const std::function<void()>& launch, double budget) {

@@ -18,33 +18,43 @@ struct TimedPlan {
 };
 TimedPlan timed_plan(const Engine& engine, const Problem& problem);
 
-/// A completed problem on a device, ready to launch.
+/// What the mask leaves to do.
+struct Work {
+  double pairs = 0;  ///< of a query and a key, over all heads
+  double cache_bytes =
+      0;  ///< in decoding: of K and V, for the most keys that a KV head's queries see
+};
+
+/// A completed problem on a device, ready to launch. A cache's lengths and indices are checked.
 class Runner {
  public:
   Runner(const Engine& engine, const Problem& problem, const Plan& plan);
 
-  void forward() const { plan_.forward(forward_, workspace_); }
+  /// Decodes, if the problem does.
+  void forward() const;
   void backward() const { plan_.backward(backward_, workspace_); }
   [[nodiscard]] const ForwardArguments& forward_arguments() const { return forward_; }
   [[nodiscard]] const BackwardArguments& backward_arguments() const { return backward_; }
   [[nodiscard]] Tensors download() const;
   [[nodiscard]] std::size_t workspace_bytes() const { return workspace_.bytes(); }
 
-  /// The (query, key) pairs that the mask shows, over all heads. Overwrites the results. Empty if
-  /// that takes a kernel which cannot be had, as under FLASHJIT_NO_COMPILE.
-  [[nodiscard]] std::optional<double> count_visible_pairs() const;
+  /// Overwrites the results. Empty if counting takes a kernel which cannot be had, as under
+  /// FLASHJIT_NO_COMPILE.
+  [[nodiscard]] std::optional<Work> count_work() const;
 
  private:
-  std::map<std::string, Tensor> place(const Tensors& tensors);
+  std::map<std::string, Tensor> place(const Tensors& tensors,
+                                      std::map<std::string, Buffer>& buffers);
 
   const Engine& engine_;
   const Problem& problem_;
   Plan plan_;
-  std::vector<Buffer> buffers_;
+  std::map<std::string, Buffer> operand_buffers_, input_buffers_;
   Tensors results_;  // types and shapes
   std::map<std::string, Buffer> result_buffers_;
   ForwardArguments forward_;
   BackwardArguments backward_;
+  DecodeArguments decode_;
   Buffer workspace_;
 };
 

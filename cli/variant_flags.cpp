@@ -35,7 +35,14 @@ Variant defaults_from(const ProblemFlags& flags, const Tensors& file) {
   if (flags.lengths || file.contains("cu_seqlens_q")) variant = variant.layout(Layout::thd);
   follow(file, "q",
          [&](const HostTensor& q, int size) { variant = variant.dtype(q.dtype).head_dim(size); });
-  follow(file, "v", [&](const HostTensor&, int size) { variant = variant.value_head_dim(size); });
+  // A type is set only where it differs, so that it otherwise follows --dtype.
+  follow(file, flags.decode ? "k_cache" : "k", [&](const HostTensor& k, int) {
+    if (is_fp8(k.dtype) && k.dtype != variant.key_dtype()) variant = variant.key_dtype(k.dtype);
+  });
+  follow(file, flags.decode ? "v_cache" : "v", [&](const HostTensor& v, int size) {
+    variant = variant.value_head_dim(size);
+    if (is_fp8(variant.key_dtype()) && !is_fp8(v.dtype)) variant = variant.value_dtype(v.dtype);
+  });
   return variant;
 }
 
@@ -48,12 +55,29 @@ Variant read_variant(const std::string& path, const Variant& defaults) {
   }
 }
 
+void check_decoding_flags(const ProblemFlags& flags) {
+  if (flags.decode && flags.backward) refuse("decoding has no backward pass; leave out --backward");
+  const auto require_decode = [&](std::string_view flag, bool given) {
+    if (given && !flags.decode) refuse("{} needs --decode (for emit, --pass decode)", flag);
+  };
+  require_decode("--page-size", flags.page_size.has_value());
+  require_decode("--cache-lengths", flags.cache_lengths.has_value());
+  require_decode("--append", flags.append);
+  require_decode("--rotary", flags.rotary.has_value());
+  require_decode("--hold-queries", flags.hold_queries);
+  require_decode("--splits", flags.splits.has_value());
+  require_decode("--batch-invariant", flags.batch_invariant);
+}
+
 }  // namespace
 
 Variant variant_from(const ProblemFlags& flags, const Tensors& file) {
   Variant variant = defaults_from(flags, file);
   if (flags.variant) variant = read_variant(*flags.variant, variant);
   if (flags.dtype) variant = variant.dtype(parse_dtype(*flags.dtype));
+  if (flags.key_dtype) variant = variant.key_dtype(parse_dtype(*flags.key_dtype));
+  if (flags.value_dtype) variant = variant.value_dtype(parse_dtype(*flags.value_dtype));
+  if (flags.values_in_keys) variant = variant.values_in_keys(true);
   if (flags.head_dim) variant = variant.head_dim(narrow("--head-dim", *flags.head_dim));
   if (flags.value_head_dim) {
     variant = variant.value_head_dim(narrow("--value-head-dim", *flags.value_head_dim));
@@ -92,11 +116,17 @@ PlanOptions options_from(const ProblemFlags& flags, const Tensors& inputs) {
     refuse("{} needs the backward pass; add --backward (for emit, --pass backward)",
            flags.backward_form ? "--backward-form" : "--grad");
   }
+  check_decoding_flags(flags);
   const auto form = parse_choice("--backward-form", flags.backward_form.value_or("auto"),
                                  {"auto", "fused", "split"});
-  PlanOptions options{.backward = flags.backward,
-                      .backward_form = static_cast<BackwardForm>(form),
-                      .deterministic = flags.deterministic};
+  PlanOptions options{
+      .forward = !flags.decode,
+      .backward = flags.backward,
+      .backward_form = static_cast<BackwardForm>(form),
+      .deterministic = flags.deterministic,
+      .decode = flags.decode,
+      .num_splits = static_cast<int>(within("--splits", flags.splits.value_or(0), 0, 256)),
+      .batch_invariant = flags.batch_invariant};
   for (const std::string& name : flags.gradients) {
     const auto input = inputs.find(name);
     const std::int64_t elements = input == inputs.end() ? 0 : input->second.view().num_elements();

@@ -140,7 +140,7 @@ def test_an_unused_tensor_is_mentioned() -> None:
         (("--batch", "-1"), "--batch is -1"),
         (("--kv-heads", "3"), "divisor of the 2 heads"),
         (("--heads", "4"), "--heads"),
-        (("--dtype", "fp8"), "bf16"),
+        (("--dtype", "fp4"), "bf16"),
         (("--grad", "x"), "--backward"),
         (("--backward", "--grad", "x"), "'x'"),
         (("--lengths", "3,4"), "replaces"),
@@ -194,7 +194,7 @@ def with_k(**fields: object) -> Callable[[bytes], bytes]:
         (lambda whole: b"", "0 bytes"),
         (lambda whole: whole + b"x", "follow the last tensor"),
         (lambda whole: whole[:8] + b"[" + whole[9:], "not a JSON object"),
-        (with_k(dtype="F8_E4M3"), "the tensor 'k': its dtype"),
+        (with_k(dtype="F8_E8M0"), "the tensor 'k': its dtype"),
         (with_k(shape=[1, -7]), "the tensor 'k': its shape"),
         (with_k(shape=[2**40, 2**40]), "the tensor 'k'"),
         (with_k(data_offsets=[0, 4]), "the tensor 'k': its data_offsets"),
@@ -213,6 +213,98 @@ def test_an_output_that_does_not_fit_leaves_the_old_file() -> None:
     words = ["sh", "-c", limited, "sh", str(PROGRAM), *RUN, *SMALL, "--output", "out"]
     assert subprocess.run(words, capture_output=True).returncode == 1
     assert {path.name: path.read_text() for path in Path().iterdir()} == {"out": "old"}
+
+
+def paged() -> Tensors:
+    """Two requests of 5 and 2 keys in pages of 4, each about to gain one."""
+    return {
+        "q": normal(2, 1, 4, 16),
+        "k_cache": normal(4, 4, 1, 16, seed=1),
+        "v_cache": normal(4, 4, 1, 16, seed=2),
+        "k_new": normal(2, 1, 1, 16, seed=3),
+        "v_new": normal(2, 1, 1, 16, seed=4),
+        "cache_lengths": np.array([5, 2]),
+        "page_table": np.array([[3, 0], [2, -1]]),
+    }
+
+
+def test_decoding_a_file_gets_numpys_result_and_the_changed_cache() -> None:
+    data = paged()
+    got = run_on(data, "--decode", "--splits", "2")
+    for name in "kv":
+        data[f"{name}_cache"][[0, 2], [1, 2]] = data[f"{name}_new"][:, 0]
+        assert np.array_equal(got[f"{name}_cache"], data[f"{name}_cache"])
+    for request, (pages, length) in enumerate([([3, 0], 6), ([2], 3)]):
+        k, v = (data[name][pages].reshape(-1, 16)[:length] for name in ("k_cache", "v_cache"))
+        weights = np.exp(data["q"][request, 0] @ k.T / 4)
+        expected = weights @ v / weights.sum(-1, keepdims=True)
+        np.testing.assert_allclose(got["out"][request, 0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "words", "message"),
+    [
+        ({}, (), "add --decode"),
+        ({}, ("--decode", "--page-size", "8"), "--page-size is for random data"),
+        ({}, ("--decode", "--rotary", "halves"), "rotary_cos"),
+        ({}, ("--decode", "--backward"), "no backward pass"),
+        ({}, ("--decode", "--ranks", "2"), "leave out --ranks"),
+        ({"page_table": np.array([[3, 4], [2, -1]])}, ("--decode",), "page_table[0][1] is 4"),
+        ({"cache_lengths": np.array([8, 2])}, ("--decode",), "do not fit"),
+        ({"cache_lengths": np.array([2**32 + 5, 2])}, ("--decode",), "cache_lengths"),
+        ({"cache_lengths": np.array([5.0, 2.0])}, ("--decode",), "expected integers"),
+    ],
+)
+def test_a_wrong_cache_is_refused(change: Tensors, words: tuple[str, ...], message: str) -> None:
+    save_file(paged() | change, "in.safetensors")
+    assert message in refusal(*RUN, *FILE, *words)
+
+
+@pytest.mark.parametrize(
+    ("words", "cache_bytes"),
+    [
+        ("--batch 2 --seq-k 50 --batch-invariant --sinks", 100 * 128),
+        ("--seq-k 50 --mask window(9,0) --layout bhsd --page-size 4 --append", 10 * 128),
+        ("--lengths 3,0,1 --cache-lengths 40,5,9 --page-size 16 --append --causal", 49 * 128),
+        ("--seq-q 3 --seq-k 50 --key-dtype e4m3 --append --rotary halves", 50 * 64),
+        ("--seq-q 3 --seq-k 50 --append --rotary interleaved --hold-queries", 50 * 128),
+        ("--seq-k 50 --dtype e5m2 --append", 50 * 64),
+        ("--seq-k 50 --values-in-keys --value-head-dim 8 --append", 50 * 64),
+    ],
+)
+def test_decoding_random_data_passes_its_check(words: str, cache_bytes: int) -> None:
+    shape = ("--heads", "4", "--kv-heads", "2", "--head-dim", "16")
+    result = report(*RUN, "--decode", "--check", *shape, *words.split())
+    assert ("k_cache" in result["check"]["tensors"]) == ("--append" in words)
+    speed = result["decode"]
+    assert speed["terabytes_per_second"] * speed["seconds"] * 1e12 == pytest.approx(cache_bytes)
+
+
+@pytest.mark.parametrize("flag", ["--page-size=4", "--splits=2", "--append", "--batch-invariant"])
+def test_a_flag_for_decoding_is_refused_without_it(flag: str) -> None:
+    assert f"{flag.split('=')[0]} needs --decode" in refusal(*RUN, *SMALL, flag)
+
+
+def test_an_fp8_file_is_descaled() -> None:
+    ones = np.full((1, 3, 1, 16), 0x38, dtype=np.uint8)
+    data: Tensors = {"q": ones, "k": ones, "v": np.full(ones.shape, 3, dtype=np.float16)}
+    raw = save(data | {"k_descale": np.array([[0.5]], dtype=np.float32)})
+    (size,) = struct.unpack("<Q", raw[:8])
+    header = raw[8 : 8 + size].replace(b'"U8"', b'"F8_E4M3"')
+    Path("in.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + raw[8 + size :])
+    flashjit(*RUN, *FILE, "--check", "--output", "out.safetensors")
+    got = load_file("out.safetensors")
+    np.testing.assert_allclose(got["lse"], 16 * 0.5 / 4 + np.log(3), atol=1e-5)
+    assert got["out"].dtype == np.float16
+    assert (got["out"] == 3).all()
+    assert "fnuz" in refusal(*RUN, *SMALL, "--dtype", "e4m3fnuz")
+
+
+def test_emit_and_explain_show_the_kernel_that_decodes() -> None:
+    assert "decode" in [unit["name"] for unit in report("emit", "--pass", "decode")["units"]]
+    result = report("explain", "--decode", "--mask", "window(99, 0)", "--seq-k", "2048")
+    assert "decode" in [kernel["name"] for kernel in result["kernels"]]
+    assert result["tiles"]["picture"][0].startswith("...")
 
 
 def test_emit_gives_the_source_of_the_pass_asked_for() -> None:
@@ -258,7 +350,8 @@ def test_bench_times_plans_and_both_passes() -> None:
 
 
 @pytest.mark.parametrize(
-    ("grid", "count"), [("dense", 18), ("odd", 6), ("varlen", 6), ("variants", 6)]
+    ("grid", "count"),
+    [("dense", 18), ("odd", 6), ("varlen", 6), ("variants", 6), ("fp8", 4), ("decode", 4)],
 )
 def test_a_grid_lists_its_cases(grid: str, count: int) -> None:
     cases = report("bench", "--grid", grid, "--list")["cases"]
