@@ -1,0 +1,230 @@
+// What the generator and the assembler make of a spread of variants. None of it needs a GPU.
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdio>
+#include <cstdlib>
+#include <future>
+#include <set>
+#include <sstream>
+
+#include <doctest/doctest.h>
+#include <fmt/core.h>
+
+#include "flashjit/flashjit.hpp"
+#include "flashjit/inspect.hpp"
+#include "flashjit/platform.hpp"
+#include "tests/harness/mock/process.hpp"
+
+namespace flashjit {
+namespace {
+
+using doctest::Contains;
+using Lines = std::vector<std::string>;
+
+constexpr std::string_view kArch = "sm_90a";
+
+struct Sample {
+  std::string name;
+  Variant variant;
+  PlanOptions options{};
+  Shape shape{2, 16, 4, 4096};
+
+  /// Only the units of attention itself, which are those with a configuration.
+  [[nodiscard]] std::vector<KernelSource> units() const {
+    std::vector<KernelSource> all = emit(variant, shape, options, kArch);
+    std::erase_if(all, [](const KernelSource& unit) { return unit.config.empty(); });
+    return all;
+  }
+};
+
+std::vector<Sample> samples() {
+  const Variant causal = Variant().mask("causal");
+  const Variant window = Variant().mask("window(1023, 0)");
+  const Variant documents = Variant().mask("causal && document[q] == document[kv]");
+  const Variant alibi = causal.score("alibi(slopes[head])");
+  const Variant softcap = causal.score("softcap(50)");
+  const Variant packed = causal.layout(Layout::thd);
+  const Variant latent = causal.values_in_keys(true).head_dim(576).value_head_dim(512);
+  const PlanOptions fused{.forward = false, .backward = true, .backward_form = BackwardForm::fused};
+  const PlanOptions split{.forward = false, .backward = true, .backward_form = BackwardForm::split};
+  const PlanOptions decode{.forward = false, .decode = true};
+  const Shape one_query{8, 32, 8, 1, 8192};
+  return {{"full 64", Variant().head_dim(64)},
+          {"full 128", Variant()},
+          {"causal 128", causal},
+          {"causal 256", causal.head_dim(256)},
+          {"packed window 128", window.layout(Layout::thd).dtype(fp16)},
+          {"documents 128", documents},
+          {"ALiBi 128", alibi},
+          {"softcap 256", softcap.head_dim(256)},
+          {"e4m3 causal 128", causal.dtype(e4m3)},
+          {"e5m2 full 256", Variant().dtype(e5m2).head_dim(256)},
+          {"fused window 64", window.head_dim(64), fused},
+          {"fused packed 128", packed, fused},
+          {"fused softcap 128", softcap, fused},
+          {"split documents 128", documents, split},
+          {"split causal 256", causal.head_dim(256), split},
+          {"decode 128", causal, decode, one_query},
+          {"decode 128, many rows", packed, decode},
+          {"decode 128 over e4m3", causal.key_dtype(e4m3), decode, one_query},
+          {"decode 576/512", latent, decode, {8, 128, 1, 1, 8192}}};
+}
+
+bool has(const std::string& line, std::string_view part) {
+  return line.find(part) != std::string::npos;
+}
+
+Lines lines_of(const std::string& text) {
+  Lines lines;
+  std::istringstream stream(text);
+  for (std::string line; std::getline(stream, line);) lines.push_back(line);
+  return lines;
+}
+
+/// What costs a kernel much of its speed, from the assembler's log and the disassembly.
+Lines flaws_of(const std::string& log, const std::string& disassembly) {
+  Lines flaws;
+  for (const std::string& line : lines_of(log)) {
+    if (has(line, "(C75") || has(line, "setmaxnreg")) flaws.push_back(line);
+  }
+  Lines since_product;
+  bool after_product = false;
+  for (const std::string& line : lines_of(disassembly)) {
+    if (has(line, "GMMA.")) {
+      flaws.insert(flaws.end(), since_product.begin(), since_product.end());
+      since_product.clear();
+      after_product = true;
+    } else if (after_product && (has(line, " STL") || has(line, " LDL"))) {
+      since_product.push_back(line);
+    }
+  }
+  if (!after_product) flaws.emplace_back("no tensor-core instruction");
+  return flaws;
+}
+
+std::string nvdisasm() {
+  const char* named = std::getenv("FLASHJIT_NVDISASM");
+  return named != nullptr ? named : "nvdisasm";
+}
+
+void skip_without_tools() {
+  std::string missing;
+  if (!fj::harness::run_process({nvdisasm(), "--version"}).succeeded) {
+    missing = "nvdisasm is neither on PATH nor named by FLASHJIT_NVDISASM";
+  }
+  for (const Finding& finding : diagnose()) {
+    if (finding.component == "nvrtc" && !finding.usable) missing = finding.detail;
+  }
+  if (missing.empty()) return;
+  fmt::print(stderr, "skipped: {}\n", missing);
+  std::_Exit(77);
+}
+
+Lines inspect(const KernelSource& unit, std::size_t number) {
+  const CompiledKernel compiled = compile(unit, kArch);
+  const std::string path = fmt::format("kernel-{}-{}.cubin", getpid(), number);
+  const std::string_view bytes = compiled.cubin;
+  write_file(path, {&bytes, 1});
+  const auto [succeeded, output] = fj::harness::run_process({nvdisasm(), "-c", "-ndf", path});
+  std::remove(path.c_str());
+  return succeeded ? flaws_of(compiled.log, output) : Lines{output};
+}
+
+}  // namespace
+
+TEST_CASE("a variant always gives the same source, and no other variant does") {
+  const std::vector<Sample> first = samples();
+  const std::vector<Sample> second = samples();
+  std::set<std::string> sources;
+  for (std::size_t i = 0; i < first.size(); ++i) {
+    INFO(first[i].name);
+    const auto same = [](const KernelSource& a, const KernelSource& b) {
+      return a.source == b.source && a.headers == b.headers;
+    };
+    const std::vector<KernelSource> units = first[i].units();
+    REQUIRE(!units.empty());
+    CHECK(std::ranges::equal(units, second[i].units(), same));
+    for (const KernelSource& unit : units) CHECK(sources.insert(unit.source).second);
+  }
+}
+
+TEST_CASE("each setting is honoured or refused by name") {
+  for (Sample sample : samples()) {
+    const std::vector<KernelSource> chosen = sample.units();
+    for (std::size_t i = 0; i < chosen.size(); ++i) {
+      sample.options.config = chosen[i].config;
+      CHECK(sample.units()[i].source == chosen[i].source);
+      for (const auto& setting : chosen[i].config) {
+        INFO(sample.name, ": ", setting.first);
+        sample.options.config = {{setting.first, -1}};
+        CHECK_THROWS_WITH_AS((void)sample.units(), Contains(setting.first.c_str()),
+                             InvalidArgument);
+      }
+    }
+  }
+}
+
+TEST_CASE("an override changes its own kernel's source") {
+  Sample sample{"", Variant(), {.backward = true, .backward_form = BackwardForm::split}};
+  sample.options.decode = true;
+  const std::vector<KernelSource> chosen = sample.units();
+  for (const auto& setting : std::map<std::string, int>{{"forward.tile_keys", 64},
+                                                        {"backward.stages", 2},
+                                                        {"backward_dq.tile_keys", 32},
+                                                        {"decode.tile_keys", 32}}) {
+    INFO(setting.first);
+    sample.options.config = {setting};
+    const std::vector<KernelSource> changed = sample.units();
+    for (std::size_t i = 0; i < chosen.size(); ++i) {
+      const bool own = setting.first.starts_with(chosen[i].name + ".");
+      CHECK((changed[i].source != chosen[i].source) == own);
+      if (own) CHECK(changed[i].config.at(setting.first) == setting.second);
+    }
+  }
+}
+
+TEST_CASE("an override that is unknown or does not fit is refused") {
+  const auto emit_with = [](const std::string& name, int value) {
+    return Sample{"", Variant().head_dim(256), {.config = {{name, value}}}}.units();
+  };
+  CHECK_THROWS_WITH_AS(emit_with("forward.tile", 64), Contains("'forward.tile'"), InvalidArgument);
+  CHECK_THROWS_WITH_AS(emit_with("forward.tile_keys", 240), Contains("shared memory"),
+                       InvalidArgument);
+}
+
+TEST_CASE("the inspection finds each kind of flaw, and overlooks spills outside the products") {
+  const std::string product = "/*0100*/ HGMMA.64x128x16.F32.BF16 R24, gdesc[UR4], R24 ;\n";
+  const std::string spill = "/*0110*/ @P0 LDL.64 R2, [R1+0x8] ;\n";
+  CHECK(flaws_of("", spill + product + product + spill).empty());
+  CHECK(flaws_of("", product + spill + product).size() == 1);
+  CHECK(flaws_of("ptxas info : (C7510) Potential Performance Loss", product).size() == 1);
+  CHECK(flaws_of("ptxas info : 'setmaxnreg' ignored", product).size() == 1);
+  CHECK(flaws_of("", "").size() == 1);
+}
+
+TEST_CASE("products are asynchronous, registers reassigned, and the main loop spills nothing" *
+          doctest::test_suite("machine_code")) {
+  skip_without_tools();
+  std::vector<std::pair<std::string, KernelSource>> units;
+  for (const Sample& sample : samples()) {
+    for (const KernelSource& unit : sample.units()) units.emplace_back(sample.name, unit);
+  }
+  std::vector<Lines> flaws(units.size());
+  std::atomic<std::size_t> next = 0;
+  const auto work = [&] {
+    for (std::size_t i = next++; i < units.size(); i = next++)
+      flaws[i] = inspect(units[i].second, i);
+  };
+  std::future<void> other = std::async(std::launch::async, work);
+  work();
+  other.get();
+  for (std::size_t i = 0; i < units.size(); ++i) {
+    std::string report = fmt::format("{}, kernel {}:", units[i].first, units[i].second.name);
+    for (const std::string& flaw : flaws[i]) report += "\n" + flaw;
+    CHECK_MESSAGE(flaws[i].empty(), report);
+  }
+}
+
+}  // namespace flashjit
