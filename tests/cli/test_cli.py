@@ -62,7 +62,8 @@ def test_every_command_has_help(command: str) -> None:
 
 
 def test_a_file_gives_the_types_and_sizes_and_gets_numpys_result() -> None:
-    data = qkv() | {"bias": normal(5, 7).astype(np.float16), "dout": normal(1, 5, 2, 8, seed=2)}
+    data: Tensors = {"bias": normal(5, 7).astype(np.float16), "dout": normal(1, 5, 2, 8, seed=2)}
+    data |= qkv()
     got = run_on(data, "--causal", "--score", "add_bias(bias)", "--backward", "--grad", "bias")
 
     q, dout = (data[name][0].transpose(1, 0, 2) for name in ("q", "dout"))
