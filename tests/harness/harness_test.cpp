@@ -118,19 +118,19 @@ class Fixture {
     return product;
   }
 
-  /// The same with a depth of 128, for an e5m2 B.
-  std::vector<float> prepare_fp8_product(flashjit::DType type_of_a) {
-    const auto operand = [&](int which, flashjit::DType type, int lines) {
+  /// The same with a depth of 128, in e5m2.
+  std::vector<float> prepare_fp8_product() {
+    const auto operand = [&](int which, int lines) {
       std::vector<std::uint16_t> bits(std::size_t{64} * lines);
-      const flashjit::Tensor tensor(bits.data(), type, {lines, 128});
+      const flashjit::Tensor tensor(bits.data(), flashjit::e5m2, {lines, 128});
       std::vector<double> values(std::size_t{128} * lines);
       for (int i = 0; i < 128 * lines; ++i) values[i] = entry(which, i / 128, i % 128);
       flashjit::check::write(values, tensor);
       map(which, upload(bits), lines, 64, 128);
       return flashjit::check::read(tensor);
     };
-    const std::vector<double> a = operand(0, type_of_a, 64);
-    const std::vector<double> b = operand(1, flashjit::e5m2, kColumns);
+    const std::vector<double> a = operand(0, 64);
+    const std::vector<double> b = operand(1, kColumns);
     std::vector<float> product(std::size_t{64} * kColumns);
     for (int i = 0; i < 64 * kColumns; ++i) {
       for (int k = 0; k < 128; ++k) {
@@ -173,11 +173,10 @@ TEST_CASE_FIXTURE(Fixture, "a product through TMA and wgmma is right in each ori
   }
 }
 
-TEST_CASE_FIXTURE(Fixture, "an fp8 product is right, with A in registers read as e4m3") {
-  const std::vector<float> from_shared = prepare_fp8_product(flashjit::e5m2);
-  CHECK(launch("shared_fp8", Flaw::none) == from_shared);
-  const std::vector<float> from_registers = prepare_fp8_product(flashjit::e4m3);
-  CHECK(launch("registers_fp8", Flaw::none) == from_registers);
+TEST_CASE_FIXTURE(Fixture, "an fp8 product is right, with A in shared memory or in registers") {
+  const std::vector<float> expected = prepare_fp8_product();
+  CHECK(launch("shared_fp8", Flaw::none) == expected);
+  CHECK(launch("registers_fp8", Flaw::none) == expected);
 }
 
 TEST_CASE_FIXTURE(Fixture, "accumulators are written no sooner than the wait") {

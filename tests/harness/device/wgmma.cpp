@@ -73,7 +73,7 @@ void unpack_registers(const Chunk* lanes, FloatType type, MatrixA& matrix) {
     if (is_fp8(type)) {
       for (int j = 0; j < 16; ++j) {
         matrix[j / 8 * 16 + lane % 4 * 4 + j % 4][j / 4 % 2 * 8 + lane / 4] =
-            fp8_at(lanes[lane], j, FloatType::e4m3);
+            fp8_at(lanes[lane], j, type);
       }
       continue;
     }
