@@ -35,11 +35,28 @@ std::int64_t first_length(const Problem& problem, const std::string& boundaries,
   return starts.size() < 2 ? 0 : static_cast<std::int64_t>(starts[1] - starts[0]);
 }
 
+/// Those that the first sequence or request attends to.
+std::int64_t first_keys(const Problem& problem) {
+  const Tensors& operands = problem.operands;
+  const auto first = [&](const std::string& name, std::int64_t otherwise) {
+    if (!operands.contains(name) || operands.at(name).data.empty()) return otherwise;
+    return static_cast<std::int64_t>(check::read(operands.at(name).view()).front());
+  };
+  std::int64_t keys =
+      first("cache_lengths", first_length(problem, "cu_seqlens_k", problem.shape.seq_k));
+  if (operands.contains("k_new") && operands.at("k_new").shape.size() > 2) {
+    const std::int64_t rows =
+        operands.at("k_new").shape[problem.variant.layout() == Layout::bhsd ? 2 : 1];
+    keys += first_length(problem, "cu_seqlens_new", first_length(problem, "cu_seqlens_q", rows));
+  }
+  return std::max<std::int64_t>(std::min(keys, problem.shape.seq_k) - first("left_padding", 0), 0);
+}
+
 /// Head 0 of the first sequence in the first kernel's tiles, or in larger ones if it is huge.
 TileQuery tile_query(const Problem& problem, const std::vector<KernelSource>& units) {
   const std::string pass = first_pass(problem);
   TileQuery query{.seq_q = first_length(problem, "cu_seqlens_q", problem.shape.seq_q),
-                  .seq_k = first_length(problem, "cu_seqlens_k", problem.shape.seq_k),
+                  .seq_k = first_keys(problem),
                   .tile_q = chosen(units, pass + ".tile_queries"),
                   .tile_k = chosen(units, pass + ".tile_keys"),
                   .inputs = bindings_of(views_of(problem.inputs)),

@@ -71,6 +71,11 @@ Problem::Problem(const ProblemFlags& flags) : seed(flags.seed.value_or(0)) {
   variant = with_types_of(inputs, variant);
   // Last, since this fixes the types of the mask's inputs.
   if (flags.causal) variant = variant.mask(dsl::causal() && variant.mask());
+  const bool fp8_cache = is_fp8(variant.key_dtype()) && !is_fp8(variant.dtype());
+  if ((fp8_cache || variant.values_in_keys()) && !flags.decode) {
+    refuse("a variant with {} needs --decode (for emit, --pass decode)",
+           fp8_cache ? "16-bit queries and fp8 keys" : "values in its keys");
+  }
   scalars = scalars_from(flags, variant);
   options = options_from(flags, inputs);
 

@@ -25,8 +25,9 @@ std::string duration_text(double seconds) {
 
 std::string text_of(const Speed& speed) {
   std::string time = duration_text(speed.seconds);
-  if (speed.terabytes_per_second) {
-    time += fmt::format(", {:.3g} TB/s", *speed.terabytes_per_second);
+  if (const std::optional<double> rate = speed.terabytes_per_second) {
+    time += *rate < 0.1 ? fmt::format(", {:.3g} GB/s", *rate * 1e3)
+                        : fmt::format(", {:.3g} TB/s", *rate);
   }
   if (!speed.tflops) return time + " (the visible pairs could not be counted)";
   if (*speed.tflops < 1) return fmt::format("{}, {:.1f} GFLOP/s", time, *speed.tflops * 1e3);

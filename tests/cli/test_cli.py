@@ -303,9 +303,12 @@ def test_an_fp8_file_is_descaled() -> None:
 
 def test_emit_and_explain_show_the_kernel_that_decodes() -> None:
     assert "decode" in [unit["name"] for unit in report("emit", "--pass", "decode")["units"]]
-    result = report("explain", "--decode", "--mask", "window(99, 0)", "--seq-k", "2048")
+    result = report("explain", "--decode", "--mask", "window(99, 0)", "--cache-lengths", "500,9000")
     assert "decode" in [kernel["name"] for kernel in result["kernels"]]
-    assert result["tiles"]["picture"][0].startswith("...")
+    tiles = result["tiles"]
+    assert tiles["picture"][0].startswith("...")
+    assert len(tiles["picture"][0]) == -(-500 // tiles["tile_keys"])
+    assert "needs --decode" in refusal("explain", "--key-dtype", "e4m3")
 
 
 def test_emit_gives_the_source_of_the_pass_asked_for() -> None:
