@@ -98,7 +98,7 @@ def decode(
 
 def _run(plan: Plan, call: DecodeCall, with_lse: bool, check: bool) -> tuple[Tensor, Tensor | None]:
     device, c = call.request.device, library()
-    out = torch.empty(call.out_shape, dtype=call.out_dtype, device=device)
+    out = torch.empty(*call.out_shape, dtype=call.out_dtype, device=device)
     lse = _launch.allocate_lse(call.numbers, device) if with_lse else None
     ungrouped = out.flatten(2, 3) if len(call.out_shape) == len("bsghd") else out
     arguments = DecodeArguments()

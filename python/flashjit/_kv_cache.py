@@ -130,7 +130,7 @@ def _per_request(
     """A plain number is known on the host, so it is always checked against `most`."""
     if given is None:
         return None
-    if isinstance(given, numbers.Number):
+    if not isinstance(given, Tensor) and isinstance(given, numbers.Number):
         value = _whole_number(given, name, 0, most)
         return torch.full((requests,), value, dtype=torch.int32, device=device)
     return indices(given, name, 1, "[requests]", device)

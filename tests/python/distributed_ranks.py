@@ -63,6 +63,7 @@ def check_sharding() -> None:
     whole = spread.unshard(positions, 0, schedule="zigzag")
     assert whole.tolist() == list(range(7))
     (whole * whole).sum().backward()
+    assert positions.grad is not None
     assert torch.equal(positions.grad, 2 * dist.get_world_size() * positions)
 
 

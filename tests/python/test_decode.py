@@ -64,8 +64,8 @@ def test_each_layout_and_plain_lengths(device: str) -> None:
     new: dict[str, Any] = {"k_new": k_cache[:, 97:100].clone()[:, :, :, :1], "left_padding": 9}
     new["v_new"] = v[:, 97:100, :, None].expand(2, 3, 2, 3, 128)
     k_cache[:, 97:, :, 0], v_cache[:, 97:, :, 0] = torch.nan, torch.nan
-    grouped = q.unflatten(2, (2, 3)), k_cache, v_cache
-    out, lse = flashjit.decode(*grouped, layout="bsghd", lengths=97, **new, **options)
+    new |= {"layout": "bsghd", "lengths": 97}
+    out, lse = flashjit.decode(q.view(2, 3, 2, 3, 128), k_cache, v_cache, **new, **options)
     assert out.shape == (2, 3, 2, 3, 128)
     results.append((out.flatten(2, 3), lse))
     problem.check(*({"out": out, "lse": lse} for out, lse in results))
