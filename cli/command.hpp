@@ -35,7 +35,10 @@ std::unique_ptr<Command> make_run();
 std::unique_ptr<Command> make_emit();
 std::unique_ptr<Command> make_explain();
 std::unique_ptr<Command> make_bench();
+std::unique_ptr<Command> make_warm();
+std::unique_ptr<Command> make_tune();
 std::unique_ptr<Command> make_schedule();
+std::unique_ptr<Command> make_cache();
 std::unique_ptr<Command> make_doctor();
 
 }  // namespace flashjit::cli

@@ -43,32 +43,6 @@ Outcome execute(const Engine& engine, const Problem& problem, const RankFlags& r
   return outcome;
 }
 
-check::Reference reference_of(const Problem& problem, int threads) {
-  const Views host{views_of(problem.operands), views_of(problem.inputs)};
-  if (problem.options.decode) return {problem.variant, host.decode(problem), threads};
-  if (problem.options.backward) return {problem.variant, host.backward(problem), threads};
-  return {problem.variant, host.forward(problem), threads};
-}
-
-std::vector<check::Comparison> compare(const Problem& problem, const Tensors& results,
-                                       int threads) {
-  const check::Reference reference = reference_of(problem, threads);
-  std::vector<check::Comparison> comparisons;
-  const auto add = [&](const std::string& name, const std::string& in_reference) {
-    comparisons.push_back(reference.compare(in_reference, results.at(name).view()));
-    comparisons.back().tensor = name;
-  };
-  for (const char* name : {"out", "lse"}) add(name, name);
-  for (const std::string& name : problem.appended()) add(name, name);
-  if (!problem.options.backward) return comparisons;
-  for (const char* name : {"dq", "dk", "dv"}) add(name, name);
-  if (problem.variant.sinks()) add("dsinks", "dsinks");
-  for (const InputGradient& input : problem.options.input_gradients) {
-    add("d" + input.name, "d[" + input.name + "]");
-  }
-  return comparisons;
-}
-
 bool all_passed(const std::vector<check::Comparison>& comparisons) {
   return std::ranges::all_of(comparisons, &check::Comparison::passed);
 }

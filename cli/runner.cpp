@@ -63,6 +63,13 @@ double cache_bytes_of(const Problem& problem, const std::vector<double>& counts)
   return keys * width * static_cast<double>(size_of(variant.key_dtype()));
 }
 
+check::Reference reference_of(const Problem& problem, int threads) {
+  const Views host{views_of(problem.operands), views_of(problem.inputs)};
+  if (problem.options.decode) return {problem.variant, host.decode(problem), threads};
+  if (problem.options.backward) return {problem.variant, host.backward(problem), threads};
+  return {problem.variant, host.forward(problem), threads};
+}
+
 }  // namespace
 
 TimedPlan timed_plan(const Engine& engine, const Problem& problem) {
@@ -152,6 +159,25 @@ std::optional<Work> Runner::count_work() const {
   const double pairs = std::reduce(counts.begin(), counts.end());
   if (!std::isfinite(pairs)) return std::nullopt;
   return Work{pairs, decode ? cache_bytes_of(problem_, counts) : 0};
+}
+
+std::vector<check::Comparison> compare(const Problem& problem, const Tensors& results,
+                                       int threads) {
+  const check::Reference reference = reference_of(problem, threads);
+  std::vector<check::Comparison> comparisons;
+  const auto add = [&](const std::string& name, const std::string& in_reference) {
+    comparisons.push_back(reference.compare(in_reference, results.at(name).view()));
+    comparisons.back().tensor = name;
+  };
+  for (const char* name : {"out", "lse"}) add(name, name);
+  for (const std::string& name : problem.appended()) add(name, name);
+  if (!problem.options.backward) return comparisons;
+  for (const char* name : {"dq", "dk", "dv"}) add(name, name);
+  if (problem.variant.sinks()) add("dsinks", "dsinks");
+  for (const InputGradient& input : problem.options.input_gradients) {
+    add("d" + input.name, "d[" + input.name + "]");
+  }
+  return comparisons;
 }
 
 double device_seconds(const Engine& engine, const std::function<void()>& launch, double budget) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "flashjit/check.hpp"
 #include "flashjit/engine.hpp"
 #include "problem.hpp"
 
@@ -35,6 +36,7 @@ class Runner {
   void backward() const { plan_.backward(backward_, workspace_); }
   [[nodiscard]] const ForwardArguments& forward_arguments() const { return forward_; }
   [[nodiscard]] const BackwardArguments& backward_arguments() const { return backward_; }
+  [[nodiscard]] const DecodeArguments& decode_arguments() const { return decode_; }
   [[nodiscard]] Tensors download() const;
   [[nodiscard]] std::size_t workspace_bytes() const { return workspace_.bytes(); }
 
@@ -57,6 +59,9 @@ class Runner {
   DecodeArguments decode_;
   Buffer workspace_;
 };
+
+/// Judges what Runner::download gave by the float64 reference.
+std::vector<check::Comparison> compare(const Problem& problem, const Tensors& results, int threads);
 
 /// The median seconds that the device needs for `launch`, from about `budget` seconds of trials.
 /// A launch that takes longer than that is made once.

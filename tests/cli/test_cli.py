@@ -55,7 +55,7 @@ def run_on(tensors: Tensors, *words: str) -> Tensors:
     return load_file("out.safetensors")
 
 
-@pytest.mark.parametrize("command", ["run", "emit", "explain", "bench", "doctor"])
+@pytest.mark.parametrize("command", ["run", "emit", "explain", "bench", "warm", "tune", "doctor"])
 def test_every_command_has_help(command: str) -> None:
     assert command in flashjit("--help").stdout
     assert "--json" in flashjit(command, "--help").stdout
