@@ -56,7 +56,8 @@ bool is_bulky(const Expr& score) {
   int cost = 0;
   for (const Expr& term : topological_order(std::array{score})) {
     const auto reads = [&](Variable variable) { return depends_on(term, variable); };
-    if (reads(Variable::score) || reads(Variable::q) || reads(Variable::kv)) cost += cost_of(term.node());
+    if (reads(Variable::score) || reads(Variable::q) || reads(Variable::kv))
+      cost += cost_of(term.node());
     if (cost > kMostInstructions) return true;
   }
   return false;

@@ -28,8 +28,8 @@ class Module {
   [[nodiscard]] virtual Kernel kernel(const char* entry, int threads, int shared_bytes) const = 0;
 };
 
-/// A tensor of 1-, 2- or 4-byte elements for the copy engine: five axes, innermost first, tiles in the
-/// 128-byte swizzle, zeros read outside the extents.
+/// A tensor of 1-, 2- or 4-byte elements for the copy engine: five axes, innermost first, tiles in
+/// the 128-byte swizzle, zeros read outside the extents.
 struct TensorMapSpec {
   enum class Element : std::uint8_t { bits8, bits16, fp32 };
   Element element;

@@ -147,7 +147,8 @@ class Scheduler {
   // Without pages the tiles can start at the window's edge, so that nothing before it is read.
   FJ_DEVICE void drop_unseen_keys() {
     Segment& keys = schedule_.sequence.kv;
-    const int unseen = clamped(draft_.limits.seen_by_any(row_positions(draft_.row_tile)).min, 0, keys.rows);
+    const int unseen =
+        clamped(draft_.limits.seen_by_any(row_positions(draft_.row_tile)).min, 0, keys.rows);
     keys.row += unseen;
     keys.position += unseen;
     keys.rows -= unseen;
