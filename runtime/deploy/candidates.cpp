@@ -16,6 +16,22 @@ std::string_view kernel_of(std::string_view setting) {
   return setting.substr(0, setting.find('.'));
 }
 
+/// For each other setting of the changed one's kernel, the options with it lowered step by step.
+std::vector<std::vector<PlanOptions>> smaller_than(const PlanOptions& options,
+                                                   const std::string& changed) {
+  std::vector<std::vector<PlanOptions>> ladders;
+  for (const SettingRange& other : setting_ranges()) {
+    if (other.name == changed || kernel_of(other.name) != kernel_of(changed)) continue;
+    std::vector<PlanOptions>& ladder = ladders.emplace_back();
+    PlanOptions smaller = options;
+    for (int& value = smaller.config[other.name]; ladder.size() < kReach && value > other.min;) {
+      value -= other.step;
+      ladder.push_back(smaller);
+    }
+  }
+  return ladders;
+}
+
 }  // namespace
 
 PlanOptions Space::pinned(PlanOptions options) const {
@@ -43,19 +59,26 @@ std::vector<PlanOptions> Space::with_room(const PlanOptions& options,
                                           const std::string& changed) const {
   if (const auto fitting = legal(options)) return {*fitting};
   std::vector<PlanOptions> found;
-  for (const SettingRange& other : setting_ranges()) {
-    if (other.name == changed || kernel_of(other.name) != kernel_of(changed)) continue;
-    PlanOptions smaller = options;
-    int& value = smaller.config[other.name];
-    for (int step = 0; step < kReach && value > other.min; ++step) {
-      value -= other.step;
+  std::vector<PlanOptions> too_large;
+  for (const std::vector<PlanOptions>& ladder : smaller_than(options, changed)) {
+    for (const PlanOptions& smaller : ladder) {
       if (const auto fitting = legal(smaller)) {
         found.push_back(*fitting);
         break;
       }
     }
+    if (!ladder.empty()) too_large.push_back(ladder.front());
   }
-  return found;
+  if (!found.empty()) return found;
+  // Another warpgroup, for one, takes room from two settings.
+  for (const PlanOptions& halfway : too_large) {
+    for (const std::vector<PlanOptions>& ladder : smaller_than(halfway, changed)) {
+      for (const PlanOptions& smaller : ladder) {
+        if (const auto fitting = legal(smaller)) return {*fitting};
+      }
+    }
+  }
+  return {};
 }
 
 std::vector<PlanOptions> Space::neighbours(const PlanOptions& centre) const {
