@@ -123,6 +123,7 @@ class Tune final : public Command {
     const Engine engine({.device = DeviceKind::cuda, .cache_dir = folder_.value_or("")});
     if (!json_) print_line("device", engine.device_name());
     if (!json_) print_problem(problem);
+    std::fflush(stdout);
     Json report = cli::json_of(problem);
     report["device_name"] = engine.device_name();
 
