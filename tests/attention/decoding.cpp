@@ -76,8 +76,8 @@ void free_behind_window(Decoding& p, int left) {
   p.scalars = window_sides(left, 0);
   for (int request = 0; request < std::ssize(r.lengths); ++request) {
     for (int row = 0; row < r.lengths[request] - r.queries[request] - left; ++row) {
-      p.cached(p.k, request, row).poison();
-      p.cached(p.v, request, row).poison();
+      p.cached(p.k, request, row).fill(std::nan(""));
+      p.cached(p.v, request, row).fill(std::nan(""));
     }
   }
 }
