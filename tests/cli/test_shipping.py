@@ -64,6 +64,7 @@ def test_mistakes_are_refused_before_anything_is_written() -> None:
     assert "prune" in refusal("cache", "clear", "--max-size", "1G")
     assert "above 0" in refusal("tune", "--seconds", "0")
     assert "itself" in refusal("tune", "--config", "forward.stages=2")
+    assert "no folder" in flashjit("cache", "verify", "--cache-dir", "absent", status=1).stdout
     assert not Path("usual").exists()
 
 
@@ -72,7 +73,7 @@ def test_the_tuner_checks_and_times_candidates_and_stores_only_a_faster_one() ->
     shape = ("--heads", "1", "--head-dim", "16", "--seq-q", "20", "--causal")
     command = [HARNESS, PROGRAM, "tune", *shape, "--cache-dir", "tuned", "--threads", "1", "--json"]
     # The first run compiles the default, which may take all its time.
-    for seconds in ("0.01", "3"):
+    for seconds in ("0.01", "6"):
         done = subprocess.run([*command, "--seconds", seconds], capture_output=True, check=True)
     result = json.loads(done.stdout)["forward"]
     assert result["timed"] > 0
