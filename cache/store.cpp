@@ -9,6 +9,7 @@
 #include <climits>
 #include <ctime>
 #include <sstream>
+#include <tuple>
 
 #include "support/environment.hpp"
 #include "support/fail.hpp"
@@ -101,6 +102,7 @@ void Store::mark_used(const CacheKey& key) const {
 std::vector<Store::File> Store::files_like(const std::string& pattern) const {
   std::vector<File> files;
   if (directory_.empty()) return files;
+  const auto now = static_cast<double>(std::time(nullptr));
   for (const std::string& path : matching_paths(entries_folder(), "/" + pattern)) {
     struct stat status{};
     if (lstat(path.c_str(), &status) != 0 || !S_ISREG(status.st_mode)) continue;
@@ -108,14 +110,15 @@ std::vector<Store::File> Store::files_like(const std::string& pattern) const {
                            1e-9 * static_cast<double>(status.st_mtim.tv_nsec);
     files.push_back({path,
                      CacheKey::from_hex(path.substr(path.rfind('/') + 1)).value_or(CacheKey{}),
-                     status.st_size, static_cast<double>(std::time(nullptr)) - changed});
+                     status.st_size, now - changed});
   }
   return files;
 }
 
 std::vector<Store::File> Store::entries() const {
   std::vector<File> files = files_like(hex_pattern(32));
-  std::ranges::stable_sort(files, {}, &File::idle_seconds);
+  std::ranges::sort(files, {},
+                    [](const File& file) { return std::tie(file.idle_seconds, file.path); });
   return files;
 }
 
