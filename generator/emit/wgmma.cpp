@@ -83,7 +83,7 @@ FJ_DEVICE void wgmma_{source}<FloatType::{type}, {columns}, {flags}>(float* d, {
                in_registers ? "" : fmt::format("mov.b64 a, {{%{}, 0x40000040}}; ", results)),
       fmt::arg("right", right), fmt::arg("ptx_type", dtype == fp16 ? "f16" : name_of(dtype)),
       fmt::arg("depth", 32 / size_of(dtype)), fmt::arg("accumulators", numbered("%{}", 0, results)),
-      fmt::arg("left", in_registers ? "{" + numbered("%{}", results, 4) + "}" : "a"),
+      fmt::arg("left", in_registers ? fmt::format("{{{}}}", numbered("%{}", results, 4)) : "a"),
       fmt::arg("transposes", transposes_of(instruction)),
       fmt::arg("outputs", numbered(R"("+f"(d[{}]))", 0, results)),
       fmt::arg("left_inputs", in_registers ? numbered(R"("r"(a[{}]))", 0, 4) : R"("r"(a))"));

@@ -41,9 +41,8 @@ std::string typed_list(const std::vector<Term>& values) {
 }
 
 Term index_vector(Assembler& assembler, const std::vector<int>& numbers) {
-  return {&assembler,
-          {Element::i32, static_cast<int>(numbers.size())},
-          "<" + join(numbers, [](int number) { return fmt::format("i32 {}", number); }) + ">"};
+  const std::string lanes = join(numbers, [](int number) { return fmt::format("i32 {}", number); });
+  return {&assembler, {Element::i32, static_cast<int>(numbers.size())}, fmt::format("<{}>", lanes)};
 }
 
 std::vector<Term> with_equal_lanes(std::vector<Term> values) {
