@@ -3,7 +3,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 build_packages=(g++ cmake ninja-build libfmt-dev nlohmann-json3-dev libxxhash-dev libcli11-dev)
-test_packages=(doctest-dev libboost-context-dev pkg-config)
+test_packages=(doctest-dev libboost-context-dev make pkg-config)
 lint_packages=(git clang-format-19 clang-tidy-19)
 
 step() { printf '\n== %s\n' "$*"; }
