@@ -71,7 +71,8 @@ def test_mistakes_are_refused_before_anything_is_written() -> None:
 @pytest.mark.skipif(not HARNESS.exists(), reason="needs the harness")
 def test_the_tuner_checks_and_times_candidates_and_stores_only_a_faster_one() -> None:
     shape = ("--heads", "1", "--head-dim", "16", "--seq-q", "20", "--causal")
-    command = [HARNESS, PROGRAM, "tune", *shape, "--cache-dir", "tuned", "--threads", "1", "--json"]
+    flags = ("--cache-dir", "tuned", "--threads", "1", "--json")
+    command = [str(HARNESS), str(PROGRAM), "tune", *shape, *flags]
     # The first run compiles the default, which may take all its time.
     for seconds in ("0.01", "6"):
         done = subprocess.run([*command, "--seconds", seconds], capture_output=True, check=True)
