@@ -117,12 +117,8 @@ std::vector<Store::File> Store::files_like(const std::string& pattern) const {
 
 std::vector<Store::File> Store::entries() const {
   std::vector<File> files = files_like(hex_pattern(32));
-<<<<<<< Updated upstream
   std::ranges::sort(files, {},
                     [](const File& file) { return std::tie(file.idle_seconds, file.path); });
-=======
-  std::ranges::sort(files, {}, &File::idle_seconds);
->>>>>>> Stashed changes
   return files;
 }
 
