@@ -75,7 +75,9 @@ void free_behind_window(Decoding& p, int left) {
   const Requests& r = p.requests;
   p.scalars = window_sides(left, 0);
   for (int request = 0; request < std::ssize(r.lengths); ++request) {
-    for (int row = 0; row < r.lengths[request] - r.queries[request] - left; ++row) {
+    // A page that the window still reaches into cannot be freed.
+    const int behind = r.lengths[request] - r.queries[request] - left;
+    for (int row = 0; row < behind - behind % std::max(r.page_size, 1); ++row) {
       p.cached(p.k, request, row).fill(std::nan(""));
       p.cached(p.v, request, row).fill(std::nan(""));
     }
