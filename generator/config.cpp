@@ -84,6 +84,7 @@ KernelConfig choose_decode(KernelConfig config, const Workload& work, bool batch
          matrix_registers(config) + 40 > config.consumer_registers()) {
     config.tile_keys /= 2;
   }
+  if (!work.busy) try_setting(config, &KernelConfig::early_weights, 1);
   // Memory is the limit, so all that is left goes to loads in flight.
   for (int stages = 3; stages <= 4; ++stages) {
     try_setting(config, &KernelConfig::stages, stages);

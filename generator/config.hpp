@@ -45,7 +45,8 @@ struct KernelConfig {
   int value_stages = 2;  ///< for the walked V, or dO
   int item_stages = 1;   ///< for the tiles that a work item holds
   int queries_in_registers = 0;
-  int guess_peaks = 0;
+  int guess_peaks = 0;    ///< look for the rows' maxima only if the weights overflow
+  int early_weights = 0;  ///< compute the weights while the last step's still meet V
   int producer_registers = 40;
   int section_megabytes = 0;  ///< what the items in flight may reread; 0: by the size of L2
 

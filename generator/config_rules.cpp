@@ -34,6 +34,7 @@ constexpr std::array kSettings{
     Setting{forward, "item_stages", &KernelConfig::item_stages, 1, 2, 1},
     Setting{forward, "queries_in_registers", &KernelConfig::queries_in_registers, 0, 1, 1},
     Setting{forward, "guess_peaks", &KernelConfig::guess_peaks, 0, 1, 1},
+    Setting{forward, "early_weights", &KernelConfig::early_weights, 0, 1, 1},
     Setting{forward, "producer_registers", &KernelConfig::producer_registers, 24, 56, 8},
     Setting{forward, "section_megabytes", &KernelConfig::section_megabytes, 0, 48, 8},
     Setting{backward, "section_megabytes", &KernelConfig::section_megabytes, 0, 48, 8},
@@ -50,6 +51,7 @@ constexpr std::array kSettings{
     Setting{backward_dq, "producer_registers", &KernelConfig::producer_registers, 24, 56, 8},
     Setting{decode, "tile_queries", &KernelConfig::tile_queries, 64, 128, 64},
     Setting{decode, "tile_keys", &KernelConfig::tile_keys, 32, 128, 32},
+    Setting{decode, "early_weights", &KernelConfig::early_weights, 0, 1, 1},
     Setting{decode, "stages", &KernelConfig::stages, 2, 6, 1},
     Setting{decode, "value_stages", &KernelConfig::value_stages, 2, 6, 1},
 };
@@ -141,7 +143,7 @@ int matrix_registers(const KernelConfig& c) {
   switch (c.kind) {
     case forward:
     case decode:
-      return values / c.column_groups() + c.tile_keys * 3 / 4 +
+      return values / c.column_groups() + c.tile_keys * (3 + c.early_weights) / 4 +
              c.queries_in_registers * keys * static_cast<int>(size_of(c.types.score)) / 4;
     case backward: return (c.wide() ? std::max(keys, values) : keys + values) + c.tile_queries;
     case backward_dq: return keys + c.tile_keys;

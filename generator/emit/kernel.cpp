@@ -65,6 +65,7 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
     flag("kValuesInKeys", c.values_in_keys);
     flag("kSinks", variant.sinks());
     flag("kQueriesInRegisters", c.queries_in_registers != 0);
+    flag("kEarlyWeights", c.early_weights != 0);
     flag("kGuessPeaks", c.guess_peaks != 0);
   } else {
     flag("kFused", c.fused);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <string>
@@ -38,7 +39,21 @@ constexpr int kTensorMapFloat32 = 7;
 constexpr int kTensorMapInterleaveNone = 0;
 constexpr int kTensorMapSwizzle128 = 3;
 constexpr int kTensorMapL2Promotion128 = 2;
+constexpr int kTensorMapL2Promotion256 = 3;
 constexpr int kTensorMapFillZero = 0;
+constexpr int kLaunchStartsEarly = 6;
+
+struct LaunchAttribute {
+  int id;
+  alignas(8) std::array<int, 16> value;
+};
+
+struct LaunchConfig {
+  unsigned grid_x, grid_y, grid_z, block_x, block_y, block_z, shared_bytes;
+  Handle stream;
+  LaunchAttribute* attributes;
+  unsigned num_attributes;
+};
 
 // X(our name, exported symbol, parameters). All return a Result. Symbols without `_ptsz` take the
 // null stream to be the legacy one, as PyTorch does.
@@ -66,6 +81,8 @@ constexpr int kTensorMapFillZero = 0;
     (Handle function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,        \
      unsigned block_y, unsigned block_z, unsigned shared_bytes, Handle stream, void** parameters, \
      void** extra))                                                                               \
+  X(launch_with, cuLaunchKernelEx,                                                                \
+    (const LaunchConfig* config, Handle function, void** parameters, void** extra))               \
   X(allocate, cuMemAlloc_v2, (Address * memory, std::size_t bytes))                               \
   X(release, cuMemFree_v2, (Address memory))                                                      \
   X(pointer_attributes, cuPointerGetAttributes,                                                   \

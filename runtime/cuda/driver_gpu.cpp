@@ -91,6 +91,22 @@ std::vector<std::shared_ptr<const Module>> DriverGpu::load(std::span<const Kerne
 void DriverGpu::launch(const Kernel& kernel, std::uint32_t blocks, void** parameters,
                        Stream stream) const {
   if (blocks == 0) return;
+  if (kernel.starts_early) {
+    cuda::LaunchAttribute early{cuda::kLaunchStartsEarly, {1}};
+    const cuda::LaunchConfig config{blocks,
+                                    1,
+                                    1,
+                                    static_cast<unsigned>(kernel.threads),
+                                    1,
+                                    1,
+                                    static_cast<unsigned>(kernel.shared_bytes),
+                                    stream,
+                                    &early,
+                                    1};
+    cuda::check(context_->api().launch_with(&config, kernel.function, parameters, nullptr),
+                "launching a kernel");
+    return;
+  }
   cuda::check(context_->api().launch(kernel.function, blocks, 1, 1, kernel.threads, 1, 1,
                                      kernel.shared_bytes, stream, parameters, nullptr),
               "launching a kernel");
@@ -109,7 +125,8 @@ void DriverGpu::encode(void* map, const TensorMapSpec& spec) const {
   const cuda::Result result = context_->api().encode_tiled(
       map, element, kSteps.size(), spec.base, spec.extents.data(), spec.strides_bytes.data(),
       spec.box.data(), kSteps.data(), cuda::kTensorMapInterleaveNone, cuda::kTensorMapSwizzle128,
-      cuda::kTensorMapL2Promotion128, cuda::kTensorMapFillZero);
+      spec.long_rows ? cuda::kTensorMapL2Promotion256 : cuda::kTensorMapL2Promotion128,
+      cuda::kTensorMapFillZero);
   if (result != cuda::kSuccess) [[unlikely]] {
     cuda::fail_with(result,
                     fmt::format("describing the tensor at {} (extents {}; strides {} bytes; "

@@ -17,6 +17,8 @@ struct Kernel {
   void* function = nullptr;  ///< a CUfunction
   int threads = 0;
   int shared_bytes = 0;
+  /// It may start before the stream's previous kernel ends, and itself waits for that.
+  bool starts_early = false;
 };
 
 /// A cubin loaded on one GPU.
@@ -37,6 +39,7 @@ struct TensorMapSpec {
   std::array<std::uint64_t, 5> extents;
   std::array<std::uint64_t, 4> strides_bytes;
   std::array<std::uint32_t, 5> box;
+  bool long_rows = false;  ///< memory is fetched 256 bytes at a time, not 128
 };
 
 /// What launching kernels needs from one GPU.

@@ -149,6 +149,7 @@ FJ_DEVICE void join_splits(const JoinCall& call) {
   const int head = index % extents.heads;
   const int row = index / extents.heads % extents.rows;
   const int batch = index / extents.heads / extents.rows;
+  wait_for_previous_kernel();
   if (batch >= extents.batch) return;
 
   float lse = call.sinks.data == nullptr ? -infinity() : read_number(call.sinks, head);

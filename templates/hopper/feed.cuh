@@ -10,25 +10,30 @@ namespace fj {
 
 // The whole warp calls, and a lane takes each page. Nothing is read past the request's length, from
 // a page wholly before the band, which may have been freed, or from one that does not exist.
-template <class TileType>
+template <class TileType, class Acquire>
 FJ_DEVICE void load_from_cache(TileType& tile, const ForwardParameters& p, const TensorMap& map,
-                               const Rows& tensor, const Step& step, Barrier& full) {
+                               const Rows& tensor, const Step& step, Acquire acquire) {
   const CacheIndex& cache = p.walk.cache;
   const TileSide keys = step.columns;
   const Interval rows{step.rows.position, step.rows.position + step.stored_rows - 1};
   const int unseen = step.limits.seen_by_any(rows).min - keys.position;
-  if (lane_index() == 0) full.arrive_expecting(sizeof(tile));
-  sync_warp();
-  for (int first = lane_index() * p.box_rows; first < TileType::kRows;
-       first += kWarpThreads * p.box_rows) {
-    const int count =
-        first + p.box_rows <= unseen ? 0 : clamped(keys.loaded - first, 0, p.box_rows);
+  const auto box_from = [&](int first) {
+    const bool wanted = first < TileType::kRows && first + p.box_rows > unseen;
+    const int count = wanted ? clamped(keys.loaded - first, 0, p.box_rows) : 0;
     const int row = keys.row + first;
     const int entry = count > 0 ? entry_of(cache, step.global_batch, row) : -1;
-    const Coordinates box =
-        box_at<TileType::kType>(tensor, p.box_rows, greatest(entry, 0), step.kv_head,
-                                row_in_entry(cache, row), entry < 0 ? 0 : count);
+    return box_at<TileType::kType>(tensor, p.box_rows, greatest(entry, 0), step.kv_head,
+                                   row_in_entry(cache, row), entry < 0 ? 0 : count);
+  };
+  int first = lane_index() * p.box_rows;
+  Coordinates box = box_from(first);  // while the buffer is still in use
+  Barrier& full = acquire();
+  if (lane_index() == 0) full.arrive_expecting(sizeof(tile));
+  sync_warp();
+  while (first < TileType::kRows) {
     tile.load_box(first, map, box, full);
+    first += kWarpThreads * p.box_rows;
+    if (first < TileType::kRows) box = box_from(first);
   }
   sync_warp();
 }
@@ -54,11 +59,12 @@ class Feed {
   // For the loading warp, or outside decoding one lane of it.
   FJ_DEVICE void load(char* tiles, u32 n, const ForwardParameters& p, const TensorMap& map,
                       const Rows& tensor, const Step& step) {
-    Barrier& full = landed_.acquire(n);
     if constexpr (Config::kDecode) {
-      load_from_cache(landed(tiles, n), p, map, tensor, step, full);
+      load_from_cache(landed(tiles, n), p, map, tensor, step,
+                      [&]() -> Barrier& { return landed_.acquire(n); });
     } else {
-      landed(tiles, n).load(map, tensor, step.batch_entry, step.kv_head, step.columns, full);
+      landed(tiles, n).load(map, tensor, step.batch_entry, step.kv_head, step.columns,
+                            landed_.acquire(n));
     }
   }
 

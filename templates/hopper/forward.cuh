@@ -61,19 +61,30 @@ class ForwardKernel {
       // may go without, and repeat the step's weights if their sums show that it would have.
       const auto survives = [&](int i) { return places.survives_dropout(p_.walk.problem, i); };
       Softmax::Pair sums;
+      // With registers to spare, the weights need not wait for the product that reads the last.
+      u32 early_weights[kScores / 2];
       for (bool is_repeat = false;; is_repeat = needs_peaks = true) {
         if (!Config::kGuessPeaks || needs_peaks || is_first) {
           move_anchors(scores, is_first, scale);
           needs_peaks = Config::kGuessPeaks && softmax_.lacks_anchor();
         }
-        await_products<0>(out_, weights_);
-        shared_.release_values_if(!is_repeat, n_);
+        if (!Config::kEarlyWeights) await_values(!is_repeat);
         keys_are_in = shared_.keys_are_in(n_ + 1);
-        sums = softmax_.weigh(weights_, scores, survives);
+        sums = softmax_.weigh(Config::kEarlyWeights ? early_weights : weights_, scores, survives);
         if (!Config::kGuessPeaks || !(Softmax::overflows(sums) & !is_repeat)) break;
       }
       softmax_.add(sums);
+      if (Config::kEarlyWeights) {
+        await_values(true);
+        FJ_UNROLL
+        for (int i = 0; i < kScores / 2; ++i) weights_[i] = early_weights[i];
+      }
     }
+  }
+
+  FJ_DEVICE void await_values(bool releases) {
+    await_products<0>(out_, weights_);
+    shared_.release_values_if(releases, n_);
   }
 
   FJ_DEVICE void begin_item(const Step& step) {

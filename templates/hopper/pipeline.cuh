@@ -88,6 +88,7 @@ FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
     shared.init();
     fence_async_proxy();
   }
+  if (Config::kDecode) let_next_kernel_start();
   sync_block();
 
   // The shuffle tells the assembler that the whole warp has the same value.

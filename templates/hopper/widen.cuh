@@ -16,8 +16,8 @@ FJ_DEVICE Words4 widen(u32 low, u32 high) {
         widen_fp8<From>(static_cast<unsigned short>((i < 2 ? low : high) >> i % 2 * 16));
     wide.at[i] = To == FloatType::fp16
                      ? pair
-                     : bits_of(from_16_bits(FloatType::fp16, pair)) >> 16 |
-                           bits_of(from_16_bits(FloatType::fp16, pair >> 16)) & 0xffff0000U;
+                     : pack<FloatType::bf16>(from_16_bits(FloatType::fp16, pair),
+                                             from_16_bits(FloatType::fp16, pair >> 16));
   }
   return wide;
 }
@@ -28,29 +28,34 @@ template <class Wide, class Narrow>
 FJ_DEVICE void widen_tile(Wide& target, const Narrow& source, int warp) {
   constexpr int kRowsAtOnce = 8 * Config::kAssistantWarps;
   constexpr int kChunks = Narrow::kRowBytes / 16;
-  // As many loads in flight as the registers allow.
+  constexpr int kTurnBytes = kRowsAtOnce * kSlabRowBytes;
   constexpr int kTurns = Narrow::kRows / kRowsAtOnce;
-  constexpr int kBatch = Config::kAssistantWarps > 2 && kTurns % 4 == 0 ? 4
-                         : kTurns % 2 == 0                              ? 2
-                                                                        : 1;
+  constexpr int kLoads = (kChunks + 3) / 4 * kTurns;
+  // Shared memory answers slowly, so as many loads are in flight as the registers allow.
+  constexpr int kAhead = Config::kAssistantWarps > 2 ? 7 : Config::kProducerRegisters > 32 ? 4 : 2;
   static_assert(Narrow::kRows % kRowsAtOnce == 0);
   const u32 row = warp * 8 + lane_index() % 8;
-  FJ_NO_UNROLL
-  for (u32 chunk = lane_index() / 8; chunk < kChunks; chunk += 4) {
-    const u32 from = source.chunk_address(row, chunk);
-    const u32 to = target.chunk_address(row, 2 * chunk);
-    FJ_UNROLL
-    for (int first = 0; first < kTurns; first += kBatch) {
-      constexpr int kTurnBytes = kRowsAtOnce * kSlabRowBytes;
-      u32 words[kBatch][4];
-      FJ_UNROLL
-      for (int i = 0; i < kBatch; ++i) load_shared(words[i], from + (first + i) * kTurnBytes);
-      FJ_UNROLL
-      for (int i = 0; i < 2 * kBatch; ++i) {
-        const u32* half = words[i / 2] + i % 2 * 2;
-        store_shared((to ^ i % 2 * 16) + (first + i / 2) * kTurnBytes,
-                     widen<Narrow::kType, Wide::kType>(half[0], half[1]).at);
-      }
+  const u32 chunk = lane_index() / 8;
+  const u32 from = opaque(source.chunk_address(row, chunk));
+  const u32 to = opaque(target.chunk_address(row, 2 * chunk));
+  const auto exists = [&](int load) {
+    return kChunks % 4 == 0 || load / kTurns * 4 + chunk < kChunks;
+  };
+
+  u32 words[kLoads][4];
+  FJ_UNROLL
+  for (int i = 0; i < kLoads + kAhead; ++i) {
+    if (const int load = i - kAhead; load >= 0 && exists(load)) {
+      const u32 offset = load / kTurns * Wide::kSlabBytes + load % kTurns * kTurnBytes;
+      store_shared(to + offset,
+                   widen<Narrow::kType, Wide::kType>(words[load][0], words[load][1]).at);
+      store_shared((to ^ 16) + offset,
+                   widen<Narrow::kType, Wide::kType>(words[load][2], words[load][3]).at);
+    }
+    if (i < kLoads) {
+      const int half_slab = i / kTurns;
+      load_shared(words[i], (from ^ half_slab % 2 * 64) + half_slab / 2 * Narrow::kSlabBytes +
+                                i % kTurns * kTurnBytes);
     }
   }
 }

@@ -77,7 +77,7 @@ void free_behind_window(Decoding& p, int left) {
   for (int request = 0; request < std::ssize(r.lengths); ++request) {
     // A page that the window still reaches into cannot be freed.
     const int behind = r.lengths[request] - r.queries[request] - left;
-    for (int row = 0; row < behind - behind % std::max(r.page_size, 1); ++row) {
+    for (int row = 0; row < behind - behind % std::max<std::int64_t>(r.page_size, 1); ++row) {
       p.cached(p.k, request, row).fill(std::nan(""));
       p.cached(p.v, request, row).fill(std::nan(""));
     }

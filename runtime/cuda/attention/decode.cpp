@@ -8,12 +8,24 @@
 namespace flashjit::detail {
 namespace {
 
-/// With several items for each block, requests of unequal length even out.
+/// Beyond this many items for each block, a last wave that is not full hardly counts.
 constexpr int kItemsPerBlock = 4;
-/// Joining more than this takes longer than it gains, unless fewer would leave blocks idle.
-constexpr int kUsualMostSplits = 32;
 constexpr int kLeastTilesInSplit = 4;
 constexpr int kInvariantSplits = 8;
+
+/// Each item costs about a microsecond, so: the fewest that keep enough blocks busy to use all of
+/// the memory's bandwidth, or else the most that are worth having.
+int choose_splits(int items, int tiles, int blocks) {
+  constexpr double kEnough = 0.85;
+  const int most = std::min(kItemsPerBlock * blocks / items, tiles / kLeastTilesInSplit);
+  int splits = std::max(std::min(blocks / items, most), 1);
+  const auto busy_share = [&] {
+    const int waves = (items * splits + blocks - 1) / blocks;
+    return 1.0 * items * splits / (waves * blocks);
+  };
+  while (splits < most && busy_share() < kEnough) ++splits;
+  return splits;
+}
 
 }  // namespace
 
@@ -37,13 +49,15 @@ ItemShape DecodePass::item_shape(const DecodeCall& call) const {
   ItemShape item{.heads = mask_reads_head_ ? 1 : std::min(group, config.tile_queries)};
   while (group % item.heads != 0) --item.heads;
 
-  const auto items =
-      static_cast<int>(std::max<std::int64_t>(kernel_.num_items(call.problem, item), 1));
-  const int blocks = kernel_.max_blocks();
-  const int automatic =
-      std::min({kItemsPerBlock * blocks / items, std::max(kUsualMostSplits, blocks / items),
-                call.cache.capacity / (kLeastTilesInSplit * config.tile_keys)});
-  item.splits = fixed_splits(call) != 0 ? fixed_splits(call) : std::max(automatic, 1);
+  // Packed requests have spare slots, which cost nothing and so must not count.
+  const int slots = kernel_.q_slots(call.problem, item);
+  const int spare = call.problem.q.cu_seqlens == nullptr ? 0 : fj::kPaddingSequences;
+  const auto items = static_cast<int>(std::max<std::int64_t>(
+      kernel_.num_items(call.problem, item) / std::max(slots, 1) * (slots - spare), 1));
+  item.splits =
+      fixed_splits(call) != 0
+          ? fixed_splits(call)
+          : choose_splits(items, call.cache.capacity / config.tile_keys, kernel_.max_blocks());
   return item;
 }
 
@@ -61,8 +75,7 @@ std::size_t DecodePass::workspace_bytes(const DecodeCall& call) const {
   // A smaller call may choose more splits, so the automatic ones are counted by their bounds.
   const std::size_t part_rows =
       splits != 0 ? (splits > 1 ? splits * rows : 0)
-                  : std::min(rows * std::max<std::size_t>(blocks, kUsualMostSplits),
-                             kItemsPerBlock * blocks * config.tile_queries);
+                  : kItemsPerBlock * blocks * std::min<std::size_t>(rows, config.tile_queries);
   return parts_offset(call) + part_rows * (config.value_dim + 1) * sizeof(float);
 }
 

@@ -123,13 +123,15 @@ void PersistentKernel::map(fj::TensorMap& map, const fj::Rows& tensor, bool empt
   const std::uint32_t element_bytes = fj::bytes_of(tensor.type);
   constexpr std::uint64_t kOffsets = 1ULL << fj::kMapOffsetBits;
   const auto rows = static_cast<std::uint32_t>(box_rows);
-  gpu_->encode(&map,
-               {.element = static_cast<TensorMapSpec::Element>(element_bytes / 2),
-                .base = empty ? stand_in : tensor.data,
-                .extents = {static_cast<std::uint64_t>(width), rows, kOffsets, kOffsets, 1},
-                .strides_bytes = {static_cast<std::uint64_t>(tensor.row_stride) * element_bytes,
-                                  fj::kMapUnitBytes, fj::kMapUnitBytes * kOffsets, 16},
-                .box = {kSwizzleBytes / element_bytes, rows, 1, 1, 1}});
+  gpu_->encode(
+      &map, {.element = static_cast<TensorMapSpec::Element>(element_bytes / 2),
+             .base = empty ? stand_in : tensor.data,
+             .extents = {static_cast<std::uint64_t>(width), rows, kOffsets, kOffsets, 1},
+             .strides_bytes = {static_cast<std::uint64_t>(tensor.row_stride) * element_bytes,
+                               fj::kMapUnitBytes, fj::kMapUnitBytes * kOffsets, 16},
+             .box = {kSwizzleBytes / element_bytes, rows, 1, 1, 1},
+             .long_rows = config_.kind == KernelKind::decode && width * element_bytes % 256 == 0 &&
+                          !std::getenv("FJX")});
 }
 
 void PersistentKernel::launch(void* parameters, fj::Walk& walk, const Bindings& bindings,

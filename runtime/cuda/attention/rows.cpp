@@ -30,7 +30,9 @@ RowKernels::RowKernels(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Module> m
           module_->kernel("sum_sink_gradient", fj::kRowThreads, fj::kRowThreads * sizeof(float))),
       join_splits_(module_->kernel("join_splits", fj::kRowThreads, 0)),
       transpose_bytes_(module_->kernel("transpose_bytes", fj::kRowThreads, 0)),
-      add_limb_sums_(module_->kernel("add_limb_sums", fj::kRowThreads, 0)) {}
+      add_limb_sums_(module_->kernel("add_limb_sums", fj::kRowThreads, 0)) {
+  join_splits_.starts_early = true;
+}
 
 void RowKernels::merge(const MergeCall& call, Stream stream) const {
   launch(merge_, count_rows(call.extents) * fj::kLanesPerRow, &call, stream);

@@ -6,6 +6,10 @@ namespace fj {
 
 FJ_DEVICE void sync_block() { harness::block_barrier(); }
 
+// Kernels run one after another here.
+FJ_DEVICE void let_next_kernel_start() {}
+FJ_DEVICE void wait_for_previous_kernel() {}
+
 FJ_DEVICE void named_sync(int id, int threads) { harness::named_barrier(id, threads, true); }
 FJ_DEVICE void named_arrive(int id, int threads) { harness::named_barrier(id, threads, false); }
 
