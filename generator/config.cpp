@@ -35,7 +35,8 @@ KernelTypes types_of(const Variant& variant, KernelKind kind) {
 
 /// Shrinks the walked tile until all fits, with registers to spare for the work on the scores.
 void fit_tile_keys(KernelConfig& config, const Workload& work) {
-  const int spare = work.busy ? 48 : 32;
+  const bool crowded = work.busy || (config.types.has_fp8() && config.value_dim > 128);
+  const int spare = crowded ? 48 : 32;
   while (config.shared_bytes() > kMaxSharedBytes ||
          matrix_registers(config) + spare > config.consumer_registers()) {
     config.tile_keys -= 16;
