@@ -36,16 +36,12 @@ FJ_DEVICE void store_shared(u32 address, const u32 (&words)[4]) {
                : "memory");
 }
 
-// Atomic additions that return nothing. The vector forms need their natural alignment.
+// Atomic additions that return nothing. The pair needs its natural alignment.
 FJ_DEVICE void reduce_add(float* address, float x) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(x));
 }
 FJ_DEVICE void reduce_add(float* address, float x, float y) {
   asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(x), "f"(y));
-}
-FJ_DEVICE void reduce_add(float* address, float x, float y, float z, float w) {
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x), "f"(y),
-               "f"(z), "f"(w));
 }
 
 // These return the old value.
@@ -65,9 +61,5 @@ FJ_DEVICE void add_release(int* address, int value) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
 FJ_DEVICE void pause() { asm volatile("nanosleep.u32 20;"); }
-
-FJ_DEVICE void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
 
 }  // namespace fj

@@ -150,8 +150,7 @@ void PersistentKernel::map(fj::TensorMap& map, const fj::Rows& tensor, bool empt
           .strides_bytes = {static_cast<std::uint64_t>(tensor.row_stride) * element_bytes,
                             fj::kMapUnitBytes, fj::kMapUnitBytes * kOffsets, 16},
           .box = {kSwizzleBytes / element_bytes, rows, 1, 1, 1},
-          .long_rows = config_.kind == KernelKind::decode && width * element_bytes % 256 == 0 &&
-                       !std::getenv("FJX")});
+          .long_rows = config_.kind == KernelKind::decode && width * element_bytes % 256 == 0});
 }
 
 void PersistentKernel::launch(void* parameters, fj::Walk& walk, const Bindings& bindings,

@@ -74,6 +74,4 @@ FJ_DEVICE void add_release(int* address, int value) {
 }
 FJ_DEVICE void pause() { harness::sleep(); }
 
-FJ_DEVICE void prefetch_to_l2(const void*) {}
-
 }  // namespace fj
