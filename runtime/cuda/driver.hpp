@@ -82,7 +82,7 @@ struct LaunchConfig {
      unsigned block_y, unsigned block_z, unsigned shared_bytes, Handle stream, void** parameters, \
      void** extra))                                                                               \
   X(launch_with, cuLaunchKernelEx,                                                                \
-    (const LaunchConfig* config, Handle function, void** parameters, void** extra))               \
+    (const void* launch_config, Handle function, void** parameters, void** extra))                \
   X(allocate, cuMemAlloc_v2, (Address * memory, std::size_t bytes))                               \
   X(release, cuMemFree_v2, (Address memory))                                                      \
   X(pointer_attributes, cuPointerGetAttributes,                                                   \

@@ -144,7 +144,8 @@ Result cuLaunchKernel(Handle function, unsigned grid_x, unsigned grid_y, unsigne
   });
 }
 
-Result cuLaunchKernelEx(const LaunchConfig* c, Handle function, void** parameters, void** extra) {
+Result cuLaunchKernelEx(const void* config, Handle function, void** parameters, void** extra) {
+  const auto* c = static_cast<const LaunchConfig*>(config);
   return cuLaunchKernel(function, c->grid_x, c->grid_y, c->grid_z, c->block_x, c->block_y,
                         c->block_z, c->shared_bytes, c->stream, parameters, extra);
 }
