@@ -40,8 +40,6 @@ struct TensorMapSpec {
   std::array<std::uint64_t, 4> strides_bytes;
   std::array<std::uint32_t, 5> box;
   bool long_rows = false;  ///< memory is fetched 256 bytes at a time, not 128
-
-  bool operator==(const TensorMapSpec&) const = default;
 };
 
 /// What launching kernels needs from one GPU.

@@ -24,26 +24,6 @@ int checked_count(double count, std::string_view what) {
   return static_cast<int>(count);
 }
 
-/// A thread's latest maps. Encoding is a large part of a launch's host time, and allocators hand
-/// out the same few addresses again and again.
-void encode(const Gpu& gpu, fj::TensorMap& map, const TensorMapSpec& spec) {
-  constexpr std::size_t kKept = 16;
-  thread_local struct {
-    std::array<TensorMapSpec, kKept> specs;
-    std::array<std::array<fj::u64, std::extent_v<decltype(map.opaque)>>, kKept> maps;
-    std::size_t oldest;
-  } recent{};
-  const auto found = std::ranges::find(recent.specs, spec);
-  if (found != recent.specs.end()) {
-    std::ranges::copy(recent.maps[found - recent.specs.begin()], map.opaque);
-    return;
-  }
-  gpu.encode(&map, spec);
-  const std::size_t place = recent.oldest++ % kKept;
-  recent.specs[place] = spec;
-  std::ranges::copy(map.opaque, recent.maps[place].begin());
-}
-
 }  // namespace
 
 PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Module> module,
@@ -143,14 +123,14 @@ void PersistentKernel::map(fj::TensorMap& map, const fj::Rows& tensor, bool empt
   const std::uint32_t element_bytes = fj::bytes_of(tensor.type);
   constexpr std::uint64_t kOffsets = 1ULL << fj::kMapOffsetBits;
   const auto rows = static_cast<std::uint32_t>(box_rows);
-  encode(*gpu_, map,
-         {.element = static_cast<TensorMapSpec::Element>(element_bytes / 2),
-          .base = empty ? stand_in : tensor.data,
-          .extents = {static_cast<std::uint64_t>(width), rows, kOffsets, kOffsets, 1},
-          .strides_bytes = {static_cast<std::uint64_t>(tensor.row_stride) * element_bytes,
-                            fj::kMapUnitBytes, fj::kMapUnitBytes * kOffsets, 16},
-          .box = {kSwizzleBytes / element_bytes, rows, 1, 1, 1},
-          .long_rows = config_.kind == KernelKind::decode && width * element_bytes % 256 == 0});
+  gpu_->encode(
+      &map, {.element = static_cast<TensorMapSpec::Element>(element_bytes / 2),
+             .base = empty ? stand_in : tensor.data,
+             .extents = {static_cast<std::uint64_t>(width), rows, kOffsets, kOffsets, 1},
+             .strides_bytes = {static_cast<std::uint64_t>(tensor.row_stride) * element_bytes,
+                               fj::kMapUnitBytes, fj::kMapUnitBytes * kOffsets, 16},
+             .box = {kSwizzleBytes / element_bytes, rows, 1, 1, 1},
+             .long_rows = config_.kind == KernelKind::decode && width * element_bytes % 256 == 0});
 }
 
 void PersistentKernel::launch(void* parameters, fj::Walk& walk, const Bindings& bindings,
