@@ -1,4 +1,4 @@
-// The default configuration: rules about shapes, each from a measurement on Hopper.
+// The default configuration: rules about shapes, and about what fits on Hopper.
 #include "generator/config.hpp"
 
 #include <algorithm>
@@ -16,8 +16,8 @@ constexpr std::int64_t kLongKeys = 8192;   // from here on they hardly count
 /// All that the choice depends on, besides head sizes and types.
 struct Workload {
   std::int64_t keys;  ///< in a typical sequence
-  std::int64_t
-      packed_rows;  ///< in decoding: a typical request's queries times the heads in a group
+  /// In decoding: a typical request's queries times the heads in a group.
+  std::int64_t packed_rows;
   bool masked;
   bool sparse;  ///< a query may see few keys however long the sequence is
   bool busy;    ///< each score costs more than its exponential, in time and in registers
