@@ -8,6 +8,9 @@
     benchmarks/peers.py decode mla fp8
     benchmarks/peers.py decode --splits 4,16 --config storage=paged,splits=8
     benchmarks/peers.py --shape 8,32,8,4,8192 --kind decode --page-size 1
+    benchmarks/peers.py --shape 3,16,4,4096,4096 --lengths 4096,17,900 --window 255,0
+    benchmarks/peers.py dense odd variants varlen --chart chart.svg
+    benchmarks/peers.py odd --peers none --tune 20
 
 Each result is checked before it is timed. Contenders take turns in rounds of six calls, after a
 rest, with the L2 cache flushed before each call and the host's time left out. A rate is from the
@@ -33,134 +36,14 @@ sys.path.insert(0, str(ROOT / "python"))
 
 import torch  # noqa: E402
 
-from peers_suite import report  # noqa: E402
-from peers_suite.cases import DTYPES, GRIDS, PASSES, VARIANTS, Case  # noqa: E402
+from peers_suite import drawing, report, standings  # noqa: E402
+from peers_suite.cases import PASSES, Case  # noqa: E402
 from peers_suite.contenders import PEERS, Contender, Flashjit  # noqa: E402
+from peers_suite.options import chosen_grids, make_parser  # noqa: E402
+from peers_suite.results import read_json, write_json  # noqa: E402
 from peers_suite.session import Job, Session  # noqa: E402
 from peers_suite.storage import STORAGES  # noqa: E402
-
-_ALL_STORAGES = list(dict.fromkeys(name for names in STORAGES.values() for name in names))
-
-
-def _integers(text: str) -> list[int]:
-    values = [int(word) for word in text.split(",")]
-    if min(values) < 1:
-        raise argparse.ArgumentTypeError("expected positive integers")
-    return values
-
-
-def _some_of(known: Any) -> Any:
-    def parse(text: str) -> list[str]:
-        names = [] if text == "none" else text.split(",")
-        if not set(names) <= set(known):
-            raise argparse.ArgumentTypeError(f"expected some of {','.join(known)}")
-        return [name for name in known if name in names]
-
-    return parse
-
-
-def _overrides(text: str) -> dict[str, Any]:
-    try:
-        settings = dict(entry.split("=") for entry in text.split(","))
-        words = {
-            "backward_form": settings.pop("form", None),
-            "softmax": settings.pop("softmax", None),
-            "storage": settings.pop("storage", None),
-            "num_splits": int(settings.pop("splits", 0)),
-        }
-        options = {**words, "config": {name: int(value) for name, value in settings.items()}}
-    except ValueError:
-        raise argparse.ArgumentTypeError("expected NAME=INTEGER,NAME=INTEGER,...") from None
-    if words["storage"] not in (None, *_ALL_STORAGES):
-        raise argparse.ArgumentTypeError(f"expected a storage of {','.join(_ALL_STORAGES)}")
-    return {name: value for name, value in options.items() if value}
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    add = parser.add_argument
-    add("grids", nargs="*", metavar="GRID", help=", ".join(GRIDS))
-    add(
-        "--head-dims",
-        type=_integers,
-        metavar="D,...",
-        help="only these; for --shape, 128 by default",
-    )
-    add("--match", default="", metavar="TEXT", help="only the cases whose label contains this")
-    add("--passes", type=_some_of(PASSES), default=PASSES, help="of fwd,bwd,det; all by default")
-    add(
-        "--peers",
-        type=_some_of(PEERS),
-        help=f"of {','.join(PEERS)}, or none; by default all, but flex only for variants",
-    )
-    add(
-        "--config",
-        type=_overrides,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE,...",
-        help="adds flashjit with these overrides; form=, softmax=, splits= and storage= work too.\n"
-        f"A storage is one of {','.join(_ALL_STORAGES)}; e4m3 by default in the fp8 grid",
-    )
-    add("--splits", type=_integers, default=[], metavar="N,...", help="adds these split counts")
-    add(
-        "--form",
-        choices=("fused", "split"),
-        action="append",
-        default=[],
-        help="adds flashjit with this backward form",
-    )
-    add("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
-    add("--json", type=Path, default=ROOT / "build/peers.json", help="default: build/peers.json")
-    add("--resume", action="store_true", help="continues the run that wrote the JSON file")
-    add = parser.add_argument_group("a custom shape").add_argument
-    add("--shape", type=_integers, action="append", default=[], metavar="B,H,KV_H,SEQ_Q,SEQ_K")
-    add("--variant", type=_some_of(("full", *VARIANTS)), help=f"of full,{','.join(VARIANTS)}")
-    add("--kind", choices=STORAGES, help="attention by default")
-    add(
-        "--page-size",
-        type=int,
-        choices=[2**i for i in range(13)],
-        metavar="N",
-        help="16 by default",
-    )
-    add("--dtype", choices=DTYPES)
-    add("--device", choices=("cuda", "cpu"))
-    return parser
-
-
-def _grids(parser: argparse.ArgumentParser, args: argparse.Namespace) -> dict[str, list[Case]]:
-    if not set(args.grids) <= set(GRIDS) or any(len(shape) != 5 for shape in args.shape):
-        parser.error(f"expected grids of {', '.join(GRIDS)}, and five numbers in --shape")
-    if not args.shape and (args.variant or args.dtype or args.device or args.kind):
-        parser.error(
-            "--variant, --kind, --dtype and --device describe a --shape; --match filters a grid"
-        )
-    if args.page_size and args.kind != "decode":
-        parser.error("--page-size describes a --shape of --kind decode")
-    rest = (args.dtype or "bf16", args.device or "cuda", args.kind or "attention")
-    grids = {name: GRIDS[name] for name in args.grids}
-    grids["custom"] = [
-        Case(b, h, kv, sq, sk, dim, variant, False, *rest, args.page_size or Case.page_size)
-        for b, h, kv, sq, sk in args.shape
-        for dim in args.head_dims or [128]
-        for variant in args.variant or ["full" if sq == 1 else "causal"]
-    ]
-
-    def wanted(case: Case) -> bool:
-        named = args.match in case.label and case.head_dim in (args.head_dims or [case.head_dim])
-        return named and any(name in case.passes for name in args.passes)
-
-    grids = {name: kept for name, cases in grids.items() if (kept := list(filter(wanted, cases)))}
-    if not grids or not args.passes:
-        parser.error(f"nothing to run; name some of {', '.join(GRIDS)}, or give --shape")
-    if not torch.cuda.is_available() and any(c[0].device == "cuda" for c in grids.values()):
-        parser.error("PyTorch finds no GPU; only the grid `cpu` and --device cpu run without one")
-    if args.splits and not any(cases[0].kind == "decode" for cases in grids.values()):
-        parser.error("--splits needs a grid or a shape that decodes")
-    return grids
+from peers_suite.tuning import tuned_contenders  # noqa: E402
 
 
 def _passes_changed_by(overrides: dict[str, Any]) -> tuple[str, ...]:
@@ -191,7 +74,7 @@ def _our_contenders(args: argparse.Namespace, example: Case) -> list[Flashjit]:
 
 
 def _peers(args: argparse.Namespace, cases: list[Case]) -> list[Contender]:
-    has_variants = any(case.variant not in ("full", "causal") for case in cases)
+    has_variants = any(case.window or case.variant not in ("full", "causal") for case in cases)
     usual = [name for name in PEERS if name != "flex" or has_variants]
     return [PEERS[name] for name in (usual if args.peers is None else args.peers)]
 
@@ -224,9 +107,9 @@ def _run_grid(session: Session, jobs: list[Job], save: Any) -> None:
 
 
 def main() -> int:
-    parser = _parser()
+    parser = make_parser(__doc__, ROOT / "build/peers.json")
     args = parser.parse_args()
-    grids, start = _grids(parser, args), time.perf_counter()
+    grids, start = chosen_grids(parser, args), time.perf_counter()
     jobs = {
         name: [
             Job(name, case, [*_peers(args, cases), *_our_contenders(args, cases[0])])
@@ -236,10 +119,10 @@ def main() -> int:
     }
     all_jobs = [job for grid in jobs.values() for job in grid]
     header = {**_machine(grids), **_extras(args)}
-    results = report.read_json(args.json) if args.resume else []
+    results = read_json(args.json)[1] if args.resume else []
 
     def save() -> None:
-        report.write_json(args.json, header, results)
+        write_json(args.json, header, results)
 
     def restart() -> NoReturn:
         save()
@@ -251,11 +134,17 @@ def main() -> int:
 
     session = Session(args.passes, args.rounds, results, restart)
     print("; ".join(f"{name}: {value}" for name, value in header.items()), flush=True)
+    for job in all_jobs if args.tune else ():
+        if session.entries(job):
+            job.contenders += tuned_contenders(job.case, args.passes, args.tune)
     session.compile(all_jobs)
     print(f"compiled in {time.perf_counter() - start:.1f} s", flush=True)
-    for grid in jobs.values():
+    # FlexAttention compiles while the grids without it run.
+    for grid in sorted(jobs.values(), key=lambda grid: PEERS["flex"] in grid[0].contenders):
         _run_grid(session, grid, save)
-    print("", *report.notes(results), sep="\n")
+    print("", *standings.summary(results), *report.notes(results), sep="\n")
+    if args.chart:
+        drawing.write_chart(args.chart, results, [header])
     print(f"took {time.perf_counter() - start:.0f} s; wrote {args.json}", flush=True)
     return int(any(r.status not in ("ok", "refused") for r in results if r.contender not in PEERS))
 

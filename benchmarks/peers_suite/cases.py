@@ -34,11 +34,17 @@ class Case:
     seq_k: int
     head_dim: int
     variant: str = "causal"  # "full", or one of VARIANTS
-    packed: bool = False  # the lengths are drawn from 1 to seq_q
+    layout: str = "bshd"
     dtype: str = "bf16"
     device: str = "cuda"
     kind: str = "attention"  # or "decode", or "fp8" for the forward pass in several types
     page_size: int = 16  # of the contenders that decode from a paged cache
+    window: tuple[int, int] | None = None  # left and right, on top of the variant
+    given_lengths: tuple[int, ...] = ()  # if packed; by default drawn from 1 to seq_q
+
+    @property
+    def packed(self) -> bool:
+        return self.layout == "thd"
 
     @property
     def passes(self) -> tuple[str, ...]:
@@ -58,13 +64,16 @@ class Case:
         lengths = f"s<={self.seq_q}" if self.packed else f"s{self.seq_q}x{self.seq_k}"
         heads = f"h{self.heads}/{self.kv_heads}"
         pages = f" p{self.page_size}" if self.kind == "decode" else ""
-        return f"b{self.batch} {heads} {lengths} d{self.head_dim} {self.variant}{pages}"
+        window = f" w{self.window[0]},{self.window[1]}" if self.window else ""
+        form = f"{window}{pages}{' bhsd' * (self.layout == 'bhsd')}"
+        return f"b{self.batch} {heads} {lengths} d{self.head_dim} {self.variant}{form}"
 
     @property
     def lengths(self) -> list[int]:
         """Of the packed sequences. `random()` gives the same numbers in every Python."""
         generator = random.Random(0)
-        return [1 + int(generator.random() * self.seq_q) for _ in range(self.batch)]
+        drawn = (1 + int(generator.random() * self.seq_q) for _ in range(self.batch))
+        return list(self.given_lengths or drawn)
 
 
 _VARLEN = (
@@ -92,7 +101,7 @@ GRIDS: dict[str, list[Case]] = {
         Case(2, 8, 8, 1989, 15344, 128, "full"),
         Case(4, 16, 16, 4097, 163, 128, "full"),
     ],
-    "varlen": [Case(b, h, kv, most, most, 128, packed=True) for b, h, kv, most in _VARLEN],
+    "varlen": [Case(b, h, kv, most, most, 128, layout="thd") for b, h, kv, most in _VARLEN],
     "variants": [Case(2, 16, 16, 8192, 8192, 128, variant) for variant in VARIANTS],
     "decode": [Case(b, h, kv, 1, keys, 128, "full", kind="decode") for b, h, kv, keys in _DECODE],
     "mla": [
@@ -135,8 +144,21 @@ def _documents(case: Case) -> Definition:
     return Definition({"mask_mod": mask_mod}, mask_mod)
 
 
+def _windowed(case: Case, window: tuple[int, int], inner: Definition) -> Definition:
+    left, right = (case.seq_q + case.seq_k if side < 0 else side for side in window)
+    offset, inner_mask = case.seq_k - case.seq_q, inner.mask_mod
+
+    def mask_mod(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        near = (q + offset - kv <= left) & (kv - q - offset <= right)
+        return near & inner_mask(b, h, q, kv) if inner_mask else near
+
+    return Definition({**inner.options, "window": window}, mask_mod, inner.score_mod)
+
+
 @functools.cache
 def define(case: Case) -> Definition:
+    if case.window:
+        return _windowed(case, case.window, define(replace(case, window=None)))
     causal, offset = _causal(case), case.seq_k - case.seq_q
     slopes = torch.exp2(-8 * torch.arange(1, case.heads + 1) / case.heads).to(case.device)
 
@@ -169,12 +191,12 @@ def _visible_pairs(case: Case) -> int:
     """Of one head, in all sequences together."""
     if case.packed:
         return sum(
-            _visible_pairs(replace(case, batch=1, seq_q=length, seq_k=length, packed=False))
+            _visible_pairs(replace(case, batch=1, seq_q=length, seq_k=length, layout="bshd"))
             for length in case.lengths
         )
-    if case.variant == "full":
+    if case.variant == "full" and not case.window:
         return case.batch * case.seq_q * case.seq_k
-    if case.variant == "causal":
+    if case.variant == "causal" and not case.window:
         rows = min(case.seq_q, case.seq_k)
         return case.batch * (rows * case.seq_k - rows * (rows - 1) // 2)
     mask_mod = define(case).mask_mod
@@ -194,7 +216,10 @@ def cache_elements(case: Case) -> int:
 
 
 class Data(NamedTuple):
-    """[batch, seq, head, dim], or [token, head, dim] if packed. Unless decoding, with gradients."""
+    """[batch, seq, head, dim] however they lie in memory, or [token, head, dim] if packed.
+
+    Unless decoding, q, k and v have gradients.
+    """
 
     q: Tensor
     k: Tensor
@@ -209,6 +234,8 @@ def make_data(case: Case, filled: bool = True) -> Data:
     def tensor(length: int, heads: int, dim: int = case.head_dim) -> Tensor:
         rows = (sum(case.lengths),) if case.packed else (case.batch, length)
         x = torch.empty(*rows, heads, dim, dtype=DTYPES[case.dtype], device=case.device)
+        if case.layout == "bhsd":
+            x = x.view(case.batch, heads, length, dim).transpose(1, 2).detach()
         return x.normal_(generator=generator) if filled else x
 
     q, k = tensor(case.seq_q, case.heads), tensor(case.seq_k, case.kv_heads)

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flashjit
 from peers_suite.cases import PASSES, Case, Data, define, make_data
-from peers_suite.storage import STORAGES, Stored, store
+from peers_suite.storage import STORAGES, Stored, store, swap_to_layout
 
 Run = Callable[[], tuple[Tensor, ...]]  # gives (out,) or (dq, dk, dv)
 
@@ -30,7 +30,7 @@ def _heads_first(data: Data) -> list[Tensor]:
 def _is_plain(case: Case) -> bool:
     """PyTorch aligns its causal mask top-left, which is the same only for equal lengths."""
     square_causal = case.variant == "causal" and case.seq_q == case.seq_k
-    return not case.packed and (case.variant == "full" or square_causal)
+    return not case.packed and not case.window and (case.variant == "full" or square_causal)
 
 
 def _sdpa(backend: SDPBackend, case: Case, data: Data) -> Callable[[], Tensor]:
@@ -49,8 +49,10 @@ def _flash_attention_2(case: Case, data: Data) -> Callable[[], Tensor]:
     if _is_plain(case):
         return _sdpa(SDPBackend.FLASH_ATTENTION, case, data)
     longest = (max(case.lengths),) * 2 if case.packed else (case.seq_q, case.seq_k)
-    left, right = define(case).options.get("window", (None, None))
+    left, right = (None if x < 0 else x for x in define(case).options.get("window", (-1, -1)))
     no_dropout, causal, no_debug_mask = 0.0, case.variant != "full", False
+    if causal and right is not None:
+        right = 0
     return lambda: torch.ops.aten._flash_attention_forward(
         *(data.q, data.k, data.v, data.cu_seqlens, data.cu_seqlens, *longest),
         *(no_dropout, causal, no_debug_mask),
@@ -85,10 +87,15 @@ def _flex(case: Case, data: Data) -> Callable[[], Tensor]:
     ).transpose(1, 2)
 
 
-def fill_flex_cache(case: Case, backward: bool) -> None:
-    """Run in processes of their own, side by side, so that the timing process finds the kernels."""
-    PEERS["flex"].bind(case, make_data(case), "bwd" if backward else "fwd")()
-    torch.cuda.synchronize()
+def load_flex_compiler() -> None:
+    """The seconds of importing and hashing that come before a process's first compile."""
+    import torch._inductor.codecache
+    import torch._inductor.compile_fx
+    import torch.utils._triton
+
+    _compiled_flex()
+    torch._inductor.codecache.torch_key()
+    torch.utils._triton.triton_hash_with_backend()
 
 
 @dataclass(frozen=True)
@@ -105,6 +112,10 @@ class Peer:
 
     def bind(self, case: Case, data: Data, pass_name: str) -> Run:
         return _bind(self.make(case, data), data, pass_name)
+
+    def precompile(self, case: Case, pass_name: str) -> None:
+        """A peer builds or loads its kernels in its first call."""
+        self.bind(case, make_data(case, filled=False), pass_name)()
 
 
 PEERS = {
@@ -137,7 +148,7 @@ class Flashjit:
     def _arguments(self, case: Case, data: Data, pass_name: str) -> Stored:
         tensors, options = store(case, data, self.storage)
         if case.packed:
-            options |= {"layout": "thd", "cu_seqlens_q": data.cu_seqlens}
+            options |= {"cu_seqlens_q": data.cu_seqlens}
         if case.kind != "decode":
             options |= {"deterministic": pass_name == "det", "return_lse": True}
         return Stored(tensors, {**define(case).options, **options, **self.overrides})
@@ -151,12 +162,12 @@ class Flashjit:
     def bind(self, case: Case, data: Data, pass_name: str) -> Run:
         tensors, options = self._arguments(case, data, pass_name)
         if case.kind == "decode":
-            return lambda: (flashjit.decode(*tensors, **options),)
+            return lambda: (swap_to_layout(case, flashjit.decode(*tensors, **options)),)
 
         def attend() -> Tensor:
             with torch.set_grad_enabled(pass_name != "fwd"):
                 out: Tensor = flashjit.attention(*tensors, **options)[0]
-            return out
+            return swap_to_layout(case, out)
 
         return _bind(attend, data, pass_name)
 

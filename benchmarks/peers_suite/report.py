@@ -1,59 +1,14 @@
-"""The results, as a table and as JSON."""
+"""The results, as a table."""
 
-import json
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
-from typing import Any
 
 from peers_suite.cases import Case
 from peers_suite.contenders import PEERS
+from peers_suite.results import Result
 
-FORMAT_VERSION = 1
 Column = tuple[str, str]  # pass, contender
 _LABEL_WIDTH = 41
-_RATES = ("tflops", "terabytes_per_second")
-
-
-@dataclass
-class Result:
-    grid: str
-    case: str
-    pass_name: str
-    contender: str
-    flops: float
-    # "ok", "wrong", "refused" (an override), "failed", or "fatal" (it cost the process its GPU)
-    status: str = "ok"
-    message: str = ""
-    seconds: list[float] = field(default_factory=list)
-    bytes: int = 0  # of K and V, in decoding
-    # Relative, against float64: on the contender's own inputs, and on those before any rounding.
-    error: float | None = None
-    total_error: float | None = None
-
-    @property
-    def tflops(self) -> float | None:
-        return self.flops / statistics.median(self.seconds) / 1e12 if self.seconds else None
-
-    @property
-    def terabytes_per_second(self) -> float | None:
-        return self.bytes / self.flops * self.tflops if self.tflops and self.bytes else None
-
-
-def write_json(path: Path, header: dict[str, Any], results: Sequence[Result]) -> None:
-    entries = [{**asdict(r), **{name: getattr(r, name) for name in _RATES}} for r in results]
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(path.name + ".part")
-    draft.write_text(json.dumps({"version": FORMAT_VERSION, **header, "results": entries}) + "\n")
-    draft.replace(path)
-
-
-def read_json(path: Path) -> list[Result]:
-    document = json.loads(path.read_text())
-    if document.get("version") != FORMAT_VERSION:
-        raise SystemExit(f"{path} does not have the format version {FORMAT_VERSION}")
-    return [Result(**{k: v for k, v in x.items() if k not in _RATES}) for x in document["results"]]
 
 
 class Table:

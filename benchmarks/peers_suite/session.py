@@ -4,30 +4,63 @@ import multiprocessing
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flashjit
 from peers_suite.cases import Case, Data, cache_elements, forward_flops, make_data
 from peers_suite.checking import FP8_KERNEL_LIMIT, Checker, relative_error
-from peers_suite.contenders import PEERS, Contender, Flashjit, Run, fill_flex_cache
-from peers_suite.report import Result
+from peers_suite.contenders import PEERS, Contender, Flashjit, Run, load_flex_compiler
+from peers_suite.results import Result
 from peers_suite.storage import as_seen, cache_element_bytes, rounds_queries
 from peers_suite.timing import CpuTimer, GpuTimer, Timer
 
 _BACKWARD_FLOPS_FACTOR = 2.5
 _HANG_SECONDS = 10
+_MOST_FLEX_COMPILERS, _FLEX_SECONDS = 8, 120
+
+
+def _new_thread() -> ThreadPoolExecutor:
+    """One that also runs its own backward passes."""
+    return ThreadPoolExecutor(
+        1, initializer=torch.autograd.set_multithreading_enabled, initargs=(False,)
+    )
 
 
 @dataclass
 class Job:
     grid: str
     case: Case
-    contenders: Sequence[Contender]
+    contenders: list[Contender]
+    # PyTorch keeps cuDNN's plans for each thread. With a thread to each job, all plans can be
+    # built side by side, and are still there when the jobs are timed one by one.
+    thread: ThreadPoolExecutor = field(default_factory=_new_thread)
+
+
+def _fill_flex_cache(work: Sequence[tuple[Case, str]]) -> None:
+    for case, pass_name in work:
+        with suppress(Exception):
+            PEERS["flex"].precompile(case, pass_name)
+    os._exit(0)  # an orderly exit takes seconds
+
+
+def _start_flex_compilers(work: Sequence[tuple[Case, str]], cores: int) -> list[BaseProcess]:
+    """Processes that leave FlexAttention's kernels on disk, where the timing process finds them."""
+    count = min(len(work), cores, _MOST_FLEX_COMPILERS)
+    spawn = multiprocessing.get_context("spawn")
+    processes: list[BaseProcess] = [
+        spawn.Process(target=_fill_flex_cache, args=(work[i::count],), daemon=True)
+        for i in range(count)
+    ]
+    for process in processes:
+        process.start()
+    return processes
 
 
 @dataclass
@@ -38,6 +71,7 @@ class Session:
     # A faulting or hanging kernel takes the process's GPU context with it.
     restart: Callable[[], NoReturn]
     _compile_errors: dict[tuple[Case, str, str], BaseException] = field(default_factory=dict)
+    _flex_compilers: list[BaseProcess] = field(default_factory=list)
 
     def entries(self, job: Job) -> list[tuple[str, Contender]]:
         """The passes and contenders that this job still has to run."""
@@ -57,19 +91,18 @@ class Session:
         ]
 
     def compile(self, jobs: Sequence[Job]) -> None:
-        """Does the slow part of every first call up front, on all cores."""
-        entries = [(job.case, *entry) for job in jobs for entry in self.entries(job)]
+        """Does the slow part of every first call up front, on all cores.
+
+        FlexAttention takes longest, and goes on compiling until a job needs it.
+        """
         cores = len(os.sched_getaffinity(0))
-        flex = {case for case, _, contender in entries if contender is PEERS["flex"]}
-        with ExitStack() as pools:
-            if len(flex) > 1:
-                spawn = multiprocessing.get_context("spawn")
-                processes = pools.enter_context(ProcessPoolExecutor(min(cores, 8), spawn))
-                for case in flex:  # a failure here shows again, and is reported, when it is timed
-                    processes.submit(
-                        fill_flex_cache, case, "bwd" in self.passes and "bwd" in case.passes
-                    )
-            threads = pools.enter_context(ThreadPoolExecutor(cores))
+        entries = [(job.case, *entry) for job in jobs for entry in self.entries(job)]
+        flex = {case: name for case, name, contender in entries if contender is PEERS["flex"]}
+        self._flex_compilers = _start_flex_compilers(list(flex.items()), cores)
+        turns = threading.Semaphore(cores)
+        # The choice of back end is the whole process's: threads must all restore the same one.
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION), ThreadPoolExecutor(cores) as threads:
+            plans = [job.thread.submit(self._build_cudnn_plans, job, turns) for job in jobs]
             futures = {
                 (case, pass_name, contender.name): threads.submit(
                     contender.precompile, case, pass_name
@@ -77,11 +110,29 @@ class Session:
                 for case, pass_name, contender in entries
                 if isinstance(contender, Flashjit)
             }
+            if flex:
+                with suppress(Exception):  # it shows again, and is reported, when flex is timed
+                    load_flex_compiler()
+            wait(plans)
         for key, future in futures.items():
             if error := future.exception():
                 self._compile_errors[key] = error.with_traceback(None)
 
+    def _build_cudnn_plans(self, job: Job, turns: threading.Semaphore) -> None:
+        passes = [name for name, contender in self.entries(job) if contender is PEERS["cudnn"]]
+        if passes:
+            with turns, suppress(Exception):
+                torch.cuda.synchronize()  # gives a new thread its context
+                PEERS["cudnn"].precompile(job.case, passes[-1])
+
     def measure(self, job: Job) -> None:
+        if any(contender is PEERS["flex"] for _, contender in self.entries(job)):
+            for process in self._flex_compilers:
+                process.join(_FLEX_SECONDS)
+        job.thread.submit(self._measure, job).result()
+        job.thread.shutdown()
+
+    def _measure(self, job: Job) -> None:
         if not (entries := self.entries(job)):
             return
         case, data = job.case, make_data(job.case)

@@ -40,7 +40,7 @@ def _quantised(x: Tensor, kv_heads: int) -> tuple[Tensor, Tensor]:
     grouped = _by_kv_head(x, kv_heads)
     largest = torch.maximum(grouped.amax(dim=(1, 3)), -grouped.amin(dim=(1, 3))).float()
     descale = (largest.clamp_min(1e-3) / torch.finfo(_E4M3).max).log2().ceil().exp2().to(x.dtype)
-    return (grouped / descale[:, None, :, None]).to(_E4M3).view(x.shape), descale.float()
+    return (grouped / descale[:, None, :, None]).to(_E4M3).reshape(x.shape), descale.float()
 
 
 def as_seen(case: Case, data: Data, storage: str) -> list[Tensor]:
@@ -49,7 +49,7 @@ def as_seen(case: Case, data: Data, storage: str) -> list[Tensor]:
     def rounded(x: Tensor) -> Tensor:
         stored, descale = _quantised(x, case.kv_heads)
         grouped = _by_kv_head(stored.to(x.dtype), case.kv_heads)
-        return (grouped * descale.to(x.dtype)[:, None, :, None]).view(x.shape)
+        return (grouped * descale.to(x.dtype)[:, None, :, None]).reshape(x.shape)
 
     named = zip("qkv", data[:3], strict=True)
     return [rounded(x) if name in _IN_FP8.get(storage, "") else x for name, x in named]
@@ -65,11 +65,16 @@ def _paged(case: Case, caches: list[Tensor]) -> tuple[list[Tensor], Tensor]:
         raw = cache.view(torch.uint8)  # not every operation takes fp8
         if spare := pages_each * case.page_size - case.seq_k:
             raw = torch.nn.functional.pad(raw, (0, 0, 0, 0, 0, spare))
-        pages = raw.view(len(places), case.page_size, *raw.shape[2:])
+        pages = raw.reshape(len(places), case.page_size, *raw.shape[2:])
         return pages.index_select(0, sources).view(cache.dtype)
 
     table = places.view(case.batch, pages_each).to(case.device, torch.int32)
     return [shuffled(cache) for cache in caches], table
+
+
+def swap_to_layout(case: Case, x: Tensor) -> Tensor:
+    """From the axes of `Data` to those of the case's layout, and back."""
+    return x.transpose(1, 2) if case.layout == "bhsd" else x
 
 
 def store(case: Case, data: Data, storage: str) -> Stored:
@@ -78,11 +83,13 @@ def store(case: Case, data: Data, storage: str) -> Stored:
     for place, name in enumerate("qkv"[: len(tensors)]):
         if name in _IN_FP8.get(storage, ""):
             tensors[place], options[f"{name}_descale"] = _quantised(tensors[place], case.kv_heads)
-    if storage == "e4m3_vt":
-        raw = tensors[2].view(torch.uint8).permute(0, 2, 3, 1).contiguous()
-        tensors[2] = raw.permute(0, 3, 1, 2).view(_E4M3)
     if storage.startswith("paged"):
         tensors[1:], options["page_table"] = _paged(case, tensors[1:])
+    tensors = [swap_to_layout(case, x).contiguous() for x in tensors]
+    if storage == "e4m3_vt":
+        raw = swap_to_layout(case, tensors[2]).view(torch.uint8).permute(0, 2, 3, 1).contiguous()
+        tensors[2] = swap_to_layout(case, raw.permute(0, 3, 1, 2).view(_E4M3))
+    options["layout"] = case.layout
     if case.kind == "decode":
         lengths = torch.full((case.batch,), case.seq_k, dtype=torch.int32, device=case.device)
         options |= {"lengths": lengths, "value_head_dim": case.value_head_dim}

@@ -3,15 +3,19 @@
 import json
 import math
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import pytest
 
+import chart
 import peers
-from peers_suite.cases import VARIANTS, Case, forward_flops, make_data
+from peers_suite.cases import GRIDS, VARIANTS, Case, Data, forward_flops, make_data
 from peers_suite.checking import Checker
-from peers_suite.contenders import Flashjit
+from peers_suite.contenders import PEERS, Flashjit
+from peers_suite.results import Result, write_json
 
 
 def test_a_run_times_every_contender_and_leaves_refused_overrides_blank(
@@ -61,7 +65,7 @@ def test_fp8_reports_its_error_with_and_without_the_rounding_of_its_inputs(
 
 @pytest.mark.parametrize("damage", [0.0, math.nan])
 def test_one_wrong_row_in_any_head_is_noticed(damage: float) -> None:
-    case = Case(3, 4, 1, 200, 200, 128, packed=True, device="cpu")
+    case = Case(3, 4, 1, 200, 200, 128, layout="thd", device="cpu")
     data = make_data(case)
     checker = Checker(case, data, backward=True)
     dq, dk, dv = Flashjit("fj").bind(case, data, "bwd")()
@@ -79,3 +83,52 @@ def test_flops_count_visible_pairs() -> None:
     assert [pairs(2, 5, "causal"), pairs(5, 2, "causal"), pairs(2, 5, "full")] == [9, 3, 10]
     assert {pairs(100, 100, variant) for variant in VARIANTS if variant != "prefix2048"} == {5050}
     assert pairs(1026, 1026, "window1024") == 1024 * 1025 / 2 + 2 * 1024
+    windowed = Case(1, 1, 1, 5, 5, 1, "full", device="cpu", window=(1, 2))
+    assert forward_flops(windowed) / 4 == 3 + 4 + 4 + 3 + 2
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--shape 3,4,2,90,90 --lengths 90,1,33 --window 7,0",
+        "--shape 2,4,2,50,70 --layout bhsd --variant full,alibi --window 9,-1",
+        "--shape 2,4,2,2,70 --layout bhsd --kind decode --page-size 8",
+        "--shape 2,4,2,48,48 --layout bhsd --kind fp8",
+    ],
+)
+def test_custom_windows_and_layouts_pass_their_checks(
+    arguments: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    assert run_peers(arguments, tmp_path, monkeypatch)["fj"]["tflops"] > 0
+
+
+def test_flash_attention_2_is_called_as_its_packed_operator_expects() -> None:
+    assert all(map(PEERS["fa2"].supports, GRIDS["varlen"]))
+    case = replace(GRIDS["varlen"][0], device="cpu")
+    data = make_data(case, filled=False)
+    q, k, v, dout, boundaries = (x.detach().to("meta") for x in data if x is not None)
+    data = Data(q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), dout, boundaries)
+    gradients = PEERS["fa2"].bind(case, data, "bwd")()
+    assert [x.shape for x in gradients] == [q.shape, k.shape, v.shape]
+
+
+def test_saved_runs_are_joined_summarised_and_drawn(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
+) -> None:
+    def run(name: str, times: dict[str, tuple[float, float]]) -> str:
+        results = [
+            Result("<grid>", case, "fwd", contender, 1.0, seconds=[seconds])
+            for case, pair in times.items()
+            for contender, seconds in zip(("cudnn", "fj"), pair, strict=True)
+        ]
+        write_json(tmp_path / name, {"gpu": "A & B"}, results)
+        return str(tmp_path / name)
+
+    files = [run("old", {"a": (1, 9), "b": (1, 2)}), run("new", {"a": (8, 1), "c": (2, 1)})]
+    monkeypatch.setattr(sys, "argv", ["chart.py", *files, "--output", str(tmp_path / "c.svg")])
+    chart.main()
+    _, mean, losses, loss = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert (mean[5], losses[-1], loss[-2:]) == ("2.000", "1", ["b", "0.500"])
+    picture = ElementTree.parse(tmp_path / "c.svg").getroot()
+    assert len(picture.findall("{*}circle")) == 3
+    assert {"<grid>", "2.00\N{MULTIPLICATION SIGN}"} <= set(picture.itertext())
