@@ -48,6 +48,9 @@ void ProblemFlags::declare(Flags& flags) {
   flags.add("--grad", "NAME", gradients, "Also take the gradient of this input");
   flags.add("--deterministic", deterministic, "Gradients keep their bits from run to run");
   flags.add("--backward-form", "auto|fused|split", backward_form, "Default: auto");
+  flags.add("--kernels", "auto|portable", kernels,
+            "portable: those for sm_80 and later, on Hopper too");
+  flags.add("--allow-tf32", allow_tf32, "fp32 operands may be rounded to tf32");
   flags.add("--config", "NAME=N", config, "Override a choice that `explain` prints");
 }
 

@@ -38,7 +38,8 @@ struct ProblemFlags {
   bool backward = false;  ///< each command has its own way to ask for it, and for decoding
   bool decode = false;
   bool deterministic = false;
-  std::optional<std::string> backward_form{};
+  std::optional<std::string> backward_form{}, kernels{};
+  bool allow_tf32 = false;
   std::vector<std::string> gradients{}, config{};
 };
 

@@ -126,7 +126,10 @@ PlanOptions options_from(const ProblemFlags& flags, const Tensors& inputs) {
       .deterministic = flags.deterministic,
       .decode = flags.decode,
       .num_splits = static_cast<int>(within("--splits", flags.splits.value_or(0), 0, 256)),
-      .batch_invariant = flags.batch_invariant};
+      .batch_invariant = flags.batch_invariant,
+      .kernels = static_cast<Kernels>(
+          parse_choice("--kernels", flags.kernels.value_or("auto"), {"auto", "portable"})),
+      .allow_tf32 = flags.allow_tf32};
   for (const std::string& name : flags.gradients) {
     const auto input = inputs.find(name);
     const std::int64_t elements = input == inputs.end() ? 0 : input->second.view().num_elements();

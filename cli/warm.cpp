@@ -24,6 +24,8 @@ Json entry_of(const Problem& problem, const std::vector<std::string>& passes) {
   }
   entry["num_splits"] = options.num_splits;
   entry["batch_invariant"] = options.batch_invariant;
+  entry["kernels"] = options.kernels == Kernels::portable ? "portable" : "auto";
+  entry["allow_tf32"] = options.allow_tf32;
   entry["config"] = options.config;
   return entry;
 }

@@ -8,6 +8,7 @@
 
 #include "flashjit/plan.hpp"
 #include "generator/analysis/analysis.hpp"
+#include "generator/architecture.hpp"
 
 namespace flashjit::detail {
 
@@ -29,8 +30,21 @@ struct KernelTypes {
   [[nodiscard]] bool has_fp8() const { return size_of(key) == 1; }
 };
 
-/// How one Hopper kernel is laid out. The `int`s are what PlanOptions::config can override.
+class Family;
+
+/// What a launch needs.
+struct Resources {
+  int threads = 0;
+  int shared_bytes = 0;
+  int blocks_per_multiprocessor = 1;
+  int dq_turns = 1;  ///< counters for each tile of queries, if additions to dQ are ordered
+  bool tensor_maps = false;
+};
+
+/// How one kernel is laid out. Its family says which `int`s PlanOptions::config can override.
 struct KernelConfig {
+  const Family* family = nullptr;
+  Architecture architecture{};
   KernelKind kind = KernelKind::forward;
   KernelTypes types{};
   int head_dim = 0;
@@ -38,44 +52,56 @@ struct KernelConfig {
   bool values_in_keys = false;
   bool fused = false;
   bool deterministic = false;
+  bool tf32 = false;  ///< fp32 operands are rounded to tf32, not split
 
   int tile_queries = 128;
   int tile_keys = 128;
-  int stages = 2;        ///< buffers for the walked K, or Q where the kernel holds keys
-  int value_stages = 2;  ///< for the walked V, or dO
-  int item_stages = 1;   ///< for the tiles that a work item holds
+  int stages = 2;  ///< buffers for the walked K, or Q where the kernel holds keys
   int queries_in_registers = 0;
-  int guess_peaks = 0;    ///< look for the rows' maxima only if the weights overflow
-  int early_weights = 0;  ///< compute the weights while the last step's still meet V
-  int producer_registers = 40;
+  int guess_peaks = 0;        ///< look for the rows' maxima only if the weights overflow
   int section_megabytes = 0;  ///< what the items in flight may reread; 0: by the size of L2
 
+  // Only on Hopper.
+  int value_stages = 2;   ///< for the walked V, or dO
+  int item_stages = 1;    ///< for the tiles that a work item holds
+  int early_weights = 0;  ///< compute the weights while the last step's still meet V
+  int producer_registers = 40;
+
+  // Only in the portable kernels.
+  int warps = 4;
+  int column_groups = 1;  ///< warps that hold the same rows, and share the results' columns
+  int key_groups = 1;     ///< warps that hold the same rows, and share each tile's keys
+  int blocks = 1;         ///< on a multiprocessor
+
+  Resources resources{};
+
   [[nodiscard]] bool keys_outer() const { return kind == KernelKind::backward; }
-  /// One consumer has too few registers for both dK and dV, or dQ does not split evenly.
-  [[nodiscard]] bool wide() const;
   [[nodiscard]] bool ordered_dq() const { return fused && deterministic; }
   [[nodiscard]] bool attends() const {
     return kind == KernelKind::forward || kind == KernelKind::decode;
   }
-  /// How many consumers share the output's columns, and so the same rows.
-  [[nodiscard]] int column_groups() const { return value_dim > 256 ? 2 : 1; }
-  [[nodiscard]] int consumers() const;
-  /// Those that add dQ or widen fp8: none, two of the producers, or a warpgroup of their own.
-  [[nodiscard]] int assistant_warps() const;
-  /// How far the loads can be ahead of the consumers.
-  [[nodiscard]] int steps_in_flight() const;
-  [[nodiscard]] int queue_depth() const { return steps_in_flight() > 4 ? 16 : 8; }
-  [[nodiscard]] int consumer_registers() const;
-  [[nodiscard]] int threads() const;
-  [[nodiscard]] int shared_bytes() const;
   /// By the names that PlanOptions::config takes.
   [[nodiscard]] std::map<std::string, int> settings() const;
+};
+
+/// The values that an override may have, if the kernel then still fits.
+struct Setting {
+  KernelKind kind;
+  std::string_view short_name;
+  int KernelConfig::* member;
+  int min, max, step;
+
+  [[nodiscard]] std::string name() const;
 };
 
 /// The kernels that a plan needs, in the order that they run. Refuses, by name, what the
 /// architecture lacks and an override that is unknown or does not fit.
 std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape,
-                                    const PlanOptions& options, std::string_view arch);
+                                    const PlanOptions& options, const Architecture& architecture);
+
+/// The settings that a plan's kernels can have, whichever passes it has.
+std::vector<Setting> settings_of(const Variant& variant, const Shape& shape,
+                                 const PlanOptions& options, const Architecture& architecture);
 
 /// Shapes that between them reach every default configuration of `variant`.
 std::vector<Shape> representative_shapes(const Variant& variant);

@@ -107,6 +107,9 @@ void check_variant(const Variant& variant, const PlanOptions& options) {
   check_types(variant, options);
   if (is_fp8(variant.key_dtype())) check_fp8(variant, options);
   check_head_sizes(variant, options);
+  if (options.allow_tf32 && variant.dtype() != fp32) {
+    fail("allow_tf32 is set with {}; expected it only with fp32", name_of(variant.dtype()));
+  }
   if (options.decode && variant.dropout() > 0) {
     fail("dropout is {}; expected none with PlanOptions::decode", variant.dropout());
   }

@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 
-#include "generator/config_rules.hpp"
+#include "generator/family.hpp"
 #include "generator/request.hpp"
 #include "templates/common/parameters.cuh"
 
@@ -32,74 +32,42 @@ void add_includes(std::string_view text, std::map<std::string, std::string>& hea
   }
 }
 
-std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
+std::string emit_config(const Analysis& analysis, const KernelConfig& c, const Constants& own) {
   const Variant& variant = analysis.variant;
-  std::string text = "struct Config {\n";
-  const auto type = [&](std::string_view name, DType value) {
-    text += fmt::format("  static constexpr FloatType {} = FloatType::{};\n", name, name_of(value));
-  };
-  const auto number = [&](std::string_view name, auto value) {
-    text += fmt::format("  static constexpr int {} = {};\n", name, value);
-  };
-  const auto flag = [&](std::string_view name, bool value) {
-    text += fmt::format("  static constexpr bool {} = {};\n", name, value);
-  };
+  Constants constants;
   const bool forward = c.attends();
-  type("kQueryType", c.types.query);
-  type("kKeyType", c.types.key);
-  type("kValueType", c.types.value);
-  type("kOutType", c.types.out);
-  type("kScoreType", c.types.score);
-  type("kWeightType", c.types.weight);
-  flag("kDescaled", c.types.has_fp8());
-  flag("kDecode", c.kind == KernelKind::decode);
-  number("kHeadDim", c.head_dim);
-  number("kValueDim", c.value_dim);
-  flag("kPacked", variant.layout() == Layout::thd);
+  constants.type("kQueryType", c.types.query);
+  constants.type("kKeyType", c.types.key);
+  constants.type("kValueType", c.types.value);
+  constants.type("kOutType", c.types.out);
+  constants.type("kScoreType", c.types.score);
+  constants.type("kWeightType", c.types.weight);
+  constants.flag("kDescaled", c.types.has_fp8());
+  constants.flag("kDecode", c.kind == KernelKind::decode);
+  constants.number("kHeadDim", c.head_dim);
+  constants.number("kValueDim", c.value_dim);
+  constants.flag("kPacked", variant.layout() == Layout::thd);
   // A score function may hide a key with -1e30, where the folded form's rounding would overflow.
-  flag("kExp2", variant.softmax() == Softmax::exp2 && !analysis.has_score_function());
-  flag("kDropout", variant.dropout() > 0);
-  flag("kKeysOuter", c.keys_outer());
-  flag("kOrderedDq", c.ordered_dq());
+  constants.flag("kExp2", variant.softmax() == Softmax::exp2 && !analysis.has_score_function());
+  constants.flag("kDropout", variant.dropout() > 0);
+  constants.flag("kKeysOuter", c.keys_outer());
+  constants.flag("kOrderedDq", c.ordered_dq());
   if (forward) {
-    flag("kValuesInKeys", c.values_in_keys);
-    flag("kSinks", variant.sinks());
-    flag("kQueriesInRegisters", c.queries_in_registers != 0);
-    flag("kEarlyWeights", c.early_weights != 0);
-    flag("kGuessPeaks", c.guess_peaks != 0);
+    constants.flag("kValuesInKeys", c.values_in_keys);
+    constants.flag("kSinks", variant.sinks());
+    constants.flag("kQueriesInRegisters", c.queries_in_registers != 0);
+    constants.flag("kGuessPeaks", c.guess_peaks != 0);
   } else {
-    flag("kFused", c.fused);
-    flag("kDeterministic", c.deterministic);
+    constants.flag("kFused", c.fused);
+    constants.flag("kDeterministic", c.deterministic);
   }
-  number("kTileQueries", c.tile_queries);
-  number("kTileKeys", c.tile_keys);
-  number("kStages", c.stages);
-  number("kValueStages", c.value_stages);
-  number("kItemStages", c.item_stages);
-  number("kStepsInFlight", c.steps_in_flight());
-  number("kQueueDepth", c.queue_depth());
-  number("kAssistantWarps", c.assistant_warps());
-  number("kAssistantRegisters", kAssistantRegisters);
-  number("kConsumers", c.consumers());
-  number("kConsumerRegisters", c.consumer_registers());
-  number("kProducerRegisters", c.producer_registers);
-  number("kSharedBytes", c.shared_bytes());
-  number("kParameterBytes",
-         forward ? sizeof(fj::ForwardParameters) : sizeof(fj::BackwardParameters));
-  return text + "};\n";
-}
-
-/// Where a kernel's algorithm lives.
-struct Algorithm {
-  std::string_view header, type, parameters;
-};
-
-Algorithm algorithm_of(const KernelConfig& config) {
-  if (config.kind == KernelKind::forward) return {"forward", "Forward", "ForwardParameters"};
-  if (config.kind == KernelKind::decode) return {"forward", "Decode", "ForwardParameters"};
-  if (config.kind == KernelKind::backward_dq)
-    return {"backward_dq", "BackwardDq", "BackwardParameters"};
-  return {config.wide() ? "backward_wide" : "backward_narrow", "Backward", "BackwardParameters"};
+  constants.number("kTileQueries", c.tile_queries);
+  constants.number("kTileKeys", c.tile_keys);
+  constants.number("kStages", c.stages);
+  constants.number("kSharedBytes", c.resources.shared_bytes);
+  constants.number("kParameterBytes",
+                   forward ? sizeof(fj::ForwardParameters) : sizeof(fj::BackwardParameters));
+  return fmt::format("struct Config {{\n{}{}}};\n", constants.text(), own.text());
 }
 
 constexpr std::string_view kKernelUnit = R"(// Generated by flashjit.
@@ -116,10 +84,11 @@ namespace fj {{
 {variant}
 }}  // namespace fj
 
-#include "hopper/{header}.cuh"
+#include "{header}"
 
-FJ_KERNEL({threads}) {name}(FJ_PARAMETER fj::{parameters} p, FJ_PARAMETER fj::Bindings bindings) {{
-  fj::run_roles<fj::{type}>(p, bindings);
+FJ_RESIDENT_KERNEL({threads}, {blocks})
+{name}(FJ_PARAMETER fj::{parameters} p, FJ_PARAMETER fj::Bindings bindings) {{
+  fj::{entry}(p, bindings);
 }}
 )";
 
@@ -131,26 +100,39 @@ FJ_KERNEL(fj::kRowThreads) summarise(FJ_PARAMETER fj::Walk walk, FJ_PARAMETER fj
 
 }  // namespace
 
+void Constants::type(std::string_view name, DType value) {
+  text_ += fmt::format("  static constexpr FloatType {} = FloatType::{};\n", name, name_of(value));
+}
+
+void Constants::number(std::string_view name, int value) {
+  text_ += fmt::format("  static constexpr int {} = {};\n", name, value);
+}
+
+void Constants::flag(std::string_view name, bool value) {
+  text_ += fmt::format("  static constexpr bool {} = {};\n", name, value);
+}
+
 KernelSource emit_kernel(const Analysis& planned, const KernelConfig& config) {
   Analysis analysis = planned;
   // A pass over the mask's inputs would take as long as decoding itself.
   if (config.kind == KernelKind::decode) analysis.tiles = analyse_tiles_without_summaries(planned);
-  const Algorithm algorithm = algorithm_of(config);
+  const Algorithm algorithm = config.family->algorithm(config);
   KernelSource unit;
   unit.name = name_of(config.kind);
-  unit.source =
-      fmt::format(kKernelUnit, fmt::arg("inputs", analysis.inputs.size()),
-                  fmt::arg("config", emit_config(analysis, config)),
-                  fmt::arg("variant", emit_variant(analysis, !config.attends())),
-                  fmt::arg("header", algorithm.header), fmt::arg("threads", config.threads()),
-                  fmt::arg("name", unit.name), fmt::arg("parameters", algorithm.parameters),
-                  fmt::arg("type", algorithm.type));
+  unit.source = fmt::format(
+      kKernelUnit, fmt::arg("inputs", analysis.inputs.size()),
+      fmt::arg("config", emit_config(analysis, config, algorithm.constants)),
+      fmt::arg("variant", emit_variant(analysis, !config.attends())),
+      fmt::arg("header", algorithm.header), fmt::arg("threads", config.resources.threads),
+      fmt::arg("blocks", config.resources.blocks_per_multiprocessor), fmt::arg("name", unit.name),
+      fmt::arg("parameters", config.attends() ? "ForwardParameters" : "BackwardParameters"),
+      fmt::arg("entry", algorithm.entry));
   if (!analysis.tiles.summaries.empty()) unit.source += kSummariseEntry;
   add_includes(unit.source, unit.headers);
-  unit.headers["ptx/wgmma_shapes.cuh"] = emit_wgmma_shapes(config);
+  for (const auto& [name, text] : algorithm.generated_headers) unit.headers[name] = text;
   unit.config = config.settings();
-  unit.threads = config.threads();
-  unit.shared_bytes = config.shared_bytes();
+  unit.threads = config.resources.threads;
+  unit.shared_bytes = config.resources.shared_bytes;
   return unit;
 }
 
@@ -207,7 +189,8 @@ std::vector<KernelSource> emit(const Variant& variant, const Shape& shape,
                                const PlanOptions& options, std::string_view arch) {
   const Shape complete = detail::complete_shape(shape);
   const detail::Analysis analysis = detail::analyse_for_plan(variant, options);
-  return detail::emit_units(analysis, detail::configure(analysis, complete, options, arch));
+  return detail::emit_units(
+      analysis, detail::configure(analysis, complete, options, detail::find_architecture(arch)));
 }
 
 }  // namespace flashjit

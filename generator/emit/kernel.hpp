@@ -23,7 +23,4 @@ std::vector<KernelSource> emit_units(const Analysis& analysis,
 /// `struct Variant` and its summaries, as the templates use them.
 std::string emit_variant(const Analysis& analysis, bool with_derivative);
 
-/// The header ptx/wgmma_shapes.cuh: the matrix instructions that this kernel issues.
-std::string emit_wgmma_shapes(const KernelConfig& config);
-
 }  // namespace flashjit::detail

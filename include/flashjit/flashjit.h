@@ -118,6 +118,7 @@ typedef struct flashjit_plan flashjit_plan;
 
 enum { FLASHJIT_PASS_FORWARD = 1, FLASHJIT_PASS_BACKWARD = 2, FLASHJIT_PASS_DECODE = 4 };
 enum { FLASHJIT_BACKWARD_AUTO = 0, FLASHJIT_BACKWARD_FUSED = 1, FLASHJIT_BACKWARD_SPLIT = 2 };
+enum { FLASHJIT_KERNELS_AUTO = 0, FLASHJIT_KERNELS_PORTABLE = 1 };
 
 /* One of a plan's input gradients (name, greatest number of elements) or overrides (name, value).
  */
@@ -146,6 +147,8 @@ typedef struct flashjit_plan_options {
   size_t num_config;
   int32_t num_splits; /* these two are for decoding */
   int32_t batch_invariant;
+  int32_t kernels;    /* FLASHJIT_KERNELS_ */
+  int32_t allow_tf32; /* only with fp32 */
 } flashjit_plan_options;
 
 /* Does all that is slow: analyses, compiles on a cache miss, and loads. */

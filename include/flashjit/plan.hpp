@@ -31,6 +31,11 @@ enum class BackwardForm : std::uint8_t {
   split,  ///< one kernel for dK and dV and one for dQ, with no atomics
 };
 
+enum class Kernels : std::uint8_t {
+  automatic,  ///< the fastest that the GPU can run
+  portable,   ///< those for sm_80 and later, on Hopper too; FLASHJIT_KERNELS=portable does the same
+};
+
 /// Asks for the gradient of one of the score function's floating-point inputs.
 struct InputGradient {
   std::string name;
@@ -50,6 +55,8 @@ struct PlanOptions {
   bool decode = false;
   int num_splits = 0;  ///< the blocks that share a request's keys, up to 256; 0: automatic
   bool batch_invariant = false;  ///< a decoded request's bits depend on nothing but the request
+  Kernels kernels = Kernels::automatic;
+  bool allow_tf32 = false;  ///< fp32 operands may be rounded to 10 bits of mantissa, for speed
 };
 
 /// A variant compiled and loaded on one device. Calls only launch: they do not allocate, compile

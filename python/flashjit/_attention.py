@@ -40,6 +40,8 @@ def attention(
     softmax: str = "exp2",
     backward_form: str = "automatic",
     config: Mapping[str, int] | None = None,
+    kernels: str = "automatic",
+    allow_tf32: bool = False,
 ) -> Any:
     """Differentiable attention on CUDA or CPU tensors. Returns `out`, or `(out, lse)`.
 
@@ -68,12 +70,14 @@ def attention(
         softmax: "exp2", or "exp", which is exact for scores of any size.
         backward_form: "automatic", "fused" or "split".
         config: overrides of the kernel configuration, by the names that `flashjit explain` prints.
+        kernels: "automatic", or "portable" for those of sm_80 and later, on Hopper too.
+        allow_tf32: float32 operands may be rounded to tf32, for speed.
     """
     # fmt: off
     call = describe(
         q, k, v, layout, causal, window, scale, softcap, alibi_slopes, bias, sinks, dropout,
         score_mod, mask_mod, cu_seqlens_q, cu_seqlens_k, deterministic, softmax, backward_form,
-        config, q_descale, k_descale, v_descale,
+        config, q_descale, k_descale, v_descale, kernels, allow_tf32,
     )
     # fmt: on
     return run(plan_for(call.request), call, return_lse)

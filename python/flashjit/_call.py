@@ -101,6 +101,8 @@ def describe(
     q_descale: Descale = None,
     k_descale: Descale = None,
     v_descale: Descale = None,
+    kernels: str = "automatic",
+    allow_tf32: bool = False,
     *,
     check_bias: bool = True,
 ) -> Call:
@@ -152,6 +154,8 @@ def describe(
         backward and (bool(deterministic) or torch.are_deterministic_algorithms_enabled()),
         input_gradients,
         _options.overrides(config),
+        kernels=_options.kernels_of(kernels),
+        allow_tf32=bool(allow_tf32),
     )
     numbers = _options.numbers_of(trace, sizes, scale)
     return Call(

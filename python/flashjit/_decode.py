@@ -55,6 +55,8 @@ def decode(
     return_lse: bool = False,
     softmax: str = "exp2",
     config: Mapping[str, int] | None = None,
+    kernels: str = "automatic",
+    allow_tf32: bool = False,
 ) -> Any:
     """Appends `k_new` and `v_new`, if given, and attends to each request's whole cache.
 
@@ -87,7 +89,7 @@ def decode(
         rotary_sin, rotary_interleaved, rotary_advance_queries, layout, cu_seqlens_q,
         cu_seqlens_new, value_head_dim, q_descale, k_descale, v_descale, causal, window, scale,
         softcap, alibi_slopes, bias, sinks, score_mod, mask_mod, num_splits, batch_invariant,
-        softmax, config,
+        softmax, config, kernels, allow_tf32,
     )
     # fmt: on
     out, lse = _run(plan_for(call.request), call, return_lse, check)

@@ -170,6 +170,8 @@ def describe(
     batch_invariant: bool = False,
     softmax: str = "exp2",
     config: Mapping[str, int] | None = None,
+    kernels: str = "automatic",
+    allow_tf32: bool = False,
 ) -> DecodeCall:
     """Takes the arguments of `decode`."""
     if cu_seqlens_q is not None or cu_seqlens_new is not None:
@@ -221,6 +223,7 @@ def describe(
         variant, device, _options.planned_shape(sizes), False, "automatic", False, (),
         _options.overrides(config),
         Decoding(_whole_number(num_splits, "num_splits", 0, _MAX_SPLITS), bool(batch_invariant)),
+        _options.kernels_of(kernels), bool(allow_tf32),
     )
     return DecodeCall(
         request, aligned(q), tensors, trace.tensors, _options.numbers_of(trace, sizes, scale),

@@ -16,6 +16,7 @@ MAX_RANK = 6
 DEVICE_KINDS = {"cuda": 1, "cpu": 2}
 PASS_FORWARD, PASS_BACKWARD, PASS_DECODE = 1, 2, 4
 BACKWARD_FORMS = {"automatic": 0, "fused": 1, "split": 2}
+KERNELS = {"automatic": 0, "portable": 1}
 
 # By their names in a variant's JSON, in the order of the header's constants.
 DTYPE_NAMES = {
@@ -80,7 +81,7 @@ class PlanOptions(ctypes.Structure):
         ("num_input_gradients", c_size_t),
         ("config", ctypes.POINTER(Setting)),
         ("num_config", c_size_t),
-        *_members(c_int32, "num_splits batch_invariant"),
+        *_members(c_int32, "num_splits batch_invariant kernels allow_tf32"),
     )
 
 

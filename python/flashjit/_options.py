@@ -10,7 +10,7 @@ from torch import Tensor
 from flashjit import _expressions as expressions
 from flashjit._errors import InvalidArgument
 from flashjit._expressions import MaskMod, ScoreMod, Window, finite_number
-from flashjit._library import DTYPE_NAMES
+from flashjit._library import DTYPE_NAMES, KERNELS
 from flashjit._plans import Variant
 from flashjit._proxy import trace_score
 from flashjit._tensors import FLOAT_TYPES, check_tensor
@@ -56,6 +56,12 @@ def planned_shape(sizes: Sizes) -> tuple[int, int, int, int, int]:
 def numbers_of(trace: Trace, sizes: Sizes, scale: float | None) -> Numbers:
     factor = sizes.head_dim**-0.5 if scale is None else finite_number(scale, "scale")
     return Numbers(factor, trace.values, (sizes.batch, sizes.heads, sizes.seq_q)[sizes.packed :])
+
+
+def kernels_of(kernels: str) -> str:
+    if not isinstance(kernels, str) or kernels not in KERNELS:
+        raise InvalidArgument(f"kernels is {kernels!r}; expected one of {list(KERNELS)}")
+    return kernels
 
 
 def overrides(config: Mapping[str, int] | None) -> tuple[tuple[str, int], ...]:

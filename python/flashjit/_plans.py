@@ -56,6 +56,8 @@ class Request(NamedTuple):
     input_gradients: tuple[int, ...]  # places in variant.inputs
     config: tuple[tuple[str, int], ...]
     decoding: Decoding | None = None  # takes the place of the forward pass
+    kernels: str = "automatic"
+    allow_tf32: bool = False
 
 
 class Plan(NamedTuple):
@@ -151,6 +153,8 @@ def plan_options(request: Request, bindings: Plan) -> _library.PlanOptions:
         options.passes = _library.PASS_DECODE
         options.num_splits, options.batch_invariant = request.decoding
     options.backward_form = _library.BACKWARD_FORMS[request.backward_form]
+    options.kernels = _library.KERNELS[request.kernels]
+    options.allow_tf32 = request.allow_tf32
     options.deterministic = request.deterministic
     # No greatest size is given, since every call asks for its own workspace size.
     options.input_gradients, options.num_input_gradients = settings(

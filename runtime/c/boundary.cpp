@@ -12,6 +12,7 @@ namespace {
 static_assert(FLASHJIT_BOOL == static_cast<int>(DType::boolean) + 1);
 static_assert(FLASHJIT_E5M2 == static_cast<int>(DType::e5m2) + 1);
 static_assert(FLASHJIT_DEVICE_CPU == static_cast<int>(DeviceKind::cpu));
+static_assert(FLASHJIT_KERNELS_PORTABLE == static_cast<int>(Kernels::portable));
 static_assert(FLASHJIT_BACKWARD_SPLIT == static_cast<int>(BackwardForm::split));
 static_assert(FLASHJIT_MAX_RANK == Tensor::kMaxRank);
 
@@ -209,6 +210,8 @@ PlanOptions to_plan_options(const flashjit_plan_options& options) {
   result.backward_form =
       to_enum(options.backward_form, BackwardForm::split, "backward_form", "FLASHJIT_BACKWARD_");
   result.deterministic = options.deterministic != 0;
+  result.kernels = to_enum(options.kernels, Kernels::portable, "kernels", "FLASHJIT_KERNELS_");
+  result.allow_tf32 = options.allow_tf32 != 0;
   result.sm_margin = options.sm_margin;
   for (const flashjit_setting& gradient :
        array_of(options.input_gradients, options.num_input_gradients, "input_gradients")) {

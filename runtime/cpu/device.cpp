@@ -77,6 +77,9 @@ class CpuDevice final : public Device {
       fail("sm_margin is {}; on the CPU it must be 0, and cpu_threads leaves cores free",
            options.sm_margin);
     }
+    if (options.kernels != Kernels::automatic) {
+      fail("kernels is 'portable', which names GPU kernels; on the CPU it must be 'automatic'");
+    }
     const int lanes = choose_lanes(options);
     const TileKernels tile = tile_kernels(lanes, counts_);
     std::vector<int> reads;

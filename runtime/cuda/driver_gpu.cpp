@@ -3,6 +3,7 @@
 #include <future>
 #include <utility>
 
+#include "generator/architecture.hpp"
 #include "runtime/cuda/nvrtc.hpp"
 #include "support/fail.hpp"
 
@@ -70,6 +71,8 @@ DriverGpu::DriverGpu(int index, const std::string& cache_dir)
       context_(std::make_shared<cuda::Context>(card_.handle)),
       cache_(cache_dir) {}
 
+std::string DriverGpu::arch() const { return architecture_name(card_.major * 10 + card_.minor); }
+
 std::vector<std::shared_ptr<const Module>> DriverGpu::load(std::span<const KernelSource> units) {
   std::vector<std::future<Cache::Found>> pending;
   for (const KernelSource& unit : units) {
@@ -91,7 +94,7 @@ std::vector<std::shared_ptr<const Module>> DriverGpu::load(std::span<const Kerne
 void DriverGpu::launch(const Kernel& kernel, std::uint32_t blocks, void** parameters,
                        Stream stream) const {
   if (blocks == 0) return;
-  if (kernel.starts_early) {
+  if (kernel.starts_early && card_.major >= 9) {
     cuda::LaunchAttribute early{cuda::kLaunchStartsEarly, {1}};
     const cuda::LaunchConfig config{blocks,
                                     1,

@@ -16,7 +16,7 @@ class DriverGpu final : public Gpu {
   DriverGpu(int index, const std::string& cache_dir);
 
   [[nodiscard]] std::string name() const override { return card_.name; }
-  [[nodiscard]] std::string arch() const override { return "sm_90a"; }
+  [[nodiscard]] std::string arch() const override;
   [[nodiscard]] int num_multiprocessors() const override { return card_.num_multiprocessors; }
   [[nodiscard]] std::int64_t l2_bytes() const override { return card_.l2_bytes; }
 

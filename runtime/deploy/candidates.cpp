@@ -4,7 +4,7 @@
 #include <map>
 
 #include "flashjit/error.hpp"
-#include "generator/config_rules.hpp"
+#include "generator/request.hpp"
 
 namespace flashjit::detail {
 namespace {
@@ -17,14 +17,15 @@ std::string_view kernel_of(std::string_view setting) {
 }
 
 /// For each other setting of the changed one's kernel, the options with it lowered step by step.
-std::vector<std::vector<PlanOptions>> smaller_than(const PlanOptions& options,
+std::vector<std::vector<PlanOptions>> smaller_than(const std::vector<Setting>& settings,
+                                                   const PlanOptions& options,
                                                    const std::string& changed) {
   std::vector<std::vector<PlanOptions>> ladders;
-  for (const SettingRange& other : setting_ranges()) {
-    if (other.name == changed || kernel_of(other.name) != kernel_of(changed)) continue;
+  for (const Setting& other : settings) {
+    if (other.name() == changed || kernel_of(other.name()) != kernel_of(changed)) continue;
     std::vector<PlanOptions>& ladder = ladders.emplace_back();
     PlanOptions smaller = options;
-    for (int& value = smaller.config[other.name]; ladder.size() < kReach && value > other.min;) {
+    for (int& value = smaller.config[other.name()]; ladder.size() < kReach && value > other.min;) {
       value -= other.step;
       ladder.push_back(smaller);
     }
@@ -34,14 +35,19 @@ std::vector<std::vector<PlanOptions>> smaller_than(const PlanOptions& options,
 
 }  // namespace
 
+std::vector<Setting> Space::settings(const PlanOptions& options) const {
+  return settings_of(variant_, complete_shape(shape_), options, find_architecture(arch_));
+}
+
 PlanOptions Space::pinned(PlanOptions options) const {
   const std::vector<KernelSource> emitted = units(options);
   options.config.clear();
   if (options.backward) options.backward_form = BackwardForm::fused;
   for (const KernelSource& unit : emitted) {
     if (unit.name == name_of(KernelKind::backward_dq)) options.backward_form = BackwardForm::split;
-    for (const SettingRange& range : setting_ranges()) {
-      if (unit.config.contains(range.name)) options.config[range.name] = unit.config.at(range.name);
+    for (const Setting& range : settings(options)) {
+      if (unit.config.contains(range.name()))
+        options.config[range.name()] = unit.config.at(range.name());
     }
   }
   return options;
@@ -60,7 +66,7 @@ std::vector<PlanOptions> Space::with_room(const PlanOptions& options,
   if (const auto fitting = legal(options)) return {*fitting};
   std::vector<PlanOptions> found;
   std::vector<PlanOptions> too_large;
-  for (const std::vector<PlanOptions>& ladder : smaller_than(options, changed)) {
+  for (const std::vector<PlanOptions>& ladder : smaller_than(settings(options), options, changed)) {
     for (const PlanOptions& smaller : ladder) {
       if (const auto fitting = legal(smaller)) {
         found.push_back(*fitting);
@@ -72,7 +78,8 @@ std::vector<PlanOptions> Space::with_room(const PlanOptions& options,
   if (!found.empty()) return found;
   // Another warpgroup, for one, takes room from two settings.
   for (const PlanOptions& halfway : too_large) {
-    for (const std::vector<PlanOptions>& ladder : smaller_than(halfway, changed)) {
+    for (const std::vector<PlanOptions>& ladder :
+         smaller_than(settings(options), halfway, changed)) {
       for (const PlanOptions& smaller : ladder) {
         if (const auto fitting = legal(smaller)) return {*fitting};
       }
@@ -96,14 +103,14 @@ std::vector<PlanOptions> Space::neighbours(const PlanOptions& centre) const {
     if (!centre.decode || splits == centre.num_splits) continue;
     if (const auto fitting = legal(other)) by_rank.emplace(0, *fitting);
   }
-  for (const SettingRange& range : setting_ranges()) {
-    if (!centre.config.contains(range.name)) continue;
+  for (const Setting& range : settings(centre)) {
+    if (!centre.config.contains(range.name())) continue;
     for (int value = range.min; value <= range.max; value += range.step) {
-      const int rank = std::abs(value - centre.config.at(range.name)) / range.step;
+      const int rank = std::abs(value - centre.config.at(range.name())) / range.step;
       if (rank == 0 || rank > kReach) continue;
       PlanOptions other = centre;
-      other.config[range.name] = value;
-      for (const PlanOptions& fitting : with_room(other, range.name))
+      other.config[range.name()] = value;
+      for (const PlanOptions& fitting : with_room(other, range.name()))
         by_rank.emplace(rank, fitting);
     }
   }

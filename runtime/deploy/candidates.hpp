@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "flashjit/inspect.hpp"
+#include "generator/config.hpp"
 
 namespace flashjit::detail {
 
@@ -23,6 +24,7 @@ class Space {
   [[nodiscard]] std::vector<PlanOptions> neighbours(const PlanOptions& centre) const;
 
  private:
+  [[nodiscard]] std::vector<Setting> settings(const PlanOptions& options) const;
   [[nodiscard]] std::optional<PlanOptions> legal(const PlanOptions& options) const;
   [[nodiscard]] std::vector<PlanOptions> with_room(const PlanOptions& options,
                                                    const std::string& changed) const;

@@ -20,9 +20,9 @@ constexpr int kVersion = 1;
 constexpr std::size_t kMaxCombinations = 4096;
 constexpr std::string_view kDefaultArchitecture = "sm_90a";
 
-constexpr std::string_view kPlanKeys[] = {"name",          "passes",          "deterministic",
-                                          "backward_form", "input_gradients", "config",
-                                          "num_splits",    "batch_invariant"};
+constexpr std::string_view kPlanKeys[] = {
+    "name",   "passes",     "deterministic",   "backward_form", "input_gradients",
+    "config", "num_splits", "batch_invariant", "kernels",       "allow_tf32"};
 constexpr std::string_view kForms[] = {"auto", "fused", "split"};  // in the order of BackwardForm
 
 std::vector<Field> some_items(const Field& field) {
@@ -48,6 +48,10 @@ PlanOptions read_options(const Field& entry, const PlanOptions& default_passes) 
   PlanOptions options = read_passes(entry, default_passes);
   if (const auto x = entry.find("deterministic")) options.deterministic = x->flag();
   if (const auto x = entry.find("batch_invariant")) options.batch_invariant = x->flag();
+  if (const auto x = entry.find("allow_tf32")) options.allow_tf32 = x->flag();
+  if (const auto x = entry.find("kernels")) {
+    options.kernels = static_cast<Kernels>(x->choice({"auto", "portable"}));
+  }
   if (const auto x = entry.find("num_splits")) options.num_splits = x->integer();
   if (const auto x = entry.find("backward_form")) {
     options.backward_form =
@@ -190,6 +194,8 @@ Json entry_of(const Request& request) {
   }
   if (options.num_splits != 0) entry["num_splits"] = options.num_splits;
   if (options.batch_invariant) entry["batch_invariant"] = true;
+  if (options.kernels == Kernels::portable) entry["kernels"] = "portable";
+  if (options.allow_tf32) entry["allow_tf32"] = true;
   for (const auto& [name, value] : options.config) entry["config"][name] = value;
   return entry;
 }

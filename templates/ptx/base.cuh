@@ -5,8 +5,10 @@
 #include "common/problem.cuh"
 
 #define FJ_DEVICE __device__ __forceinline__
-// An entry point. The bound of one block a multiprocessor is what lets registers be reassigned.
-#define FJ_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+// An entry point. The bound on a multiprocessor's blocks sets how many registers a thread has.
+#define FJ_RESIDENT_KERNEL(threads, blocks) \
+  extern "C" __global__ void __launch_bounds__(threads, blocks)
+#define FJ_KERNEL(threads) FJ_RESIDENT_KERNEL(threads, 1)
 #define FJ_PARAMETER const __grid_constant__
 #define FJ_UNROLL _Pragma("unroll")
 #define FJ_NO_UNROLL _Pragma("unroll 1")

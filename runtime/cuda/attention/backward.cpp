@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "generator/config_rules.hpp"
+#include "generator/hopper/rules.hpp"
 #include "runtime/cuda/attention/layout.hpp"
 
 namespace flashjit::detail {
@@ -52,7 +52,7 @@ BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
   }
   if (config.ordered_dq()) {
     r.turns = take(sizeof(int) * (packed_ ? 1 : problem.batch) * problem.heads *
-                   keys_.q_slots(problem) * config.consumers());
+                   keys_.q_slots(problem) * config.resources.dq_turns);
   }
   for (const int input : gradient_inputs_) {
     if (!deterministic_) break;
@@ -89,12 +89,12 @@ void BackwardPass::launch(const PersistentKernel& kernel, fj::BackwardParameters
   if (p.walk.order.num_items == 0) return;
   const bool no_q = call.problem.q.rows == 0;
   const bool no_kv = call.problem.kv.rows == 0;
-  const int q_box = c.keys_outer() ? c.tile_queries : kGroupRows;
+  const int q_box = c.keys_outer() ? c.tile_queries : hopper::kGroupRows;
   kernel.map(p.q_map, p.q, no_q, c.head_dim, q_box, workspace);
   kernel.map(p.dout_map, p.dout, no_q, c.value_dim, q_box, workspace);
   kernel.map(p.k_map, p.k, no_kv, c.head_dim, c.tile_keys, workspace);
   kernel.map(p.v_map, p.v, no_kv, c.value_dim, c.tile_keys, workspace);
-  if (c.fused) kernel.map(p.dq_map, p.dq, no_q, c.head_dim, kGroupRows, workspace);
+  if (c.fused) kernel.map(p.dq_map, p.dq, no_q, c.head_dim, hopper::kGroupRows, workspace);
   kernel.launch(&p, p.walk, call.bindings, stream);
 }
 

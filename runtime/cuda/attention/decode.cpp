@@ -63,7 +63,10 @@ ItemShape DecodePass::item_shape(const DecodeCall& call) const {
 
 std::size_t DecodePass::parts_offset(const DecodeCall& call) const {
   const RowExtents queries = kernel_.q_extents(call.problem, kernel_.config().head_dim);
-  const std::size_t rotated = call.rotary.cos == nullptr ? 0 : 2 * num_elements(queries);
+  const std::size_t rotated =
+      call.rotary.cos == nullptr
+          ? 0
+          : std::max<std::size_t>(size_of(kernel_.config().types.query), 2) * num_elements(queries);
   return aligned(kernel_.scratch_bytes(call.problem)) + aligned(rotated);
 }
 

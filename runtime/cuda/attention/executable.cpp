@@ -47,7 +47,8 @@ std::shared_ptr<const Executable> compile_attention(const std::shared_ptr<Gpu>& 
     fail("sm_margin: {} leaves none of the {} multiprocessors of the {}", options.sm_margin,
          gpu->num_multiprocessors(), gpu->name());
   }
-  const std::vector<KernelConfig> configs = configure(analysis, shape, options, gpu->arch());
+  const std::vector<KernelConfig> configs =
+      configure(analysis, shape, options, find_architecture(gpu->arch(), gpu->name()));
   const std::vector<KernelSource> units = emit_units(analysis, configs);
   const auto modules = gpu->load(units);
 

@@ -1,6 +1,6 @@
 #include "runtime/cuda/attention/forward.hpp"
 
-#include "generator/config_rules.hpp"
+#include "generator/hopper/rules.hpp"
 #include "runtime/cuda/attention/layout.hpp"
 
 namespace flashjit::detail {
@@ -37,7 +37,7 @@ void ForwardPass::run(const ForwardCall& call, void* workspace, Stream stream) c
     rows_.value().transpose_bytes({values, call.v, p.v, call.v_column_stride}, stream);
   }
   const bool no_keys = call.problem.kv.rows == 0;
-  kernel_.map(p.q_map, p.q, false, config.head_dim, kGroupRows, workspace);
+  kernel_.map(p.q_map, p.q, false, config.head_dim, hopper::kGroupRows, workspace);
   kernel_.map(p.k_map, p.k, no_keys, config.head_dim, p.box_rows, workspace);
   kernel_.map(p.v_map, p.v, no_keys, config.value_dim, p.box_rows, workspace);
   kernel_.launch(&p, p.walk, call.bindings, stream);

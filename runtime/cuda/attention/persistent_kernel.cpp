@@ -36,10 +36,11 @@ PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, std::shared_ptr<con
                                                    : analysis.tiles.summaries),
       packed_(analysis.variant.layout() == Layout::thd),
       masked_(analysis.has_mask()),
-      max_blocks_(gpu_->num_multiprocessors() - sm_margin),
+      max_blocks_((gpu_->num_multiprocessors() - sm_margin) *
+                  config.resources.blocks_per_multiprocessor),
       l2_bytes_(gpu_->l2_bytes()),
-      attention_(module_->kernel(std::string(name_of(config.kind)).c_str(), config.threads(),
-                                 config.shared_bytes())) {
+      attention_(module_->kernel(std::string(name_of(config.kind)).c_str(),
+                                 config.resources.threads, config.resources.shared_bytes)) {
   if (!summaries_.empty()) summarise_ = module_->kernel("summarise", fj::kRowThreads, 0);
 }
 
@@ -88,7 +89,8 @@ int PersistentKernel::section_streams(const fj::Problem& problem, ItemShape item
   const int rows =
       packed_ ? std::min(walked.rows, walked.rows / std::max(problem.batch, 1) * 2) : walked.rows;
   const int row_bytes =
-      2 * (config_.head_dim + config_.value_dim) + (config_.fused ? 4 * config_.head_dim : 0);
+      (config_.types.key == fp32 ? 4 : 2) * (config_.head_dim + config_.value_dim) +
+      (config_.fused ? 4 * config_.head_dim : 0);
   const std::int64_t stream_bytes = std::int64_t{std::max(rows, 1)} * row_bytes * item.heads;
   // L2 is two halves, and each keeps its own copy of what all multiprocessors read.
   const std::int64_t budget = config_.section_megabytes != 0
@@ -120,6 +122,7 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
 
 void PersistentKernel::map(fj::TensorMap& map, const fj::Rows& tensor, bool empty, int width,
                            int box_rows, void* stand_in) const {
+  if (!config_.resources.tensor_maps) return;
   const std::uint32_t element_bytes = fj::bytes_of(tensor.type);
   constexpr std::uint64_t kOffsets = 1ULL << fj::kMapOffsetBits;
   const auto rows = static_cast<std::uint32_t>(box_rows);

@@ -39,7 +39,7 @@ class PersistentKernel {
   [[nodiscard]] fj::Walk walk(const fj::Problem& problem, ItemShape item, void* scratch) const;
 
   /// Describes `tensor` for copies of `box_rows` rows. An empty one is never read, but the driver
-  /// still wants an address: `stand_in`.
+  /// still wants an address: `stand_in`. Does nothing for a kernel that takes no maps.
   void map(fj::TensorMap& map, const fj::Rows& tensor, bool empty, int width, int box_rows,
            void* stand_in) const;
 

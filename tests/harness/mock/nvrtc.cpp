@@ -31,9 +31,9 @@ struct Unit {
 
 Unit& unit_of(Program program) { return *static_cast<Unit*>(program); }
 
-// A line for each `FJ_KERNEL(threads) name(`, which tells the driver of that kernel.
+// A line for each `FJ_KERNEL(threads) name(` or its like, which tells the driver of that kernel.
 std::string entry_lines(const std::string& source) {
-  const std::string marker = "FJ_KERNEL(";
+  const std::string marker = "_KERNEL(";
   std::string lines;
   for (std::size_t at = source.find(marker); at != std::string::npos;
        at = source.find(marker, at)) {

@@ -13,15 +13,15 @@ FJ_UNCHECKED void call_with(void** parameters) {
 }
 
 template <auto Kernel, class... Parameters>
-constexpr Entry describe(void (*)(Parameters...), int max_threads) {
+constexpr Entry describe(void (*)(Parameters...), int max_threads, int /*resident_blocks*/ = 1) {
   return {call_with<Kernel, Parameters...>, max_threads, int{(sizeof(Parameters) + ...)}};
 }
 
 }  // namespace fj::harness
 
-#define FJ_HARNESS_ENTRY(kernel, threads)                                                     \
+#define FJ_HARNESS_ENTRY(kernel, ...)                                                         \
   extern "C" __attribute__((visibility("default"))) const fj::harness::Entry entry_##kernel = \
-      fj::harness::describe<kernel>(kernel, threads);
+      fj::harness::describe<kernel>(kernel, __VA_ARGS__);
 
 #define FJ_HOOK extern "C" __attribute__((used)) FJ_UNCHECKED void
 #define FJ_ACCESS_HOOK(name, parameters, size, verb)                 \

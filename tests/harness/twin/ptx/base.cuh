@@ -4,6 +4,7 @@
 #include "harness/machine.cuh"
 
 #define FJ_DEVICE inline
+#define FJ_RESIDENT_KERNEL(threads, blocks) extern "C" void
 #define FJ_KERNEL(threads) extern "C" void
 #define FJ_PARAMETER const
 #define FJ_UNROLL

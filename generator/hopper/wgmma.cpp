@@ -3,10 +3,9 @@
 
 #include <fmt/core.h>
 
-#include "generator/config_rules.hpp"
-#include "generator/emit/kernel.hpp"
+#include "generator/hopper/rules.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::hopper {
 namespace {
 
 enum class Left : std::uint8_t { registers, shared, shared_transposed };
@@ -27,13 +26,13 @@ std::set<Instruction> instructions_of(const KernelConfig& c) {
   const Left queries = c.queries_in_registers != 0 ? Left::registers : Left::shared;
   if (c.attends()) {
     return {{c.tile_keys, queries, false, type},
-            {value / c.column_groups(), Left::registers, true, c.types.weight}};
+            {value / column_groups(c), Left::registers, true, c.types.weight}};
   }
   if (!c.keys_outer())
     return {{c.tile_keys, queries, false, type}, {head, Left::registers, true, type}};
   std::set<Instruction> used{{c.tile_queries, Left::shared, false, type},
                              {value, Left::registers, true, type},
-                             {head, c.wide() ? Left::shared : Left::registers, true, type}};
+                             {head, is_wide(c) ? Left::shared : Left::registers, true, type}};
   if (c.fused) used.insert({kSlabColumns, Left::shared_transposed, true, type});
   return used;
 }
@@ -99,4 +98,4 @@ std::string emit_wgmma_shapes(const KernelConfig& config) {
   return text + "\n}  // namespace fj\n";
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::hopper

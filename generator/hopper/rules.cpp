@@ -1,4 +1,4 @@
-#include "generator/config_rules.hpp"
+#include "generator/hopper/rules.hpp"
 
 #include <algorithm>
 #include <array>
@@ -6,7 +6,7 @@
 
 #include "support/fail.hpp"
 
-namespace flashjit::detail {
+namespace flashjit::detail::hopper {
 namespace {
 
 constexpr int kGroupThreads = 128;
@@ -15,15 +15,6 @@ constexpr int kQueueSlotBytes = 192;    // a step, and its share of the barriers
 constexpr int kMaxRegisters = 240;
 constexpr int kWideStages = 2;
 constexpr int kAddressRegisters = 26;  // the least that a consumer needs beside its matrices
-
-struct Setting {
-  KernelKind kind;
-  std::string_view name;
-  int KernelConfig::* member;
-  int min, max, step;
-
-  [[nodiscard]] std::string full_name() const { return fmt::format("{}.{}", name_of(kind), name); }
-};
 
 using enum KernelKind;
 constexpr std::array kSettings{
@@ -66,7 +57,7 @@ int feed_bytes(int rows, int width, int stages, DType stored, DType used) {
          (stored == used ? 0 : kWideStages * tile_bytes(rows, width, used));
 }
 
-int warpgroups(const KernelConfig& c) { return 1 + c.consumers() + c.assistant_warps() / 4; }
+int warpgroups(const KernelConfig& c) { return 1 + consumers(c) + assistant_warps(c) / 4; }
 
 int accumulators(int width) { return round_up(width, 16) / 2; }
 
@@ -75,66 +66,50 @@ int exchange_bytes(const KernelConfig& c) {
   constexpr int kFloatBlock = kGroupRows * kSlabColumns * 4;
   const int ds = 2 * tile_bytes(c.tile_keys, c.tile_queries);
   const int statistics = c.stages * c.tile_queries * 2 * 4;
-  if (c.wide()) return statistics + ds + kFloatBlock;
-  return statistics + (c.fused ? ds + c.consumers() * kFloatBlock : 0);
+  if (is_wide(c)) return statistics + ds + kFloatBlock;
+  return statistics + (c.fused ? ds + consumers(c) * kFloatBlock : 0);
 }
 
 }  // namespace
 
-std::string_view name_of(KernelKind kind) {
-  switch (kind) {
-    case forward: return "forward";
-    case backward: return "backward";
-    case backward_dq: return "backward_dq";
-    case decode: return "decode";
-  }
-  fail<InternalError>("unknown kind of kernel");
+bool is_wide(const KernelConfig& c) {
+  const int padded = round_up(c.head_dim, kSlabColumns);
+  return c.keys_outer() && (padded > 128 || c.value_dim > padded);
 }
 
-bool KernelConfig::wide() const {
-  const int padded = round_up(head_dim, kSlabColumns);
-  return keys_outer() && (padded > 128 || value_dim > padded);
+int column_groups(const KernelConfig& c) { return c.value_dim > 256 ? 2 : 1; }
+
+int consumers(const KernelConfig& c) {
+  return c.keys_outer() ? 2 : c.tile_queries / kGroupRows * column_groups(c);
 }
 
-int KernelConfig::consumers() const {
-  return keys_outer() ? 2 : tile_queries / kGroupRows * column_groups();
+int assistant_warps(const KernelConfig& c) {
+  if (c.types.key != c.types.score) return 4;
+  return c.types.value != c.types.weight || (c.fused && !is_wide(c)) ? 2 : 0;
 }
 
-int KernelConfig::assistant_warps() const {
-  if (types.key != types.score) return 4;
-  return types.value != types.weight || (fused && !wide()) ? 2 : 0;
+int steps_in_flight(const KernelConfig& c) {
+  return c.stages + (c.types.key != c.types.score ? kWideStages : 0);
 }
 
-int KernelConfig::steps_in_flight() const {
-  return stages + (types.key != types.score ? kWideStages : 0);
-}
+int queue_depth(const KernelConfig& c) { return steps_in_flight(c) > 4 ? 16 : 8; }
 
-int KernelConfig::threads() const { return warpgroups(*this) * kGroupThreads; }
-
-int KernelConfig::consumer_registers() const {
-  const int groups = warpgroups(*this);
+int consumer_registers(const KernelConfig& c) {
+  const int groups = warpgroups(c);
   const int pool = kRegistersPerLane / groups / 8 * 8 * groups;
-  const int others = producer_registers + assistant_warps() / 4 * kAssistantRegisters;
-  return std::min((pool - others) / consumers() / 8 * 8, kMaxRegisters);
+  const int others = c.producer_registers + assistant_warps(c) / 4 * kAssistantRegisters;
+  return std::min((pool - others) / consumers(c) / 8 * 8, kMaxRegisters);
 }
 
-int KernelConfig::shared_bytes() const {
-  const int held = keys_outer() ? tile_keys : tile_queries;
-  const int walked = keys_outer() ? tile_queries : tile_keys;
-  const int item =
-      tile_bytes(held, head_dim, types.score) + (attends() ? 0 : tile_bytes(held, value_dim));
-  return item_stages * item + feed_bytes(walked, head_dim, stages, types.key, types.score) +
-         (values_in_keys ? 0
-                         : feed_bytes(walked, value_dim, value_stages, types.value, types.weight)) +
-         (keys_outer() ? exchange_bytes(*this) : 0) + queue_depth() * kQueueSlotBytes;
-}
-
-std::map<std::string, int> KernelConfig::settings() const {
-  std::map<std::string, int> values;
-  for (const Setting& setting : kSettings) {
-    if (setting.kind == kind) values[setting.full_name()] = this->*setting.member;
-  }
-  return values;
+int shared_bytes(const KernelConfig& c) {
+  const int held = c.keys_outer() ? c.tile_keys : c.tile_queries;
+  const int walked = c.keys_outer() ? c.tile_queries : c.tile_keys;
+  const int item = tile_bytes(held, c.head_dim, c.types.score) +
+                   (c.attends() ? 0 : tile_bytes(held, c.value_dim));
+  const int keys = feed_bytes(walked, c.head_dim, c.stages, c.types.key, c.types.score);
+  const int values = feed_bytes(walked, c.value_dim, c.value_stages, c.types.value, c.types.weight);
+  return c.item_stages * item + keys + (c.values_in_keys ? 0 : values) +
+         (c.keys_outer() ? exchange_bytes(c) : 0) + queue_depth(c) * kQueueSlotBytes;
 }
 
 int matrix_registers(const KernelConfig& c) {
@@ -143,9 +118,9 @@ int matrix_registers(const KernelConfig& c) {
   switch (c.kind) {
     case forward:
     case decode:
-      return values / c.column_groups() + c.tile_keys * (3 + c.early_weights) / 4 +
+      return values / column_groups(c) + c.tile_keys * (3 + c.early_weights) / 4 +
              c.queries_in_registers * keys * static_cast<int>(size_of(c.types.score)) / 4;
-    case backward: return (c.wide() ? std::max(keys, values) : keys + values) + c.tile_queries;
+    case backward: return (is_wide(c) ? std::max(keys, values) : keys + values) + c.tile_queries;
     case backward_dq: return keys + c.tile_keys;
   }
   fail<InternalError>("unknown kind of kernel");
@@ -156,51 +131,28 @@ bool fits(const KernelConfig& config) {
   if (config.kind == decode && !std::has_single_bit(static_cast<unsigned>(config.tile_keys)))
     return false;
   // The assembler checks each instruction against the registers that a thread has at launch.
-  const int widest = accumulators(config.value_dim / config.column_groups());
+  const int widest = accumulators(config.value_dim / column_groups(config));
   if (widest + 32 > kRegistersPerLane / warpgroups(config)) return false;
-  if (config.column_groups() > 1 && config.tile_queries > kGroupRows) return false;
-  return config.shared_bytes() <= kMaxSharedBytes &&
-         matrix_registers(config) + kAddressRegisters <= config.consumer_registers();
+  if (column_groups(config) > 1 && config.tile_queries > kGroupRows) return false;
+  return shared_bytes(config) <= kMaxSharedBytes &&
+         matrix_registers(config) + kAddressRegisters <= consumer_registers(config);
 }
 
-std::vector<SettingRange> setting_ranges() {
-  std::vector<SettingRange> ranges;
-  for (const Setting& s : kSettings) ranges.push_back({s.full_name(), s.min, s.max, s.step});
-  return ranges;
-}
+std::span<const Setting> Templates::settings() const { return kSettings; }
 
-void check_override_names(const std::map<std::string, int>& overrides) {
-  for (const auto& entry : overrides) {
-    const auto matches = [&](const Setting& setting) { return setting.full_name() == entry.first; };
-    if (std::ranges::any_of(kSettings, matches)) continue;
-    std::string known;
-    for (const Setting& setting : kSettings)
-      known += (known.empty() ? "" : ", ") + setting.full_name();
-    fail("config: there is no setting '{}'; expected one of {}", entry.first, known);
-  }
-}
-
-void apply_overrides(KernelConfig& config, const std::map<std::string, int>& overrides) {
-  for (const Setting& setting : kSettings) {
-    if (setting.kind != config.kind) continue;
-    const auto found = overrides.find(setting.full_name());
-    if (found == overrides.end()) continue;
-    const int value = found->second;
-    if (value < setting.min || value > setting.max || (value - setting.min) % setting.step != 0) {
-      fail("config: {} is {}; expected {} to {} in steps of {}", found->first, value, setting.min,
-           setting.max, setting.step);
-    }
-    config.*setting.member = value;
-  }
+Resources Templates::resources(const KernelConfig& config) const {
   if (!fits(config)) {
     fail(
         "config: the {} kernel would need {} bytes of shared memory and {} registers a thread, "
         "but has {} and {}; choose smaller tiles or fewer stages (in decoding tile_keys is a power "
-        "of "
-        "two, and values wider than 256 need tile_queries 64)",
-        name_of(config.kind), config.shared_bytes(), matrix_registers(config) + kAddressRegisters,
-        kMaxSharedBytes, config.consumer_registers());
+        "of two, and values wider than 256 need tile_queries 64)",
+        name_of(config.kind), shared_bytes(config), matrix_registers(config) + kAddressRegisters,
+        kMaxSharedBytes, consumer_registers(config));
   }
+  return {.threads = warpgroups(config) * kGroupThreads,
+          .shared_bytes = shared_bytes(config),
+          .dq_turns = consumers(config),
+          .tensor_maps = true};
 }
 
-}  // namespace flashjit::detail
+}  // namespace flashjit::detail::hopper

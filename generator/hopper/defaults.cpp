@@ -1,0 +1,117 @@
+// Hopper's default configuration: rules about shapes.
+#include <algorithm>
+
+#include "generator/hopper/rules.hpp"
+#include "support/fail.hpp"
+
+namespace flashjit::detail::hopper {
+namespace {
+
+/// Shrinks the walked tile until all fits, with registers to spare for the work on the scores.
+void fit_tile_keys(KernelConfig& config, const Workload& work) {
+  const bool crowded = work.busy || (config.types.has_fp8() && config.value_dim > 128);
+  const int spare = crowded ? 48 : 32;
+  while (shared_bytes(config) > kMaxSharedBytes ||
+         matrix_registers(config) + spare > consumer_registers(config)) {
+    config.tile_keys -= 16;
+  }
+}
+
+/// Takes the larger setting if there is room for it.
+void try_setting(KernelConfig& config, int KernelConfig::* setting, int value) {
+  KernelConfig larger = config;
+  larger.*setting = value;
+  if (fits(larger)) config = larger;
+}
+
+KernelConfig choose_forward(KernelConfig config, const Workload& work) {
+  // A score function such as ALiBi can grow from tile to tile.
+  config.guess_peaks = work.busy ? 0 : 1;
+  const int widest = std::max(config.head_dim, config.value_dim);
+  const bool is_short = work.masked && work.keys <= kShortKeys;
+  const bool is_long = !work.sparse && work.keys > (work.masked ? kLongKeys : kShortKeys);
+  if (widest <= (config.types.has_fp8() ? 128 : 64) && !work.busy && !is_short) {
+    // The products are so quick that the softmax is the limit, and a third consumer hides it.
+    config.tile_queries = 192;
+    config.producer_registers = 32;
+  } else if (widest <= 128 && !work.busy && is_long) {
+    config.tile_keys = 176;
+  } else if (widest <= 128 && !work.busy) {
+    config.queries_in_registers = 1;
+  }
+  fit_tile_keys(config, work);
+  if (config.queries_in_registers == 0) try_setting(config, &KernelConfig::item_stages, 2);
+  return config;
+}
+
+KernelConfig choose_decode(KernelConfig config, const Workload& work, bool batch_invariant) {
+  config.guess_peaks = work.busy ? 0 : 1;
+  // A second consumer halves the passes over the cache, if there are rows for it.
+  const bool many_rows = work.packed_rows > kGroupRows && !batch_invariant;
+  const int widest = std::max(config.head_dim, config.value_dim);
+  const bool has_room = widest <= (config.types.has_fp8() ? 192 : 256);
+  config.tile_queries = many_rows && has_room ? 2 * kGroupRows : kGroupRows;
+  // Two tiles that serve as K and V are in use at once, so only a third is ever loading.
+  config.stages = config.values_in_keys ? 3 : 2;
+  while (shared_bytes(config) > kMaxSharedBytes ||
+         matrix_registers(config) + 40 > consumer_registers(config)) {
+    config.tile_keys /= 2;
+  }
+  if (!work.busy) try_setting(config, &KernelConfig::early_weights, 1);
+  // Memory is the limit, so all that is left goes to loads in flight.
+  for (int stages = 3; stages <= 4; ++stages) {
+    try_setting(config, &KernelConfig::stages, stages);
+    try_setting(config, &KernelConfig::value_stages, stages);
+  }
+  return config;
+}
+
+KernelConfig choose_backward(KernelConfig config) {
+  config.tile_keys = is_wide(config) ? 64 : 128;
+  config.tile_queries = !is_wide(config) && config.head_dim <= 64 ? 128 : 64;
+  try_setting(config, &KernelConfig::stages, 3);
+  try_setting(config, &KernelConfig::value_stages, 3);
+  try_setting(config, &KernelConfig::item_stages, 2);
+  return config;
+}
+
+KernelConfig choose_backward_dq(KernelConfig config, const Workload& work) {
+  fit_tile_keys(config, work);
+  try_setting(config, &KernelConfig::stages, 3);
+  try_setting(config, &KernelConfig::item_stages, 2);
+  return config;
+}
+
+}  // namespace
+
+bool Templates::fuses(const KernelConfig& config, const Workload& work,
+                      const PlanOptions& options) const {
+  // Additions to dQ can be ordered only where the band alone says which key tile comes before.
+  const bool possible = !options.deterministic || (!is_wide(config) && work.banded);
+  if (options.backward_form == BackwardForm::fused && !possible) {
+    fail(
+        "backward_form: 'fused' can be deterministic only with heads of at most 128 (V's no wider "
+        "than Q's) and a mask that is a band, such as causal or a window; use 'automatic' or "
+        "'split'");
+  }
+  if (options.backward_form != BackwardForm::automatic) {
+    return options.backward_form == BackwardForm::fused;
+  }
+  // With 64 keys a tile, adding dQ takes longer than computing the scores a second time.
+  if (is_wide(config)) return false;
+  // Short items spend much of their time waiting for their turn.
+  return possible && !(options.deterministic && work.keys <= kShortKeys);
+}
+
+KernelConfig Templates::choose(KernelConfig config, const Workload& work,
+                               const PlanOptions& options) const {
+  switch (config.kind) {
+    case KernelKind::forward: return choose_forward(config, work);
+    case KernelKind::backward: return choose_backward(config);
+    case KernelKind::backward_dq: return choose_backward_dq(config, work);
+    case KernelKind::decode: return choose_decode(config, work, options.batch_invariant);
+  }
+  fail<InternalError>("unknown kind of kernel");
+}
+
+}  // namespace flashjit::detail::hopper
