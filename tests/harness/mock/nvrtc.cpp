@@ -41,7 +41,7 @@ std::string entry_lines(const std::string& source) {
     at = open + 1;
     for (int depth = 1; depth > 0; ++at) depth += (source.at(at) == '(') - (source.at(at) == ')');
     lines += "FJ_HARNESS_ENTRY(" + source.substr(at, source.find('(', at) - at) + ", " +
-             source.substr(open, at - open) + ")\n";
+             source.substr(open + 1, at - open - 2) + ")\n";
   }
   return lines;
 }

@@ -12,6 +12,7 @@ FJ_UNCHECKED void call_with(void** parameters) {
   Kernel(*static_cast<const First*>(parameters[0]), *static_cast<const Rest*>(parameters[1])...);
 }
 
+// The arguments after the kernel are its launch bounds.
 template <auto Kernel, class... Parameters>
 constexpr Entry describe(void (*)(Parameters...), int max_threads, int /*resident_blocks*/ = 1) {
   return {call_with<Kernel, Parameters...>, max_threads, int{(sizeof(Parameters) + ...)}};
