@@ -3,6 +3,7 @@ project(flashjit VERSION 0.1.0 LANGUAGES C CXX)
 
 option(FLASHJIT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FLASHJIT_INSTALL "Give `cmake --install` the library" ${PROJECT_IS_TOP_LEVEL})
+option(FLASHJIT_SELF_CONTAINED "Link fmt and the C++ standard library into the binaries" OFF)
 
 if(PROJECT_IS_TOP_LEVEL)
   if(NOT CMAKE_BUILD_TYPE)
@@ -26,6 +27,12 @@ find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json 3.11 REQUIRED)
 
+set(fmt_target fmt::fmt)
+if(FLASHJIT_SELF_CONTAINED)
+  set(fmt_target fmt::fmt-header-only)
+  add_link_options(-static-libstdc++)
+endif()
+
 file(GLOB_RECURSE templates CONFIGURE_DEPENDS templates/*.cuh)
 set(embedded "${PROJECT_BINARY_DIR}/generated/embedded_templates.inc")
 add_custom_command(
@@ -44,7 +51,7 @@ add_library(flashjit_internal STATIC ${sources} "${embedded}")
 target_include_directories(flashjit_internal
   PUBLIC include . templates PRIVATE "${PROJECT_BINARY_DIR}/generated")
 target_link_libraries(flashjit_internal
-  PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+  PUBLIC ${fmt_target} nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 
 add_library(flashjit SHARED $<TARGET_OBJECTS:flashjit_internal>)
 add_library(flashjit::flashjit ALIAS flashjit)
@@ -52,7 +59,7 @@ set_target_properties(flashjit PROPERTIES LINKER_LANGUAGE CXX)
 target_compile_features(flashjit PUBLIC cxx_std_20)
 target_include_directories(flashjit PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
 target_link_libraries(flashjit
-  PRIVATE "$<BUILD_INTERFACE:fmt::fmt>" Threads::Threads ${CMAKE_DL_LIBS})
+  PRIVATE "$<BUILD_INTERFACE:${fmt_target}>" Threads::Threads ${CMAKE_DL_LIBS})
 # Hidden visibility does not reach the standard library's templates.
 target_link_options(flashjit PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
 set_target_properties(flashjit PROPERTIES LINK_DEPENDS "${PROJECT_SOURCE_DIR}/cmake/exports.map")
@@ -65,7 +72,9 @@ if(PROJECT_IS_TOP_LEVEL)
   add_subdirectory(benchmarks/distributed)
 endif()
 
-if(FLASHJIT_INSTALL)
+if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
+  include(cmake/Wheel.cmake)
+elseif(FLASHJIT_INSTALL)
   include(cmake/Install.cmake)
 endif()
 

@@ -4,7 +4,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 add_executable(flashjit_cli ${sources})
 set_target_properties(flashjit_cli PROPERTIES OUTPUT_NAME flashjit)
 target_link_libraries(flashjit_cli
-  PRIVATE flashjit::flashjit CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+  PRIVATE flashjit::flashjit CLI11::CLI11 ${fmt_target} nlohmann_json::nlohmann_json Threads::Threads)
 target_compile_definitions(flashjit_cli PRIVATE FLASHJIT_VERSION="${PROJECT_VERSION}")
 # The work is done in the library, and the parsers' templates are slow to optimise.
 target_compile_options(flashjit_cli PRIVATE -O1)

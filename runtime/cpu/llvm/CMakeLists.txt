@@ -40,6 +40,22 @@ else()
 endif()
 separate_arguments(libraries UNIX_COMMAND "${libraries}")
 
+if(FLASHJIT_STATIC_LLVM)
+  # Of the other libraries that LLVM names, a JIT reaches only those that compress and colour.
+  list(FILTER libraries EXCLUDE REGEX "z3|xml2")
+  foreach(name z zstd tinfo)
+    if("-l${name}" IN_LIST libraries)
+      find_library(FLASHJIT_STATIC_${name} lib${name}.a)
+      if(NOT FLASHJIT_STATIC_${name})
+        message(FATAL_ERROR "Linking LLVM statically needs lib${name}.a: install zlib1g-dev, "
+                            "libzstd-dev and libncurses-dev, or set FLASHJIT_CPU to OFF.")
+      endif()
+      list(TRANSFORM libraries REPLACE "^-l${name}$" "${FLASHJIT_STATIC_${name}}")
+    endif()
+  endforeach()
+  add_link_options(LINKER:--no-undefined)
+endif()
+
 add_library(flashjit_llvm MODULE jit.cpp)
 target_include_directories(flashjit_llvm PRIVATE "${PROJECT_SOURCE_DIR}")
 target_include_directories(flashjit_llvm SYSTEM PRIVATE "${includes}")
