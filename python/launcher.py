@@ -17,9 +17,11 @@ def main() -> None:
     programs = [path for folder in _folders("flashjit") for path in folder.glob("bin/flashjit")]
     if not programs:
         sys.exit(f"error: {sys.executable} finds no flashjit package that holds bin/flashjit")
-    # PyTorch's NVRTC and NCCL may lie in another site-packages than ours. The user's own come first.
+    # PyTorch's NVRTC and NCCL may lie in another site-packages than ours. The user's come first.
     libraries = [os.environ.get("LD_LIBRARY_PATH", "")]
-    libraries += [str(path) for folder in _folders("nvidia") for path in sorted(folder.glob("*/lib"))]
+    libraries += [
+        str(path) for folder in _folders("nvidia") for path in sorted(folder.glob("*/lib"))
+    ]
     os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, libraries))
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # Python ignores it, and that would be inherited
     os.execv(programs[0], ["flashjit", *sys.argv[1:]])

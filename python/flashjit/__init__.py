@@ -1,10 +1,13 @@
 """Attention for PyTorch, with kernels compiled for exactly the variant that a call describes."""
 
+from flashjit import flash_attn, flash_attn_interface, huggingface
 from flashjit._attention import attention, precompile
 from flashjit._decode import decode, precompile_decode
 from flashjit._errors import Error, InternalError, InvalidArgument, PlatformError
+from flashjit._flex import create_block_mask, flex_attention
 from flashjit._merge import merge
 from flashjit._plans import CacheStatistics, cache_statistics
+from flashjit._sdpa import scaled_dot_product_attention
 
 __all__ = [
     "CacheStatistics",
@@ -14,8 +17,14 @@ __all__ = [
     "PlatformError",
     "attention",
     "cache_statistics",
+    "create_block_mask",
     "decode",
+    "flash_attn",
+    "flash_attn_interface",
+    "flex_attention",
+    "huggingface",
     "merge",
     "precompile",
     "precompile_decode",
+    "scaled_dot_product_attention",
 ]
