@@ -163,13 +163,18 @@ std::string wrapping_integer(Op op, const std::string& a, const std::string& b) 
 
 class Emitter {
  public:
-  Emitter(const Analysis& analysis, std::span<const Expr> roots)
+  Emitter(const Analysis& analysis, std::span<const Expr> roots, std::span<const Expr> read_already)
       : analysis_(analysis), ranges_(analysis.tiles) {
+    for (std::size_t i = 0; i < read_already.size(); ++i) {
+      const Expr& load = read_already[i];
+      values_.emplace(&load.node(), declare(type(load), format("reads.value_{}", i)));
+    }
     const std::vector<Expr> order = topological_order(roots);
     exact_ = exact_reals(analysis, order);
     const NodeSet needed = needed_nodes(roots, order);
     for (const Expr& expr : order) {
-      if (needed.contains(&expr.node())) values_.emplace(&expr.node(), emit(expr));
+      if (needed.contains(&expr.node()) && !values_.contains(&expr.node()))
+        values_.emplace(&expr.node(), emit(expr));
     }
     for (const Expr& root : roots) statements_.values.push_back(value(root));
   }
@@ -189,7 +194,7 @@ class Emitter {
     NodeSet needed;
     for (const Expr& root : roots) needed.insert(&root.node());
     for (const Expr& expr : std::views::reverse(order)) {
-      if (!needed.contains(&expr.node())) continue;
+      if (!needed.contains(&expr.node()) || values_.contains(&expr.node())) continue;
       const Expr* const inner = converted_distance(expr.node());
       for (const Expr& operand : expr.node().operands) {
         needed.insert(inner != nullptr ? &inner->node() : &operand.node());
@@ -332,8 +337,9 @@ class Emitter {
 
 }  // namespace
 
-Statements emit_statements(const Analysis& analysis, std::span<const Expr> roots) {
-  return Emitter(analysis, roots).take();
+Statements emit_statements(const Analysis& analysis, std::span<const Expr> roots,
+                           std::span<const Expr> read_already) {
+  return Emitter(analysis, roots, read_already).take();
 }
 
 std::string emit_gradient_offset(const Analysis& analysis, const Expr& load,
@@ -346,9 +352,9 @@ std::string emit_gradient_offset(const Analysis& analysis, const Expr& load,
   return format("element_number({})", element_arguments(analysis, ranges, node, index_values));
 }
 
-std::string_view summary_type(const Summary& summary) {
-  if (summary.value.type() == ValueType::real) return "float";
-  return Ranges()(summary.value).fits_32_bits() ? "int" : "i64";
+std::string_view holding_type(const Expr& value) {
+  if (value.type() == ValueType::real) return "float";
+  return Ranges()(value).fits_32_bits() ? "int" : "i64";
 }
 
 }  // namespace flashjit::detail

@@ -18,16 +18,18 @@ struct Statements {
 /// The code expects in scope, as far as the roots use them:
 ///  - `at`, a Context (templates/common/expression.cuh);
 ///  - `float score`, and the `int`s `q`, `kv`, `q_first`, `q_last`, `kv_first`, `kv_last`;
-///  - `summary_<n>`, a Bounds<summary_type(analysis.tiles.summaries[n])>.
+///  - `summary_<n>`, a Bounds<holding_type(analysis.tiles.summaries[n].value)>.
 /// Inputs and scalars appear by number, so no text of the user's reaches the source.
-Statements emit_statements(const Analysis& analysis, std::span<const Expr> roots);
+/// Load i of `read_already` is not made again, but taken from `reads.value_<i>`.
+Statements emit_statements(const Analysis& analysis, std::span<const Expr> roots,
+                           std::span<const Expr> read_already = {});
 
 /// An `i64` expression: the number of the element that `load` reads, in a contiguous tensor of its
 /// input's shape. `index_values` are what emit_statements gave for the load's operands.
 std::string emit_gradient_offset(const Analysis& analysis, const Expr& load,
                                  std::span<const std::string> index_values);
 
-/// `int`, `i64` or `float`: what holds every value of the summary.
-std::string_view summary_type(const Summary& summary);
+/// `int`, `i64` or `float`: what holds every value of the expression.
+std::string_view holding_type(const Expr& value);
 
 }  // namespace flashjit::detail

@@ -122,7 +122,7 @@ KernelSource emit_kernel(const Analysis& planned, const KernelConfig& config) {
   unit.source = fmt::format(
       kKernelUnit, fmt::arg("inputs", analysis.inputs.size()),
       fmt::arg("config", emit_config(analysis, config, algorithm.constants)),
-      fmt::arg("variant", emit_variant(analysis, !config.attends())),
+      fmt::arg("variant", emit_variant(analysis, !config.attends(), config.keys_outer())),
       fmt::arg("header", algorithm.header), fmt::arg("threads", config.resources.threads),
       fmt::arg("blocks", config.resources.blocks_per_multiprocessor), fmt::arg("name", unit.name),
       fmt::arg("parameters", config.attends() ? "ForwardParameters" : "BackwardParameters"),

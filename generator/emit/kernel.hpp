@@ -21,6 +21,6 @@ std::vector<KernelSource> emit_units(const Analysis& analysis,
                                      std::span<const KernelConfig> configs);
 
 /// `struct Variant` and its summaries, as the templates use them.
-std::string emit_variant(const Analysis& analysis, bool with_derivative);
+std::string emit_variant(const Analysis& analysis, bool with_derivative, bool keys_outer);
 
 }  // namespace flashjit::detail

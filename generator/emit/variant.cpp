@@ -1,5 +1,7 @@
 #include <algorithm>
 #include <array>
+#include <ranges>
+#include <unordered_set>
 
 #include "generator/emit/expression.hpp"
 #include "generator/emit/kernel.hpp"
@@ -71,7 +73,7 @@ std::string emit_summary(const Analysis& analysis, std::size_t index) {
       "  static constexpr int kIndex = {0};\n"
       "  static constexpr bool kAlongQ = {2}, kAlongKv = {3}, kPerBatch = {4}, kPerHead = {5};\n"
       "{6}}};\n\n",
-      index, summary_type(summary), summary.along_q, summary.along_kv, summary.per_batch,
+      index, holding_type(summary.value), summary.along_q, summary.along_kv, summary.per_batch,
       summary.per_head,
       function_of(analysis, "Type value(const Context& at, int q, int kv)", summary.value));
 }
@@ -87,6 +89,52 @@ std::string emit_band(const Analysis& analysis) {
                           code.values[i + 1]);
   }
   return function("Band band(const Context& at)", code.text, "{" + limits + "}");
+}
+
+/// The first few loads of the residual that vary along a step's columns but not down its rows.
+std::vector<Expr> column_loads(const Expr& residual, bool keys_outer) {
+  constexpr std::size_t kMostLoads = 2;  // each takes registers in a loop that has few
+  const Variable row = keys_outer ? Variable::kv : Variable::q;
+  const Variable column = keys_outer ? Variable::q : Variable::kv;
+  const std::vector<Expr> order = topological_order(std::array{residual});
+  std::unordered_set<const Node*> needed{&residual.node()};
+  std::vector<Expr> loads;
+  for (const Expr& term : std::views::reverse(order)) {
+    if (!needed.contains(&term.node())) continue;
+    if (term.node().op == Op::load && depends_on(term, column) && !depends_on(term, row) &&
+        loads.size() < kMostLoads) {
+      loads.push_back(term);
+    } else {
+      for (const Expr& operand : term.node().operands) needed.insert(&operand.node());
+    }
+  }
+  return loads;
+}
+
+/// In two parts, so that the rows of a step can share what the mask reads for a column.
+std::string emit_residual(const Analysis& analysis, bool keys_outer) {
+  const std::vector<Expr> loads = column_loads(analysis.tiles.residual, keys_outer);
+  const Statements reading = emit_statements(analysis, loads);
+  std::string members;
+  std::string values;
+  std::string mapped;
+  for (std::size_t i = 0; i < loads.size(); ++i) {
+    members += fmt::format("    {} value_{};\n", holding_type(loads[i]), i);
+    values += fmt::format("{}{}", i == 0 ? "" : ", ", reading.values[i]);
+    mapped += fmt::format("{}change(value_{})", i == 0 ? "" : ", ", i);
+  }
+  const Statements code = emit_statements(analysis, std::array{analysis.tiles.residual}, loads);
+  return fmt::format(
+             "  struct ColumnReads {{\n{}"
+             "    template <class Change>\n"
+             "    FJ_DEVICE ColumnReads map(Change change) const {{ return {{{}}}; }}\n"
+             "  }};\n",
+             members, mapped) +
+         function(fmt::format("ColumnReads read_column(const Context& at, int {})",
+                              keys_outer ? "q" : "kv"),
+                  reading.text, "{" + values + "}") +
+         function("bool visible(const Context& at, int q, int kv, const ColumnReads& reads)",
+                  code.text, code.values[0]);
 }
 
 std::string emit_verdict(const Analysis& analysis) {
@@ -137,7 +185,7 @@ std::string emit_derivative(const Analysis& analysis, const Derivative& derivati
 
 }  // namespace
 
-std::string emit_variant(const Analysis& analysis, bool with_derivative) {
+std::string emit_variant(const Analysis& analysis, bool with_derivative, bool keys_outer) {
   const std::size_t summaries = analysis.tiles.summaries.size();
   if (summaries > fj::kMaxSummaries) {
     fail("mask: it reads its inputs in {} different ways; at most {} are supported", summaries,
@@ -152,8 +200,7 @@ std::string emit_variant(const Analysis& analysis, bool with_derivative) {
       "  static constexpr bool kBulkyScore = {};\n",
       analysis.has_residual(), analysis.has_score_function(), is_bulky(analysis.variant.score()));
   text += emit_band(analysis);
-  text += function_of(analysis, "bool visible(const Context& at, int q, int kv)",
-                      analysis.tiles.residual);
+  text += emit_residual(analysis, keys_outer);
   text += emit_verdict(analysis);
   text += function_of(analysis, "float score(const Context& at, float score, int q, int kv)",
                       analysis.variant.score());

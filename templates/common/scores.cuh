@@ -94,24 +94,34 @@ class ScorePlaces {
     return (1ULL << (columns / 8 * 2 + least(columns % 8, 2))) - 1;
   }
 
-  // A few places at a time: unrolled whole, the mask's loads would push the accumulators out.
+  // A few places at a time: unrolled whole, the mask's loads would push the accumulators out. The
+  // eight lanes with the same columns divide what is read for a column, so it all comes at once.
   FJ_DEVICE void apply_residual(Visibility& visible) const {
-    constexpr int kBatch = kScoresInRow % 8 == 0 ? 8 : 4;
+    constexpr int kShare = kScoresInRow <= 16 ? 2 : kScoresInRow <= 32 ? 4 : 8;
+    constexpr int kBatch = kScoresInRow % 8 == 0 || kShare == 8 ? 8 : 4;
+    Variant::ColumnReads own[kShare];
+    FJ_UNROLL
+    for (int place = 0; place < kShare; ++place) {
+      own[place] = Variant::read_column(context_, column(place) + lane_index() / 4 * 4 * kShare);
+    }
     FJ_NO_UNROLL
     for (int first = 0; first < kScoresInRow; first += kBatch) {
+      u32 hidden[2] = {};
       FJ_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        u32 hidden = 0;
+      for (int place = 0; place < kBatch; ++place) {
+        const int owner = (first / kShare + place / kShare) * 4 + lane_index() % 4;
+        const auto reads = own[place % kShare].map([&](auto x) { return shuffle(x, owner); });
+        const int other = column(place) + 4 * first;
         FJ_UNROLL
-        for (int place = 0; place < kBatch; ++place) {
+        for (int half = 0; half < 2; ++half) {
           const Context at = context(element_at(half, 0));
-          const int other = column(place) + 4 * first;
-          const bool shown = Config::kKeysOuter ? Variant::visible(at, other, row(half))
-                                                : Variant::visible(at, row(half), other);
-          hidden |= shown ? 0 : 1U << place;
+          const bool shown = Config::kKeysOuter ? Variant::visible(at, other, row(half), reads)
+                                                : Variant::visible(at, row(half), other, reads);
+          hidden[half] |= shown ? 0 : 1U << place;
         }
-        visible.rows[half] &= ~(u64{hidden} << first);
       }
+      FJ_UNROLL
+      for (int half = 0; half < 2; ++half) visible.rows[half] &= ~(u64{hidden[half]} << first);
     }
   }
 

@@ -46,7 +46,7 @@ std::string case_body(const EmitCase& test) {
   for (std::size_t i = 0; i < summaries.size(); ++i) {
     text += format(
         "const Bounds<{0}> summary_{1}{{({0})summaries[{2}].{4}, ({0})summaries[{3}].{4}}};\n",
-        detail::summary_type(summaries[i]), i, 2 * i, 2 * i + 1, member(summaries[i].value));
+        detail::holding_type(summaries[i].value), i, 2 * i, 2 * i + 1, member(summaries[i].value));
   }
   const detail::Statements statements = detail::emit_statements(test.analysis, test.nodes);
   text += statements.text;
