@@ -46,17 +46,21 @@ FJ_DEVICE void scale_rows(float (&values)[N], const float (&factors)[2]) {
   for (int i = 0; i < N; ++i) values[i] *= factors[half_of(i)];
 }
 
-// A 4 x 4 transpose among a row's lanes, which gives each 16 adjacent bytes.
-FJ_DEVICE void transpose_in_row(Words4& words) {
+// 4 x 4 transposes among a row's lanes, which give each 16 adjacent bytes. A shuffle is slow to
+// answer, so all of them take each round together.
+template <int N>
+FJ_DEVICE void transpose_in_row(Words4 (&blocks)[N]) {
   FJ_UNROLL
   for (int bit = 1; bit < 4; bit *= 2) {
     const bool upper = (lane_index() & bit) != 0;
     FJ_UNROLL
-    for (int j = 0; j < 4; ++j) {
-      if ((j & bit) != 0) continue;
-      const u32 got = shuffle_xor(upper ? words.at[j] : words.at[j | bit], bit);
-      words.at[j] = upper ? got : words.at[j];
-      words.at[j | bit] = upper ? words.at[j | bit] : got;
+    for (int i = 0; i < 4 * N; ++i) {
+      if ((i & bit) != 0) continue;
+      u32& low = blocks[i / 4].at[i % 4];
+      u32& high = blocks[i / 4].at[i % 4 | bit];
+      const u32 got = shuffle_xor(upper ? low : high, bit);
+      low = upper ? got : low;
+      high = upper ? high : got;
     }
   }
 }
@@ -81,20 +85,25 @@ struct Destination {
 
 template <int Width, int N>
 FJ_DEVICE void store_16_bit(const Rows& tensor, const Destination& to, const float (&values)[N]) {
+  constexpr int kGroups = Width / 8;
+  constexpr int kBlocks = Width > 32 ? 2 : 1;  // more at once would spill
   FJ_UNROLL
   for (int half = 0; half < 2; ++half) {
     Words4* chunks = reinterpret_cast<Words4*>(to.in<unsigned short>(tensor, half));
     FJ_UNROLL
-    for (int group = 0; group < Width / 8; group += 4) {
-      Words4 words{};
+    for (int first = 0; first < kGroups; first += 4 * kBlocks) {
+      Words4 blocks[kBlocks] = {};
       FJ_UNROLL
-      for (int j = 0; j < 4; ++j) {
-        const int i = element_at(half, 2 * (group + j));
-        if (group + j < Width / 8) words.at[j] = pack<Config::kOutType>(values[i], values[i + 1]);
+      for (int j = 0; j < 4 * kBlocks && first + j < kGroups; ++j) {
+        const int i = element_at(half, 2 * (first + j));
+        blocks[j / 4].at[j % 4] = pack<Config::kOutType>(values[i], values[i + 1]);
       }
-      transpose_in_row(words);
-      const int chunk = group + lane_index() % 4;
-      if (to.exists(half) && chunk < Width / 8) chunks[chunk] = words;
+      transpose_in_row(blocks);
+      FJ_UNROLL
+      for (int block = 0; block < kBlocks; ++block) {
+        const int chunk = first + 4 * block + lane_index() % 4;
+        if (to.exists(half) && chunk < kGroups) chunks[chunk] = blocks[block];
+      }
     }
   }
 }
