@@ -24,7 +24,21 @@ void try_setting(KernelConfig& config, int KernelConfig::* setting, int value) {
   if (fits(larger)) config = larger;
 }
 
+/// Both products on the fp8 tensor cores.
+KernelConfig choose_fp8_forward(KernelConfig config, const Workload& work) {
+  config.fp8_weights = 1;
+  config.item_stages = 2;
+  // The product and the total leave the scores little room.
+  if (config.value_dim > 96) {
+    config.producer_registers = 24;
+    if (work.busy) config.tile_keys = 96;
+  }
+  return config;
+}
+
 KernelConfig choose_forward(KernelConfig config, const Workload& work) {
+  if (size_of(config.types.value) == 1 && config.value_dim <= 128)
+    return choose_fp8_forward(config, work);
   // A score function such as ALiBi can grow from tile to tile.
   config.guess_peaks = work.busy ? 0 : 1;
   const int widest = std::max(config.head_dim, config.value_dim);

@@ -6,18 +6,21 @@
 
 namespace fj {
 
-// Normalises an item's rows, merges in the previous result and the sink, and stores them.
-template <int Width, int N>
+// Normalises an item's rows, merges in the previous result and the sink, and stores them: the
+// log-sum-exps itself, and `out` by calling `store`.
+template <int Width, int N, class Store>
 FJ_DEVICE void store_output(const ForwardParameters& p, const Destination& to, float (&out)[N],
-                            const Softmax& softmax, float value_scale) {
+                            const Softmax& softmax, float value_scale, Store store) {
   const Problem& problem = p.walk.problem;
   const bool continues = !Config::kDecode && p.previous_out.data != nullptr;
+  // Ahead of the branches, so that the two rows' shuffles overlap.
+  const Merged own[2] = {softmax.result(0), softmax.result(1)};
   float lse[2];
   float own_weights[2];
   float previous_weights[2];
   FJ_UNROLL
   for (int half = 0; half < 2; ++half) {
-    Merged row = softmax.result(half);
+    Merged row = own[half];
     row.weight_a *= value_scale;
     if (Config::kDropout) row.weight_a *= problem.dropout.keep_scale;
     if (continues && to.exists(half)) {
@@ -41,13 +44,20 @@ FJ_DEVICE void store_output(const ForwardParameters& p, const Destination& to, f
     });
     sync_warp();  // the previous result may lie where this one goes
   }
-  store_rows<Width>(p.out, to, out, false);
+  store();
   FJ_UNROLL
   for (int half = 0; half < 2; ++half) {
     if (p.lse.data != nullptr && to.exists(half) && to.from_column + first_column() == 0) {
       to.number(p.lse, half) = lse[half];
     }
   }
+}
+
+template <int Width, int N>
+FJ_DEVICE void store_output(const ForwardParameters& p, const Destination& to, float (&out)[N],
+                            const Softmax& softmax, float value_scale) {
+  store_output<Width>(p, to, out, softmax, value_scale,
+                      [&] { store_rows<Width>(p.out, to, out, false); });
 }
 
 }  // namespace fj

@@ -55,9 +55,11 @@ struct Walk {
   CacheIndex cache;  // only in decoding
 };
 
+constexpr int kOutBoxRows = 16;  // a warp's
+
 // In decoding, split s writes to batch entries from s * (entries in q) on.
 struct ForwardParameters {
-  TensorMap q_map, k_map, v_map;
+  TensorMap q_map, k_map, v_map, out_map;
   Walk walk;
   Rows q, k, v, out, lse, previous_out, previous_lse;
   PerHead sinks;

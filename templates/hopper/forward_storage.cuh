@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hopper/feed.cuh"
+#include "hopper/output_staging.cuh"
 #include "hopper/queries.cuh"
 
 namespace fj {
@@ -13,9 +14,11 @@ template <class Queries>
 class ForwardStorage {
   using Keys = Feed<Config::kKeyType, Config::kScoreType, Config::kHeadDim, Config::kStages>;
   using Values =
-      Feed<Config::kValueType, Config::kWeightType, Config::kValueDim, Config::kValueStages>;
+      Feed<Config::kValueType, Config::kFp8Weights ? Config::kValueType : Config::kWeightType,
+           Config::kValueDim, Config::kValueStages, Config::kFp8Weights>;
   // V is then the front of the previous step's K, which stays until those weights have met it.
   static constexpr bool kShared = Config::kValuesInKeys;
+  static constexpr int kFeedBytes = Keys::kBytes + (kShared ? 0 : Values::kBytes);
 
  public:
   FJ_DEVICE void init() {
@@ -41,10 +44,10 @@ class ForwardStorage {
     }
   }
 
-  FJ_DEVICE void widen(int warp) {
+  FJ_DEVICE void convert(int warp) {
     for (u32 n = 0;; ++n) {
-      k.widen(tiles, n, schedule.steps, warp);
-      if (v.widen(value_tiles(), n, schedule.steps, warp)) return;
+      k.convert(tiles, n, schedule.steps, warp);
+      if (v.convert(value_tiles(), n, schedule.steps, warp)) return;
     }
   }
 
@@ -62,6 +65,8 @@ class ForwardStorage {
     if constexpr (kShared) {
       const int slab = group % kColumnGroups * kGroupValueDim / kSlabColumns;
       return DownRows(Keys::operand(tiles, n > 0 ? n - 1 : 0), slab);
+    } else if constexpr (Config::kFp8Weights) {
+      return AlongColumns(Values::operand(value_tiles(), n));
     } else {
       return DownRows(Values::operand(value_tiles(), n));
     }
@@ -74,8 +79,12 @@ class ForwardStorage {
     }
   }
 
+  FJ_DEVICE OutputStaging& staging(int group) {
+    return reinterpret_cast<OutputStaging*>(tiles + kFeedBytes)[group];
+  }
+
   QueryTiles q;
-  char tiles[Keys::kBytes + (kShared ? 0 : Values::kBytes)];
+  char tiles[kFeedBytes + (Config::kStagedOutput ? Config::kConsumers * sizeof(OutputStaging) : 0)];
   Schedule schedule;
   Queries queries;
   Keys k;

@@ -13,6 +13,13 @@ FJ_DEVICE void load_matrices(u32* registers, u32 address) {
                : "r"(address)
                : "memory");
 }
+// The same, but a lane holds rows 2 * (i % 4) and the next of column i / 4.
+FJ_DEVICE void load_transposed_matrices(u32* registers, u32 address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(registers[0]), "=r"(registers[1]), "=r"(registers[2]), "=r"(registers[3])
+               : "r"(address)
+               : "memory");
+}
 FJ_DEVICE void store_matrices(u32 address, const u32* registers) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(registers[0]), "r"(registers[1]), "r"(registers[2]), "r"(registers[3])

@@ -61,6 +61,22 @@ double relative_error(const Operands& p, const check::Reference& reference) {
   return largest_difference(ratios, std::vector<double>(ratios.size(), 1));
 }
 
+/// One key is an attention sink with the value 0. All others have values of 1, and scores that are
+/// 12 to 15 lower, so they alone make the output.
+void check_under_sink(int keys) {
+  for (const int sink : {0, keys - 9}) {
+    Problem p(shared::fp8_causal(), forward_only({.seq_q = 2, .seq_k = keys}));
+    make_peaked(p, sink);
+    p.scale = 1;
+    p.k.generate([&](const Extents& at) {
+      if (at[1] == sink || at[3] > 1) return 0.0;
+      return at[3] == 0 ? -12.0 : static_cast<double>(at[1] % 13) / -4;
+    });
+    p.forward();
+    CHECK(relative_error(p, p.reference()) < 0.01);
+  }
+}
+
 void make_values_positive(const Operands& p, bool uniform) {
   p.v.generate([&](const Extents& at) {
     const std::uint64_t hash = static_cast<std::uint64_t>(at[1] * 128 + at[3]) * 0x9e3779b97f4a7c15;
@@ -272,6 +288,14 @@ TEST_CASE("decoding in the other pairs of types") {
   check_decoding(shared::causal().dtype(e5m2).head_dim(64), 20);
 }
 
+TEST_CASE("fp8 keeps 32768 keys far below an attention sink") { check_under_sink(32768); }
+
+TEST_CASE("fp8 forward with exp, a negative scale and a score that grows along the keys") {
+  const Variant variant = shared::fp8_causal().head_dim(64);
+  verify_each_way(variant.softmax(Softmax::exp).scale(-0.3), {.seq_q = 300});
+  verify_each_way(variant.score(dsl::score - 0.25 * dsl::kv), {.seq_q = 70, .seq_k = 600});
+}
+
 TEST_CASE("Wan2.1 in fp8 survives diffuse attention") { check_wan(780, 2); }
 
 TEST_SUITE_END();
@@ -280,6 +304,8 @@ TEST_SUITE("large" * doctest::skip(!on_gpu())) {
   TEST_CASE("the fp8 error does not grow from 1024 to 131072 keys") {
     check_long_context(128, {1024, 16384, 131072});
   }
+
+  TEST_CASE("fp8 keeps 131072 keys far below an attention sink") { check_under_sink(131072); }
 
   TEST_CASE("Wan2.1 in fp8 over three frames") { check_wan(4680, 5); }
 }

@@ -92,6 +92,7 @@ void DecodePass::run(const DecodeCall& call, void* workspace, Stream stream) con
   fj::ForwardParameters p{.q_map = {},
                           .k_map = {},
                           .v_map = {},
+                          .out_map = {},
                           .walk = kernel_.walk(problem, item, workspace),
                           .q = call.q,
                           .k = call.k,

@@ -16,6 +16,7 @@ void ForwardPass::run(const ForwardCall& call, void* workspace, Stream stream) c
   fj::ForwardParameters p{.q_map = {},
                           .k_map = {},
                           .v_map = {},
+                          .out_map = {},
                           .walk = kernel_.walk(call.problem, {}, workspace),
                           .q = call.q,
                           .k = call.k,
@@ -40,6 +41,9 @@ void ForwardPass::run(const ForwardCall& call, void* workspace, Stream stream) c
   kernel_.map(p.q_map, p.q, false, config.head_dim, hopper::kGroupRows, workspace);
   kernel_.map(p.k_map, p.k, no_keys, config.head_dim, p.box_rows, workspace);
   kernel_.map(p.v_map, p.v, no_keys, config.value_dim, p.box_rows, workspace);
+  if (config.staged_output != 0 && p.out.type != fj::FloatType::fp32) {
+    kernel_.map(p.out_map, p.out, false, config.value_dim, fj::kOutBoxRows, workspace);
+  }
   kernel_.launch(&p, p.walk, call.bindings, stream);
 }
 

@@ -88,10 +88,10 @@ void unpack_registers(const Chunk* lanes, FloatType type, MatrixA& matrix) {
 #ifdef __x86_64__
 __attribute__((target_clones("fma", "default")))
 #endif
-void multiply(const MatrixA& a, const MatrixB& b, int depth, int n, bool add, float* const* d) {
+void multiply(const MatrixA& a, const MatrixB& b, int n, bool add, float* const* d) {
   for (int tile = 0; tile < n / 4; ++tile) {
     std::array<Vector, 8> sums{};
-    for (int k = 0; k < depth; ++k) {
+    for (int k = 0; k < kDepth; ++k) {
       Vector columns;
       std::memcpy(&columns, &b[k][tile / 2 * 8], sizeof(columns));
       for (int row = 0; row < 8; ++row) sums[row] += a[k][tile % 2 * 8 + row] * columns;
@@ -101,6 +101,46 @@ void multiply(const MatrixA& a, const MatrixB& b, int depth, int n, bool add, fl
       float* pair = d[lane] + 2 * tile;
       for (int i = 0; i < 2; ++i) pair[i] = values[2 * lane + i] + (add ? pair[i] : 0.0F);
     }
+  }
+}
+
+// The fp8 tensor cores cut each term, and then the sum, to 13 bits after the leading bit of the
+// largest, towards zero. The sum so far is one of the terms.
+#ifdef __x86_64__
+__attribute__((target_clones("avx2", "default")))
+#endif
+void multiply_fp8(const MatrixA& a, const MatrixB& b, int n, bool add, float* const* d) {
+  using Integers = int __attribute__((vector_size(32)));
+  constexpr int kKeptBits = 13;
+  constexpr int kExponent = 0x7f800000;
+  constexpr int kKept = -(1 << (23 - kKeptBits));
+  std::array<Vector, 2 * kDepth + 1> terms{};
+  for (int line = 0; line < kWarpRows * n / 8; ++line) {
+    const int row = line % kWarpRows;
+    const int group = line / kWarpRows;
+    const auto result = [&](int i) -> float& {
+      return d[row % 8 * 4 + i / 2][group * 4 + row / 8 * 2 + i % 2];
+    };
+    for (int i = 0; add && i < 8; ++i) terms.back()[i] = result(i);
+    for (int k = 0; k < 2 * kDepth; ++k) {
+      std::memcpy(&terms[k], &b[k][std::size_t{8} * group], sizeof(Vector));
+      terms[k] *= a[k][row];
+    }
+    Integers largest = Integers{} + ((kKeptBits + 1) << 23);
+    Vector uncut{};
+    for (const Vector& term : terms) {
+      const Integers exponent = reinterpret_cast<Integers>(term) & kExponent;
+      largest = exponent > largest ? exponent : largest;
+      uncut += term;
+    }
+    const auto unit = reinterpret_cast<Vector>(largest - (kKeptBits << 23));
+    const Vector inverse = 1 / unit;
+    Vector sum{};
+    for (const Vector& term : terms) {
+      sum += __builtin_convertvector(__builtin_convertvector(term * inverse, Integers), Vector);
+    }
+    const auto cut = reinterpret_cast<Vector>(reinterpret_cast<Integers>(sum * unit) & kKept);
+    for (int i = 0; i < 8; ++i) result(i) = largest[i] == kExponent ? uncut[i] : cut[i];
   }
 }
 
@@ -131,9 +171,13 @@ void complete(const PendingProduct& product) {
           fault("finds that the A registers of a wgmma changed in flight, in thread %d of 128", i);
         }
       }
-      unpack_registers(chunks, shape.type, a);
+      unpack_registers(chunks, shape.a_type, a);
     }
-    multiply(a, b, is_fp8(shape.type) ? 2 * kDepth : kDepth, shape.n, shape.add, &product.d[first]);
+    if (is_fp8(shape.type)) {
+      multiply_fp8(a, b, shape.n, shape.add, &product.d[first]);
+    } else {
+      multiply(a, b, shape.n, shape.add, &product.d[first]);
+    }
   }
 }
 

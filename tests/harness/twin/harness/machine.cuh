@@ -34,6 +34,7 @@ struct Product {
   u32 b;
   float* d;
   const u32* a_registers;
+  FloatType a_type;
 };
 
 struct Running {

@@ -6,11 +6,11 @@ namespace fj {
 
 template <FloatType Type, int N, bool TransposeA, bool TransposeB>
 FJ_DEVICE void wgmma_shared(float* d, u32 a, u32 b, bool add) {
-  harness::product_issue({Type, N, TransposeA, TransposeB, add, a, b, d, nullptr});
+  harness::product_issue({Type, N, TransposeA, TransposeB, add, a, b, d, nullptr, Type});
 }
-template <FloatType Type, int N, bool TransposeB>
+template <FloatType Type, int N, bool TransposeB, FloatType TypeA = Type>
 FJ_DEVICE void wgmma_registers(float* d, const u32* a, u32 b, bool add) {
-  harness::product_issue({Type, N, false, TransposeB, add, 0, b, d, a});
+  harness::product_issue({Type, N, false, TransposeB, add, 0, b, d, a, TypeA});
 }
 
 FJ_DEVICE void wgmma_fence() { harness::product_fence(); }

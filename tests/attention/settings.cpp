@@ -1,0 +1,79 @@
+// The settings of Hopper's forward kernel that change how it computes, and not only its sizes.
+#include <algorithm>
+#include <cmath>
+#include <map>
+
+#include "tests/attention/common.hpp"
+
+namespace flashjit::test {
+namespace {
+
+using Settings = std::map<std::string, int>;
+
+Settings shortcuts() {
+  return {{"forward.staged_output", 1},
+          {"forward.polynomials", 4},
+          {"forward.skip_blind_warps", 1},
+          {"forward.early_test", 1}};
+}
+
+void verify_with(const Settings& settings, const Variant& variant, Description description) {
+  description.backward = false;
+  Problem p(variant, description);
+  p.options().config = settings;
+  p.verify();
+}
+
+Description ragged() {
+  return {.batch = 2, .heads = 2, .seq_q = 403, .seq_k = 341, .memory = Memory::padded};
+}
+
+}  // namespace
+
+TEST_SUITE("small" * doctest::skip(!on_gpu())) {
+  TEST_CASE("the forward shortcuts hold with rows that see nothing, and keep packed rows apart") {
+    verify_with(shortcuts(), shared::packed_causal(),
+                {.heads = 2,
+                 .cu_seqlens_q = cumulative({9, 300, 0, 130}),
+                 .cu_seqlens_k = cumulative({201, 170, 50, 0})});
+  }
+
+  TEST_CASE("the forward shortcuts notice one score that is huge or NaN") {
+    for (const int key : {0, 1, 8, 9}) {
+      Problem p(
+          shared::packed_causal(),
+          {.cu_seqlens_q = cumulative({2}), .cu_seqlens_k = cumulative({300}), .backward = false});
+      p.options().config = shortcuts();
+      p.q.fill(1);
+      p.k.slice(0, key, 1).fill(64);
+      p.verify();
+      p.k.slice(0, key, 1).poison();
+      p.forward();
+      CHECK(std::ranges::all_of(p.out.values(), [](double x) { return std::isnan(x); }));
+    }
+  }
+}
+
+TEST_SUITE("wide" * doctest::skip(!on_gpu())) {
+  TEST_CASE("the forward shortcuts with three consumers, odd heads and fp8") {
+    Settings three = shortcuts();
+    three.insert({{"forward.tile_queries", 192},
+                  {"forward.producer_registers", 32},
+                  {"forward.queries_in_registers", 0}});
+    verify_with(three, shared::causal().head_dim(64), ragged());
+    verify_with(shortcuts(), shared::full().dtype(fp16).head_dim(72), ragged());
+    verify_with(shortcuts(), shared::fp8_causal(), ragged());
+  }
+
+  TEST_CASE("fp8 forward in its other orders and tiles, and with V widened") {
+    for (const Settings& settings :
+         {Settings{{"forward.early_weights", 1}, {"forward.take_turns", 0}},
+          Settings{{"forward.tile_keys", 96}, {"forward.producer_registers", 40}},
+          Settings{{"forward.fp8_weights", 0}, {"forward.guess_peaks", 1}}}) {
+      verify_with(settings, shared::fp8_causal(), ragged());
+    }
+    verify_with({{"forward.tile_keys", 192}}, shared::fp8_causal().head_dim(48), ragged());
+  }
+}
+
+}  // namespace flashjit::test
