@@ -1,15 +1,18 @@
 #include "runtime/reference/attention.hpp"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cmath>
 #include <future>
 #include <mutex>
 #include <numeric>
+#include <type_traits>
 
 #include "runtime/reference/dropout.hpp"
 #include "runtime/reference/elements.hpp"
 #include "runtime/reference/evaluator.hpp"
+#include "runtime/reference/products.hpp"
 
 namespace flashjit::detail::reference {
 namespace {
@@ -21,54 +24,11 @@ struct Task {
   Int sequence, head, first_q, end_q;
 };
 
-/// Vectors of one head, end to end.
-template <class Real>
-struct Matrix {
-  Int width = 0;
-  std::vector<Real> values;
-
-  std::span<Real> operator[](Int row) { return {values.data() + row * width, std::size_t(width)}; }
-
-  void zero(Int rows, Int new_width) {
-    width = new_width;
-    values.assign(rows * width, 0);
-  }
-
-  void read(const Vectors& from, Int entry, Int first_row, Int rows, Int head, double factor = 1) {
-    zero(rows, from.width());
-    for (Int row = 0; row < rows; ++row) {
-      const Int start = from.offset(entry, first_row + row, head);
-      for (Int d = 0; d < width; ++d) {
-        (*this)[row][d] = Real(factor * load_real(from.tensor, start + d * from.tensor.strides[3]));
-      }
-    }
-  }
-
-  /// `to` is contiguous float64.
-  void add_to(const Vectors& to, Int entry, Int first_row, Int head) {
-    for (Int row = 0; row * width < std::ssize(values); ++row) {
-      double* target =
-          static_cast<double*>(to.tensor.data) + to.offset(entry, first_row + row, head);
-      for (Int d = 0; d < width; ++d) target[d] += (*this)[row][d];
-    }
-  }
-};
-
-template <class Real>
-double dot(std::span<Real> a, std::span<Real> b) {
-  return std::transform_reduce(a.begin(), a.end(), b.begin(), Real(0));
-}
-
-template <class Real>
-void add_multiple(std::span<Real> sum, double factor, std::span<Real> vector) {
-  for (std::size_t d = 0; d < sum.size(); ++d) sum[d] += Real(factor) * vector[d];
-}
-
 void add_shared(double& sum, double term) {
   std::atomic_ref(sum).fetch_add(term, std::memory_order_relaxed);
 }
 
-/// Attention by its definition, one query at a time. Products are summed in `Real`, and
+/// Attention by its definition, a few queries at a time. Products are summed in `Real`, and
 /// every step is rounded to `precision`.
 template <class Real>
 class Worker {
@@ -105,13 +65,26 @@ class Worker {
     const Layout layout = problem_.variant.layout();
     Array& lse = results_.at("lse");
     const Vectors lse_places = Vectors::numbers(lse.tensor(), layout);
-    for (Int row = 0; row < rows; ++row) {
-      const Query query{task.sequence, task.head, task.first_q + row, s.q_len,
-                        s.kv_len,      s.q_start, s.kv_start};
-      lse.values[lse_places.offset(s.entry, first_row + row, task.head)] = forward(query, row);
-      if (!problem_.backward()) continue;
-      const Int at = problem_.dlse.offset(s.entry, first_row + row, task.head);
-      backward(query, row, call_.dlse.given() ? load_real(call_.dlse, at) : 0);
+    const auto query_at = [&](Int row) {
+      return Query{task.sequence, task.head, task.first_q + row, s.q_len,
+                   s.kv_len,      s.q_start, s.kv_start};
+    };
+    for (Int next = 0; next < rows;) {
+      const std::span some = std::span(rows_).first(std::min<Int>(kRowsTogether, rows - next));
+      for (Row& row : some) {
+        row.index = next++;
+        find_keys(query_at(row.index), row);
+      }
+      multiply(some);
+      for (Row& row : some) {
+        const Query query = query_at(row.index);
+        const Int token = first_row + row.index;
+        lse.values[lse_places.offset(s.entry, token, task.head)] = forward(query, row);
+        if (!problem_.backward()) continue;
+        const Int at = problem_.dlse.offset(s.entry, token, task.head);
+        backward(query, row, call_.dlse.given() ? load_real(call_.dlse, at) : 0);
+      }
+      accumulate(some);
     }
 
     const std::scoped_lock lock(results_mutex_);
@@ -123,26 +96,47 @@ class Worker {
   }
 
  private:
-  [[nodiscard]] double rounded(double x) const { return round_to(precision_, x); }
+  [[nodiscard]] double rounded(double x) const {
+    return std::is_same_v<Real, double> ? x : round_to(precision_, x);
+  }
 
-  /// Returns the log-sum-exp. Hidden keys are left out, so that nothing of theirs is ever used.
-  double forward(const Query& query, Int row) {
+  /// Hidden keys are left out, so that nothing of theirs is ever used.
+  void find_keys(const Query& query, Row& row) {
     const Column<Int>& visible = mask_.evaluate(query, all_keys_).integers;
-    keys_.clear();
-    scores_.clear();
+    row.keys.clear();
     for (const Int key : all_keys_) {
-      if (visible[key] == 0) continue;
-      keys_.push_back(key);
-      scores_.push_back(rounded(rounded(dot(q_[row], k_[key])) * scale_));
+      if (visible[key] != 0) row.keys.push_back(key);
     }
-    const Column<double>& changed = score_.evaluate(query, keys_, scores_).reals;
-    for (std::size_t i = 0; i < keys_.size(); ++i) scores_[i] = rounded(changed[i]);
+    row.forward.resize(row.keys.size());
+    row.backward.resize(problem_.backward() ? row.keys.size() : 0);
+  }
+
+  /// Gives each pair q.k and dout.v.
+  void multiply(std::span<Row> rows) {
+    multiply_pairs(rows, &Row::forward, q_, k_);
+    if (problem_.backward()) multiply_pairs(rows, &Row::backward, dout_, v_);
+  }
+
+  /// From each pair's weight, and the gradient of its q.k, to the results.
+  void accumulate(std::span<Row> rows) {
+    add_to_queries(rows, &Row::forward, v_, out_, /*skip_zeros=*/false);
+    if (!problem_.backward()) return;
+    add_to_keys(rows, &Row::forward, dout_, dv_, /*skip_zeros=*/false);
+    add_to_queries(rows, &Row::backward, k_, dq_, /*skip_zeros=*/true);
+    add_to_keys(rows, &Row::backward, q_, dk_, /*skip_zeros=*/true);
+  }
+
+  /// Turns the row's q.k into weights. Returns the log-sum-exp.
+  double forward(const Query& query, Row& row) {
+    const std::size_t count = row.keys.size();
+    scores_.resize(count);
+    for (std::size_t i = 0; i < count; ++i) scores_[i] = rounded(rounded(row.forward[i]) * scale_);
+    const Column<double>& changed = score_.evaluate(query, row.keys, scores_).reals;
+    for (std::size_t i = 0; i < count; ++i) scores_[i] = rounded(changed[i]);
 
     const double lse = softmax(problem_.sink(query.head));
-    draw_dropout(query);
-    for (std::size_t i = 0; i < keys_.size(); ++i) {
-      add_multiple(out_[row], rounded(weights_[i] * kept_[i]), v_[keys_[i]]);
-    }
+    draw_dropout(query, row.keys);
+    for (std::size_t i = 0; i < count; ++i) row.forward[i] = rounded(weights_[i] * kept_[i]);
     return lse;
   }
 
@@ -172,25 +166,24 @@ class Worker {
     for (double& weight : weights_) weight = round_to(type, weight / unit) * unit;
   }
 
-  void draw_dropout(const Query& query) {
-    kept_.assign(keys_.size(), 1);
+  void draw_dropout(const Query& query, std::span<const Int> keys) {
+    kept_.assign(keys.size(), 1);
     if (problem_.variant.dropout() == 0) return;
     const Tensor& seed = call_.dropout_seed;
     const Dropout dropout(problem_.variant.dropout(), load_integer(seed, 0),
                           load_integer(seed, seed.strides[0]), query.batch, query.head);
-    for (std::size_t i = 0; i < keys_.size(); ++i) kept_[i] = dropout.factor(query.q, keys_[i]);
+    for (std::size_t i = 0; i < keys.size(); ++i) kept_[i] = dropout.factor(query.q, keys[i]);
   }
 
-  /// Follows `forward` for the same query.
-  void backward(const Query& query, Int row, double dlse) {
-    std::vector<double>& gradient = scores_;  // first of each weight, then of each final score
+  /// Follows `forward` for the same query, and turns its dout.v into the gradients of q.k.
+  void backward(const Query& query, Row& row, double dlse) {
+    std::vector<double>& gradient = row.backward;  // of each weight, then of each final score
     Real delta = Real(-dlse);
-    for (std::size_t i = 0; i < keys_.size(); ++i) {
-      add_multiple(dv_[keys_[i]], rounded(weights_[i] * kept_[i]), dout_[row]);
-      gradient[i] = rounded(rounded(dot(dout_[row], v_[keys_[i]])) * kept_[i]);
+    for (std::size_t i = 0; i < gradient.size(); ++i) {
+      gradient[i] = rounded(rounded(gradient[i]) * kept_[i]);
       delta += Real(weights_[i] * gradient[i]);
     }
-    for (std::size_t i = 0; i < keys_.size(); ++i) {
+    for (std::size_t i = 0; i < gradient.size(); ++i) {
       gradient[i] = rounded(weights_[i] * (gradient[i] - delta));
     }
     if (problem_.variant.sinks()) {
@@ -199,11 +192,9 @@ class Worker {
     for (const InputBinding& wanted : call_.dinputs) add_input_gradient(wanted.name, gradient);
 
     const Column<double>& slope = score_.derivative(score_.score());
-    for (std::size_t i = 0; i < keys_.size(); ++i) {
+    for (std::size_t i = 0; i < gradient.size(); ++i) {
       if (gradient[i] == 0) continue;  // a score of minus infinity may have no derivative
-      const double of_product = rounded(rounded(gradient[i] * slope[i]) * scale_);
-      add_multiple(dq_[row], of_product, k_[keys_[i]]);
-      add_multiple(dk_[keys_[i]], of_product, q_[row]);
+      gradient[i] = rounded(rounded(gradient[i] * slope[i]) * scale_);
     }
   }
 
@@ -211,7 +202,7 @@ class Worker {
     std::vector<double>& sums = results_.at(gradient_name(input)).values;
     for (const Evaluator::Step* load : score_.loads_of(input)) {
       const Column<double>& slope = score_.derivative(load);
-      for (std::size_t i = 0; i < keys_.size(); ++i) {
+      for (std::size_t i = 0; i < of_scores.size(); ++i) {
         if (of_scores[i] != 0) add_shared(sums[load->places[i]], rounded(of_scores[i] * slope[i]));
       }
     }
@@ -227,19 +218,19 @@ class Worker {
 
   Matrix<Real> q_, k_, v_, dout_, out_, dq_, dk_, dv_;  // the task's
   std::vector<Int> all_keys_;
-  std::vector<Int> keys_;                        // those that the query sees
-  std::vector<double> scores_, weights_, kept_;  // one for each of `keys_`
+  std::array<Row, kRowsTogether> rows_;
+  std::vector<double> scores_, weights_, kept_;  // one for each key of the latest row
   double sink_weight_ = 0;
 };
 
 std::vector<Task> divide(const Problem& problem) {
-  constexpr Int kRows = 256;
   std::vector<Task> tasks;
   for (Int sequence = 0; sequence < std::ssize(problem.sequences); ++sequence) {
     const Int q_len = problem.sequences[sequence].q_len;
+    const Int rows = std::max<Int>(256, q_len / 16);  // each task reads all the keys anew
     for (Int head = 0; head < problem.q.heads(); ++head) {
-      for (Int first = 0; first < q_len; first += kRows) {
-        tasks.push_back({sequence, head, first, std::min(first + kRows, q_len)});
+      for (Int first = 0; first < q_len; first += rows) {
+        tasks.push_back({sequence, head, first, std::min(first + rows, q_len)});
       }
     }
   }

@@ -10,6 +10,6 @@ endforeach()
 
 # These tests spend most of their time in the reference, whatever the build type.
 file(GLOB reference "${PROJECT_SOURCE_DIR}/runtime/reference/*.cpp")
-list(FILTER reference INCLUDE REGEX "/(attention|elements|evaluator)\\.cpp$")
+list(FILTER reference INCLUDE REGEX "/(attention|elements|evaluator|products)\\.cpp$")
 set_source_files_properties(${reference} TARGET_DIRECTORY flashjit_internal
   PROPERTIES COMPILE_OPTIONS -O3)
