@@ -2,32 +2,15 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <initializer_list>
-#include <random>
 #include <vector>
 
 #include "generator/analysis/interpreter.hpp"
+#include "tests/support/random.hpp"
 
 /// Seeded random expressions, and data for them that includes every awkward value.
 namespace flashjit::testing {
 
-class Random {
- public:
-  explicit Random(unsigned seed) : engine_(seed) {}
-
-  /// Both ends are included.
-  int between(int least, int greatest) {
-    return least + static_cast<int>(engine_() % static_cast<unsigned>(greatest - least + 1));
-  }
-  bool one_in(int count) { return between(1, count) == 1; }
-  template <class T>
-  T pick(std::initializer_list<T> values) {
-    return values.begin()[between(0, static_cast<int>(values.size()) - 1)];
-  }
-
- private:
-  std::mt19937 engine_;
-};
+using test::Random;
 
 /// Uses every operation. Half of its comparisons are of the kind that bands are made of.
 Expr random_mask(unsigned seed);

@@ -1,5 +1,5 @@
 #include "tests/distributed/helpers.hpp"
-#include "tests/support/problem.hpp"
+#include "tests/support/spreading.hpp"
 
 namespace flashjit::test {
 namespace {
@@ -7,21 +7,9 @@ namespace {
 const Variant kCausal = Variant{}.head_dim(64).mask(dsl::causal());
 
 /// Runs both passes on `ranks` ranks, and leaves the results in the problem's arrays.
-distributed::Rehearsal spread(Problem& problem, int ranks, distributed::Options options) {
-  const Description& d = problem.description;
-  options.plan = problem.options();
-  options.scalars = problem.scalars;
-  const distributed::Rehearsal rehearsal(
-      engine(), problem.variant, {d.batch, d.heads, d.kv_heads, d.seq_q, d.seq_k}, ranks, options);
-  for (const auto& result : problem.results()) result.second.poison();
-  problem.upload();
-  ForwardArguments forward = problem.forward_arguments();
-  forward.cu_seqlens_k = forward.cu_seqlens_q;
-  rehearsal.forward(forward);
-  BackwardArguments backward = problem.backward_arguments();
-  backward.cu_seqlens_k = backward.cu_seqlens_q;
-  rehearsal.backward(backward);
-  problem.collect(problem.results());
+distributed::Rehearsal spread(Problem& problem, int ranks, const distributed::Options& options) {
+  const distributed::Rehearsal rehearsal = plan_ranks(problem, ranks, options);
+  run_ranks(problem, rehearsal);
   return rehearsal;
 }
 

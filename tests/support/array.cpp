@@ -7,14 +7,20 @@
 #include <utility>
 
 #include "flashjit/check.hpp"
+#include "support/environment.hpp"
 
 namespace flashjit::test {
 namespace {
 
 using Bytes = std::vector<unsigned char>;
 
-constexpr std::size_t kGuardBytes = 4096;
 constexpr unsigned char kPoison = 0xFF;
+
+/// A checker of memory accesses sees more without them.
+std::size_t guard_bytes() {
+  static const std::size_t bytes = detail::environment("FLASHJIT_TEST_GUARDS") == "0" ? 0 : 4096;
+  return bytes;
+}
 
 Bytes poisoned(std::size_t size) {
   Bytes bytes(size);
@@ -40,7 +46,7 @@ void copy_axes(const Tensor& view, int axis, const unsigned char* from, unsigned
 }  // namespace
 
 GuardedBuffer::GuardedBuffer(const Engine& engine, std::size_t bytes)
-    : buffer_(engine.allocate(bytes + 2 * kGuardBytes)) {
+    : buffer_(engine.allocate(bytes + 2 * guard_bytes())) {
   static const Bytes poison = poisoned(1 << 22);
   for (std::size_t done = 0; done < buffer_.bytes(); done += poison.size()) {
     buffer_.upload(poison.data(), std::min(poison.size(), buffer_.bytes() - done), done);
@@ -48,22 +54,32 @@ GuardedBuffer::GuardedBuffer(const Engine& engine, std::size_t bytes)
 }
 
 Workspace GuardedBuffer::memory() const {
-  return {static_cast<char*>(buffer_.data()) + kGuardBytes, buffer_.bytes() - 2 * kGuardBytes};
+  return {static_cast<char*>(buffer_.data()) + guard_bytes(), buffer_.bytes() - 2 * guard_bytes()};
 }
 
 void GuardedBuffer::upload(const void* host) const {
-  if (memory().bytes > 0) buffer_.upload(host, memory().bytes, kGuardBytes);
+  if (memory().bytes > 0) buffer_.upload(host, memory().bytes, guard_bytes());
 }
 
 void GuardedBuffer::download(void* host) const {
-  if (memory().bytes > 0) buffer_.download(host, memory().bytes, kGuardBytes);
+  if (memory().bytes > 0) buffer_.download(host, memory().bytes, guard_bytes());
 }
 
 bool GuardedBuffer::guards_intact() const {
-  Bytes guards(2 * kGuardBytes);
-  buffer_.download(guards.data(), kGuardBytes);
-  buffer_.download(guards.data() + kGuardBytes, kGuardBytes, buffer_.bytes() - kGuardBytes);
+  Bytes guards(2 * guard_bytes());
+  buffer_.download(guards.data(), guard_bytes());
+  buffer_.download(guards.data() + guard_bytes(), guard_bytes(), buffer_.bytes() - guard_bytes());
   return guards == poisoned(guards.size());
+}
+
+bool GuardedBuffer::holds(const void* host) const {
+  Bytes all(buffer_.bytes());
+  buffer_.download(all.data(), all.size());
+  const std::size_t bytes = memory().bytes;
+  static const Bytes guard = poisoned(guard_bytes());
+  return std::equal(guard.begin(), guard.end(), all.data()) &&
+         std::equal(guard.begin(), guard.end(), all.data() + guard_bytes() + bytes) &&
+         (bytes == 0 || std::memcmp(all.data() + guard_bytes(), host, bytes) == 0);
 }
 
 struct Array::Storage {
@@ -156,9 +172,7 @@ void Array::fetch() const {
   if (given()) copy_elements(storage_->downloaded());
 }
 
-bool Array::unchanged() const {
-  return !given() || (storage_->device.guards_intact() && storage_->downloaded() == storage_->host);
-}
+bool Array::unchanged() const { return !given() || storage_->device.holds(storage_->host.data()); }
 
 double largest_difference(const std::vector<double>& a, const std::vector<double>& b) {
   constexpr double kInfinity = std::numeric_limits<double>::infinity();

@@ -20,6 +20,8 @@ class GuardedBuffer {
   void upload(const void* host) const;
   void download(void* host) const;
   [[nodiscard]] bool guards_intact() const;
+  /// Whether the guards are intact, and the memory between them equals `host`.
+  [[nodiscard]] bool holds(const void* host) const;
 
  private:
   Buffer buffer_;

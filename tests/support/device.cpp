@@ -7,6 +7,8 @@
 #include <fmt/core.h>
 
 #include "flashjit/error.hpp"
+#include "runtime/device.hpp"
+#include "runtime/streams.hpp"
 
 namespace flashjit::test {
 namespace {
@@ -37,5 +39,9 @@ const Engine& engine() {
   static const Engine shared = open_engine();
   return shared;
 }
+
+std::string gpu_architecture() { return engine().state()->streams()->gpu().arch(); }
+
+int multiprocessors() { return engine().state()->streams()->gpu().num_multiprocessors(); }
 
 }  // namespace flashjit::test

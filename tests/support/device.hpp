@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string>
+
 #include "flashjit/engine.hpp"
 
 namespace flashjit::test {
@@ -9,5 +11,9 @@ bool on_gpu();
 
 /// The engine of that device. Where a GPU is asked for and there is none, exits with status 77.
 const Engine& engine();
+
+/// Of that GPU.
+std::string gpu_architecture();
+int multiprocessors();
 
 }  // namespace flashjit::test

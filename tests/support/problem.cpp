@@ -231,9 +231,9 @@ void Problem::backward() {
   collect(gradients());
 }
 
-check::Reference Problem::reference() const {
-  if (description.backward) return {variant, backward_arguments(Side::host)};
-  return {variant, forward_arguments(Side::host)};
+check::Reference Problem::reference(int threads) const {
+  if (description.backward) return {variant, backward_arguments(Side::host), threads};
+  return {variant, forward_arguments(Side::host), threads};
 }
 
 void Problem::verify() {

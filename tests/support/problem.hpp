@@ -57,7 +57,8 @@ class Problem : public Operands {
   /// With a poisoned workspace of just the size that the call asks for; waits for the end.
   void launch(const ForwardArguments& arguments);
   void launch(const BackwardArguments& arguments);
-  [[nodiscard]] check::Reference reference() const;
+  /// By default on all cores.
+  [[nodiscard]] check::Reference reference(int threads = 0) const;
 
   /// By the reference's names: out and lse; the gradients; both.
   [[nodiscard]] std::map<std::string, Array> outputs() const;

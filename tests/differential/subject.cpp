@@ -1,0 +1,140 @@
+// Random types, head sizes, passes and kernel configurations.
+#include "tests/differential/subject.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include <fmt/ranges.h>
+
+#include "flashjit/error.hpp"
+#include "runtime/deploy/candidates.hpp"
+#include "tests/support/device.hpp"
+
+namespace flashjit::test::differential {
+namespace {
+
+bool has_fp32() { return !on_gpu(); }
+
+int random_head_dim(int unit, Random& random) {
+  if (random.one_in(2)) return random.pick({64, 64, 128, 128, 128, 192, 256});
+  return unit * random.between(1, random.pick({128, 256}) / unit);
+}
+
+Variant with_random_types(const PlanOptions& passes, Random& random) {
+  const DType wide = random.pick({bf16, fp16});
+  const DType narrow = random.pick({e4m3, e4m3, e5m2});
+  const int kind = random.between(0, 11);
+  Variant variant = Variant().dtype(kind == 11 && has_fp32() ? fp32 : wide);
+  const bool fp8 = !passes.backward && kind < (passes.decode ? 4 : 8);
+  if (fp8 && kind % 3 == 0) variant = variant.dtype(narrow);
+  if (fp8 && kind % 3 != 0) {
+    variant = passes.decode ? variant.key_dtype(narrow) : variant.dtype(narrow);
+    if (!passes.decode && kind % 3 == 1) variant = variant.value_dtype(wide);
+  }
+  const int unit = fp8 ? 16 : 8;
+  variant = variant.head_dim(random_head_dim(unit, random));
+  if (passes.decode && !fp8 && random.one_in(5)) {
+    const int keys = random.pick({576, 576, 448, 192, 72});
+    const int values = keys > 256 ? random.pick({keys - 64, 256}) : keys - 64;
+    return variant.values_in_keys(true).head_dim(keys).value_head_dim(values);
+  }
+  return random.one_in(5) ? variant.value_head_dim(random_head_dim(unit, random)) : variant;
+}
+
+/// A walk through the settings that the tuner knows, from the default of a short or long problem.
+PlanOptions on_gpu_configured(const Variant& variant, PlanOptions options, Random& random) {
+  const int keys = random.pick({512, 4096, 32768});
+  const int queries = options.decode ? random.pick({1, 64}) : keys;
+  const detail::Space space(variant, {1, 8, 2, queries, keys}, gpu_architecture());
+  const int steps = random.pick({0, 0, 1, 2, 4, 8});
+  try {
+    options = space.pinned(options);
+  } catch (const InvalidArgument&) {
+    if (options.backward_form != BackwardForm::fused || !options.deterministic) throw;
+    options.backward_form = BackwardForm::split;
+    options = space.pinned(options);
+  }
+  for (int step = 0; step < steps; ++step) {
+    std::vector<PlanOptions> choices = space.neighbours(options);
+    std::erase_if(choices, [&](const PlanOptions& x) { return x.config == options.config; });
+    if (choices.empty()) break;
+    options = choices[random.between(0, static_cast<int>(choices.size()) - 1)];
+  }
+  return options;
+}
+
+}  // namespace
+
+std::string Subject::str() const {
+  std::vector<std::string> gradients;
+  for (const InputGradient& gradient : options.input_gradients) gradients.push_back(gradient.name);
+  std::string json = variant.to_json();
+  std::erase(json, '\n');
+  json.erase(std::ranges::unique(json, [](char a, char b) { return a == ' ' && b == ' '; }).begin(),
+             json.end());
+  constexpr std::array kForms{"automatic", "fused", "split"};
+  return fmt::format(
+      "variant {}\n  backward form {}, deterministic {}, gradients {}, batch-invariant {}, "
+      "portable {}\n  config {}",
+      json, kForms.at(static_cast<std::size_t>(options.backward_form)), options.deterministic,
+      gradients, options.batch_invariant, options.kernels == Kernels::portable, options.config);
+}
+
+Subject random_subject(unsigned seed) {
+  Random random(seed);
+  PlanOptions options;
+  const int pass = random.between(0, 9);
+  options.backward = pass < 5;
+  options.decode = pass >= 7;
+  options.forward = !options.decode;
+
+  Variant variant = with_random_types(options, random);
+  variant = variant.layout(random.pick({Layout::bshd, Layout::bhsd, Layout::thd}));
+  variant = variant.sinks(random.one_in(4));
+  variant = variant.softmax(random.one_in(6) ? Softmax::exp : Softmax::exp2);
+  if (options.forward && size_of(variant.dtype()) > 1 && random.one_in(6)) {
+    variant = variant.dropout(random.pick({0.1, 0.5}));
+  }
+  variant = with_random_expressions(variant, random);
+
+  options.batch_invariant = options.decode && random.one_in(5);
+  if (options.backward) {
+    options.deterministic = random.one_in(3);
+    options.backward_form =
+        random.pick({BackwardForm::automatic, BackwardForm::fused, BackwardForm::split});
+    for (const std::string& name : smooth_inputs(variant)) {
+      if (random.one_in(2)) options.input_gradients.push_back({name});
+    }
+  }
+  if (on_gpu()) {
+    if (random.one_in(3) && has_fp32()) options.kernels = Kernels::portable;
+    return {variant, on_gpu_configured(variant, options, random)};
+  }
+  if (random.one_in(2)) options.config["lanes"] = random.pick({4, 8, 16});
+  return {variant, options};
+}
+
+std::vector<Subject> tour() {
+  using enum BackwardForm;
+  const Variant causal = Variant().mask("causal");
+  const Variant busy = causal.head_dim(64)
+                           .layout(Layout::thd)
+                           .sinks(true)
+                           .dropout(0.1)
+                           .mask("causal && same_document(ids)")
+                           .score("alibi(slopes[head])");
+  const PlanOptions decode{.forward = false, .decode = true};
+  const std::vector<Subject> each{
+      {causal, {.backward = true, .backward_form = fused}},
+      {causal.head_dim(72).mask("true"),
+       {.backward = true, .backward_form = fused, .deterministic = true}},
+      {causal.head_dim(256), {.backward = true, .backward_form = split}},
+      {busy, {.backward = true, .deterministic = true, .input_gradients = {{"slopes"}}}},
+      {causal.dtype(e4m3)},
+      {causal, decode},
+      {causal.key_dtype(e4m3).layout(Layout::thd), decode},
+      {causal.values_in_keys(true).head_dim(576).value_head_dim(512), decode}};
+  return each;
+}
+
+}  // namespace flashjit::test::differential
