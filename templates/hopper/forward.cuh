@@ -84,6 +84,7 @@ class ForwardKernel {
   FJ_DEVICE static Softmax::Pair weigh_nothing(Weights& weights) {
     FJ_UNROLL
     for (u32& word : weights) word = 0;
+    pin(weights);  // or the zeros are written ahead of the branch
     return {};
   }
 

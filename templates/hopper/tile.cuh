@@ -87,14 +87,14 @@ struct Tile {
     FJ_UNROLL
     for (int i = 0; i < N / 4; ++i) store_matrices(matrix_row(first, i), operand + 4 * i);
   }
+  FJ_DEVICE static u32 matrix_row(u32 first, int depth_step) {
+    return (first ^ depth_step % 4 * 32) + depth_step / 4 * kSlabBytes;
+  }
 
  private:
   FJ_DEVICE u32 first_matrix_row(int from_row) const {
     const int row = warp_in_group() * 16 + lane_index() % 16;
     return opaque(address(from_row + row) + (lane_index() / 16 ^ row % 8) * 16);
-  }
-  FJ_DEVICE static u32 matrix_row(u32 first, int depth_step) {
-    return (first ^ depth_step % 4 * 32) + depth_step / 4 * kSlabBytes;
   }
 };
 
