@@ -2,6 +2,7 @@
 
 from flashjit import flash_attn, flash_attn_interface, huggingface
 from flashjit._attention import attention, precompile
+from flashjit._checkpointing import keep_attention
 from flashjit._decode import decode, precompile_decode
 from flashjit._errors import Error, InternalError, InvalidArgument, PlatformError
 from flashjit._flex import create_block_mask, flex_attention
@@ -23,6 +24,7 @@ __all__ = [
     "flash_attn_interface",
     "flex_attention",
     "huggingface",
+    "keep_attention",
     "merge",
     "precompile",
     "precompile_decode",

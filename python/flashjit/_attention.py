@@ -4,14 +4,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from flashjit import _launch
-from flashjit._autograd import differentiable_forward
-from flashjit._call import Call, describe
-from flashjit._expressions import MaskMod, ScoreMod, Window
-from flashjit._plans import Plan, plan_for
+from flashjit import _autograd, _call, _passes, _routes
+from flashjit._options import MaskMod, ScoreMod, Window, overrides, window_sides
+from flashjit._prepared import prepared
 from flashjit._tensors import Descale
+from flashjit._trace import OPTION_INPUTS
+
+_ATTENTION = _routes.Function("attention", _call.autocast, _passes.STEPS, _autograd.run)
 
 
 def attention(
@@ -73,26 +73,32 @@ def attention(
         kernels: "automatic", or "portable" for those of sm_80 and later, on Hopper too.
         allow_tf32: float32 operands may be rounded to tf32, for speed.
     """
+    left, right = (-1, -1) if window is None else window_sides(window)
+    names, values = ((), ()) if config is None else overrides(config)
     # fmt: off
-    call = describe(
-        q, k, v, layout, causal, window, scale, softcap, alibi_slopes, bias, sinks, dropout,
-        score_mod, mask_mod, cu_seqlens_q, cu_seqlens_k, deterministic, softmax, backward_form,
-        config, q_descale, k_descale, v_descale, kernels, allow_tf32,
+    options = (  # as in AttentionOptions
+        layout, causal, left, right, scale, softcap, softmax, names, values, kernels, allow_tf32,
+        dropout, deterministic, backward_form,
+    )
+    tensors = (  # as in _call.MEMBERS
+        q, k, v, cu_seqlens_q, cu_seqlens_k, q_descale, k_descale, v_descale, sinks,
+        alibi_slopes, bias,
     )
     # fmt: on
-    return run(plan_for(call.request), call, return_lse)
+    out, lse = _routes.call(_ATTENTION, options, tensors, score_mod, mask_mod, return_lse)
+    return results(out, lse, v, return_lse)
 
 
-def run(plan: Plan, call: Call, return_lse: bool) -> Any:
-    lse: Tensor | None
-    # In forward mode, autograd has to see the call in order to refuse it.
-    if call.request.backward or forward_ad._current_level >= 0:
-        out, lse = differentiable_forward(plan, call)
-    else:
-        out, lse, _ = _launch.forward(plan, call, return_lse)
-    if call.value_head_dim != call.request.variant.value_head_dim:
-        out = out[..., : call.value_head_dim].contiguous()
+def results(out: Tensor, lse: Tensor, v: Tensor, return_lse: bool) -> Any:
+    value_head_dim = v.shape[-1]
+    if value_head_dim % _call.FP8_HEAD_DIM_MULTIPLE != 0 and value_head_dim != out.shape[-1]:
+        out = out[..., :value_head_dim].contiguous()
     return (out, lse) if return_lse else out
+
+
+def from_keywords(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> _routes.Traced:
+    names = (*_call.MEMBERS, *OPTION_INPUTS)
+    return _routes.from_keywords(_ATTENTION, attention, names, {"q": q, "k": k, "v": v, **options})
 
 
 def precompile(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:
@@ -100,5 +106,4 @@ def precompile(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:
 
     That includes the backward pass if a gradient is required. Threads compile side by side.
     """
-    options.pop("return_lse", None)
-    plan_for(describe(q, k, v, **options).request)
+    prepared(_passes.STEPS, *from_keywords(q, k, v, options), with_lse=True)

@@ -1,17 +1,21 @@
-"""Joins the two passes for PyTorch's autograd."""
+"""Joins the two passes for PyTorch's autograd, in eager calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from flashjit import _launch
-from flashjit._call import Call, Operands
 from flashjit._errors import InvalidArgument
-from flashjit._plans import Plan
+from flashjit._passes import Passes, draw_dropout_seed
+from flashjit._prepared import Tensors
 
-Gradients = tuple[Tensor | None, ...]
+
+def refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
+    raise InvalidArgument(
+        "flashjit's attention has no second derivative; use a plain implementation, such as "
+        "the math back end of scaled_dot_product_attention, where one is needed"
+    )
 
 
 class _FirstDerivative(torch.autograd.Function):
@@ -22,55 +26,43 @@ class _FirstDerivative(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, compute: Callable[[], Gradients], *sources: Tensor | None) -> Gradients:
-        return compute()
+    def forward(ctx: Any, compute: Callable[[], list[Tensor]], *sources: Tensor | None) -> Tensors:
+        return tuple(compute())
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> NoReturn:
-        raise InvalidArgument(
-            "flashjit's attention has no second derivative; use a plain implementation, such as "
-            "the math back end of scaled_dot_product_attention, where one is needed"
-        )
-
-
-def first_derivative(compute: Callable[[], Gradients], *sources: Tensor | None) -> Gradients:
-    if not torch.is_grad_enabled():
-        return compute()
-    gradients: Gradients = _FirstDerivative.apply(compute, *sources)
-    return gradients
+    backward = staticmethod(refuse_second_derivative)
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, plan: Plan, call: Call, *differentiable: Any) -> tuple[Tensor, Any]:
-        results = _launch.forward(plan, call, with_lse=True)
+    def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor) -> tuple[Tensor, Tensor]:
+        passes, tensors, numbers, seed = call
+        out, lse = passes.forward(tensors, numbers, seed)
         # Every tensor goes through save_for_backward, which checkpointing and offloading hook
         # into, and which notices a change made in place before the backward pass.
-        ctx.save_for_backward(*call.operands, *results, *call.inputs)
-        ctx.plan, ctx.numbers = plan, call.numbers
+        ctx.save_for_backward(*tensors, seed, out, lse)
+        ctx.call = passes, numbers
         ctx.set_materialize_grads(False)
-        return results.out, results.lse
+        return out, lse
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Gradients:
-        saved = q, k, v, cu_q, cu_k, sinks, out, lse, seed, *inputs = ctx.saved_tensors
-        operands = Operands(q, k, v, cu_q, cu_k, sinks)
-        results = _launch.Results(out, lse, seed)
-        with_dsinks = ctx.needs_input_grad[5]
-
-        def compute() -> Gradients:
-            return _launch.backward(
-                ctx.plan, operands, inputs, ctx.numbers, results, dout, dlse, with_dsinks
-            )
-
-        return None, None, *first_derivative(compute, dout, dlse, *saved)
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Tensors:
+        (passes, numbers), saved = ctx.call, ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return None, *passes.backward(saved, numbers, dout, dlse)
+        return None, *_FirstDerivative.apply(
+            lambda: passes.backward(saved, numbers, dout, dlse), dout, dlse, *saved
+        )
 
 
-def differentiable_forward(plan: Plan, call: Call) -> tuple[Tensor, Tensor]:
-    q, k, v, _, _, sinks = call.operands
-    # An input that has no gradient here, such as one that only the mask reads, stays out of the
-    # graph, as it would in plain PyTorch.
-    wanted = call.request.input_gradients if call.request.backward else range(len(call.inputs))
-    inputs = [x if place in wanted else None for place, x in enumerate(call.inputs)]
-    result: tuple[Tensor, Tensor] = _Attention.apply(plan, call, q, k, v, sinks, *inputs)
-    return result
+# Function.apply wraps this in Python for torch.func's sake, which takes longer than all the rest.
+_record = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
+
+
+def run(passes: Passes, tensors: Tensors, numbers: Sequence[float]) -> tuple[Tensor, Any]:
+    """The forward pass, which autograd records if a gradient is wanted."""
+    seed = draw_dropout_seed(tensors[0].device) if passes.drops else None
+    if not passes.gradient_places:
+        return passes.forward(tensors, numbers, seed)
+    differentiable = [tensors[place] for place in passes.gradient_places]
+    results: tuple[Tensor, Tensor] = _record((passes, tensors, numbers, seed), *differentiable)
+    return results

@@ -1,171 +1,53 @@
 """Checks an attention call's arguments and brings them into the form that the library takes."""
 
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from flashjit import _options, _tensors
+from flashjit import _description, _options, _tensors
+from flashjit._description import Description, Sizes
 from flashjit._errors import InvalidArgument
-from flashjit._expressions import MaskMod, ScoreMod, Window, finite_number
 from flashjit._library import BACKWARD_FORMS, FP8_TYPES
-from flashjit._options import Numbers, Sizes
-from flashjit._plans import Request
-from flashjit._tensors import Descale, Descales, aligned, check_tensor
-from flashjit._trace import Trace
+from flashjit._memory import ALIGNMENT_BYTES, aligned, is_aligned
+from flashjit._options import AttentionOptions, finite_number, one_of
+from flashjit._prepared import Tensors
+from flashjit._tensors import check_tensor
+
+# A call's tensors are these members of the library's struct, and then the expressions' inputs.
+MEMBERS = (
+    *("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"),
+    *("q_descale", "k_descale", "v_descale", "sinks"),
+)
+FIRST_INPUT = len(MEMBERS)
+SINKS = MEMBERS.index("sinks")
 
 _HEAD_DIM_MULTIPLE = 8
-_FP8_HEAD_DIM_MULTIPLE = 16
+FP8_HEAD_DIM_MULTIPLE = 16
 
 
-class Operands(NamedTuple):
-    """The tensors that both passes read, apart from the expressions' inputs."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    cu_seqlens_q: Tensor | None
-    cu_seqlens_k: Tensor | None
-    sinks: Tensor | None
+def autocast(tensors: Tensors) -> Tensors:
+    q, k, v = tensors[:3]
+    dtype = _tensors.autocast_type(q)
+    if dtype is None:
+        return tensors
+    return (_tensors.cast(q, dtype), _tensors.cast(k, dtype), _tensors.cast(v, dtype), *tensors[3:])
 
 
-class Call(NamedTuple):
-    request: Request
-    operands: Operands
-    inputs: list[Tensor]  # in the order of Variant.inputs
-    numbers: Numbers
-    value_head_dim: int  # before padding
-    out_dtype: torch.dtype
-    descales: Descales
-
-
-def _padded(tensor: Tensor, head_dim: int) -> Tensor:
-    extra = head_dim - tensor.shape[-1]
-    return aligned(torch.nn.functional.pad(tensor, (0, extra)) if extra else tensor)
-
-
-def _is_column_major(v: Tensor, layout: str, head_dim: int) -> bool:
-    """Whether v is fp8 with its keys, not its vectors' elements, side by side, and can stay so."""
-    if v.dtype not in FP8_TYPES or v.stride(-1) == 1 or v.shape[-1] != head_dim:
-        return False
-    return _tensors.is_aligned(v.transpose(-2 if layout == "bhsd" else -3, -1))
-
-
-def _check_qkv(q: Tensor, k: Tensor, v: Tensor, layout: str) -> torch.dtype:
-    """Checks what padding or copying would hide, and gives the output's type."""
-    if layout not in _tensors.AXES:
-        raise InvalidArgument(f"layout is {layout!r}; expected one of {list(_tensors.AXES)}")
-    rank, axes = len(layout), _tensors.AXES[layout]
-    check_tensor(q, "q", rank, axes, None)
-    device = q.device
-    check_tensor(k, "k", rank, axes, device)
-    check_tensor(v, "v", rank, axes, device)
+def output_type(tensors: Tensors) -> torch.dtype:
+    q, k, v = tensors[:3]
     return _tensors.output_type(q.dtype, k.dtype, v.dtype, cached=False)
 
 
-def _packing(
-    cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, q: Tensor, k: Tensor
-) -> tuple[Tensor, Tensor]:
-    if cu_seqlens_q is None:
-        raise InvalidArgument("the layout 'thd' needs cu_seqlens_q")
-    of_queries = _tensors.boundaries(cu_seqlens_q, "cu_seqlens_q", q.device)
-    if cu_seqlens_k is not None:
-        return of_queries, _tensors.boundaries(cu_seqlens_k, "cu_seqlens_k", q.device)
-    if len(q) != len(k):
-        raise InvalidArgument(f"q has {len(q)} tokens and k {len(k)}, so give cu_seqlens_k too")
-    return of_queries, of_queries
+def _layout(options: AttentionOptions, tensors: Tensors) -> str:
+    return _options.layout_of(options.layout, tensors[3] is not None or tensors[4] is not None)
 
 
-def describe(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    layout: str = "bshd",
-    causal: bool = False,
-    window: Window | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    bias: Tensor | None = None,
-    sinks: Tensor | None = None,
-    dropout: float = 0.0,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_k: Tensor | None = None,
-    deterministic: bool = False,
-    softmax: str = "exp2",
-    backward_form: str = "automatic",
-    config: Mapping[str, int] | None = None,
-    q_descale: Descale = None,
-    k_descale: Descale = None,
-    v_descale: Descale = None,
-    kernels: str = "automatic",
-    allow_tf32: bool = False,
-    *,
-    check_bias: bool = True,
-) -> Call:
-    """Takes the arguments of `attention`. Copies that it makes are part of the autograd graph."""
-    if cu_seqlens_q is not None or cu_seqlens_k is not None:
-        layout = _options.packed_layout(layout)
-    out_dtype = _check_qkv(q, k, v, layout)
-    device, fp8 = q.device, q.dtype in FP8_TYPES
+def measure(options: AttentionOptions, tensors: Tensors) -> Sizes:
+    q, k, v, cu_seqlens_q = tensors[:4]
+    layout = _layout(options, tensors)
     if layout == "thd":
-        cu_seqlens_q, cu_seqlens_k = _packing(cu_seqlens_q, cu_seqlens_k, q, k)
-    sizes = _measure(q, k, v, layout, cu_seqlens_q)
-    if backward_form not in BACKWARD_FORMS:
-        raise InvalidArgument(
-            f"backward_form is {backward_form!r}; expected one of {list(BACKWARD_FORMS)}"
-        )
-
-    multiple = _FP8_HEAD_DIM_MULTIPLE if fp8 else _HEAD_DIM_MULTIPLE
-    dim = sizes.head_dim + -sizes.head_dim % multiple
-    value_dim = sizes.value_head_dim + -sizes.value_head_dim % multiple
-    operands = Operands(
-        _padded(q, dim),
-        _padded(k, dim),
-        v if fp8 and _is_column_major(v, layout, value_dim) else _padded(v, value_dim),
-        cu_seqlens_q,
-        cu_seqlens_k,
-        sinks,
-    )
-    descales = _tensors.descales(
-        q_descale, k_descale, v_descale, sizes.batch, sizes.kv_heads, device
-    )
-    trace = Trace(device)
-    # fmt: off
-    variant, sources = _options.variant_of(
-        trace, sizes, (q.dtype, k.dtype, v.dtype), (dim, value_dim), layout, causal, window,
-        softcap, alibi_slopes, bias, sinks, score_mod, mask_mod, softmax,
-        dropout=finite_number(dropout, "dropout"), check_bias=check_bias,
-    )
-    # fmt: on
-    backward, input_gradients = _wanted_gradients(operands, trace.tensors, sources)
-    if fp8:
-        read = (q, k, v, sinks, *descales, *_options.differentiable(trace, sources))
-        _tensors.refuse_gradients("attention in fp8", read)
-    request = Request(
-        variant,
-        device,
-        _options.planned_shape(sizes),
-        backward,
-        backward_form if backward else "automatic",
-        backward and (bool(deterministic) or torch.are_deterministic_algorithms_enabled()),
-        input_gradients,
-        _options.overrides(config),
-        kernels=_options.kernels_of(kernels),
-        allow_tf32=bool(allow_tf32),
-    )
-    numbers = _options.numbers_of(trace, sizes, scale)
-    return Call(
-        request, operands, trace.tensors, numbers, sizes.value_head_dim, out_dtype, descales
-    )
-
-
-def _measure(q: Tensor, k: Tensor, v: Tensor, layout: str, cu_seqlens_q: Tensor | None) -> Sizes:
-    if cu_seqlens_q is not None:
-        batch = len(cu_seqlens_q) - 1
+        batch = cu_seqlens_q.shape[0] - 1
         (seq_q, heads, head_dim), (seq_k, kv_heads, key_dim) = q.shape, k.shape
     elif layout == "bshd":
         (batch, seq_q, heads, head_dim), (_, seq_k, kv_heads, key_dim) = q.shape, k.shape
@@ -175,16 +57,99 @@ def _measure(q: Tensor, k: Tensor, v: Tensor, layout: str, cu_seqlens_q: Tensor 
         raise InvalidArgument(
             f"q has the head size {head_dim} and k {key_dim}; they must be equal and positive"
         )
-    return Sizes(batch, heads, kv_heads, seq_q, seq_k, head_dim, v.shape[-1], layout == "thd")
+    return Sizes(batch, heads, kv_heads, seq_q, seq_k, head_dim, v.shape[-1], layout)
 
 
-def _wanted_gradients(
-    operands: Operands, inputs: list[Tensor], sources: int
-) -> tuple[bool, tuple[int, ...]]:
-    """Whether a backward pass may follow, and the places of the inputs that it serves."""
-    if not torch.is_grad_enabled():
-        return False, ()
-    places = tuple([i for i, x in enumerate(inputs) if sources >> i & 1 and x.requires_grad])
-    q, k, v, _, _, sinks = operands
-    trained = q.requires_grad or k.requires_grad or v.requires_grad
-    return trained or bool(places) or (sinks is not None and sinks.requires_grad), places
+def _packing(
+    cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, q: Tensor, k: Tensor
+) -> tuple[Tensor, Tensor | None]:
+    if cu_seqlens_q is None:
+        raise InvalidArgument("the layout 'thd' needs cu_seqlens_q")
+    of_queries = _tensors.boundaries(cu_seqlens_q, "cu_seqlens_q", q.device)
+    if cu_seqlens_k is not None:
+        return of_queries, _tensors.boundaries(cu_seqlens_k, "cu_seqlens_k", q.device)
+    if q.shape[0] != k.shape[0]:
+        raise InvalidArgument(f"q has {len(q)} tokens and k {len(k)}, so give cu_seqlens_k too")
+    return of_queries, None
+
+
+def _padded(tensor: Tensor, multiple: int) -> Tensor:
+    used = tensor.shape[-1] % multiple
+    return tensor if used == 0 else torch.nn.functional.pad(tensor, (0, multiple - used))
+
+
+def checked(options: AttentionOptions, tensors: Tensors) -> tuple[AttentionOptions, Tensors]:
+    """Copies that it makes are part of the autograd graph."""
+    q, k, v, cu_seqlens_q, cu_seqlens_k, q_descale, k_descale, v_descale, *rest = tensors
+    layout = one_of(_layout(options, tensors), "layout", _tensors.AXES)
+    rank, axes = len(layout), _tensors.AXES[layout]
+    check_tensor(q, "q", rank, axes, None)
+    check_tensor(k, "k", rank, axes, q.device)
+    check_tensor(v, "v", rank, axes, q.device)
+    output_type(tensors)
+    _tensors.check_optional(sinks=rest[0], alibi_slopes=rest[1], bias=rest[2])
+    if layout == "thd":
+        cu_seqlens_q, cu_seqlens_k = _packing(cu_seqlens_q, cu_seqlens_k, q, k)
+    sizes = measure(options, tensors)
+    descales = _tensors.descales(
+        q_descale, k_descale, v_descale, sizes.batch, sizes.kv_heads, q.device
+    )
+    multiple = FP8_HEAD_DIM_MULTIPLE if q.dtype in FP8_TYPES else _HEAD_DIM_MULTIPLE
+    if options.scale is None and sizes.head_dim % multiple != 0:
+        options = options._replace(scale=sizes.head_dim**-0.5)
+    options = _options.checked(
+        options,
+        dropout=finite_number(options.dropout, "dropout"),
+        deterministic=bool(options.deterministic),
+        backward_form=one_of(options.backward_form, "backward_form", BACKWARD_FORMS),
+    )
+    padded = (_padded(q, multiple), _padded(k, multiple), _padded(v, multiple))
+    return options, (*padded, cu_seqlens_q, cu_seqlens_k, *descales, *rest)
+
+
+def _is_column_major(v: Tensor, layout: str) -> bool:
+    """Whether v is fp8 with its keys, not its vectors' elements, side by side, and can stay so."""
+    if v.dtype not in FP8_TYPES or v.stride(-1) == 1:
+        return False
+    return is_aligned(v.transpose(-2 if layout == "bhsd" else -3, -1))
+
+
+def placed(options: AttentionOptions, tensors: Tensors) -> Tensors:
+    q, k, v, *rest = tensors
+    return aligned(q), aligned(k), v if _is_column_major(v, options.layout) else aligned(v), *rest
+
+
+def placement(tensors: Tensors) -> int:
+    bits: int = tensors[0].data_ptr() | tensors[1].data_ptr() | tensors[2].data_ptr()
+    return bits % ALIGNMENT_BYTES
+
+
+def wanted_gradients(options: AttentionOptions, tensors: Tensors, trained: int) -> int:
+    """Which of the trained places get a gradient."""
+    wanted = trained & _tensors.differentiable_places(FIRST_INPUT, options.sources)
+    if tensors[0].dtype in FP8_TYPES:
+        _tensors.refuse_gradients("attention in fp8", tensors, wanted)
+    return wanted
+
+
+def describe(
+    options: AttentionOptions,
+    tensors: Tensors,
+    numbers: Sequence[float],
+    wanted: int,
+    check_bias: bool = True,
+) -> Description:
+    sizes = measure(options, tensors)
+    description = _description.describe(
+        options, tensors, FIRST_INPUT, numbers, sizes, check_bias, dropout=options.dropout
+    )
+    if not wanted:
+        return description
+    inputs = description.bindings.inputs
+    request = description.request._replace(
+        backward=True,
+        backward_form=options.backward_form,
+        deterministic=options.deterministic or torch.are_deterministic_algorithms_enabled(),
+        input_gradients=tuple(i for i, view in enumerate(inputs) if wanted >> view.place & 1),
+    )
+    return description._replace(request=request)

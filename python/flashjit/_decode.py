@@ -1,21 +1,19 @@
 """Attention over a KV cache."""
 
-import ctypes
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from flashjit import _launch, _library
-from flashjit._errors import InvalidArgument
-from flashjit._expressions import MaskMod, ScoreMod, Window
-from flashjit._kv_cache import DecodeCall, describe
-from flashjit._library import DecodeArguments, library, write_tensors
-from flashjit._plans import Plan, is_capturing, plan_for
+from flashjit import _kv_cache, _routes
+from flashjit._decode_pass import STEPS, DecodePass
+from flashjit._options import MaskMod, ScoreMod, Window, overrides, window_sides
+from flashjit._prepared import prepared
 from flashjit._tensors import Descale
+from flashjit._trace import OPTION_INPUTS
 
-_TENSORS = DecodeArguments.q.offset
+_DECODE = _routes.Function("decode", _kv_cache.autocast, STEPS, DecodePass.run)
+_PARAMETERS = {"k": "k_cache", "v": "v_cache", "cos": "rotary_cos", "sin": "rotary_sin"}
 
 
 def decode(
@@ -83,48 +81,28 @@ def decode(
         batch_invariant: a request's bits depend on nothing but the request.
         check: first waits for the device, and refuses lengths, slots and pages outside the cache.
     """
+    left, right = (-1, -1) if window is None else window_sides(window)
+    names, values = ((), ()) if config is None else overrides(config)
     # fmt: off
-    call = describe(
-        q, k_cache, v_cache, lengths, slots, left_padding, page_table, k_new, v_new, rotary_cos,
-        rotary_sin, rotary_interleaved, rotary_advance_queries, layout, cu_seqlens_q,
-        cu_seqlens_new, value_head_dim, q_descale, k_descale, v_descale, causal, window, scale,
-        softcap, alibi_slopes, bias, sinks, score_mod, mask_mod, num_splits, batch_invariant,
-        softmax, config, kernels, allow_tf32,
+    options = (  # as in DecodeOptions
+        layout, causal, left, right, scale, softcap, softmax, names, values, kernels, allow_tf32,
+        value_head_dim, rotary_interleaved, rotary_advance_queries, num_splits, batch_invariant,
+        check,
+    )
+    tensors = (  # as in _kv_cache.MEMBERS
+        q, k_cache, v_cache, k_new, v_new, lengths, slots, left_padding, page_table, cu_seqlens_q,
+        cu_seqlens_new, rotary_cos, rotary_sin, q_descale, k_descale, v_descale, sinks,
+        alibi_slopes, bias,
     )
     # fmt: on
-    out, lse = _run(plan_for(call.request), call, return_lse, check)
-    if k_new is not None:  # so that autograd notices if it has saved the cache for another use
-        torch.autograd.graph.increment_version([k_cache, k_cache if v_cache is None else v_cache])
+    out, lse = _routes.call(_DECODE, options, tensors, score_mod, mask_mod, return_lse)
     return (out, lse) if return_lse else out
-
-
-def _run(plan: Plan, call: DecodeCall, with_lse: bool, check: bool) -> tuple[Tensor, Tensor | None]:
-    device, c = call.request.device, library()
-    out = torch.empty(*call.out_shape, dtype=call.out_dtype, device=device)
-    lse = _launch.allocate_lse(call.numbers, device) if with_lse else None
-    ungrouped = out.flatten(2, 3) if len(call.out_shape) == len("bsghd") else out
-    arguments = DecodeArguments()
-    write_tensors(arguments, _TENSORS, call.q, ungrouped, lse, *call.tensors)
-    arguments.halves, arguments.fixed_queries = call.halves, call.fixed_queries
-    _launch.fill_numbers(arguments, plan, call.inputs, call.numbers)
-    if check:
-        if is_capturing(device):
-            raise InvalidArgument(
-                "check=True waits for the device, which a CUDA graph cannot capture; check in a "
-                "call outside the capture"
-            )
-        stream = _launch.current_stream(device)
-        _library.check(c.flashjit_check_cache(plan.handle, ctypes.addressof(arguments), stream))
-    _launch.run(
-        c.flashjit_decode_workspace_bytes, c.flashjit_decode, plan.handle, arguments, device
-    )
-    return out, lse
 
 
 def precompile_decode(
     q: Tensor, k_cache: Tensor, v_cache: Tensor | None = None, **options: Any
 ) -> None:
     """Compiles and loads all that `decode` would need for these arguments, and appends nothing."""
-    options.pop("return_lse", None)
-    options.pop("check", None)
-    plan_for(describe(q, k_cache, v_cache, **options).request)
+    names = [_PARAMETERS.get(name, name) for name in (*_kv_cache.MEMBERS, *OPTION_INPUTS)]
+    arguments = {"q": q, "k_cache": k_cache, "v_cache": v_cache, **options}
+    prepared(STEPS, *_routes.from_keywords(_DECODE, decode, names, arguments), with_lse=True)

@@ -1,19 +1,26 @@
 """Checks a decoding call's arguments and brings them into the form that the library takes."""
 
 import numbers
-from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from flashjit import _options, _tensors
+from flashjit._description import Sizes
 from flashjit._errors import InvalidArgument
-from flashjit._expressions import MaskMod, ScoreMod, Window
-from flashjit._options import Numbers, Sizes
-from flashjit._plans import Decoding, Request
-from flashjit._tensors import Descale, aligned, check_tensor, indices
-from flashjit._trace import Trace
+from flashjit._options import DecodeOptions, whole_number
+from flashjit._prepared import Tensors
+from flashjit._tensors import cast, check_tensor, indices
+
+# A call's tensors are these members of the library's struct, and then the expressions' inputs.
+MEMBERS = (
+    *("q", "k", "v", "k_new", "v_new", "lengths", "slots", "left_padding", "page_table"),
+    *("cu_seqlens_q", "cu_seqlens_new", "cos", "sin", "q_descale", "k_descale", "v_descale"),
+    "sinks",
+)
+FIRST_INPUT = len(MEMBERS)
+K_NEW = MEMBERS.index("k_new")
+_PAGE_TABLE = MEMBERS.index("page_table")
 
 _MAX_SPLITS = 256
 # Of q and the new rows, and of the cache.
@@ -25,50 +32,42 @@ _AXES = {
 }
 
 
-class DecodeCall(NamedTuple):
-    request: Request
-    q: Tensor
-    tensors: tuple[Tensor | None, ...]  # the members of DecodeArguments, from k to sin
-    inputs: list[Tensor]  # in the order of Variant.inputs
-    numbers: Numbers
-    out_shape: tuple[int, ...]  # in the caller's layout
-    out_dtype: torch.dtype
-    halves: bool
-    fixed_queries: bool
+def autocast(tensors: Tensors) -> Tensors:
+    """A cache is never copied, so unless it is fp8 the other tensors take its type."""
+    q, k, v, k_new, v_new = tensors[:5]
+    dtype = _tensors.autocast_type(q)
+    if dtype is None:
+        return tensors
+    if isinstance(k, Tensor) and k.dtype in _tensors.FLOAT_TYPES:
+        dtype = k.dtype
+    return (cast(q, dtype), k, v, cast(k_new, dtype), cast(v_new, dtype), *tensors[5:])
 
 
-def _whole_number(value: Any, name: str, least: int, most: int) -> int:
-    whole = not isinstance(value, bool) and isinstance(value, (int, numbers.Integral))
-    if not whole or not least <= int(value) <= most:
-        raise InvalidArgument(f"{name} is {value!r}; expected an integer from {least} to {most}")
-    return int(value)
-
-
-def _ungrouped(tensor: Tensor, name: str, q: Tensor) -> Tensor:
-    """A view of each group's one head."""
+def _check_groups(tensor: Tensor, name: str, q: Tensor) -> None:
     groups, heads = tensor.shape[2:4]
     if groups != q.shape[2] or heads not in (1, q.shape[3]) or (heads > 1 and tensor.stride(3)):
         raise InvalidArgument(
             f"{name} has the shape {list(tensor.shape)} and the strides {list(tensor.stride())}; "
             f"expected q's {q.shape[2]} groups, each one head that may be expanded with stride 0"
         )
-    return tensor.select(3, 0)
 
 
-def _cache(tensor: Tensor, name: str, layout: str, q: Tensor) -> Tensor:
-    """Never a copy. The library refuses strides that it cannot read, and says which it can."""
+def _check_cache(tensor: Tensor, name: str, layout: str, q: Tensor) -> None:
+    """The library refuses strides that it cannot read, and says which it can."""
     check_tensor(tensor, name, max(len(layout), 4), _AXES[layout][1], q.device)
-    return _ungrouped(tensor, name, q) if layout == "bsghd" else tensor
+    if layout == "bsghd":
+        _check_groups(tensor, name, q)
 
 
-def _new_rows(tensor: Tensor, name: str, layout: str, q: Tensor, cache: Tensor) -> Tensor:
+def _check_new_rows(tensor: Tensor, name: str, layout: str, q: Tensor, cache: Tensor) -> None:
     check_tensor(tensor, name, len(layout), _AXES[layout][0], q.device)
     if tensor.dtype not in (cache.dtype, q.dtype):
         _tensors.refuse_fnuz(tensor.dtype, name)
         raise InvalidArgument(
             f"{name} has the type {tensor.dtype}; expected the cache's, {cache.dtype}, or q's"
         )
-    return aligned(_ungrouped(tensor, name, q) if layout == "bsghd" else tensor)
+    if layout == "bsghd":
+        _check_groups(tensor, name, q)
 
 
 def _rotary_table(table: Tensor, name: str, device: torch.device) -> Tensor:
@@ -80,48 +79,52 @@ def _rotary_table(table: Tensor, name: str, device: torch.device) -> Tensor:
     return table if table.stride(1) == 1 else table.contiguous()
 
 
-def _values(k: Tensor, v: Tensor | None, value_head_dim: int | None) -> tuple[Tensor | None, int]:
-    """V's own cache, or None if V is the front of K, and V's head size."""
+def _value_head_dim(k: Tensor, v: Tensor | None, given: int | None) -> int:
     if v is None:
-        if value_head_dim is None:
+        if given is None:
             raise InvalidArgument(
                 "there is no v_cache; give it, or value_head_dim if the values are the front of "
                 "the keys, as in MLA"
             )
-        return None, _whole_number(value_head_dim, "value_head_dim", 1, k.shape[-1])
-    dim = v.shape[-1]
-    if value_head_dim not in (None, dim):
-        raise InvalidArgument(f"value_head_dim is {value_head_dim!r}, but v_cache's is {dim}")
-    in_keys = (
-        dim < k.shape[-1]
-        and (v.data_ptr(), v.dtype, v.stride()) == (k.data_ptr(), k.dtype, k.stride())
-        and v.shape[:-1] == k.shape[:-1]
+        return whole_number(given, "value_head_dim", 1, k.shape[-1])
+    if given is not None and given != v.shape[-1]:
+        raise InvalidArgument(f"value_head_dim is {given!r}, but v_cache's is {v.shape[-1]}")
+    return v.shape[-1]
+
+
+def output_type(tensors: Tensors) -> torch.dtype:
+    q, k, v = tensors[:3]
+    return _tensors.output_type(q.dtype, k.dtype, k.dtype if v is None else v.dtype, cached=True)
+
+
+def _layout(options: DecodeOptions, tensors: Tensors) -> str:
+    cu_seqlens_q, cu_seqlens_new = tensors[_PAGE_TABLE + 1 : _PAGE_TABLE + 3]
+    return _options.layout_of(
+        options.layout, cu_seqlens_q is not None or cu_seqlens_new is not None
     )
-    return None if in_keys else v, dim
 
 
-def _measure(
-    q: Tensor,
-    k: Tensor,
-    value_head_dim: int,
-    layout: str,
-    cu_seqlens_q: Tensor | None,
-    page_table: Tensor | None,
-) -> Sizes:
-    """`seq_k` is the most keys that a request can have."""
-    if cu_seqlens_q is not None:
-        batch = cu_seqlens_q.shape[0] - 1
-        (seq_q, heads, head_dim), (_, rows, kv_heads, key_dim) = q.shape, k.shape
-    elif layout == "bshd":
-        (batch, seq_q, heads, head_dim), (_, rows, kv_heads, key_dim) = q.shape, k.shape
+def measure(options: DecodeOptions, tensors: Tensors) -> Sizes:
+    """Without groups. `seq_k` is the most keys that a request can have."""
+    q, k, v = tensors[:3]
+    page_table, cu_seqlens_q = tensors[_PAGE_TABLE : _PAGE_TABLE + 2]
+    layout, rows, kv_heads = _layout(options, tensors), k.shape[1], k.shape[2]
+    if layout == "thd":
+        batch, seq_q, heads = cu_seqlens_q.shape[0] - 1, q.shape[0], q.shape[1]
+    elif layout == "bhsd":
+        (batch, heads, seq_q, _), rows, kv_heads = q.shape, kv_heads, rows
     else:
-        (batch, heads, seq_q, head_dim), (_, kv_heads, rows, key_dim) = q.shape, k.shape
+        batch, seq_q, heads = q.shape[:3]
+        if layout == "bsghd":
+            layout, heads = "bshd", heads * q.shape[3]
+    head_dim, key_dim = q.shape[-1], k.shape[-1]
     if key_dim != head_dim or head_dim == 0:
         raise InvalidArgument(
             f"q has the head size {head_dim} and k_cache {key_dim}; they must be equal and positive"
         )
     capacity = rows if page_table is None else rows * page_table.shape[1]
-    return Sizes(batch, heads, kv_heads, seq_q, capacity, head_dim, value_head_dim, layout == "thd")
+    value_head_dim = _value_head_dim(k, v, options.value_head_dim)
+    return Sizes(batch, heads, kv_heads, seq_q, capacity, head_dim, value_head_dim, layout)
 
 
 def _per_request(
@@ -130,68 +133,28 @@ def _per_request(
     """A plain number is known on the host, so it is always checked against `most`."""
     if given is None:
         return None
-    if not isinstance(given, Tensor) and isinstance(given, numbers.Number):
-        value = _whole_number(given, name, 0, most)
+    if not isinstance(given, Tensor) and isinstance(given, (int, torch.SymInt, numbers.Number)):
+        value = whole_number(given, name, 0, most)
         return torch.full((requests,), value, dtype=torch.int32, device=device)
     return indices(given, name, 1, "[requests]", device)
 
 
-def describe(
-    q: Tensor,
-    k_cache: Tensor,
-    v_cache: Tensor | None = None,
-    lengths: Tensor | int | None = None,
-    slots: Tensor | None = None,
-    left_padding: Tensor | int | None = None,
-    page_table: Tensor | None = None,
-    k_new: Tensor | None = None,
-    v_new: Tensor | None = None,
-    rotary_cos: Tensor | None = None,
-    rotary_sin: Tensor | None = None,
-    rotary_interleaved: bool = True,
-    rotary_advance_queries: bool = True,
-    layout: str = "bshd",
-    cu_seqlens_q: Tensor | None = None,
-    cu_seqlens_new: Tensor | None = None,
-    value_head_dim: int | None = None,
-    q_descale: Descale = None,
-    k_descale: Descale = None,
-    v_descale: Descale = None,
-    causal: bool = False,
-    window: Window | None = None,
-    scale: float | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    bias: Tensor | None = None,
-    sinks: Tensor | None = None,
-    score_mod: ScoreMod | None = None,
-    mask_mod: MaskMod | None = None,
-    num_splits: int = 0,
-    batch_invariant: bool = False,
-    softmax: str = "exp2",
-    config: Mapping[str, int] | None = None,
-    kernels: str = "automatic",
-    allow_tf32: bool = False,
-) -> DecodeCall:
-    """Takes the arguments of `decode`."""
-    if cu_seqlens_q is not None or cu_seqlens_new is not None:
-        layout = _options.packed_layout(layout)
-    if layout not in _AXES:
-        raise InvalidArgument(f"layout is {layout!r}; expected one of {list(_AXES)}")
+def checked(options: DecodeOptions, tensors: Tensors) -> tuple[DecodeOptions, Tensors]:
+    q, k, v, k_new, v_new, lengths, slots, left_padding, page_table, *rest = tensors
+    cu_seqlens_q, cu_seqlens_new, cos, sin, q_descale, k_descale, v_descale, *rest = rest
+    layout = _options.one_of(_layout(options, tensors), "layout", _AXES)
     check_tensor(q, "q", len(layout), _AXES[layout][0], None)
-    device, rows_shape = q.device, q.shape[:-1]
-    k = _cache(k_cache, "k_cache", layout, q)
-    v = None if v_cache is None else _cache(v_cache, "v_cache", layout, q)
-    v, value_head_dim = _values(k, v, value_head_dim)
-    dtypes = q.dtype, k.dtype, k.dtype if v is None else v.dtype
-    out_dtype = _tensors.output_type(*dtypes, cached=True)
+    device = q.device
+    _check_cache(k, "k_cache", layout, q)
+    if v is not None:
+        _check_cache(v, "v_cache", layout, q)
+    output_type(tensors)
+    _tensors.check_optional(sinks=rest[0], alibi_slopes=rest[1], bias=rest[2])
     if k_new is not None:
-        k_new = _new_rows(k_new, "k_new", layout, q, k)
+        _check_new_rows(k_new, "k_new", layout, q, k)
     if v_new is not None:
-        v_new = _new_rows(v_new, "v_new", layout, q, k if v is None else v)
-    if layout == "bsghd":
-        q, layout = q.flatten(2, 3), "bshd"
-    elif layout == "thd":
+        _check_new_rows(v_new, "v_new", layout, q, k if v is None else v)
+    if layout == "thd":
         if cu_seqlens_q is None:
             raise InvalidArgument("the layout 'thd' needs cu_seqlens_q")
         cu_seqlens_q = _tensors.boundaries(cu_seqlens_q, "cu_seqlens_q", device)
@@ -199,35 +162,30 @@ def describe(
             cu_seqlens_new = _tensors.boundaries(cu_seqlens_new, "cu_seqlens_new", device)
     if page_table is not None:
         page_table = indices(page_table, "page_table", 2, "[requests, pages for each]", device)
-    sizes = _measure(q, k, value_head_dim, layout, cu_seqlens_q, page_table)
-    new_rows = 0 if k_new is None or sizes.packed else k_new.shape[layout.index("s")]
-
-    trace = Trace(device)
-    # fmt: off
-    tensors = (
-        k, v,
+    sizes = measure(options, tensors)
+    new_rows = 0 if k_new is None or layout == "thd" else k_new.shape[layout.index("s")]
+    options = _options.checked(
+        options,
+        value_head_dim=None if options.value_head_dim is None else sizes.value_head_dim,
+        rotary_interleaved=bool(options.rotary_interleaved),
+        rotary_advance_queries=bool(options.rotary_advance_queries),
+        num_splits=whole_number(options.num_splits, "num_splits", 0, _MAX_SPLITS),
+        batch_invariant=bool(options.batch_invariant),
+        check=bool(options.check),
+    )
+    return options, (
+        *(q, k, v, k_new, v_new),
         _per_request(lengths, "lengths", sizes.batch, sizes.seq_k - new_rows, device),
         None if slots is None else indices(slots, "slots", 1, "[requests]", device),
         _per_request(left_padding, "left_padding", sizes.batch, sizes.seq_k, device),
-        page_table, k_new, v_new, cu_seqlens_q, cu_seqlens_new, sinks,
+        *(page_table, cu_seqlens_q, cu_seqlens_new),
+        None if cos is None else _rotary_table(cos, "rotary_cos", device),
+        None if sin is None else _rotary_table(sin, "rotary_sin", device),
         *_tensors.descales(q_descale, k_descale, v_descale, sizes.batch, sizes.kv_heads, device),
-        None if rotary_cos is None else _rotary_table(rotary_cos, "rotary_cos", device),
-        None if rotary_sin is None else _rotary_table(rotary_sin, "rotary_sin", device),
+        *rest,
     )
-    variant, sources = _options.variant_of(
-        trace, sizes, dtypes, (sizes.head_dim, value_head_dim), layout, causal, window, softcap,
-        alibi_slopes, bias, sinks, score_mod, mask_mod, softmax, values_in_keys=v is None,
-    )
-    _tensors.refuse_gradients("decode", (q, *tensors, *_options.differentiable(trace, sources)))
-    request = Request(
-        variant, device, _options.planned_shape(sizes), False, "automatic", False, (),
-        _options.overrides(config),
-        Decoding(_whole_number(num_splits, "num_splits", 0, _MAX_SPLITS), bool(batch_invariant)),
-        _options.kernels_of(kernels), bool(allow_tf32),
-    )
-    return DecodeCall(
-        request, aligned(q), tensors, trace.tensors, _options.numbers_of(trace, sizes, scale),
-        (*rows_shape, value_head_dim), out_dtype,
-        not rotary_interleaved, not rotary_advance_queries,
-    )
-    # fmt: on
+
+
+def refuse_gradients(options: DecodeOptions, tensors: Tensors, trained: int) -> None:
+    wanted = trained & _tensors.differentiable_places(FIRST_INPUT, options.sources)
+    _tensors.refuse_gradients("decode", tensors, wanted)

@@ -1,171 +1,140 @@
-"""Allocates a pass's results and workspace, and runs it on the current stream."""
+"""Runs one of the library's passes, with all that does not change between calls written once."""
 
+import array
 import ctypes
-from collections.abc import Sequence
+import struct
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from flashjit._call import Call, Operands
-from flashjit._library import (
-    BackwardArguments,
-    DecodeArguments,
-    ForwardArguments,
-    Input,
-    Scalar,
-    library,
-    raise_last_error,
-    write_tensors,
-)
-from flashjit._options import Numbers
+from flashjit import _library, _memory
+from flashjit._library import DTYPE_CODES, MAX_RANK, Input, Scalar, library, raise_last_error
+from flashjit._memory import Geometry
 from flashjit._plans import Plan
-from flashjit._tensors import NO_DESCALES, aligned
 
 _WORKSPACE_ALIGNMENT = 256
-_SHARED_TENSORS = ForwardArguments.q.offset
-_DESCALES = ForwardArguments.q_descale.offset
-_GRADIENT_TENSORS = BackwardArguments.dout.offset
+_WORD_BYTES = 8
+_STRUCTS: dict[str, Any] = {
+    "forward": _library.ForwardArguments,
+    "backward": _library.BackwardArguments,
+    "decode": _library.DecodeArguments,
+}
+# A TensorView without its address, for each rank.
+_VIEWS = [struct.Struct(f"8xii{n}q{8 * (MAX_RANK - n)}x{n}q") for n in range(MAX_RANK + 1)]
+_write_double = struct.Struct("d").pack_into
 
 
-class Results(NamedTuple):
-    out: Tensor
-    lse: Tensor | None
-    dropout_seed: Tensor | None
+class View(NamedTuple):
+    """How the library sees the memory of the tensor at some place in a call's list."""
+
+    place: int
+    geometry: Geometry
 
 
-def current_stream(device: torch.device) -> int | None:
-    if device.index is None:
-        return None
+class Bindings(NamedTuple):
+    """What the variant's expressions read."""
+
+    scale: float
+    inputs: list[View]  # in the order of Variant.inputs
+    scalars: list[float]  # in the order of Variant.scalars
+    captured_numbers: int  # so many of the first scalars come anew with each call
+
+
+def current_stream(gpu: int | None) -> int | None:
     # The public torch.cuda.current_stream builds an object, which takes as long as a launch.
-    return torch._C._cuda_getCurrentRawStream(device.index)
+    return None if gpu is None else torch._C._cuda_getCurrentRawStream(gpu)
 
 
-def input_array(names: Sequence[tuple[int, bytes]], tensors: Sequence[Tensor | None]) -> Any:
-    array = (Input * len(names))()
-    for entry, (place, name) in zip(array, names, strict=True):
-        entry.name = name
-        write_tensors(entry, Input.tensor.offset, tensors[place])
-    return array
+class Launcher:
+    """Holds the pass's struct, followed by its arrays, as words. A call fills in its own copy."""
 
+    def __init__(
+        self,
+        plan: Plan,
+        name: str,
+        gpu: int | None,
+        bindings: Bindings,
+        members: Mapping[str, View | int],
+        input_gradients: Mapping[int, View] | None = None,  # by their places in Variant.inputs
+    ) -> None:
+        functions = plan.functions or library()
+        self._plan = plan  # owns the names that the words point to
+        self._measure = getattr(functions, f"flashjit_{name}_workspace_bytes")
+        self._launch = getattr(functions, f"flashjit_{name}")
+        self._gpu = gpu
+        self._workspace_bytes = -1  # until the first call, since measuring it takes addresses
+        self._workspace: Geometry | None = None
+        self._addresses: list[tuple[int, int]] = []  # a word, and its tensor's place
+        self._arrays: list[tuple[int, int]] = []  # a word, and its array's offset
+        self._numbers: list[tuple[int, int]] = []  # an offset, and its number's place
 
-def fill_shared(
-    arguments: ForwardArguments | BackwardArguments,
-    plan: Plan,
-    operands: Operands,
-    inputs: Sequence[Tensor],
-    numbers: Numbers,
-    results: Results,
-) -> None:
-    """Sets the members that the two passes share. The caller keeps the tensors alive."""
-    q, k, v, cu_seqlens_q, cu_seqlens_k, sinks = operands
-    out, lse, seed = results
-    write_tensors(
-        arguments, _SHARED_TENSORS, q, k, v, out, lse, cu_seqlens_q, cu_seqlens_k, sinks, seed
-    )
-    fill_numbers(arguments, plan, inputs, numbers)
+        self._layout = layout = _STRUCTS[name]
+        plain = {member: x for member, x in members.items() if not isinstance(x, View)}
+        header = layout(ctypes.sizeof(layout), scale=bindings.scale, has_scale=1, **plain)
+        self._words = array.array("Q", bytes(header))
+        for member, view in members.items():
+            if isinstance(view, View):
+                self._write_view(getattr(layout, member).offset, view)
+        self._add_inputs("inputs", [(x, bindings.inputs[place]) for place, x in plan.inputs])
+        if input_gradients:
+            gradients = [(x, input_gradients[place]) for place, x in plan.input_gradients]
+            self._add_inputs("dinputs", gradients)
+        self._start_array("scalars", len(plan.scalars))
+        for place, scalar_name in plan.scalars:
+            offset = self._add(Scalar(scalar_name, bindings.scalars[place]))
+            if place < bindings.captured_numbers:
+                self._numbers.append((offset + Scalar.value.offset, place))
 
+    def _write_view(self, offset: int, view: View) -> None:
+        shape, strides, dtype = view.geometry
+        rank = len(shape)
+        _VIEWS[rank].pack_into(self._words, offset, DTYPE_CODES[dtype], rank, *shape, *strides)
+        self._addresses.append((offset // _WORD_BYTES, view.place))
 
-def fill_numbers(
-    arguments: ForwardArguments | BackwardArguments | DecodeArguments,
-    plan: Plan,
-    inputs: Sequence[Tensor],
-    numbers: Numbers,
-) -> None:
-    """Sets the size, the scale and the variant's bindings."""
-    arguments.struct_size = ctypes.sizeof(arguments)
-    arguments.scale = numbers.scale
-    arguments.has_scale = 1
-    if plan.inputs:
-        arguments.inputs = input_array(plan.inputs, inputs)
-        arguments.num_inputs = len(plan.inputs)
-    if plan.scalars:
-        entries: list[Any] = [(name, numbers.scalars[place]) for place, name in plan.scalars]
-        arguments.scalars = (Scalar * len(entries))(*entries)
-        arguments.num_scalars = len(entries)
+    def _start_array(self, member: str, count: int) -> None:
+        if count:
+            word = getattr(self._layout, member).offset // _WORD_BYTES
+            self._arrays.append((word, len(self._words) * _WORD_BYTES))
+            self._words[getattr(self._layout, f"num_{member}").offset // _WORD_BYTES] = count
 
+    def _add(self, entry: ctypes.Structure) -> int:
+        offset = len(self._words) * _WORD_BYTES
+        self._words.frombytes(bytes(entry))
+        return offset
 
-def run(measure: Any, launch: Any, handle: int, arguments: Any, device: torch.device) -> None:
-    """Calls one of the library's passes with the workspace that `measure` asks for."""
-    pointer = ctypes.addressof(arguments)
-    size = ctypes.c_size_t()
-    if status := measure(handle, pointer, ctypes.addressof(size)):
-        raise_last_error(status)
-    address = 0
-    if size.value:
-        # PyTorch gives a freed block only to later work on this stream, so it can go on return.
-        memory = torch.empty(size.value + _WORKSPACE_ALIGNMENT, dtype=torch.uint8, device=device)
-        address = memory.data_ptr()
-        address += -address % _WORKSPACE_ALIGNMENT
-    if status := launch(handle, pointer, address, size.value, current_stream(device)):
-        raise_last_error(status)
+    def _add_inputs(self, member: str, entries: list[tuple[bytes, View]]) -> None:
+        self._start_array(member, len(entries))
+        for name, view in entries:
+            self._write_view(self._add(Input(name)) + Input.tensor.offset, view)
 
+    def _measure_workspace(self, arguments: int) -> None:
+        size = ctypes.c_size_t()
+        _library.check(self._measure(self._plan.handle, arguments, ctypes.addressof(size)))
+        if size.value:
+            self._workspace = _memory.dense((size.value + _WORKSPACE_ALIGNMENT,), torch.uint8)
+        self._workspace_bytes = size.value
 
-def draw_dropout_seed(device: torch.device) -> Tensor:
-    """Drawn on the device by PyTorch's generator, which a CUDA graph advances at each replay."""
-    return torch.empty(2, dtype=torch.int64, device=device).random_()
-
-
-def allocate_lse(numbers: Numbers, device: torch.device) -> Tensor:
-    return torch.empty(*numbers.lse_shape, dtype=torch.float32, device=device)
-
-
-def allocate_results(call: Call, with_lse: bool) -> Results:
-    q, variant, device = call.operands.q, call.request.variant, call.request.device
-    return Results(
-        torch.empty(*q.shape[:-1], variant.value_head_dim, dtype=call.out_dtype, device=device),
-        allocate_lse(call.numbers, device) if with_lse else None,
-        draw_dropout_seed(device) if variant.dropout else None,
-    )
-
-
-def forward(plan: Plan, call: Call, with_lse: bool) -> Results:
-    results = allocate_results(call, with_lse)
-    arguments = ForwardArguments()
-    fill_shared(arguments, plan, call.operands, call.inputs, call.numbers, results)
-    if call.descales is not NO_DESCALES:
-        write_tensors(arguments, _DESCALES, *call.descales)
-    c = plan.functions or library()
-    run(
-        c.flashjit_forward_workspace_bytes,
-        c.flashjit_forward,
-        plan.handle,
-        arguments,
-        call.request.device,
-    )
-    return results
-
-
-def _fp32_like(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=torch.float32, device=tensor.device)
-
-
-def backward(
-    plan: Plan,
-    operands: Operands,
-    inputs: Sequence[Tensor],
-    numbers: Numbers,
-    results: Results,
-    dout: Tensor | None,
-    dlse: Tensor | None,
-    with_dsinks: bool,
-) -> tuple[Tensor | None, ...]:
-    """The gradients of q, k, v, the sinks and each input. Autograd rounds the fp32 ones."""
-    q, k, v, _, _, sinks = operands
-    dout = torch.zeros_like(results.out) if dout is None else aligned(dout)
-    dlse = None if dlse is None else dlse.contiguous()
-    dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-    dsinks = _fp32_like(sinks) if sinks is not None and with_dsinks else None
-    dinputs: list[Tensor | None] = [None] * len(inputs)
-    for place, _name in plan.input_gradients:
-        dinputs[place] = _fp32_like(inputs[place])
-
-    arguments = BackwardArguments()
-    fill_shared(arguments, plan, operands, inputs, numbers, results)
-    write_tensors(arguments, _GRADIENT_TENSORS, dout, dlse, dq, dk, dv, dsinks)
-    if plan.input_gradients:
-        arguments.dinputs = input_array(plan.input_gradients, dinputs)
-        arguments.num_dinputs = len(plan.input_gradients)
-    c = plan.functions or library()
-    run(c.flashjit_backward_workspace_bytes, c.flashjit_backward, plan.handle, arguments, q.device)
-    return dq, dk, dv, dsinks, *dinputs
+    def run(self, tensors: Sequence[Any], numbers: Sequence[float], check: bool = False) -> None:
+        """Launches on the current stream. `check`: first checks a decoding call's cache."""
+        words, gpu = self._words[:], self._gpu
+        arguments = words.buffer_info()[0]
+        for word, place in self._addresses:
+            words[word] = tensors[place].data_ptr()
+        for word, offset in self._arrays:
+            words[word] = arguments + offset
+        for offset, place in self._numbers:
+            _write_double(words, offset, numbers[place])
+        handle, stream, address = self._plan.handle, current_stream(gpu), 0
+        if check:
+            _library.check(library().flashjit_check_cache(handle, arguments, stream))
+        if self._workspace_bytes < 0:
+            self._measure_workspace(arguments)
+        if self._workspace is not None:
+            # PyTorch gives a freed block only to later work on this stream, so it can go on return.
+            workspace: Tensor = _memory.allocate(self._workspace, gpu)
+            address = workspace.data_ptr()
+            address += -address % _WORKSPACE_ALIGNMENT
+        if status := self._launch(handle, arguments, address, self._workspace_bytes, stream):
+            raise_last_error(status)

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import os
-import struct
 from ctypes import c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any, NoReturn
@@ -34,7 +33,7 @@ DTYPE_NAMES = {
     torch.float8_e5m2: "e5m2",
 }
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
-_DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPE_NAMES, start=1)}
+DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPE_NAMES, start=1)}
 _EXCEPTIONS: dict[int, type[Exception]] = {1: InvalidArgument, 2: PlatformError, 4: MemoryError}
 
 
@@ -133,7 +132,7 @@ class BackwardArguments(ctypes.Structure):
 
 
 class DecodeArguments(ctypes.Structure):
-    """With the header's nested structs spelled out, since its tensors are filled in one go."""
+    """With the header's nested structs spelled out."""
 
     _fields_ = (
         ("struct_size", c_size_t),
@@ -145,28 +144,6 @@ class DecodeArguments(ctypes.Structure):
         ("has_scale", c_int64),
     )
 
-
-# One `pack_into` fills a TensorView several times faster than setting its members does.
-_PACK_BY_RANK = [
-    struct.Struct(f"Pii{rank}q{8 * (MAX_RANK - rank)}x{rank}q").pack_into
-    for rank in range(MAX_RANK + 1)
-]
-
-
-def write_tensors(target: Any, offset: int, *tensors: torch.Tensor | None) -> None:
-    """Fills consecutive TensorViews of `target`, leaving one empty for each None."""
-    for tensor in tensors:
-        if tensor is not None:
-            shape = tensor.shape
-            rank = len(shape)
-            code = _DTYPE_CODES[tensor.dtype]
-            _PACK_BY_RANK[rank](
-                target, offset, tensor.data_ptr(), code, rank, *shape, *tensor.stride()
-            )
-        offset += _VIEW_BYTES
-
-
-_VIEW_BYTES = ctypes.sizeof(TensorView)
 
 RUN_SIGNATURE = (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p)
 # The functions that return a status.

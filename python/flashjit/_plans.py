@@ -28,9 +28,9 @@ class Variant(NamedTuple):
     score: str
     softmax: str
     sinks: bool
-    dropout: float
     inputs: tuple[tuple[str, str, int], ...]  # name, dtype, rank
     scalars: tuple[tuple[str, str], ...]  # name, "int" or "float"
+    dropout: float = 0.0
 
     def to_json(self) -> str:
         members = self._asdict()

@@ -8,17 +8,19 @@ import torch
 
 from flashjit._errors import InvalidArgument
 from flashjit._operations import OPERATIONS, convert
-from flashjit._trace import BOOL, INT, KIND_NAMES, REAL, Term, Trace
+from flashjit._terms import INT, KIND_NAMES, REAL, Term, constant, memoised
+from flashjit._trace import Trace
 
-_INDICES = tuple(Term(name, INT) for name in ("batch", "head", "q", "kv"))
+_GET_ITEM = torch.Tensor.__getitem__
 _DTYPES = (torch.bool, torch.int64, torch.float32)
 
 _INDEX_IT = "index a captured tensor instead, as in table[i] or table[b, q]"
 _ALTERNATIVES = {
     "item": "use the value as it is",
-    "detach": "detach the captured tensor before it is indexed",
+    **dict.fromkeys(("sum", "mean", "dot", "norm"), "write the terms out, as in t[q, 0] + t[q, 1]"),
+    "isin": "compare with each value and join with |, or index a table of truth values",
     **dict.fromkeys(("all", "any"), "join conditions with & and |"),
-    **dict.fromkeys(("embedding", "gather", "index_select", "take"), _INDEX_IT),
+    **dict.fromkeys(("gather", "index_select", "take"), _INDEX_IT),
 }
 
 
@@ -36,31 +38,62 @@ class Proxy:
 
     @property
     def dtype(self) -> torch.dtype:
-        return _DTYPES[_term_of(self._trace, self).kind]
+        return _DTYPES[self._term.kind]
 
     @property
     def device(self) -> torch.device:
-        return self._trace.device
+        return self._trace.q.device
 
     @classmethod
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> "Proxy":
-        name = getattr(function, "__name__", str(function))
-        trace = _find_trace((*args, *(kwargs or {}).values()))
+        if function is _GET_ITEM and type(args[1]) is Proxy:  # the commonest case, kept short
+            return _index(args[1]._trace, args[0], (), args[1])
+        trace = _find_trace(args) or _find_trace((kwargs or {}).values())
         assert trace is not None
-        if name == "__getitem__":
+        if function is _GET_ITEM:
             return _index(trace, args[0], (), args[1])
         if function is torch.Tensor.where:
-            return Proxy(trace, _term_of(trace, args[0])).where(*args[1:], **(kwargs or {}))
-        return _call(trace, name[2:-2] if name.endswith("__") else name, args, kwargs or {})
+            return Proxy(trace, term_of(trace, args[0])).where(*args[1:], **(kwargs or {}))
+        if function is torch.nn.functional.embedding:
+            return _embedding(trace, args, kwargs or {})
+        name = _name_of(function)
+        if name.endswith("_") and type(args[0]) is Proxy:
+            return args[0].__getattr__(name)(*args[1:], **(kwargs or {}))
+        return _call(trace, name, args, kwargs)
 
     def where(self, condition: Any, other: Any) -> "Proxy":
-        return _call(self._trace, "where", (condition, self, other), {})
+        return _call(self._trace, "where", (condition, self, other), None)
+
+    def __pow__(self, other: Any) -> "Proxy":
+        return _call(self._trace, "pow", (self, other), None)
+
+    def __rpow__(self, other: Any) -> "Proxy":
+        return _call(self._trace, "pow", (other, self), None)
+
+    def __ipow__(self, other: Any) -> "Proxy":
+        return self._become("pow", (other,))
+
+    def __divmod__(self, other: Any) -> tuple["Proxy", "Proxy"]:
+        return self.floor_divide(other), self.remainder(other)
+
+    def _become(self, name: str, args: Any, kwargs: dict[str, Any] | None = None) -> "Proxy":
+        """An operation in place, which keeps the kind of value as a tensor keeps its type."""
+        term, kind = _call(self._trace, name, (self, *args), kwargs)._term, self._term.kind
+        if term.kind > kind:
+            raise InvalidArgument(
+                f"`{name}` in place would turn {KIND_NAMES[kind]} into "
+                f"{KIND_NAMES[term.kind]}; write x = x + y, not x += y"
+            )
+        self._term = convert(term, kind)
+        return self
 
     def __getattr__(self, name: str) -> Callable[..., "Proxy"]:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name.endswith("_") and name[:-1] in OPERATIONS:
+            return lambda *args, **kwargs: self._become(name[:-1], args, kwargs)
         return lambda *args, **kwargs: _call(self._trace, name, (self, *args), kwargs)
 
     def __getitem__(self, index: Any) -> "Proxy":
@@ -87,49 +120,69 @@ class _PartlyIndexed(Proxy):
 
     __slots__ = ("_indices", "_tensor")
 
-    def __init__(self, trace: Trace, tensor: torch.Tensor, indices: tuple[str, ...]) -> None:
+    def __init__(self, trace: Trace, tensor: torch.Tensor, indices: tuple[Term, ...]) -> None:
         self._trace = trace
         self._tensor = tensor
         self._indices = indices
+
+    @property
+    def _term(self) -> NoReturn:  # type: ignore[override]
+        raise _wrong_index_count(self._tensor, len(self._indices))
 
     def __getitem__(self, index: Any) -> Proxy:
         return _index(self._trace, self._tensor, self._indices, index)
 
 
-def _define_operator(method: str, name: str, reflected: bool = False) -> None:
+def _define_unary(name: str) -> None:
     operation = OPERATIONS[name]
+    setattr(Proxy, f"__{name}__", lambda self: Proxy(self._trace, operation(self._term)))
 
-    def operator(self: Proxy, *other: Any) -> Proxy:
+
+def _define_binary(name: str, reflects: bool) -> None:
+    operation = OPERATIONS["truediv" if name == "div" else name]
+
+    def operator(self: Proxy, other: Any) -> Proxy:
         trace = self._trace
-        operands = (*other, self) if reflected else (self, *other)
-        return Proxy(trace, operation(trace, *[_term_of(trace, x) for x in operands]))
+        if type(other) is Proxy and other._trace is trace:
+            return Proxy(trace, operation(self._term, other._term))
+        return Proxy(trace, operation(self._term, term_of(trace, other)))
 
-    setattr(Proxy, method, operator)
+    def reflected(self: Proxy, other: Any) -> Proxy:
+        trace = self._trace
+        return Proxy(trace, operation(term_of(trace, other), self._term))
+
+    setattr(Proxy, f"__{name}__", operator)
+    if reflects:
+        setattr(Proxy, f"__r{name}__", reflected)
+        setattr(Proxy, f"__i{name}__", lambda self, other: self._become(name, (other,)))
 
 
-for _name in ("neg", "pos", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge"):
-    _define_operator(f"__{_name}__", _name)
-for _name in ("add sub mul truediv floordiv mod pow and or xor lshift rshift").split():  # noqa: SIM905
-    _define_operator(f"__{_name}__", _name)
-    _define_operator(f"__r{_name}__", _name, reflected=True)
+for _name in ("neg", "pos", "abs", "invert"):
+    _define_unary(_name)
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    _define_binary(_name, reflects=False)
+for _name in ("add sub mul div truediv floordiv mod and or xor lshift rshift").split():  # noqa: SIM905
+    _define_binary(_name, reflects=True)
 
 
 def _find_trace(values: Any) -> Trace | None:
     for value in values:
-        if isinstance(value, Proxy):
+        if type(value) is Proxy or type(value) is _PartlyIndexed:
             return value._trace
         if isinstance(value, (tuple, list)) and (trace := _find_trace(value)):
             return trace
     return None
 
 
-def _term_of(trace: Trace, value: Any) -> Term:
+def term_of(trace: Trace, value: Any) -> Term:
     if type(value) is Proxy and value._trace is trace:
         return value._term
-    if isinstance(value, (int, float, numbers.Real)):
+    if isinstance(value, (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)):
         return trace.number(value)
     if isinstance(value, torch.Tensor):
         return trace.whole_tensor(value)
+    if isinstance(value, numbers.Real):
+        return trace.number(value)
     if isinstance(value, _PartlyIndexed):
         raise _wrong_index_count(value._tensor, len(value._indices))
     if isinstance(value, Proxy):
@@ -146,41 +199,67 @@ def _wrong_index_count(tensor: torch.Tensor, count: int) -> InvalidArgument:
     )
 
 
-def _index(trace: Trace, tensor: torch.Tensor, earlier: tuple[str, ...], index: Any) -> Proxy:
-    indices = list(earlier)
-    for entry in index if isinstance(index, tuple) else (index,):
-        if entry is None or entry is Ellipsis or isinstance(entry, (slice, list)):
+def _index(trace: Trace, tensor: torch.Tensor, indices: tuple[Term, ...], index: Any) -> Proxy:
+    for entry in index if type(index) is tuple else (index,):
+        if entry is None or entry is Ellipsis or type(entry) in (slice, list):
             raise InvalidArgument(
                 f"a captured tensor is indexed with {entry!r}; give one integer for each axis"
             )
-        term = _term_of(trace, entry)
+        term = term_of(trace, entry)
         if term.kind != INT:
             raise InvalidArgument(
                 f"a captured tensor is indexed with a {KIND_NAMES[term.kind]}; write i.long()"
             )
-        indices.append(term.text)
-    if len(indices) > tensor.ndim:
+        indices += (term,)
+    missing = tensor.ndim - len(indices)
+    if missing < 0:
         raise _wrong_index_count(tensor, len(indices))
-    if len(indices) < tensor.ndim:
-        return _PartlyIndexed(trace, tensor, tuple(indices))
+    if missing:
+        return _PartlyIndexed(trace, tensor, indices)
     return Proxy(trace, trace.load(tensor, indices))
 
 
-def _call(trace: Trace, name: str, args: Any, kwargs: dict[str, Any]) -> Proxy:
-    operation = OPERATIONS.get(name.removeprefix("special_"))
+def _embedding(trace: Trace, args: Any, options: dict[str, Any]) -> Proxy:
+    """A row of an nn.Embedding, as T5's biases are kept."""
+    for name, value in options.items():
+        if name != "norm_type" and value is not None and value is not False:
+            raise InvalidArgument(f"`embedding` cannot be traced with {name}; {_INDEX_IT}")
+    return _index(trace, args[1], (), args[0])
+
+
+@memoised
+def _name_of(function: Any) -> str:
+    """Another library's operator keeps its prefix: it may mean anything, whatever its name."""
+    if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return str(getattr(function, "overloadpacket", function)).removeprefix("aten.")
+    name: str = getattr(function, "__name__", None) or str(function)
+    return name.strip("_") if name.endswith("__") else name.removeprefix("special_")
+
+
+def _lift(trace: Trace, value: Any) -> Any:
+    if type(value) is not Proxy:
+        if value is None or isinstance(value, (str, torch.dtype, torch.device)):
+            return value
+        if isinstance(value, (tuple, list)):
+            return tuple(value)
+    return term_of(trace, value)
+
+
+def _call(trace: Trace, name: str, args: Any, kwargs: dict[str, Any] | None) -> Proxy:
+    operation = OPERATIONS.get(name)
     if operation is None:
         raise _unknown(name)
-
-    def lift(value: Any) -> Any:
-        is_option = value is None or isinstance(
-            value, (str, tuple, list, torch.dtype, torch.device)
-        )
-        return value if is_option else _term_of(trace, value)
-
+    terms = [_lift(trace, value) for value in args]
+    named = {key: _lift(trace, value) for key, value in kwargs.items()} if kwargs else {}
+    if name == "pow" and all(isinstance(x, Term) and x.kind < REAL for x in terms):
+        # A power of integers is written out as a product or a shift, for which it needs the number.
+        terms = [
+            constant(int(value)) if isinstance(value, (numbers.Integral, torch.SymInt)) else term
+            for value, term in zip(args, terms, strict=True)
+        ]
     try:
-        lifted = {key: lift(value) for key, value in kwargs.items()}
-        return Proxy(trace, operation(trace, *map(lift, args), **lifted))
-    except TypeError as error:
+        return Proxy(trace, operation(*terms, **named))
+    except (TypeError, AttributeError) as error:
         raise InvalidArgument(
             f"`{name}` cannot be traced with these arguments ({error}); use its element-wise form"
         ) from None
@@ -188,36 +267,10 @@ def _call(trace: Trace, name: str, args: Any, kwargs: dict[str, Any]) -> Proxy:
 
 def _unknown(name: str) -> InvalidArgument:
     if name.removesuffix("_") in OPERATIONS or name.removeprefix("i") in OPERATIONS:
-        advice = "it works in place, so write x = f(x) instead"
+        advice = "it would change a captured tensor in place, so write x = f(x) instead"
     else:
         advice = _ALTERNATIVES.get(name) or (
             "compute it beforehand into a tensor and index that, or build it from: "
             + ", ".join(sorted(known for known in OPERATIONS if hasattr(torch.Tensor, known)))
         )
     return InvalidArgument(f"`{name}` cannot be traced in a mask or score function; {advice}")
-
-
-def _run(trace: Trace, function: Any, name: str, parameters: tuple[Term, ...]) -> Term:
-    if not callable(function):
-        raise InvalidArgument(
-            f"{name} is a {type(function).__name__}; expected the function itself "
-            "(there is no block mask to build)"
-        )
-    return _term_of(trace, function(*[Proxy(trace, term) for term in parameters]))
-
-
-def trace_mask(trace: Trace, mask_mod: Callable[..., Any]) -> Term:
-    result = _run(trace, mask_mod, "mask_mod", _INDICES)
-    if result.kind != BOOL:
-        raise InvalidArgument(
-            f"mask_mod returns a number ({KIND_NAMES[result.kind]}); expected a truth value, "
-            "such as x != 0"
-        )
-    return result
-
-
-def trace_score(trace: Trace, score_mod: Callable[..., Any], score: Term) -> Term:
-    result = _run(trace, score_mod, "score_mod", (score, *_INDICES))
-    if result.kind == BOOL:
-        raise InvalidArgument("score_mod returns a truth value; a mask goes in mask_mod")
-    return convert(trace, result, REAL)

@@ -1,15 +1,14 @@
 """Checks the tensors of a call, and brings the small ones into the form that the library takes."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from flashjit._errors import InvalidArgument
-from flashjit._expressions import finite_number
 from flashjit._library import FP8_TYPES
+from flashjit._options import finite_number
 
 Descale = Tensor | float | None
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
@@ -20,8 +19,6 @@ AXES = {
     "bhsd": "[batch, head, seq, dim]",
     "thd": "[token, head, dim]",
 }
-NO_DESCALES: Descales = (None, None, None)
-_ALIGNMENT_BYTES = 16
 _HALF_TYPES = FLOAT_TYPES[:2]
 
 
@@ -34,15 +31,24 @@ def check_tensor(tensor: Any, name: str, rank: int, axes: str, device: torch.dev
         raise InvalidArgument(f"{name} is on {tensor.device}, but q is on {device}")
 
 
-def is_aligned(tensor: Tensor) -> bool:
-    """Whether the kernels can read the tensor's vectors where they lie."""
-    *outer, last = tensor.stride()
-    bits = tensor.data_ptr() | (outer[0] | outer[1] | outer[-1]) * tensor.element_size()
-    return last == 1 and bits % _ALIGNMENT_BYTES == 0 and 0 not in outer
+def check_optional(**tensors: Any) -> None:
+    for name, tensor in tensors.items():
+        if tensor is not None and not isinstance(tensor, Tensor):
+            raise InvalidArgument(f"{name} is a {type(tensor).__name__}; expected a tensor")
 
 
-def aligned(tensor: Tensor) -> Tensor:
-    return tensor if is_aligned(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+def autocast_type(q: Any) -> torch.dtype | None:
+    """What autocast asks of this q. It leaves fp8 and float64 alone."""
+    if isinstance(q, Tensor) and q.dtype in FLOAT_TYPES:
+        kind = "cuda" if q.is_cuda else "cpu"
+        if torch.is_autocast_enabled(kind):
+            return torch.get_autocast_dtype(kind)
+    return None
+
+
+def cast(tensor: Any, dtype: torch.dtype) -> Any:
+    differs = isinstance(tensor, Tensor) and tensor.dtype != dtype and tensor.dtype in FLOAT_TYPES
+    return tensor.to(dtype) if differs else tensor
 
 
 def refuse_fnuz(dtype: torch.dtype, name: str) -> None:
@@ -101,16 +107,13 @@ def _descale(
     if given is None:
         return None
     if not isinstance(given, Tensor):
-        factor = finite_number(given, name)
-        return torch.full((), factor, dtype=torch.float32, device=device).expand(shape)
+        return torch.full((), finite_number(given, name), dtype=torch.float32, device=device)
     if given.device != device:
         raise InvalidArgument(f"{name} is on {given.device}, but q is on {device}")
     own = given.shape
-    if given.dtype == torch.float32:
-        if own == shape:
-            return given
-        if len(own) <= 2 and all(a in (1, b) for a, b in zip(own[::-1], shape[::-1], strict=False)):
-            return given.expand(shape)
+    sizes = zip(own[::-1], shape[::-1], strict=False)
+    if given.dtype == torch.float32 and len(own) <= 2 and all(a == b or a == 1 for a, b in sizes):
+        return given
     raise InvalidArgument(
         f"{name} is {given.dtype} of shape {list(own)}; expected a number, or float32 that "
         f"broadcasts to [batch, kv_heads] = {list(shape)}"
@@ -120,8 +123,6 @@ def _descale(
 def descales(
     q: Descale, k: Descale, v: Descale, batch: int, kv_heads: int, device: torch.device
 ) -> Descales:
-    if q is None and k is None and v is None:
-        return NO_DESCALES
     shape = batch, kv_heads
     return (
         _descale(q, "q_descale", shape, device),
@@ -130,16 +131,16 @@ def descales(
     )
 
 
-def refuse_gradients(what: str, tensors: Iterable[Tensor | None]) -> None:
-    """A result that lacked its graph would leave these tensors' gradients silently wrong."""
-    backward, forward = torch.is_grad_enabled(), forward_ad._current_level >= 0
-    for x in tensors if backward or forward else ():
-        if x is None:
-            continue
-        if (backward and x.requires_grad) or (
-            forward and forward_ad.unpack_dual(x).tangent is not None
-        ):
+def refuse_gradients(what: str, tensors: Sequence[Any], wanted: int) -> None:
+    """A result that lacked its graph would leave the gradients at these places silently wrong."""
+    for place, x in enumerate(tensors):
+        if wanted >> place & 1:
             raise InvalidArgument(
                 f"{what} has no gradients, but one is required for a {x.dtype} tensor of shape "
                 f"{list(x.shape)}; detach it, or call under torch.no_grad()"
             )
+
+
+def differentiable_places(first_input: int, sources: int) -> int:
+    """An input that only the mask reads has no gradient, as it would have none in plain PyTorch."""
+    return (sources << first_input) | ((1 << first_input) - 1)

@@ -1,51 +1,60 @@
-"""Collects a call's expressions as text, with the tensors and numbers that they capture."""
+"""The tensors and numbers that a call's mask and score functions capture."""
 
 import dis
-import functools
 import math
 import numbers
 import sys
-from collections.abc import Sequence
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from flashjit._errors import InvalidArgument
-from flashjit._library import DTYPE_NAMES, FP8_TYPES
+from flashjit._terms import BOOL, INT, REAL, Term, constant, kind_of, memoised
 
-# The kinds of value, in the order of promotion.
-BOOL, INT, REAL = 0, 1, 2
-KIND_NAMES = ("bool", "int", "float")
-MAX_INPUT_RANK = 4
-_INPUT_TYPES = {dtype: name for dtype, name in DTYPE_NAMES.items() if dtype not in FP8_TYPES}
+# The inputs that options give. Captured tensors are numbered after them.
+OPTION_INPUTS = ("alibi_slopes", "bias")
+# What `score_mod` is given: the score after softcap, ALiBi and the bias.
+INCOMING = Term("incoming", REAL, sources=(1 << len(OPTION_INPUTS)) - 1)
 
-
-class Term(NamedTuple):
-    """A value in an expression."""
-
-    text: str  # a name or a constant, so that it needs no brackets and can be repeated
-    kind: int
-    sources: int = 0  # bit i is set if the value has a gradient with respect to input i
-    number: float | None = None  # its value at this call, if it is a Python number
+_Literals = frozenset[tuple[type, float]]
+_MOST_FUNCTIONS = 1024
+# By the address of the code, since hashing code is slow; the entry keeps that address taken.
+_literals: dict[int, tuple[CodeType, _Literals | None]] = {}
 
 
-def kind_of(dtype: torch.dtype) -> int:
-    return REAL if dtype.is_floating_point else BOOL if dtype == torch.bool else INT
+def input_name(place: int) -> str:
+    return OPTION_INPUTS[place] if place < len(OPTION_INPUTS) else f"captured{place}"
 
 
-def constant(value: float) -> Term:
-    if isinstance(value, bool):
-        return Term("true" if value else "false", BOOL, number=value)
-    if math.isnan(value):
-        raise InvalidArgument("a mask or score function uses NaN; use -inf to hide a key")
-    return Term(f"({value!r})", INT if isinstance(value, int) else REAL, number=value)
+def number_name(place: int, kind: int) -> str:
+    return f"{'integer' if kind == INT else 'real'}{place}"
 
 
-@functools.lru_cache(maxsize=1024)
-def _literals(code: CodeType) -> frozenset[tuple[type, float]]:
-    loads = (i.argval for i in dis.get_instructions(code) if i.opname.startswith("LOAD_"))
-    return frozenset((type(value), value) for value in loads if type(value) in (int, float))
+@memoised
+def _scalar(place: int, kind: int) -> Term:
+    if kind == BOOL:
+        return Term("{0} != 0", BOOL, (_scalar(place, INT),))
+    return Term(number_name(place, kind), kind)
+
+
+@memoised
+def _element(place: int, dtype: torch.dtype, *indices: Term) -> Term:
+    template = f"{input_name(place)}[{', '.join(['{}'] * len(indices))}]"
+    return Term(template, kind_of(dtype), indices, 1 << place)
+
+
+def _read_literals(frame: FrameType) -> tuple[CodeType, _Literals | None]:
+    """None for flashjit's and PyTorch's own code, which only passes numbers on."""
+    code, found = frame.f_code, None
+    if not frame.f_globals.get("__name__", "").startswith(("flashjit._", "torch.")):
+        loads = (i.argval for i in dis.get_instructions(code) if i.opname.startswith("LOAD_"))
+        found = frozenset((type(value), value) for value in loads if type(value) in (int, float))
+    if len(_literals) >= _MOST_FUNCTIONS:
+        _literals.clear()
+    _literals[id(code)] = code, found
+    return code, found
 
 
 def _is_literal(value: float) -> bool:
@@ -53,81 +62,68 @@ def _is_literal(value: float) -> bool:
 
     Every call is traced anew, so a wrong guess costs a compile or some speed, never a result.
     """
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith(("flashjit._", "torch.")):
+    frame: FrameType | None = sys._getframe(4)  # at least an operator and two helpers lie between
+    while frame:
+        _, found = _literals.get(id(frame.f_code)) or _read_literals(frame)
+        if found is not None:
+            return (type(value), value) in found
         frame = frame.f_back
-    return frame is not None and (type(value), value) in _literals(frame.f_code)
+    return False
 
 
 class Trace:
-    """The bindings of one call, and the `let` lines of the expression being built."""
+    __slots__ = ("in_graph", "numbers", "q", "tensors")
 
-    __slots__ = ("_lets", "device", "inputs", "scalars", "tensors", "values")
+    def __init__(self, q: Tensor, in_graph: bool = False) -> None:
+        """`in_graph`: torch.compile has already told constants from the numbers that vary."""
+        self.q = q
+        self.in_graph = in_graph
+        self.tensors: list[Tensor] = []
+        self.numbers: list[Any] = []
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.inputs: list[tuple[str, str, int]] = []
-        self.tensors: list[torch.Tensor] = []
-        self.scalars: list[tuple[str, str]] = []
-        self.values: list[float] = []
-        self._lets: list[str] = []
+    def scalar(self, value: Any, kind: int) -> Term:
+        self.numbers.append(value)
+        return _scalar(len(self.numbers) - 1, kind)
 
-    def let(self, text: str, kind: int, sources: int = 0) -> Term:
-        name = f"t{len(self._lets)}"
-        self._lets.append(f"let {name} = {text}; ")
-        return Term(name, kind, sources if kind == REAL else 0)
-
-    def finish(self, result: str) -> str:
-        """The whole expression that ends in `result`. The next one starts afresh."""
-        lets, self._lets = self._lets, []
-        return "".join(lets) + result
-
-    def scalar(self, name: str, value: float) -> Term:
-        kind = INT if isinstance(value, int) else REAL
-        self.scalars.append((name, KIND_NAMES[kind]))
-        self.values.append(value)
-        return Term(name, kind, number=value)
-
-    def number(self, value: numbers.Real | float) -> Term:
+    def number(self, value: Any) -> Term:
         """A constant for a literal, and a run-time scalar for a number that may change."""
-        if isinstance(value, bool):
+        if type(value) is not int and type(value) is not float:
+            if isinstance(value, (bool, torch.SymBool)):
+                return constant(bool(value))
+            if isinstance(value, torch.SymInt):
+                return self.scalar(value, INT)
+            if isinstance(value, torch.SymFloat) and math.isfinite(value):
+                return self.scalar(float(value), REAL)
+            value = int(value) if isinstance(value, numbers.Integral) else float(value)
+        kind = INT if type(value) is int else REAL
+        fits = -(2**31) <= value < 2**31 if kind == INT else math.isfinite(value)
+        if not fits or self.in_graph or _is_literal(value):
             return constant(value)
-        plain = int(value) if isinstance(value, numbers.Integral) else float(value)
-        fits = -(2**31) <= plain < 2**31 if isinstance(plain, int) else math.isfinite(plain)
-        if not fits or _is_literal(plain):
-            return constant(plain)
-        return self.scalar(f"number{len(self.scalars)}", plain)
+        return self.scalar(value, kind)
 
-    def load(self, tensor: torch.Tensor, indices: Sequence[str], name: str = "") -> Term:
+    def load(self, tensor: Tensor, indices: tuple[Term, ...]) -> Term:
         """One element of a tensor, which becomes an input on first use."""
-        place = next((i for i, known in enumerate(self.tensors) if known is tensor), None)
-        if place is None:
-            place = len(self.tensors)
-            self._check_input(tensor, name or f"a captured tensor of shape {list(tensor.shape)}")
-            self.inputs.append((name or f"captured{place}", DTYPE_NAMES[tensor.dtype], tensor.ndim))
+        place = len(OPTION_INPUTS)
+        for known in self.tensors:
+            if known is tensor:
+                break
+            place += 1
+        else:
             self.tensors.append(tensor)
-        text = f"{self.inputs[place][0]}[{', '.join(indices)}]"
-        return self.let(text, kind_of(tensor.dtype), 1 << place)
+        return _element(place, tensor.dtype, *indices)
 
-    def whole_tensor(self, tensor: torch.Tensor) -> Term:
+    def whole_tensor(self, tensor: Tensor) -> Term:
         """A captured tensor that is used without an index."""
         if tensor.numel() != 1:
             raise InvalidArgument(
                 f"a captured tensor of shape {list(tensor.shape)} is used as a whole; a mask or "
                 "score function works on one element, so index it, as in t[b, q]"
             )
-        if tensor.ndim == 0 and tensor.is_cpu:
-            # PyTorch lets such a tensor mix with those of any device.
-            if not tensor.requires_grad:
-                return self.number(tensor.item())
-            tensor = tensor.to(self.device)
-        return self.load(tensor.reshape(1), ("0",))
-
-    def _check_input(self, tensor: torch.Tensor, what: str) -> None:
-        if tensor.device != self.device:
-            raise InvalidArgument(f"{what} is on {tensor.device}, but q is on {self.device}")
-        if tensor.dtype not in _INPUT_TYPES:
-            known = ", ".join(_INPUT_TYPES.values())
-            raise InvalidArgument(f"{what} has the type {tensor.dtype}; expected one of {known}")
-        if tensor.ndim > MAX_INPUT_RANK:
-            raise InvalidArgument(f"{what} has more than {MAX_INPUT_RANK} axes; merge some")
+        if tensor.ndim == 0 and tensor.is_cpu and not self.q.is_cpu:
+            # PyTorch lets such a tensor mix with those of any device. As a number it needs no copy.
+            if type(tensor) is Tensor and not (tensor.requires_grad or self.in_graph):
+                value, kind = tensor.item(), kind_of(tensor.dtype)
+                if abs(value) < (math.inf if kind == REAL else 2**31):
+                    return self.scalar(value if kind == REAL else int(value), kind)
+            tensor = tensor.to(self.q.device)
+        return self.load(tensor, (constant(0),) * max(tensor.ndim, 1))

@@ -8,13 +8,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from flashjit import _attention
-from flashjit._call import Call, describe
+from flashjit import _attention, _autograd, _call
+from flashjit._checkpointing import KeepablePasses
 from flashjit._communicator import Communicator, PlanKey, library
+from flashjit._description import Description
 from flashjit._errors import InvalidArgument
-from flashjit._expressions import check_bias_shape, finite_number
+from flashjit._expressions import check_bias_shape
 from flashjit._library import FP8_TYPES, check
-from flashjit._tensors import NO_DESCALES
+from flashjit._options import AttentionOptions, finite_number
+from flashjit._prepared import Tensors, trained_places
 
 __all__ = ["attention", "close", "shard", "tokens", "unshard"]
 
@@ -116,13 +118,20 @@ def _communicator(group: Group, q: Tensor, timeout: float) -> Communicator:
 
 def _describe(
     communicator: Communicator, q: Tensor, k: Tensor, v: Tensor, schedule: str, **options: Any
-) -> Call:
-    """The call, with the whole problem's shape. What one rank refuses is an error on all."""
+) -> tuple[Description, Tensors, int]:
+    """The call with the whole problem's shape, its tensors, and the places that get a gradient.
+
+    What one rank refuses is an error on all.
+    """
     try:
         _ranges(schedule, 0, 1, 0)
-        call = describe(q, k, v, **options, check_bias=False)
-        if q.dtype in FP8_TYPES or call.descales is not NO_DESCALES:
+        plain, tensors, numbers = _attention.from_keywords(q, k, v, options)
+        checked, tensors = _call.checked(AttentionOptions(*plain), tensors)
+        if q.dtype in FP8_TYPES or any(options.get(f"{x}_descale") is not None for x in "qkv"):
             raise InvalidArgument("distributed attention takes no fp8 tensors and no descales")
+        tensors = _call.placed(checked, tensors)
+        wanted = _call.wanted_gradients(checked, tensors, trained_places(tensors))
+        call = _call.describe(checked, tensors, numbers, wanted, check_bias=False)
     except Exception:
         communicator.all_gather(1, 0, 0)
         raise
@@ -138,7 +147,7 @@ def _describe(
     if options.get("bias") is not None:
         check_bias_shape(options["bias"], (batch, heads, sum(queries), sum(keys)))
     shape = (batch, heads, kv_heads, sum(queries), sum(keys))
-    return call._replace(request=call.request._replace(shape=shape))
+    return call._replace(request=call.request._replace(shape=shape)), tensors, wanted
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -169,17 +178,19 @@ def attention(
         options: those of `flashjit.attention`.
     """
     communicator = _communicator(group, q, timeout)
-    call = _describe(communicator, q, k, v, schedule, **options)
+    call, tensors, wanted = _describe(communicator, q, k, v, schedule, **options)
     variant = call.request.variant
     words = set(re.findall(r"\w+", variant.mask))
     mask_scalars = tuple(
-        (place, call.numbers.scalars[place])
+        (place, call.bindings.scalars[place])
         for place, (name, _) in enumerate(variant.scalars)
         if name in words
     )
     input_sizes = tuple(
-        x.numel() if place in call.request.input_gradients else 0
-        for place, x in enumerate(call.inputs)
+        tensors[view.place].numel() if place in call.request.input_gradients else 0
+        for place, view in enumerate(call.bindings.inputs)
     )
     key = PlanKey(call.request, schedule, bool(overlap), mask_scalars, input_sizes)
-    return _attention.run(communicator.plan_for(key), call, return_lse)
+    passes = KeepablePasses(communicator.plan_for(key), call, tensors, wanted, with_lse=True)
+    out, lse = _autograd.run(passes, tensors, call.bindings.scalars)
+    return _attention.results(out, lse, v, return_lse)

@@ -12,6 +12,8 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import torch
 
+from flashjit import _memory
+
 os.environ.setdefault("FLASHJIT_CACHE_DIR", str(Path(__file__).parents[2] / "build/test-cache"))
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(min(2, torch.get_num_threads()))
@@ -40,8 +42,7 @@ def _poisoned(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tens
 @pytest.fixture(autouse=True)
 def _isolate(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     """Outputs start as NaN and workspaces as 0xFF, so that what is left unwritten shows."""
-    monkeypatch.setattr(torch, "empty", _poisoned(torch.empty))
-    monkeypatch.setattr(torch, "empty_like", _poisoned(torch.empty_like))
+    monkeypatch.setattr(_memory, "allocate", _poisoned(_memory.allocate))
     torch.manual_seed(0)
     yield
     if torch.cuda.is_initialized():

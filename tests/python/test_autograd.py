@@ -114,7 +114,7 @@ def test_a_second_derivative_is_refused_even_for_a_constant_dout(device: str) ->
 @pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_forward_mode_is_refused() -> None:
     q, k, v = random_qkv(SMALL, 64, "cpu")
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
+    with forward_ad.dual_level(), pytest.raises(flashjit.InvalidArgument, match="jvp"):
         flashjit.attention(forward_ad.make_dual(q, q), k, v)
 
 

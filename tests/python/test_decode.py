@@ -179,6 +179,7 @@ def test_first_uses_inside_a_capture_give_a_valid_graph(monkeypatch: pytest.Monk
     problem = Problem(*random_qkv((1, 2, 2, 200, 200), 128, "cuda"), backward=False)
     monkeypatch.setattr("flashjit._plans._engines", {})
     monkeypatch.setattr("flashjit._plans._plans", {})
+    monkeypatch.setattr("flashjit._prepared._calls", {})
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         results = requests.run(causal=True)
@@ -197,6 +198,7 @@ def test_a_plan_that_fails_inside_a_capture_names_the_warm_up_call(
         raise flashjit.PlatformError("operation not permitted when stream is capturing")
 
     monkeypatch.setattr("flashjit._plans._plans", {})
+    monkeypatch.setattr("flashjit._prepared._calls", {})
     monkeypatch.setattr("flashjit._plans._make_plan", refuse)
     monkeypatch.setattr("flashjit._plans.is_capturing", lambda device: True)
     with pytest.raises(flashjit.PlatformError, match=r"not permitted.*flashjit\.precompile_decode"):

@@ -39,7 +39,7 @@ REFUSED: list[tuple[dict[str, Any], str]] = [
     ({"sinks": torch.ones(5)}, r"sinks is torch.float32 of shape \[5\]; expected .* \[4\]"),
     ({"mask_mod": torch.ones(5, 5)}, "mask_mod is a Tensor; expected the function"),
     ({"mask_mod": lambda b, h, q, kv: q - kv}, "mask_mod returns a number"),
-    ({"softmax": "fast"}, "'softmax'.*expected exp2 or exp"),
+    ({"softmax": "fast"}, "softmax is 'fast'; expected one of"),
     ({"backward_form": "both"}, "backward_form is 'both'"),
     ({"config": {"stages": 1.5}}, "config is .*expected a dict of names and 32-bit integers"),
     ({"config": {"forward.absent": 1}}, "forward.absent(?!.*32-bit)"),

@@ -95,7 +95,7 @@ REFUSED: list[tuple[dict[str, Any], str]] = [
     ({"k": X.float().to(E5M2)}, "torch.float8_e4m3fn, torch.float8_e5m2 and"),
     ({"q": X.clone().requires_grad_()}, "attention in fp8 has no gradients"),
     ({"v": X.bfloat16().requires_grad_()}, "one is required for a torch.bfloat16 tensor"),
-    ({"k_descale": torch.ones(4, requires_grad=True)}, r"no gradients.*shape \[2, 4\]"),
+    ({"k_descale": torch.ones(4, requires_grad=True)}, r"no gradients.*shape \[4\]"),
     ({"k_descale": torch.ones(2)}, r"k_descale is torch.float32 of shape \[2\].*\[2, 4\]"),
     ({"q_descale": torch.ones(4).half()}, "q_descale is torch.float16"),
     ({"v": X.bfloat16(), "v_descale": 2.0}, "only fp8 has one"),

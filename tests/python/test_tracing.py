@@ -8,10 +8,28 @@ import numpy as np
 import pytest
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
 
 import flashjit
 from reference import Problem, check, random_qkv
+
+
+def in_place(x: Tensor, i: Tensor, j: Tensor) -> Tensor:
+    x, i, seen = x + 0 * i + 0 * j, i + 0 * j, i + j > 0
+    alias = x
+    x *= 2
+    x -= i
+    x /= 4
+    i //= 3
+    i %= 5
+    i **= 2
+    i <<= 1
+    seen &= j < 0
+    seen |= i == 2
+    alias.clamp_(min=-1).add_(seen)
+    return x + i
+
 
 # x is a float, a multiple of 1/4 from -5 to 5; i and j are integers of either sign, j never 0.
 OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
@@ -61,13 +79,32 @@ OPERATIONS: dict[str, Callable[[Any, Any, Any], Any]] = {
     "fills": lambda x, i, j: (
         torch.full_like(i, 2.5) + torch.ones_like(x) + torch.zeros_like(j) + x.new_full((), 0.5)
     ),
-    "alpha": lambda x, i, j: torch.add(x, i, alpha=3) - torch.sub(i, j, alpha=2),
-    "other numbers": lambda x, i, j: (
-        np.float32(0.5) * x
-        + np.int64(3) * i
-        + torch.tensor(2) * j
-        - torch.tensor(1.5).where(i > 0, x)
+    "activations": lambda x, i, j: (
+        functional.softplus(x, beta=2)
+        + functional.silu(x)
+        + functional.leaky_relu(x, 0.25)
+        + functional.elu(x)
+        + functional.hardtanh(x, -2, 3)
+        + functional.logsigmoid(x)
     ),
+    "more curves": lambda x, i, j: (
+        functional.gelu(x)
+        + functional.gelu(x, approximate="tanh") / 2
+        + (x / 4).tan()
+        + (x / 2).sinh()
+        - (x / 3).cosh()
+        + x.erfc()
+    ),
+    "blends": lambda x, i, j: (
+        torch.lerp(x, i / 4, 0.25) + torch.logaddexp(x, j * 1.0) + x.hypot(j * 1.0) + x.frac()
+    ),
+    "special values": lambda x, i, j: (
+        (1 / x).isinf() + 2 * (x / x).isnan() + 4 * torch.isfinite(x.log()) + x.new_tensor(3)
+    ),
+    "in place": in_place,
+    "alpha": lambda x, i, j: torch.add(x, i, alpha=3) - torch.sub(i, j, alpha=2),
+    "scalar tensors": lambda x, i, j: torch.tensor(2) * j - torch.tensor(1.5).where(i > 0, x),
+    "numpy": lambda x, i, j: np.float32(0.5) * x + np.int64(3) * i,
 }
 
 
@@ -170,9 +207,13 @@ REFUSED: list[tuple[Callable[..., Any], str]] = [
     (lambda s, b, h, q, kv: math.tanh(s), "`math`.*torch's functions"),
     (lambda s, b, h, q, kv: torch.lgamma(s), "`lgamma` cannot be traced.*build it from: abs"),
     (lambda s, b, h, q, kv: s.cumsum(0), "`cumsum` cannot be traced"),
-    (lambda s, b, h, q, kv: s.add_(1), "`add_`.*in place"),
+    (lambda s, b, h, q, kv: q.add_(s), "`add` in place would turn int into float"),
+    (lambda s, b, h, q, kv: TABLE[0, 0].add_(s), "`add_`.*captured tensor in place"),
+    (lambda s, b, h, q, kv: s.detach(), "`detach`.*before it is indexed"),
+    (lambda s, b, h, q, kv: s + TABLE[q].sum(), "`sum`.*write the terms out"),
+    (lambda s, b, h, q, kv: torch.ops.prims.exp(s), r"`prims\.exp` cannot be traced"),
     (lambda s, b, h, q, kv: torch.stack([s, s]), "`stack` cannot be traced"),
-    (lambda s, b, h, q, kv: torch.nn.functional.embedding(q, TABLE), "`embedding`.*index a"),
+    (lambda s, b, h, q, kv: torch.take(TABLE, q), "`take`.*index a"),
     (lambda s, b, h, q, kv: torch.max(s), "`max`.*element-wise form"),
     (lambda s, b, h, q, kv: s + TABLE, r"shape \[4, 4\] is used as a whole"),
     (lambda s, b, h, q, kv: s + TABLE[q], "needs 2 indices, not 1"),

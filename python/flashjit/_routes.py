@@ -1,0 +1,100 @@
+"""Sends a call straight to the library, or through a custom operator if PyTorch has to see it."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
+
+from flashjit import _operators, _options
+from flashjit._errors import InvalidArgument
+from flashjit._mods import NO_MODS, evaluate, mods_of
+from flashjit._prepared import Steps, Tensors, prepared
+from flashjit._proxy import Proxy
+from flashjit._trace import INCOMING, Trace
+
+Traced = tuple[tuple[Any, ...], Tensors, Sequence[float]]  # options, tensors and numbers
+
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+class Function(NamedTuple):
+    """`attention` or `decode`."""
+
+    name: str  # in `_operators`
+    autocast: Callable[[Tensors], Tensors]
+    steps: Steps
+    run: Callable[[Any, Tensors, Sequence[float]], tuple[Tensor, Any]]  # takes the prepared call
+
+
+def _refuse_forward_mode(tensors: Tensors) -> None:
+    if any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    ):
+        raise InvalidArgument(
+            "flashjit has no gradients in forward mode (jvp); use a plain implementation, such as "
+            "the math back end of scaled_dot_product_attention, where one is needed"
+        )
+
+
+def traced(options: tuple[Any, ...], tensors: Tensors, score_mod: Any, mask_mod: Any) -> Traced:
+    """Completes the options and tensors with what the functions do and capture."""
+    numbers: Sequence[float] = ()
+    if (score_mod is None and mask_mod is None) or not isinstance(tensors[0], Tensor):
+        options += NO_MODS
+    else:
+        trace = Trace(tensors[0])
+        options += mods_of(trace, evaluate(score_mod, mask_mod, Proxy(trace, INCOMING)))
+        tensors, numbers = (*tensors, *trace.tensors), trace.numbers
+    if forward_ad._current_level >= 0:
+        _refuse_forward_mode(tensors)
+    return options, tensors, numbers
+
+
+def call(
+    function: Function,
+    options: tuple[Any, ...],
+    tensors: Tensors,
+    score_mod: Any,
+    mask_mod: Any,
+    with_lse: bool,
+) -> Any:
+    """`(out, lse)`. The options lack the Mods, and the tensors those that the functions capture."""
+    if torch._C._is_any_autocast_enabled():
+        tensors = function.autocast(tensors)
+    if is_dynamo_compiling():
+        if score_mod is None and mask_mod is None:
+            return getattr(_operators, function.name)(options + NO_MODS, tensors, ())
+        from flashjit._dynamo import call_operator
+
+        return call_operator(function.name, options, tensors, score_mod, mask_mod)
+    options, tensors, numbers = traced(options, tensors, score_mod, mask_mod)
+    if _dispatch_modes() or type(tensors[0]) not in _PLAIN_TENSORS:
+        return getattr(_operators, function.name)(options, tensors, numbers)
+    ready, tensors = prepared(function.steps, options, tensors, numbers, with_lse)
+    return function.run(ready, tensors, numbers)
+
+
+def from_keywords(
+    function: Function,
+    public: Callable[..., Any],
+    tensor_names: Sequence[str],
+    arguments: Mapping[str, Any],
+) -> Traced:
+    """The traced call that `public(**arguments)` would make, for those who do not run it."""
+    bound = inspect.signature(public).bind(**arguments)
+    bound.apply_defaults()
+    given = bound.arguments
+    window, config = given["window"], given["config"]
+    sides = (-1, -1) if window is None else _options.window_sides(window)
+    given["window_left"], given["window_right"] = sides
+    given["config_names"], given["config_values"] = _options.overrides(
+        {} if config is None else config
+    )
+    options = tuple(given[name] for name in function.steps.options._fields[: -len(NO_MODS)])
+    tensors = function.autocast(tuple(given[name] for name in tensor_names))
+    return traced(options, tensors, given["score_mod"], given["mask_mod"])
