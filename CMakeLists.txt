@@ -70,6 +70,7 @@ if(PROJECT_IS_TOP_LEVEL)
   add_subdirectory(cli)
   add_subdirectory(examples)
   add_subdirectory(benchmarks/distributed)
+  add_subdirectory(benchmarks/growth)
 endif()
 
 if(SKBUILD AND PROJECT_IS_TOP_LEVEL)

@@ -1,12 +1,44 @@
 #include "tests/support/operands.hpp"
 
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 
+#include "support/environment.hpp"
+
 namespace flashjit::test {
+namespace {
+
+/// Processes that share the folder FLASHJIT_TEST_LOCKS take turns with like variants, so that one
+/// compiles and the others find its kernels.
+class CompileTurn {
+ public:
+  CompileTurn(const Variant& variant, const PlanOptions& options) {
+    const std::string folder = detail::environment("FLASHJIT_TEST_LOCKS");
+    if (folder.empty()) return;
+    const std::size_t hash =
+        std::hash<std::string>()(variant.scale(1).sinks(false).layout(Layout::bshd).to_json());
+    const std::string path = fmt::format("{}/{:x}-{}", folder, hash, options.decode);
+    file_ = open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    flock(file_, LOCK_EX);  // a failure costs only a compile
+  }
+  ~CompileTurn() {
+    if (file_ >= 0) close(file_);
+  }
+  CompileTurn(const CompileTurn&) = delete;
+  CompileTurn& operator=(const CompileTurn&) = delete;
+
+ private:
+  int file_ = -1;
+};
+
+}  // namespace
 
 Tensor on(Side side, const Array& array) {
   return side == Side::host ? array.host() : array.device();
@@ -61,7 +93,10 @@ const Plan& Operands::plan() {
   for (std::int64_t* extent : {&shape.batch, &shape.seq_q, &shape.seq_k}) {
     *extent = std::max<std::int64_t>(*extent, 1);
   }
-  if (!plan_) plan_ = engine.plan(variant, shape, options_);
+  if (!plan_) {
+    const CompileTurn turn(variant, options_);
+    plan_ = engine.plan(variant, shape, options_);
+  }
   return *plan_;
 }
 

@@ -1,0 +1,2 @@
+add_executable(bench_growth main.cpp)
+target_link_libraries(bench_growth PRIVATE flashjit::flashjit fmt::fmt)

@@ -1,0 +1,5 @@
+flashjit_test_program(soak)
+add_test(NAME soak_cpu COMMAND test_soak)
+add_test(NAME soak_cuda COMMAND test_soak)
+set_tests_properties(soak_cpu PROPERTIES ENVIRONMENT FLASHJIT_TEST_DEVICE=cpu)
+set_tests_properties(soak_cuda PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT FLASHJIT_TEST_DEVICE=cuda)
