@@ -16,8 +16,6 @@ struct Architecture {
   [[nodiscard]] int shared_bytes_each(int blocks) const;
 };
 
-constexpr int kLeastCapability = 80;
-
 /// The compiler's name for a compute capability.
 std::string architecture_name(int capability);
 

@@ -76,7 +76,7 @@ struct KernelConfig {
   // Only in the portable kernels.
   int warps = 4;
   int column_groups = 1;  ///< warps that hold the same rows, and share the results' columns
-  int key_groups = 1;     ///< warps that hold the same rows, and share each tile's keys
+  int score_groups = 1;   ///< warps that hold the same rows, and share each step's scores
   int blocks = 1;         ///< on a multiprocessor
 
   Resources resources{};

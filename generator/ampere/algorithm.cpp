@@ -1,12 +1,38 @@
-#include "generator/family.hpp"
-#include "support/fail.hpp"
+// The portable family's part of a kernel's source.
+#include "generator/ampere/rules.hpp"
 
 namespace flashjit::detail {
+namespace ampere {
+namespace {
+
+Algorithm locate(const KernelConfig& c) {
+  if (c.attends()) return {"ampere/forward.cuh", "run_steps<fj::Forward>"};
+  if (c.keys_outer()) return {"ampere/backward.cuh", "run_steps<fj::Backward>"};
+  return {"ampere/backward_dq.cuh", "run_steps<fj::BackwardDq>"};
+}
+
+}  // namespace
+
+Algorithm Templates::algorithm(const KernelConfig& c) const {
+  Algorithm algorithm = locate(c);
+  Constants& constants = algorithm.constants;
+  constants.flag("kTf32", c.tf32);
+  constants.number("kWarps", c.warps);
+  constants.number("kRowGroups", row_groups(c));
+  constants.number("kColumnGroups", c.column_groups);
+  if (c.keys_outer()) {
+    constants.flag("kExchangesScores", exchanges_scores(c));
+    constants.number("kDqRowGroups", dq_division(c).row_groups);
+    constants.number("kDqColumnGroups", dq_division(c).column_groups);
+  }
+  return algorithm;
+}
+
+}  // namespace ampere
 
 const Family& portable_family() {
-  fail(
-      "this build has only Hopper's kernels, for fp16, bf16 and fp8; expected sm_90a, and fp32 on "
-      "the CPU only");
+  static const ampere::Templates kTemplates;
+  return kTemplates;
 }
 
 }  // namespace flashjit::detail

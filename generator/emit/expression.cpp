@@ -269,7 +269,10 @@ class Emitter {
       return format("{}({})", truncates ? "to_int64" : type(expr), a);
     }
     if (node.type == ValueType::real) {
-      return exact_.contains(&node) ? exact_real(node.op, a, b) : fast_real(node, a, b);
+      if (exact_.contains(&node)) return exact_real(node.op, a, b);
+      // The one fast form that is too coarse for fp32 results.
+      if (node.op == Op::tanh && analysis_.variant.dtype() == fp32) return format("tanhf({})", a);
+      return fast_real(node, a, b);
     }
     if (node.type == ValueType::integer) return integer(expr);
     switch (node.op) {

@@ -63,6 +63,7 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c, const C
   }
   constants.number("kTileQueries", c.tile_queries);
   constants.number("kTileKeys", c.tile_keys);
+  constants.number("kScoreGroups", c.score_groups);
   constants.number("kStages", c.stages);
   constants.number("kSharedBytes", c.resources.shared_bytes);
   constants.number("kParameterBytes",

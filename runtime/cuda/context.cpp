@@ -8,10 +8,10 @@
 namespace flashjit::detail::cuda {
 
 std::string Card::obstacle() const {
-  if (major == 9 && minor == 0) return {};
+  if (major >= 8) return {};
   return fmt::format(
-      "the GPU {} has compute capability {}.{}; flashjit needs a Hopper GPU (9.0, such as an H100 "
-      "or H200), or the CPU asked for by name",
+      "the GPU {} has compute capability {}.{}; flashjit needs 8.0 or later (Ampere, Ada, Hopper "
+      "or Blackwell), or the CPU asked for by name",
       name, major, minor);
 }
 

@@ -5,6 +5,7 @@
 #include "common/append_call.cuh"
 #include "common/cache_index.cuh"
 #include "common/chunk.cuh"
+#include "common/fp8.cuh"
 
 namespace fj {
 
@@ -67,8 +68,8 @@ FJ_DEVICE void store_quantised(const Rows& tensor, i64 index, Chunk chunk, float
   for (int i = 0; i < Chunk::kSize; i += 2) {
     const float low = chunk[i] / descale;
     const float high = chunk[i + 1] / descale;
-    const u64 pair = tensor.type == FloatType::e4m3 ? pack_fp8<FloatType::e4m3>(low, high)
-                                                    : pack_fp8<FloatType::e5m2>(low, high);
+    const u64 pair = tensor.type == FloatType::e4m3 ? to_fp8<FloatType::e4m3>(low, high)
+                                                    : to_fp8<FloatType::e5m2>(low, high);
     bytes |= pair << 8 * i;
   }
   *Chunk::at<u64, char>(tensor, index) = bytes;

@@ -10,7 +10,7 @@ namespace fj {
 // log-sum-exps itself, and `out` by calling `store`.
 template <int Width, int N, class Store>
 FJ_DEVICE void store_output(const ForwardParameters& p, const Destination& to, float (&out)[N],
-                            const Softmax& softmax, float value_scale, Store store) {
+                            const auto& softmax, float value_scale, Store store) {
   const Problem& problem = p.walk.problem;
   const bool continues = !Config::kDecode && p.previous_out.data != nullptr;
   // Ahead of the branches, so that the two rows' shuffles overlap.
@@ -55,7 +55,7 @@ FJ_DEVICE void store_output(const ForwardParameters& p, const Destination& to, f
 
 template <int Width, int N>
 FJ_DEVICE void store_output(const ForwardParameters& p, const Destination& to, float (&out)[N],
-                            const Softmax& softmax, float value_scale) {
+                            const auto& softmax, float value_scale) {
   store_output<Width>(p, to, out, softmax, value_scale,
                       [&] { store_rows<Width>(p.out, to, out, false); });
 }

@@ -32,12 +32,23 @@ FJ_DEVICE float row_sum(float x) {
   return x + shuffle_xor(x, 2);
 }
 
-// A result's layout is also that of the next product's left operand.
+// Puts neighbours i and i + 1 of a result in the next product's left operand, which lies alike.
+template <FloatType Type>
+FJ_DEVICE void set_pair(u32* operand, int i, float first, float second) {
+  if constexpr (Type == FloatType::fp32) {
+    operand[i] = bits_of(first);
+    operand[i + 1] = bits_of(second);
+  } else {
+    operand[i / 2] = pack<Type>(first, second);
+  }
+}
+
 template <int N>
-FJ_DEVICE void to_operand(u32 (&operand)[N / 2], const float (&values)[N]) {
+FJ_DEVICE void to_operand(u32 (&operand)[N * bytes_of(Config::kWeightType) / 4],
+                          const float (&values)[N]) {
   FJ_UNROLL
-  for (int i = 0; i < N / 2; ++i)
-    operand[i] = pack<Config::kWeightType>(values[2 * i], values[2 * i + 1]);
+  for (int i = 0; i < N; i += 2)
+    set_pair<Config::kWeightType>(operand, i, values[i], values[i + 1]);
 }
 
 template <int N>
@@ -65,6 +76,16 @@ FJ_DEVICE void transpose_in_row(Words4 (&blocks)[N]) {
   }
 }
 
+// Warps that share a result's rows may take its columns in stripes, in turn.
+constexpr int kStripe = 32;
+// How many columns each of `groups` warps then has, and where they lie, counted from its first.
+constexpr int striped_width(int width, int groups) {
+  return groups == 1 ? width : round_up(width, groups * kStripe) / groups;
+}
+constexpr int striped_column(int column, int groups) {
+  return column / kStripe * groups * kStripe + column % kStripe;
+}
+
 // Where a thread's two rows of a result go.
 struct Destination {
   int batch;
@@ -74,6 +95,11 @@ struct Destination {
   int from_column = 0;
 
   FJ_DEVICE bool exists(int half) const { return rows[half] < end_row; }
+  // The last stripes may lie beyond the width.
+  template <int Width, int Stripes>
+  FJ_DEVICE bool has_column(int column) const {
+    return Stripes == 1 || Width % (Stripes * kStripe) == 0 || from_column + column < Width;
+  }
   FJ_DEVICE float& number(const Rows& tensor, int half) const {
     return *row_of<float>(tensor, batch, rows[half], heads[half]);
   }
@@ -83,9 +109,9 @@ struct Destination {
   }
 };
 
-template <int Width, int N>
+template <int Width, int Stripes, int N>
 FJ_DEVICE void store_16_bit(const Rows& tensor, const Destination& to, const float (&values)[N]) {
-  constexpr int kGroups = Width / 8;
+  constexpr int kGroups = striped_width(Width, Stripes) / 8;
   constexpr int kBlocks = Width > 32 ? 2 : 1;  // more at once would spill
   FJ_UNROLL
   for (int half = 0; half < 2; ++half) {
@@ -102,36 +128,42 @@ FJ_DEVICE void store_16_bit(const Rows& tensor, const Destination& to, const flo
       FJ_UNROLL
       for (int block = 0; block < kBlocks; ++block) {
         const int chunk = first + 4 * block + lane_index() % 4;
-        if (to.exists(half) && chunk < kGroups) chunks[chunk] = blocks[block];
+        const int place = (first + 4 * block) * Stripes + lane_index() % 4;
+        if (to.exists(half) && chunk < kGroups && to.has_column<Width, Stripes>(8 * place)) {
+          chunks[place] = blocks[block];
+        }
       }
     }
   }
 }
 
 // Calls visit(address, i) for each pair of neighbours i and i + 1 that an fp32 tensor has room for.
-template <int Width, class Visit>
+template <int Width, int Stripes = 1, class Visit>
 FJ_DEVICE void for_each_pair(const Rows& tensor, const Destination& to, Visit visit) {
   FJ_UNROLL
   for (int half = 0; half < 2; ++half) {
     if (!to.exists(half)) continue;
     float* row = to.in<float>(tensor, half) + first_column();
     FJ_UNROLL
-    for (int group = 0; group < Width / 8; ++group)
-      visit(row + 8 * group, element_at(half, 2 * group));
+    for (int group = 0; group < striped_width(Width, Stripes) / 8; ++group) {
+      const int column = striped_column(8 * group, Stripes);
+      if (to.has_column<Width, Stripes>(column)) visit(row + column, element_at(half, 2 * group));
+    }
   }
 }
 
 // Writes the first `Width` columns in the tensor's own type. Only fp32 can be added to.
-template <int Width, int N>
+// With `Stripes`, that many warps share them.
+template <int Width, int Stripes = 1, int N>
 FJ_DEVICE void store_rows(const Rows& tensor, const Destination& to, const float (&values)[N],
                           bool add) {
-  if (tensor.type != FloatType::fp32) {
-    store_16_bit<Width>(tensor, to, values);
+  if (Config::kOutType != FloatType::fp32 && tensor.type != FloatType::fp32) {
+    store_16_bit<Width, Stripes>(tensor, to, values);
   } else if (add) {
-    for_each_pair<Width>(tensor, to,
-                         [&](float* pair, int i) { reduce_add(pair, values[i], values[i + 1]); });
+    for_each_pair<Width, Stripes>(
+        tensor, to, [&](float* pair, int i) { reduce_add(pair, values[i], values[i + 1]); });
   } else {
-    for_each_pair<Width>(tensor, to, [&](float* pair, int i) {
+    for_each_pair<Width, Stripes>(tensor, to, [&](float* pair, int i) {
       *reinterpret_cast<Floats2*>(pair) = {values[i], values[i + 1]};
     });
   }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/limbs.cuh"
+#include "common/parameters.cuh"
 #include "common/scores.cuh"
 
 namespace fj {
@@ -14,6 +15,28 @@ namespace fj {
 FJ_DEVICE float weight_origin(float lse) {
   return lse == -infinity() ? infinity() : Config::kExp2 ? lse * kLog2E : lse;
 }
+
+// Of a thread's two queries.
+class RowStatistics {
+ public:
+  RowStatistics() = default;
+  FJ_DEVICE RowStatistics(const BackwardParameters& p, const Step& step, const ThreadRows& rows) {
+    const Destination from = rows.in(step.batch_entry, step.head, step.rows.row, step.rows.loaded);
+    FJ_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      origins_[half] = weight_origin(from.exists(half) ? from.number(p.lse, half) : -infinity());
+      deltas_[half] = from.exists(half) ? from.number(p.delta, half) : 0;
+    }
+  }
+
+  FJ_DEVICE void fetch_deltas() {}
+  FJ_DEVICE float origin(int i) const { return origins_[half_of(i)]; }
+  FJ_DEVICE float delta(int i) const { return deltas_[half_of(i)]; }
+
+ private:
+  float origins_[2];
+  float deltas_[2];
+};
 
 // Neighbouring scores often read the same element of an input (a slope, a bucket of a table), so
 // their terms are summed in a register until the element changes.
@@ -155,11 +178,21 @@ class ScoreGradient {
   Visibility visible_;
 };
 
-template <int Width, int N>
+FJ_DEVICE float value_gradient_factor(const Problem& problem) {
+  return Config::kDropout ? problem.dropout.keep_scale : 1;
+}
+
+// The `count` counters that say which tile of keys may next add to the dQ of a step's queries.
+FJ_DEVICE int* dq_turns_of(const BackwardParameters& p, const Step& step, int count) {
+  const i64 stream = step.batch_entry * p.walk.problem.heads + step.head;
+  return p.dq_turns + (stream * p.walk.order.q_slots + step.column_slot) * count;
+}
+
+template <int Width, int Stripes = 1, int N>
 FJ_DEVICE void store_gradient(const Rows& tensor, const Destination& to, float (&values)[N],
                               float factor, bool add) {
   scale_rows(values, {factor, factor});
-  store_rows<Width>(tensor, to, values, add);
+  store_rows<Width, Stripes>(tensor, to, values, add);
 }
 
 }  // namespace fj

@@ -6,7 +6,9 @@
 
 namespace fj {
 
-constexpr int kScores = kTileColumns / 2;
+// Warps with the same rows may share a step's columns.
+constexpr int kWarpColumns = kTileColumns / Config::kScoreGroups;
+constexpr int kScores = kWarpColumns / 2;
 constexpr int kScoresInRow = kScores / 2;
 
 // A bit for each score.
@@ -27,11 +29,13 @@ struct Visibility {
 struct ThreadRows {
   int positions[2];
   int heads[2];
+  int warp_column;  // the first that its warp has of a step's
 
   // `tile_row` is the thread's first row within the tile.
-  FJ_DEVICE explicit ThreadRows(int tile_row, int packed_heads = 1)
+  FJ_DEVICE explicit ThreadRows(int tile_row, int packed_heads = 1, int warp_column = 0)
       : positions{tile_row / packed_heads, (tile_row + 8) / packed_heads},
-        heads{tile_row % packed_heads, (tile_row + 8) % packed_heads} {}
+        heads{tile_row % packed_heads, (tile_row + 8) % packed_heads},
+        warp_column(warp_column) {}
 
   FJ_DEVICE Destination in(int batch, int head, int row, int count) const {
     return {batch,
@@ -54,7 +58,7 @@ class ScorePlaces {
         dropout_(step.dropout),
         rows_(rows),
         first_row_(step.rows.position),
-        column_(step.columns.position + first_column()) {}
+        column_(step.columns.position + rows.warp_column + first_column()) {}
 
   FJ_DEVICE Context context(int i) const {
     Context at = context_;
@@ -90,7 +94,7 @@ class ScorePlaces {
   FJ_DEVICE int column(int place) const { return column_ + column_at(place); }
 
   FJ_DEVICE u64 places_before(int position) const {
-    const int columns = clamped(position - column_, 0, kTileColumns);
+    const int columns = clamped(position - column_, 0, kWarpColumns);
     return (1ULL << (columns / 8 * 2 + least(columns % 8, 2))) - 1;
   }
 

@@ -115,8 +115,8 @@ class Softmax {
 
   // Gives the unnormalised weights for which `keep(i)` holds, and returns the sums of all of them.
   // Of every 16, `Polynomials` leave the special-function unit alone.
-  template <FloatType Type = Config::kWeightType, int Polynomials = 0, class Keep>
-  FJ_DEVICE Pair weigh(u32 (&weights)[kScores * bytes_of(Type) / 4], const float (&scores)[kScores],
+  template <FloatType Type = Config::kWeightType, int Polynomials = 0, int N, class Keep>
+  FJ_DEVICE Pair weigh(u32 (&weights)[N * bytes_of(Type) / 4], const float (&scores)[N],
                        Keep keep) const {
     constexpr bool kFp8 = bytes_of(Type) == 1;
     const auto weight = [&](int i) {
@@ -125,7 +125,7 @@ class Softmax {
     };
     Pair sums;
     FJ_UNROLL
-    for (int i = 0; i < kScores; i += 2) {
+    for (int i = 0; i < N; i += 2) {
       float a = weight(i);
       float b = weight(i + 1);
       sums.at[half_of(i)] = i < 4 ? a + b : sums.at[half_of(i)] + (a + b);
@@ -136,7 +136,7 @@ class Softmax {
         u32& word = weights[i / 8 * 2 + half_of(i)];
         word = i % 8 < 4 ? pack_fp8<Type>(a, b) : join_halves(word, pack_fp8<Type>(a, b));
       } else {
-        weights[i / 2] = pack<Type>(a, b);
+        set_pair<Type>(weights, i, a, b);
       }
     }
     return sums;

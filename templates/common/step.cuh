@@ -1,12 +1,11 @@
 // A step is one tile of the score matrix. Its rows are the side that a work item holds (the keys if
-// Config::kKeysOuter, else the queries) and its columns the side that the item walks. The scheduler
-// warp alone decides the steps; every other warp reads them from a queue.
+// Config::kKeysOuter, else the queries) and its columns the side that the item walks. One warp
+// alone decides the steps, and the others read them from shared memory.
 #pragma once
 
 #include "common/band.cuh"
 #include "common/dropout.cuh"
 #include "common/expression.cuh"
-#include "ptx/barrier.cuh"
 #include "ptx/warp.cuh"
 
 namespace fj {
@@ -70,52 +69,6 @@ struct alignas(16) Step {
   FJ_DEVICE Context context(const Bindings& bindings) const {
     return {bindings, global_batch, global_head, q_len, kv_len, q_start, kv_start};
   }
-};
-
-// Only the loading warp waits on the queue. The others learn that step n is there when its tiles
-// arrive, and are known to be done with it once step n + Config::kStepsInFlight + 2 has been
-// loaded.
-class StepQueue {
- public:
-  FJ_DEVICE void init() {
-    steps_[kDepth - 1] = Step{};  // the step before the first, which loads nothing
-    for (int i = 0; i < kLead; ++i) {
-      ready_[i].init(1);
-      loaded_[i].init(1);
-    }
-  }
-
-  FJ_DEVICE const Step& operator[](u32 n) const { return steps_[n % kDepth]; }
-
-  // For the scheduler warp.
-  FJ_DEVICE Step& acquire(u32 n) {
-    loaded_[n % kLead].wait(n / kLead % 2 ^ 1);
-    return steps_[n % kDepth];
-  }
-  FJ_DEVICE void publish(u32 n, u32 more_flags) {
-    sync_warp();
-    if (lane_index() == 0) {
-      steps_[n % kDepth].flags |= more_flags;
-      ready_[n % kLead].arrive();
-    }
-  }
-
-  // For the loading warp.
-  FJ_DEVICE const Step& wait(u32 n) {
-    ready_[n % kLead].wait(n / kLead % 2);
-    return steps_[n % kDepth];
-  }
-  FJ_DEVICE void mark_loaded(u32 n) { loaded_[n % kLead].arrive(); }
-
- private:
-  static constexpr int kDepth = Config::kQueueDepth;
-  static constexpr int kLead =
-      kDepth - Config::kStepsInFlight - 2 < 4 ? kDepth - Config::kStepsInFlight - 2 : 4;
-  static_assert(kLead >= 2);
-
-  Step steps_[kDepth];
-  Barrier ready_[kLead];
-  Barrier loaded_[kLead];
 };
 
 }  // namespace fj

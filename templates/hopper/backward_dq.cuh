@@ -7,27 +7,6 @@
 
 namespace fj {
 
-// Of a thread's two queries.
-class RowStatistics {
- public:
-  FJ_DEVICE RowStatistics(const BackwardParameters& p, const Step& step, const ThreadRows& rows) {
-    const Destination from = rows.in(step.batch_entry, step.head, step.rows.row, step.rows.loaded);
-    FJ_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      origins_[half] = weight_origin(from.exists(half) ? from.number(p.lse, half) : -infinity());
-      deltas_[half] = from.exists(half) ? from.number(p.delta, half) : 0;
-    }
-  }
-
-  FJ_DEVICE void fetch_deltas() {}
-  FJ_DEVICE float origin(int i) const { return origins_[half_of(i)]; }
-  FJ_DEVICE float delta(int i) const { return deltas_[half_of(i)]; }
-
- private:
-  float origins_[2];
-  float deltas_[2];
-};
-
 struct BackwardDq {
   using QueryTile = Tile<kGroupRows, Config::kHeadDim>;
   using DoutTile = Tile<kGroupRows, Config::kValueDim>;

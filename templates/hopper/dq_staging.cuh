@@ -2,6 +2,7 @@
 // memory, and a storing warp has the copy engine add it, if need be in a fixed order.
 #pragma once
 
+#include "common/score_gradient.cuh"
 #include "hopper/tile.cuh"
 
 namespace fj {
@@ -56,7 +57,7 @@ class DqChannel {
       const int count = least(step.columns.loaded - skipped, kGroupRows);
       const bool follows = (step.flags & Step::kFollows) != 0;
       const int key_tile = step.row_tile;
-      int* turn = Config::kOrderedDq ? turn_of(p, step, group) : nullptr;
+      int* turn = Config::kOrderedDq ? dq_turns_of(p, step, Config::kConsumers) + group : nullptr;
       if (count > 0 && elect_one()) {
         Coordinates box = box_at<FloatType::fp32>(p.dq, kGroupRows, step.batch_entry, step.head,
                                                   step.columns.row + skipped, count);
@@ -75,12 +76,6 @@ class DqChannel {
   }
 
  private:
-  FJ_DEVICE static int* turn_of(const BackwardParameters& p, const Step& step, int group) {
-    const i64 stream = step.batch_entry * p.walk.problem.heads + step.head;
-    return p.dq_turns + (stream * p.walk.order.q_slots + step.column_slot) * Config::kConsumers +
-           group;
-  }
-
   FJ_DEVICE static void add(const TensorMap& map, Coordinates box, const DqBlock& block) {
     FJ_UNROLL
     for (int i = 0; i < 2; ++i, box.at[0] += DqBlock::kBoxColumns) {

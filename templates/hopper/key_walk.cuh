@@ -155,8 +155,4 @@ struct KeyWalkStorage : KeyWalkTiles, Exchange {
   }
 };
 
-FJ_DEVICE float value_gradient_factor(const Problem& problem) {
-  return Config::kDropout ? problem.dropout.keep_scale : 1;
-}
-
 }  // namespace fj

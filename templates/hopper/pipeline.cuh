@@ -4,7 +4,7 @@
 #pragma once
 
 #include "common/parameters.cuh"
-#include "common/scheduler.cuh"
+#include "hopper/scheduler.cuh"
 
 namespace fj {
 

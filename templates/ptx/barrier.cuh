@@ -7,9 +7,14 @@ namespace fj {
 
 FJ_DEVICE void sync_block() { __syncthreads(); }
 
-// Between a kernel and the next in its stream, if that one is launched to start early.
-FJ_DEVICE void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
-FJ_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+// Between a kernel and the next in its stream, if that one is launched to start early, which
+// takes sm_90.
+FJ_DEVICE void let_next_kernel_start() {
+  if constexpr (kCapability >= 90) asm volatile("griddepcontrol.launch_dependents;");
+}
+FJ_DEVICE void wait_for_previous_kernel() {
+  if constexpr (kCapability >= 90) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 // Hardware barriers 1 to 15. One completes when `threads` have arrived or are waiting.
 FJ_DEVICE void named_sync(int id, int threads) {

@@ -15,6 +15,8 @@
 
 namespace fj {
 
+constexpr int kCapability = __CUDA_ARCH__ / 10;  // 86 for sm_86
+
 FJ_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
 FJ_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 FJ_DEVICE int num_blocks() { return static_cast<int>(gridDim.x); }

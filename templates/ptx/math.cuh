@@ -58,6 +58,12 @@ FJ_DEVICE u32 pack(float low, float high) {
   return pair;
 }
 
+FJ_DEVICE u32 multiply_fp16_pairs(u32 a, u32 b) {
+  u32 product;
+  asm("mul.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
 // Two fp8 numbers, rounded to nearest and saturated; the first is the low byte.
 template <FloatType Type>
 FJ_DEVICE unsigned short pack_fp8(float low, float high) {

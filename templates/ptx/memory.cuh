@@ -43,12 +43,22 @@ FJ_DEVICE void store_shared(u32 address, const u32 (&words)[4]) {
                : "memory");
 }
 
-// Atomic additions that return nothing. The pair needs its natural alignment.
+// Atomic additions that return nothing. Vectors need their natural alignment.
 FJ_DEVICE void reduce_add(float* address, float x) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(x));
 }
 FJ_DEVICE void reduce_add(float* address, float x, float y) {
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(x), "f"(y));
+  if constexpr (kCapability >= 90) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(address), "f"(x), "f"(y));
+  } else {
+    reduce_add(address, x);
+    reduce_add(address + 1, y);
+  }
+}
+// Only since sm_90.
+FJ_DEVICE void reduce_add(float* address, float x, float y, float z, float w) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x), "f"(y),
+               "f"(z), "f"(w));
 }
 
 // These return the old value.

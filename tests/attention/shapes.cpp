@@ -195,7 +195,7 @@ TEST_CASE("a deterministic backward repeats its bits") {
   }
 }
 
-TEST_CASE("fp32 on the CPU" * doctest::skip(on_gpu())) {
+TEST_CASE("fp32") {
   for (const double scale : {0.125, 1.3}) {
     const Variant variant = shared::causal().dtype(fp32).head_dim(64).scale(scale).sinks(true);
     Problem p(variant, {.heads = 4, .kv_heads = 2, .seq_q = 301, .seq_k = 333, .dlse = true});
@@ -204,11 +204,6 @@ TEST_CASE("fp32 on the CPU" * doctest::skip(on_gpu())) {
   Problem p(shared::relative().dtype(fp32), {.batch = 2, .heads = 2, .seq_q = 200});
   bind_relative(p);
   p.verify();
-}
-
-TEST_CASE("fp32 is refused on a GPU" * doctest::skip(!on_gpu())) {
-  Problem p(Variant().dtype(fp32), {.seq_q = 8});
-  CHECK_THROWS_WITH_AS(p.plan(), doctest::Contains("fp32"), InvalidArgument);
 }
 
 TEST_SUITE_END();

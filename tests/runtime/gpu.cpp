@@ -43,9 +43,10 @@ bool has_current_context() {
   return context != nullptr;
 }
 
-TEST_CASE("a GPU that is not Hopper is named") {
-  CHECK(detail::cuda::Card{.name = "H100", .major = 9}.obstacle().empty());
-  for (const int major : {8, 10}) {
+TEST_CASE("a GPU from before Ampere is named") {
+  for (const int major : {8, 9, 10, 12})
+    CHECK(detail::cuda::Card{.name = "X1", .major = major}.obstacle().empty());
+  for (const int major : {6, 7}) {
     CHECK_THROWS_WITH(throw Error(detail::cuda::Card{.name = "X1", .major = major}.obstacle()),
                       Contains("X1 has compute capability"));
   }

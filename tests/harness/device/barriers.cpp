@@ -51,11 +51,16 @@ bool join(const Thread& self, const char* operation) {
 }  // namespace
 
 const u64* exchange(const char* operation, u64 value) {
+  return cooperate(operation, value, nullptr);
+}
+
+const u64* cooperate(const char* operation, u64 value, void (*finish)(const u64*)) {
   const Thread& self = current_thread();
   Warp& warp = *self.warp;
   auto& values = warp.values[warp.round];
   values[self.lane()] = value;
   if (join(self, operation)) {
+    if (finish != nullptr) finish(values.data());
     warp.round ^= 1;
     warp.ready = ~0U;
   }

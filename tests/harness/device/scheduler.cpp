@@ -101,6 +101,7 @@ void thread_main(fibers::transfer_t origin) {
   grid.launch->entry->call(grid.launch->parameters);
   Thread& self = *grid.thread;
   finish_stores();
+  if (!self.copies.empty()) fault("ends with a copy_async in flight");
   self.finished = true;
   if (--self.block().live_threads == 0) {
     finish_products();

@@ -37,6 +37,14 @@ struct Store {
   std::function<void(const char* data)> write;
 };
 
+/// A copy to shared memory by one thread, which has not yet landed.
+struct AsyncCopy {
+  void* target;
+  int bytes;
+  int group;
+  std::array<char, 16> data;
+};
+
 struct Warp {
   Block* block = nullptr;
   Thread* lanes = nullptr;
@@ -59,6 +67,8 @@ struct Thread {
   bool finished = false;
   Wait wait;
   std::vector<Store> stores;
+  std::vector<AsyncCopy> copies;
+  int copy_groups = 0;  ///< committed so far
 
   bool fenced = false;
   int products_issued = 0;
@@ -116,6 +126,9 @@ struct Block {
   int free_registers = 0;
   Waiters register_waiters;
 };
+
+/// As `exchange`, and the last lane to come first calls `finish`, if given, with the 32 values.
+const u64* cooperate(const char* operation, u64 value, void (*finish)(const u64*));
 
 /// The action that counts a copy's bytes on an mbarrier.
 std::function<void()> completion(u32 mbarrier, int bytes);

@@ -72,6 +72,7 @@ int setting(const char* name, int fallback) {
 }
 
 int num_multiprocessors() { return setting("FLASHJIT_HARNESS_MULTIPROCESSORS", 3); }
+int capability() { return setting("FLASHJIT_HARNESS_CAPABILITY", 90); }
 
 }  // namespace fj::harness
 
@@ -118,8 +119,13 @@ Result cuDeviceGet(DeviceHandle* device, int ordinal) {
       [&] { require(ordinal < count, "there is no such GPU", fj::harness::kInvalidDevice); });
 }
 Result cuDeviceGetName(char* name, int length, DeviceHandle) {
-  std::snprintf(name, length, "Hopper emulated on the CPU");
-  return kSuccess;
+  return attempt([&] {
+    if (fj::harness::capability() == 90) {
+      std::snprintf(name, length, "Hopper emulated on the CPU");
+    } else {
+      std::snprintf(name, length, "Card %d emulated on the CPU", fj::harness::capability());
+    }
+  });
 }
 Result cuDeviceGetAttribute(int* value, int attribute, DeviceHandle) {
   return attempt([&] {
@@ -127,8 +133,8 @@ Result cuDeviceGetAttribute(int* value, int attribute, DeviceHandle) {
       case kAttributeMultiprocessors: *value = fj::harness::num_multiprocessors(); break;
       // Small, so that small problems too are cut into sections that fit it.
       case kAttributeL2Bytes: *value = 1 << 20; break;
-      case kAttributeCapabilityMajor: *value = 9; break;
-      case kAttributeCapabilityMinor: *value = 0; break;
+      case kAttributeCapabilityMajor: *value = fj::harness::capability() / 10; break;
+      case kAttributeCapabilityMinor: *value = fj::harness::capability() % 10; break;
       default: require(false, "the test harness does not know this attribute");
     }
   });

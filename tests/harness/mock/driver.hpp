@@ -44,5 +44,7 @@ Result guarded(const std::function<void()>& call);
 /// The value of an environment variable, which must be a positive number, or `fallback`.
 int setting(const char* name, int fallback);
 int num_multiprocessors();
+/// 86 for sm_86.
+int capability();
 
 }  // namespace fj::harness

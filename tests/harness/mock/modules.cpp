@@ -62,6 +62,11 @@ Range image_of(const Entry* entry) {
   return {begin, reinterpret_cast<Address>(object.dlfo_map_end) - begin};
 }
 
+int shared_kibibytes() {
+  if (capability() == 80) return 163;
+  return capability() == 90 || capability() == 100 ? 227 : 99;
+}
+
 void launch(const Function& function, unsigned blocks, unsigned threads, unsigned shared_bytes,
             void** parameters) {
   static int launches = 0;
@@ -127,8 +132,8 @@ Result cuFuncLoad(Handle) { return kSuccess; }
 Result cuFuncSetAttribute(Handle function, int attribute, int value) {
   return guarded([&] {
     require(attribute == kFunctionMaxDynamicSharedBytes, "the test harness lacks this attribute");
-    require(value >= 0 && std::cmp_less_equal(value, fj::harness::kMaxSharedBytes),
-            "a block has up to 227 KiB of shared memory");
+    require(value >= 0 && value <= fj::harness::shared_kibibytes() * 1024,
+            "a block has up to 227 KiB of shared memory, and less on most cards");
     static_cast<Function*>(function)->max_shared_bytes = value;
   });
 }
@@ -146,6 +151,9 @@ Result cuLaunchKernel(Handle function, unsigned grid_x, unsigned grid_y, unsigne
 
 Result cuLaunchKernelEx(const void* config, Handle function, void** parameters, void** extra) {
   const auto* c = static_cast<const LaunchConfig*>(config);
+  if (fj::harness::capability() < 90) {
+    return guarded([] { require(false, "only since sm_90 can a kernel start early"); });
+  }
   return cuLaunchKernel(function, c->grid_x, c->grid_y, c->grid_z, c->block_x, c->block_y,
                         c->block_z, c->shared_bytes, c->stream, parameters, extra);
 }

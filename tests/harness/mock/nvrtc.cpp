@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <span>
 #include <sstream>
 
 #include "mock/image.hpp"
@@ -57,11 +58,12 @@ std::map<std::string, std::string> files_of(const Unit& unit) {
   return files;
 }
 
-std::vector<std::string> compile_command(const fs::path& folder) {
+std::vector<std::string> compile_command(const fs::path& folder, int capability) {
   std::vector<std::string> command;
   std::istringstream words(FLASHJIT_HARNESS_COMMAND);
   for (std::string word; std::getline(words, word, '|');) command.push_back(word);
   command.push_back("-fdebug-prefix-map=" + fs::canonical(folder).string() + "=.");
+  command.push_back("-DFJ_HARNESS_CAPABILITY=" + std::to_string(capability));
   Dl_info self{};
   dladdr(reinterpret_cast<void*>(&nvrtcVersion), &self);
   const fs::path driver = fs::absolute(self.dli_fname).replace_filename("libcuda.so.1");
@@ -88,7 +90,15 @@ class TemporaryFolder {
   std::string path_;
 };
 
-std::string compile_image(const Unit& unit) {
+int capability_in(std::span<const char* const> options) {
+  constexpr std::string_view kPrefix = "-arch=sm_";
+  for (const std::string_view option : options) {
+    if (option.starts_with(kPrefix)) return std::stoi(std::string(option.substr(kPrefix.size())));
+  }
+  throw std::runtime_error("the options name no architecture");
+}
+
+std::string compile_image(const Unit& unit, int capability) {
   if (std::getenv("FLASHJIT_CACHE_DIR") == nullptr) {
     throw std::runtime_error(
         "the test harness would put its kernels among the real ones; set FLASHJIT_CACHE_DIR");
@@ -98,7 +108,7 @@ std::string compile_image(const Unit& unit) {
     fs::create_directories((folder.path() / name).parent_path());
     std::ofstream(folder.path() / name) << text;
   }
-  const Outcome outcome = run_process(compile_command(folder.path()), folder.path());
+  const Outcome outcome = run_process(compile_command(folder.path(), capability), folder.path());
   if (!outcome.succeeded) throw std::runtime_error(outcome.output);
   std::ostringstream object;
   object << std::ifstream(folder.path() / "kernel.so", std::ios::binary).rdbuf();
@@ -134,8 +144,9 @@ Result nvrtcDestroyProgram(Program* program) {
   return kSuccess;
 }
 
-Result nvrtcCompileProgram(Program program, int, const char* const*) try {
-  unit_of(program).image = compile_image(unit_of(program));
+Result nvrtcCompileProgram(Program program, int count, const char* const* options) try {
+  unit_of(program).image =
+      compile_image(unit_of(program), fj::harness::capability_in({options, options + count}));
   return kSuccess;
 } catch (const std::exception& error) {
   unit_of(program).log = error.what();

@@ -75,6 +75,13 @@ void copy_out(const void* map, const int* at, u32 source, bool add);
 void copy_commit();
 void copy_wait(bool written);
 
+void async_copy(u32 target, const void* source, int bytes, bool exists);
+void async_commit();
+void async_wait(int pending);
+
+void read_matrices(u32* registers, u32 address, int count, bool transposed);
+void warp_product(FloatType type, float* d, const u32* a, const u32* b);
+
 void product_fence();
 void product_issue(const Product& product);
 void product_commit();

@@ -25,6 +25,10 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 
 namespace fj {
 
+#ifdef FJ_HARNESS_CAPABILITY  // from the mock NVRTC
+constexpr int kCapability = FJ_HARNESS_CAPABILITY;
+#endif
+
 FJ_DEVICE int thread_index() { return harness::running.thread; }
 FJ_DEVICE int block_index() { return harness::running.block; }
 FJ_DEVICE int num_blocks() { return harness::running.blocks; }

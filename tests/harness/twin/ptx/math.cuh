@@ -78,6 +78,11 @@ FJ_DEVICE u32 pack(float low, float high) {
   }
 }
 
+FJ_DEVICE u32 multiply_fp16_pairs(u32 a, u32 b) {
+  return pack<FloatType::fp16>(from_fp16(a) * from_fp16(b),
+                               from_fp16(a >> 16) * from_fp16(b >> 16));
+}
+
 template <FloatType Type>
 FJ_DEVICE unsigned short pack_fp8(float low, float high) {
   return harness::round_to_fp8(low, Type) | harness::round_to_fp8(high, Type) << 8;

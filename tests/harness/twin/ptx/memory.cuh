@@ -23,26 +23,13 @@ inline u64 replace(u64* address, u64 (*update)(u64, u64, u64), u64 x, u64 y = 0)
 
 }  // namespace harness
 
-// The second exchange makes the move one step of the whole warp, as it is on the device.
 FJ_DEVICE void load_matrices(u32* registers, u32 address) {
-  const u64* rows = harness::exchange("load_matrices", address);
-  for (int m = 0; m < 4; ++m) registers[m] = harness::matrix_word(rows, m);
-  harness::exchange("load_matrices", 0);
+  harness::read_matrices(registers, address, 4, false);
 }
 FJ_DEVICE void load_transposed_matrices(u32* registers, u32 address) {
-  const u64* rows = harness::exchange("load_transposed_matrices", address);
-  const int lane = thread_index() % 32;
-  const auto element = [&](int row) -> u32 {
-    const void* start = harness::shared_pointer(u32(harness::value_of(rows, row)), 16, 16);
-    unsigned short bits;
-    __builtin_memcpy(&bits, static_cast<const char*>(start) + lane / 4 * 2, 2);
-    return bits;
-  };
-  for (int m = 0; m < 4; ++m) {
-    registers[m] = element(8 * m + lane % 4 * 2) | element(8 * m + lane % 4 * 2 + 1) << 16;
-  }
-  harness::exchange("load_transposed_matrices", 0);
+  harness::read_matrices(registers, address, 4, true);
 }
+// The second exchange makes the move one step of the whole warp, as it is on the device.
 FJ_DEVICE void store_matrices(u32 address, const u32* registers) {
   const u64* rows = harness::exchange("store_matrices", address);
   for (int m = 0; m < 4; ++m) harness::matrix_word(rows, m) = registers[m];

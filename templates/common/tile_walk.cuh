@@ -1,0 +1,226 @@
+// Finds the tiles of a work item that are not empty, and describes them as steps. A whole warp
+// calls each function. Each family of kernels drives it in its own way.
+#pragma once
+
+#include "common/step.cuh"
+#include "common/summary.cuh"
+#include "common/tickets.cuh"
+
+namespace fj {
+
+// In shared memory, because the walk has few registers.
+struct Draft {
+  Step step;  // what the steps of the current item and head have in common
+  Sequence sequence;
+  int split;
+};
+
+class TileWalk {
+ protected:
+  static constexpr u32 kEmpty = ~0U;
+
+  FJ_DEVICE TileWalk(const Walk& walk, const Bindings& bindings, Draft& draft)
+      : walk_(walk), bindings_(bindings), item_(draft), draft_(draft.step) {}
+
+  template <class Change>
+  FJ_DEVICE static void edit(Change change) {
+    sync_warp();
+    if (lane_index() == 0) change();
+    sync_warp();
+  }
+
+  // False for an unused slot.
+  FJ_DEVICE bool begin_item(int ticket) {
+    const Problem& problem = walk_.problem;
+    const Item item = Item::of_ticket(walk_.order, ticket);
+    const u32 first_head = item.stream * walk_.order.heads_per_item;
+    const int index = Config::kPacked
+                          ? sequence_of_slot(Config::kKeysOuter ? problem.kv : problem.q,
+                                             tile_rows(), item.slot, problem.batch)
+                          : first_head / problem.heads;
+    const Sequence sequence = Sequence::at(walk_, index);
+    const Segment& side = row_side(sequence);
+    const int tile = item.slot - side.slot;
+    const int skipped = tile * tile_rows();
+    if (tile < 0 || skipped >= side.rows) return false;
+
+    const u32 head = first_head % problem.heads;
+    edit([&] {
+      item_.sequence = sequence;
+      item_.split = item.split;
+      draft_.batch_entry = sequence.batch_entry();
+      draft_.out_entry = draft_.batch_entry + item.split * (Config::kPacked ? 1 : problem.batch);
+      draft_.head = head;
+      draft_.kv_head = head / (u32(problem.heads) / problem.kv_heads);
+      draft_.rows = {side.row + skipped, side.position + skipped, 0};
+      draft_.stored_rows = least(side.rows - skipped, tile_rows());
+      draft_.row_tile = tile;
+    });
+    return true;
+  }
+
+  FJ_DEVICE bool has_columns() const { return !item_.sequence.is_padding(walk_.problem); }
+
+  // The heads whose columns the item walks. Its rows are loaded once for them all.
+  FJ_DEVICE Interval begin_heads() {
+    // In decoding the heads are rows of one tile, and the mask is the same for them all.
+    const int first_head = draft_.head;
+    const int end_head = first_head + (Config::kKeysOuter ? walk_.order.heads_per_item : 1);
+    int last_row = -1;
+    FJ_NO_UNROLL
+    for (int head = first_head; head < end_head; ++head) {
+      last_row = greatest(last_row, limits_of(head).rows.max);
+    }
+    edit(
+        [&] { draft_.rows.loaded = clamped(last_row + 1 - draft_.rows.position, 0, tile_rows()); });
+    return {first_head, end_head - 1};
+  }
+
+  // The tiles that the band leaves to the item for this head.
+  FJ_DEVICE Interval begin_columns(int head) {
+    edit([&] { begin_head(head); });
+    return share_of_split(column_tiles(draft_.row_tile));
+  }
+
+  // Bit i says that the ith group of 32 tiles from the last one down may have something visible.
+  FJ_DEVICE u32 promising_groups(Interval tiles) const {
+    const int last = tiles.max - lane_index() * kWarpThreads;
+    bool promising = last >= tiles.min;
+    if (Variant::kHasResidual && promising && tiles.max - tiles.min >= 2 * kWarpThreads) {
+      promising = judge({greatest(last - kWarpThreads + 1, tiles.min), last}).maybe_visible;
+    }
+    return ballot(promising);
+  }
+
+  // A tile's flags, or kEmpty. This and the next two are for a single lane.
+  FJ_DEVICE u32 classify(int tile) const {
+    u32 flags = 0;
+    if (Variant::kHasResidual) {
+      const Verdict verdict = judge({tile, tile});
+      if (!verdict.maybe_visible) return kEmpty;
+      if (!verdict.all_visible) flags = Step::kCutByResidual;
+    }
+    // Rows that are never stored need no mask, unless they are keys and so add to dQ.
+    const int height = Config::kKeysOuter ? kTileRows : draft_.stored_rows;
+    const int left = column_side().position + tile * kTileColumns;
+    if (!draft_.limits.covers({draft_.rows.position, draft_.rows.position + height - 1},
+                              {left, left + kTileColumns - 1})) {
+      flags |= Step::kCutByBand;
+    }
+    if (Config::kOrderedDq && column_tiles(draft_.row_tile - 1).contains(tile)) {
+      flags |= Step::kFollows;
+    }
+    return flags;
+  }
+
+  // `step` is a copy of the draft.
+  FJ_DEVICE void place(Step& step, int tile, u32 flags) const {
+    const Segment& side = column_side();
+    const int position = side.position + tile * kTileColumns;
+    step.flags = flags;
+    step.columns = {side.row + tile * kTileColumns, position,
+                    least(draft_.limits.columns.max + 1 - position, kTileColumns)};
+    step.column_slot = side.slot + tile;
+  }
+
+  FJ_DEVICE static void make_blank(Step& step, u32 flags) {
+    step.flags = flags | Step::kFirst | Step::kCutByBand;
+    step.rows.loaded = 0;
+    step.columns = {};
+    step.limits.rows = {0, -1};
+    step.scale = step.value_scale = 1;
+  }
+
+  const Walk& walk_;
+  const Bindings& bindings_;
+  Draft& item_;
+  Step& draft_;
+
+ private:
+  FJ_DEVICE static const Segment& row_side(const Sequence& sequence) {
+    return Config::kKeysOuter ? sequence.kv : sequence.q;
+  }
+  FJ_DEVICE const Segment& row_side() const { return row_side(item_.sequence); }
+  FJ_DEVICE const Segment& column_side() const {
+    return Config::kKeysOuter ? item_.sequence.q : item_.sequence.kv;
+  }
+
+  FJ_DEVICE int tile_rows() const { return Config::kKeysOuter ? kTileRows : tile_queries(walk_); }
+  FJ_DEVICE Interval row_positions(int tile) const {
+    return row_side().positions(tile_rows(), tile, tile);
+  }
+
+  FJ_DEVICE Limits limits_of(int head) const {
+    const Sequence& sequence = item_.sequence;
+    const Band band = Variant::band(sequence.context(walk_.problem, bindings_, head));
+    const Interval q = band.q & sequence.q.positions();
+    const Interval kv = band.kv & sequence.kv.positions();
+    if (Config::kKeysOuter) return {kv, q, {-band.diagonal.max, -band.diagonal.min}};
+    return {q, kv, band.diagonal};
+  }
+
+  FJ_DEVICE void begin_head(int head) {
+    const Context at = item_.sequence.context(walk_.problem, bindings_, head);
+    draft_.head = head;
+    draft_.limits = limits_of(head);
+    draft_.global_batch = at.batch;
+    draft_.global_head = at.head;
+    draft_.q_len = at.q_len;
+    draft_.kv_len = at.kv_len;
+    draft_.q_start = at.q_start;
+    draft_.kv_start = at.kv_start;
+    if (Config::kDecode && walk_.cache.page_table == nullptr) drop_unseen_keys();
+    if (Config::kDropout) draft_.dropout.seed(walk_.problem.dropout, at.batch, at.head);
+    if (Config::kDescaled) {
+      const Descales& descales = walk_.descales;
+      draft_.scale = walk_.problem.scale * descale(descales.q) * descale(descales.k);
+      draft_.value_scale = descale(descales.v);
+    }
+  }
+
+  // Without pages the tiles can start at the window's edge, so that nothing before it is read.
+  FJ_DEVICE void drop_unseen_keys() {
+    Segment& keys = item_.sequence.kv;
+    const int unseen =
+        clamped(draft_.limits.seen_by_any(row_positions(draft_.row_tile)).min, 0, keys.rows);
+    keys.row += unseen;
+    keys.position += unseen;
+    keys.rows -= unseen;
+  }
+
+  FJ_DEVICE float descale(const Descale& factors) const {
+    if (factors.data == nullptr) return 1;
+    return factors
+        .data[item_.sequence.index * factors.batch_stride + draft_.kv_head * factors.head_stride];
+  }
+
+  // The tiles of columns in which the band leaves something to this tile of rows.
+  FJ_DEVICE Interval column_tiles(int row_tile) const {
+    const Interval seen = draft_.limits.seen_by_any(row_positions(row_tile));
+    if (seen.empty()) return {0, -1};
+    const int origin = column_side().position;
+    return {(seen.min - origin) / kTileColumns, (seen.max - origin) / kTileColumns};
+  }
+
+  FJ_DEVICE Interval share_of_split(Interval tiles) const {
+    if (!Config::kDecode) return tiles;
+    const int share = (tiles.max - tiles.min + walk_.order.splits) / walk_.order.splits;
+    const int first = tiles.min + item_.split * share;
+    return tiles & Interval{first, first + share - 1};
+  }
+
+  FJ_DEVICE Verdict judge(Interval tiles) const {
+    const Sequence& sequence = item_.sequence;
+    const Interval own{draft_.row_tile, draft_.row_tile};
+    const Interval q_tiles = Config::kKeysOuter ? tiles : own;
+    const Interval kv_tiles = Config::kKeysOuter ? own : tiles;
+    const Interval q = sequence.q.positions(tile_queries(walk_), q_tiles.min, q_tiles.max);
+    const Interval kv = sequence.kv.positions(Config::kTileKeys, kv_tiles.min, kv_tiles.max);
+    return Variant::verdict(
+        draft_.context(bindings_), q.min, q.max, kv.min, kv.max, [&]<class Summary>(Summary) {
+          return SummaryCells<Summary>{walk_}.bounds(sequence, draft_.head, q_tiles, kv_tiles);
+        });
+  }
+};
+
+}  // namespace fj
