@@ -74,13 +74,12 @@ def head_padding(tensor: Tensor) -> int:
 
 def is_readable(cache: Tensor) -> bool:
     """Whether `decode`, which never copies, can use a tensor of four axes as a cache."""
-    outer, middle, inner, last = cache.stride()
-    step = _ALIGNMENT_BYTES // cache.element_size()
-    return (
-        last == 1
-        and outer % step + middle % step + inner % step + head_padding(cache) == 0
-        and (torch.compiler.is_compiling() or cache.data_ptr() % _ALIGNMENT_BYTES == 0)
-    )
+    if not (cache.is_contiguous() and cache.shape[-1] % 16 == 0):  # the usual case, and quicker
+        outer, middle, inner, last = cache.stride()
+        step = _ALIGNMENT_BYTES // cache.element_size()
+        if last != 1 or outer % step + middle % step + inner % step + head_padding(cache) != 0:
+            return False
+    return torch.compiler.is_compiling() or cache.data_ptr() % _ALIGNMENT_BYTES == 0
 
 
 def attend_heads_first(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:

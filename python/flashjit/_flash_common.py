@@ -20,7 +20,7 @@ def window_of(window_size: Sequence[int]) -> tuple[int, int] | None:
     return None if left < 0 and right < 0 else (max(left, -1), max(right, -1))
 
 
-def decode_any_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, **options: Any) -> Any:
+def decode_any_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, options: dict[str, Any]) -> Any:
     """`decode` for every head size, stride and page size, through a copy where there is no view."""
     if k_cache.ndim != 4 or v_cache.ndim != 4:
         raise InvalidArgument(

@@ -195,28 +195,26 @@ def flash_attn_with_kvcache(
 ) -> Any:
     """Writes k and v into the caches at `cache_seqlens`, which is not updated, and attends."""
     window = window_of(window_size)
-    result = decode_any_cache(
-        q,
-        k_cache,
-        v_cache,
-        lengths=cache_seqlens,
-        slots=cache_batch_idx,
-        left_padding=cache_leftpad,
-        page_table=block_table,
-        k_new=k,
-        v_new=v,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        rotary_interleaved=rotary_interleaved,
-        rotary_advance_queries=causal or window is not None,
-        scale=softmax_scale,
-        causal=causal,
-        window=window,
-        softcap=softcap or None,
-        alibi_slopes=alibi_slopes,
-        num_splits=num_splits,
-        return_lse=return_softmax_lse,
-    )
+    options = {
+        "lengths": cache_seqlens,
+        "slots": cache_batch_idx,
+        "left_padding": cache_leftpad,
+        "page_table": block_table,
+        "k_new": k,
+        "v_new": v,
+        "rotary_cos": rotary_cos,
+        "rotary_sin": rotary_sin,
+        "rotary_interleaved": rotary_interleaved,
+        "rotary_advance_queries": causal or window is not None,
+        "scale": softmax_scale,
+        "causal": causal,
+        "window": window,
+        "softcap": softcap or None,
+        "alibi_slopes": alibi_slopes,
+        "num_splits": num_splits,
+        "return_lse": return_softmax_lse,
+    }
+    result = decode_any_cache(q, k_cache, v_cache, options)
     return (result[0], infinite_if_empty(result[1])) if return_softmax_lse else result
 
 
@@ -272,8 +270,8 @@ def _attend(
             **options,
         )
     else:
-        lengths = cu_seqlens_k.diff()
-        result = decode_any_cache(q, k, v, page_table=block_table, lengths=lengths, **options)
+        options["page_table"], options["lengths"] = block_table, cu_seqlens_k.diff()
+        result = decode_any_cache(q, k, v, options)
     if not return_attn_probs:
         return result
     out, lse = result

@@ -215,7 +215,7 @@ def flash_attn_with_kvcache(
     if latent:
         result = _flash3.latent_decode(q, qv, k_cache, v_cache, options)
     else:
-        result = decode_any_cache(q, k_cache, v_cache, **options)
+        result = decode_any_cache(q, k_cache, v_cache, options)
     if dense_q is not None:
         result = _flash3.unpacked(result, dense_q)
     if not return_softmax_lse:

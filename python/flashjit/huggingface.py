@@ -50,17 +50,21 @@ def _make_mask(
     attention_mask: Any = None,
     **unused: Any,
 ) -> _Mask:
-    from transformers import masking_utils
+    from transformers.masking_utils import (
+        bidirectional_mask_function,
+        causal_mask_function,
+        prepare_padding_mask,
+    )
 
     if isinstance(attention_mask, _Mask):  # `generate` has made it beforehand, for a static cache
         return attention_mask
     padding = None
     if attention_mask is not None:
-        padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
         assert padding is not None
         padding = padding[:, kv_offset : kv_offset + kv_length]
     shape = (batch_size, 1, q_length, kv_length)
-    if mask_function is masking_utils.bidirectional_mask_function:
+    if mask_function is bidirectional_mask_function:
         return _Mask(shape, False, None, padding)
     if isinstance(q_offset, Tensor):
         # A static cache advances this tensor in place before attention runs.
@@ -72,7 +76,7 @@ def _make_mask(
             padding,
         )
     aligned = q_offset + q_length == kv_offset + kv_length
-    if mask_function is masking_utils.causal_mask_function and aligned:
+    if mask_function is causal_mask_function and aligned:
         return _Mask(shape, True, None, padding)
     return _Mask(
         shape, False, lambda b, h, q, kv: mask_function(b, h, q + q_offset, kv + kv_offset), padding
