@@ -52,7 +52,7 @@ def build(family: str, device: str) -> tuple[Any, Any, Any]:
 
 def assert_as_close_as_eager(ours: Tensor, plain: Tensor, exact: Tensor, what: str) -> None:
     error, baseline = (float((x.float() - exact).norm()) for x in (ours, plain))
-    # A few numbers, such as a layer's sinks, may by chance have no error in eager attention.
+    # A few numbers, such as the sinks, may by chance have no error in eager attention.
     least = 0.03 * float(exact.norm()) if exact.numel() < 32 else 0
     assert error <= 2 * max(baseline, least), what
 
@@ -62,7 +62,11 @@ def training_step(model: Any, tokens: Tensor, used: Tensor, forward: Any) -> dic
     losses = torch.nn.functional.cross_entropy(logits.mT, tokens[:, 1:], reduction="none")
     losses = losses[used[:, :-1]]
     losses.mean().backward()
-    return {"losses": losses.detach(), **{name: x.grad for name, x in model.named_parameters()}}
+    # By kind of module, such as q_proj: the error of a bias with two entries is a matter of luck.
+    groups = {"losses": [losses.detach()]}
+    for name, parameter in model.named_parameters():
+        groups.setdefault(name.split(".")[-2], []).append(parameter.grad.flatten())
+    return {name: torch.cat(parts) for name, parts in groups.items()}
 
 
 def check_training(
