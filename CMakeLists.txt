@@ -22,6 +22,7 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 add_compile_options(-Wall -Wextra)
+include(cmake/Sanitize.cmake)
 
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)

@@ -1,20 +1,34 @@
 #pragma once
 
+#include <cstdio>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
-
-#include "host_tensor.hpp"
+#include <vector>
 
 namespace flashjit::cli {
 
-/// Throws InvalidArgument, with the system's reason, if the file cannot be read.
-std::string read_file(const std::string& path);
+/// For a variant, a manifest, or the header of a safetensors file.
+constexpr std::size_t kMaxJsonBytes = std::size_t{16} << 20;
 
-/// Throws InvalidArgument for a damaged file, naming the tensor where one is at fault.
-Tensors read_safetensors(const std::string& path);
-/// Whole or not at all.
-void write_safetensors(const std::string& path, const Tensors& tensors);
+/// A file or a pipe. A failure throws InvalidArgument with only the system's reason.
+class InputFile {
+ public:
+  explicit InputFile(const std::string& path);
+
+  /// Fewer than `count` at the end. Memory grows with what is there, not with what is asked for.
+  std::vector<char> take(std::size_t count);
+
+ private:
+  struct Close {
+    void operator()(std::FILE* file) const { std::fclose(file); }
+  };
+  std::unique_ptr<std::FILE, Close> file_;
+};
+
+/// Throws InvalidArgument if the file cannot be read or is too large.
+std::string read_json_file(const std::string& path);
 
 /// Refuses an `output`, named by `flag`, that is the same file as `source`.
 void refuse_overwriting(std::string_view flag, const std::string& output,

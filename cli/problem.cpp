@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "files.hpp"
 #include "fill.hpp"
 #include "flashjit/dsl.hpp"
 #include "operands.hpp"
+#include "safetensors.hpp"
 #include "variant_flags.hpp"
 
 namespace flashjit::cli {

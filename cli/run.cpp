@@ -7,6 +7,7 @@
 #include "flashjit/check.hpp"
 #include "ranks.hpp"
 #include "report.hpp"
+#include "safetensors.hpp"
 
 namespace flashjit::cli {
 namespace {

@@ -47,7 +47,7 @@ Variant defaults_from(const ProblemFlags& flags, const Tensors& file) {
 }
 
 Variant read_variant(const std::string& path, const Variant& defaults) {
-  const std::string text = read_file(path);
+  const std::string text = read_json_file(path);
   try {
     return Variant::from_json(text, defaults);
   } catch (const InvalidArgument& error) {

@@ -73,7 +73,7 @@ class Warm final : public Command {
     if (passes_.given() || entry != entry_of(Problem({}), passes)) {
       refuse("{} gives the variants and their passes; expected no flag for those", *manifest_);
     }
-    return read_file(*manifest_);
+    return read_json_file(*manifest_);
   }
 
   [[nodiscard]] WarmReport compile(const std::string& text) const {

@@ -14,23 +14,6 @@
 namespace flashjit::detail {
 namespace {
 
-constexpr int kMaxDepth = 8;
-constexpr std::size_t kMaxKeys = 1024;
-
-/// PowerShell and Notepad save UTF-16. Only comments and labels can hold anything beyond ASCII.
-std::string narrowed(std::string_view text, std::string_view what) {
-  const bool big_endian = text.starts_with("\xFE\xFF");
-  if (!big_endian && !text.starts_with("\xFF\xFE")) return std::string(text);
-  if (text.size() % 2 != 0) fail("{}'s UTF-16 text ends in the middle of a character", what);
-  std::string result;
-  for (std::size_t i = 2; i < text.size(); i += 2) {
-    const char high = text[big_endian ? i : i + 1];
-    const char low = text[big_endian ? i + 1 : i];
-    result += high == 0 && (low & 0x80) == 0 ? low : '?';
-  }
-  return result;
-}
-
 std::string listed(const std::vector<std::string_view>& words, std::string_view before_last) {
   std::string text;
   for (const std::string_view& word : words) {
@@ -46,36 +29,6 @@ std::string normalised(std::string_view word) {
   std::string result;
   for (const unsigned char c : word) result += c == '-' ? '_' : static_cast<char>(std::tolower(c));
   return result;
-}
-
-Json parse_json(std::string_view text, std::string_view what) {
-  const std::string bytes = narrowed(text, what);
-  // The JSON library would stop at it and ignore the rest.
-  if (bytes.find('\0') != std::string::npos) {
-    fail("{} is not valid JSON: it holds a zero byte; save it as UTF-8", what);
-  }
-  // Of a repeated key, it would keep only the last.
-  std::vector<std::set<std::string>> open_objects;
-  const auto watch = [&](int depth, Json::parse_event_t event, const Json& value) {
-    if (depth > kMaxDepth) fail("{}'s JSON is nested more than {} deep", what, kMaxDepth);
-    if (event == Json::parse_event_t::object_start) open_objects.emplace_back();
-    if (event == Json::parse_event_t::object_end) open_objects.pop_back();
-    if (event != Json::parse_event_t::key) return true;
-    const auto& key = value.get_ref<const std::string&>();
-    if (!open_objects.back().insert(key).second) {
-      fail("the key {} is given twice in {}", in_quotes(key), what);
-    }
-    if (open_objects.back().size() > kMaxKeys) {
-      fail("an object in {}'s JSON has more than {} keys", what, kMaxKeys);
-    }
-    return true;
-  };
-  try {
-    return Json::parse(bytes, watch, /*allow_exceptions=*/true, /*ignore_comments=*/true);
-  } catch (const Json::exception& error) {
-    const std::string_view message = error.what();
-    fail("{} is not valid JSON: {}", what, message.substr(message.find("] ") + 2));
-  }
 }
 
 void Field::refuse(std::string_view expected) const {
@@ -145,6 +98,13 @@ std::vector<Field> Field::items() const {
     all.push_back({item, fmt::format("entry {} of {}", all.size() + 1, path)});
   }
   return all;
+}
+
+std::vector<Field> Field::some_items() const {
+  if (value.is_array() && value.empty()) {
+    fail("{} is an empty list; expected at least one value", path);
+  }
+  return items();
 }
 
 std::optional<Field> Field::find(std::string_view key) const {

@@ -14,6 +14,8 @@ namespace flashjit::detail {
 
 using Json = nlohmann::ordered_json;
 
+inline constexpr std::size_t kMaxJsonBytes = std::size_t{16} << 20;
+
 /// Takes comments, a byte order mark and UTF-16, and refuses a repeated key. `what` is for
 /// messages.
 Json parse_json(std::string_view text, std::string_view what);
@@ -44,6 +46,8 @@ struct Field {
   [[nodiscard]] std::vector<std::pair<std::string, Field>> members() const;
   /// A list's; any other value counts as a list of one.
   [[nodiscard]] std::vector<Field> items() const;
+  /// Likewise, but an empty list is refused.
+  [[nodiscard]] std::vector<Field> some_items() const;
   /// The member that `key` names in any spelling. A null counts as not given.
   [[nodiscard]] std::optional<Field> find(std::string_view key) const;
   [[nodiscard]] Field require(std::string_view key) const;

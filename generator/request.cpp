@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "generator/expr/names.hpp"
 #include "support/dtype.hpp"
 #include "support/fail.hpp"
 #include "templates/common/problem.cuh"
@@ -16,6 +17,13 @@ void check_extent(std::string_view name, std::int64_t value, int least, int grea
 }
 
 void check_passes(const PlanOptions& options) {
+  for (const InputGradient& gradient : options.input_gradients) {
+    check_name(gradient.name, "an input that gets a gradient");
+  }
+  if (options.input_gradients.size() > fj::kMaxInputs) {
+    fail("PlanOptions::input_gradients has {} names; a variant has at most {} inputs",
+         options.input_gradients.size(), fj::kMaxInputs);
+  }
   if (options.backward) return;
   if (!options.forward && !options.decode) {
     fail("PlanOptions asks for no pass; expected forward, backward or decode");

@@ -92,6 +92,16 @@ configure() {
   cmake -S . -B build "${generator[@]}" --log-level=WARNING -DFLASHJIT_BUILD_TESTS="$1"
 }
 
+# Configures build-$1 for the sanitizer $1, address or thread. The first also serves the fuzzers.
+configure_sanitized() {
+  local fuzz=OFF
+  if [[ $1 == address ]]; then fuzz=ON; fi
+  install_packages "${test_packages[@]}" clang-19 libclang-rt-19-dev
+  CC=clang-19 CXX=clang++-19 cmake -S . -B "build-$1" -G Ninja --log-level=WARNING \
+    -DCMAKE_BUILD_TYPE=Sanitized -DCMAKE_C_FLAGS=-O1 -DCMAKE_CXX_FLAGS=-O1 \
+    -DFLASHJIT_SANITIZE="$1" -DFLASHJIT_FUZZ=$fuzz
+}
+
 # Builds everything, with tests (ON) or without (OFF), while the functions named after that download.
 build_while() {
   local tests=$1 download

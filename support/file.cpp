@@ -23,6 +23,9 @@
 namespace flashjit::detail {
 namespace {
 
+// Far more than any kernel or list that the library keeps, and little enough to hold in memory.
+constexpr off_t kMaxFileBytes = off_t{256} << 20;
+
 class Descriptor {
  public:
   explicit Descriptor(int number) : number_(number) {}
@@ -124,6 +127,10 @@ std::optional<std::string> read_file(const std::string& path) {
   const Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat status{};
   if (file.number() < 0 || fstat(file.number(), &status) != 0 || !S_ISREG(status.st_mode)) {
+    return std::nullopt;
+  }
+  if (status.st_size > kMaxFileBytes) {
+    errno = EFBIG;
     return std::nullopt;
   }
   std::string bytes(status.st_size, '\0');

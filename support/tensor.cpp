@@ -5,11 +5,13 @@
 #include <string>
 
 #include "support/fail.hpp"
+#include "support/quote.hpp"
 
 namespace flashjit {
 namespace {
 
 using detail::fail;
+using detail::in_quotes;
 
 struct DTypeInfo {
   std::size_t bytes;
@@ -60,18 +62,18 @@ DType parse_dtype(std::string_view name) {
   constexpr std::string_view kFnuz = "fnuz";
   if (name.size() >= kFnuz.size() && matches(name.substr(name.size() - kFnuz.size()), kFnuz)) {
     fail(
-        "the dtype '{}' is one of AMD's fnuz types, whose exponent bias and NaN differ from those "
+        "the dtype {} is one of AMD's fnuz types, whose exponent bias and NaN differ from those "
         "of NVIDIA's fp8; expected e4m3 (float8_e4m3fn) or e5m2, so convert the tensor",
-        name);
+        in_quotes(name));
   }
-  fail("unknown dtype '{}'; expected one of {}", name, known);
+  fail("unknown dtype {}; expected one of {}", in_quotes(name), known);
 }
 
 Layout parse_layout(std::string_view name) {
   for (std::size_t i = 0; i < kLayouts.size(); ++i) {
     if (matches(name, kLayouts[i])) return static_cast<Layout>(i);
   }
-  fail("unknown layout '{}'; expected bshd, bhsd or thd", name);
+  fail("unknown layout {}; expected bshd, bhsd or thd", in_quotes(name));
 }
 
 Tensor::Tensor(const void* data, DType dtype, std::span<const std::int64_t> shape,

@@ -9,10 +9,14 @@
 #include <vector>
 
 #include "generator/analysis/algebra.hpp"
+#include "generator/expr/symbols.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::detail {
 namespace {
+
+// Each takes a pass over the function, and a sum in the kernel.
+constexpr std::size_t kMaxDifferentiatedLoads = 256;
 
 /// A derivative: a product where `live` holds, and exactly 0 elsewhere. Applying the condition
 /// last keeps out a NaN or an infinity from a branch not taken, be it before or after the branch.
@@ -51,7 +55,11 @@ class Slope {
   }
 
  private:
+  // Every sum multiplies its terms out anew, so a long list would cost quadratic time and code.
+  static constexpr std::size_t kMaxApart = 16;
+
   void include(const Expr& value, bool divides) {
+    if (factors_.size() + divisors_.size() >= kMaxApart) *this = Slope(product(), live_);
     if (const Node& node = value.node(); node.op == Op::constant) {
       const double folded = divides ? coefficient_ / node.real : coefficient_ * node.real;
       if (std::abs(folded) > 0x1p-100 && std::abs(folded) < 0x1p100) {
@@ -174,6 +182,12 @@ std::optional<Expr> derivative_of(const Expr& function, const Expr& by) {
   return slope.is_zero() ? std::nullopt : std::optional(slope.value());
 }
 
+void check_derived_size(std::span<const Expr> derivatives) {
+  if (topological_order(derivatives).size() <= kMaxDerivedNodes) return;
+  fail("the score function's derivatives have more than {} distinct terms; simplify it",
+       kMaxDerivedNodes);
+}
+
 [[noreturn]] void refuse_flat(const std::string& name) {
   fail(
       "no gradient for '{}': the score function reads it only through comparisons, conversions to "
@@ -189,15 +203,24 @@ Derivative differentiate(const Analysis& analysis) {
   const std::optional<Expr> by_score = derivative_of(function, variable(Variable::score));
   if (!by_score && depends_on(function, Variable::score)) refuse_flat("score");
   Derivative derivative{by_score.value_or(0.0), {}};
+  std::vector<Expr> roots{derivative.by_score};
+  check_derived_size(roots);
 
   const std::vector<Expr> nodes = topological_order({&function, 1});
+  std::size_t loads = 0;
   for (const int input : analysis.gradient_inputs) {
     const std::string& name = analysis.inputs[input].name();
     const std::size_t before = derivative.by_loads.size();
     for (const Expr& expr : nodes) {
       if (expr.node().op != Op::load || expr.node().name != name) continue;
+      if (++loads > kMaxDifferentiatedLoads) {
+        fail("no gradient for '{}': inputs that get one are read in more than {} places", name,
+             kMaxDifferentiatedLoads);
+      }
       if (const std::optional<Expr> factor = derivative_of(function, expr)) {
         derivative.by_loads.push_back({input, expr, *factor});
+        roots.push_back(*factor);
+        check_derived_size(roots);
       }
     }
     if (derivative.by_loads.size() == before) refuse_flat(name);

@@ -76,6 +76,8 @@ std::string suggestion(std::string_view name, std::span<const std::string_view> 
   std::string_view nearest;
   std::size_t least = name.size() / 3 + 2;
   for (const std::string_view candidate : known) {
+    if (candidate.size() + least <= name.size() || name.size() + least <= candidate.size())
+      continue;
     const std::size_t distance = edit_distance(name, candidate);
     if (distance < least && distance < std::max(name.size(), candidate.size())) {
       least = distance;
@@ -83,16 +85,6 @@ std::string suggestion(std::string_view name, std::span<const std::string_view> 
     }
   }
   return nearest.empty() ? "" : fmt::format("; did you mean '{}'?", nearest);
-}
-
-std::string in_quotes(std::string_view text) {
-  constexpr std::size_t kShown = 48;
-  std::string shown = "'";
-  for (const char c : text.substr(0, kShown)) {
-    const bool printable = c >= ' ' && c <= '~';
-    shown += printable ? std::string(1, c) : fmt::format("\\x{:02x}", static_cast<std::uint8_t>(c));
-  }
-  return shown + (text.size() > kShown ? "...'" : "'");
 }
 
 }  // namespace flashjit::detail

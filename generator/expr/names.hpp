@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "generator/expr/node.hpp"
+#include "support/quote.hpp"
 
 namespace flashjit::detail {
 
@@ -25,7 +26,5 @@ void check_name(std::string_view name, std::string_view kind);
 
 /// "; did you mean 'x'?" if one of `known` is close to `name`, else nothing.
 std::string suggestion(std::string_view name, std::span<const std::string_view> known);
-/// A user's text made fit for a message: in quotes, cut short, with no control characters.
-std::string in_quotes(std::string_view text);
 
 }  // namespace flashjit::detail

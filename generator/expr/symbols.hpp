@@ -9,9 +9,11 @@
 
 namespace flashjit::detail {
 
-/// The limits on a user's mask or score function. What the library derives from one may be larger.
+/// The limits on a user's mask or score function.
 constexpr std::size_t kMaxExpressionNodes = 4096;
 constexpr std::size_t kMaxExpressionDepth = 1024;
+/// The limit on a derivative, and on all that a text makes on the way to its result.
+constexpr std::size_t kMaxDerivedNodes = 65536;
 
 /// `what` is "the mask" or the like.
 void check_size(const Expr& expr, std::string_view what);

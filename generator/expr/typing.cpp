@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <unordered_set>
 
 #include "generator/expr/names.hpp"
 #include "generator/expr/syntax.hpp"
@@ -125,6 +126,23 @@ Expr build_term(const Term& term, const Syntax& syntax, const Symbols& symbols,
   return term.word->build(operands);
 }
 
+/// Counts nodes as they are made. `x ** n` makes up to 126, so a text can stand for millions.
+class NodeCount {
+ public:
+  /// `expr` must outlive this object.
+  void include(const Expr& expr) {
+    if (!seen_.insert(&expr.node()).second) return;
+    if (seen_.size() > kMaxDerivedNodes) {
+      fail("up to here the text has more than {} distinct terms; at most {} are supported",
+           kMaxDerivedNodes, kMaxExpressionNodes);
+    }
+    for (const Expr& operand : expr.node().operands) include(operand);
+  }
+
+ private:
+  std::unordered_set<const Node*> seen_;
+};
+
 }  // namespace
 
 void infer_inputs(const Syntax* mask, const Syntax* score, Symbols& symbols) {
@@ -143,9 +161,11 @@ void infer_inputs(const Syntax* mask, const Syntax* score, Symbols& symbols) {
 Expr build(const Syntax& syntax, const Symbols& symbols) {
   std::vector<Expr> built;
   built.reserve(syntax.terms.size());
+  NodeCount count;
   for (const Term& term : syntax.terms) {
-    built.push_back(syntax.source.blaming(
-        term.offset, [&] { return build_term(term, syntax, symbols, built); }));
+    syntax.source.blaming(term.offset, [&] {
+      count.include(built.emplace_back(build_term(term, syntax, symbols, built)));
+    });
   }
   return built[syntax.root];
 }

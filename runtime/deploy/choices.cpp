@@ -59,18 +59,17 @@ Json json_of(const Choice& choice) {
 Choice read_choice(const Field& entry) {
   entry.allow_only({"gpu", "architecture", "shape", "plan", "seconds", "default_seconds"});
   const Field plan = entry.require("plan");
-  const std::vector<Request> requests = read_entry(plan);
-  const PlanOptions& options = requests.front().options;
-  if (requests.size() != 1 || options.forward + options.backward + options.decode != 1) {
-    plan.refuse("one variant and one pass");
-  }
+  const Request request = read_entry(plan);
+  const PlanOptions& options = request.options;
+  if (options.forward + options.backward + options.decode != 1) plan.refuse("one pass");
   Choice choice{entry.require("gpu").text("a name"),
                 entry.require("architecture").text("an architecture"),
-                requests.front(),
+                request,
                 {},
                 entry.require("seconds").number(),
                 entry.require("default_seconds").number()};
   const Field shape = entry.require("shape");
+  shape.allow_only({"batch", "heads", "kv_heads", "seq_q", "seq_k"});
   for (const auto& [name, extent] : kExtents) choice.shape.*extent = shape.require(name).integer();
   try {
     choice.shape = complete_shape(choice.shape);
@@ -142,7 +141,10 @@ void edit_entries(const std::string& path, const std::function<void(Json::array_
   update_file(path, [&](const std::optional<std::string>& text) {
     Json document = parse_database(text, path, true);
     edit(document["entries"].get_ref<Json::array_t&>());
-    return document.dump(2) + "\n";
+    // Growing past a limit must not make a good file unreadable.
+    std::string edited = document.dump(2) + "\n";
+    (void)parse_json(edited, "the extended " + path);
+    return edited;
   });
 }
 

@@ -8,6 +8,7 @@
 
 #include "generator/expr/names.hpp"
 #include "generator/request.hpp"
+#include "runtime/deploy/expansion.hpp"
 #include "support/environment.hpp"
 #include "support/fail.hpp"
 #include "support/file.hpp"
@@ -17,20 +18,12 @@ namespace flashjit::detail {
 namespace {
 
 constexpr int kVersion = 1;
-constexpr std::size_t kMaxCombinations = 4096;
 constexpr std::string_view kDefaultArchitecture = "sm_90a";
 
 constexpr std::string_view kPlanKeys[] = {
     "name",   "passes",     "deterministic",   "backward_form", "input_gradients",
     "config", "num_splits", "batch_invariant", "kernels",       "allow_tf32"};
 constexpr std::string_view kForms[] = {"auto", "fused", "split"};  // in the order of BackwardForm
-
-std::vector<Field> some_items(const Field& field) {
-  if (field.value.is_array() && field.value.empty()) {
-    fail("{} is an empty list; expected at least one value", field.path);
-  }
-  return field.items();
-}
 
 PlanOptions read_passes(const Field& object, PlanOptions options) {
   const std::optional<Field> listed = object.find("passes");
@@ -40,7 +33,7 @@ PlanOptions read_passes(const Field& object, PlanOptions options) {
     names.push_back(pass.name);
     options.*pass.wanted = false;
   }
-  for (const Field& item : some_items(*listed)) options.*kPasses[item.choice(names)].wanted = true;
+  for (const Field& item : listed->some_items()) options.*kPasses[item.choice(names)].wanted = true;
   return options;
 }
 
@@ -64,7 +57,9 @@ PlanOptions read_options(const Field& entry, const PlanOptions& default_passes) 
   }
   if (const auto x = entry.find("config")) {
     for (const auto& [name, value] : x->members()) {
-      options.config[normalised(name)] = value.integer();
+      if (!options.config.emplace(normalised(name), value.integer()).second) {
+        fail("the key {} is given twice in {}", in_quotes(name), x->path);
+      }
     }
   }
   return options;
@@ -86,39 +81,42 @@ Request read_request(const Field& entry, const PlanOptions& default_passes) {
   }
 }
 
-std::vector<Json> combinations(const Field& entry) {
-  std::vector<Json> all{entry.value};
-  for (const auto& [name, member] : entry.members()) {
-    const std::string key = normalised(name);
-    if (!member.value.is_array() || key == "passes" || key == "input_gradients") continue;
-    if (all.size() * member.value.size() > kMaxCombinations) {
-      fail("{} stands for more than {} variants; expected shorter lists", entry.path,
-           kMaxCombinations);
-    }
-    std::vector<Json> longer;
-    for (const Json& partial : all) {
-      for (const Field& item : some_items(member)) longer.emplace_back(partial)[name] = item.value;
-    }
-    all = std::move(longer);
+/// Refuses unknown keys, and adds the entry's name to its place.
+Field checked_entry(Field entry) {
+  if (const auto name = entry.find("name"))
+    entry.path += " (" + in_quotes(name->text("a text")) + ")";
+  std::vector<std::string_view> keys = variant_keys();
+  keys.insert(keys.end(), std::begin(kPlanKeys), std::end(kPlanKeys));
+  entry.allow_only(keys);
+  return entry;
+}
+
+std::vector<std::string> read_architectures(const Field& root) {
+  const std::optional<Field> listed = root.find("architectures");
+  if (!listed) return {std::string(kDefaultArchitecture)};
+  std::vector<std::string> names;
+  std::set<std::string> seen;
+  for (const Field& item : listed->some_items()) {
+    const std::string name = normalised(item.text("an architecture such as sm_90a"));
+    if (seen.insert(name).second) names.push_back(name);
   }
-  return all;
+  return names;
 }
 
 Manifest read_document(const Json& document, const std::string& name) {
   const Field root{document, name};
   root.check_version(kVersion);
   root.allow_only({"version", "architectures", "passes", "variants"});
-  Manifest manifest{{std::string(kDefaultArchitecture)}, {}};
-  if (const auto listed = root.find("architectures")) {
-    manifest.architectures.clear();
-    for (const Field& item : some_items(*listed)) {
-      manifest.architectures.push_back(normalised(item.text("an architecture such as sm_90a")));
-    }
-  }
+  Manifest manifest{read_architectures(root), {}};
   const PlanOptions passes = read_passes(root, {});
+  std::vector<Expansion> entries;
   for (const Field& entry : root.require("variants").items()) {
-    for (Request& request : read_entry(entry, passes)) {
-      manifest.requests.push_back(std::move(request));
+    entries.emplace_back(checked_entry(entry));
+  }
+  Expansion::check_total(entries);
+  for (const Expansion& entry : entries) {
+    for (std::size_t i = 0; i < entry.size(); ++i) {
+      manifest.requests.push_back(read_request({entry[i], entry.path()}, passes));
     }
   }
   return manifest;
@@ -151,19 +149,7 @@ PlanOptions only_pass(const PassFlag& pass, PlanOptions options) {
   return options;
 }
 
-std::vector<Request> read_entry(const Field& entry, const PlanOptions& default_passes) {
-  Field named = entry;
-  if (const auto name = entry.find("name"))
-    named.path += " (" + in_quotes(name->text("a text")) + ")";
-  std::vector<std::string_view> keys = variant_keys();
-  keys.insert(keys.end(), std::begin(kPlanKeys), std::end(kPlanKeys));
-  named.allow_only(keys);
-  std::vector<Request> requests;
-  for (const Json& one : combinations(named)) {
-    requests.push_back(read_request({one, named.path}, default_passes));
-  }
-  return requests;
-}
+Request read_entry(const Field& entry) { return read_request(checked_entry(entry), {}); }
 
 Manifest read_manifest(std::string_view text, const std::string& name) {
   return read_document(parse_json(text, name), name);
@@ -231,7 +217,10 @@ void extend_manifest(const std::string& path, const Manifest& more) {
     list_in(document, "architectures") = architectures;
     Json& variants = list_in(document, "variants");
     for (const Json& entry : entries) variants.push_back(entry);
-    return document.dump(2) + "\n";
+    // Growing past a limit must not make a good file unreadable.
+    std::string longer = document.dump(2) + "\n";
+    (void)read_manifest(longer, "the extended " + path);
+    return longer;
   });
 }
 

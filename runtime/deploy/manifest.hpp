@@ -37,8 +37,8 @@ struct Manifest {
 
 Manifest read_manifest(std::string_view text, const std::string& name);
 
-/// One request for each combination of the entry's lists.
-std::vector<Request> read_entry(const Field& entry, const PlanOptions& default_passes = {});
+/// An entry in which no list stands for several values.
+Request read_entry(const Field& entry);
 /// Leaves out the scale and the scalars' values, which no kernel depends on.
 Json entry_of(const Request& request);
 std::string entry_text(const Request& request);

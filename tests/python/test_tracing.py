@@ -185,6 +185,17 @@ def test_gradients_reach_captured_tensors_through_pytorchs_own_operations(device
     Problem(*random_qkv((2, 2, 2, 60, 80), 64, device), {}, trained, capture).check()
 
 
+def test_a_value_that_is_used_twice_is_traced_once() -> None:
+    def score_mod(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        for _ in range(100):
+            score = (score + score) / 2
+        return score
+
+    q, k, v = random_qkv((1, 1, 1, 9, 9), 64, "cpu")
+    same = flashjit.attention(q, k, v, score_mod=lambda score, b, h, q, kv: (score + score) / 2)
+    assert torch.equal(flashjit.attention(q, k, v, score_mod=score_mod), same)
+
+
 def test_a_tensor_that_the_result_does_not_need_is_left_out() -> None:
     unused = torch.randn(9, requires_grad=True)
 
