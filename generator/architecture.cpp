@@ -4,6 +4,7 @@
 #include <map>
 
 #include "support/fail.hpp"
+#include "support/quote.hpp"
 
 namespace flashjit::detail {
 namespace {
@@ -39,9 +40,9 @@ Architecture find_architecture(std::string_view name, std::string_view card) {
   const bool is_newer = capability > table.rbegin()->first || !card.empty();
   if (name != architecture_name(capability) || (found == table.end() && !is_newer)) {
     fail(
-        "arch: there are no kernels for '{}'; expected sm_90a for Hopper (H100, H200), or another "
+        "arch: there are no kernels for {}; expected sm_90a for Hopper (H100, H200), or another "
         "since Ampere, such as sm_80, sm_86, sm_89, sm_100 or sm_120",
-        name);
+        in_quotes(name));
   }
   return {card.empty() ? std::string(name) : fmt::format("the {} ({})", card, name), capability,
           (found == table.end() ? kLeastSharedKibibytes : found->second) * kKibibyte};

@@ -7,6 +7,7 @@
 #include "generator/family.hpp"
 #include "support/environment.hpp"
 #include "support/fail.hpp"
+#include "support/quote.hpp"
 
 namespace flashjit::detail {
 namespace {
@@ -57,7 +58,7 @@ void check_override_names(const std::map<std::string, int>& overrides,
     if (std::ranges::count(settings, entry.first, &Setting::name) != 0) continue;
     std::string known;
     for (const Setting& setting : settings) known += (known.empty() ? "" : ", ") + setting.name();
-    fail("config: there is no setting '{}'; expected one of {}", entry.first, known);
+    fail("config: there is no setting {}; expected one of {}", in_quotes(entry.first), known);
   }
 }
 

@@ -41,7 +41,9 @@ void Field::refuse(std::string_view expected) const {
 
 std::string Field::text(std::string_view expected) const {
   if (!value.is_string()) refuse(expected);
-  return value.get<std::string>();
+  std::string word = value.get<std::string>();
+  word.erase(word.find_last_not_of(' ') + 1);
+  return word.erase(0, word.find_first_not_of(' '));
 }
 
 bool Field::flag() const {
@@ -79,7 +81,9 @@ DType Field::dtype() const {
 }
 
 std::string Field::expression() const {
-  return value.is_boolean() || value.is_number() ? value.dump() : text("an expression in quotes");
+  if (value.is_boolean() || value.is_number()) return value.dump();
+  if (!value.is_string()) refuse("an expression in quotes");
+  return value.get<std::string>();
 }
 
 std::vector<std::pair<std::string, Field>> Field::members() const {

@@ -33,6 +33,7 @@ struct Field {
 
   [[noreturn]] void refuse(std::string_view expected) const;
 
+  /// Without the spaces around it.
   [[nodiscard]] std::string text(std::string_view expected) const;
   [[nodiscard]] bool flag() const;
   [[nodiscard]] double number() const;

@@ -29,11 +29,18 @@ std::string narrowed(std::string_view text, std::string_view what) {
   return result;
 }
 
+/// Whether a list or an object ends with `read`, right after a comma.
+bool has_trailing_comma(std::string_view read) {
+  if (!read.ends_with('}') && !read.ends_with(']')) return false;
+  read.remove_suffix(1);
+  return read.substr(0, read.find_last_not_of(" \t\r\n") + 1).ends_with(',');
+}
+
 /// A pass before the document is built. A callback of the library's own parser could do the same,
 /// but would make that take quadratic time on a list of objects.
 class Inspector final : public Json::json_sax_t {
  public:
-  explicit Inspector(std::string_view what) : what_(what) {}
+  Inspector(std::string_view text, std::string_view what) : text_(text), what_(what) {}
 
   bool null() override { return count(); }
   bool boolean(bool) override { return count(); }
@@ -58,13 +65,17 @@ class Inspector final : public Json::json_sax_t {
     return true;
   }
 
-  bool parse_error(std::size_t, const std::string& token, const Json::exception& error) override {
+  bool parse_error(std::size_t position, const std::string& token,
+                   const Json::exception& error) override {
     constexpr std::size_t kShown = 32;
     std::string message = error.what();
     // The library quotes all that it last read, however long and in whatever encoding.
     if (const auto at = message.rfind("'" + token + "'"); at != std::string::npos) {
       const std::size_t start = token.size() - std::min(token.size(), kShown);
       message.replace(at, token.size() + 2, in_quotes(token.substr(start)));
+    }
+    if (has_trailing_comma(text_.substr(0, position))) {
+      message += "; JSON allows no comma after the last item";
     }
     fail("{} is not valid JSON: {}", what_, message.substr(message.find("] ") + 2));
   }
@@ -86,6 +97,7 @@ class Inspector final : public Json::json_sax_t {
     return true;
   }
 
+  std::string_view text_;
   std::string_view what_;
   std::vector<std::set<std::string>> keys_;  // of each list and object that is open
   std::size_t values_ = 0;
@@ -97,11 +109,12 @@ Json parse_json(std::string_view text, std::string_view what) {
   if (text.size() > kMaxJsonBytes)
     fail("{} has more than {} MiB of JSON", what, kMaxJsonBytes >> 20);
   const std::string bytes = narrowed(text, what);
+  if (bytes.empty()) fail("{} is not valid JSON: it is empty", what);
   // The JSON library would stop at it and ignore the rest.
   if (bytes.find('\0') != std::string::npos) {
     fail("{} is not valid JSON: it holds a zero byte; save it as UTF-8", what);
   }
-  Inspector inspector(what);
+  Inspector inspector(bytes, what);
   Json::sax_parse(bytes, &inspector, Json::input_format_t::json, /*strict=*/true,
                   /*ignore_comments=*/true);
   return Json::parse(bytes, nullptr, /*allow_exceptions=*/true, /*ignore_comments=*/true);

@@ -98,7 +98,7 @@ TEST_CASE("JSON reads as people save it") {
   const std::string expected =
       Variant{}.dtype(flashjit::fp16).head_dim(64).mask(causal()).to_json();
   const std::string body =
-      "// local layers\r\n{\r\n\"DType\": \"Float16\", /* small */ \"head-dim\": 64.0,\r\n"
+      "// local layers\r\n{\r\n\"DType\": \" Float16 \", /* small */ \"head-dim\": 64.0,\r\n"
       "\"scale\": null, \"causal\": true}\r\n";
   std::string little = "\xFF\xFE";
   std::string big = "\xFE\xFF";
@@ -113,7 +113,8 @@ TEST_CASE("JSON reads as people save it") {
 
 TEST_CASE("bad JSON is refused with its cause") {
   const std::vector<std::pair<std::string, std::string>> cases{
-      {"", "not valid JSON"},
+      {"", "not valid JSON: it is empty"},
+      {"{\"causal\": true,\r\n}", "no comma after the last item"},
       {"{\n\"causal\": tru}", "line 2"},
       {std::string("{}\0{", 4), "zero byte"},
       {"[]", "the variant is a list; expected an object"},
