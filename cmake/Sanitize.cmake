@@ -13,7 +13,8 @@ endif()
 
 if(FLASHJIT_SANITIZE)
   add_compile_options(-fsanitize=${sanitizers} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
-  add_link_options(-fsanitize=${sanitizers})
+  # A C program that uses the library needs the sanitizers' C++ runtime too.
+  add_link_options(-fsanitize=${sanitizers} "$<$<LINK_LANG_AND_ID:C,Clang>:--driver-mode=g++>")
 endif()
 
 if(FLASHJIT_FUZZ)
