@@ -53,6 +53,9 @@ def _indices(score: Any) -> tuple[Any, ...]:
 def _element(tensor: Any, index: tuple[Any, ...]) -> Any:
     if _only_shapes_matter():
         return tensor[tuple(0 if _is_scalar(entry) else entry for entry in index)].clone()
+    if isinstance(tensor, Tensor) and all(type(x) is int or _is_scalar(x) for x in index):
+        entries = [torch.as_tensor(entry, device=tensor.device) for entry in index]
+        return torch.ops.aten.index(tensor, entries)  # the scalars are the graph's own
     return tensor[index]
 
 

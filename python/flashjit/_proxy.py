@@ -12,6 +12,7 @@ from flashjit._terms import INT, KIND_NAMES, REAL, Term, constant, memoised
 from flashjit._trace import Trace
 
 _GET_ITEM = torch.Tensor.__getitem__
+_UNARY = {getattr(torch, name): OPERATIONS[name] for name in ("abs", "exp", "exp2", "log", "tanh")}
 _DTYPES = (torch.bool, torch.int64, torch.float32)
 
 _INDEX_IT = "index a captured tensor instead, as in table[i] or table[b, q]"
@@ -48,8 +49,12 @@ class Proxy:
     def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> "Proxy":
-        if function is _GET_ITEM and type(args[1]) is Proxy:  # the commonest case, kept short
-            return _index(args[1]._trace, args[0], (), args[1])
+        last = args[-1] if args else None
+        if type(last) is Proxy and not kwargs:  # short cuts for the commonest cases: t[x] and f(x)
+            if function is _GET_ITEM and last._term.kind == INT and args[0].ndim == 1:
+                return Proxy(last._trace, last._trace.load(args[0], (last._term,)))
+            if len(args) == 1 and (operation := _UNARY.get(function)):
+                return Proxy(last._trace, operation(last._term))
         trace = _find_trace(args) or _find_trace((kwargs or {}).values())
         assert trace is not None
         if function is _GET_ITEM:

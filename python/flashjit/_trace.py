@@ -48,7 +48,9 @@ def _element(place: int, dtype: torch.dtype, *indices: Term) -> Term:
 def _read_literals(frame: FrameType) -> tuple[CodeType, _Literals | None]:
     """None for the tracer's and PyTorch's own code, which only passes numbers on."""
     code, found = frame.f_code, None
-    if not frame.f_globals.get("__name__", "").startswith(("flashjit._proxy", "flashjit._trace", "torch.")):
+    if not frame.f_globals.get("__name__", "").startswith(
+        ("flashjit._proxy", "flashjit._trace", "torch.")
+    ):
         loads = (i.argval for i in dis.get_instructions(code) if i.opname.startswith("LOAD_"))
         found = frozenset((type(value), value) for value in loads if type(value) in (int, float))
     if len(_literals) >= _MOST_FUNCTIONS:

@@ -4,14 +4,17 @@ import os
 import sys
 import time
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 import flashjit
 import flashjit.distributed as spread
+from flashjit._launch import Launcher
 
 DEVICE = sys.argv[1]
 SCHEDULES = ("auto", "lightseq", "ring", "zigzag", "ulysses")
@@ -56,6 +59,18 @@ def check_results() -> None:
     compare((1, LENGTH), "zigzag", bias=random(6, LENGTH, LENGTH, dtype=torch.float32))
     boundaries = torch.tensor([0, 9, 17, LENGTH], device=DEVICE)
     compare((LENGTH,), "lightseq", causal=True, cu_seqlens_q=boundaries)
+
+
+def check_checkpointing(x: Tensor) -> None:
+    def block(x: Tensor) -> Any:
+        return spread.attention(x * 2, x, x, schedule="ring", deterministic=True).square().sum()
+
+    x = x.clone().requires_grad_()
+    expected = torch.autograd.grad(block(x), x)
+    with mock.patch.object(Launcher, "run", autospec=True, side_effect=Launcher.run) as launches:
+        loss = checkpoint(block, x, use_reentrant=False, context_fn=flashjit.keep_attention)
+        assert_close(*torch.autograd.grad(loss, x), *expected, "the checkpointed gradient")
+    assert launches.call_count == 2
 
 
 def check_sharding() -> None:
@@ -106,6 +121,7 @@ def main() -> None:
     torch.manual_seed(0)
     x = random(1, 16, 2, 64).detach()
     check_results()
+    check_checkpointing(x)
     check_sharding()
     check_subgroups(rank, ranks)
     check_disagreements(rank, x)

@@ -100,12 +100,49 @@ def test_inductor_meets_the_accuracy_rule(device: str, monkeypatch: pytest.Monke
 def test_plain_options_may_be_symbolic() -> None:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:
         options: dict[str, Any] = {"scale": q.shape[-1] ** -0.4, "window": (k.shape[1] // 2, None)}
+        k = k[:1].expand_as(k)
         return flashjit.attention(q, k, v, causal=q.shape[1] > 1, **options)
 
     function = compiled(attend, dynamic=True)
     assert_as_eager(attend, function, *random_qkv(SMALL, 20, "cpu", v_dim=12))
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_as_eager(attend, function, *random_qkv((5, 4, 2, 33, 50), 20, "cpu", v_dim=12))
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_new_numbers_are_never_stale(dynamic: bool | None) -> None:
+    def attend(q: Tensor, scale: float, gain: float, shift: int) -> Any:
+        return flashjit.attention(
+            *(q, q, q),
+            scale=scale,
+            score_mod=lambda score, b, h, q, kv: score + gain * (q - kv),
+            mask_mod=lambda b, h, q, kv: q + shift >= kv,
+        )
+
+    q, function = torch.randn(1, 20, 2, 8), compiled(attend, dynamic=dynamic)
+    for numbers in [(0.5, 0.25, 3), (0.5, 0.5, 4), (0.75, 0.125, 5), (0.75, 2.0, 6)]:
+        torch.testing.assert_close(function(q, *numbers), attend(q, *numbers))
+
+
+def test_only_a_modules_parameters_are_trained() -> None:
+    class Bias(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.table = torch.nn.Embedding(8, 4)
+            self.gains = torch.nn.Parameter(torch.rand(3, 4))
+            self.layer = torch.tensor(2)
+
+        def forward(self, score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+            score *= self.gains[self.layer][h]
+            score += self.table((q - kv) % 8)[h]
+            return score
+
+    def attend() -> Any:
+        return flashjit.attention(*qkv, score_mod=bias, mask_mod=lambda b, h, q, kv: True)
+
+    qkv, bias = random_qkv(SMALL, 64, "cpu", torch.float32), Bias()
+    losses = [function().square().sum() for function in (attend, compiled(attend))]
+    torch.testing.assert_close(*[torch.autograd.grad(x, list(bias.parameters())) for x in losses])
 
 
 def test_packed_and_misaligned_tensors_with_dropout_then_merged() -> None:

@@ -195,3 +195,28 @@ def test_a_missing_library_is_reported_on_first_use(tmp_path: Path) -> None:
     )
     assert done.stdout == "imported\n"
     assert f"PlatformError: cannot use {tmp_path / 'absent.so'}" in done.stderr
+
+
+def test_a_repeated_call_follows_whatever_changes(device: str) -> None:
+    """Calls are remembered by their options and geometry, and these keep all of that but one."""
+    memory = random_tensor(2 * 40 * 2 * 64 + 8, device=device)
+    q, k, v = random_qkv((2, 2, 2, 40, 40), 64, device)
+    for first in (0, 8, 1, 0):  # the third is misaligned
+        check(memory[first:][: q.numel()].view(q.shape), k, v)
+    check(q.transpose(0, 2).contiguous().transpose(0, 2), k, v)
+    trained = q.clone().requires_grad_()
+    for enabled in (True, False, True):
+        with torch.set_grad_enabled(enabled):
+            assert flashjit.attention(trained, k, v).requires_grad == enabled
+            assert not flashjit.attention(q, k, v).requires_grad
+    for values in (k[..., :32], v[..., :32]):  # only the first is the front of the keys
+        out, lse = flashjit.decode(q, k, values, return_lse=True)
+        Problem(q, k, values, backward=False).check({"out": out, "lse": lse})
+
+
+def test_saved_tensors_may_come_back_with_other_strides(device: str) -> None:
+    q, k, v = (x.transpose(1, 2) for x in random_qkv((2, 4, 2, 70, 90), 64, device))
+    problem = Problem(q, k, v, {"layout": "bhsd"}, {"bias": torch.randn(90, 70, device=device).T})
+    with torch.autograd.graph.saved_tensors_hooks(Tensor.contiguous, lambda x: x):
+        results = problem.run()
+    problem.check(results, problem.run())
