@@ -67,7 +67,7 @@ def cases(device: str, length: int, compiled: bool) -> Iterator[tuple[str, Call,
         yield "causal, as SDPA", drop_in, partial(sdpa, q, k, v, is_causal=True)
     if compiled:
         ours = torch.compile(lambda *x: attention(*x, layout="bhsd", causal=True), fullgraph=True)
-        other = torch.compile(lambda *x: sdpa(*x, is_causal=True), fullgraph=True)
+        other = torch.compile(lambda q, k, v: sdpa(q, k, v, is_causal=True), fullgraph=True)
         yield "causal, compiled", partial(ours, q, k, v), partial(other, q, k, v)
 
 

@@ -55,7 +55,7 @@ class _Attention(torch.autograd.Function):
 
 
 # Function.apply wraps this in Python for torch.func's sake, which takes longer than all the rest.
-_record = super(torch.autograd.Function, _Attention).apply  # type: ignore[misc]
+_record = super(torch.autograd.Function, _Attention).apply
 
 
 def run(passes: Passes, tensors: Tensors, numbers: Sequence[float]) -> tuple[Tensor, Any]:

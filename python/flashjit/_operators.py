@@ -103,7 +103,7 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[
     for place, gradient in zip(_passes.gradient_places(ctx.wanted), given, strict=True):
         gradients[place] = gradient
     # PyTorch takes an empty list, of whatever type, for a list of tensors.
-    others = [
+    others: list[Any] = [
         [] if type(x) in (list, tuple) and not x else None for x in (ctx.numbers, *ctx.options)
     ]
     count = len(_ATTENTION_TENSORS)

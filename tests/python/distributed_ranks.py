@@ -66,10 +66,10 @@ def check_checkpointing(x: Tensor) -> None:
         return spread.attention(x * 2, x, x, schedule="ring", deterministic=True).square().sum()
 
     x = x.clone().requires_grad_()
-    expected = torch.autograd.grad(block(x), x)
+    (expected,) = torch.autograd.grad(block(x), x)
     with mock.patch.object(Launcher, "run", autospec=True, side_effect=Launcher.run) as launches:
         loss = checkpoint(block, x, use_reentrant=False, context_fn=flashjit.keep_attention)
-        assert_close(*torch.autograd.grad(loss, x), *expected, "the checkpointed gradient")
+        assert_close(torch.autograd.grad(loss, x)[0], expected, "the checkpointed gradient")
     assert launches.call_count == 2
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.flex_attention import and_masks
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 import flashjit
 from flashjit._launch import Launcher
@@ -42,7 +42,7 @@ def with_gradients(function: Callable[..., Any], *tensors: Tensor) -> list[Tenso
     trained = leaves(*tensors)
     results = function(*trained)
     results = [results] if isinstance(results, Tensor) else list(results)
-    loss = sum(x.float().sin().sum() for x in results)
+    loss = torch.stack([x.float().sin().sum() for x in results]).sum()
     return [x.detach().clone() for x in (*results, *torch.autograd.grad(loss, trained))]
 
 
@@ -267,11 +267,31 @@ def test_checkpointing_can_keep_attention(
     run, arguments = Launcher.run, documents_arguments(SMALL, device)
     expected = with_gradients(block, *arguments)
     monkeypatch.setattr(Launcher, "run", counted)
-    for options, count in (({}, 3), ({"context_fn": flashjit.keep_attention}, 2)):
+    for context_fn, count in ((noop_context_fn, 3), (flashjit.keep_attention, 2)):
         launches.clear()
-        function = functools.partial(checkpoint, block, use_reentrant=False, **options)
+        function = functools.partial(checkpoint, block, use_reentrant=False, context_fn=context_fn)
         torch.testing.assert_close(with_gradients(wrapper(function), *arguments), expected)
         assert len(launches) == count
+
+
+def test_a_compiled_checkpoint_drops_the_same_weights_in_both_passes(device: str) -> None:
+    def block(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        return flashjit.attention(q, k, v, dropout=0.5)
+
+    def kept(*qkv: Tensor) -> Any:
+        return checkpoint(block, *qkv, use_reentrant=False, context_fn=flashjit.keep_attention)
+
+    # With one-hot values, out is the matrix of weights; with one-hot dout, dv is its transpose.
+    q, k, _ = random_qkv((2, 3, 3, 64, 64), 64, device)
+    identity = torch.eye(64, dtype=q.dtype, device=device)[:, None].expand_as(q).contiguous()
+    (v,) = leaves(identity)
+    function, masks = compiled(kept, "inductor"), []
+    for _ in range(2):
+        out = function(q, k, v)
+        (dv,) = torch.autograd.grad(out, v, identity)
+        masks.append(out > 0)
+        assert torch.equal(masks[-1], dv.transpose(1, 3) > 0)
+    assert not torch.equal(*masks)
 
 
 @pytest.mark.gpu

@@ -117,12 +117,12 @@ def test_a_recipe_compiles_whole(recipe: Callable[[str], Any]) -> None:
 def test_t5s_buckets_in_a_trained_embedding(device: str) -> None:
     def capture(weight: Tensor) -> dict[str, Any]:
         def bucket(distance: Tensor) -> Tensor:
-            buckets = 0
+            buckets: Any = 0
             buckets += (distance > 0).to(torch.long) * 16
             distance = torch.abs(distance)
             far = 8 + (torch.log(distance.float() / 8) / math.log(100 / 8) * 8).to(torch.long)
             far = torch.min(far, torch.full_like(far, 15))
-            return buckets + torch.where(distance < 8, distance, far)
+            return torch.where(distance < 8, distance, far).add(buckets)
 
         def score_mod(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
             if isinstance(q, Tensor):  # the reference works on whole tensors
