@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention.flex_attention import and_masks
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.checkpoint import checkpoint, noop_context_fn
+from torch.utils.checkpoint import checkpoint
 
 import flashjit
 from flashjit._launch import Launcher
@@ -267,9 +267,10 @@ def test_checkpointing_can_keep_attention(
     run, arguments = Launcher.run, documents_arguments(SMALL, device)
     expected = with_gradients(block, *arguments)
     monkeypatch.setattr(Launcher, "run", counted)
-    for context_fn, count in ((noop_context_fn, 3), (flashjit.keep_attention, 2)):
+    keeping: dict[str, Any] = {"context_fn": flashjit.keep_attention}
+    for options, count in (({}, 3), (keeping, 2)):
         launches.clear()
-        function = functools.partial(checkpoint, block, use_reentrant=False, context_fn=context_fn)
+        function = functools.partial(checkpoint, block, use_reentrant=False, **options)
         torch.testing.assert_close(with_gradients(wrapper(function), *arguments), expected)
         assert len(launches) == count
 
@@ -285,7 +286,8 @@ def test_a_compiled_checkpoint_drops_the_same_weights_in_both_passes(device: str
     q, k, _ = random_qkv((2, 3, 3, 64, 64), 64, device)
     identity = torch.eye(64, dtype=q.dtype, device=device)[:, None].expand_as(q).contiguous()
     (v,) = leaves(identity)
-    function, masks = compiled(kept, "inductor"), []
+    # For the CPU, Inductor would spend longer in the C++ compiler than all these tests take.
+    function, masks = compiled(kept, "inductor" if device == "cuda" else "aot_eager"), []
     for _ in range(2):
         out = function(q, k, v)
         (dv,) = torch.autograd.grad(out, v, identity)
