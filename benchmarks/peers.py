@@ -11,6 +11,7 @@
     benchmarks/peers.py --shape 3,16,4,4096,4096 --lengths 4096,17,900 --window 255,0
     benchmarks/peers.py dense odd variants varlen --chart chart.svg
     benchmarks/peers.py odd --peers none --tune 20
+    benchmarks/peers.py dense --portable --peers fa2
 
 Each result is checked before it is timed. Contenders take turns in rounds of six calls, after a
 rest, with the L2 cache flushed before each call and the host's time left out. A rate is from the
@@ -49,6 +50,8 @@ from peers_suite.tuning import tuned_contenders  # noqa: E402
 def _passes_changed_by(overrides: dict[str, Any]) -> tuple[str, ...]:
     """A setting's name starts with its kernel's, as in forward.stages."""
     names = [*overrides.get("config", ()), *(name for name in overrides if name != "config")]
+    if names != ["kernels"]:
+        names = [name for name in names if name != "kernels"]
     if all(name.startswith("forward.") for name in names):
         return PASSES[:1]
     return PASSES[1:] if all(name.startswith("backward") for name in names) else PASSES
@@ -57,6 +60,7 @@ def _passes_changed_by(overrides: dict[str, Any]) -> tuple[str, ...]:
 def _extras(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
     extras = {f"fj{i}": overrides for i, overrides in enumerate(args.config, start=1)}
     extras |= {form: {"backward_form": form} for form in args.form}
+    extras |= {"portable": {"kernels": "portable"}} if args.portable else {}
     return extras | {f"s{count}": {"num_splits": count} for count in args.splits}
 
 

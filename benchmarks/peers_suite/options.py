@@ -43,6 +43,7 @@ def _overrides(text: str) -> dict[str, Any]:
         words = {
             "backward_form": settings.pop("form", None),
             "softmax": settings.pop("softmax", None),
+            "kernels": settings.pop("kernels", None),
             "storage": settings.pop("storage", None),
             "num_splits": int(settings.pop("splits", 0)),
         }
@@ -79,7 +80,8 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
         action="append",
         default=[],
         metavar="NAME=VALUE,...",
-        help="adds flashjit with these overrides; form=, softmax=, splits= and storage= work too.\n"
+        help="adds flashjit with these overrides; form=, softmax=, splits=, kernels= and storage= "
+        "work too.\n"
         f"A storage is one of {','.join(_ALL_STORAGES)}; e4m3 by default in the fp8 grid",
     )
     add("--splits", type=_integers, default=[], metavar="N,...", help="adds these split counts")
@@ -89,6 +91,11 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
         action="append",
         default=[],
         help="adds flashjit with this backward form",
+    )
+    add(
+        "--portable",
+        action="store_true",
+        help="adds flashjit's kernels for sm_80 and later, to be held against fa2",
     )
     add(
         "--tune",

@@ -71,6 +71,7 @@ def _line(x: Standing) -> str:
 
 def summary(results: Sequence[Result]) -> list[str]:
     means = [*headlines(results), *standings(results, "tuned")]
+    means += standings(results, "fa2", "portable")
     lines = ["geometric means of speed:", *map(_line, means)] if means else []
     for theirs, limit in _LOSS_LIMITS.items():
         if compared := list(standings(results, theirs)):

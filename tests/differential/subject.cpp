@@ -13,8 +13,6 @@
 namespace flashjit::test::differential {
 namespace {
 
-bool has_fp32() { return !on_gpu(); }
-
 int random_head_dim(int unit, Random& random) {
   if (random.one_in(2)) return random.pick({64, 64, 128, 128, 128, 192, 256});
   return unit * random.between(1, random.pick({128, 256}) / unit);
@@ -24,7 +22,7 @@ Variant with_random_types(const PlanOptions& passes, Random& random) {
   const DType wide = random.pick({bf16, fp16});
   const DType narrow = random.pick({e4m3, e4m3, e5m2});
   const int kind = random.between(0, 11);
-  Variant variant = Variant().dtype(kind == 11 && has_fp32() ? fp32 : wide);
+  Variant variant = Variant().dtype(kind == 11 ? fp32 : wide);
   const bool fp8 = !passes.backward && kind < (passes.decode ? 4 : 8);
   if (fp8 && kind % 3 == 0) variant = variant.dtype(narrow);
   if (fp8 && kind % 3 != 0) {
@@ -107,7 +105,7 @@ Subject random_subject(unsigned seed) {
     }
   }
   if (on_gpu()) {
-    if (random.one_in(3) && has_fp32()) options.kernels = Kernels::portable;
+    if (random.one_in(3)) options.kernels = Kernels::portable;
     return {variant, on_gpu_configured(variant, options, random)};
   }
   if (random.one_in(2)) options.config["lanes"] = random.pick({4, 8, 16});
@@ -124,7 +122,7 @@ std::vector<Subject> tour() {
                            .mask("causal && same_document(ids)")
                            .score("alibi(slopes[head])");
   const PlanOptions decode{.forward = false, .decode = true};
-  const std::vector<Subject> each{
+  std::vector<Subject> each{
       {causal, {.backward = true, .backward_form = fused}},
       {causal.head_dim(72).mask("true"),
        {.backward = true, .backward_form = fused, .deterministic = true}},
@@ -134,6 +132,11 @@ std::vector<Subject> tour() {
       {causal, decode},
       {causal.key_dtype(e4m3).layout(Layout::thd), decode},
       {causal.values_in_keys(true).head_dim(576).value_head_dim(512), decode}};
+  for (Subject subject : std::vector(each)) {
+    subject.options.kernels = Kernels::portable;
+    each.push_back(subject);
+  }
+  each.push_back({causal.dtype(fp32).head_dim(64), {.backward = true}});
   return each;
 }
 
