@@ -196,10 +196,11 @@ bool run_batch(const Settings& settings) {
   const unsigned cores = std::max(std::thread::hardware_concurrency(), 1U);
   std::vector<std::future<void>> workers(settings.threads > 0 ? settings.threads : cores);
   for (auto& worker : workers) worker = std::async(std::launch::async, [&] { batch.work(); });
-  for (const auto& worker : workers) {
+  for (auto& worker : workers) {
     while (worker.wait_for(std::chrono::seconds(1)) != std::future_status::ready) {
       batch.check_for_hang();
     }
+    worker.get();
   }
   return batch.summarise();
 }

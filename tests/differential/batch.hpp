@@ -9,7 +9,7 @@ struct Settings {
   int variants = 96;
   int shapes = 24;    ///< for each variant
   int shape = -1;     ///< only this one
-  int work = 30;      ///< about the most multiplications in a forward pass, in millions
+  int work = 60;      ///< about the most multiplications in a forward pass, in millions
   int threads = 0;    ///< 0: one for each core
   int seconds = 0;    ///< after which no more cases start; 0: no limit
   int patience = 20;  ///< the seconds after which a case on the device counts as hanging

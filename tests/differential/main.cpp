@@ -3,6 +3,7 @@
 #include <map>
 #include <span>
 #include <sstream>
+#include <stdexcept>
 #include <string_view>
 
 #include <doctest/doctest.h>
@@ -19,7 +20,7 @@ constexpr const char* kUsage =
   --seed N              the first variant's; default 1
   --variants N          how many, with consecutive seeds; default 96
   --shapes N            cases for each variant; default 24
-  --work N              about the most millions of multiplications in a case; default 30
+  --work N              about the most millions of multiplications in a case; default 60
   --case SEED:SHAPE:WORK  only this one, as a failure names it
   --tour                fixed variants, which launch every kind of kernel
   --threads N           default: one for each core
@@ -61,6 +62,7 @@ void on_failed_assertion(const doctest::AssertData& assertion) {
                  doctest::IReporter::get_num_active_contexts())) {
     context->stringify(&text);
   }
+  if ((assertion.m_at & doctest::assertType::is_require) != 0) throw std::runtime_error(text.str());
   flashjit::test::differential::note_fault(text.str());
 }
 
