@@ -89,11 +89,11 @@ def _flex(case: Case, data: Data) -> Callable[[], Tensor]:
 
 def load_flex_compiler() -> None:
     """The seconds of importing and hashing that come before a process's first compile."""
+    _compiled_flex()
     import torch._inductor.codecache
     import torch._inductor.compile_fx
     import torch.utils._triton
 
-    _compiled_flex()
     torch._inductor.codecache.torch_key()
     torch.utils._triton.triton_hash_with_backend()
 

@@ -132,7 +132,7 @@ std::vector<Subject> tour() {
       {causal, decode},
       {causal.key_dtype(e4m3).layout(Layout::thd), decode},
       {causal.values_in_keys(true).head_dim(576).value_head_dim(512), decode}};
-  for (Subject subject : std::vector(each)) {
+  for (Subject subject : on_gpu() ? each : std::vector<Subject>()) {
     subject.options.kernels = Kernels::portable;
     each.push_back(subject);
   }
