@@ -49,7 +49,7 @@ def attention(
     seen if `causal`, `window` and `mask_mod` all allow it. A row that sees none gives 0.
 
     Args:
-        q, k, v: bfloat16, float16, or on the CPU float32. k and v may have fewer heads than q,
+        q, k, v: bfloat16, float16 or float32. k and v may have fewer heads than q,
             and v another head size. Or, without gradients, fp8; v may then stay in 16 bits.
         layout: the order of their axes: "bshd", "bhsd", or "thd" for packed sequences.
         causal: the last query sees the last key and all before it.

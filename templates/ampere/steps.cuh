@@ -63,6 +63,7 @@ class Refill : TileWalk {
     const int ticket = tickets.next(at_.draws++ == 0);
     if (ticket >= walk_.order.num_items) {
       at_.next_flags = Step::kEnd;
+      let_next_kernel_start();
     } else if (begin_item(ticket)) {
       at_.next_flags = Step::kFirst;
       if (has_columns()) at_.heads = begin_heads();
@@ -108,7 +109,7 @@ FJ_DEVICE void run_steps(const Parameters& p, const Bindings& bindings) {
     schedule.draft.step = Step{};
     schedule.cursor = Cursor{};
   }
-  if (Config::kDecode) let_next_kernel_start();
+  wait_for_previous_kernel();
   sync_block();
 
   Kernel kernel(p, bindings, shared);

@@ -7,19 +7,24 @@ namespace fj {
 
 constexpr bool kConvertsFp8 = kCapability >= 89;
 
+template <FloatType Type>
+FJ_DEVICE u32 widen_by_arithmetic(unsigned short pair) {
+  const u32 high_bytes = pick_bytes(pair, 0, 0x1404);
+  if (Type == FloatType::e5m2) return high_bytes;
+  // The exponent has a bit less. Only NaN's magnitude carries into that bit.
+  const u32 magnitudes = high_bytes >> 1 & 0x3f803f80;
+  const u32 nans = (magnitudes + 0x00800080) & 0x40004000;
+  constexpr u32 kBiasRatio = 0x5c005c00;  // 256
+  return multiply_fp16_pairs((high_bytes & 0x80008000) | magnitudes | nans, kBiasRatio);
+}
+
 // Two fp8 numbers as two fp16 ones, which is exact.
 template <FloatType Type>
 FJ_DEVICE u32 from_fp8(unsigned short pair) {
   if constexpr (kConvertsFp8) {
     return widen_fp8<Type>(pair);
   } else {
-    const u32 high_bytes = pick_bytes(pair, 0, 0x1404);
-    if (Type == FloatType::e5m2) return high_bytes;
-    // The exponent has a bit less. Only NaN's magnitude carries into that bit.
-    const u32 magnitudes = high_bytes >> 1 & 0x3f803f80;
-    const u32 nans = (magnitudes + 0x00800080) & 0x40004000;
-    constexpr u32 kBiasRatio = 0x5c005c00;  // 256
-    return multiply_fp16_pairs((high_bytes & 0x80008000) | magnitudes | nans, kBiasRatio);
+    return widen_by_arithmetic<Type>(pair);
   }
 }
 

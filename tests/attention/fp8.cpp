@@ -19,7 +19,7 @@ void for_each_configuration(Problem& p, const std::function<void()>& test) {
   test();
   if (!on_gpu()) return;
   INFO("configured for long sequences");
-  for (const KernelSource& unit : emit(p.variant, {.seq_q = 16384}, {}, "sm_90a")) {
+  for (const KernelSource& unit : emit(p.variant, {.seq_q = 16384}, {}, gpu_architecture())) {
     p.options().config.insert(unit.config.begin(), unit.config.end());
   }
   test();

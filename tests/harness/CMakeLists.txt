@@ -54,4 +54,11 @@ set(first_half "*/edges.cpp,*/equivalence.cpp,*/fp8.cpp,*/caches.cpp")
 set(small "${folder}/run" $<TARGET_FILE:test_attention> --test-suite=small)
 add_test(NAME attention_emulated_1 COMMAND ${small} "--source-file=${first_half}")
 add_test(NAME attention_emulated_2 COMMAND ${small} "--source-file-exclude=${first_half}")
+# The portable kernels, on the cards with the least shared memory and the fewest instructions.
+add_test(NAME attention_emulated_sm_86 COMMAND ${small} "--source-file=${first_half}")
+add_test(NAME attention_emulated_sm_120 COMMAND ${small} "--source-file-exclude=${first_half}")
+foreach(capability 86 120)
+  set_tests_properties(attention_emulated_sm_${capability} PROPERTIES
+    ENVIRONMENT FLASHJIT_HARNESS_CAPABILITY=${capability} TIMEOUT 360)
+endforeach()
 set_tests_properties(harness attention_emulated_1 attention_emulated_2 PROPERTIES TIMEOUT 360)

@@ -11,6 +11,7 @@
 #include <sstream>
 
 #include "flashjit/check.hpp"
+#include "flashjit/engine.hpp"
 #include "runtime/cuda/driver_gpu.hpp"
 #include "tests/harness/parameters.cuh"
 
@@ -34,6 +35,7 @@ flashjit::KernelSource test_unit() {
   unit.name = "harness";
   unit.headers = {{"common/problem.cuh", read_source("templates/common/problem.cuh")},
                   {"common/parameters.cuh", read_source("templates/common/parameters.cuh")},
+                  {"common/fp8.cuh", read_source("templates/common/fp8.cuh")},
                   {"kernels.cuh", read_source("tests/harness/kernels.cuh")},
                   {"parameters.cuh", read_source("tests/harness/parameters.cuh")}};
   unit.source = "#include \"kernels.cuh\"\nusing namespace fj;\n";
@@ -49,6 +51,8 @@ flashjit::KernelSource test_unit() {
   add("shared_fp8", "multiply<FloatType::e5m2, Source::shared, false>(a, m)");
   add("registers_fp8", "multiply<FloatType::e5m2, Source::registers, false>(a, m)");
   add("rounding_fp8", "round_pairs_to_fp8(a)");
+  add("rounding_by_arithmetic", "round_pairs_by_arithmetic(a)");
+  add("copy", "copy_numbers(a)");
   add("add", "add_box(a, m)");
   add("turns", "take_turns(a)");
   add("flawed", "misbehave(a)", 384);
@@ -229,6 +233,31 @@ TEST_CASE_FIXTURE(Fixture,
                     Contains("warps 0-3: polling global memory"));
 }
 
+TEST_CASE_FIXTURE(Fixture, "a thread's copy lands only at the wait that covers it") {
+  const std::vector<float> given(16, 7);
+  const std::vector<float> copied = launch("copy", Flaw::none, 1, given);
+  CHECK(copied[5] == 7);
+  CHECK(copied[13] == 0);
+  CHECK(std::isnan(launch("copy", Flaw::no_wait_for_copy, 1, given)[5]));
+  CHECK_THROWS_WITH(launch("copy", Flaw::target_reused), Contains("was written in flight"));
+}
+
+TEST_CASE("a card that is too old, or too small for a variant, is named") {
+  using namespace flashjit;
+  const Variant latent =
+      Variant().dtype(fp32).values_in_keys(true).head_dim(576).value_head_dim(512);
+  setenv("FLASHJIT_HARNESS_CAPABILITY", "75", 1);
+  CHECK_THROWS_WITH_AS(
+      Engine(),
+      Contains("Card 75 emulated on the CPU has compute capability 7.5; flashjit needs 8.0"),
+      PlatformError);
+  setenv("FLASHJIT_HARNESS_CAPABILITY", "89", 1);
+  CHECK_THROWS_WITH_AS((void)Engine().plan(latent, {}, {.forward = false, .decode = true}),
+                       Contains("on the Card 89 emulated on the CPU (sm_89) it has 101376"),
+                       InvalidArgument);
+  unsetenv("FLASHJIT_HARNESS_CAPABILITY");
+}
+
 TEST_CASE_FIXTURE(Fixture, "a deadlock says who waits for what") {
   CHECK_THROWS_WITH(launch("flawed", Flaw::missing_arrival),
                     Contains("warps 2-3: waiting with parity 0 for the mbarrier at shared offset "
@@ -274,7 +303,13 @@ TEST_CASE_FIXTURE(Fixture, "fp8 rounds and saturates as in the reference") {
     rounded.push_back(static_cast<float>(flashjit::check::read(stored)[0]));
   }
   rounded.resize(std::size_t{64} * kColumns);
-  CHECK(launch("rounding_fp8", Flaw::none, 1, given) == rounded);
+  for (const char* kernel : {"rounding_fp8", "rounding_by_arithmetic"}) {
+    CHECK(launch(kernel, Flaw::none, 1, given) == rounded);
+    const std::vector<float> special =
+        launch(kernel, Flaw::none, 1, {NAN, NAN, INFINITY, -INFINITY});
+    CHECK((std::isnan(special[0]) && std::isnan(special[1])));
+    CHECK((special[2] == 448 && special[3] == -57344));
+  }
 }
 
 TEST_CASE_FIXTURE(Fixture, "the mock driver refuses a real cubin and a stale one of its own") {

@@ -1,7 +1,9 @@
 // Kernels for the harness's own tests: right ones, and ones with a fault of each kind.
 #pragma once
 
+#include "common/fp8.cuh"
 #include "parameters.cuh"
+#include "ptx/copy.cuh"
 #include "ptx/math.cuh"
 #include "ptx/memory.cuh"
 #include "ptx/tma.cuh"
@@ -95,6 +97,20 @@ FJ_DEVICE void add_box(const Arguments& arguments, const Maps& maps) {
   tma_wait_read();
 }
 
+// Each thread moves the first four of its eight numbers to the other four, by way of shared memory.
+// Odd threads' sources do not exist.
+FJ_DEVICE void copy_numbers(const Arguments& arguments) {
+  float* own = arguments.out + 8 * thread_index();
+  float* landed = &shared_storage<float>() + 4 * thread_index();
+  copy_async<16>(shared_address(landed), own, thread_index() % 2 == 0);
+  commit_copies();
+  if (arguments.flaw == Flaw::target_reused) landed[1] = 0;
+  await_copies<1>();
+  if (arguments.flaw != Flaw::no_wait_for_copy) await_copies<0>();
+  for (int i = 0; i < 4; ++i) own[4 + i] = landed[i];
+  await_copies<0>();
+}
+
 // Blocks take turns from the last to the first, and warps write down the order in which they ran.
 FJ_DEVICE void take_turns(const Arguments& arguments) {
   auto* turn = reinterpret_cast<int*>(arguments.out);
@@ -146,6 +162,16 @@ FJ_DEVICE void round_pairs_to_fp8(const Arguments& arguments) {
     float* pair = arguments.out + 2 * i;
     pair[0] = from_fp16(widen_fp8<FloatType::e4m3>(pack_fp8<FloatType::e4m3>(pair[0], 1)));
     pair[1] = from_fp16(widen_fp8<FloatType::e5m2>(pack_fp8<FloatType::e5m2>(1, pair[1])) >> 16);
+  }
+}
+
+// The same, as a card without the instructions does it.
+FJ_DEVICE void round_pairs_by_arithmetic(const Arguments& arguments) {
+  for (int i = thread_index(); i < 32 * kColumns; i += 128) {
+    float* pair = arguments.out + 2 * i;
+    pair[0] = from_fp16(widen_by_arithmetic<FloatType::e4m3>(fp8_bits<FloatType::e4m3>(pair[0])));
+    pair[1] = from_fp16(
+        widen_by_arithmetic<FloatType::e5m2>(fp8_bits<FloatType::e5m2>(pair[1]) << 8) >> 16);
   }
 }
 

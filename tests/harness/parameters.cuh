@@ -17,6 +17,8 @@ enum class Flaw : unsigned char {
   registers_reused,
   operand_reused,
   source_reused,
+  no_wait_for_copy,
+  target_reused,
   missing_arrival,
   wrong_barrier_count,
   missing_lane,

@@ -23,17 +23,16 @@ namespace {
 using doctest::Contains;
 using Lines = std::vector<std::string>;
 
-constexpr std::string_view kArch = "sm_90a";
-
 struct Sample {
   std::string name;
   Variant variant;
   PlanOptions options{};
   Shape shape{2, 16, 4, 4096};
+  std::string arch = "sm_90a";
 
   /// Only the units of attention itself, which are those with a configuration.
   [[nodiscard]] std::vector<KernelSource> units() const {
-    std::vector<KernelSource> all = emit(variant, shape, options, kArch);
+    std::vector<KernelSource> all = emit(variant, shape, options, arch);
     std::erase_if(all, [](const KernelSource& unit) { return unit.config.empty(); });
     return all;
   }
@@ -50,6 +49,7 @@ std::vector<Sample> samples() {
   const PlanOptions fused{.forward = false, .backward = true, .backward_form = BackwardForm::fused};
   const PlanOptions split{.forward = false, .backward = true, .backward_form = BackwardForm::split};
   const PlanOptions decode{.forward = false, .decode = true};
+  const Shape many{2, 16, 4, 4096};
   const Shape one_query{8, 32, 8, 1, 8192};
   return {{"full 64", Variant().head_dim(64)},
           {"full 128", Variant()},
@@ -69,7 +69,17 @@ std::vector<Sample> samples() {
           {"decode 128", causal, decode, one_query},
           {"decode 128, many rows", packed, decode},
           {"decode 128 over e4m3", causal.key_dtype(e4m3), decode, one_query},
-          {"decode 576/512", latent, decode, {8, 128, 1, 1, 8192}}};
+          {"decode 576/512", latent, decode, {8, 128, 1, 1, 8192}},
+          {"Ampere causal 128", causal, {}, many, "sm_80"},
+          {"Ampere fused 128", causal, fused, many, "sm_80"},
+          {"Ampere split documents 64", documents.head_dim(64), split, many, "sm_86"},
+          {"Ampere decode over e4m3", causal.key_dtype(e4m3), decode, one_query, "sm_86"},
+          {"Ada softcap 256", softcap.head_dim(256), {}, many, "sm_89"},
+          {"Ada decode 576/512", latent, decode, {8, 128, 1, 1, 8192}, "sm_89"},
+          {"Blackwell fused 256", causal.head_dim(256), fused, many, "sm_100"},
+          {"Blackwell packed 64", packed.head_dim(64), {}, many, "sm_100"},
+          {"Blackwell fp32 64", causal.head_dim(64).dtype(fp32), {}, many, "sm_120"},
+          {"Blackwell fused 128", packed, fused, many, "sm_120"}};
 }
 
 bool has(const std::string& line, std::string_view part) {
@@ -92,7 +102,7 @@ Lines flaws_of(const std::string& log, const std::string& disassembly) {
   Lines since_product;
   bool after_product = false;
   for (const std::string& line : lines_of(disassembly)) {
-    if (has(line, "GMMA.")) {
+    if (has(line, "GMMA.") || has(line, " HMMA.")) {
       flaws.insert(flaws.end(), since_product.begin(), since_product.end());
       since_product.clear();
       after_product = true;
@@ -122,8 +132,8 @@ void skip_without_tools() {
   std::_Exit(77);
 }
 
-Lines inspect(const KernelSource& unit, std::size_t number) {
-  const CompiledKernel compiled = compile(unit, kArch);
+Lines inspect(const KernelSource& unit, const std::string& arch, std::size_t number) {
+  const CompiledKernel compiled = compile(unit, arch);
   const std::string path = fmt::format("kernel-{}-{}.cubin", getpid(), number);
   const std::string_view bytes = compiled.cubin;
   write_file(path, {&bytes, 1});
@@ -204,24 +214,32 @@ TEST_CASE("the inspection finds each kind of flaw, and overlooks spills outside 
   CHECK(flaws_of("", "").size() == 1);
 }
 
+TEST_CASE("the kernels round attention need nothing that sm_80 lacks" *
+          doctest::test_suite("machine_code")) {
+  skip_without_tools();
+  for (const KernelSource& unit : emit({}, {}, {.forward = false, .decode = true}, "sm_80")) {
+    if (unit.config.empty()) CHECK_FALSE(compile(unit, "sm_80").cubin.empty());
+  }
+}
+
 TEST_CASE("products are asynchronous, registers reassigned, and the main loop spills nothing" *
           doctest::test_suite("machine_code")) {
   skip_without_tools();
-  std::vector<std::pair<std::string, KernelSource>> units;
+  std::vector<std::pair<Sample, KernelSource>> units;
   for (const Sample& sample : samples()) {
-    for (const KernelSource& unit : sample.units()) units.emplace_back(sample.name, unit);
+    for (const KernelSource& unit : sample.units()) units.emplace_back(sample, unit);
   }
   std::vector<Lines> flaws(units.size());
   std::atomic<std::size_t> next = 0;
   const auto work = [&] {
     for (std::size_t i = next++; i < units.size(); i = next++)
-      flaws[i] = inspect(units[i].second, i);
+      flaws[i] = inspect(units[i].second, units[i].first.arch, i);
   };
   std::future<void> other = std::async(std::launch::async, work);
   work();
   other.get();
   for (std::size_t i = 0; i < units.size(); ++i) {
-    std::string report = fmt::format("{}, kernel {}:", units[i].first, units[i].second.name);
+    std::string report = fmt::format("{}, kernel {}:", units[i].first.name, units[i].second.name);
     for (const std::string& flaw : flaws[i]) report += "\n" + flaw;
     CHECK_MESSAGE(flaws[i].empty(), report);
   }

@@ -60,10 +60,8 @@ def test_attention_refuses(changes: dict[str, Any], message: str) -> None:
 
 
 @pytest.mark.gpu
-def test_the_gpu_refuses_fp32_and_tensors_on_the_cpu() -> None:
+def test_the_gpu_refuses_tensors_on_the_cpu() -> None:
     x = X.cuda()
-    with pytest.raises(flashjit.InvalidArgument, match="fp32"):
-        flashjit.attention(x.float(), x.float(), x.float())
     with pytest.raises(flashjit.InvalidArgument, match="bias is on cpu, but q is on cuda:0"):
         flashjit.attention(x, x, x, bias=torch.ones(5, 5))
 
