@@ -164,7 +164,6 @@ void print_text(const Problem& problem, const Json& report) {
   print_list("summaries", report["summaries"]);
   print_tiles(report["tiles"]);
   for (const Json& kernel : report["kernels"]) print_kernel(kernel);
-  if (report["kernels"].empty()) print_line("kernel", "none for a GPU: fp32 runs on the CPU only");
 }
 
 class Explain final : public Command {
@@ -181,11 +180,8 @@ class Explain final : public Command {
     const Problem problem(problem_);
     note_unused(problem);
     const std::string arch = arch_.value_or("sm_90a");
-    std::vector<KernelSource> units;
-    // Flags that only a GPU knows go to the generator, which says why it refuses.
-    if (problem.variant.dtype() != fp32 || arch_ || !problem_.config.empty()) {
-      units = emit(problem.variant, problem.shape, problem.options, arch);
-    }
+    const std::vector<KernelSource> units =
+        emit(problem.variant, problem.shape, problem.options, arch);
 
     const MaskExplanation mask = explain_mask(problem.variant);
     Json report = json_of(problem);

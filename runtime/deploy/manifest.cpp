@@ -226,8 +226,7 @@ void extend_manifest(const std::string& path, const Manifest& more) {
 
 void record(const Request& request, const std::string& arch) {
   const std::string path = environment("FLASHJIT_RECORD");
-  // No GPU kernel takes fp32, so `warm` would refuse the entry.
-  if (path.empty() || request.variant.dtype() == fp32) return;
+  if (path.empty()) return;
   static std::mutex mutex;
   static auto* const recorded = new std::set<std::string>;
   const std::lock_guard lock(mutex);

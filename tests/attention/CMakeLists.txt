@@ -7,6 +7,9 @@ foreach(device cpu cuda)
     ENVIRONMENT "FLASHJIT_TEST_DEVICE=${device};FLASHJIT_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache"
     SKIP_RETURN_CODE 77)
 endforeach()
+add_test(NAME attention_cuda_portable COMMAND test_attention --test-suite-exclude=reference,portable)
+set_tests_properties(attention_cuda_portable PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT
+  "FLASHJIT_TEST_DEVICE=cuda;FLASHJIT_KERNELS=portable;FLASHJIT_CACHE_DIR=${PROJECT_BINARY_DIR}/test-cache")
 
 # These tests spend most of their time in the reference, whatever the build type.
 file(GLOB reference "${PROJECT_SOURCE_DIR}/runtime/reference/*.cpp")

@@ -3,12 +3,19 @@
 #include <cmath>
 #include <map>
 
+#include "runtime/cuda/context.hpp"
+#include "support/environment.hpp"
 #include "tests/attention/common.hpp"
 
 namespace flashjit::test {
 namespace {
 
 using Settings = std::map<std::string, int>;
+
+bool on_hopper_kernels() {
+  if (!on_gpu() || detail::environment_word("FLASHJIT_KERNELS") == "portable") return false;
+  return !detail::cuda::has_gpu() || detail::cuda::find_card(0).major == 9;
+}
 
 Settings shortcuts() {
   return {{"forward.staged_output", 1},
@@ -30,7 +37,7 @@ Description ragged() {
 
 }  // namespace
 
-TEST_SUITE("small" * doctest::skip(!on_gpu())) {
+TEST_SUITE("small" * doctest::skip(!on_hopper_kernels())) {
   TEST_CASE("the forward shortcuts hold with rows that see nothing, and keep packed rows apart") {
     verify_with(shortcuts(), shared::packed_causal(),
                 {.heads = 2,
@@ -54,7 +61,7 @@ TEST_SUITE("small" * doctest::skip(!on_gpu())) {
   }
 }
 
-TEST_SUITE("wide" * doctest::skip(!on_gpu())) {
+TEST_SUITE("wide" * doctest::skip(!on_hopper_kernels())) {
   TEST_CASE("the forward shortcuts with three consumers, odd heads and fp8") {
     Settings three = shortcuts();
     three.insert({{"forward.tile_queries", 192},

@@ -336,7 +336,7 @@ def test_explain_draws_the_tiles_of_the_chosen_configuration() -> None:
 
 
 def test_explain_reads_the_inputs_that_it_is_given() -> None:
-    words = ("explain", "--dtype", "fp32", "--seq-q", "256", "--mask", "same_document(ids)")
+    words = ("explain", "--seq-q", "256", "--mask", "same_document(ids)")
     assert "without values for ids" in flashjit(*words).stdout
     assert report(*words, "--fill", "ids=runs:128,128")["tiles"]["picture"] == ["#.", ".#"]
 
