@@ -110,7 +110,8 @@ KernelConfig Templates::choose(KernelConfig config, const Workload& work,
     if (!reason.empty()) continue;
     KernelConfig holding = config;
     holding.queries_in_registers = 1;
-    return config.attends() && obstacle(holding, spare + 16).empty() ? holding : config;
+    const bool may_hold = config.attends() && config.types.score != fp32;
+    return may_hold && obstacle(holding, spare + 16).empty() ? holding : config;
   }
   fail("with {} and heads of {} and {}, even the smallest {} kernel {}", name_of(config.types.key),
        config.head_dim, config.value_dim, name_of(config.kind), reason);

@@ -14,8 +14,9 @@ constexpr int kChunkBytes = 16;
 constexpr int kLineChunks = 8;
 constexpr int kLineBytes = kLineChunks * kChunkBytes;
 
-FJ_DEVICE u32 warp_index() { return static_cast<u32>(thread_index()) / kWarpThreads; }
-FJ_DEVICE u32 lane_bits() { return static_cast<u32>(thread_index()) % kWarpThreads; }
+// What is derived from these is cheaper to compute again than to keep in a register.
+FJ_DEVICE u32 warp_index() { return opaque(thread_index()) / kWarpThreads; }
+FJ_DEVICE u32 lane_bits() { return opaque(thread_index()) % kWarpThreads; }
 
 // Panels of 128 bytes a row, one after another. A row's number permutes its 16-byte chunks, so that
 // the same chunk of eight rows lies in all the banks. Zeros fill the width up to a multiple of 16.
