@@ -83,6 +83,8 @@ struct KernelConfig {
 
   [[nodiscard]] bool keys_outer() const { return kind == KernelKind::backward; }
   [[nodiscard]] bool ordered_dq() const { return fused && deterministic; }
+  /// Inputs' gradients are summed in integers, for fixed bits or for fp32's accuracy.
+  [[nodiscard]] bool exact_sums() const { return deterministic || types.query == fp32; }
   [[nodiscard]] bool attends() const {
     return kind == KernelKind::forward || kind == KernelKind::decode;
   }

@@ -59,7 +59,7 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c, const C
     constants.flag("kGuessPeaks", c.guess_peaks != 0);
   } else {
     constants.flag("kFused", c.fused);
-    constants.flag("kDeterministic", c.deterministic);
+    constants.flag("kExactSums", c.exact_sums());
   }
   constants.number("kTileQueries", c.tile_queries);
   constants.number("kTileKeys", c.tile_keys);

@@ -39,7 +39,7 @@ enum class Kernels : std::uint8_t {
 /// Asks for the gradient of one of the score function's floating-point inputs.
 struct InputGradient {
   std::string name;
-  std::int64_t max_elements = 0;  ///< sizes Plan::workspace_bytes() in deterministic mode
+  std::int64_t max_elements = 0;  ///< sizes Plan::workspace_bytes() if deterministic or fp32
 };
 
 struct PlanOptions {

@@ -61,7 +61,7 @@ class GradientRun {
  private:
   FJ_DEVICE void flush(const InputGradient& gradient) {
     if (sum_ == 0) return;
-    if (Config::kDeterministic) {
+    if (Config::kExactSums) {
       add_to_limbs(gradient, element_, sum_);
     } else {
       reduce_add(gradient.values + element_, sum_);

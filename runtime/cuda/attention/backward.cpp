@@ -23,8 +23,7 @@ BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
       dq_(std::move(dq)),
       rows_(std::move(rows)),
       gradient_inputs_(analysis.gradient_inputs),
-      packed_(analysis.variant.layout() == Layout::thd),
-      deterministic_(deterministic) {
+      packed_(analysis.variant.layout() == Layout::thd) {
   const std::int64_t tiles = shape.seq_k / keys_.config().tile_keys + 1;
   const std::int64_t items = (packed_ ? 1 : shape.batch) * shape.kv_heads * tiles;
   splits_heads_ = !deterministic && shape.heads > shape.kv_heads &&
@@ -55,7 +54,7 @@ BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
                    keys_.q_slots(problem) * config.resources.dq_turns);
   }
   for (const int input : gradient_inputs_) {
-    if (!deterministic_) break;
+    if (!config.exact_sums()) break;
     r.limbs[input] = take(sizeof(fj::u64) * fj::kLimbs * call.dinputs[input].num_elements);
   }
   return r;
@@ -146,7 +145,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   if (p.dk.type != call.dk.type) rows_.move({dk_extents, p.dk, call.dk, false}, stream);
   if (p.dv.type != call.dv.type) rows_.move({dv_extents, p.dv, call.dv, false}, stream);
   for (const int input : gradient_inputs_) {
-    if (deterministic_)
+    if (config.exact_sums())
       rows_.add_limb_sums({p.dinputs[input], call.dinputs[input].num_elements}, stream);
   }
 }

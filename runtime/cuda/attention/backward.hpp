@@ -42,7 +42,6 @@ class BackwardPass {
   RowKernels rows_;
   std::vector<int> gradient_inputs_;
   bool packed_;
-  bool deterministic_;
   /// Too few tiles of keys to fill the GPU: a KV head's query heads go to several blocks.
   bool splits_heads_ = false;
 };
