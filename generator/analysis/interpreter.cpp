@@ -85,8 +85,9 @@ ValueBounds scan(const fj::InputView& input, DType storage, std::span<const Valu
     last[axis] = place_on_axis(whole_axis ? -1 : to, input.sizes[axis]);
     count *= last[axis] - first[axis] + 1;
     if (count > kMaxScanElements) {
+      if (storage >= DType::fp16) return ValueBounds::of({0, kNan});
       const Range range = storage_range(storage);
-      return {{range.min, kNan}, {range.max, kNan}};
+      return {{range.min, 0}, {range.max, 0}};
     }
   }
   Index index = first;

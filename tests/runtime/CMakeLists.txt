@@ -1,5 +1,8 @@
 flashjit_test_program(runtime)
 target_include_directories(test_runtime PRIVATE "${PROJECT_BINARY_DIR}/generated")
+if(FLASHJIT_SANITIZE)
+  set_source_files_properties(arguments.cpp PROPERTIES COMPILE_DEFINITIONS FLASHJIT_SANITIZED)
+endif()
 add_test(NAME runtime COMMAND test_runtime)
 add_test(NAME runtime_without_gpu COMMAND test_runtime --no-skip --test-suite=without_gpu)
 add_test(NAME runtime_cuda COMMAND test_runtime --no-skip --test-suite=gpu)

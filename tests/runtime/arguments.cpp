@@ -5,6 +5,15 @@
 
 #include "tests/runtime/translation.hpp"
 
+#ifdef FLASHJIT_SANITIZED
+// A sanitizer has an operator new of its own, and reports each allocation.
+extern "C" int __sanitizer_install_malloc_and_free_hooks(void (*)(const volatile void*,
+                                                                  std::size_t),
+                                                         void (*)(const volatile void*));
+const int kHooks = __sanitizer_install_malloc_and_free_hooks(
+    [](const volatile void*, std::size_t) { ++flashjit::test::num_allocations; },
+    [](const volatile void*) {});
+#else
 void* operator new(std::size_t bytes) {
   ++flashjit::test::num_allocations;
   if (void* memory = std::malloc(bytes > 0 ? bytes : 1)) return memory;
@@ -12,6 +21,7 @@ void* operator new(std::size_t bytes) {
 }
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, std::size_t) noexcept { std::free(memory); }
+#endif
 
 namespace flashjit::test {
 namespace {
