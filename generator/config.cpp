@@ -144,7 +144,10 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
 }
 
 std::vector<Shape> representative_shapes(const Variant&) {
-  return {{1, 1, 1, 1, kShortKeys}, {1, 1, 1, kLongKeys, kLongKeys}, {1, 1, 1, 1, 2 * kLongKeys}};
+  return {{1, 1, 1, 1, kShortKeys},
+          {1, 1, 1, kLongKeys, kLongKeys},
+          {1, 1, 1, 1, 2 * kLongKeys},
+          {1, 1, 1, 1, kFewKeys}};
 }
 
 }  // namespace flashjit::detail

@@ -65,12 +65,8 @@ struct KernelConfig {
   int value_stages = 2;      ///< for the walked V, or dO
   int item_stages = 1;       ///< for the tiles that a work item holds
   int early_weights = 0;     ///< compute the weights while the last step's still meet V
-  int fp8_weights = 0;       ///< P V runs on the fp8 tensor cores; else an fp8 V is widened
   int staged_output = 0;     ///< the copy engine stores a 16-bit output, from shared memory
-  int polynomials = 0;       ///< of every 16 exponentials, those that the multipliers compute
   int skip_blind_warps = 0;  ///< a warp whose rows see nothing of a step computes no weights
-  int early_test = 0;        ///< ask for the next keys before the weights, not after
-  int take_turns = 1;        ///< the consumers issue their products in a fixed order
   int producer_registers = 40;
 
   // Only in the portable kernels.

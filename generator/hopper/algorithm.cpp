@@ -25,12 +25,8 @@ Algorithm Templates::algorithm(const KernelConfig& c) const {
   Constants& constants = algorithm.constants;
   if (c.attends()) {
     constants.flag("kEarlyWeights", c.early_weights != 0);
-    constants.flag("kFp8Weights", c.fp8_weights != 0);
     constants.flag("kStagedOutput", c.staged_output != 0);
     constants.flag("kSkipBlindWarps", c.skip_blind_warps != 0);
-    constants.flag("kEarlyTest", c.early_test != 0);
-    constants.flag("kTakeTurns", c.take_turns != 0);
-    constants.number("kPolynomials", c.polynomials);
   }
   constants.number("kValueStages", c.value_stages);
   constants.number("kItemStages", c.item_stages);

@@ -24,42 +24,44 @@ void try_setting(KernelConfig& config, int KernelConfig::* setting, int value) {
   if (fits(larger)) config = larger;
 }
 
-/// Both products on the fp8 tensor cores.
-KernelConfig choose_fp8_forward(KernelConfig config, const Workload& work) {
-  config.fp8_weights = 1;
-  config.item_stages = 2;
-  // The product and the total leave the scores little room.
-  if (config.value_dim > 96) {
-    config.producer_registers = 24;
-    if (work.busy) config.tile_keys = 96;
-  }
-  return config;
-}
-
 KernelConfig choose_forward(KernelConfig config, const Workload& work) {
-  if (size_of(config.types.value) == 1 && config.value_dim <= 128)
-    return choose_fp8_forward(config, work);
   // A score function such as ALiBi can grow from tile to tile.
   config.guess_peaks = work.busy ? 0 : 1;
   const int widest = std::max(config.head_dim, config.value_dim);
+  const bool has_room = widest <= 128 && !work.busy;
+  const bool widens = config.types.value != config.types.weight;
   const bool is_short = work.masked && work.keys <= kShortKeys;
   const bool is_long = !work.sparse && work.keys > (work.masked ? kLongKeys : kShortKeys);
-  if (widest <= (config.types.has_fp8() ? 128 : 64) && !work.busy && !is_short) {
-    // The products are so quick that the softmax is the limit, and a third consumer hides it.
+  // A second tile would be nearly empty.
+  const bool is_one_tile = !work.masked && work.keys > config.tile_keys && work.keys <= kFewKeys;
+  const bool has_quick_products = widest <= 64 || (config.types.has_fp8() && !widens);
+  if (has_room && is_one_tile) {
+    config.tile_keys = kFewKeys;
+  } else if (has_room && has_quick_products && !is_short) {
+    // The softmax is the limit, and a third consumer hides it.
     config.tile_queries = 192;
     config.producer_registers = 32;
-  } else if (widest <= 128 && !work.busy && is_long) {
+  } else if (has_room && (widens ? !is_short : is_long)) {
     config.tile_keys = 176;
-  } else if (widest <= 128 && !work.busy) {
+  } else if (has_room) {
     config.queries_in_registers = 1;
+    config.skip_blind_warps = work.masked ? 1 : 0;
   }
   fit_tile_keys(config, work);
-  if (config.queries_in_registers == 0) try_setting(config, &KernelConfig::item_stages, 2);
+  // Short items gain from a staged output, but not enough to pay for smaller tiles.
+  if (has_room && (is_one_tile || config.queries_in_registers != 0)) {
+    try_setting(config, &KernelConfig::staged_output, 1);
+  }
+  if (config.queries_in_registers == 0 && !(widens && config.tile_keys == 176)) {
+    try_setting(config, &KernelConfig::item_stages, 2);
+  }
   return config;
 }
 
 KernelConfig choose_decode(KernelConfig config, const Workload& work, bool batch_invariant) {
   config.guess_peaks = work.busy ? 0 : 1;
+  // Warps without rows then leave their time to those that widen the cache.
+  config.skip_blind_warps = size_of(config.types.key) == 1 ? 1 : 0;
   // A second consumer halves the passes over the cache, if there are rows for it.
   const bool many_rows = work.packed_rows > kGroupRows && !batch_invariant;
   const int widest = std::max(config.head_dim, config.value_dim);

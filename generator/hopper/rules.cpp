@@ -14,8 +14,7 @@ constexpr int kRegistersPerLane = 512;  // in each quarter of a multiprocessor
 constexpr int kQueueSlotBytes = 192;    // a step, and its share of the barriers
 constexpr int kMaxRegisters = 240;
 constexpr int kWideStages = 2;
-constexpr int kFp8Depth = 32;          // the keys that one instruction sums over
-constexpr int kAddressRegisters = 24;  // the least that a consumer needs beside its matrices
+constexpr int kAddressRegisters = 26;  // the least that a consumer needs beside its matrices
 
 using enum KernelKind;
 constexpr std::array kSettings{
@@ -27,12 +26,8 @@ constexpr std::array kSettings{
     Setting{forward, "queries_in_registers", &KernelConfig::queries_in_registers, 0, 1, 1},
     Setting{forward, "guess_peaks", &KernelConfig::guess_peaks, 0, 1, 1},
     Setting{forward, "early_weights", &KernelConfig::early_weights, 0, 1, 1},
-    Setting{forward, "fp8_weights", &KernelConfig::fp8_weights, 0, 1, 1},
     Setting{forward, "staged_output", &KernelConfig::staged_output, 0, 1, 1},
-    Setting{forward, "polynomials", &KernelConfig::polynomials, 0, 4, 1},
     Setting{forward, "skip_blind_warps", &KernelConfig::skip_blind_warps, 0, 1, 1},
-    Setting{forward, "early_test", &KernelConfig::early_test, 0, 1, 1},
-    Setting{forward, "take_turns", &KernelConfig::take_turns, 0, 1, 1},
     Setting{forward, "producer_registers", &KernelConfig::producer_registers, 24, 56, 8},
     Setting{forward, "section_megabytes", &KernelConfig::section_megabytes, 0, 48, 8},
     Setting{backward, "section_megabytes", &KernelConfig::section_megabytes, 0, 48, 8},
@@ -50,7 +45,6 @@ constexpr std::array kSettings{
     Setting{decode, "tile_queries", &KernelConfig::tile_queries, 64, 128, 64},
     Setting{decode, "tile_keys", &KernelConfig::tile_keys, 32, 128, 32},
     Setting{decode, "early_weights", &KernelConfig::early_weights, 0, 1, 1},
-    Setting{decode, "skip_blind_warps", &KernelConfig::skip_blind_warps, 0, 1, 1},
     Setting{decode, "stages", &KernelConfig::stages, 2, 6, 1},
     Setting{decode, "value_stages", &KernelConfig::value_stages, 2, 6, 1},
 };
@@ -63,19 +57,6 @@ int tile_bytes(int rows, int width, DType type = bf16) {
 int feed_bytes(int rows, int width, int stages, DType stored, DType used) {
   return stages * tile_bytes(rows, width, stored) +
          (stored == used ? 0 : kWideStages * tile_bytes(rows, width, used));
-}
-
-int value_bytes(const KernelConfig& c, int rows) {
-  if (c.values_in_keys) return 0;
-  if (c.fp8_weights == 0)
-    return feed_bytes(rows, c.value_dim, c.value_stages, c.types.value, c.types.weight);
-  return c.value_stages * tile_bytes(rows, c.value_dim, e4m3) +
-         kWideStages * tile_bytes(round_up(c.value_dim, kFp8Depth), rows, e4m3);
-}
-
-/// Whether nothing else in the configuration rules out fp8 weights.
-bool allows_fp8_weights(const KernelConfig& c) {
-  return size_of(c.types.value) == 1 && c.tile_keys % kFp8Depth == 0 && c.guess_peaks == 0;
 }
 
 int warpgroups(const KernelConfig& c) { return 1 + consumers(c) + assistant_warps(c) / 4; }
@@ -128,21 +109,19 @@ int shared_bytes(const KernelConfig& c) {
   const int item = tile_bytes(held, c.head_dim, c.types.score) +
                    (c.attends() ? 0 : tile_bytes(held, c.value_dim));
   const int keys = feed_bytes(walked, c.head_dim, c.stages, c.types.key, c.types.score);
+  const int values = feed_bytes(walked, c.value_dim, c.value_stages, c.types.value, c.types.weight);
   const int staging = c.staged_output * tile_bytes(held, c.value_dim);
-  return c.item_stages * item + keys + value_bytes(c, walked) + staging +
+  return c.item_stages * item + keys + (c.values_in_keys ? 0 : values) + staging +
          (c.keys_outer() ? exchange_bytes(c) : 0) + queue_depth(c) * kQueueSlotBytes;
 }
 
 int matrix_registers(const KernelConfig& c) {
   const int keys = accumulators(c.head_dim);
   const int values = accumulators(c.value_dim);
-  // With fp8 weights there is a step's product as well as the total.
-  const int weights =
-      c.fp8_weights != 0 ? c.tile_keys / 8 + values : c.tile_keys * (1 + c.early_weights) / 4;
   switch (c.kind) {
     case forward:
     case decode:
-      return values / column_groups(c) + c.tile_keys / 2 + weights +
+      return values / column_groups(c) + c.tile_keys * (3 + c.early_weights) / 4 +
              c.queries_in_registers * keys * static_cast<int>(size_of(c.types.score)) / 4;
     case backward: return (is_wide(c) ? std::max(keys, values) : keys + values) + c.tile_queries;
     case backward_dq: return keys + c.tile_keys;
@@ -154,7 +133,6 @@ bool fits(const KernelConfig& config) {
   // A tile of a paged cache is whole pages or part of one.
   if (config.kind == decode && !std::has_single_bit(static_cast<unsigned>(config.tile_keys)))
     return false;
-  if (config.fp8_weights != 0 && !allows_fp8_weights(config)) return false;
   // The assembler checks each instruction against the registers that a thread has at launch.
   const int widest = accumulators(config.value_dim / column_groups(config));
   if (widest + 32 > kRegistersPerLane / warpgroups(config)) return false;
@@ -166,11 +144,6 @@ bool fits(const KernelConfig& config) {
 std::span<const Setting> Templates::settings() const { return kSettings; }
 
 Resources Templates::resources(const KernelConfig& config) const {
-  if (config.fp8_weights != 0 && !allows_fp8_weights(config)) {
-    fail(
-        "config: forward.fp8_weights needs an fp8 V, tile_keys a multiple of 32, and guess_peaks "
-        "0");
-  }
   if (!fits(config)) {
     fail(
         "config: the {} kernel would need {} bytes of shared memory and {} registers a thread, "

@@ -26,7 +26,7 @@ bool is_wide(const KernelConfig& c);
 /// How many consumers share the output's columns, and so the same rows.
 int column_groups(const KernelConfig& c);
 int consumers(const KernelConfig& c);
-/// Those that add dQ or convert fp8: none, two of the producers, or a warpgroup of their own.
+/// Those that add dQ or widen fp8: none, two of the producers, or a warpgroup of their own.
 int assistant_warps(const KernelConfig& c);
 /// How far the loads can be ahead of the consumers.
 int steps_in_flight(const KernelConfig& c);

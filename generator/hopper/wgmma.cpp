@@ -15,7 +15,6 @@ struct Instruction {
   Left left;
   bool transpose_right;
   DType type;
-  DType left_type = type;
 
   auto operator<=>(const Instruction&) const = default;
 };
@@ -25,10 +24,6 @@ std::set<Instruction> instructions_of(const KernelConfig& c) {
   const int value = round_up(c.value_dim, 16);
   const DType type = c.types.score;
   const Left queries = c.queries_in_registers != 0 ? Left::registers : Left::shared;
-  if (c.fp8_weights != 0) {
-    return {{c.tile_keys, queries, false, type},
-            {value, Left::registers, false, c.types.value, e4m3}};
-  }
   if (c.attends()) {
     return {{c.tile_keys, queries, false, type},
             {value / column_groups(c), Left::registers, true, c.types.weight}};
@@ -58,8 +53,6 @@ std::string numbered(fmt::format_string<int> pattern, int first, int count) {
   return list;
 }
 
-std::string_view ptx_name(DType type) { return type == fp16 ? "f16" : name_of(type); }
-
 std::string emit_instruction(const Instruction& instruction) {
   const DType dtype = instruction.type;
   const int results = instruction.columns / 2;
@@ -73,7 +66,7 @@ FJ_DEVICE void wgmma_{source}<FloatType::{type}, {columns}, {flags}>(float* d, {
   asm volatile(
       "{{.reg .pred add; .reg .b64 a, b; setp.ne.b32 add, %{add}, 0;"
       "{make_left}mov.b64 b, {{%{right}, 0x40000040}};"
-      "wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{ptx_left}.{ptx_right}"
+      "wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{ptx_type}.{ptx_type}"
       " {{{accumulators}}}, {left}, b, add, 1, 1{transposes};}}"
       : {outputs}
       : {left_inputs}, "r"(b), "r"(int{{add}}));
@@ -82,15 +75,13 @@ FJ_DEVICE void wgmma_{source}<FloatType::{type}, {columns}, {flags}>(float* d, {
       fmt::arg("source", in_registers ? "registers" : "shared"), fmt::arg("type", name_of(dtype)),
       fmt::arg("columns", instruction.columns),
       fmt::arg("flags", in_registers
-                            ? fmt::format("{}, FloatType::{}", instruction.transpose_right,
-                                          name_of(instruction.left_type))
+                            ? fmt::format("{}", instruction.transpose_right)
                             : fmt::format("{}, {}", transpose_left, instruction.transpose_right)),
       fmt::arg("left_type", in_registers ? "const u32*" : "u32"), fmt::arg("add", right + 1),
       fmt::arg("make_left",
                in_registers ? "" : fmt::format("mov.b64 a, {{%{}, 0x40000040}}; ", results)),
-      fmt::arg("right", right), fmt::arg("ptx_left", ptx_name(instruction.left_type)),
-      fmt::arg("ptx_right", ptx_name(dtype)), fmt::arg("depth", 32 / size_of(dtype)),
-      fmt::arg("accumulators", numbered("%{}", 0, results)),
+      fmt::arg("right", right), fmt::arg("ptx_type", dtype == fp16 ? "f16" : name_of(dtype)),
+      fmt::arg("depth", 32 / size_of(dtype)), fmt::arg("accumulators", numbered("%{}", 0, results)),
       fmt::arg("left", in_registers ? fmt::format("{{{}}}", numbered("%{}", results, 4)) : "a"),
       fmt::arg("transposes", transposes_of(instruction)),
       fmt::arg("outputs", numbered(R"("+f"(d[{}]))", 0, results)),

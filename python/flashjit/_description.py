@@ -48,6 +48,11 @@ def _bucket(extent: int) -> int:
     return 1 << (extent - 1).bit_length() if extent > 1 else 1
 
 
+def _key_bucket(keys: int) -> int:
+    """Finer where the keys may just fit in one tile."""
+    return -(-keys // 16) * 16 if 128 < keys < 256 else _bucket(keys)
+
+
 def _check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
     check_tensor(sinks, "sinks", 1, f"[{heads}]", device)
     if sinks.dtype not in FLOAT_TYPES or len(sinks) != heads:
@@ -141,7 +146,7 @@ def describe(
     request = Request(
         variant,
         device,
-        (_bucket(batch), heads, kv_heads, _bucket(seq_q), _bucket(seq_k)),
+        (_bucket(batch), heads, kv_heads, _bucket(seq_q), _key_bucket(seq_k)),
         backward=False,
         backward_form="automatic",
         deterministic=False,

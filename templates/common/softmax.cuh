@@ -29,52 +29,15 @@ FJ_DEVICE bool finish_scores(float (&scores)[kScores], const ScorePlaces& places
   return (visible.rows[0] | visible.rows[1]) != 0;
 }
 
-// 2^x to 1 part in 10000, without the special-function unit. The ends of the range give exactly 0
-// and infinity.
-FJ_DEVICE float polynomial_exp2(float x) {
-  // Adding this rounds x to a whole number, and leaves that in the low bits as a biased exponent.
-  constexpr float kShifter = 0x1.8p23F + 127;
-  x = clamp_number(x, -127, 128);
-  const float shifted = exact_add(x, kShifter);
-  const float rest = exact_add(x, -exact_add(shifted, -kShifter));
-  const float power = float_from_bits(bits_of(shifted) << 23);
-  return power * fmaf(fmaf(fmaf(0.0550089F, rest, 0.2422110F), rest, 0.6932829F), rest, 1);
-}
-
 // Weights are taken relative to an anchor, which is a row's maximum at some earlier step. That is
 // as exact as the running maximum, as long as no weight comes near overflow, and saves rescaling.
 class Softmax {
  public:
   struct Pair {
     float at[2];
-
-    FJ_DEVICE Pair operator*(const Pair& other) const {
-      return {{at[0] * other.at[0], at[1] * other.at[1]}};
-    }
   };
 
   FJ_DEVICE explicit Softmax(float scale) : unit_(scale_is_deferred(scale) ? scale : 1) {}
-
-  // fp8 has too little range for one anchor to serve a whole row. So each step's weights come from
-  // a softmax of their own, which puts the step's peak at 2^kLift, and then count by `share_of`.
-  FJ_DEVICE Softmax(float scale, const Pair& peaks) : Softmax(scale) {
-    FJ_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      anchors_[half] = peaks.at[half];
-      const float origin = Config::kExp2 ? fmaf(peaks.at[half], factor(), -kLift) : peaks.at[half];
-      origins_[half] = fmaxf(origin, kLeastFloat);
-    }
-  }
-  FJ_DEVICE Pair share_of(const Softmax& step) const {
-    Pair shares;
-    FJ_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      shares.at[half] =
-          fast_exp2(Config::kExp2 ? step.origins_[half] - origins_[half]
-                                  : fmaf(step.anchors_[half] - origins_[half], factor(), -kLift));
-    }
-    return shares;
-  }
 
   FJ_DEVICE static Pair peaks(const float (&scores)[kScores]) {
     float chains[4] = {scores[0], scores[1], scores[2], scores[3]};
@@ -114,30 +77,16 @@ class Softmax {
   }
 
   // Gives the unnormalised weights for which `keep(i)` holds, and returns the sums of all of them.
-  // Of every 16, `Polynomials` leave the special-function unit alone.
-  template <FloatType Type = Config::kWeightType, int Polynomials = 0, int N, class Keep>
-  FJ_DEVICE Pair weigh(u32 (&weights)[N * bytes_of(Type) / 4], const float (&scores)[N],
-                       Keep keep) const {
-    constexpr bool kFp8 = bytes_of(Type) == 1;
-    const auto weight = [&](int i) {
-      const float power = exponent(scores[i], half_of(i), kFp8);
-      return i * Polynomials % 16 < Polynomials ? polynomial_exp2(power) : fast_exp2(power);
-    };
+  template <int N, class Keep>
+  FJ_DEVICE Pair weigh(u32 (&weights)[N * bytes_of(Config::kWeightType) / 4],
+                       const float (&scores)[N], Keep keep) const {
     Pair sums;
     FJ_UNROLL
     for (int i = 0; i < N; i += 2) {
-      float a = weight(i);
-      float b = weight(i + 1);
+      const float a = weight(scores[i], half_of(i));
+      const float b = weight(scores[i + 1], half_of(i));
       sums.at[half_of(i)] = i < 4 ? a + b : sums.at[half_of(i)] + (a + b);
-      a = keep(i) ? a : 0;
-      b = keep(i + 1) ? b : 0;
-      if constexpr (kFp8) {
-        // A word holds a row's pairs from two neighbouring groups of 8 columns.
-        u32& word = weights[i / 8 * 2 + half_of(i)];
-        word = i % 8 < 4 ? pack_fp8<Type>(a, b) : join_halves(word, pack_fp8<Type>(a, b));
-      } else {
-        set_pair<Type>(weights, i, a, b);
-      }
+      set_pair<Config::kWeightType>(weights, i, keep(i) ? a : 0, keep(i + 1) ? b : 0);
     }
     return sums;
   }
@@ -157,13 +106,10 @@ class Softmax {
  private:
   static constexpr float kMaxExponent = 8;
   static constexpr float kMaxSum = Config::kWeightType == FloatType::fp16 ? 0x1p15F : 0x1p30F;
-  static constexpr float kLift = 8;
-  static constexpr float kLeastFloat = -0x1.fffffep127F;
 
-  FJ_DEVICE float exponent(float score, int half, bool is_lifted) const {
-    if (Config::kExp2) return fmaf(score, factor(), -origins_[half]);
-    const float distance = score - origins_[half];
-    return is_lifted ? fmaf(distance, factor(), kLift) : distance * factor();
+  FJ_DEVICE float weight(float score, int half) const {
+    return fast_exp2(Config::kExp2 ? fmaf(score, factor(), -origins_[half])
+                                   : (score - origins_[half]) * factor());
   }
 
   // From a score to a base-2 exponent.
@@ -171,7 +117,7 @@ class Softmax {
 
   float unit_;  // the scale, unless the scores have it already
   float anchors_[2] = {-infinity(), -infinity()};
-  float origins_[2] = {0, 0};  // what `exponent` subtracts
+  float origins_[2] = {0, 0};  // what `weight` subtracts
   float sums_[2] = {0, 0};     // of this lane's columns only
 };
 

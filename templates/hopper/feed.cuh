@@ -1,10 +1,9 @@
 // How tiles of K or V reach the consumers of the forward pass: the copy engine lands them, from a
-// tensor or from a cache's pages, and the assistants convert fp8 tiles that the tensor cores
-// cannot use as they are.
+// tensor or from a cache's pages, and if they are fp8 but used as 16-bit, the assistants widen
+// them.
 #pragma once
 
 #include "common/cache_index.cuh"
-#include "hopper/transpose.cuh"
 #include "hopper/widen.cuh"
 
 namespace fj {
@@ -39,23 +38,22 @@ FJ_DEVICE void load_from_cache(TileType& tile, const ForwardParameters& p, const
   sync_warp();
 }
 
-template <FloatType Stored, FloatType Used, int Width, int Stages, bool Transposes = false>
+template <FloatType Stored, FloatType Used, int Width, int Stages>
 class Feed {
-  static constexpr bool kConverts = Stored != Used || Transposes;
-  static constexpr int kConvertedStages = 2;
+  static constexpr bool kWidens = Stored != Used;
+  static constexpr int kWideStages = 2;
   using Landed = Tile<Config::kTileKeys, Width, Stored>;
-  using Operand = Tile<Transposes ? round_up(Width, kTransposeBlock) : Config::kTileKeys,
-                       Transposes ? Config::kTileKeys : Width, Used>;
+  using Operand = Tile<Config::kTileKeys, Width, Used>;
 
  public:
   // Tiles and barriers lie apart, since tiles need their alignment; so each call is given `tiles`.
   static constexpr int kBytes =
-      Stages * sizeof(Landed) + (kConverts ? kConvertedStages * sizeof(Operand) : 0);
+      Stages * sizeof(Landed) + (kWidens ? kWideStages * sizeof(Operand) : 0);
 
   FJ_DEVICE void init() {
     constexpr int kConsumerWarps = Config::kConsumers * kGroupWarps;
-    landed_.init(1, kConverts ? Config::kAssistantWarps : kConsumerWarps);
-    if (kConverts) converted_.init(Config::kAssistantWarps, kConsumerWarps);
+    landed_.init(1, kWidens ? Config::kAssistantWarps : kConsumerWarps);
+    if (kWidens) widened_.init(Config::kAssistantWarps, kConsumerWarps);
   }
 
   // For the loading warp, or outside decoding one lane of it.
@@ -71,18 +69,14 @@ class Feed {
   }
 
   // For the assistants, who learn whether step n is the block's last.
-  FJ_DEVICE bool convert(char* tiles, u32 n, const StepQueue& steps, int warp) {
-    if constexpr (kConverts) {
+  FJ_DEVICE bool widen(char* tiles, u32 n, const StepQueue& steps, int warp) {
+    if constexpr (kWidens) {
       landed_.wait(n);
-      Barrier& full = converted_.acquire(n);
-      if constexpr (Transposes) {
-        transpose_tile(operand(tiles, n), landed(tiles, n), warp);
-      } else {
-        widen_tile(operand(tiles, n), landed(tiles, n), warp);
-      }
       const bool is_end = (steps[n].flags & Step::kEnd) != 0;
+      Barrier& full = widened_.acquire(n);
+      widen_tile(operand(tiles, n), landed(tiles, n), warp);
       fence_async_proxy();
-      converted_.arrive_as_warp(full);
+      widened_.arrive_as_warp(full);
       landed_.release(n);
       return is_end;
     }
@@ -91,15 +85,15 @@ class Feed {
 
   // For the consumers.
   FJ_DEVICE auto& ring() {
-    if constexpr (kConverts) {
-      return converted_;
+    if constexpr (kWidens) {
+      return widened_;
     } else {
       return landed_;
     }
   }
   FJ_DEVICE static Operand& operand(char* tiles, u32 n) {
-    const u32 offset = kConverts ? Stages * sizeof(Landed) + n % kConvertedStages * sizeof(Operand)
-                                 : n % Stages * sizeof(Landed);
+    const u32 offset = kWidens ? Stages * sizeof(Landed) + n % kWideStages * sizeof(Operand)
+                               : n % Stages * sizeof(Landed);
     return *reinterpret_cast<Operand*>(tiles + offset);
   }
 
@@ -109,7 +103,7 @@ class Feed {
   }
 
   Ring<Stages> landed_;
-  Ring<kConvertedStages> converted_;
+  Ring<kWideStages> widened_;
 };
 
 }  // namespace fj

@@ -17,7 +17,7 @@ class ForwardKernel {
 
   FJ_DEVICE static void load(const ForwardParameters& p, Storage& shared) { shared.load(p); }
   FJ_DEVICE static void assist(const ForwardParameters&, Storage& shared, int warp) {
-    shared.convert(warp);
+    shared.widen(warp);
   }
 
   FJ_DEVICE static void consume(const ForwardParameters& p, const Bindings& bindings,
@@ -26,11 +26,7 @@ class ForwardKernel {
   }
 
  private:
-  static constexpr FloatType kWeightType =
-      Config::kFp8Weights ? FloatType::e4m3 : Config::kWeightType;
-  static constexpr int kWeightWords = kScores * bytes_of(kWeightType) / 4;
-  static constexpr int kOutputs = accumulators(kGroupValueDim);
-  using Weights = u32[kWeightWords];
+  using Weights = u32[kScores / 2];
 
   FJ_DEVICE ForwardKernel(const ForwardParameters& p, const Bindings& bindings, Storage& shared,
                           int group)
@@ -44,16 +40,14 @@ class ForwardKernel {
         softmax_(p.walk.problem.scale) {}
 
   FJ_DEVICE void run() {
-    bool keys_are_in = false;
-    bool needs_peaks = true;
     for (u32 last_flags = Step::kFirst | Step::kLast; (last_flags & Step::kEnd) == 0; ++n_) {
       const bool is_first = (last_flags & Step::kLast) != 0;
       const Step& step = shared_.schedule.steps[n_];
-      shared_.wait_for_keys(n_, keys_are_in);
+      shared_.wait_for_keys(n_, keys_are_in_);
       if (is_first) begin_item(step);
 
       float scores[kScores];
-      issue_products(scores, !Config::kFp8Weights && (last_flags & Step::kFirst) == 0);
+      issue_products(scores, (last_flags & Step::kFirst) == 0);
       const u32 flags = last_flags = step.flags;
       const float scale = Config::kDescaled ? step.scale : p_.walk.problem.scale;
       const bool is_stored = rows_.positions[0] < step.stored_rows;
@@ -62,21 +56,9 @@ class ForwardKernel {
       shared_.release_keys(n_);
       constexpr u32 kLastToReadQueries = Config::kQueriesInRegisters ? Step::kFirst : Step::kLast;
       shared_.queries.release_if((flags & kLastToReadQueries) != 0, group_, item_);
-      if (Config::kEarlyTest) keys_are_in = shared_.keys_are_in(n_ + 1);
       const bool sees = finish_scores(scores, places, flags, scale) & is_stored;
       const bool is_blind = Config::kSkipBlindWarps && !any_lane(sees);
-
-      const auto weigh = [&](const Softmax& softmax, Weights& weights) {
-        if (!Config::kEarlyTest) keys_are_in = shared_.keys_are_in(n_ + 1);
-        if (is_blind) return weigh_nothing(weights);
-        return softmax.weigh<kWeightType, Config::kPolynomials>(
-            weights, scores, [&](int i) { return places.survives_dropout(p_.walk.problem, i); });
-      };
-      if constexpr (Config::kFp8Weights) {
-        weigh_by_own_peaks(scores, is_first, scale, weigh);
-      } else {
-        weigh_by_anchors(scores, is_first, scale, needs_peaks, weigh);
-      }
+      weigh(scores, places, is_first, is_blind, scale);
     }
     if (Config::kStagedOutput) OutputStaging::finish();
   }
@@ -90,65 +72,29 @@ class ForwardKernel {
 
   // Looking for the peaks costs a quarter of the softmax, and rarely changes anything. So we may go
   // without, and repeat the step's weights if their sums show that it would have.
-  template <class Weigh>
-  FJ_DEVICE void weigh_by_anchors(const float (&scores)[kScores], bool is_first, float scale,
-                                  bool& needs_peaks, Weigh weigh) {
+  FJ_DEVICE void weigh(const float (&scores)[kScores], const ScorePlaces& places, bool is_first,
+                       bool is_blind, float scale) {
+    const auto survives = [&](int i) { return places.survives_dropout(p_.walk.problem, i); };
     Softmax::Pair sums;
     // With registers to spare, the weights need not wait for the product that reads the last.
     Weights early;
-    for (bool is_repeat = false;; is_repeat = needs_peaks = true) {
-      if (!Config::kGuessPeaks || needs_peaks || is_first) {
+    Weights& weights = Config::kEarlyWeights ? early : weights_;
+    for (bool is_repeat = false;; is_repeat = needs_peaks_ = true) {
+      if (!Config::kGuessPeaks || needs_peaks_ || is_first) {
         move_anchors(scores, is_first, scale);
-        needs_peaks = Config::kGuessPeaks && softmax_.lacks_anchor();
+        needs_peaks_ = Config::kGuessPeaks && softmax_.lacks_anchor();
       }
       if (!Config::kEarlyWeights) await_values(!is_repeat);
-      sums = weigh(softmax_, Config::kEarlyWeights ? early : weights_);
+      keys_are_in_ = shared_.keys_are_in(n_ + 1);
+      sums = is_blind ? weigh_nothing(weights) : softmax_.weigh(weights, scores, survives);
       if (!Config::kGuessPeaks || !(Softmax::overflows(sums) & !is_repeat)) break;
     }
     softmax_.add(sums);
     if (Config::kEarlyWeights) {
       await_values(true);
-      adopt_weights(early);
-    }
-  }
-
-  // The fp8 tensor cores keep 14 bits of a sum. So each step's product starts from zero, and is
-  // added to the total in fp32.
-  template <class Weigh>
-  FJ_DEVICE void weigh_by_own_peaks(const float (&scores)[kScores], bool is_first, float scale,
-                                    Weigh weigh) {
-    const auto add_product = [&] {
-      await_values(true);
       FJ_UNROLL
-      for (int i = 0; i < kOutputs; ++i) total_[i] += out_[i] * shares_.at[half_of(i)];
-    };
-    const Softmax::Pair peaks = Softmax::peaks(scores);
-    const Softmax own(scale, peaks);
-    if (!Config::kEarlyWeights) add_product();
-    Weights early;
-    const Softmax::Pair sums = weigh(own, Config::kEarlyWeights ? early : weights_);
-    if (!is_first & softmax_.is_outgrown_by(peaks)) {
-      const Softmax::Pair shrink = softmax_.raise_anchors(peaks);
-      scale_rows(total_, shrink.at);
-      shares_ = shares_ * shrink;
+      for (int i = 0; i < kScores / 2; ++i) weights_[i] = early[i];
     }
-    if (Config::kEarlyWeights) {
-      add_product();
-      adopt_weights(early);
-    }
-    if (is_first) {
-      end_previous_item(total_, scale);
-      softmax_.raise_anchors(peaks);
-      FJ_UNROLL
-      for (float& sum : total_) sum = 0;
-    }
-    shares_ = softmax_.share_of(own);
-    softmax_.add(sums * shares_);
-  }
-
-  FJ_DEVICE void adopt_weights(const Weights& early) {
-    FJ_UNROLL
-    for (int i = 0; i < kWeightWords; ++i) weights_[i] = early[i];
   }
 
   FJ_DEVICE void await_values(bool releases) {
@@ -168,7 +114,7 @@ class ForwardKernel {
   FJ_DEVICE void issue_products(float (&scores)[kScores], bool out_is_begun) {
     const bool values_are_in = shared_.values_are_in(n_);
     const auto keys = shared_.keys(n_);
-    if (Config::kTakeTurns) turns_.take();
+    turns_.take();
     if constexpr (Config::kQueriesInRegisters) {
       pin(queries_);
       multiply(scores, queries_, keys, false);
@@ -178,8 +124,8 @@ class ForwardKernel {
     shared_.wait_for_values(n_, values_are_in);
     pin(out_);
     pin(weights_);
-    multiply<kWeightType>(out_, weights_, shared_.values(n_, group_), out_is_begun);
-    if (Config::kTakeTurns) turns_.pass();
+    multiply(out_, weights_, shared_.values(n_, group_), out_is_begun);
+    turns_.pass();
   }
 
   // Ends the previous item if this step begins one, or else rescales the output if it must.
@@ -187,26 +133,24 @@ class ForwardKernel {
     const Softmax::Pair peaks = Softmax::peaks(scores);
     if (!(is_first | softmax_.is_outgrown_by(peaks))) return;
     await_products<0>(out_, weights_);
-    if (is_first) end_previous_item(out_, scale);
+    if (is_first) {
+      if (n_ > 0) store_previous_item();
+      softmax_ = Softmax(scale);
+    }
     const Softmax::Pair shrink = softmax_.raise_anchors(peaks);
     if (!is_first) scale_rows(out_, shrink.at);
   }
 
-  FJ_DEVICE void end_previous_item(float (&out)[kOutputs], float next_scale) {
-    if (n_ > 0) store_previous_item(out);
-    softmax_ = Softmax(next_scale);
-  }
-
-  FJ_DEVICE void store_previous_item(float (&out)[kOutputs]) {
+  FJ_DEVICE void store_previous_item() {
     const Step& last = shared_.schedule.steps[n_ - 1];
     Destination to = rows_.in(last);
     to.from_column = group_ % kColumnGroups * kGroupValueDim;
     const float value_scale = Config::kDescaled ? last.value_scale : 1;
-    store_output<kGroupValueDim>(p_, to, out, softmax_, value_scale, [&] {
+    store_output<kGroupValueDim>(p_, to, out_, softmax_, value_scale, [&] {
       if (Config::kStagedOutput && p_.out.type != FloatType::fp32) {
-        shared_.staging(group_).store(p_, to, out);
+        shared_.staging(group_).store(p_, to, out_);
       } else {
-        store_rows<kGroupValueDim>(p_.out, to, out, false);
+        store_rows<kGroupValueDim>(p_.out, to, out_, false);
       }
     });
   }
@@ -220,11 +164,10 @@ class ForwardKernel {
   Softmax softmax_;
   u32 n_ = 0;
   u32 item_ = ~0U;
-  float out_[kOutputs] = {};
+  bool keys_are_in_ = false;
+  bool needs_peaks_ = true;
+  float out_[accumulators(kGroupValueDim)] = {};
   Weights weights_ = {};
-  // With fp8 weights `out_` is one step's product, and these shares of it go to the total.
-  Softmax::Pair shares_ = {};
-  float total_[kOutputs] = {};
   u32 queries_[4 * AlongColumns<QueryTile>::kSteps] = {};
 };
 

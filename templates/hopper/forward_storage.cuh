@@ -14,8 +14,7 @@ template <class Queries>
 class ForwardStorage {
   using Keys = Feed<Config::kKeyType, Config::kScoreType, Config::kHeadDim, Config::kStages>;
   using Values =
-      Feed<Config::kValueType, Config::kFp8Weights ? Config::kValueType : Config::kWeightType,
-           Config::kValueDim, Config::kValueStages, Config::kFp8Weights>;
+      Feed<Config::kValueType, Config::kWeightType, Config::kValueDim, Config::kValueStages>;
   // V is then the front of the previous step's K, which stays until those weights have met it.
   static constexpr bool kShared = Config::kValuesInKeys;
   static constexpr int kFeedBytes = Keys::kBytes + (kShared ? 0 : Values::kBytes);
@@ -44,10 +43,10 @@ class ForwardStorage {
     }
   }
 
-  FJ_DEVICE void convert(int warp) {
+  FJ_DEVICE void widen(int warp) {
     for (u32 n = 0;; ++n) {
-      k.convert(tiles, n, schedule.steps, warp);
-      if (v.convert(value_tiles(), n, schedule.steps, warp)) return;
+      k.widen(tiles, n, schedule.steps, warp);
+      if (v.widen(value_tiles(), n, schedule.steps, warp)) return;
     }
   }
 
@@ -65,8 +64,6 @@ class ForwardStorage {
     if constexpr (kShared) {
       const int slab = group % kColumnGroups * kGroupValueDim / kSlabColumns;
       return DownRows(Keys::operand(tiles, n > 0 ? n - 1 : 0), slab);
-    } else if constexpr (Config::kFp8Weights) {
-      return AlongColumns(Values::operand(value_tiles(), n));
     } else {
       return DownRows(Values::operand(value_tiles(), n));
     }

@@ -145,14 +145,14 @@ FJ_DEVICE void multiply(float (&result)[N], const Left& a, const Right& b, bool 
   wgmma_commit();
 }
 
-template <FloatType LeftType = Config::kScoreType, int N, int M, class Right>
+template <int N, int M, class Right>
 FJ_DEVICE void multiply(float (&result)[N], const u32 (&a)[M], const Right& b, bool add) {
   static_assert(M == 4 * Right::kSteps);
   wgmma_fence();
   FJ_UNROLL
   for (int step = 0; step < Right::kSteps; ++step) {
-    wgmma_registers<Right::kType, 2 * N, Right::kTransposed, LeftType>(result, a + 4 * step,
-                                                                       b[step], add || step > 0);
+    wgmma_registers<Right::kType, 2 * N, Right::kTransposed>(result, a + 4 * step, b[step],
+                                                             add || step > 0);
   }
   wgmma_commit();
 }

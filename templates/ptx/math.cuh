@@ -94,17 +94,6 @@ FJ_DEVICE u32 pick_bytes(u32 low, u32 high, u32 places) {
   asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(places));
   return picked;
 }
-FJ_DEVICE u32 join_halves(unsigned short low, unsigned short high) {
-  u32 word;
-  asm("mov.b32 %0, {%1, %2};" : "=r"(word) : "h"(low), "h"(high));
-  return word;
-}
-
-// Unlike fminf and fmaxf, this keeps a NaN.
-FJ_DEVICE float clamp_number(float x, float low, float high) {
-  asm("max.NaN.f32 %0, %0, %1; min.NaN.f32 %0, %0, %2;" : "+f"(x) : "f"(low), "f"(high));
-  return x;
-}
 
 // -1 if no bit is set.
 FJ_DEVICE int lowest_bit(u32 bits) { return __ffs(static_cast<int>(bits)) - 1; }

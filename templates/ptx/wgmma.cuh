@@ -10,14 +10,13 @@ namespace fj {
 // swizzle, and 1024 bytes between groups of 8 rows. Whole descriptors would be hoisted and spill.
 //
 // With an fp8 type the depth is 32 and nothing can be transposed. A in registers then has four
-// neighbours in each: columns 4 * (lane % 4) on, and 16 further in a[2] and a[3]. Its type may
-// be the other fp8 type.
+// neighbours in each: columns 4 * (lane % 4) on, and 16 further in a[2] and a[3].
 //
 // An instruction lists its accumulators one by one, so the generator writes the specialisations
 // that a kernel needs into ptx/wgmma_shapes.cuh.
 template <FloatType Type, int N, bool TransposeA, bool TransposeB>
 FJ_DEVICE void wgmma_shared(float* d, u32 a, u32 b, bool add);
-template <FloatType Type, int N, bool TransposeB, FloatType TypeA = Type>
+template <FloatType Type, int N, bool TransposeB>
 FJ_DEVICE void wgmma_registers(float* d, const u32* a, u32 b, bool add);
 
 FJ_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

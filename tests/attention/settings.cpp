@@ -17,12 +17,7 @@ bool on_hopper_kernels() {
   return !detail::cuda::has_gpu() || detail::cuda::find_card(0).major == 9;
 }
 
-Settings shortcuts() {
-  return {{"forward.staged_output", 1},
-          {"forward.polynomials", 4},
-          {"forward.skip_blind_warps", 1},
-          {"forward.early_test", 1}};
-}
+Settings shortcuts() { return {{"forward.staged_output", 1}, {"forward.skip_blind_warps", 1}}; }
 
 void verify_with(const Settings& settings, const Variant& variant, Description description) {
   description.backward = false;
@@ -72,14 +67,19 @@ TEST_SUITE("wide" * doctest::skip(!on_hopper_kernels())) {
     verify_with(shortcuts(), shared::fp8_causal(), ragged());
   }
 
-  TEST_CASE("fp8 forward in its other orders and tiles, and with V widened") {
+  TEST_CASE("one tile holds a few keys") {
+    for (const int head_dim : {64, 128}) {
+      verify_with({}, shared::full().head_dim(head_dim), {.heads = 2, .seq_q = 403, .seq_k = 163});
+    }
+  }
+
+  TEST_CASE("fp8 forward in its other orders and tiles") {
     for (const Settings& settings :
-         {Settings{{"forward.early_weights", 1}, {"forward.take_turns", 0}},
-          Settings{{"forward.tile_keys", 96}, {"forward.producer_registers", 40}},
-          Settings{{"forward.fp8_weights", 0}, {"forward.guess_peaks", 1}}}) {
+         {Settings{{"forward.early_weights", 1}, {"forward.queries_in_registers", 0}},
+          Settings{{"forward.tile_keys", 96}, {"forward.guess_peaks", 0}}}) {
       verify_with(settings, shared::fp8_causal(), ragged());
     }
-    verify_with({{"forward.tile_keys", 192}}, shared::fp8_causal().head_dim(48), ragged());
+    verify_with({{"forward.tile_keys", 176}}, shared::fp8_causal().head_dim(48), ragged());
   }
 }
 

@@ -65,7 +65,6 @@ class Problem:
     lse_gradient: bool = False
     kept: Tensor | None = None  # [batch, head, q, kv]: the weights that dropout keeps
     backward: bool = True  # without it, no pair is left out of the comparison
-    fp8_weights: bool = False  # the plain implementation rounds them to e4m3
 
     def __post_init__(self) -> None:
         self.layout = self.options.get("layout", "bshd")
@@ -135,7 +134,7 @@ class Problem:
                 error, baseline = _error(actual, exact[name]), _error(plain[name], exact[name])
                 limit = (3 if name.startswith("d") else 2) * baseline + 1e-5
                 assert error <= limit < math.inf, f"{name} is off by {error:.3g}; limit {limit:.3g}"
-            if not self.backward and not self.fp8_weights:
+            if not self.backward:
                 self._check_each_unit(results["out"], exact["out"], plain["out"])
 
     def _check_each_unit(self, out: Tensor, exact: list[Tensor], plain: list[Tensor]) -> None:
@@ -230,10 +229,6 @@ class _Plain:
         empty = (scores == -math.inf).all(dim=-1, keepdim=True)
         scores = scores.masked_fill(empty, 0)
         weights = scores.softmax(dim=-1)[..., : len(j)]
-        if self.problem.fp8_weights and self.dtype != torch.float64:
-            unit_weight = weights.float().amax(dim=-1, keepdim=True).clamp_min(1e-30) / 256
-            rounded = (weights / unit_weight).to(torch.float8_e4m3fn).float() * unit_weight
-            weights = rounded.to(self.dtype)
         if self.problem.kept is not None:
             weights = weights * self.problem.kept[b, h, i, j] / (1 - self.options["dropout"])
         lse = scores.to(self.wide).logsumexp(dim=-1).masked_fill(empty[..., 0], -math.inf)

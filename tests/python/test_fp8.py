@@ -41,7 +41,7 @@ def test_values_by_row_or_by_column(device: str, dtype: torch.dtype, dim: int) -
     ]
     assert results[0][0].dtype == torch.bfloat16
     q, k, v = values
-    problem = Problem(q, k, v, {"causal": True}, backward=False, fp8_weights=True)
+    problem = Problem(q, k, v, {"causal": True}, backward=False)
     problem.check(*({"out": out, "lse": lse} for out, lse in results))
 
 

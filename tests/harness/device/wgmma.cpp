@@ -171,7 +171,7 @@ void complete(const PendingProduct& product) {
           fault("finds that the A registers of a wgmma changed in flight, in thread %d of 128", i);
         }
       }
-      unpack_registers(chunks, shape.a_type, a);
+      unpack_registers(chunks, shape.type, a);
     }
     if (is_fp8(shape.type)) {
       multiply_fp8(a, b, shape.n, shape.add, &product.d[first]);

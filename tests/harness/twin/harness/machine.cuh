@@ -34,7 +34,6 @@ struct Product {
   u32 b;
   float* d;
   const u32* a_registers;
-  FloatType a_type;
 };
 
 struct Running {

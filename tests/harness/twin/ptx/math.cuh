@@ -99,11 +99,6 @@ FJ_DEVICE u32 pick_bytes(u32 low, u32 high, u32 places) {
   for (int i = 0; i < 4; ++i) picked |= (bytes >> (places >> 4 * i & 7) * 8 & 0xff) << 8 * i;
   return picked;
 }
-FJ_DEVICE u32 join_halves(unsigned short low, unsigned short high) { return u32{high} << 16 | low; }
-
-FJ_DEVICE float clamp_number(float x, float low, float high) {
-  return x < low ? low : x > high ? high : x;
-}
 
 FJ_DEVICE int lowest_bit(u32 bits) { return __builtin_ffs(static_cast<int>(bits)) - 1; }
 FJ_DEVICE int count_bits(u32 bits) { return __builtin_popcount(bits); }

@@ -6,11 +6,11 @@ namespace fj {
 
 template <FloatType Type, int N, bool TransposeA, bool TransposeB>
 FJ_DEVICE void wgmma_shared(float* d, u32 a, u32 b, bool add) {
-  harness::product_issue({Type, N, TransposeA, TransposeB, add, a, b, d, nullptr, Type});
+  harness::product_issue({Type, N, TransposeA, TransposeB, add, a, b, d, nullptr});
 }
-template <FloatType Type, int N, bool TransposeB, FloatType TypeA = Type>
+template <FloatType Type, int N, bool TransposeB>
 FJ_DEVICE void wgmma_registers(float* d, const u32* a, u32 b, bool add) {
-  harness::product_issue({Type, N, false, TransposeB, add, 0, b, d, a, TypeA});
+  harness::product_issue({Type, N, false, TransposeB, add, 0, b, d, a});
 }
 
 FJ_DEVICE void wgmma_fence() { harness::product_fence(); }
