@@ -143,7 +143,7 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
   return configs;
 }
 
-std::vector<Shape> representative_shapes(const Variant&) {
+std::vector<Shape> representative_shapes() {
   return {{1, 1, 1, 1, kShortKeys},
           {1, 1, 1, kLongKeys, kLongKeys},
           {1, 1, 1, 1, 2 * kLongKeys},

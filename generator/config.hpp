@@ -107,7 +107,7 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
 std::vector<Setting> settings_of(const Variant& variant, const Shape& shape,
                                  const PlanOptions& options, const Architecture& architecture);
 
-/// Shapes that between them reach every default configuration of `variant`.
-std::vector<Shape> representative_shapes(const Variant& variant);
+/// Shapes that between them reach every default configuration of any variant.
+std::vector<Shape> representative_shapes();
 
 }  // namespace flashjit::detail

@@ -15,7 +15,6 @@ constexpr UseSet use_of(Variable variable) { return 1U << static_cast<unsigned>(
 constexpr UseSet kUsesQ = use_of(Variable::q);
 constexpr UseSet kUsesKv = use_of(Variable::kv);
 constexpr UseSet kUsesPosition = kUsesQ | kUsesKv;
-constexpr UseSet kUsesScore = use_of(Variable::score);
 constexpr UseSet kUsesInput = 1U << 30U;
 constexpr UseSet kUsesScalar = 1U << 31U;
 

@@ -49,7 +49,7 @@ std::vector<Choice> choices_to_bring(const Manifest& manifest, const WarmOptions
 /// The options that plans of one pass can end up with, at each shape that matters.
 std::vector<std::pair<Shape, PlanOptions>> plans_of(const Request& request, const std::string& arch,
                                                     const std::vector<Choice>& choices) {
-  const std::vector<Shape> shapes = representative_shapes(request.variant);
+  const std::vector<Shape> shapes = representative_shapes();
   std::vector<std::pair<Shape, PlanOptions>> plans;
   for (const Shape& shape : shapes) plans.emplace_back(shape, request.options);
   for (const Choice& choice : choices) {
