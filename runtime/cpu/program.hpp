@@ -6,7 +6,7 @@
 
 #include "runtime/cpu/kernels.hpp"
 #include "runtime/cpu/rows.hpp"
-#include "runtime/cpu/thread_pool.hpp"
+#include "support/thread_pool.hpp"
 
 namespace flashjit::detail::cpu {
 

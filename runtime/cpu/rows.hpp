@@ -6,8 +6,8 @@
 
 #include "runtime/cpu/kernels.hpp"
 #include "runtime/cpu/sequences.hpp"
-#include "runtime/cpu/thread_pool.hpp"
 #include "runtime/device.hpp"
+#include "support/thread_pool.hpp"
 
 namespace flashjit::detail::cpu {
 

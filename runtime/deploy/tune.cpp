@@ -7,7 +7,6 @@
 
 #include "cache/store.hpp"
 #include "flashjit/platform.hpp"
-#include "runtime/cpu/thread_pool.hpp"
 #include "runtime/deploy/candidates.hpp"
 #include "runtime/deploy/choices.hpp"
 #include "runtime/deploy/trial.hpp"
@@ -16,6 +15,7 @@
 #include "support/fail.hpp"
 #include "support/log.hpp"
 #include "support/stopwatch.hpp"
+#include "support/thread_pool.hpp"
 
 namespace flashjit {
 namespace detail {
@@ -271,7 +271,7 @@ class Search {
   const Choice choice_;  // what is being tuned, with nothing chosen
   const Space space_;
   Trial trial_;
-  cpu::ThreadPool pool_;
+  ThreadPool pool_;
   Entrant default_;
   Entrant leader_;
   TuneReport report_;

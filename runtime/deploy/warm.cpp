@@ -8,11 +8,11 @@
 
 #include "cache/upkeep.hpp"
 #include "generator/emit/kernel.hpp"
-#include "runtime/cpu/thread_pool.hpp"
 #include "runtime/cuda/nvrtc.hpp"
 #include "support/fail.hpp"
 #include "support/file.hpp"
 #include "support/log.hpp"
+#include "support/thread_pool.hpp"
 
 namespace flashjit {
 namespace detail {
@@ -92,7 +92,7 @@ void compile_all(const Store& store, const std::map<CacheKey, Job>& jobs,
   Cache cache(store.directory());
   std::mutex mutex;
   if (options.progress) options.progress(report);
-  cpu::ThreadPool(options.threads).run(std::ssize(list), [&](std::int64_t i, int) {
+  ThreadPool(options.threads).run(std::ssize(list), [&](std::int64_t i, int) {
     const auto& [key, job] = *list[i];
     const Cache::Found found = nvrtc::find_or_compile(cache, job.unit, job.arch);
     // A plan can go on from memory when the disk is full; a warm-up cannot.

@@ -4,9 +4,9 @@
 #include <array>
 #include <atomic>
 #include <cmath>
-#include <future>
 #include <mutex>
 #include <numeric>
+#include <optional>
 #include <type_traits>
 
 #include "runtime/reference/dropout.hpp"
@@ -238,30 +238,28 @@ std::vector<Task> divide(const Problem& problem) {
 }
 
 template <class Real>
-Results attention(const Problem& problem, DType precision, int threads) {
+Results attention(const Problem& problem, DType precision, ThreadPool& pool) {
   Results results = problem.empty_results();
   std::mutex results_mutex;
   const std::vector<Task> tasks = divide(problem);
-  std::atomic<std::size_t> next = 0;
-  const auto work = [&] {
-    Worker<Real> worker(problem, precision, results, results_mutex);
-    for (std::size_t i = next++; i < tasks.size(); i = next++) worker.run(tasks[i]);
-  };
-  std::vector<std::future<void>> workers(std::min<std::size_t>(threads, tasks.size()));
-  for (auto& worker : workers) worker = std::async(std::launch::async, work);
-  for (auto& worker : workers) worker.get();
+  std::vector<std::optional<Worker<Real>>> workers(pool.threads());
+  pool.run(std::ssize(tasks), [&](Int task, int thread) {
+    std::optional<Worker<Real>>& worker = workers[thread];
+    if (!worker) worker.emplace(problem, precision, results, results_mutex);
+    worker->run(tasks[task]);
+  });
   return results;
 }
 
 }  // namespace
 
-Results exact_attention(const Problem& problem, int threads) {
-  return attention<double>(problem, DType::fp64, threads);
+Results exact_attention(const Problem& problem, ThreadPool& pool) {
+  return attention<double>(problem, DType::fp64, pool);
 }
 
-Results plain_attention(const Problem& problem, int threads) {
+Results plain_attention(const Problem& problem, ThreadPool& pool) {
   const DType precision = problem.variant.output_dtype();
-  Results results = attention<float>(problem, precision, threads);
+  Results results = attention<float>(problem, precision, pool);
   for (auto& [name, result] : results) {
     for (double& value : result.values) value = round_to(name == "lse" ? fp32 : precision, value);
   }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <thread>
 
 #include <fmt/ranges.h>
 
@@ -101,9 +100,9 @@ Reference::Reference(const Variant& variant, const DecodeArguments& arguments, i
 
 void Reference::compute(const Problem& problem, int threads) {
   if (threads < 0) fail("threads is {}; expected 0 or more", threads);
-  if (threads == 0) threads = std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
-  const Results plain = plain_attention(problem, threads);
-  for (auto& [name, exact] : exact_attention(problem, threads)) {
+  detail::ThreadPool pool(threads);
+  const Results plain = plain_attention(problem, pool);
+  for (auto& [name, exact] : exact_attention(problem, pool)) {
     const double error = plain_error(plain.at(name), exact, problem.variant.output_dtype());
     results_[name] = {exact.shape, std::move(exact.values), error};
   }

@@ -14,14 +14,14 @@
 #include "flashjit/dsl.hpp"
 #include "flashjit/error.hpp"
 #include "runtime/cpu/module.hpp"
-#include "runtime/cpu/thread_pool.hpp"
 #include "support/file.hpp"
+#include "support/thread_pool.hpp"
 #include "tests/support/problem.hpp"
 
 namespace flashjit::test {
 namespace {
 
-using detail::cpu::ThreadPool;
+using detail::ThreadPool;
 
 Engine cpu(int threads) { return Engine({.device = DeviceKind::cpu, .cpu_threads = threads}); }
 

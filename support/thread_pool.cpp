@@ -1,4 +1,4 @@
-#include "runtime/cpu/thread_pool.hpp"
+#include "support/thread_pool.hpp"
 
 #include <sched.h>
 #include <unistd.h>
@@ -14,7 +14,7 @@
 
 #include "support/fail.hpp"
 
-namespace flashjit::detail::cpu {
+namespace flashjit::detail {
 namespace {
 
 int usable_cores() {
@@ -138,4 +138,4 @@ void ThreadPool::run_erased(std::int64_t num_tasks, const void* body, Invoke inv
   if (job.error) std::rethrow_exception(job.error);
 }
 
-}  // namespace flashjit::detail::cpu
+}  // namespace flashjit::detail

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <cstdint>
 
-namespace flashjit::detail::cpu {
+namespace flashjit::detail {
 
 /// Threads that start on first need and then wait for work. Many callers may use one pool at once,
 /// and the child of a fork starts threads of its own.
@@ -38,4 +38,4 @@ class ThreadPool {
   std::atomic<Crew*> crew_ = nullptr;
 };
 
-}  // namespace flashjit::detail::cpu
+}  // namespace flashjit::detail
