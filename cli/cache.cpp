@@ -15,11 +15,6 @@ enum class Action : std::uint8_t { list, verify, prune, clear };
 constexpr double kDay = 86400;
 constexpr std::array kStates{"intact", "damaged", "missing"};
 
-std::string size_text(std::int64_t bytes) {
-  if (bytes < 1 << 20) return fmt::format("{:.0f} KiB", static_cast<double>(bytes) / 1024);
-  return fmt::format("{:.1f} MiB", static_cast<double>(bytes) / (1 << 20));
-}
-
 class CacheCommand final : public Command {
  public:
   void declare(Flags& flags) override {
@@ -50,7 +45,7 @@ class CacheCommand final : public Command {
       print_json({{"removed", removed.kernels}, {"bytes", removed.bytes}});
     } else {
       print_line("removed",
-                 fmt::format("{} kernels, {}", removed.kernels, size_text(removed.bytes)));
+                 fmt::format("{} kernels, {}", removed.kernels, bytes_text(removed.bytes)));
     }
     return kSuccess;
   }
@@ -73,7 +68,7 @@ class CacheCommand final : public Command {
                          {"warmed", kernel.warmed}});
       if (json_ || (verifying && intact)) continue;
       print_line(intact ? (kernel.warmed ? "warmed" : "kernel") : kStates[state],
-                 fmt::format("{} {:>9} {:5.1f} days  {}", kernel.key, size_text(kernel.bytes),
+                 fmt::format("{} {:>9} {:5.1f} days  {}", kernel.key, bytes_text(kernel.bytes),
                              kernel.idle_seconds / kDay, kernel.description));
     }
     if (json_) {
@@ -86,7 +81,7 @@ class CacheCommand final : public Command {
       for (const std::string& line : contents.tuned) print_line("tuned", line);
       for (const std::string& line : contents.problems) print_line("problem", line);
       print_line("total", fmt::format("{} intact, {} damaged, {} missing; {}", counts[0], counts[1],
-                                      counts[2], size_text(bytes)));
+                                      counts[2], bytes_text(bytes)));
     }
     const bool sound = counts[0] == std::ssize(contents.kernels) && contents.problems.empty();
     return verifying && !sound ? kFailure : kSuccess;

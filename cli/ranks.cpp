@@ -69,10 +69,9 @@ Played play(const Engine& engine, const Problem& problem, const Runner& runner,
 }
 
 std::string text_of(const Played& played) {
-  return fmt::format(
-      "{} under {}, {} sent; the times below add up all ranks' kernels", played.ranks,
-      name_of(played.schedule),
-      bytes_text(static_cast<double>(played.forward.bytes_sent + played.backward.bytes_sent)));
+  return fmt::format("{} under {}, {} sent; the times below add up all ranks' kernels",
+                     played.ranks, name_of(played.schedule),
+                     bytes_text(played.forward.bytes_sent + played.backward.bytes_sent));
 }
 
 Json json_of(const Played& played) {
@@ -80,15 +79,6 @@ Json json_of(const Played& played) {
           {"schedule", name_of(played.schedule)},
           {"forward_bytes_sent", played.forward.bytes_sent},
           {"backward_bytes_sent", played.backward.bytes_sent}};
-}
-
-std::string bytes_text(double bytes) {
-  if (bytes < 1024) return fmt::format("{} B", bytes);
-  for (const char* unit : {"KiB", "MiB", "GiB"}) {
-    bytes /= 1024;
-    if (bytes < 1024) return fmt::format("{:.1f} {}", bytes, unit);
-  }
-  return fmt::format("{:.1f} TiB", bytes / 1024);
 }
 
 }  // namespace flashjit::cli

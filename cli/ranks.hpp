@@ -39,6 +39,5 @@ Played play(const Engine& engine, const Problem& problem, const Runner& runner,
 
 std::string text_of(const Played& played);
 Json json_of(const Played& played);
-std::string bytes_text(double bytes);
 
 }  // namespace flashjit::cli

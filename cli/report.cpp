@@ -23,6 +23,16 @@ std::string duration_text(double seconds) {
   return fmt::format("{:.3g} us", seconds * 1e6);
 }
 
+std::string bytes_text(std::int64_t count) {
+  if (count < 1024) return fmt::format("{} B", count);
+  auto bytes = static_cast<double>(count);
+  for (const char* unit : {"KiB", "MiB", "GiB"}) {
+    bytes /= 1024;
+    if (bytes < 1024) return fmt::format("{:.1f} {}", bytes, unit);
+  }
+  return fmt::format("{:.1f} TiB", bytes / 1024);
+}
+
 std::string text_of(const Speed& speed) {
   std::string time = duration_text(speed.seconds);
   if (const std::optional<double> rate = speed.terabytes_per_second) {

@@ -26,6 +26,7 @@ Speed speed_of(const Variant& variant, bool backward, double seconds, std::optio
 const char* first_pass(const Problem& problem);
 
 std::string duration_text(double seconds);
+std::string bytes_text(std::int64_t count);
 std::string text_of(const Speed& speed);
 std::string text_of(const TimedPlan& timed);
 

@@ -77,11 +77,11 @@ void print_summary(const Simulation& simulation, int ranks) {
              fmt::format("{}, {:.1f}% idle; the busiest rank has {:.3f} times the mean work",
                          duration_text(simulation.seconds()), 100 * simulation.idle_share(),
                          busy > 0 ? most.kernel_seconds * ranks / busy : 1));
-  print_line("traffic", fmt::format("{} in all, at most {} from one rank",
-                                    bytes_text(static_cast<double>(simulation.bytes_sent())),
-                                    bytes_text(static_cast<double>(most.bytes_sent))));
+  print_line("traffic",
+             fmt::format("{} in all, at most {} from one rank", bytes_text(simulation.bytes_sent()),
+                         bytes_text(most.bytes_sent)));
   print_line("buffers", fmt::format("at most {} on one rank",
-                                    bytes_text(static_cast<double>(most.buffer_bytes))));
+                                    bytes_text(static_cast<std::int64_t>(most.buffer_bytes))));
 }
 
 void write_text(const std::string& path, std::string_view text) { write_file(path, {&text, 1}); }

@@ -1,7 +1,6 @@
 #include "generator/json.hpp"
 
 #include <algorithm>
-#include <cctype>
 #include <cmath>
 #include <limits>
 #include <set>
@@ -10,24 +9,13 @@
 
 #include "generator/expr/names.hpp"
 #include "support/fail.hpp"
+#include "support/text.hpp"
 
 namespace flashjit::detail {
-namespace {
-
-std::string listed(const std::vector<std::string_view>& words, std::string_view before_last) {
-  std::string text;
-  for (const std::string_view& word : words) {
-    if (!text.empty()) text += &word == &words.back() ? before_last : ", ";
-    text += word;
-  }
-  return text;
-}
-
-}  // namespace
 
 std::string normalised(std::string_view word) {
-  std::string result;
-  for (const unsigned char c : word) result += c == '-' ? '_' : static_cast<char>(std::tolower(c));
+  std::string result = lower_case(word);
+  std::ranges::replace(result, '-', '_');
   return result;
 }
 

@@ -7,6 +7,7 @@
 #include "generator/expr/syntax.hpp"
 #include "runtime/binder.hpp"
 #include "support/fail.hpp"
+#include "support/within.hpp"
 
 namespace flashjit {
 namespace {
@@ -14,6 +15,7 @@ namespace {
 using detail::Analysis;
 using detail::fail;
 using detail::print_expression;
+using detail::within;
 
 constexpr std::int64_t kMaxTiles = std::int64_t{1} << 26;
 
@@ -28,13 +30,6 @@ std::string inequality(std::string_view subject, std::string_view relation, cons
   const std::size_t bindings = text.rfind("; ");
   return text.insert(bindings == std::string::npos ? 0 : bindings + 2,
                      fmt::format("{} {} ", subject, relation));
-}
-
-int checked(std::string_view name, std::int64_t value, std::int64_t least, std::int64_t greatest) {
-  if (value < least || value > greatest) {
-    fail("{} is {}; expected {} to {}", name, value, least, greatest);
-  }
-  return static_cast<int>(value);
 }
 
 template <class Named>
@@ -134,14 +129,14 @@ std::string explain_derivative(const Variant& variant) {
 }
 
 TileGrid classify_tiles(const Variant& variant, const TileQuery& query) {
-  const detail::Sequence sequence{.batch = checked("batch", query.batch, 0, fj::kMaxLength - 1),
-                                  .head = checked("head", query.head, 0, fj::kMaxHeads - 1),
-                                  .q_len = checked("seq_q", query.seq_q, 0, fj::kMaxLength),
-                                  .kv_len = checked("seq_k", query.seq_k, 0, fj::kMaxLength)};
+  const detail::Sequence sequence{.batch = within("batch", query.batch, 0, fj::kMaxLength - 1),
+                                  .head = within("head", query.head, 0, fj::kMaxHeads - 1),
+                                  .q_len = within("seq_q", query.seq_q, 0, fj::kMaxLength),
+                                  .kv_len = within("seq_k", query.seq_k, 0, fj::kMaxLength)};
   TileGrid grid;
-  grid.rows = (query.seq_q + checked("tile_q", query.tile_q, 1, fj::kMaxLength) - 1) / query.tile_q;
+  grid.rows = (query.seq_q + within("tile_q", query.tile_q, 1, fj::kMaxLength) - 1) / query.tile_q;
   grid.columns =
-      (query.seq_k + checked("tile_k", query.tile_k, 1, fj::kMaxLength) - 1) / query.tile_k;
+      (query.seq_k + within("tile_k", query.tile_k, 1, fj::kMaxLength) - 1) / query.tile_k;
   if (grid.rows * grid.columns > kMaxTiles) {
     fail("the grid has {} by {} tiles; expected at most {} in all: use larger tiles", grid.rows,
          grid.columns, kMaxTiles);

@@ -1,9 +1,9 @@
 #include "support/environment.hpp"
 
-#include <cctype>
 #include <cstdlib>
 
 #include "support/fail.hpp"
+#include "support/text.hpp"
 
 namespace flashjit::detail {
 
@@ -17,8 +17,7 @@ std::string environment_word(const char* name) {
   std::string word = environment(name);
   word.erase(word.find_last_not_of(kBlanks) + 1);
   word.erase(0, word.find_first_not_of(kBlanks));
-  for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return word;
+  return lower_case(word);
 }
 
 bool environment_flag(const char* name) {

@@ -1,11 +1,11 @@
 #include "flashjit/tensor.hpp"
 
 #include <algorithm>
-#include <cctype>
 #include <string>
 
 #include "support/fail.hpp"
 #include "support/quote.hpp"
+#include "support/text.hpp"
 
 namespace flashjit {
 namespace {
@@ -36,9 +36,7 @@ constexpr std::array<DTypeInfo, 12> kDTypes{{
 constexpr std::array<std::string_view, 3> kLayouts{"bshd", "bhsd", "thd"};
 
 bool matches(std::string_view text, std::string_view name) {
-  return !name.empty() && std::ranges::equal(text, name, [](unsigned char a, char b) {
-    return std::tolower(a) == b;
-  });
+  return !name.empty() && detail::lower_case(text) == name;
 }
 
 }  // namespace

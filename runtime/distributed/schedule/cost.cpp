@@ -6,6 +6,7 @@
 
 #include "support/dtype.hpp"
 #include "support/fail.hpp"
+#include "support/within.hpp"
 #include "templates/common/problem.cuh"
 
 namespace flashjit::detail::spreading {
@@ -92,20 +93,13 @@ void check_machine(const Machine& machine) {
   }
 }
 
-int checked(const char* name, std::int64_t value, int least, int most) {
-  if (value < least || value > most) {
-    fail("{} is {}; it must be from {} to {}", name, value, least, most);
-  }
-  return static_cast<int>(value);
-}
-
 Dimensions dimensions_of(const Variant& variant, const Shape& shape) {
   Dimensions size;
-  size.batch = checked("batch", shape.batch, 1, fj::kMaxLength);
-  size.heads = checked("heads", shape.heads, 1, fj::kMaxHeads);
-  size.kv_heads = checked("kv_heads", shape.kv_heads, 1, size.heads);
-  size.seq_q = checked("seq_q", shape.seq_q, 0, fj::kMaxLength);
-  size.seq_k = checked("seq_k", shape.seq_k, 0, fj::kMaxLength);
+  size.batch = within("batch", shape.batch, 1, fj::kMaxLength);
+  size.heads = within("heads", shape.heads, 1, fj::kMaxHeads);
+  size.kv_heads = within("kv_heads", shape.kv_heads, 1, size.heads);
+  size.seq_q = within("seq_q", shape.seq_q, 0, fj::kMaxLength);
+  size.seq_k = within("seq_k", shape.seq_k, 0, fj::kMaxLength);
   if (size.heads % size.kv_heads != 0) {
     fail("heads is {}; it must be a multiple of kv_heads, {}", size.heads, size.kv_heads);
   }
