@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <limits>
 
-#include "runtime/distributed/schedule/cost.hpp"
+#include "runtime/distributed/schedule/spread.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::detail::spreading {

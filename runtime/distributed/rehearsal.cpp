@@ -2,7 +2,7 @@
 #include <thread>
 
 #include "runtime/distributed/rank_plan.hpp"
-#include "runtime/distributed/schedule/cost.hpp"
+#include "runtime/distributed/schedule/spread.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::detail::spreading {

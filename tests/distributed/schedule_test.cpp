@@ -2,7 +2,7 @@
 #include <set>
 
 #include "runtime/distributed/schedule/checker.hpp"
-#include "runtime/distributed/schedule/cost.hpp"
+#include "runtime/distributed/schedule/spread.hpp"
 #include "tests/distributed/helpers.hpp"
 
 namespace flashjit::test {
@@ -248,7 +248,8 @@ TEST_CASE("the cost model rewards overlap and fast links, and auto takes the fas
 TEST_CASE("bad requests for a schedule are refused by name") {
   const auto refusal = error_of<InvalidArgument>;
   CHECK(distributed::parse_schedule("ZigZag") == Schedule::zigzag);
-  check_mentions(refusal([] { distributed::parse_schedule("stripe"); }), "use auto, lightseq");
+  check_mentions(refusal([] { distributed::parse_schedule("stripe"); }),
+                 "use auto, ring, lightseq, ulysses or zigzag");
   check_mentions(refusal([] { simulate(Schedule::ring, 0); }), "from 1 to 1024");
   check_mentions(refusal([] { simulate(Schedule::ring, 2, Pass::forward, kCausal, {1, 6, 4, 8}); }),
                  "multiple of kv_heads");

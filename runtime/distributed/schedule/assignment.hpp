@@ -17,7 +17,20 @@ struct Assignment {
   bool sole_keys = false;
 };
 
-/// Blocks are trimmed to what the mask may show, and empty blocks and rounds are left out.
-Assignment assign(const SpreadProblem& problem, distributed::Pass pass);
+/// Collects an Assignment. Blocks are trimmed to what the mask may show, and empty blocks and
+/// rounds are left out.
+class Assigner {
+ public:
+  explicit Assigner(const SpreadProblem& problem) : problem_(problem) {}
+
+  void add(int round, int rank, const Block& whole);
+  /// All heads of one rank's queries against another's keys.
+  void add_chunks(int round, int rank, int query_owner, int key_owner);
+  Assignment finish();
+
+ private:
+  const SpreadProblem& problem_;
+  std::vector<Assignment::Round> rounds_;
+};
 
 }  // namespace flashjit::detail::spreading

@@ -1,20 +1,12 @@
 #include "runtime/distributed/schedule/cost.hpp"
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
-
-#include "support/dtype.hpp"
-#include "support/fail.hpp"
-#include "support/within.hpp"
-#include "templates/common/problem.cuh"
 
 namespace flashjit::detail::spreading {
 namespace {
 
 using distributed::Machine;
 using distributed::Pass;
-using distributed::Schedule;
 using distributed::StepRecord;
 
 constexpr double kLaunchSeconds = 5e-6;
@@ -78,56 +70,6 @@ double transfer_end(const Format& format, const Machine& machine, int rank, cons
                   wire_seconds(format, machine, rank, step.receives));
 }
 
-void require_positive(const char* name, double value) {
-  if (!std::isfinite(value) || value <= 0) fail("{} is {}; it must be above 0", name, value);
-}
-
-void check_machine(const Machine& machine) {
-  require_positive("tflops", machine.tflops);
-  require_positive("memory_gb_per_s", machine.memory_gb_per_s);
-  require_positive("link_gb_per_s", machine.link_gb_per_s);
-  require_positive("network_gb_per_s", machine.network_gb_per_s);
-  require_positive("ranks_per_node", machine.ranks_per_node);
-  if (!std::isfinite(machine.latency_seconds) || machine.latency_seconds < 0) {
-    fail("latency_seconds is {}; it must be 0 or more", machine.latency_seconds);
-  }
-}
-
-Dimensions dimensions_of(const Variant& variant, const Shape& shape) {
-  Dimensions size;
-  size.batch = within("batch", shape.batch, 1, fj::kMaxLength);
-  size.heads = within("heads", shape.heads, 1, fj::kMaxHeads);
-  size.kv_heads = within("kv_heads", shape.kv_heads, 1, size.heads);
-  size.seq_q = within("seq_q", shape.seq_q, 0, fj::kMaxLength);
-  size.seq_k = within("seq_k", shape.seq_k, 0, fj::kMaxLength);
-  if (size.heads % size.kv_heads != 0) {
-    fail("heads is {}; it must be a multiple of kv_heads, {}", size.heads, size.kv_heads);
-  }
-  if (variant.layout() == Layout::thd) {
-    if (size.seq_q != size.seq_k) {
-      fail(
-          "seq_q is {} and seq_k is {}; packed sequences are spread over ranks only for "
-          "self-attention, where the two are equal",
-          size.seq_q, size.seq_k);
-    }
-    size.batch = 1;
-  }
-  size.head_dim = variant.head_dim();
-  size.value_head_dim = variant.value_head_dim();
-  size.element_bytes = static_cast<int>(size_of(variant.dtype()));
-  return size;
-}
-
-double seconds_of_passes(const SpreadProblem& problem, const distributed::Options& options) {
-  double seconds = 0;
-  for (const Pass pass : {Pass::forward, Pass::backward}) {
-    if (pass == Pass::forward ? !options.plan.forward : !options.plan.backward) continue;
-    seconds +=
-        predict(problem, build_program(problem, pass), options.machine, options.overlap).seconds;
-  }
-  return seconds;
-}
-
 }  // namespace
 
 Prediction predict(const SpreadProblem& problem, const Program& program, const Machine& machine,
@@ -163,38 +105,6 @@ Prediction predict(const SpreadProblem& problem, const Program& program, const M
   }
   result.seconds = std::ranges::max(ready);
   return result;
-}
-
-SpreadProblem spread(const Variant& variant, const Shape& given, int ranks,
-                     const distributed::Options& options) {
-  check_rank(0, ranks);
-  check_machine(options.machine);
-  if (options.plan.decode)
-    fail("distributed attention cannot decode; expected forward or backward");
-  if (is_fp8(variant.key_dtype())) {
-    fail("the variant has {}; distributed attention runs on fp16, bf16 or fp32",
-         name_of(variant.key_dtype()));
-  }
-  Shape shape = given;
-  if (shape.kv_heads == 0) shape.kv_heads = shape.heads;
-  if (shape.seq_k == 0) shape.seq_k = shape.seq_q;
-  const Dimensions size = dimensions_of(variant, shape);
-  const Visibility visibility = visibility_of(variant, shape, options.scalars);
-
-  Schedule best = options.schedule;
-  if (best == Schedule::automatic) {
-    double least = std::numeric_limits<double>::infinity();
-    for (const Schedule each :
-         {Schedule::ring, Schedule::lightseq, Schedule::ulysses, Schedule::zigzag}) {
-      if (each == Schedule::zigzag && !options.reorder_tokens) continue;
-      const double seconds = seconds_of_passes({each, ranks, size, visibility}, options);
-      if (seconds < least) {
-        least = seconds;
-        best = each;
-      }
-    }
-  }
-  return {best, ranks, size, visibility};
 }
 
 }  // namespace flashjit::detail::spreading

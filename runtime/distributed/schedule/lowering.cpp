@@ -5,8 +5,8 @@
 #include <map>
 #include <tuple>
 
-#include "runtime/distributed/schedule/assignment.hpp"
 #include "runtime/distributed/schedule/program.hpp"
+#include "runtime/distributed/schedule/schedules.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::detail::spreading {
@@ -72,7 +72,7 @@ class Lowering {
  public:
   Lowering(const SpreadProblem& problem, distributed::Pass pass)
       : problem_(problem), size_(problem.dimensions) {
-    Assignment assignment = assign(problem, pass);
+    Assignment assignment = rules_of(problem.schedule).assign(problem, pass);
     program_.format = {pass, size_, {assignment.sole_queries, assignment.sole_keys}};
     const int num_rounds = static_cast<int>(assignment.rounds.size());
     program_.steps.resize(problem.ranks);

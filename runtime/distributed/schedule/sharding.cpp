@@ -1,8 +1,16 @@
 #include "runtime/distributed/schedule/sharding.hpp"
 
+#include "runtime/distributed/schedule/schedules.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::detail::spreading {
+namespace {
+
+bool folds_tokens(distributed::Schedule schedule) {
+  return schedule != distributed::Schedule::automatic && rules_of(schedule).folds_tokens;
+}
+
+}  // namespace
 
 void check_rank(int rank, int ranks) {
   constexpr int kMost = distributed::Simulation::kMaxRanks;
@@ -12,9 +20,7 @@ void check_rank(int rank, int ranks) {
 }
 
 Sharding::Sharding(distributed::Schedule schedule, int length, int ranks)
-    : length_(length),
-      ranks_(ranks),
-      num_chunks_(schedule == distributed::Schedule::zigzag ? 2 * ranks : ranks) {}
+    : length_(length), ranks_(ranks), num_chunks_(folds_tokens(schedule) ? 2 * ranks : ranks) {}
 
 std::vector<Extent> Sharding::chunks(int rank) const {
   const Extent first = part_of(length_, num_chunks_, rank);

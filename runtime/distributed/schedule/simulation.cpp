@@ -1,9 +1,9 @@
 #include <algorithm>
-#include <cctype>
 
 #include "runtime/distributed/schedule/buffers.hpp"
 #include "runtime/distributed/schedule/checker.hpp"
 #include "runtime/distributed/schedule/cost.hpp"
+#include "runtime/distributed/schedule/spread.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::detail::spreading {
@@ -15,9 +15,6 @@ struct SimulationState {
 };
 
 namespace {
-
-constexpr std::array<std::string_view, 5> kScheduleNames{"auto", "lightseq", "ring", "zigzag",
-                                                         "ulysses"};
 
 std::shared_ptr<const SimulationState> simulate(SpreadProblem problem, distributed::Pass pass,
                                                 const distributed::Options& options) {
@@ -36,21 +33,6 @@ namespace spreading = detail::spreading;
 
 using detail::fail;
 using spreading::check_rank;
-using spreading::kScheduleNames;
-
-std::string_view name_of(Schedule schedule) {
-  return kScheduleNames.at(static_cast<std::size_t>(schedule));
-}
-
-Schedule parse_schedule(std::string_view name) {
-  const auto* const found = std::ranges::find_if(kScheduleNames, [&](std::string_view known) {
-    return std::ranges::equal(name, known, {}, [](unsigned char c) { return std::tolower(c); });
-  });
-  if (found == kScheduleNames.end()) {
-    fail("unknown schedule '{}'; use auto, lightseq, ring, zigzag or ulysses", name);
-  }
-  return static_cast<Schedule>(found - kScheduleNames.begin());
-}
 
 std::vector<TokenRange> tokens_of(Schedule schedule, std::int64_t length, int ranks, int rank) {
   check_rank(rank, ranks);
