@@ -1,9 +1,6 @@
 #include "runtime/deploy/warm.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <mutex>
 
 #include "cache/upkeep.hpp"
@@ -17,8 +14,6 @@
 namespace flashjit {
 namespace detail {
 namespace {
-
-std::string warmed_path(const Store& store) { return store.directory() + "/warmed.json"; }
 
 bool wanted_by(const Manifest& manifest, const Choice& choice) {
   return std::ranges::count(manifest.architectures, choice.arch) > 0 &&
@@ -105,6 +100,8 @@ void compile_all(const Store& store, const std::map<CacheKey, Job>& jobs,
 
 }  // namespace
 
+std::string warmed_path(const Store& store) { return store.directory() + "/warmed.json"; }
+
 std::map<CacheKey, Job> kernels_of(const Manifest& manifest, const std::vector<Choice>& choices) {
   std::map<CacheKey, Job> jobs;
   for (const std::string& arch : manifest.architectures) {
@@ -158,43 +155,6 @@ WarmReport warm(std::string_view text, const WarmOptions& options) {
   compile_all(store, jobs, options, report);
   if (!brought.empty()) store_choices(database, brought);
   return report;
-}
-
-CacheContents inspect_cache(const std::string& cache_dir) {
-  using namespace detail;
-  const Store store(cache_dir);
-  CacheContents contents{store.directory(), inspect_kernels(store)};
-  if (store.directory().empty()) return contents;
-  // The usual cache is made on first use, but one that is named is expected to be there.
-  if (access(store.directory().c_str(), F_OK) != 0 && !cache_dir.empty()) {
-    contents.problems.push_back(fmt::format("there is no folder '{}'", store.directory()));
-  } else if (access(store.entries_folder().c_str(), R_OK | X_OK) != 0 && errno != ENOENT) {
-    contents.problems.push_back(fmt::format("'{}' cannot be read", store.entries_folder()));
-  }
-  const auto note_failure = [&](const auto& check) {
-    try {
-      check();
-    } catch (const Error& error) {
-      contents.problems.emplace_back(error.what());
-    }
-  };
-  note_failure([&] {
-    const Choices choices = read_choices(tuning_path(store.directory()));
-    contents.problems.insert(contents.problems.end(), choices.refusals.begin(),
-                             choices.refusals.end());
-    for (const Choice& choice : choices.usable) {
-      contents.tuned.push_back(choice.str());
-      note_failure([&] {
-        std::map<CacheKey, Job> unused;
-        add_kernels(choice.request, choice.arch, {}, unused);
-      });
-    }
-  });
-  note_failure([&] {
-    const std::string path = warmed_path(store);
-    if (const auto text = read_if_present(path)) (void)read_manifest(*text, path);
-  });
-  return contents;
 }
 
 }  // namespace flashjit

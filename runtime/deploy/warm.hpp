@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "cache/key.hpp"
+#include "cache/store.hpp"
 #include "flashjit/inspect.hpp"
 #include "runtime/deploy/choices.hpp"
 
@@ -14,6 +15,9 @@ struct Job {
   KernelSource unit;
   std::string arch;
 };
+
+/// The manifest of all that has been warmed into `store`.
+std::string warmed_path(const Store& store);
 
 /// Every kernel that a plan of `manifest` can ask for, with and without each of `choices`.
 std::map<CacheKey, Job> kernels_of(const Manifest& manifest, const std::vector<Choice>& choices);
