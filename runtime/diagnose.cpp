@@ -1,5 +1,3 @@
-#include <dlfcn.h>
-
 #include <functional>
 
 #include "flashjit/platform.hpp"
@@ -7,6 +5,7 @@
 #include "runtime/cuda/context.hpp"
 #include "runtime/cuda/libraries.hpp"
 #include "runtime/cuda/nvrtc.hpp"
+#include "runtime/distributed/transport/nccl_api.hpp"
 #include "support/fail.hpp"
 #include "support/stopwatch.hpp"
 
@@ -49,19 +48,14 @@ std::string probe_nvrtc() {
                      library.minor, library.path, watch.seconds());
 }
 
-std::string probe_nccl() {
-  for (const std::string& file : nvidia_library_candidates("libnccl.so.2")) {
-    void* const library = dlopen(file.c_str(), RTLD_LAZY | RTLD_LOCAL);
-    void* const symbol = library != nullptr ? dlsym(library, "ncclGetVersion") : nullptr;
-    int version = 0;
-    if (symbol != nullptr && reinterpret_cast<int (*)(int*)>(symbol)(&version) == 0) {
-      return fmt::format("version {}.{}.{} at {}", version / 10000, version / 100 % 100,
-                         version % 100, file_holding(symbol));
-    }
-  }
-  throw PlatformError(
-      "libnccl.so.2 was not found; only runs across GPUs need it: install libnccl2, or run `pip "
-      "install nvidia-nccl-cu13` in the active environment");
+std::string probe_nccl() try {
+  const auto get_version = nccl::api().get_version;
+  int version = 0;
+  nccl::check(get_version(&version), "giving its version");
+  return fmt::format("version {}.{}.{} at {}", version / 10000, version / 100 % 100, version % 100,
+                     file_holding(reinterpret_cast<const void*>(get_version)));
+} catch (const PlatformError& error) {
+  fail<PlatformError>("{}; only runs across GPUs need it", error.what());
 }
 
 std::string probe_llvm() {

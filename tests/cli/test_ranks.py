@@ -5,7 +5,15 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from test_cli import RUN, SMALL, _in_a_folder_of_its_own, flashjit, refusal, report  # noqa: F401
+from test_cli import (  # noqa: F401
+    PROGRAM,
+    RUN,
+    SMALL,
+    _in_a_folder_of_its_own,
+    flashjit,
+    refusal,
+    report,
+)
 
 CAUSAL = ("schedule", "--causal", "--heads", "8", "--seq-q", "65536")
 
@@ -72,3 +80,25 @@ def test_bad_flags_are_refused_by_name() -> None:
     assert "zigzag" in refusal("schedule", "--ranks", "2", "--schedule", "striped")
     assert "--link" in refusal("schedule", "--ranks", "2", "--link", "0")
     assert "--schedule needs --ranks" in refusal(*RUN, *SMALL, "--schedule", "ring")
+
+
+@pytest.mark.parametrize(("code", "usable"), [("21700", True), ("21605", False)])
+def test_doctor_takes_only_an_nccl_that_a_run_would(
+    code: str, usable: bool, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    folder = PROGRAM.parents[1] / "mock_nccl"
+    if not folder.exists():
+        pytest.skip("this build has no mock of NCCL")
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(folder), prepend=":")
+    monkeypatch.setenv("FLASHJIT_MOCK_NCCL_VERSION", code)
+    (found,) = (x for x in report("doctor")["findings"] if x["component"] == "nccl")
+    assert found["usable"] == usable
+    assert ("version 2.17.0 at" if usable else "install NCCL 2.17 or later") in found["detail"]
+
+
+def test_the_help_names_every_schedule() -> None:
+    names = refusal("schedule", "--ranks", "2", "--schedule", "stripe").partition("; use ")[2]
+    offered = flashjit("schedule", "--help").stdout.partition("--schedule NAME")[2]
+    assert "ring" in names
+    for name in names.replace(",", "").split():
+        assert name in offered.partition("--sync")[0]

@@ -116,7 +116,8 @@ Result post(bool send, const void* data, std::size_t bytes, int type, int peer, 
 extern "C" {
 
 Result ncclGetVersion(int* version) {
-  *version = kOldestVersion;
+  const char* pretended = std::getenv("FLASHJIT_MOCK_NCCL_VERSION");
+  *version = pretended != nullptr ? std::stoi(pretended) : kOldestVersion;
   return kSuccess;
 }
 
