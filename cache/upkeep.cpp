@@ -11,6 +11,7 @@
 
 #include "support/environment.hpp"
 #include "support/fail.hpp"
+#include "support/text.hpp"
 
 namespace flashjit {
 namespace detail {
@@ -18,10 +19,8 @@ namespace {
 
 std::int64_t parse_size(std::string_view what, std::string_view text) {
   constexpr double kUnlimited = 0x1p62;
-  std::string word;
-  for (const unsigned char c : text) {
-    if (std::isspace(c) == 0) word += static_cast<char>(std::tolower(c));
-  }
+  std::string word = lower_case(text);
+  std::erase_if(word, [](unsigned char c) { return std::isspace(c) != 0; });
   if (word == "none") return static_cast<std::int64_t>(kUnlimited);
   double number = -1;
   const char* end = std::from_chars(word.data(), word.data() + word.size(), number).ptr;

@@ -5,16 +5,11 @@
 #include "generator/expr/names.hpp"
 #include "support/dtype.hpp"
 #include "support/fail.hpp"
+#include "support/within.hpp"
 #include "templates/common/problem.cuh"
 
 namespace flashjit::detail {
 namespace {
-
-void check_extent(std::string_view name, std::int64_t value, int least, int greatest) {
-  if (value < least || value > greatest) {
-    fail("Shape::{} is {}; expected from {} to {}", name, value, least, greatest);
-  }
-}
 
 void check_passes(const PlanOptions& options) {
   for (const InputGradient& gradient : options.input_gradients) {
@@ -142,11 +137,11 @@ std::vector<std::string> gradient_names(const PlanOptions& options) {
 }  // namespace
 
 Shape complete_shape(const Shape& shape) {
-  check_extent("batch", shape.batch, 0, fj::kMaxLength);
-  check_extent("heads", shape.heads, 1, fj::kMaxHeads);
-  check_extent("kv_heads", shape.kv_heads, 0, fj::kMaxHeads);
-  check_extent("seq_q", shape.seq_q, 0, fj::kMaxLength);
-  check_extent("seq_k", shape.seq_k, 0, fj::kMaxLength);
+  within("Shape::batch", shape.batch, 0, fj::kMaxLength);
+  within("Shape::heads", shape.heads, 1, fj::kMaxHeads);
+  within("Shape::kv_heads", shape.kv_heads, 0, fj::kMaxHeads);
+  within("Shape::seq_q", shape.seq_q, 0, fj::kMaxLength);
+  within("Shape::seq_k", shape.seq_k, 0, fj::kMaxLength);
   Shape complete = shape;
   complete.batch = std::max<std::int64_t>(shape.batch, 1);
   complete.seq_q = std::max<std::int64_t>(shape.seq_q, 1);
