@@ -1,9 +1,12 @@
 #include "tests/analysis/cases.hpp"
 
+#include <numeric>
+
 #include <fmt/core.h>
 
 #include "flashjit/dsl.hpp"
 #include "generator/emit/expression.hpp"
+#include "generator/expr/operations.hpp"
 #include "tests/analysis/random.hpp"
 
 namespace flashjit::testing {
@@ -31,6 +34,10 @@ EmitCase make_case(const Variant& variant, const std::vector<std::string>& gradi
     roots.push_back(term.factor);
   }
   return {std::move(analysis), detail::topological_order(roots)};
+}
+
+Expr sum_of(const std::vector<Expr>& terms) {
+  return std::accumulate(terms.begin(), terms.end(), Expr(0));
 }
 
 std::string_view member(const Expr& expr) {
@@ -65,6 +72,20 @@ std::string case_body(const EmitCase& test) {
 
 }  // namespace
 
+std::vector<Expr> every_operation_on(const Expr& a, const Expr& b) {
+  using detail::Typing;
+  std::vector<Expr> results;
+  for (const detail::Operation& entry : detail::operations()) {
+    const bool on_bits = entry.typing == Typing::bitwise || entry.typing == Typing::shift;
+    if (entry.typing == Typing::given || (on_bits && a.type() == ValueType::real)) continue;
+    std::vector operands{a, b};
+    if (entry.typing == Typing::select) operands.insert(operands.begin(), a < b);
+    operands.resize(entry.arity, b);
+    results.push_back(detail::make(entry.op, operands));
+  }
+  return results;
+}
+
 std::vector<EmitCase> emit_cases() {
   const Input bias = input("bias", bf16, 4);
   const Input table = input<float>("table", 2);
@@ -79,6 +100,8 @@ std::vector<EmitCase> emit_cases() {
       make_case(Variant{}.score(sigmoid(score) + log(size) + log2(size) / sqrt(size))),
       make_case(Variant{}.score(pow(size, 1.5) * exp2(-size) + sin(score) * erf(cos(score)))),
       make_case(Variant{}.score(clamp(score, -1, 2) + score % 0.7 + ceil(score) / 1e-39)),
+      make_case(Variant{}.score(sum_of(every_operation_on(abs(score) + 0.5, 0.75)))),
+      make_case(Variant{}.mask(sum_of(every_operation_on((q & 7) + 1, (kv & 3) + 1)) > 99)),
       make_case(Variant{}.mask(input<bool>("blocks", 4)(head, q & 3, q - kv, kv * 9)))};
   for (unsigned seed = 0; seed < 240; ++seed) {
     cases.push_back(make_case(Variant{}.mask(random_mask(seed))));

@@ -15,6 +15,9 @@ struct EmitCase {
   std::vector<Expr> nodes;
 };
 
+/// One result for each row of the table of operations that takes such operands.
+std::vector<Expr> every_operation_on(const Expr& a, const Expr& b);
+
 /// Score functions come first, then masks.
 std::vector<EmitCase> emit_cases();
 
