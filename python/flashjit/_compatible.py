@@ -10,9 +10,9 @@ from torch import Tensor
 from flashjit._attention import attention
 from flashjit._decode import decode
 from flashjit._errors import InvalidArgument
+from flashjit._memory import ALIGNMENT_BYTES
 
 MaskMod = Any  # (b, h, q, kv) -> bool, or None
-_ALIGNMENT_BYTES = 16
 
 
 def warn_of_hint(name: str) -> None:
@@ -76,10 +76,10 @@ def is_readable(cache: Tensor) -> bool:
     """Whether `decode`, which never copies, can use a tensor of four axes as a cache."""
     if not (cache.is_contiguous() and cache.shape[-1] % 16 == 0):  # the usual case, and quicker
         outer, middle, inner, last = cache.stride()
-        step = _ALIGNMENT_BYTES // cache.element_size()
+        step = ALIGNMENT_BYTES // cache.element_size()
         if last != 1 or outer % step + middle % step + inner % step + head_padding(cache) != 0:
             return False
-    return torch.compiler.is_compiling() or cache.data_ptr() % _ALIGNMENT_BYTES == 0
+    return torch.compiler.is_compiling() or cache.data_ptr() % ALIGNMENT_BYTES == 0
 
 
 def attend_heads_first(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
