@@ -1,0 +1,214 @@
+// For each C++ block of the manual: the names that it uses, and whether it gave what it must.
+// test_examples.py writes the blocks to the .inc files, and names the one to run.
+#include <flashjit/distributed.hpp>
+#include <flashjit/tune.hpp>
+
+#include <algorithm>
+#include <iostream>
+#include <map>
+
+#include "array.hpp"
+
+namespace {
+
+using namespace flashjit;
+using Extents = std::vector<std::int64_t>;
+
+const Engine& device() {
+  static const Engine engine;
+  return engine;
+}
+
+Array filled(const Extents& shape, double value = 0, DType dtype = bf16) {
+  Array array(device(), dtype, shape);
+  if (value != 0) array.fill(value);
+  return array;
+}
+
+Array counting(const Extents& shape, int repeats = 1) {
+  Array array(device(), DType::int32, shape);
+  std::vector<double> values;
+  for (int i = 0; i < array.tensor().num_elements(); ++i) values.push_back(i / repeats);
+  array.assign(values);
+  return array;
+}
+
+bool all_are(Array& array, double value) {
+  return std::ranges::count(array.values(), value) == array.tensor().num_elements();
+}
+
+/// A small problem of random numbers, under the names that the fragments use.
+struct Problem {
+  Array random(std::int64_t length, int seed) {
+    Array array = filled({1, length, 16, 128});
+    array.randomise(seed);
+    return array;
+  }
+  bool is_right(const Variant& variant) {
+    const ForwardArguments on_host{queries.host(), keys.host(), values.host()};
+    return check::Reference(variant, on_host).compare("out", result.host()).passed();
+  }
+
+  Shape shape;
+  const Engine& engine = device();
+  Array queries = random(shape.seq_q, 1), keys = random(shape.seq_k, 2);
+  Array values = random(shape.seq_k, 3), result = random(shape.seq_q, 4);
+  Array logs = filled({1, 16, shape.seq_q}, 0, fp32);
+  Tensor q = queries.tensor(), k = keys.tensor(), v = values.tensor();
+  Tensor out = result.tensor(), lse = logs.tensor();
+  Buffer workspace = engine.allocate(64 << 20);
+  Stream stream{};
+};
+
+struct Fragments : Problem {
+  explicit Fragments(std::int64_t queries = 8, std::int64_t keys = 8)
+      : Problem{{.heads = 16, .seq_q = queries, .seq_k = keys}} {}
+
+  bool segments() {
+    const Plan plan = engine.plan(Variant(), shape);
+    const Array sums = filled({1, shape.seq_q, 16, 128}, 0, fp32);
+    const Tensor sum = sums.tensor();
+#include "cpp/segments-and-partial-results.cpp.inc"
+    return is_right(Variant());
+  }
+
+  bool backward() {
+    const Variant variant = Variant().score("score + bias[head, kv]");
+    Array biases = filled({16, 8}, 0, fp32), bias_gradient = filled({16, 8}, 0, fp32);
+    Array gradients[] = {random(8, 5), random(8, 6), random(8, 7), random(8, 8)};
+    const Tensor bias = biases.tensor(), dbias = bias_gradient.tensor();
+    const Tensor dout = gradients[0].tensor(), dq = gradients[1].tensor();
+    const Tensor dk = gradients[2].tensor(), dv = gradients[3].tensor();
+    engine.plan(variant, shape)
+        .forward({.q = q, .k = k, .v = v, .out = out, .lse = lse, .inputs = {{"bias", bias}}},
+                 workspace);
+#include "cpp/backward.cpp.inc"
+    const BackwardArguments on_host{.q = queries.host(),
+                                    .k = keys.host(),
+                                    .v = values.host(),
+                                    .dout = gradients[0].host(),
+                                    .inputs = {{"bias", biases.host()}},
+                                    .dinputs = {{"bias", bias_gradient.host()}}};
+    return check::Reference(variant, on_host).compare("d[bias]", bias_gradient.host()).passed();
+  }
+
+  bool checking() {
+    const Variant variant;
+    const ForwardArguments arguments{.q = q, .k = k, .v = v, .out = out};
+    engine.plan(variant, shape).forward(arguments, workspace);
+#include "cpp/checking-results.cpp.inc"
+    return comparison.passed();
+  }
+
+  bool tuning() {
+    const Engine engine({.device = DeviceKind::cuda});
+    const Variant variant;
+    const PlanOptions options;
+    const ForwardArguments forward_arguments{.q = q, .k = k, .v = v, .out = out};
+#include "tuning/from-c.cpp.inc"
+    plan.forward(forward_arguments, workspace);
+    return report.wrong == 0 && is_right(variant);
+  }
+
+  bool one_rank() {
+    const Engine engine({.device = DeviceKind::cuda});
+    const Variant variant;
+    const Shape whole_shape = shape;
+    const auto id = distributed::make_unique_id();
+    const int rank = 0, ranks = 1;
+#include "distributed/from-c.cpp.inc"
+    return is_right(variant);
+  }
+};
+
+bool readme() {
+  const Extents rows{2, 64, 16, 128};
+  Array zeros = filled(rows), ones = filled(rows, 1), result = filled(rows);
+  const Array documents = counting({64}, 20);
+  const Tensor q_ = zeros.tensor(), k_ = q_, v_ = ones.tensor(), out = result.tensor();
+  const Tensor ids = documents.tensor();
+  const Buffer workspace = device().allocate(64 << 20);
+  const Stream stream{};
+#include "README.cpp.inc"
+  return all_are(result, 1);
+}
+
+bool plan_then_run() {
+  Array queries = filled({2, 1024, 16, 128}), result = filled({2, 1024, 16, 128});
+  const Array ones = filled({2, 1024, 4, 128}, 1), logs = filled({2, 16, 1024}, 0, fp32);
+  const Array documents = counting({1024}, 100);
+  void *q_data = queries.tensor().data, *k_data = ones.tensor().data, *v_data = k_data;
+  void *out_data = result.tensor().data, *lse_data = logs.tensor().data;
+  void* ids = documents.tensor().data;
+  const Stream stream{};
+#include "cpp/plan-then-run.cpp.inc"
+  return all_are(result, 1);
+}
+
+bool logging() {
+#include "cpp/logging.cpp.inc"
+  return true;
+}
+
+bool language() {
+#include "language.cpp.inc"
+  return variant.to_json() == same.to_json();
+}
+
+bool decoding() {
+  using namespace dsl;
+  const Engine& engine = device();
+  const std::int64_t num_pages = 64;
+  const Array keys = filled({num_pages, 16, 8, 128}), values = filled({num_pages, 16, 8, 128});
+  const Array empty = filled({64}, 0, DType::int32), page_for_each = counting({64, 512}, 512);
+  Array queries = filled({64, 1, 32, 128}), result = filled({64, 1, 32, 128});
+  const Array ones = filled({64, 1, 8, 128}, 1);
+  void *k_pages = keys.tensor().data, *v_pages = values.tensor().data;
+  void *lengths = empty.tensor().data, *table = page_for_each.tensor().data;
+  void *q_data = queries.tensor().data, *out_data = result.tensor().data;
+  void *k_data = ones.tensor().data, *v_data = k_data;
+  const Stream stream{};
+#include "serving.cpp.inc"
+  return all_are(result, 1);
+}
+
+bool decodes(const Variant& variant) {
+  const Shape shape{.heads = 2, .kv_heads = 1, .seq_q = 4, .seq_k = 64};
+  return device().plan(variant, shape, {.forward = false, .decode = true}).workspace_bytes() > 0;
+}
+
+bool speculation() {
+  using namespace dsl;
+#include "serving/what-expressions-see.cpp.inc"
+  return decodes(verify);
+}
+
+bool latent() {
+  using namespace dsl;
+#include "serving/mla.cpp.inc"
+  return decodes(mla);
+}
+
+}  // namespace
+
+int main(int, char** argv) {
+  const std::map<std::string, bool (*)()> examples{
+      {"README", readme},
+      {"cpp/plan-then-run", plan_then_run},
+      {"cpp/segments-and-partial-results", [] { return Fragments(8, 2048).segments(); }},
+      {"cpp/backward", [] { return Fragments().backward(); }},
+      {"cpp/checking-results", [] { return Fragments().checking(); }},
+      {"cpp/logging", logging},
+      {"distributed/from-c", [] { return Fragments(256, 256).one_rank(); }},
+      {"language", language},
+      {"serving", decoding},
+      {"serving/what-expressions-see", speculation},
+      {"serving/mla", latent},
+      {"tuning/from-c", [] { return Fragments(256, 256).tuning(); }}};
+  try {
+    return examples.at(argv[1])() ? 0 : 3;
+  } catch (const PlatformError& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
+}

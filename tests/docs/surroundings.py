@@ -1,0 +1,121 @@
+"""For each Python block of the manual: the names that it uses, and what it must give."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.testing import assert_close
+
+import flashjit
+import flashjit.distributed
+
+# Runs the block with these names, beside `torch` and `flashjit`, and gives all that it then has.
+Run = Callable[..., dict[str, Any]]
+
+
+def random_qkv() -> list[Tensor]:
+    return [torch.randn(2, 48, 2, 16, requires_grad=True) for _ in "qkv"]
+
+
+def plain(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None = None, cap: float = 0) -> Tensor:
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) / q.size(-1) ** 0.5
+    if cap:
+        scores = cap * torch.tanh(scores / cap)
+    if seen is not None:
+        scores = scores.masked_fill(~seen, -torch.inf)
+    return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), v)
+
+
+def readme(run: Run) -> None:
+    q, k, v = random_qkv()
+    document = torch.arange(48) // 20
+    out = run(q=q, k=k, v=v, document=document)["out"]
+    assert_close(out, plain(q, k, v, (document[:, None] == document).tril(), cap=30))
+
+
+def first_call(run: Run) -> None:
+    names = run()
+    start = int(names["document"].bincount()[0])  # a document's first token sees only itself
+    assert_close(names["out"][:, start], names["v"][:, start])
+    assert all(names[name].grad.isfinite().all() for name in "qkv")
+
+
+def decode(run: Run) -> None:
+    names = run(device="cpu")
+    assert_close(names["out"][2, :, ::4], names["v"][2])  # this request's cache was empty
+    assert_close(names["k_cache"][0, 5], names["k"][0, 0])
+
+
+def mla(run: Run) -> None:
+    q, cache = torch.randn(2, 1, 4, 576).bfloat16(), torch.randn(2, 8, 1, 576).bfloat16()
+    out = run(q=q, cache=cache, lengths=torch.tensor([1, 8]))["out"]
+    assert_close(out[0, 0, 0], cache[0, 0, 0, :512])
+
+
+def tree(run: Run) -> None:
+    q, k, v = (x.detach() for x in random_qkv())
+    ancestors = torch.tensor([[1, 0, 0], [1, 1, 0], [1, 0, 1]]).bool()
+    out = run(
+        q=q[:, 45:],
+        k=k[:, 45:].clone(),
+        v=v[:, 45:].clone(),
+        k_cache=k,
+        v_cache=v,
+        lengths=torch.tensor([45, 45]),
+        ancestors=ancestors.expand(2, 3, 3),
+    )["out"]
+    assert_close(out, plain(q[:, 45:], k, v, torch.cat([torch.ones(3, 45).bool(), ancestors], 1)))
+
+
+def checkpointing(run: Run) -> None:
+    def block(x: Tensor) -> Any:
+        return flashjit.attention(x.sin(), x, x)
+
+    x = random_qkv()[0]
+    y = run(block=block, x=x)["y"]
+    assert_close(*(torch.autograd.grad(each.sum(), x) for each in (y, block(x))))
+
+
+def merge(run: Run) -> None:
+    q, k, v = random_qkv()
+    assert_close(run(q=q, k=k, v=v, first=slice(20), second=slice(20, 48))["out"], plain(q, k, v))
+
+
+def one_rank(run: Run) -> None:
+    q, k, v = random_qkv()
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        out = run(whole_q=q, whole_k=k, whole_v=v)["out"]
+    finally:
+        flashjit.distributed.close()
+        dist.destroy_process_group()
+    assert_close(out, plain(q, k, v, torch.ones(48, 48).bool().tril(), cap=30))
+
+
+def saved_model(run: Run) -> None:
+    import transformers  # slow, and needed only here
+
+    config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=32, vocab_size=50)
+    original = transformers.GPT2LMHeadModel(config).eval()
+    original.save_pretrained("model")
+    names, tokens = run(path="model"), torch.arange(12)[None]
+    assert names["model"].config._attn_implementation == names["name"]
+    assert_close(names["model"](tokens).logits, original(tokens).logits)
+
+
+BY_NAME: dict[str, Callable[[Run], None]] = {
+    "README": readme,
+    "python": first_call,
+    "python/decode": decode,
+    "python/mla": mla,
+    "python/speculative-trees": tree,
+    "python/keep_attention": checkpointing,
+    "python/merge": merge,
+    "distributed/from-python": one_rank,
+    "drop-ins/hugging-face-transformers": saved_model,
+}
