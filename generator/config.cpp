@@ -23,18 +23,30 @@ bool forces_portable(const PlanOptions& options) {
   return word == "portable";
 }
 
-const Family& family_of(KernelKind /*kind*/, const Variant& variant, const Shape& /*shape*/,
+/// In decoding: a typical request's queries times the heads in a group.
+std::int64_t packed_rows(const Variant& variant, const Shape& shape) {
+  const std::int64_t sequences = variant.layout() == Layout::thd ? shape.batch : 1;
+  return shape.seq_q * (shape.heads / shape.kv_heads) / sequences;
+}
+
+const Family& family_of(KernelKind kind, const Variant& variant, const Shape& shape,
                         const PlanOptions& options, const Architecture& architecture) {
-  const bool portable =
-      forces_portable(options) || !architecture.is_hopper() || variant.dtype() == fp32;
+  // `wgmma` needs an fp8 cache widened in shared memory first, which pays only with many rows.
+  constexpr int kFewRows = 16;
+  const bool streams_fp8 = kind == decode && size_of(variant.key_dtype()) == 1 &&
+                           !options.batch_invariant && packed_rows(variant, shape) <= kFewRows;
+  const bool portable = forces_portable(options) || !architecture.is_hopper() ||
+                        variant.dtype() == fp32 || streams_fp8;
   return portable ? portable_family() : hopper_family();
 }
 
 Workload workload_of(const Analysis& analysis, const Shape& shape) {
   const Variant& variant = analysis.variant;
   const std::int64_t sequences = variant.layout() == Layout::thd ? shape.batch : 1;
-  return {.keys = shape.seq_k / sequences,
-          .packed_rows = shape.seq_q * (shape.heads / shape.kv_heads) / sequences,
+  return {.queries = shape.seq_q / sequences,
+          .keys = shape.seq_k / sequences,
+          .packed_rows = packed_rows(variant, shape),
+          .grouped = shape.heads != shape.kv_heads,
           .masked = analysis.has_mask(),
           .banded = !analysis.has_residual(),
           .sparse = analysis.has_residual() ||

@@ -18,9 +18,10 @@ constexpr int round_up(int value, int multiple) {
 
 /// All that the defaults depend on, besides head sizes and types.
 struct Workload {
-  std::int64_t keys;  ///< in a typical sequence
+  std::int64_t queries, keys;  ///< in a typical sequence
   /// In decoding: a typical request's queries times the heads in a group.
   std::int64_t packed_rows;
+  bool grouped;  ///< query heads share a KV head
   bool masked;
   bool banded;  ///< the band is all of the mask
   bool sparse;  ///< a query may see few keys however long the sequence is

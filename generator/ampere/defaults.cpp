@@ -25,10 +25,11 @@ Layouts forward_layouts() {
 
 /// Each addition to dQ should stand for as many keys as the registers allow.
 Layouts backward_layouts(const KernelConfig& c) {
-  Layouts layouts;
+  Layouts layouts{{32, 128, 4, 2, 2}};
   if (c.head_dim % 64 == 0 && c.value_dim % 64 == 0) {
-    layouts = {{128, 128, 8, 2, 1, 2, 2}, {64, 128, 8, 2, 1, 2, 2}};
+    layouts.insert(layouts.end(), {{128, 128, 8, 2, 1, 4, 2}, {64, 128, 8, 2, 1, 2, 2}});
   }
+  if (c.head_dim % 128 == 0 && c.value_dim % 128 == 0) layouts.push_back({64, 64, 8, 2, 1, 2, 8});
   layouts.insert(layouts.end(), {{64, 128, 8, 2, 1},
                                  {32, 128, 8, 2, 1},
                                  {64, 64, 8, 2, 1, 2, 4},
@@ -54,6 +55,8 @@ Layouts decode_layouts(const KernelConfig& c, bool many_rows) {
   const auto add = [&](int rows, int keys, int score_groups) {
     const int warps = rows / kSlabRows * score_groups * groups;
     for (const auto& [stages, blocks] : {std::pair{3, 2}, {2, 2}, {4, 1}, {3, 1}, {2, 1}}) {
+      // Timed on 16-bit caches, a third stage made memory slower.
+      if (stages > 2 && blocks > 1 && !c.types.has_fp8() && keys * row_bytes >= 32 << 10) continue;
       layouts.push_back({rows, keys, warps, stages, blocks, score_groups, groups});
     }
   };

@@ -176,7 +176,8 @@ Resources Templates::resources(const KernelConfig& config) const {
   }
   return {.threads = config.warps * kWarpThreads,
           .shared_bytes = shared_bytes(config),
-          .blocks_per_multiprocessor = config.blocks};
+          .blocks_per_multiprocessor = config.blocks,
+          .starts_early = true};
 }
 
 }  // namespace flashjit::detail::ampere

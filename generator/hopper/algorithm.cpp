@@ -30,8 +30,10 @@ Algorithm Templates::algorithm(const KernelConfig& c) const {
   }
   constants.number("kValueStages", c.value_stages);
   constants.number("kItemStages", c.item_stages);
+  if (c.keys_outer()) constants.number("kHeldKeyStages", held_key_stages(c));
   constants.number("kStepsInFlight", steps_in_flight(c));
   constants.number("kQueueDepth", queue_depth(c));
+  constants.number("kLoaderWarps", c.kind == KernelKind::decode && !c.values_in_keys ? 2 : 1);
   constants.number("kAssistantWarps", assistant_warps(c));
   constants.number("kAssistantRegisters", kAssistantRegisters);
   constants.number("kConsumers", consumers(c));

@@ -74,8 +74,11 @@ KernelConfig choose_decode(KernelConfig config, const Workload& work, bool batch
     config.tile_keys /= 2;
   }
   if (!work.busy) try_setting(config, &KernelConfig::early_weights, 1);
-  // Memory is the limit, so all that is left goes to loads in flight.
-  for (int stages = 3; stages <= 4; ++stages) {
+  // More than this in flight makes memory slower.
+  constexpr int kEnoughBytes = 128 << 10;
+  const int step_bytes = config.tile_keys * (config.head_dim + config.value_dim) *
+                         static_cast<int>(size_of(config.types.key));
+  for (int stages = 3; stages <= 4 && (stages - 1) * step_bytes < kEnoughBytes; ++stages) {
     try_setting(config, &KernelConfig::stages, stages);
     try_setting(config, &KernelConfig::value_stages, stages);
   }
@@ -85,9 +88,9 @@ KernelConfig choose_decode(KernelConfig config, const Workload& work, bool batch
 KernelConfig choose_backward(KernelConfig config) {
   config.tile_keys = is_wide(config) ? 64 : 128;
   config.tile_queries = !is_wide(config) && config.head_dim <= 64 ? 128 : 64;
+  try_setting(config, &KernelConfig::item_stages, 2);
   try_setting(config, &KernelConfig::stages, 3);
   try_setting(config, &KernelConfig::value_stages, 3);
-  try_setting(config, &KernelConfig::item_stages, 2);
   return config;
 }
 
@@ -115,8 +118,13 @@ bool Templates::fuses(const KernelConfig& config, const Workload& work,
   }
   // With 64 keys a tile, adding dQ takes longer than computing the scores a second time.
   if (is_wide(config)) return false;
-  // Short items spend much of their time waiting for their turn.
-  return possible && !(options.deterministic && work.keys <= kShortKeys);
+  // With few keys for each query, so do clearing and converting the sums.
+  constexpr int kFewKeys = 256;
+  if (work.keys <= kFewKeys && work.queries > 2 * work.keys) return false;
+  if (!options.deterministic) return true;
+  // An item waits for its turn at each tile of dQ. That costs little only if it has many tiles to
+  // walk, beside the number of items ahead of it, and walks them once.
+  return possible && !work.grouped && work.keys > kShortKeys && work.keys <= 2 * work.queries;
 }
 
 KernelConfig Templates::choose(KernelConfig config, const Workload& work,

@@ -66,10 +66,10 @@ int accumulators(int width) { return round_up(width, 16) / 2; }
 /// What the consumers of a kernel that holds keys pass on, and the queries' statistics.
 int exchange_bytes(const KernelConfig& c) {
   constexpr int kFloatBlock = kGroupRows * kSlabColumns * 4;
-  const int ds = 2 * tile_bytes(c.tile_keys, c.tile_queries);
+  const int ds = tile_bytes(c.tile_keys, c.tile_queries);
   const int statistics = c.stages * c.tile_queries * 2 * 4;
-  if (is_wide(c)) return statistics + ds + kFloatBlock;
-  return statistics + (c.fused ? ds + consumers(c) * kFloatBlock : 0);
+  if (is_wide(c)) return statistics + kFloatBlock + (c.fused ? ds : kFloatBlock);
+  return statistics + (c.fused ? 2 * ds + consumers(c) * kFloatBlock : 0);
 }
 
 }  // namespace
@@ -94,6 +94,8 @@ int steps_in_flight(const KernelConfig& c) {
   return c.stages + (c.types.key != c.types.score ? kWideStages : 0);
 }
 
+int held_key_stages(const KernelConfig& c) { return c.fused && !is_wide(c) ? 2 : c.item_stages; }
+
 int queue_depth(const KernelConfig& c) { return steps_in_flight(c) > 4 ? 16 : 8; }
 
 int consumer_registers(const KernelConfig& c) {
@@ -111,7 +113,8 @@ int shared_bytes(const KernelConfig& c) {
   const int keys = feed_bytes(walked, c.head_dim, c.stages, c.types.key, c.types.score);
   const int values = feed_bytes(walked, c.value_dim, c.value_stages, c.types.value, c.types.weight);
   const int staging = c.staged_output * tile_bytes(held, c.value_dim);
-  return c.item_stages * item + keys + (c.values_in_keys ? 0 : values) + staging +
+  const int more_keys = (held_key_stages(c) - c.item_stages) * tile_bytes(held, c.head_dim);
+  return c.item_stages * item + more_keys + keys + (c.values_in_keys ? 0 : values) + staging +
          (c.keys_outer() ? exchange_bytes(c) : 0) + queue_depth(c) * kQueueSlotBytes;
 }
 
@@ -155,7 +158,8 @@ Resources Templates::resources(const KernelConfig& config) const {
   return {.threads = warpgroups(config) * kGroupThreads,
           .shared_bytes = shared_bytes(config),
           .dq_turns = consumers(config),
-          .tensor_maps = true};
+          .tensor_maps = true,
+          .starts_early = true};
 }
 
 }  // namespace flashjit::detail::hopper

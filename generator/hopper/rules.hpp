@@ -30,6 +30,8 @@ int consumers(const KernelConfig& c);
 int assistant_warps(const KernelConfig& c);
 /// How far the loads can be ahead of the consumers.
 int steps_in_flight(const KernelConfig& c);
+/// Where dQ runs a step late, it still needs an item's K while the next item starts.
+int held_key_stages(const KernelConfig& c);
 int queue_depth(const KernelConfig& c);
 int consumer_registers(const KernelConfig& c);
 int shared_bytes(const KernelConfig& c);

@@ -39,7 +39,6 @@ constexpr int kTensorMapFloat32 = 7;
 constexpr int kTensorMapInterleaveNone = 0;
 constexpr int kTensorMapSwizzle128 = 3;
 constexpr int kTensorMapL2Promotion128 = 2;
-constexpr int kTensorMapL2Promotion256 = 3;
 constexpr int kTensorMapFillZero = 0;
 constexpr int kLaunchStartsEarly = 6;
 

@@ -128,8 +128,7 @@ void DriverGpu::encode(void* map, const TensorMapSpec& spec) const {
   const cuda::Result result = context_->api().encode_tiled(
       map, element, kSteps.size(), spec.base, spec.extents.data(), spec.strides_bytes.data(),
       spec.box.data(), kSteps.data(), cuda::kTensorMapInterleaveNone, cuda::kTensorMapSwizzle128,
-      spec.long_rows ? cuda::kTensorMapL2Promotion256 : cuda::kTensorMapL2Promotion128,
-      cuda::kTensorMapFillZero);
+      cuda::kTensorMapL2Promotion128, cuda::kTensorMapFillZero);
   if (result != cuda::kSuccess) [[unlikely]] {
     cuda::fail_with(result,
                     fmt::format("describing the tensor at {} (extents {}; strides {} bytes; "

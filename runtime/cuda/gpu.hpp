@@ -39,7 +39,6 @@ struct TensorMapSpec {
   std::array<std::uint64_t, 5> extents;
   std::array<std::uint64_t, 4> strides_bytes;
   std::array<std::uint32_t, 5> box;
-  bool long_rows = false;  ///< memory is fetched 256 bytes at a time, not 128
 };
 
 /// What launching kernels needs from one GPU.

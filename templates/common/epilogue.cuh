@@ -6,58 +6,76 @@
 
 namespace fj {
 
-// Normalises an item's rows, merges in the previous result and the sink, and stores them: the
-// log-sum-exps itself, and `out` by calling `store`.
-template <int Width, int N, class Store>
-FJ_DEVICE void store_output(const ForwardParameters& p, const Destination& to, float (&out)[N],
-                            const auto& softmax, float value_scale, Store store) {
-  const Problem& problem = p.walk.problem;
-  const bool continues = !Config::kDecode && p.previous_out.data != nullptr;
-  // Ahead of the branches, so that the two rows' shuffles overlap.
-  const Merged own[2] = {softmax.result(0), softmax.result(1)};
-  float lse[2];
-  float own_weights[2];
-  float previous_weights[2];
-  FJ_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    Merged row = own[half];
-    row.weight_a *= value_scale;
-    if (Config::kDropout) row.weight_a *= problem.dropout.keep_scale;
-    if (continues && to.exists(half)) {
-      const Merged both = merge(row.lse, to.number(p.previous_lse, half));
-      row = {both.lse, row.weight_a * both.weight_a, both.weight_b};
-    }
-    if (Config::kSinks && p.sinks.data != nullptr) {
-      const Merged all = merge(row.lse, read_number(p.sinks, to.heads[half] + problem.head_offset));
-      row = {all.lse, row.weight_a * all.weight_a, row.weight_b * all.weight_a};
-    }
-    lse[half] = row.lse;
-    own_weights[half] = row.weight_a;
-    previous_weights[half] = row.weight_b;
+// Making one needs no output, so it can overlap the item's last product.
+class Epilogue {
+ public:
+  FJ_DEVICE Epilogue(const ForwardParameters& p, const Destination& to, const auto& softmax,
+                     float value_scale)
+      : p_(p), to_(to), rows_{softmax.result(0), softmax.result(1)} {
+    const float factor = value_scale * (Config::kDropout ? p.walk.problem.dropout.keep_scale : 1);
+    FJ_UNROLL
+    for (Merged& row : rows_) row.weight_a *= factor;
   }
-  scale_rows(out, own_weights);
-  if (continues) {
-    for_each_pair<Width>(p.previous_out, to, [&](const float* pair, int i) {
-      const Floats2 previous = *reinterpret_cast<const Floats2*>(pair);
-      out[i] += previous.at[0] * previous_weights[half_of(i)];
-      out[i + 1] += previous.at[1] * previous_weights[half_of(i)];
-    });
-    sync_warp();  // the previous result may lie where this one goes
+
+  // Normalises the rows, merges in the previous result and the sink, and stores them: the
+  // log-sum-exps itself, and `out` by calling `store`.
+  template <int Width, int N, class Store>
+  FJ_DEVICE void finish(float (&out)[N], Store store) {
+    if (continues() | has_sinks()) merge_rows();
+    scale_rows(out, {rows_[0].weight_a, rows_[1].weight_a});
+    if (continues()) {
+      for_each_pair<Width>(p_.previous_out, to_, [&](const float* pair, int i) {
+        const Floats2 previous = *reinterpret_cast<const Floats2*>(pair);
+        out[i] += previous.at[0] * rows_[half_of(i)].weight_b;
+        out[i + 1] += previous.at[1] * rows_[half_of(i)].weight_b;
+      });
+      sync_warp();  // the previous result may lie where this one goes
+    }
+    store();
+    store_log_sum_exps();  // last, or a fence in `store` would wait for them
   }
-  store();
-  FJ_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    if (p.lse.data != nullptr && to.exists(half) && to.from_column + first_column() == 0) {
-      to.number(p.lse, half) = lse[half];
+
+ private:
+  // A lane for each row, so that one instruction serves both.
+  FJ_DEVICE void store_log_sum_exps() const {
+    const u32 lane = opaque(thread_index()) % 4;  // or it would keep a register all the time
+    const int row = lane == 0 ? to_.rows[0] : to_.rows[1];
+    const int head = lane == 0 ? to_.heads[0] : to_.heads[1];
+    if ((p_.lse.data != nullptr) & (row < to_.end_row) & (lane < 2) & (to_.from_column == 0)) {
+      *row_of<float>(p_.lse, to_.batch, row, head) = lane == 0 ? rows_[0].lse : rows_[1].lse;
     }
   }
-}
+
+  FJ_DEVICE void merge_rows() {
+    FJ_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      Merged& row = rows_[half];
+      if (continues() && to_.exists(half)) {
+        const Merged both = merge(row.lse, to_.number(p_.previous_lse, half));
+        row = {both.lse, row.weight_a * both.weight_a, both.weight_b};
+      }
+      if (has_sinks()) {
+        const int head = to_.heads[half] + p_.walk.problem.head_offset;
+        const Merged all = merge(row.lse, read_number(p_.sinks, head));
+        row = {all.lse, row.weight_a * all.weight_a, row.weight_b * all.weight_a};
+      }
+    }
+  }
+
+  FJ_DEVICE bool has_sinks() const { return Config::kSinks && p_.sinks.data != nullptr; }
+  FJ_DEVICE bool continues() const { return !Config::kDecode && p_.previous_out.data != nullptr; }
+
+  const ForwardParameters& p_;
+  const Destination to_;
+  Merged rows_[2];
+};
 
 template <int Width, int N>
 FJ_DEVICE void store_output(const ForwardParameters& p, const Destination& to, float (&out)[N],
                             const auto& softmax, float value_scale) {
-  store_output<Width>(p, to, out, softmax, value_scale,
-                      [&] { store_rows<Width>(p.out, to, out, false); });
+  Epilogue(p, to, softmax, value_scale).finish<Width>(out, [&] {
+    store_rows<Width>(p.out, to, out, false);
+  });
 }
 
 }  // namespace fj

@@ -28,6 +28,7 @@ struct WorkOrder {
   int num_items;
   int num_streams;
   int section_streams;
+  int last_section_streams;
   int heads_per_item;
   int q_slots;
   int kv_slots;
@@ -88,6 +89,20 @@ struct BackwardParameters {
 constexpr int kLanesPerRow = 8;
 constexpr int kRowThreads = 256;
 
+// One launch for several moves, as each launch costs microseconds.
+constexpr int kMaxMoves = 3;
+struct MoveCalls {
+  MoveCall at[kMaxMoves];
+  int count;
+};
+
+// Also clears the sums that the backward kernels add to; `zero_bytes` is a multiple of 16.
+struct PrepareCall {
+  DeltaCall deltas;
+  void* zeros;
+  i64 zero_bytes;
+};
+
 struct SinkGradientCall {
   Problem problem;
   Rows lse, delta;
@@ -95,12 +110,15 @@ struct SinkGradientCall {
   bool add;
 };
 
-// Joins the partial results in `splits` runs of batch entries. A thread takes four columns.
+// Joins the partial results in `splits` runs of batch entries. Neighbouring lanes take the same
+// four columns of a few splits each, so that all loads are in flight at once.
+constexpr int kSplitsPerLane = 4;
 struct JoinCall {
   RowExtents extents;
   int splits;
   Rows parts_out, parts_lse, out, lse;
   PerHead sinks;
+  int lane_bits = 0;  // log2 of the lanes that share four columns
 };
 
 // Copies one-byte elements whose rows are adjacent to a tensor whose columns are.

@@ -11,17 +11,22 @@
 
 namespace fj {
 
+// The attention kernels go from the first batch entry to the last. Going the other way, a kernel
+// starts with what the previous one left in L2, and leaves there what the next one starts with.
+FJ_DEVICE u32 block_from_end() { return num_blocks() - 1 - block_index(); }
+
 // The row that a group of kLanesPerRow lanes works on.
 class RowPlace {
  public:
   FJ_DEVICE explicit RowPlace(const RowExtents& extents) : width_(extents.width) {
     const u32 index =
-        block_index() * u32{kRowThreads / kLanesPerRow} + thread_index() / kLanesPerRow;
+        block_from_end() * u32{kRowThreads / kLanesPerRow} + thread_index() / kLanesPerRow;
     const u32 token = index / extents.heads;
+    const u32 rows = greatest(extents.rows, 1);
     head = index % extents.heads;
-    row_ = token % extents.rows;
-    batch_ = token / extents.rows;
-    exists = batch_ < extents.batch;
+    row_ = token % rows;
+    batch_ = token / rows;
+    exists = batch_ < extents.batch && extents.rows > 0;
   }
 
   FJ_DEVICE bool leads() const { return exists && thread_index() % kLanesPerRow == 0; }
@@ -58,7 +63,7 @@ class RowPlace {
   int width_;
 };
 
-FJ_DEVICE void move_rows(const MoveCall& call) {
+FJ_DEVICE void move(const MoveCall& call) {
   const RowPlace place(call.extents);
   if (call.extents.width == 1) {
     if (!place.leads()) return;
@@ -71,6 +76,11 @@ FJ_DEVICE void move_rows(const MoveCall& call) {
     if (call.add) chunk.add(place.load(call.target, column), 1);
     place.store(call.target, column, chunk);
   });
+}
+
+FJ_DEVICE void move_rows(const MoveCalls& calls) {
+  FJ_NO_UNROLL
+  for (int i = 0; i < calls.count; ++i) move(calls.at[i]);
 }
 
 FJ_DEVICE void merge_rows(const MergeCall& call) {
@@ -109,6 +119,17 @@ FJ_DEVICE void compute_deltas(const DeltaCall& call) {
   place.number(call.delta) = call.dlse.data == nullptr ? sum : sum - place.number(call.dlse);
 }
 
+FJ_DEVICE void prepare_backward(const PrepareCall& call) {
+  const i64 chunks = call.zero_bytes / sizeof(Words4);
+  const i64 share = (chunks / kRowThreads / num_blocks() + 1) * kRowThreads;
+  const i64 first = block_from_end() * share;
+  const i64 end = first + share < chunks ? first + share : chunks;
+  FJ_NO_UNROLL
+  for (i64 i = first + thread_index(); i < end; i += kRowThreads)
+    static_cast<Words4*>(call.zeros)[i] = {};
+  compute_deltas(call.deltas);
+}
+
 // A block for each head of the whole problem, which sums in a fixed order.
 FJ_DEVICE void sum_sink_gradient(const SinkGradientCall& call) {
   const Problem& problem = call.problem;
@@ -140,52 +161,72 @@ FJ_DEVICE void sum_sink_gradient(const SinkGradientCall& call) {
   target = call.add ? target + sum : sum;
 }
 
+// Four columns of a partial result.
+struct Part {
+  float lse = -infinity();
+  Floats4 sum{};
+
+  FJ_DEVICE void absorb(const Part& other) {
+    const Merged both = merge(lse, other.lse);
+    lse = both.lse;
+    FJ_UNROLL
+    for (int i = 0; i < 4; ++i)
+      sum.at[i] = sum.at[i] * both.weight_a + other.sum.at[i] * both.weight_b;
+  }
+  FJ_DEVICE Part of_lane(int lane_bit) const {
+    Part other{shuffle_xor(lse, lane_bit)};
+    FJ_UNROLL
+    for (int i = 0; i < 4; ++i) other.sum.at[i] = shuffle_xor(sum.at[i], lane_bit);
+    return other;
+  }
+};
+
 FJ_DEVICE void join_splits(const JoinCall& call) {
   const RowExtents& extents = call.extents;
   const u32 quads = extents.width / 4;
-  const u64 thread = u64{static_cast<u32>(block_index())} * kRowThreads + thread_index();
+  const u32 lanes = 1U << call.lane_bits;
+  const u64 thread =
+      (u64{static_cast<u32>(block_index())} * kRowThreads + thread_index()) >> call.lane_bits;
   const u32 index = static_cast<u32>(thread / quads);
   const int column = static_cast<int>(thread - u64{index} * quads) * 4;
   const int head = index % extents.heads;
   const int row = index / extents.heads % extents.rows;
   const int batch = index / extents.heads / extents.rows;
-  wait_for_previous_kernel();
-  if (batch >= extents.batch) return;
-
-  float lse = call.sinks.data == nullptr ? -infinity() : read_number(call.sinks, head);
-  Floats4 sum{};
-  // The loads of a batch of splits are in flight together; those past the last repeat it.
-  constexpr int kBatch = 8;
-  for (int first = 0; first < call.splits; first += kBatch) {
-    float lses[kBatch];
-    Floats4 parts[kBatch];
+  const int own = thread_index() & (lanes - 1);
+  const bool exists = batch < extents.batch;
+  Part total;
+  FJ_NO_UNROLL
+  for (int first = 0; first < call.splits; first += kSplitsPerLane * lanes) {
+    Part parts[kSplitsPerLane];
     FJ_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const int entry = least(first + i, call.splits - 1) * extents.batch + batch;
-      lses[i] = *row_of<float>(call.parts_lse, entry, row, head);
-      parts[i] =
-          *reinterpret_cast<Floats4*>(row_of<float>(call.parts_out, entry, row, head) + column);
+    for (int i = 0; i < kSplitsPerLane; ++i) {
+      const int split = first + i * lanes + own;
+      if (!exists || split >= call.splits) continue;
+      const int entry = split * extents.batch + batch;
+      const float* four = row_of<float>(call.parts_out, entry, row, head) + column;
+      parts[i] = {*row_of<float>(call.parts_lse, entry, row, head),
+                  *reinterpret_cast<const Floats4*>(four)};
     }
     FJ_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      const Merged both = merge(lse, first + i < call.splits ? lses[i] : -infinity());
-      lse = both.lse;
-      FJ_UNROLL
-      for (int j = 0; j < 4; ++j)
-        sum.at[j] = sum.at[j] * both.weight_a + parts[i].at[j] * both.weight_b;
-    }
+    for (int i = 0; i < kSplitsPerLane; ++i) total.absorb(parts[i]);
   }
-  if (column == 0 && call.lse.data != nullptr) *row_of<float>(call.lse, batch, row, head) = lse;
+  FJ_NO_UNROLL
+  for (u32 bit = 1; bit < lanes; bit *= 2) total.absorb(total.of_lane(bit));
+  if (!exists || own != 0) return;
+
+  if (call.sinks.data != nullptr) total.absorb({read_number(call.sinks, head)});
+  if (column == 0 && call.lse.data != nullptr)
+    *row_of<float>(call.lse, batch, row, head) = total.lse;
   if (call.out.type == FloatType::fp32) {
-    *reinterpret_cast<Floats4*>(row_of<float>(call.out, batch, row, head) + column) = sum;
+    *reinterpret_cast<Floats4*>(row_of<float>(call.out, batch, row, head) + column) = total.sum;
     return;
   }
+  const float* sum = total.sum.at;
   u32* pairs = reinterpret_cast<u32*>(row_of<short>(call.out, batch, row, head) + column);
   FJ_UNROLL
   for (int j = 0; j < 2; ++j) {
-    pairs[j] = call.out.type == FloatType::bf16
-                   ? pack<FloatType::bf16>(sum.at[2 * j], sum.at[2 * j + 1])
-                   : pack<FloatType::fp16>(sum.at[2 * j], sum.at[2 * j + 1]);
+    pairs[j] = call.out.type == FloatType::bf16 ? pack<FloatType::bf16>(sum[2 * j], sum[2 * j + 1])
+                                                : pack<FloatType::fp16>(sum[2 * j], sum[2 * j + 1]);
   }
 }
 

@@ -99,7 +99,20 @@ class ScoreGradient {
     }
   }
 
+  // In place of `begin`, for a thread that is handed what another's `begin` left in `s`.
+  FJ_DEVICE void resume() {
+    statistics_.fetch_deltas();
+    if (!kWeightsFirst && (flags_ & Step::kPartial) != 0) visible_ = places_.visibility(flags_);
+  }
+
+  // In place of `finish`, for a thread that needs only P.
+  FJ_DEVICE void finish_weights(float (&s)[kScores]) const {
+    float unused[kScores] = {};
+    finish<false>(s, unused);
+  }
+
   // Leaves P in `s`, without dropout's rescaling, and dS in `dp`.
+  template <bool WithInputs = true>
   FJ_DEVICE void finish(float (&s)[kScores], float (&dp)[kScores]) const {
     const Dropout& dropout = p_.walk.problem.dropout;
     float products[kScores];
@@ -130,7 +143,7 @@ class ScoreGradient {
       dp[i] = !Variant::kUnitSlope && s[i] == 0 ? 0 : by_score;
       s[i] = kept ? s[i] : 0;
     }
-    if constexpr (kLoads > 0) add_input_gradients(products, by_new_score);
+    if constexpr (WithInputs && kLoads > 0) add_input_gradients(products, by_new_score);
   }
 
  private:

@@ -14,13 +14,26 @@ constexpr int kScoresInRow = kScores / 2;
 // A bit for each score.
 struct Visibility {
   static_assert(kScoresInRow < 64);
-  u64 rows[2] = {~0ULL, ~0ULL};
+  static constexpr auto kAll = [] {
+    if constexpr (kScoresInRow <= 32) {
+      return ~0U;
+    } else {
+      return ~0ULL;
+    }
+  }();
+  using Bits = decltype(+kAll);
+  Bits rows[2] = {kAll, kAll};
 
+  FJ_DEVICE bool any() const { return (rows[0] | rows[1]) != 0; }
   FJ_DEVICE bool operator[](int i) const { return (rows[half_of(i)] >> place_of(i) & 1) != 0; }
 
   FJ_DEVICE void replace_hidden(float (&values)[kScores], float filler) const {
+    // In the order of the bits, which become predicates seven at a time.
     FJ_UNROLL
-    for (int i = 0; i < kScores; ++i) values[i] = (*this)[i] ? values[i] : filler;
+    for (int bit = 0; bit < kScores; ++bit) {
+      const int i = element_at(bit / kScoresInRow, bit % kScoresInRow);
+      values[i] = (*this)[i] ? values[i] : filler;
+    }
   }
 };
 
@@ -78,10 +91,15 @@ class ScorePlaces {
 
   FJ_DEVICE Visibility visibility(u32 flags) const {
     Visibility visible;
+    const Limits limits = step_.limits;
     FJ_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const Interval seen = step_.limits.seen_by_any({row(half), row(half)});
-      visible.rows[half] = places_before(seen.max + 1) & ~places_before(seen.min);
+      const int at = row(half);
+      const bool is_live = (limits.rows.min <= at) & (at <= limits.rows.max);
+      const int first = greatest(limits.columns.min, at + limits.offsets.min);
+      const int last = least(limits.columns.max, at + limits.offsets.max);
+      const Visibility::Bits band = places_before(last + 1) & ~places_before(first);
+      visible.rows[half] = is_live ? band : 0;
     }
     if (Variant::kHasResidual && (flags & Step::kCutByResidual) != 0) apply_residual(visible);
     return visible;
@@ -93,9 +111,10 @@ class ScorePlaces {
   }
   FJ_DEVICE int column(int place) const { return column_ + column_at(place); }
 
-  FJ_DEVICE u64 places_before(int position) const {
-    const int columns = clamped(position - column_, 0, kWarpColumns);
-    return (1ULL << (columns / 8 * 2 + least(columns % 8, 2))) - 1;
+  // Of every 8 columns from its first, a lane has two.
+  FJ_DEVICE Visibility::Bits places_before(int position) const {
+    const u32 columns = clamped(position - column_, 0, kWarpColumns);
+    return static_cast<Visibility::Bits>(~(~0ULL << ((columns + 7) / 8 + (columns + 6) / 8)));
   }
 
   // A few places at a time: unrolled whole, the mask's loads would push the accumulators out. The
@@ -125,7 +144,8 @@ class ScorePlaces {
         }
       }
       FJ_UNROLL
-      for (int half = 0; half < 2; ++half) visible.rows[half] &= ~(u64{hidden[half]} << first);
+      for (int half = 0; half < 2; ++half)
+        visible.rows[half] &= ~(Visibility::Bits{hidden[half]} << first);
     }
   }
 

@@ -26,7 +26,7 @@ FJ_DEVICE bool finish_scores(float (&scores)[kScores], const ScorePlaces& places
   if (!is_partial) return true;
   const Visibility visible = places.visibility(flags);
   visible.replace_hidden(scores, -infinity());
-  return (visible.rows[0] | visible.rows[1]) != 0;
+  return visible.any();
 }
 
 // Weights are taken relative to an anchor, which is a row's maximum at some earlier step. That is
@@ -39,10 +39,17 @@ class Softmax {
 
   FJ_DEVICE explicit Softmax(float scale) : unit_(scale_is_deferred(scale) ? scale : 1) {}
 
+  FJ_DEVICE Softmax(float scale, const Pair& peaks) : Softmax(scale) {
+    raise_anchor(0, peaks);
+    raise_anchor(1, peaks);
+  }
+
+  // Among the first `Count` scores.
+  template <int Count = kScores>
   FJ_DEVICE static Pair peaks(const float (&scores)[kScores]) {
     float chains[4] = {scores[0], scores[1], scores[2], scores[3]};
     FJ_UNROLL
-    for (int i = 4; i < kScores; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
+    for (int i = 4; i < Count; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
     return {{row_max(fmaxf(chains[0], chains[1])), row_max(fmaxf(chains[2], chains[3]))}};
   }
 
@@ -65,12 +72,10 @@ class Softmax {
     FJ_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float old = anchors_[half];
-      anchors_[half] = fmaxf(old, peaks.at[half]);
-      const float anchor = anchors_[half] == -infinity() ? 0 : anchors_[half];
-      origins_[half] = Config::kExp2 ? exact_multiply(anchor, factor()) : anchor;
+      raise_anchor(half, peaks);
       // Both products must round alike, or an unchanged anchor would not give exactly 1.
       shrink.at[half] = fast_exp2(Config::kExp2 ? exact_multiply(old, factor()) - origins_[half]
-                                                : (old - anchor) * factor());
+                                                : (old - origins_[half]) * factor());
       sums_[half] *= shrink.at[half];
     }
     return shrink;
@@ -106,6 +111,12 @@ class Softmax {
  private:
   static constexpr float kMaxExponent = 8;
   static constexpr float kMaxSum = Config::kWeightType == FloatType::fp16 ? 0x1p15F : 0x1p30F;
+
+  FJ_DEVICE void raise_anchor(int half, const Pair& peaks) {
+    anchors_[half] = fmaxf(anchors_[half], peaks.at[half]);
+    const float anchor = anchors_[half] == -infinity() ? 0 : anchors_[half];
+    origins_[half] = Config::kExp2 ? exact_multiply(anchor, factor()) : anchor;
+  }
 
   FJ_DEVICE float weight(float score, int half) const {
     return fast_exp2(Config::kExp2 ? fmaf(score, factor(), -origins_[half])

@@ -18,14 +18,19 @@ struct Item {
     const u32 splits = Config::kDecode ? order.splits : 1;
     const u32 number = ticket / splits;
     const u32 slots = Config::kKeysOuter ? order.kv_slots : order.q_slots;
-    // The short section goes first: last, it would leave a ragged tail.
-    const u32 short_streams = u32(order.num_streams) % order.section_streams;
+    // What does not fill a section goes first: last, it would leave a ragged tail.
+    const u32 before_last = order.num_streams - order.last_section_streams;
+    const u32 short_streams = before_last % order.section_streams;
     const bool in_short = number < short_streams * slots;
-    const u32 width = in_short ? short_streams : order.section_streams;
-    const u32 place = in_short ? number : number - short_streams * slots;
+    const bool in_last = number >= before_last * slots;
+    const u32 first = in_last ? before_last : in_short ? 0 : short_streams;
+    const u32 width = in_last    ? order.last_section_streams
+                      : in_short ? short_streams
+                                 : order.section_streams;
+    const u32 place = number - first * slots;
     const u32 line = place / width;
     // Under a causal mask the last queries and the first keys have most to do.
-    return {(in_short ? 0 : short_streams) + line / slots * width + place % width,
+    return {first + line / slots * width + place % width,
             static_cast<int>(Config::kKeysOuter ? line % slots : slots - 1 - line % slots),
             static_cast<int>(ticket % splits)};
   }

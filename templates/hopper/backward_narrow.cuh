@@ -2,6 +2,7 @@
 //
 // dQ needs both consumers' dS, so it runs one step late. They then take turns on the tensor cores
 // instead of meeting at a barrier, and passing the turn also says that dS has been written.
+// It stays late across items, so that one consumer multiplies while the other stores dK and dV.
 #pragma once
 
 #include "hopper/dq_staging.cuh"
@@ -24,7 +25,7 @@ class NarrowBackward {
     DqChannel dq_channel[Config::kConsumers];
 
     FJ_DEVICE void init() {
-      this->init_loads(Config::kConsumers);
+      this->init_loads(Config::kConsumers, Config::kConsumers);
       for (DqChannel& channel : dq_channel) channel.init();
     }
   };
@@ -33,14 +34,17 @@ class NarrowBackward {
 
   FJ_DEVICE static void assist(const BackwardParameters& p, Storage& shared, int group) {
     if constexpr (Fused)
-      shared.dq_channel[group].drain(p, shared.schedule.steps, shared.dq[group], group);
+      shared.dq_channel[group].drain(p, shared.schedule.steps, shared.exchange.dq[group], group);
   }
 
   FJ_DEVICE static void consume(const BackwardParameters& p, const Bindings& bindings,
                                 Storage& shared, int group) {
     NarrowBackward consumer(p, bindings, shared, group);
     for (; shared.item_begins_at(consumer.n_); ++consumer.item_) consumer.run_item();
-    if constexpr (Fused) shared.dq_channel[group].close(consumer.n_);
+    if constexpr (Fused) {
+      if (consumer.n_ > 0) consumer.finish_dq(consumer.item_ - 1);
+      shared.dq_channel[group].close(consumer.n_);
+    }
   }
 
  private:
@@ -49,7 +53,7 @@ class NarrowBackward {
       : p_(p), bindings_(bindings), shared_(shared), group_(group), turns_(group) {}
 
   FJ_DEVICE ThreadRows rows() const { return ThreadRows(group_ * kGroupRows + first_row()); }
-  FJ_DEVICE const auto& keys() const { return shared_.k[item_ % Config::kItemStages]; }
+  FJ_DEVICE const auto& keys() const { return shared_.k[item_ % Config::kHeldKeyStages]; }
   FJ_DEVICE const auto& values() const { return shared_.v[item_ % Config::kItemStages]; }
   FJ_DEVICE const auto& queries() const { return shared_.q[n_ % Config::kStages]; }
   FJ_DEVICE const auto& dout() const { return shared_.dout[n_ % Config::kValueStages]; }
@@ -63,24 +67,19 @@ class NarrowBackward {
     shared_.k_ring.wait(item_);
     queries_are_in_ = true;
     dout_is_in_ = false;
+    u32 dq_item = item_ - 1;
     for (u32 flags = 0; (flags & Step::kLast) == 0; ++n_) {
       shared_.q_ring.wait(n_, queries_are_in_);
       flags = shared_.schedule.steps[n_].flags;
       find_score_gradient(flags);
-      if (!Fused || (flags & Step::kFirst) != 0) {
-        add_gradients<false>();
+      // The branch also keeps the assembler from holding S and dP in registers beside dQ.
+      if (!Fused || n_ == 0) {
+        add_gradients<false>(0);
       } else {
-        add_gradients<Fused>();
+        add_gradients<Fused>(dq_item);
+        if (dq_item != item_) shared_.k_ring.release(dq_item);
       }
-    }
-    if constexpr (Fused) {
-      float dq[32];
-      turns_.take();
-      issue_previous_dq(dq);
-      await_products<0>(dq);
-      turns_.pass();
-      shared_.k_ring.release(item_);
-      send_previous_dq(dq, false);
+      dq_item = item_;
     }
     const Problem& problem = p_.walk.problem;
     const Destination to = rows().in(shared_.schedule.steps[n_ - 1]);
@@ -110,14 +109,14 @@ class NarrowBackward {
   }
 
   template <bool WithDq>
-  FJ_DEVICE void add_gradients() {
+  FJ_DEVICE void add_gradients(u32 dq_item) {
     float dq[32];
     pin(dk_);
     pin(dv_);
     const bool staging_is_free = WithDq && shared_.dq_channel[group_].is_free(n_ - 1);
     turns_.take();
-    if constexpr (WithDq) issue_previous_dq(dq);
-    if constexpr (Fused) shared_.ds[n_ % 2].write(group_ * kGroupRows, ds_);
+    if constexpr (WithDq) issue_previous_dq(dq, dq_item);
+    if constexpr (Fused) shared_.exchange.ds[n_ % 2].write(group_ * kGroupRows, ds_);
     multiply(dv_, weights_, DownRows(dout()), true);
     multiply(dk_, ds_, DownRows(queries()), true);
     if (Fused) fence_async_proxy();
@@ -132,14 +131,25 @@ class NarrowBackward {
     shared_.q_ring.release(n_);
   }
 
+  FJ_DEVICE void finish_dq(u32 item) const {
+    float dq[32];
+    turns_.take();
+    issue_previous_dq(dq, item);
+    await_products<0>(dq);
+    turns_.pass();
+    shared_.k_ring.release(item);
+    send_previous_dq(dq, false);
+  }
+
   // dQ' = K' dS', over all the tile's keys.
-  FJ_DEVICE void issue_previous_dq(float (&dq)[32]) const {
-    multiply(dq, DownRows(keys(), DqChannel::kSplitsQueries ? 0 : group_),
-             DownRows(shared_.ds[(n_ - 1) % 2], DqChannel::kSplitsQueries ? group_ : 0), false);
+  FJ_DEVICE void issue_previous_dq(float (&dq)[32], u32 item) const {
+    constexpr bool kByQueries = DqChannel::kSplitsQueries;
+    multiply(dq, DownRows(shared_.k[item % Config::kHeldKeyStages], kByQueries ? 0 : group_),
+             DownRows(shared_.exchange.ds[(n_ - 1) % 2], kByQueries ? group_ : 0), false);
   }
 
   FJ_DEVICE void send_previous_dq(const float (&dq)[32], bool staging_was_free) const {
-    shared_.dq_channel[group_].send(shared_.dq[group_], dq, p_.walk.problem.scale, n_ - 1,
+    shared_.dq_channel[group_].send(shared_.exchange.dq[group_], dq, p_.walk.problem.scale, n_ - 1,
                                     staging_was_free);
   }
 

@@ -1,27 +1,56 @@
 // dK, dV and, if fused, dQ for heads so wide that one consumer cannot hold both dK and dV. Both
-// then work on the same 64 keys. The first computes S, P, dS and dV. The second only multiplies: it
-// sends dP a step ahead, and turns the dS that comes back into dK and dQ.
+// then work on the same 64 keys. The first computes S, P and dV, and hands P to the second, which
+// computes dP, dS and dK. Each has the tensor cores while the other is between its products.
 #pragma once
 
 #include "hopper/key_walk.cuh"
 
 namespace fj {
 
+// From each thread to its twin.
+struct Handover {
+  Floats4 fours[kScores / 4][kGroupThreads];
+
+  FJ_DEVICE void write(const float (&s)[kScores]) {
+    const u32 first = shared_address(&fours[0][thread_index() % kGroupThreads]);
+    FJ_UNROLL
+    for (int i = 0; i < kScores; i += 4) {
+      store_shared(first + i / 4 * sizeof(fours[0]),
+                   {bits_of(s[i]), bits_of(s[i + 1]), bits_of(s[i + 2]), bits_of(s[i + 3])});
+    }
+  }
+  FJ_DEVICE void read(float (&s)[kScores]) const {
+    FJ_UNROLL
+    for (int i = 0; i < kScores; i += 4) {
+      const Floats4 four = fours[i / 4][thread_index() % kGroupThreads];
+      FJ_UNROLL
+      for (int j = 0; j < 4; ++j) s[i + j] = four.at[j];
+    }
+  }
+};
+
+template <bool Fused>
 struct WideExchange {
-  GradientTile ds[2];
-  Floats4 dp[kScores / 4][kGroupThreads];  // from each thread to its twin
+  static constexpr int kHandovers = 1;
+  GradientTile ds;
+  Handover handovers[kHandovers];
+};
+template <>
+struct WideExchange<false> {
+  static constexpr int kHandovers = 2;
+  Handover handovers[kHandovers];
 };
 
 class Backward {
+  using Exchange = WideExchange<Config::kFused>;
+
  public:
-  struct Storage : KeyWalkStorage<WideExchange> {
-    Ring<2> ds_ring;
-    Ring<1> dp_ring;
+  struct Storage : KeyWalkStorage<Exchange> {
+    Ring<Exchange::kHandovers> handover_ring;
 
     FJ_DEVICE void init() {
-      init_loads(1);
-      ds_ring.init(kGroupWarps, kGroupWarps);
-      dp_ring.init(kGroupWarps, kGroupWarps);
+      init_loads(Config::kFused ? 2 : 1, 1);
+      handover_ring.init(kGroupWarps, kGroupWarps);
     }
   };
 
@@ -29,131 +58,142 @@ class Backward {
 
   FJ_DEVICE static void consume(const BackwardParameters& p, const Bindings& bindings,
                                 Storage& shared, int group) {
-    u32 n = 0;
+    Backward consumer(p, bindings, shared);
     if (group == 0) {
-      for (u32 item = 0; shared.item_begins_at(n); ++item) find_dv(p, bindings, shared, item, n);
+      for (; shared.item_begins_at(consumer.n_); ++consumer.item_) consumer.find_dv();
     } else {
-      for (u32 item = 0; shared.item_begins_at(n); ++item) find_dk(p, shared, item, n);
+      for (; shared.item_begins_at(consumer.n_); ++consumer.item_) consumer.find_dk();
     }
   }
 
  private:
-  FJ_DEVICE static void find_dv(const BackwardParameters& p, const Bindings& bindings,
-                                Storage& shared, u32 item, u32& n) {
-    const StepQueue& steps = shared.schedule.steps;
+  FJ_DEVICE Backward(const BackwardParameters& p, const Bindings& bindings, Storage& shared)
+      : p_(p), bindings_(bindings), shared_(shared) {}
+
+  FJ_DEVICE const Step& step(u32 n) const { return shared_.schedule.steps[n]; }
+  FJ_DEVICE const auto& keys() const { return shared_.k[item_ % Config::kHeldKeyStages]; }
+  FJ_DEVICE const auto& values() const { return shared_.v[item_ % Config::kItemStages]; }
+  FJ_DEVICE const auto& queries(u32 n) const { return shared_.q[n % Config::kStages]; }
+  FJ_DEVICE const auto& dout(u32 n) const { return shared_.dout[n % Config::kValueStages]; }
+  FJ_DEVICE Handover& handover() const {
+    return shared_.exchange.handovers[n_ % Exchange::kHandovers];
+  }
+  FJ_DEVICE auto score_gradient() const {
+    return ScoreGradient(p_, bindings_, step(n_), ThreadRows(first_row()),
+                         ColumnStatistics(shared_.statistics[n_ % Config::kStages]));
+  }
+
+  // The next step's scores are queued right behind this step's product.
+  FJ_DEVICE void find_dv() {
     float dv[accumulators(Config::kValueDim)] = {};
-    shared.k_ring.wait(item);
-    for (u32 flags = 0; (flags & Step::kLast) == 0; ++n) {
-      shared.q_ring.wait(n);
-      flags = steps[n].flags;
-      float s[kScores];
-      float dp[kScores];
-      multiply(s, AlongColumns(shared.k[item % Config::kItemStages]),
-               AlongColumns(shared.q[n % Config::kStages]), false);
-      ScoreGradient gradient(p, bindings, steps[n], ThreadRows(first_row()),
-                             ColumnStatistics(shared.statistics[n % Config::kStages]));
-      await_products<0>(s);
-      if ((flags & Step::kLast) != 0) shared.k_ring.release(item);
+    float s[kScores];
+    u32 weights[kScores / 2];
+    shared_.k_ring.wait(item_);
+    multiply(s, AlongColumns(keys()), AlongColumns(queries(n_)), false);
+    await_products<0>(s);
+    for (;; ++n_) {
+      const bool is_last = (step(n_).flags & Step::kLast) != 0;
+      auto gradient = score_gradient();
+      const bool handover_is_free = shared_.handover_ring.is_free(n_);
+      const bool dout_is_in = shared_.dout_ring.is_full(n_);
       gradient.begin(s);
-      receive_dp(shared, n, dp);
-      gradient.finish(s, dp);
-      shared.q_ring.release(n);
-
-      u32 weights[kScores / 2];
-      u32 ds[kScores / 2];
+      Barrier& full = shared_.handover_ring.acquire(n_, handover_is_free);
+      handover().write(s);
+      shared_.handover_ring.arrive_as_warp(full);
+      gradient.finish_weights(s);
       to_operand(weights, s);
-      to_operand(ds, dp);
-      Barrier& ds_full = shared.ds_ring.acquire(n);
-      shared.ds[n % 2].write(0, ds);
-      fence_async_proxy();
-      shared.ds_ring.arrive_as_warp(ds_full);
-
-      shared.dout_ring.wait(n);
+      const bool queries_are_in = shared_.q_ring.is_full(n_ + 1);
+      shared_.dout_ring.wait(n_, dout_is_in);
       pin(dv);
       pin(weights);
-      multiply(dv, weights, DownRows(shared.dout[n % Config::kValueStages]), true);
-      await_products<0>(dv, weights);
-      shared.dout_ring.release(n);
+      if (is_last) break;
+      multiply(dv, weights, DownRows(dout(n_)), true);
+      shared_.q_ring.release(n_);
+      shared_.q_ring.wait(n_ + 1, queries_are_in);
+      multiply(s, AlongColumns(keys()), AlongColumns(queries(n_ + 1)), false);
+      await_products<1>(dv, weights);
+      shared_.dout_ring.release(n_);
+      await_products<0>(s);
     }
-    store_gradient<Config::kValueDim>(p.dv, ThreadRows(first_row()).in(steps[n - 1]), dv,
-                                      value_gradient_factor(p.walk.problem), p.add_dkv);
+    multiply(dv, weights, DownRows(dout(n_)), true);
+    shared_.q_ring.release(n_);
+    shared_.k_ring.release(item_);
+    await_products<0>(dv, weights);
+    shared_.dout_ring.release(n_);
+    store_gradient<Config::kValueDim>(p_.dv, ThreadRows(first_row()).in(step(n_++)), dv,
+                                      value_gradient_factor(p_.walk.problem), p_.add_dkv);
   }
 
-  FJ_DEVICE static void find_dk(const BackwardParameters& p, Storage& shared, u32 item, u32& n) {
-    const StepQueue& steps = shared.schedule.steps;
+  FJ_DEVICE void find_dk() {
     float dk[accumulators(Config::kHeadDim)] = {};
-    shared.v_ring.wait(item);
-    send_dp(shared, item, n);
-    for (u32 flags = 0; (flags & Step::kLast) == 0; ++n) {
-      shared.q_ring.wait(n);
-      flags = steps[n].flags;
-      if ((flags & Step::kLast) == 0) {
-        send_dp(shared, item, n + 1);
-      } else {
-        shared.v_ring.release(item);
-      }
-      shared.ds_ring.wait(n);
+    shared_.v_ring.wait(item_);
+    bool dout_is_in = false;
+    for (u32 flags = 0; (flags & Step::kLast) == 0; ++n_) {
+      float s[kScores];
+      float dp[kScores];
+      shared_.dout_ring.wait(n_, dout_is_in);
+      multiply(dp, AlongColumns(values()), AlongColumns(dout(n_)), false);
+      shared_.q_ring.wait(n_);
+      flags = step(n_).flags;
+      auto gradient = score_gradient();
+      gradient.resume();
+      await_products<0>(dp);
+      shared_.dout_ring.release(n_);
+      shared_.v_ring.release_if((flags & Step::kLast) != 0, item_);
+      shared_.handover_ring.wait(n_);
+      handover().read(s);
+      gradient.finish(s, dp);
+
+      u32 ds[kScores / 2];
+      to_operand(ds, dp);
       pin(dk);
-      multiply(dk, AlongColumns(shared.ds[n % 2]), DownRows(shared.q[n % Config::kStages]), true);
-      await_products<0>(dk);
-      shared.q_ring.release(n);
-      if constexpr (Config::kFused) add_dq(p, shared, item, n);
-      shared.ds_ring.release(n);
-      if ((flags & (Config::kFused ? Step::kLast : Step::kFirst)) != 0) shared.k_ring.release(item);
+      pin(ds);
+      multiply(dk, ds, DownRows(queries(n_)), true);
+      shared_.handover_ring.release(n_);
+      dout_is_in = shared_.dout_ring.is_full(n_ + 1);
+      await_products<0>(dk, ds);
+      shared_.q_ring.release(n_);
+      if constexpr (Config::kFused) {
+        add_dq(shared_, ds);
+        shared_.k_ring.release_if((flags & Step::kLast) != 0, item_);
+      }
     }
-    store_gradient<Config::kHeadDim>(p.dk, ThreadRows(first_row()).in(steps[n - 1]), dk,
-                                     p.walk.problem.scale, p.add_dkv);
-  }
-
-  FJ_DEVICE static void send_dp(Storage& shared, u32 item, u32 n) {
-    float dp[kScores];
-    shared.dout_ring.wait(n);
-    multiply(dp, AlongColumns(shared.v[item % Config::kItemStages]),
-             AlongColumns(shared.dout[n % Config::kValueStages]), false);
-    await_products<0>(dp);
-    shared.dout_ring.release(n);
-    Barrier& full = shared.dp_ring.acquire(n);
-    FJ_UNROLL
-    for (int i = 0; i < kScores; i += 4) {
-      shared.dp[i / 4][thread_index() % kGroupThreads] = {{dp[i], dp[i + 1], dp[i + 2], dp[i + 3]}};
-    }
-    shared.dp_ring.arrive_as_warp(full);
-  }
-
-  FJ_DEVICE static void receive_dp(Storage& shared, u32 n, float (&dp)[kScores]) {
-    shared.dp_ring.wait(n);
-    FJ_UNROLL
-    for (int i = 0; i < kScores; i += 4) {
-      const Floats4 values = shared.dp[i / 4][thread_index() % kGroupThreads];
-      FJ_UNROLL
-      for (int j = 0; j < 4; ++j) dp[i + j] = values.at[j];
-    }
-    shared.dp_ring.release(n);
+    store_gradient<Config::kHeadDim>(p_.dk, ThreadRows(first_row()).in(step(n_ - 1)), dk,
+                                     p_.walk.problem.scale, p_.add_dkv);
   }
 
   // dQ = dS K, a slab at a time. No shared memory is left to stage it, so the threads add it.
   // A template, so that the split form does not ask for the instruction.
   template <class Shared>
-  FJ_DEVICE static void add_dq(const BackwardParameters& p, Shared& shared, u32 item, u32 n) {
-    const auto& keys = shared.k[item % Config::kItemStages];
-    const Step& step = shared.schedule.steps[n];
-    Destination to = ThreadRows(first_row())
-                         .in(step.batch_entry, step.head, step.columns.row, step.columns.loaded);
-    const float scale = p.walk.problem.scale;
-    shared.k_ring.wait(item);
+  FJ_DEVICE void add_dq(Shared& shared, const u32 (&ds)[kScores / 2]) const {
+    const Step& now = step(n_);
+    Destination to =
+        ThreadRows(first_row()).in(now.batch_entry, now.head, now.columns.row, now.columns.loaded);
+    const float scale = p_.walk.problem.scale;
+    shared.k_ring.wait(item_);
+    named_sync(1, kGroupThreads);  // every warp's products have read the last step's
+    shared.exchange.ds.write(0, ds);
+    fence_async_proxy();
+    named_sync(1, kGroupThreads);
     FJ_UNROLL
     for (int column = 0; column < Config::kHeadDim; column += kSlabColumns) {
       float dq[kSlabColumns / 2];
-      multiply(dq, DownRows(shared.ds[n % 2]), DownRows(keys, column / kSlabColumns), false);
+      multiply(dq, DownRows(shared.exchange.ds), DownRows(keys(), column / kSlabColumns), false);
       await_products<0>(dq);
       to.from_column = column;
-      for_each_pair<kSlabColumns>(p.dq, to, [&](float* pair, int i) {
+      for_each_pair<kSlabColumns>(p_.dq, to, [&](float* pair, int i) {
         if (column + column_at(place_of(i)) < Config::kHeadDim) {
           reduce_add(pair, dq[i] * scale, dq[i + 1] * scale);
         }
       });
     }
   }
+
+  const BackwardParameters& p_;
+  const Bindings& bindings_;
+  Storage& shared_;
+  u32 n_ = 0;
+  u32 item_ = 0;
 };
 
 }  // namespace fj

@@ -79,11 +79,9 @@ class ForwardKernel {
     // With registers to spare, the weights need not wait for the product that reads the last.
     Weights early;
     Weights& weights = Config::kEarlyWeights ? early : weights_;
+    if (is_first) change_items(scores, scale);
     for (bool is_repeat = false;; is_repeat = needs_peaks_ = true) {
-      if (!Config::kGuessPeaks || needs_peaks_ || is_first) {
-        move_anchors(scores, is_first, scale);
-        needs_peaks_ = Config::kGuessPeaks && softmax_.lacks_anchor();
-      }
+      if (Config::kGuessPeaks ? needs_peaks_ : !is_first) move_anchors(scores);
       if (!Config::kEarlyWeights) await_values(!is_repeat);
       keys_are_in_ = shared_.keys_are_in(n_ + 1);
       sums = is_blind ? weigh_nothing(weights) : softmax_.weigh(weights, scores, survives);
@@ -128,27 +126,37 @@ class ForwardKernel {
     turns_.pass();
   }
 
-  // Ends the previous item if this step begins one, or else rescales the output if it must.
-  FJ_DEVICE void move_anchors(const float (&scores)[kScores], bool is_first, float scale) {
+  // Rescales the output if it must.
+  FJ_DEVICE void move_anchors(const float (&scores)[kScores]) {
     const Softmax::Pair peaks = Softmax::peaks(scores);
-    if (!(is_first | softmax_.is_outgrown_by(peaks))) return;
-    await_products<0>(out_, weights_);
-    if (is_first) {
-      if (n_ > 0) store_previous_item();
-      softmax_ = Softmax(scale);
+    if (softmax_.is_outgrown_by(peaks)) {
+      await_products<0>(out_, weights_);
+      scale_rows(out_, softmax_.raise_anchors(peaks).at);
     }
-    const Softmax::Pair shrink = softmax_.raise_anchors(peaks);
-    if (!is_first) scale_rows(out_, shrink.at);
+    needs_peaks_ = Config::kGuessPeaks && softmax_.lacks_anchor();
   }
 
+  FJ_DEVICE void change_items(const float (&scores)[kScores], float scale) {
+    // A guess can start from any score that the row sees, and not only from its greatest.
+    const Softmax::Pair peaks = Softmax::peaks<Config::kGuessPeaks ? 8 : kScores>(scores);
+    store_previous_item();
+    softmax_ = Softmax(scale, peaks);
+    needs_peaks_ = Config::kGuessPeaks && softmax_.lacks_anchor();
+  }
+
+  // What needs no output comes ahead of any branch, so that its shuffles and loads overlap those of
+  // the peaks, and the last product.
   FJ_DEVICE void store_previous_item() {
     const Step& last = shared_.schedule.steps[n_ - 1];
     Destination to = rows_.in(last);
     to.from_column = group_ % kColumnGroups * kGroupValueDim;
-    const float value_scale = Config::kDescaled ? last.value_scale : 1;
-    store_output<kGroupValueDim>(p_, to, out_, softmax_, value_scale, [&] {
+    Epilogue epilogue(p_, to, softmax_, Config::kDescaled ? last.value_scale : 1);
+    await_products<0>(out_, weights_);
+    if (n_ == 0) return;
+    epilogue.finish<kGroupValueDim>(out_, [&] {
       if (Config::kStagedOutput && p_.out.type != FloatType::fp32) {
-        shared_.staging(group_).store(p_, to, out_);
+        shared_.staging(group_).write(out_);
+        shared_.staging(group_).send(p_, last, group_);
       } else {
         store_rows<kGroupValueDim>(p_.out, to, out_, false);
       }

@@ -28,6 +28,9 @@ class ForwardStorage {
 
   FJ_DEVICE void load(const ForwardParameters& p) {
     if (!Config::kDecode && !elect_one()) return;
+    // Small pages need more copies than one warp can start in time.
+    const bool loads_keys = Config::kLoaderWarps == 1 || thread_index() / kWarpThreads == 1;
+    const bool loads_values = Config::kLoaderWarps == 1 ? !kShared : !loads_keys;
     prefetch_map(p.k_map);
     prefetch_map(p.v_map);
     StepQueue& steps = schedule.steps;
@@ -35,8 +38,8 @@ class ForwardStorage {
       const Step& step = steps.wait(n);
       const u32 flags = step.flags;
       if ((flags & Step::kFirst) != 0) queries.prefetch(p, step);
-      k.load(tiles, n, p, p.k_map, p.k, step);
-      if (!kShared) v.load(value_tiles(), n, p, p.v_map, p.v, steps[n - 1]);
+      if (loads_keys) k.load(tiles, n, p, p.k_map, p.k, step);
+      if (loads_values) v.load(value_tiles(), n, p, p.v_map, p.v, steps[n - 1]);
       if ((flags & Step::kFirst) != 0) queries.load(q, p, step, item++);
       if ((flags & Step::kEnd) != 0) return;
       if (!Config::kDecode || lane_index() == 0) steps.mark_loaded(n);

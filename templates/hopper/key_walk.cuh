@@ -86,7 +86,7 @@ class ColumnStatistics {
 using GradientTile = Tile<Config::kTileKeys, Config::kTileQueries>;
 
 struct KeyWalkTiles {
-  Tile<Config::kTileKeys, Config::kHeadDim> k[Config::kItemStages];
+  Tile<Config::kTileKeys, Config::kHeadDim> k[Config::kHeldKeyStages];
   Tile<Config::kTileKeys, Config::kValueDim> v[Config::kItemStages];
   Tile<Config::kTileQueries, Config::kHeadDim> q[Config::kStages];
   Tile<Config::kTileQueries, Config::kValueDim> dout[Config::kValueStages];
@@ -94,16 +94,17 @@ struct KeyWalkTiles {
 
 // `Exchange` holds the tiles through which the consumers pass results; tiles must come first.
 template <class Exchange>
-struct KeyWalkStorage : KeyWalkTiles, Exchange {
+struct KeyWalkStorage : KeyWalkTiles {
+  Exchange exchange;
   StepStatistics statistics[Config::kStages];  // arrive with q
   Schedule schedule;
-  Ring<Config::kItemStages> k_ring;
+  Ring<Config::kHeldKeyStages> k_ring;
   Ring<Config::kItemStages> v_ring;
   Ring<Config::kStages> q_ring;
   Ring<Config::kValueStages> dout_ring;
 
-  FJ_DEVICE void init_loads(int groups_using_v) {
-    k_ring.init(1, Config::kConsumers * kGroupWarps);
+  FJ_DEVICE void init_loads(int groups_using_k, int groups_using_v) {
+    k_ring.init(1, groups_using_k * kGroupWarps);
     v_ring.init(1, groups_using_v * kGroupWarps);
     q_ring.init(2, Config::kConsumers * kGroupWarps);
     dout_ring.init(1, Config::kConsumers * kGroupWarps);
@@ -149,9 +150,10 @@ struct KeyWalkStorage : KeyWalkTiles, Exchange {
 
  private:
   FJ_DEVICE void load_keys(const BackwardParameters& p, const Step& step, u32 item) {
-    const u32 stage = item % Config::kItemStages;
-    v[stage].load(p.v_map, p.v, step.batch_entry, step.kv_head, step.rows, v_ring.acquire(item));
-    k[stage].load(p.k_map, p.k, step.batch_entry, step.kv_head, step.rows, k_ring.acquire(item));
+    k[item % Config::kHeldKeyStages].load(p.k_map, p.k, step.batch_entry, step.kv_head, step.rows,
+                                          k_ring.acquire(item));
+    v[item % Config::kItemStages].load(p.v_map, p.v, step.batch_entry, step.kv_head, step.rows,
+                                       v_ring.acquire(item));
   }
 };
 

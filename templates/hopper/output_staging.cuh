@@ -9,22 +9,25 @@ namespace fj {
 class OutputStaging {
  public:
   template <int N>
-  FJ_DEVICE void store(const ForwardParameters& p, const Destination& to, const float (&out)[N]) {
+  FJ_DEVICE void write(const float (&out)[N]) {
     u32 words[N / 2];
     FJ_UNROLL
     for (int i = 0; i < N / 2; ++i) words[i] = pack<Config::kOutType>(out[2 * i], out[2 * i + 1]);
-    // Or the addresses would be kept in registers all through the loop.
-    const u32 thread = opaque(thread_index());
-    const u32 tile_row = thread / kWarpThreads % kGroupWarps * kOutBoxRows;
-    const u32 first = tile_.chunk_address(tile_row + thread % 16, thread / 16 % 2);
-    const int row = to.rows[0] - thread % kWarpThreads / 4;
-    const int count = least(to.end_row - row, kOutBoxRows);
-    Coordinates box =
-        box_at<Config::kOutType>(p.out, kOutBoxRows, to.batch, to.heads[0], row, count);
+    const u32 thread = local_thread();
+    const u32 first = tile_.chunk_address(warp_row(thread) + thread % 16, thread / 16 % 2);
     tma_wait_read();
     sync_warp();
     FJ_UNROLL
     for (int i = 0; i < N / 8; ++i) store_matrices(Staged::matrix_row(first, i), words + 4 * i);
+  }
+
+  // `last` is a step of the item that was written.
+  FJ_DEVICE void send(const ForwardParameters& p, const Step& last, int group) {
+    const u32 tile_row = warp_row(local_thread());
+    const int skipped = group * kGroupRows + tile_row;
+    const int count = least(last.stored_rows - skipped, kOutBoxRows);
+    Coordinates box = box_at<Config::kOutType>(p.out, kOutBoxRows, last.batch_entry, last.head,
+                                               last.rows.row + skipped, count);
     fence_async_proxy();
     sync_warp();
     if (elect_one() && count > 0) {
@@ -40,6 +43,12 @@ class OutputStaging {
   FJ_DEVICE static void finish() { tma_wait_written(); }
 
  private:
+  // Or the addresses would be kept in registers all through the loop.
+  FJ_DEVICE static u32 local_thread() { return opaque(thread_index()); }
+  FJ_DEVICE static u32 warp_row(u32 thread) {
+    return thread / kWarpThreads % kGroupWarps * kOutBoxRows;
+  }
+
   using Staged = Tile<kGroupRows, Config::kValueDim, Config::kOutType>;
   Staged tile_;
 };

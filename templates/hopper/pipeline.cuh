@@ -88,7 +88,7 @@ FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
     shared.init();
     fence_async_proxy();
   }
-  if (Config::kDecode) let_next_kernel_start();
+  wait_for_previous_kernel();
   sync_block();
 
   // The shuffle tells the assembler that the whole warp has the same value.
@@ -98,7 +98,9 @@ FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
     if (kMovesRegisters) shrink_registers<Config::kProducerRegisters>();
     if (warp == 0) {
       Scheduler(p.walk, bindings, shared.schedule).run();
-    } else if (warp == 1) {
+      // Any sooner, and its blocks would sit on the multiprocessors that are left free for NCCL.
+      let_next_kernel_start();
+    } else if (warp <= Config::kLoaderWarps) {
       Kernel::load(p, shared);
     } else if constexpr (Config::kAssistantWarps == 2) {
       Kernel::assist(p, shared, warp - 2);

@@ -16,7 +16,7 @@ class StepQueue {
     steps_[kDepth - 1] = Step{};  // the step before the first, which loads nothing
     for (int i = 0; i < kLead; ++i) {
       ready_[i].init(1);
-      loaded_[i].init(1);
+      loaded_[i].init(Config::kLoaderWarps);
     }
   }
 

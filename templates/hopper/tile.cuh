@@ -58,9 +58,7 @@ struct Tile {
   FJ_DEVICE void load_box(int to_row, const TensorMap& map, Coordinates box, Barrier& full) {
     FJ_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab, box.at[0] += kSlabRowBytes / bytes_of(Type)) {
-      // A second consumer means many queries, whose items read the cache again.
-      constexpr bool kOnce = Config::kDecode && Config::kConsumers == 1;
-      (kOnce ? tma_stream : tma_load)(address(to_row, slab), map, box, full);
+      tma_load(address(to_row, slab), map, box, full);
     }
   }
 

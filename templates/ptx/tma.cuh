@@ -26,17 +26,6 @@ FJ_DEVICE void tma_load(u32 target, const TensorMap& map, const Coordinates& c, 
       : "memory");
 }
 
-// The same for data that is read once: L2 evicts it before anything else.
-FJ_DEVICE void tma_stream(u32 target, const TensorMap& map, const Coordinates& c, Barrier& done) {
-  asm volatile(
-      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;"
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], policy;}" ::"r"(target),
-      "l"(&map), "r"(shared_address(&done)), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]),
-      "r"(c.at[4])
-      : "memory");
-}
-
 FJ_DEVICE void tma_prefetch(const TensorMap& map, const Coordinates& c) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
                "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(c.at[4]));

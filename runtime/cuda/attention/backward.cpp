@@ -113,17 +113,16 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   p.add_dq = call.accumulate.dq, p.add_dkv = call.accumulate.dkv;
   p.dq_turns = reinterpret_cast<int*>(base + r.turns);
 
-  if (r.end > r.cleared) gpu_->clear(base + r.cleared, r.end - r.cleared, stream);
+  RowExtents summed = keys_.q_extents(problem, config.value_dim);
   if (r.delta != 0) {
     p.delta = contiguous_rows(base + r.delta, keys_.q_extents(problem, 1), fj::FloatType::fp32);
-    rows_.row_delta(
-        {keys_.q_extents(problem, config.value_dim), call.out, call.dout, call.dlse, p.delta},
-        stream);
+  } else {
+    summed.rows = 0;
   }
-  if (call.dsinks.data != nullptr) {
-    rows_.sum_sink_gradient(
-        {problem, p.lse, p.delta, call.sinks, call.dsinks, call.accumulate.inputs}, stream);
-  }
+  rows_.prepare_backward({{summed, call.out, call.dout, call.dlse, p.delta},
+                          base + r.cleared,
+                          static_cast<fj::i64>(r.end - r.cleared)},
+                         stream);
   for (const int input : gradient_inputs_) {
     const GradientView& gradient = call.dinputs[input];
     p.dinputs[input] = {gradient.data, reinterpret_cast<fj::u64*>(base + r.limbs[input])};
@@ -140,10 +139,18 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
 
   launch(keys_, p, call, heads, workspace, stream);
   if (dq_) launch(*dq_, p, call, 1, workspace, stream);
+  if (call.dsinks.data != nullptr) {
+    rows_.sum_sink_gradient(
+        {problem, p.lse, p.delta, call.sinks, call.dsinks, call.accumulate.inputs}, stream);
+  }
 
-  if (p.dq.type != call.dq.type) rows_.move({dq_extents, p.dq, call.dq, false}, stream);
-  if (p.dk.type != call.dk.type) rows_.move({dk_extents, p.dk, call.dk, false}, stream);
-  if (p.dv.type != call.dv.type) rows_.move({dv_extents, p.dv, call.dv, false}, stream);
+  fj::MoveCalls roundings{};
+  for (const MoveCall& move :
+       {MoveCall{dq_extents, p.dq, call.dq, false}, MoveCall{dk_extents, p.dk, call.dk, false},
+        MoveCall{dv_extents, p.dv, call.dv, false}}) {
+    if (move.source.type != move.target.type) roundings.at[roundings.count++] = move;
+  }
+  rows_.move_all(roundings, stream);
   for (const int input : gradient_inputs_) {
     if (config.exact_sums())
       rows_.add_limb_sums({p.dinputs[input], call.dinputs[input].num_elements}, stream);

@@ -13,6 +13,7 @@ constexpr std::size_t kCounterBytes = 256;
 constexpr int kMaxCount = 1 << 30;  // of items or cells, which the kernels number in 32 bits
 constexpr int kSwizzleBytes = 128;
 constexpr int kWarpThreads = 32;
+constexpr int kWavesInLastSection = 2;
 
 int count_slots(const fj::Side& side, int tile_rows, bool packed, int sequences) {
   return packed ? side.rows / tile_rows + sequences + fj::kPaddingSequences
@@ -41,6 +42,7 @@ PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, std::shared_ptr<con
       l2_bytes_(gpu_->l2_bytes()),
       attention_(module_->kernel(std::string(name_of(config.kind)).c_str(),
                                  config.resources.threads, config.resources.shared_bytes)) {
+  attention_.starts_early = config.resources.starts_early;
   if (!summaries_.empty()) summarise_ = module_->kernel("summarise", fj::kRowThreads, 0);
 }
 
@@ -112,6 +114,13 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
   }
   order.num_streams = (packed_ ? 1 : problem.batch) * (problem.heads / item.heads);
   order.section_streams = std::min(section_streams(problem, item), order.num_streams);
+  order.last_section_streams = order.section_streams;
+  if (config_.kind != KernelKind::decode && (masked_ || packed_)) {
+    // Its longest items must start early enough for the others to fill in round them.
+    const int stream_items = order.num_items / order.num_streams;
+    const int enough = (kWavesInLastSection * max_blocks_ + stream_items / 2) / stream_items;
+    order.last_section_streams = std::clamp(enough, order.section_streams, order.num_streams);
+  }
   order.heads_per_item = item.heads;
   order.tile_queries = tile_queries(item);
   order.splits = item.splits;
@@ -126,14 +135,13 @@ void PersistentKernel::map(fj::TensorMap& map, const fj::Rows& tensor, bool empt
   const std::uint32_t element_bytes = fj::bytes_of(tensor.type);
   constexpr std::uint64_t kOffsets = 1ULL << fj::kMapOffsetBits;
   const auto rows = static_cast<std::uint32_t>(box_rows);
-  gpu_->encode(
-      &map, {.element = static_cast<TensorMapSpec::Element>(element_bytes / 2),
-             .base = empty ? stand_in : tensor.data,
-             .extents = {static_cast<std::uint64_t>(width), rows, kOffsets, kOffsets, 1},
-             .strides_bytes = {static_cast<std::uint64_t>(tensor.row_stride) * element_bytes,
-                               fj::kMapUnitBytes, fj::kMapUnitBytes * kOffsets, 16},
-             .box = {kSwizzleBytes / element_bytes, rows, 1, 1, 1},
-             .long_rows = config_.kind == KernelKind::decode && width * element_bytes % 256 == 0});
+  gpu_->encode(&map,
+               {.element = static_cast<TensorMapSpec::Element>(element_bytes / 2),
+                .base = empty ? stand_in : tensor.data,
+                .extents = {static_cast<std::uint64_t>(width), rows, kOffsets, kOffsets, 1},
+                .strides_bytes = {static_cast<std::uint64_t>(tensor.row_stride) * element_bytes,
+                                  fj::kMapUnitBytes, fj::kMapUnitBytes * kOffsets, 16},
+                .box = {kSwizzleBytes / element_bytes, rows, 1, 1, 1}});
 }
 
 void PersistentKernel::launch(void* parameters, fj::Walk& walk, const Bindings& bindings,

@@ -1,5 +1,6 @@
 #include "runtime/cuda/attention/rows.hpp"
 
+#include <algorithm>
 #include <array>
 #include <limits>
 
@@ -23,35 +24,55 @@ std::int64_t count_rows(const RowExtents& extents) {
 RowKernels::RowKernels(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Module> module)
     : gpu_(std::move(gpu)),
       module_(std::move(module)),
-      merge_(module_->kernel("merge_rows", fj::kRowThreads, 0)),
-      move_(module_->kernel("move_rows", fj::kRowThreads, 0)),
-      row_delta_(module_->kernel("compute_deltas", fj::kRowThreads, 0)),
-      sum_sink_gradient_(
-          module_->kernel("sum_sink_gradient", fj::kRowThreads, fj::kRowThreads * sizeof(float))),
-      join_splits_(module_->kernel("join_splits", fj::kRowThreads, 0)),
-      transpose_bytes_(module_->kernel("transpose_bytes", fj::kRowThreads, 0)),
-      add_limb_sums_(module_->kernel("add_limb_sums", fj::kRowThreads, 0)) {
-  join_splits_.starts_early = true;
+      merge_(load("merge_rows")),
+      move_(load("move_rows")),
+      prepare_backward_(load("prepare_backward")),
+      sum_sink_gradient_(load("sum_sink_gradient", fj::kRowThreads * sizeof(float))),
+      join_splits_(load("join_splits")),
+      transpose_bytes_(load("transpose_bytes")),
+      add_limb_sums_(load("add_limb_sums")) {}
+
+Kernel RowKernels::load(const char* entry, int shared_bytes) const {
+  Kernel kernel = module_->kernel(entry, fj::kRowThreads, shared_bytes);
+  kernel.starts_early = true;
+  return kernel;
 }
 
 void RowKernels::merge(const MergeCall& call, Stream stream) const {
   launch(merge_, count_rows(call.extents) * fj::kLanesPerRow, &call, stream);
 }
 
-void RowKernels::move(const MoveCall& call, Stream stream) const {
-  launch(move_, count_rows(call.extents) * fj::kLanesPerRow, &call, stream);
+void RowKernels::move(const MoveCall& call, Stream stream) const { move_all({{call}, 1}, stream); }
+
+void RowKernels::move_all(const fj::MoveCalls& calls, Stream stream) const {
+  std::int64_t rows = 0;
+  for (int i = 0; i < calls.count; ++i) rows = std::max(rows, count_rows(calls.at[i].extents));
+  launch(move_, rows * fj::kLanesPerRow, &calls, stream);
 }
 
 void RowKernels::row_delta(const DeltaCall& call, Stream stream) const {
-  launch(row_delta_, count_rows(call.extents) * fj::kLanesPerRow, &call, stream);
+  prepare_backward({call, nullptr, 0}, stream);
+}
+
+void RowKernels::prepare_backward(const fj::PrepareCall& call, Stream stream) const {
+  constexpr std::int64_t kZerosPerThread = 256;
+  const std::int64_t threads =
+      std::max<std::int64_t>(count_rows(call.deltas.extents) * fj::kLanesPerRow,
+                             (call.zero_bytes + kZerosPerThread - 1) / kZerosPerThread);
+  launch(prepare_backward_, threads, &call, stream);
 }
 
 void RowKernels::sum_sink_gradient(const fj::SinkGradientCall& call, Stream stream) const {
   launch(sum_sink_gradient_, std::int64_t{call.dsinks.size} * fj::kRowThreads, &call, stream);
 }
 
-void RowKernels::join_splits(const fj::JoinCall& call, Stream stream) const {
-  launch(join_splits_, count_rows(call.extents) * (call.extents.width / 4), &call, stream);
+void RowKernels::join_splits(fj::JoinCall call, Stream stream) const {
+  constexpr int kMaxLaneBits = 4;
+  while (call.lane_bits < kMaxLaneBits && fj::kSplitsPerLane << call.lane_bits < call.splits) {
+    ++call.lane_bits;
+  }
+  const std::int64_t quads = count_rows(call.extents) * (call.extents.width / 4);
+  launch(join_splits_, quads << call.lane_bits, &call, stream);
 }
 
 void RowKernels::transpose_bytes(const fj::TransposeCall& call, Stream stream) const {

@@ -16,17 +16,20 @@ class RowKernels final : public RowOperations {
   void merge(const MergeCall& call, Stream stream) const override;
   void move(const MoveCall& call, Stream stream) const override;
   void row_delta(const DeltaCall& call, Stream stream) const override;
+  void move_all(const fj::MoveCalls& calls, Stream stream) const;
+  void prepare_backward(const fj::PrepareCall& call, Stream stream) const;
   void sum_sink_gradient(const fj::SinkGradientCall& call, Stream stream) const;
-  void join_splits(const fj::JoinCall& call, Stream stream) const;
+  void join_splits(fj::JoinCall call, Stream stream) const;
   void transpose_bytes(const fj::TransposeCall& call, Stream stream) const;
   void add_limb_sums(const fj::LimbSumCall& call, Stream stream) const;
 
  private:
+  [[nodiscard]] Kernel load(const char* entry, int shared_bytes = 0) const;
   void launch(const Kernel& kernel, std::int64_t threads, const void* call, Stream stream) const;
 
   std::shared_ptr<Gpu> gpu_;
   std::shared_ptr<const Module> module_;
-  Kernel merge_, move_, row_delta_, sum_sink_gradient_, join_splits_, transpose_bytes_,
+  Kernel merge_, move_, prepare_backward_, sum_sink_gradient_, join_splits_, transpose_bytes_,
       add_limb_sums_;
 };
 

@@ -77,7 +77,6 @@ static_assert(cuda::kTensorMapFloat32 == CU_TENSOR_MAP_DATA_TYPE_FLOAT32);
 static_assert(cuda::kTensorMapInterleaveNone == CU_TENSOR_MAP_INTERLEAVE_NONE);
 static_assert(cuda::kTensorMapSwizzle128 == CU_TENSOR_MAP_SWIZZLE_128B);
 static_assert(cuda::kTensorMapL2Promotion128 == CU_TENSOR_MAP_L2_PROMOTION_L2_128B);
-static_assert(cuda::kTensorMapL2Promotion256 == CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 static_assert(cuda::kLaunchStartsEarly == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
 static_assert(sizeof(cuda::LaunchAttribute) == sizeof(CUlaunchAttribute));
 static_assert(offsetof(cuda::LaunchAttribute, value) == offsetof(CUlaunchAttribute, value));

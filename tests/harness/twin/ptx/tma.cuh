@@ -15,9 +15,6 @@ FJ_DEVICE void tma_prefetch(const TensorMap&, const Coordinates&) {}
 FJ_DEVICE void tma_load(u32 target, const TensorMap& map, const Coordinates& c, Barrier& done) {
   harness::copy_in(target, &map, c.at, shared_address(&done));
 }
-FJ_DEVICE void tma_stream(u32 target, const TensorMap& map, const Coordinates& c, Barrier& done) {
-  tma_load(target, map, c, done);
-}
 FJ_DEVICE void tma_store(const TensorMap& map, const Coordinates& c, u32 source) {
   harness::copy_out(&map, c.at, source, false);
 }
