@@ -71,20 +71,24 @@ def cases(device: str, length: int, compiled: bool) -> Iterator[tuple[str, Call,
         yield "causal, compiled", partial(ours, q, k, v), partial(other, q, k, v)
 
 
-def microseconds(call: Call, device: str, bursts: int) -> float:
-    """The median over the bursts."""
-    times = []
-    for _ in range(1 + bursts):
-        if device != "cpu":
-            torch.cuda.synchronize()
-        start = time.perf_counter()
-        for _ in range(BURST):
-            call()
-        times.append((time.perf_counter() - start) / BURST * 1e6)
-    return statistics.median(times[1:])
+def burst(call: Call, device: str) -> float:
+    """Microseconds for each call."""
+    call()
+    if device != "cpu":
+        torch.cuda.synchronize()
+    start = time.perf_counter()
+    for _ in range(BURST):
+        call()
+    return (time.perf_counter() - start) / BURST * 1e6
 
 
-def main() -> int:
+def microseconds(calls: list[Call], device: str, bursts: int) -> dict[Call, float]:
+    """The medians. The calls take turns, as a host's speed drifts."""
+    rounds = [[burst(call, device) for call in calls] for _ in range(1 + bursts)]
+    return dict(zip(calls, map(statistics.median, zip(*rounds[1:], strict=True)), strict=True))
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--length", type=int, default=128, help="of the queries and the keys")
@@ -102,20 +106,15 @@ def main() -> int:
     machine = "the CPU" if device == "cpu" else torch.cuda.get_device_name(device)
     print(f"Microseconds of host time for each call, on {machine}, PyTorch {torch.__version__}")
     print(f"{'':32}{'flashjit':>10}{'SDPA':>10}")
-    figures: dict[str, list[float | None]] = {}
-    for name, *calls in listed:
-        try:
-            figures[name] = [x and microseconds(x, device, arguments.bursts) for x in calls]
-        except Exception as error:
-            print(f"{name:32}failed: {error}", flush=True)
-            continue
-        cells = "".join(f"{x:10.1f}" for x in figures[name] if x is not None)
-        print(f"{name:32}{cells}", flush=True)
+    every_call = [call for _, *calls in listed for call in calls if call]
+    medians = microseconds(every_call, device, arguments.bursts)
+    figures = {name: [call and medians[call] for call in calls] for name, *calls in listed}
+    for name, row in figures.items():
+        print(f"{name:32}", *(f"{x:10.1f}" for x in row if x is not None), sep="")
     if arguments.json:
         rows = {name: {"flashjit": ours, "sdpa": other} for name, (ours, other) in figures.items()}
         arguments.json.write_text(json.dumps({"device": machine, "microseconds": rows}, indent=2))
-    return int(len(figures) != len(listed))
 
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    main()
