@@ -185,7 +185,10 @@ def flash_attn_with_kvcache(
         mask_mod = _flash3.same_chunk(attention_chunk, shift, 0 if page_table is None else padding)
     if page_table is not None and cache_batch_idx is not None:
         page_table, cache_batch_idx = torch.index_select(page_table, 0, cache_batch_idx), None
+    kernels = "automatic"
     if page_table is not None and cache_leftpad is not None:
+        # Hopper's kernel reads whole pages, and the padding may hold NaN.
+        kernels = "portable" if k_cache.is_cuda else kernels
         mask_mod, cache_leftpad = both(mask_mod, _flash3.keys_from(cache_leftpad)), None
 
     options: dict[str, Any] = {
@@ -210,6 +213,7 @@ def flash_attn_with_kvcache(
         "softcap": softcap or None,
         "mask_mod": mask_mod,
         "num_splits": num_splits,
+        "kernels": kernels,
         "return_lse": return_softmax_lse,
     }
     if latent:
