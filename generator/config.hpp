@@ -65,7 +65,6 @@ struct KernelConfig {
   // Only on Hopper.
   int value_stages = 2;      ///< for the walked V, or dO
   int item_stages = 1;       ///< for the tiles that a work item holds
-  int early_weights = 0;     ///< compute the weights while the last step's still meet V
   int staged_output = 0;     ///< the copy engine stores a 16-bit output, from shared memory
   int skip_blind_warps = 0;  ///< a warp whose rows see nothing of a step computes no weights
   int producer_registers = 40;

@@ -24,7 +24,6 @@ Algorithm Templates::algorithm(const KernelConfig& c) const {
   Algorithm algorithm = locate(c);
   Constants& constants = algorithm.constants;
   if (c.attends()) {
-    constants.flag("kEarlyWeights", c.early_weights != 0);
     constants.flag("kStagedOutput", c.staged_output != 0);
     constants.flag("kSkipBlindWarps", c.skip_blind_warps != 0);
   }

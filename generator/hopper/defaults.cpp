@@ -73,7 +73,6 @@ KernelConfig choose_decode(KernelConfig config, const Workload& work, bool batch
          matrix_registers(config) + 40 > consumer_registers(config)) {
     config.tile_keys /= 2;
   }
-  if (!work.busy) try_setting(config, &KernelConfig::early_weights, 1);
   // More than this in flight makes memory slower.
   constexpr int kEnoughBytes = 128 << 10;
   const int step_bytes = config.tile_keys * (config.head_dim + config.value_dim) *
@@ -119,7 +118,6 @@ bool Templates::fuses(const KernelConfig& config, const Workload& work,
   // With 64 keys a tile, adding dQ takes longer than computing the scores a second time.
   if (is_wide(config)) return false;
   // With few keys for each query, so do clearing and converting the sums.
-  constexpr int kFewKeys = 256;
   if (work.keys <= kFewKeys && work.queries > 2 * work.keys) return false;
   if (!options.deterministic) return true;
   // An item waits for its turn at each tile of dQ. That costs little only if it has many tiles to

@@ -25,7 +25,6 @@ constexpr std::array kSettings{
     Setting{forward, "item_stages", &KernelConfig::item_stages, 1, 2, 1},
     Setting{forward, "queries_in_registers", &KernelConfig::queries_in_registers, 0, 1, 1},
     Setting{forward, "guess_peaks", &KernelConfig::guess_peaks, 0, 1, 1},
-    Setting{forward, "early_weights", &KernelConfig::early_weights, 0, 1, 1},
     Setting{forward, "staged_output", &KernelConfig::staged_output, 0, 1, 1},
     Setting{forward, "skip_blind_warps", &KernelConfig::skip_blind_warps, 0, 1, 1},
     Setting{forward, "producer_registers", &KernelConfig::producer_registers, 24, 56, 8},
@@ -44,7 +43,6 @@ constexpr std::array kSettings{
     Setting{backward_dq, "producer_registers", &KernelConfig::producer_registers, 24, 56, 8},
     Setting{decode, "tile_queries", &KernelConfig::tile_queries, 64, 128, 64},
     Setting{decode, "tile_keys", &KernelConfig::tile_keys, 32, 128, 32},
-    Setting{decode, "early_weights", &KernelConfig::early_weights, 0, 1, 1},
     Setting{decode, "stages", &KernelConfig::stages, 2, 6, 1},
     Setting{decode, "value_stages", &KernelConfig::value_stages, 2, 6, 1},
 };
@@ -124,7 +122,7 @@ int matrix_registers(const KernelConfig& c) {
   switch (c.kind) {
     case forward:
     case decode:
-      return values / column_groups(c) + c.tile_keys * (3 + c.early_weights) / 4 +
+      return values / column_groups(c) + c.tile_keys * 3 / 4 +
              c.queries_in_registers * keys * static_cast<int>(size_of(c.types.score)) / 4;
     case backward: return (is_wide(c) ? std::max(keys, values) : keys + values) + c.tile_queries;
     case backward_dq: return keys + c.tile_keys;

@@ -58,7 +58,8 @@ class ForwardKernel {
       shared_.queries.release_if((flags & kLastToReadQueries) != 0, group_, item_);
       const bool sees = finish_scores(scores, places, flags, scale) & is_stored;
       const bool is_blind = Config::kSkipBlindWarps && !any_lane(sees);
-      weigh(scores, places, is_first, is_blind, scale);
+      if (is_first) change_items(scores, scale);
+      weigh(scores, places, is_first, is_blind);
     }
     if (Config::kStagedOutput) OutputStaging::finish();
   }
@@ -70,34 +71,46 @@ class ForwardKernel {
     return {};
   }
 
-  // Looking for the peaks costs a quarter of the softmax, and rarely changes anything. So we may go
-  // without, and repeat the step's weights if their sums show that it would have.
+  // The warps may disagree on whether to move their anchors, but must all come to the same waits.
   FJ_DEVICE void weigh(const float (&scores)[kScores], const ScorePlaces& places, bool is_first,
-                       bool is_blind, float scale) {
-    const auto survives = [&](int i) { return places.survives_dropout(p_.walk.problem, i); };
+                       bool is_blind) {
+    const auto find_weights = [&] {
+      const auto survives = [&](int i) { return places.survives_dropout(p_.walk.problem, i); };
+      return is_blind ? weigh_nothing(weights_) : softmax_.weigh(weights_, scores, survives);
+    };
     Softmax::Pair sums;
-    // With registers to spare, the weights need not wait for the product that reads the last.
-    Weights early;
-    Weights& weights = Config::kEarlyWeights ? early : weights_;
-    if (is_first) change_items(scores, scale);
-    for (bool is_repeat = false;; is_repeat = needs_peaks_ = true) {
-      if (Config::kGuessPeaks ? needs_peaks_ : !is_first) move_anchors(scores);
-      if (!Config::kEarlyWeights) await_values(!is_repeat);
-      keys_are_in_ = shared_.keys_are_in(n_ + 1);
-      sums = is_blind ? weigh_nothing(weights) : softmax_.weigh(weights, scores, survives);
-      if (!Config::kGuessPeaks || !(Softmax::overflows(sums) & !is_repeat)) break;
+    if constexpr (Config::kGuessPeaks) {
+      // Looking for the peaks costs a quarter of the softmax, and rarely changes anything. So we go
+      // without, and repeat the step's weights if their sums show that it would have.
+      await_values();
+      for (bool is_repeat = false;; is_repeat = needs_peaks_ = true) {
+        if (needs_peaks_) {
+          const Softmax::Pair peaks = Softmax::peaks(scores);
+          if (softmax_.is_outgrown_by(peaks)) scale_rows(out_, softmax_.raise_anchors(peaks).at);
+          needs_peaks_ = softmax_.lacks_anchor();
+        }
+        sums = find_weights();
+        if (!(Softmax::overflows(sums) & !is_repeat)) break;
+      }
+    } else {
+      Softmax::Pair shrink{};
+      bool is_outgrown = false;
+      if (!is_first) {
+        const Softmax::Pair peaks = Softmax::peaks(scores);
+        is_outgrown = softmax_.is_outgrown_by(peaks);
+        if (is_outgrown) shrink = softmax_.raise_anchors(peaks);
+      }
+      await_values();
+      sums = find_weights();
+      if (is_outgrown) scale_rows(out_, shrink.at);
     }
     softmax_.add(sums);
-    if (Config::kEarlyWeights) {
-      await_values(true);
-      FJ_UNROLL
-      for (int i = 0; i < kScores / 2; ++i) weights_[i] = early[i];
-    }
   }
 
-  FJ_DEVICE void await_values(bool releases) {
+  FJ_DEVICE void await_values() {
     await_products<0>(out_, weights_);
-    shared_.release_values_if(releases, n_);
+    shared_.release_values(n_);
+    keys_are_in_ = shared_.keys_are_in(n_ + 1);
   }
 
   FJ_DEVICE void begin_item(const Step& step) {
@@ -124,16 +137,6 @@ class ForwardKernel {
     pin(weights_);
     multiply(out_, weights_, shared_.values(n_, group_), out_is_begun);
     turns_.pass();
-  }
-
-  // Rescales the output if it must.
-  FJ_DEVICE void move_anchors(const float (&scores)[kScores]) {
-    const Softmax::Pair peaks = Softmax::peaks(scores);
-    if (softmax_.is_outgrown_by(peaks)) {
-      await_products<0>(out_, weights_);
-      scale_rows(out_, softmax_.raise_anchors(peaks).at);
-    }
-    needs_peaks_ = Config::kGuessPeaks && softmax_.lacks_anchor();
   }
 
   FJ_DEVICE void change_items(const float (&scores)[kScores], float scale) {

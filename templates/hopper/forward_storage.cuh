@@ -71,11 +71,11 @@ class ForwardStorage {
       return DownRows(Values::operand(value_tiles(), n));
     }
   }
-  FJ_DEVICE void release_values_if(bool condition, u32 n) {
+  FJ_DEVICE void release_values(u32 n) {
     if (kShared) {
-      k.ring().release_if(condition & (n > 0), n - 1);
+      k.ring().release_if(n > 0, n - 1);
     } else {
-      v.ring().release_if(condition, n);
+      v.ring().release(n);
     }
   }
 

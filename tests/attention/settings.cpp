@@ -75,7 +75,7 @@ TEST_SUITE("wide" * doctest::skip(!on_hopper_kernels())) {
 
   TEST_CASE("fp8 forward in its other orders and tiles") {
     for (const Settings& settings :
-         {Settings{{"forward.early_weights", 1}, {"forward.queries_in_registers", 0}},
+         {Settings{{"forward.queries_in_registers", 0}},
           Settings{{"forward.tile_keys", 96}, {"forward.guess_peaks", 0}}}) {
       verify_with(settings, shared::fp8_causal(), ragged());
     }

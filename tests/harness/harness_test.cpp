@@ -196,6 +196,11 @@ TEST_CASE_FIXTURE(Fixture, "an operand that changes under a product is a fault")
   CHECK_THROWS_WITH(launch("registers_plain", Flaw::registers_reused), Contains("the A registers"));
 }
 
+TEST_CASE_FIXTURE(Fixture, "a wait that only some warps of a warpgroup come to is a fault") {
+  prepare_product(false, false);
+  CHECK_THROWS_WITH(launch("shared_plain", Flaw::lone_wait), Contains("the same wgmma_waits"));
+}
+
 TEST_CASE_FIXTURE(Fixture, "TMA touches only what lies inside the tensor") {
   std::vector<float> source(std::size_t{10} * 32);
   std::vector<float> expected(source.size(), 1);

@@ -60,6 +60,7 @@ FJ_DEVICE void multiply(const Arguments& arguments, const Maps& maps) {
     const int row = first_row + lane % 16;
     load_matrices(registers + 4 * step, a + row * 128 + ((2 * step + lane / 16) ^ row % 8) * 16);
   }
+  if (arguments.flaw == Flaw::lone_wait && first_row == 16) wgmma_wait<0>();
   wgmma_fence();
   for (int step = 0; step < 4; ++step) {
     const u32 b_step = b + step * (TransposeB ? 128 : 2);

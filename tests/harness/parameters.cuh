@@ -15,6 +15,7 @@ enum class Flaw : unsigned char {
   no_wait_for_load,
   no_wait_for_product,
   registers_reused,
+  lone_wait,
   operand_reused,
   source_reused,
   no_wait_for_copy,

@@ -72,6 +72,7 @@ struct Thread {
 
   bool fenced = false;
   int products_issued = 0;
+  int product_waits = 0;
   std::vector<int> product_groups;  ///< `products_issued` at each commit not yet waited for
 
   [[nodiscard]] int lane() const { return index % kWarpSize; }
@@ -85,6 +86,7 @@ using Chunk = std::array<std::uint16_t, 8>;
 struct PendingProduct {
   Product shape;
   int issued;  ///< by how many threads
+  int waits_before;
   u32 warps_seen;
   std::array<float*, kWarpgroupSize> d;
   std::array<const u32*, kWarpgroupSize> a_registers;

@@ -215,11 +215,15 @@ void product_issue(const Product& product) {
     }
     PendingProduct& added = group.pending.emplace_back();
     added.shape = product;
+    added.waits_before = self.product_waits;
     gather(product.b, product.transpose_b, 0, product.n, added.b.data());
   }
   PendingProduct& pending = group.pending[index];
   if (!same_instruction(product, pending.shape)) {
     fault("issues a wgmma whose shape or descriptors differ from those of its warpgroup");
+  }
+  if (self.product_waits != pending.waits_before) {
+    fault("has not come to the same wgmma_waits as the rest of its warpgroup");
   }
   const int member = self.index % kWarpgroupSize;
   const int warp = member / kWarpSize;
@@ -246,6 +250,7 @@ void product_wait(int pending) {
   Thread& self = current_thread();
   if (self.lane() == 0) preempt();
   exchange("wgmma_wait", 0);
+  ++self.product_waits;
   auto& commits = self.product_groups;
   if (std::ssize(commits) <= pending) return;
   const int needed = commits[commits.size() - pending - 1];
