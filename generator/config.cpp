@@ -29,15 +29,28 @@ std::int64_t packed_rows(const Variant& variant, const Shape& shape) {
   return shape.seq_q * (shape.heads / shape.kv_heads) / sequences;
 }
 
+/// Whether an override for decoding is one that `family` lacks.
+bool lacks_override(const Family& family, const PlanOptions& options) {
+  return std::ranges::any_of(options.config, [&](const auto& entry) {
+    const auto is_it = [&](const Setting& setting) { return setting.name() == entry.first; };
+    return entry.first.starts_with(name_of(decode)) &&
+           std::ranges::none_of(family.settings(), is_it);
+  });
+}
+
 const Family& family_of(KernelKind kind, const Variant& variant, const Shape& shape,
                         const PlanOptions& options, const Architecture& architecture) {
-  // `wgmma` needs an fp8 cache widened in shared memory first, which pays only with many rows.
-  constexpr int kFewRows = 16;
-  const bool streams_fp8 = kind == decode && size_of(variant.key_dtype()) == 1 &&
-                           !options.batch_invariant && packed_rows(variant, shape) <= kFewRows;
-  const bool portable = forces_portable(options) || !architecture.is_hopper() ||
-                        variant.dtype() == fp32 || streams_fp8;
-  return portable ? portable_family() : hopper_family();
+  if (forces_portable(options) || !architecture.is_hopper() || variant.dtype() == fp32) {
+    return portable_family();
+  }
+  // Few rows do not repay widening an fp8 cache in shared memory, nor 64-row products on wide
+  // heads.
+  const bool is_costly = size_of(variant.key_dtype()) == 1 || variant.values_in_keys();
+  if (kind != decode || !is_costly || options.batch_invariant) return hopper_family();
+  // Overrides that suit one shape must not be refused at another.
+  if (lacks_override(portable_family(), options)) return hopper_family();
+  if (lacks_override(hopper_family(), options)) return portable_family();
+  return packed_rows(variant, shape) <= kFewRows ? portable_family() : hopper_family();
 }
 
 Workload workload_of(const Analysis& analysis, const Shape& shape) {
@@ -156,10 +169,9 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
 }
 
 std::vector<Shape> representative_shapes() {
-  return {{1, 1, 1, 1, kShortKeys},
-          {1, 1, 1, kLongKeys, kLongKeys},
-          {1, 1, 1, 1, 2 * kLongKeys},
-          {1, 1, 1, 1, kFewKeys}};
+  return {{1, 1, 1, 1, kShortKeys},    {1, 1, 1, kLongKeys, kLongKeys},
+          {1, 1, 1, 1, 2 * kLongKeys}, {1, 1, 1, kFewRows + 1, kShortKeys},
+          {1, 1, 1, 1, kFewKeys},      {1, 1, 1, kLongKeys, kFewKeys}};
 }
 
 }  // namespace flashjit::detail

@@ -8,6 +8,7 @@
 
 namespace flashjit::detail {
 
+constexpr std::int64_t kFewRows = 16;      // in decoding, one warp can hold them all
 constexpr std::int64_t kFewKeys = 176;     // one tile can hold them all
 constexpr std::int64_t kShortKeys = 2048;  // up to here an item's ends weigh as much as its middle
 constexpr std::int64_t kLongKeys = 8192;   // from here on they hardly count

@@ -101,6 +101,8 @@ TEST_SUITE("portable" * doctest::skip(!on_gpu())) {
                                        {"forward.warps", 8},
                                        {"forward.blocks", 1},
                                        {"backward.tile_queries", 64},
+                                       {"backward.warps", 8},
+                                       {"backward.blocks", 1},
                                        {"backward.score_groups", 4},
                                        {"backward.column_groups", 4},
                                        {"backward.stages", 1}}};

@@ -71,6 +71,7 @@ std::vector<Sample> samples() {
           {"decode 128", causal, decode, one_query},
           {"decode 128, many rows", packed, decode},
           {"decode 128 over e4m3", causal.key_dtype(e4m3), decode, one_query},
+          {"decode 128 over e4m3, 32 rows", causal.key_dtype(e4m3), decode, {8, 32, 1, 1, 8192}},
           {"decode 576/512", latent, decode, {8, 128, 1, 1, 8192}},
           {"Ampere causal 128", causal, {}, many, "sm_80"},
           {"Ampere fused 128", causal, fused, many, "sm_80"},

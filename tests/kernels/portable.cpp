@@ -55,6 +55,20 @@ TEST_CASE("Hopper takes the portable kernels for fp32, and on request") {
   CHECK(is_portable(Variant().dtype(fp32), Kernels::automatic));
 }
 
+TEST_CASE("few rows over an fp8 cache are portable, unless an override belongs to one family") {
+  const auto is_portable = [](int rows, const std::map<std::string, int>& config) {
+    const PlanOptions options{.forward = false, .config = config, .decode = true};
+    const Shape shape{.heads = 1, .seq_q = rows, .seq_k = 512};
+    return emit(Variant().key_dtype(e4m3), shape, options, "sm_90a")
+        .front()
+        .headers.contains("ptx/mma.cuh");
+  };
+  CHECK(is_portable(16, {}));
+  CHECK_FALSE(is_portable(17, {}));
+  CHECK_FALSE(is_portable(1, {{"decode.value_stages", 2}}));
+  CHECK(is_portable(64, {{"decode.blocks", 1}}));
+}
+
 TEST_CASE("what a card cannot do is refused with its name and the need") {
   const auto refused = [](const Variant& variant, const PlanOptions& options, const char* arch,
                           const char* words) {

@@ -103,12 +103,13 @@ TEST_CASE("no shape asks for a kernel that warming leaves out") {
       R"json({"passes": ["forward", "backward", "decode"], "variants": [
             {"head_dim": [64, 128, 256], "layout": ["bshd", "thd"], "causal": [false, true]},
             {"mask": "window(99, 0)", "score": ["score", "softcap(9)"], "deterministic": true},
+            {"key_dtype": "e4m3", "passes": ["decode"], "batch_invariant": [false, true]},
             {"dtype": "e4m3", "passes": ["forward", "decode"]}]})json",
       "m.json");
   for (const Request& request : manifest.requests) {
     const auto warmed = kernels_of({{"sm_90a"}, {request}}, {});
     CHECK(warmed.size() <= 10);
-    for (int i = 0; i < 40; ++i) {
+    for (int i = 0; i < 120; ++i) {
       const std::int64_t kv_heads = up_to(4);
       const Shape shape{up_to(8), kv_heads * up_to(6), kv_heads, up_to(20), up_to(20)};
       for (const KernelSource& unit : emit(request.variant, shape, request.options, "sm_90a")) {
