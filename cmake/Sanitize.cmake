@@ -13,6 +13,8 @@ endif()
 
 if(FLASHJIT_SANITIZE)
   add_compile_options(-fsanitize=${sanitizers} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
+  # That check reads the bytes before a function, where the CPU back end's code has no page.
+  add_compile_options($<$<CXX_COMPILER_ID:Clang>:-fno-sanitize=function>)
   # A C program that uses the library needs the sanitizers' C++ runtime too.
   add_link_options(-fsanitize=${sanitizers} "$<$<LINK_LANG_AND_ID:C,Clang>:--driver-mode=g++>")
 endif()
