@@ -35,21 +35,25 @@ KernelConfig choose_forward(KernelConfig config, const Workload& work) {
   // A second tile would be nearly empty.
   const bool is_one_tile = !work.masked && work.keys > config.tile_keys && work.keys <= kFewKeys;
   const bool has_quick_products = widest <= 64 || (config.types.has_fp8() && !widens);
+  const bool is_narrow = widest <= 64 && !config.types.has_fp8();
   if (has_room && is_one_tile) {
     config.tile_keys = kFewKeys;
   } else if (has_room && has_quick_products && !is_short) {
     // The softmax is the limit, and a third consumer hides it.
     config.tile_queries = 192;
     config.producer_registers = 32;
+    config.skip_blind_warps = is_narrow ? 1 : 0;
   } else if (has_room && (widens ? !is_short : is_long)) {
     config.tile_keys = 176;
   } else if (has_room) {
     config.queries_in_registers = 1;
     config.skip_blind_warps = work.masked ? 1 : 0;
+  } else if (widest > 192 && is_short) {
+    config.tile_keys = kGroupRows;  // the diagonal then cuts fewer tiles
   }
   fit_tile_keys(config, work);
   // Short items gain from a staged output, but not enough to pay for smaller tiles.
-  if (has_room && (is_one_tile || config.queries_in_registers != 0)) {
+  if (has_room && (is_one_tile || is_narrow || config.queries_in_registers != 0)) {
     try_setting(config, &KernelConfig::staged_output, 1);
   }
   if (config.queries_in_registers == 0 && !(widens && config.tile_keys == 176)) {
@@ -95,6 +99,13 @@ KernelConfig choose_backward(KernelConfig config) {
 
 KernelConfig choose_backward_dq(KernelConfig config, const Workload& work) {
   fit_tile_keys(config, work);
+  if (work.masked && !work.busy && config.tile_keys < kGroupRows) {
+    // Tiles that line up with the diagonal are worth a buffer.
+    KernelConfig aligned = config;
+    aligned.tile_keys = kGroupRows;
+    aligned.value_stages = 1;
+    if (fits(aligned)) return aligned;
+  }
   try_setting(config, &KernelConfig::stages, 3);
   try_setting(config, &KernelConfig::item_stages, 2);
   return config;
