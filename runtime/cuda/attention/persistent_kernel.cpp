@@ -92,11 +92,11 @@ int PersistentKernel::section_streams(const fj::Problem& problem, ItemShape item
       (config_.types.key == fp32 ? 4 : 2) * (config_.head_dim + config_.value_dim) +
       (config_.fused ? 4 * config_.head_dim : 0);
   const std::int64_t stream_bytes = std::int64_t{std::max(rows, 1)} * row_bytes * item.heads;
-  // L2 is two halves, and each keeps its own copy of what all multiprocessors read. Two
-  // sections overlap, and share it.
-  const std::int64_t budget = config_.section_megabytes != 0
-                                  ? std::int64_t{config_.section_megabytes} << 20
-                                  : l2_bytes_ / 4;
+  // L2 is two halves, and each keeps its own copy of what all multiprocessors read. Ordered items
+  // want more streams, so that fewer of them wait on one another.
+  const std::int64_t usual = config_.ordered_dq() ? l2_bytes_ * 2 / 5 : l2_bytes_ / 4;
+  const std::int64_t budget =
+      config_.section_megabytes != 0 ? std::int64_t{config_.section_megabytes} << 20 : usual;
   const std::int64_t resident = std::max<std::int64_t>(budget / stream_bytes, 1);
   const int sharing = config_.keys_outer() ? 1 : problem.heads / problem.kv_heads;
   return static_cast<int>(std::min<std::int64_t>(resident * sharing, kMaxCount));
