@@ -36,5 +36,5 @@ NOT_RUN = {
         "pip install ",
         "sudo apt-get install ",
     ),
-    "a long benchmark for GPUs": ("mpirun ", "build/bin/bench_distributed"),
+    "a long benchmark for GPUs": ("mpirun ", "build/bin/bench_distributed", "benchmarks/peers.py "),
 }
