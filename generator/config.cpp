@@ -23,18 +23,20 @@ bool forces_portable(const PlanOptions& options) {
   return word == "portable";
 }
 
+std::int64_t per_sequence(std::int64_t count, const Variant& variant, const Shape& shape) {
+  return variant.layout() == Layout::thd ? count / shape.batch : count;
+}
+
 /// In decoding: a typical request's queries times the heads in a group.
 std::int64_t packed_rows(const Variant& variant, const Shape& shape) {
-  const std::int64_t sequences = variant.layout() == Layout::thd ? shape.batch : 1;
-  return shape.seq_q * (shape.heads / shape.kv_heads) / sequences;
+  return per_sequence(shape.seq_q * (shape.heads / shape.kv_heads), variant, shape);
 }
 
 /// Whether an override for decoding is one that `family` lacks.
 bool lacks_override(const Family& family, const PlanOptions& options) {
   return std::ranges::any_of(options.config, [&](const auto& entry) {
-    const auto is_it = [&](const Setting& setting) { return setting.name() == entry.first; };
     return entry.first.starts_with(name_of(decode)) &&
-           std::ranges::none_of(family.settings(), is_it);
+           std::ranges::count(family.settings(), entry.first, &Setting::name) == 0;
   });
 }
 
@@ -55,9 +57,8 @@ const Family& family_of(KernelKind kind, const Variant& variant, const Shape& sh
 
 Workload workload_of(const Analysis& analysis, const Shape& shape) {
   const Variant& variant = analysis.variant;
-  const std::int64_t sequences = variant.layout() == Layout::thd ? shape.batch : 1;
-  return {.queries = shape.seq_q / sequences,
-          .keys = shape.seq_k / sequences,
+  return {.queries = per_sequence(shape.seq_q, variant, shape),
+          .keys = per_sequence(shape.seq_k, variant, shape),
           .packed_rows = packed_rows(variant, shape),
           .grouped = shape.heads != shape.kv_heads,
           .masked = analysis.has_mask(),

@@ -39,7 +39,6 @@ struct Resources {
   int blocks_per_multiprocessor = 1;
   int dq_turns = 1;  ///< counters for each tile of queries, if additions to dQ are ordered
   bool tensor_maps = false;
-  bool starts_early = false;  ///< it waits itself for the previous kernel in its stream
 };
 
 /// How one kernel is laid out. Its family says which `int`s PlanOptions::config can override.

@@ -176,8 +176,7 @@ Resources Templates::resources(const KernelConfig& config) const {
   }
   return {.threads = config.warps * kWarpThreads,
           .shared_bytes = shared_bytes(config),
-          .blocks_per_multiprocessor = config.blocks,
-          .starts_early = true};
+          .blocks_per_multiprocessor = config.blocks};
 }
 
 }  // namespace flashjit::detail::ampere

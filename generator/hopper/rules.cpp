@@ -156,8 +156,7 @@ Resources Templates::resources(const KernelConfig& config) const {
   return {.threads = warpgroups(config) * kGroupThreads,
           .shared_bytes = shared_bytes(config),
           .dq_turns = consumers(config),
-          .tensor_maps = true,
-          .starts_early = true};
+          .tensor_maps = true};
 }
 
 }  // namespace flashjit::detail::hopper

@@ -42,7 +42,7 @@ PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, std::shared_ptr<con
       l2_bytes_(gpu_->l2_bytes()),
       attention_(module_->kernel(std::string(name_of(config.kind)).c_str(),
                                  config.resources.threads, config.resources.shared_bytes)) {
-  attention_.starts_early = config.resources.starts_early;
+  attention_.starts_early = true;  // both families wait for the previous kernel themselves
   if (!summaries_.empty()) summarise_ = module_->kernel("summarise", fj::kRowThreads, 0);
 }
 
