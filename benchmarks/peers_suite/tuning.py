@@ -41,6 +41,13 @@ def problem_flags(case: Case) -> list[str]:
     return flags + f"{sizes} {heads} {form}".split()
 
 
+def _share_kernels(program: Path, cache: Path) -> None:
+    """Links the usual cache's kernels into `cache`, so that no case compiles them anew."""
+    listing = subprocess.run([program, "cache", "list", "--json"], capture_output=True, check=True)
+    for folder in Path(json.loads(listing.stdout)["directory"]).glob("kernels-*"):
+        (cache / folder.name).symlink_to(folder.resolve())
+
+
 def tuned_contenders(case: Case, passes: Sequence[str], seconds: float) -> list[Flashjit]:
     """One for each pass. Where the tuner finds nothing better, it is the default once more."""
     tuned = {"fwd": "decode" if case.kind == "decode" else "forward", "bwd": "backward"}
@@ -50,6 +57,7 @@ def tuned_contenders(case: Case, passes: Sequence[str], seconds: float) -> list[
     program = Path(os.environ.get("FLASHJIT_LIBRARY", _BUILT_LIBRARY)).parent / "../bin/flashjit"
     # In the usual cache, the winners would become the defaults that they are compared with.
     with tempfile.TemporaryDirectory() as cache:
+        _share_kernels(program, Path(cache))
         command = [str(program), "tune", "--json", "--seconds", str(seconds), "--cache-dir", cache]
         command += ["--pass", ",".join(tuned.values()), *problem_flags(case)]
         finished = subprocess.run(command, capture_output=True, text=True, check=False)
