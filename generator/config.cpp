@@ -61,6 +61,7 @@ Workload workload_of(const Analysis& analysis, const Shape& shape) {
           .keys = per_sequence(shape.seq_k, variant, shape),
           .packed_rows = packed_rows(variant, shape),
           .grouped = shape.heads != shape.kv_heads,
+          .packed = variant.layout() == Layout::thd,
           .masked = analysis.has_mask(),
           .banded = !analysis.has_residual(),
           .sparse = analysis.has_residual() ||
@@ -141,14 +142,16 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
   check_override_names(options.config, settings_of(variant, shape, options, architecture));
   const Workload work = workload_of(analysis, shape);
   const auto outline = [&](KernelKind kind) {
-    return KernelConfig{.family = &family_of(kind, variant, shape, options, architecture),
-                        .architecture = architecture,
-                        .kind = kind,
-                        .types = types_of(variant, kind),
-                        .head_dim = variant.head_dim(),
-                        .value_dim = variant.value_head_dim(),
-                        .values_in_keys = variant.values_in_keys(),
-                        .tf32 = options.allow_tf32};
+    return KernelConfig{
+        .family = &family_of(kind, variant, shape, options, architecture),
+        .architecture = architecture,
+        .kind = kind,
+        .types = types_of(variant, kind),
+        .head_dim = variant.head_dim(),
+        .value_dim = variant.value_head_dim(),
+        .values_in_keys = variant.values_in_keys(),
+        .heads_share_steps = variant.dropout() == 0 && !depends_on(variant.mask(), Variable::head),
+        .tf32 = options.allow_tf32};
   };
 
   std::vector<KernelConfig> configs;
@@ -172,7 +175,8 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
 std::vector<Shape> representative_shapes() {
   return {{1, 1, 1, 1, kShortKeys},    {1, 1, 1, kLongKeys, kLongKeys},
           {1, 1, 1, 1, 2 * kLongKeys}, {1, 1, 1, kFewRows + 1, kShortKeys},
-          {1, 1, 1, 1, kFewKeys},      {1, 1, 1, kLongKeys, kFewKeys}};
+          {1, 1, 1, 1, kFewKeys},      {1, 1, 1, kLongKeys, kFewKeys},
+          {1, 1, 1, kLongKeys, 1}};
 }
 
 }  // namespace flashjit::detail

@@ -39,6 +39,7 @@ struct Resources {
   int blocks_per_multiprocessor = 1;
   int dq_turns = 1;  ///< counters for each tile of queries, if additions to dQ are ordered
   bool tensor_maps = false;
+  bool clears_dq = false;  ///< see templates/hopper/dq_clearing.cuh
 };
 
 /// How one kernel is laid out. Its family says which `int`s PlanOptions::config can override.
@@ -50,6 +51,7 @@ struct KernelConfig {
   int head_dim = 0;
   int value_dim = 0;
   bool values_in_keys = false;
+  bool heads_share_steps = false;  ///< neither the mask nor dropout tells them apart
   bool fused = false;
   bool deterministic = false;
   bool tf32 = false;  ///< fp32 operands are rounded to tf32, not split
@@ -66,6 +68,8 @@ struct KernelConfig {
   int item_stages = 1;       ///< for the tiles that a work item holds
   int staged_output = 0;     ///< the copy engine stores a 16-bit output, from shared memory
   int skip_blind_warps = 0;  ///< a warp whose rows see nothing of a step computes no weights
+  int relay = 0;             ///< some items change blocks part-way, so that all blocks end together
+  int clear_dq_ahead = 0;    ///< the fused kernel clears most of the fp32 dQ itself
   int producer_registers = 40;
 
   // Only in the portable kernels.
@@ -78,6 +82,8 @@ struct KernelConfig {
 
   [[nodiscard]] bool keys_outer() const { return kind == KernelKind::backward; }
   [[nodiscard]] bool ordered_dq() const { return fused && deterministic; }
+  /// An item takes each tile of queries for all its heads before the next.
+  [[nodiscard]] bool heads_in_turn() const { return ordered_dq() && heads_share_steps; }
   /// Inputs' gradients are summed in integers, for fixed bits or for fp32's accuracy.
   [[nodiscard]] bool exact_sums() const { return deterministic || types.query == fp32; }
   [[nodiscard]] bool attends() const {

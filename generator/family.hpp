@@ -23,6 +23,7 @@ struct Workload {
   /// In decoding: a typical request's queries times the heads in a group.
   std::int64_t packed_rows;
   bool grouped;  ///< query heads share a KV head
+  bool packed;
   bool masked;
   bool banded;  ///< the band is all of the mask
   bool sparse;  ///< a query may see few keys however long the sequence is

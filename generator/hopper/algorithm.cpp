@@ -27,6 +27,9 @@ Algorithm Templates::algorithm(const KernelConfig& c) const {
     constants.flag("kStagedOutput", c.staged_output != 0);
     constants.flag("kSkipBlindWarps", c.skip_blind_warps != 0);
   }
+  if (c.keys_outer()) constants.flag("kClearsDq", c.resources.clears_dq);
+  constants.flag("kHeadsInTurn", c.heads_in_turn());
+  constants.flag("kRelay", c.relay != 0);
   constants.number("kValueStages", c.value_stages);
   constants.number("kItemStages", c.item_stages);
   if (c.keys_outer()) constants.number("kHeldKeyStages", held_key_stages(c));

@@ -31,7 +31,8 @@ KernelConfig choose_forward(KernelConfig config, const Workload& work) {
   const bool has_room = widest <= 128 && !work.busy;
   const bool widens = config.types.value != config.types.weight;
   const bool is_short = work.masked && work.keys <= kShortKeys;
-  const bool is_long = !work.sparse && work.keys > (work.masked ? kLongKeys : kShortKeys);
+  const bool is_long =
+      !work.sparse && (work.masked ? work.keys >= kLongKeys : work.keys > kShortKeys);
   // A second tile would be nearly empty.
   const bool is_one_tile = !work.masked && work.keys > config.tile_keys && work.keys <= kFewKeys;
   const bool has_quick_products = widest <= 64 || (config.types.has_fp8() && !widens);
@@ -43,8 +44,12 @@ KernelConfig choose_forward(KernelConfig config, const Workload& work) {
     config.tile_queries = 192;
     config.producer_registers = 32;
     config.skip_blind_warps = is_narrow ? 1 : 0;
-  } else if (has_room && (widens ? !is_short : is_long)) {
+  } else if (has_room && widens && !is_short) {
     config.tile_keys = 176;
+  } else if (has_room && is_long) {
+    // The largest tile takes registers that a packed call's scheduler cannot spare.
+    config.tile_keys = work.packed ? 176 : 192;
+    if (!work.packed) config.producer_registers = 24;
   } else if (has_room) {
     config.queries_in_registers = 1;
     config.skip_blind_warps = work.masked ? 1 : 0;
@@ -52,6 +57,8 @@ KernelConfig choose_forward(KernelConfig config, const Workload& work) {
     config.tile_keys = kGroupRows;  // the diagonal then cuts fewer tiles
   }
   fit_tile_keys(config, work);
+  // It must repay two more ends of items for each block; three consumers lack the registers.
+  config.relay = !work.masked && is_long && !work.busy && config.tile_queries == 128 ? 1 : 0;
   // Short items gain from a staged output, but not enough to pay for smaller tiles.
   if (has_room && (is_one_tile || is_narrow || config.queries_in_registers != 0)) {
     try_setting(config, &KernelConfig::staged_output, 1);
@@ -91,6 +98,7 @@ KernelConfig choose_decode(KernelConfig config, const Workload& work, bool batch
 KernelConfig choose_backward(KernelConfig config) {
   config.tile_keys = is_wide(config) ? 64 : 128;
   config.tile_queries = !is_wide(config) && config.head_dim <= 64 ? 128 : 64;
+  config.clear_dq_ahead = config.fused && !is_wide(config) ? 1 : 0;
   try_setting(config, &KernelConfig::item_stages, 2);
   try_setting(config, &KernelConfig::stages, 3);
   try_setting(config, &KernelConfig::value_stages, 3);
@@ -98,6 +106,8 @@ KernelConfig choose_backward(KernelConfig config) {
 }
 
 KernelConfig choose_backward_dq(KernelConfig config, const Workload& work) {
+  // The second of two whole tiles would be nearly empty.
+  if (work.keys > config.tile_keys && work.keys <= kFewKeys) config.tile_keys = 96;
   fit_tile_keys(config, work);
   if (work.masked && !work.busy && config.tile_keys < kGroupRows) {
     // Tiles that line up with the diagonal are worth a buffer.
@@ -131,9 +141,9 @@ bool Templates::fuses(const KernelConfig& config, const Workload& work,
   // With few keys for each query, so do clearing and converting the sums.
   if (work.keys <= kFewKeys && work.queries > 2 * work.keys) return false;
   if (!options.deterministic) return true;
-  // An item waits for its turn at each tile of dQ. That costs little only if it has many tiles to
-  // walk, beside the number of items ahead of it, and walks them once.
-  return possible && !work.grouped && work.keys > kShortKeys && work.keys <= 2 * work.queries;
+  // An item waits for its turn at each tile of dQ. That costs little only if it is long, and walks
+  // those tiles once.
+  return possible && work.keys > kShortKeys && (!work.grouped || config.heads_share_steps);
 }
 
 KernelConfig Templates::choose(KernelConfig config, const Workload& work,

@@ -27,6 +27,7 @@ constexpr std::array kSettings{
     Setting{forward, "guess_peaks", &KernelConfig::guess_peaks, 0, 1, 1},
     Setting{forward, "staged_output", &KernelConfig::staged_output, 0, 1, 1},
     Setting{forward, "skip_blind_warps", &KernelConfig::skip_blind_warps, 0, 1, 1},
+    Setting{forward, "relay", &KernelConfig::relay, 0, 1, 1},
     Setting{forward, "producer_registers", &KernelConfig::producer_registers, 24, 56, 8},
     Setting{forward, "section_megabytes", &KernelConfig::section_megabytes, 0, 48, 8},
     Setting{backward, "section_megabytes", &KernelConfig::section_megabytes, 0, 48, 8},
@@ -34,6 +35,7 @@ constexpr std::array kSettings{
     Setting{backward, "stages", &KernelConfig::stages, 2, 4, 1},
     Setting{backward, "value_stages", &KernelConfig::value_stages, 2, 4, 1},
     Setting{backward, "item_stages", &KernelConfig::item_stages, 1, 2, 1},
+    Setting{backward, "clear_dq_ahead", &KernelConfig::clear_dq_ahead, 0, 1, 1},
     Setting{backward, "producer_registers", &KernelConfig::producer_registers, 24, 56, 8},
     Setting{backward_dq, "tile_queries", &KernelConfig::tile_queries, 128, 192, 64},
     Setting{backward_dq, "tile_keys", &KernelConfig::tile_keys, 32, 240, 16},
@@ -156,7 +158,8 @@ Resources Templates::resources(const KernelConfig& config) const {
   return {.threads = warpgroups(config) * kGroupThreads,
           .shared_bytes = shared_bytes(config),
           .dq_turns = consumers(config),
-          .tensor_maps = true};
+          .tensor_maps = true,
+          .clears_dq = config.clear_dq_ahead != 0 && config.fused && !is_wide(config)};
 }
 
 }  // namespace flashjit::detail::hopper

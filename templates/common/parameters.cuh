@@ -19,6 +19,9 @@ constexpr int kMapOffsetBits = 30;
 // nobody needs the lengths to know how many slots there are; some stay unused. The rows before the
 // first sequence and after the last count as two more sequences, which see nothing.
 constexpr int kPaddingSequences = 2;
+// Packed sequences' tiles are sorted by their work only up to this many. Beyond it the last wave
+// hardly counts, and what the mixed sequences read would not fit in L2.
+constexpr int kMaxSortedSlots = 512;
 
 // A work item is one slot of the outer side for one stream: a batch entry's head or run of heads.
 // Items are handed out a section of streams at a time, longest first within it, so that what they
@@ -36,6 +39,10 @@ struct WorkOrder {
   // share the keys.
   int tile_queries;
   int splits;
+  bool sorts_sequences;  // packed ones, in the last section; see longest_first()
+  // See hopper/relay.cuh. `num_items` counts each of these twice.
+  int first_relayed;
+  int relayed_items;
 };
 
 constexpr int kMaxSummaries = 32;
@@ -58,13 +65,18 @@ struct Walk {
 
 constexpr int kOutBoxRows = 16;  // a warp's
 
+// What a warp hands on with an unfinished item: its 16 rows in fp32, and their softmax.
+constexpr int baton_bytes(int width) { return 16 * 4 * width + 1024; }
+
 // In decoding, split s writes to batch entries from s * (entries in q) on.
 struct ForwardParameters {
+  static constexpr int kMaps = 4;  // side by side, from q_map on
   TensorMap q_map, k_map, v_map, out_map;
   Walk walk;
   Rows q, k, v, out, lse, previous_out, previous_lse;
   PerHead sinks;
   int box_rows;  // of k_map and v_map in decoding: a tile, or a page if that is smaller
+  char* batons;  // [relayed item][consumer warp]
 };
 
 // In deterministic mode each element of an input's gradient is summed in this many integers.
@@ -75,13 +87,18 @@ struct InputGradient {
   u64* limbs;
 };
 
+// Where several items share a KV head, each writes dk and dv to a run of batch entries of its own.
 struct BackwardParameters {
+  static constexpr int kMaps = 5;
   TensorMap q_map, k_map, v_map, dout_map, dq_map;
   Walk walk;
   Rows q, k, v, dout, lse, delta, dq, dk, dv;
   bool add_dq;  // else overwritten; the fused form always adds
   bool add_dkv;
   int* dq_turns;  // [batch][head][slot][warpgroup]: the key tile that may add next
+  // See hopper/dq_clearing.cuh.
+  int cleared_streams;  // before the launch
+  int* cleared_shares;  // for each stream; null if the kernel has nothing to clear
   InputGradient dinputs[kMaxInputs];
 };
 
@@ -89,11 +106,17 @@ struct BackwardParameters {
 constexpr int kLanesPerRow = 8;
 constexpr int kRowThreads = 256;
 
+struct Move {
+  MoveCall call;
+  int parts = 1;  // an fp32 source may be the sum of so many runs of batch entries
+};
+
 // One launch for several moves, as each launch costs microseconds.
 constexpr int kMaxMoves = 3;
 struct MoveCalls {
-  MoveCall at[kMaxMoves];
+  Move at[kMaxMoves];
   int count;
+  u32 first_block[kMaxMoves + 1]{};
 };
 
 // Also clears the sums that the backward kernels add to; `zero_bytes` is a multiple of 16.

@@ -18,9 +18,9 @@ FJ_DEVICE u32 block_from_end() { return num_blocks() - 1 - block_index(); }
 // The row that a group of kLanesPerRow lanes works on.
 class RowPlace {
  public:
-  FJ_DEVICE explicit RowPlace(const RowExtents& extents) : width_(extents.width) {
-    const u32 index =
-        block_from_end() * u32{kRowThreads / kLanesPerRow} + thread_index() / kLanesPerRow;
+  FJ_DEVICE explicit RowPlace(const RowExtents& extents, u32 block = block_from_end())
+      : width_(extents.width) {
+    const u32 index = block * u32{kRowThreads / kLanesPerRow} + thread_index() / kLanesPerRow;
     const u32 token = index / extents.heads;
     const u32 rows = greatest(extents.rows, 1);
     head = index % extents.heads;
@@ -63,8 +63,28 @@ class RowPlace {
   int width_;
 };
 
-FJ_DEVICE void move(const MoveCall& call) {
-  const RowPlace place(call.extents);
+// In a fixed order, with a few loads in flight.
+FJ_DEVICE void add_other_parts(Chunk& sum, const Move& job, const RowPlace& place, int column) {
+  constexpr int kBatch = 2;
+  const Rows& source = job.call.source;
+  const float* first = static_cast<const float*>(source.data) + place.offset(source) + column;
+  const i64 stride = source.batch_stride * job.call.extents.batch;
+  FJ_NO_UNROLL
+  for (int part = 1; part < job.parts; part += kBatch) {
+    Chunk chunks[kBatch] = {};
+    FJ_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      if (part + i < job.parts)
+        chunks[i] = *reinterpret_cast<const Chunk*>(first + (part + i) * stride);
+    }
+    FJ_UNROLL
+    for (const Chunk& chunk : chunks) sum.add(chunk, 1);
+  }
+}
+
+FJ_DEVICE void move(const Move& job, u32 block) {
+  const MoveCall& call = job.call;
+  const RowPlace place(call.extents, block);
   if (call.extents.width == 1) {
     if (!place.leads()) return;
     const float value = call.source.data == nullptr ? 0 : place.number(call.source);
@@ -73,14 +93,17 @@ FJ_DEVICE void move(const MoveCall& call) {
   }
   place.for_each_chunk([&](int column) {
     Chunk chunk = place.load(call.source, column);
+    if (job.parts > 1) add_other_parts(chunk, job, place, column);
     if (call.add) chunk.add(place.load(call.target, column), 1);
     place.store(call.target, column, chunk);
   });
 }
 
 FJ_DEVICE void move_rows(const MoveCalls& calls) {
-  FJ_NO_UNROLL
-  for (int i = 0; i < calls.count; ++i) move(calls.at[i]);
+  const u32 block = block_from_end();
+  int i = 0;
+  while (block >= calls.first_block[i + 1]) ++i;
+  move(calls.at[i], block - calls.first_block[i]);
 }
 
 FJ_DEVICE void merge_rows(const MergeCall& call) {
@@ -194,6 +217,7 @@ FJ_DEVICE void join_splits(const JoinCall& call) {
   const int batch = index / extents.heads / extents.rows;
   const int own = thread_index() & (lanes - 1);
   const bool exists = batch < extents.batch;
+  wait_for_previous_kernel();  // only now, as the divisions above take long
   Part total;
   FJ_NO_UNROLL
   for (int first = 0; first < call.splits; first += kSplitsPerLane * lanes) {

@@ -58,7 +58,7 @@ struct ThreadRows {
   }
   // Of the rows that the step's item holds.
   FJ_DEVICE Destination in(const Step& step) const {
-    return in(Config::kDecode ? step.out_entry : step.batch_entry,
+    return in(Config::kDecode || Config::kKeysOuter ? step.out_entry : step.batch_entry,
               Config::kKeysOuter ? step.kv_head : step.head, step.rows.row, step.stored_rows);
   }
 };

@@ -64,6 +64,31 @@ FJ_DEVICE int sequence_of_slot(const Side& side, int tile_rows, int slot, int ba
   return first;
 }
 
+struct PackedSlot {
+  int sequence;
+  int slot;  // -1: none
+};
+
+// Under a causal mask a tile of keys has as much work as there are tiles after it, its `level`.
+// Gives the tile with this rank by falling level among all sequences, of which each lane takes one.
+FJ_DEVICE PackedSlot longest_first(const Side& side, int tile_rows, int rank, int batch) {
+  const int own = lane_index() - 1;
+  const Segment segment = segment_of(side, tile_rows, least(own, batch), batch);
+  const int tiles = own <= batch ? (segment.rows + tile_rows - 1) / tile_rows : 0;
+  const auto count_from = [&](int level) { return warp_sum(greatest(tiles - level, 0)); };
+  int level = 0;
+  FJ_NO_UNROLL
+  for (int bit = kMaxSortedSlots / 2; bit > 0; bit /= 2) {
+    if (count_from(level + bit) > rank) level += bit;
+  }
+  const int place = rank - count_from(level + 1);
+  const int ahead = count_bits(ballot(tiles > level) & ((1U << lane_index()) - 1));
+  const u32 chosen = ballot(tiles > level && ahead == place);
+  if (chosen == 0) return {-1, -1};
+  const int slot = segment.slot + tiles - 1 - level;
+  return {lowest_bit(chosen) - 1, shuffle(slot, lowest_bit(chosen))};
+}
+
 FJ_DEVICE int tile_queries(const Walk& walk) {
   return Config::kDecode ? walk.order.tile_queries : Config::kTileQueries;
 }

@@ -60,7 +60,8 @@ struct alignas(16) Step {
   Limits limits;
   int global_batch, global_head, q_len, kv_len, q_start, kv_start;
   DropoutPattern dropout;
-  int out_entry;  // in decoding: the batch entry of this split's result
+  int out_entry;  // the batch entry of the item's result, which may be a part of the whole
+  int leg;        // of a relay: n for the first of item n - 1, and -n for the second
   float scale;    // with fp8: these two have the descales in them
   float value_scale;
 

@@ -34,24 +34,25 @@ class TileWalk {
     const Problem& problem = walk_.problem;
     const Item item = Item::of_ticket(walk_.order, ticket);
     const u32 first_head = item.stream * walk_.order.heads_per_item;
-    const int index = Config::kPacked
-                          ? sequence_of_slot(Config::kKeysOuter ? problem.kv : problem.q,
-                                             tile_rows(), item.slot, problem.batch)
-                          : first_head / problem.heads;
+    const auto [index, slot] = Config::kPacked
+                                   ? find_packed(item)
+                                   : PackedSlot{int(first_head / problem.heads), item.slot};
     const Sequence sequence = Sequence::at(walk_, index);
     const Segment& side = row_side(sequence);
-    const int tile = item.slot - side.slot;
+    const int tile = slot - side.slot;
     const int skipped = tile * tile_rows();
     if (tile < 0 || skipped >= side.rows) return false;
 
     const u32 head = first_head % problem.heads;
+    const u32 group = u32(problem.heads) / problem.kv_heads;
+    const int part = Config::kKeysOuter ? head % group / walk_.order.heads_per_item : item.split;
     edit([&] {
       item_.sequence = sequence;
       item_.split = item.split;
       draft_.batch_entry = sequence.batch_entry();
-      draft_.out_entry = draft_.batch_entry + item.split * (Config::kPacked ? 1 : problem.batch);
+      draft_.out_entry = draft_.batch_entry + part * (Config::kPacked ? 1 : problem.batch);
       draft_.head = head;
-      draft_.kv_head = head / (u32(problem.heads) / problem.kv_heads);
+      draft_.kv_head = head / group;
       draft_.rows = {side.row + skipped, side.position + skipped, 0};
       draft_.stored_rows = least(side.rows - skipped, tile_rows());
       draft_.row_tile = tile;
@@ -143,6 +144,17 @@ class TileWalk {
   FJ_DEVICE const Segment& row_side() const { return row_side(item_.sequence); }
   FJ_DEVICE const Segment& column_side() const {
     return Config::kKeysOuter ? item_.sequence.q : item_.sequence.kv;
+  }
+
+  FJ_DEVICE PackedSlot find_packed(const Item& item) const {
+    const Problem& problem = walk_.problem;
+    const WorkOrder& order = walk_.order;
+    const Side& side = Config::kKeysOuter ? problem.kv : problem.q;
+    if (Config::kKeysOuter && order.sorts_sequences &&
+        item.stream >= order.num_streams - order.last_section_streams) {
+      return longest_first(side, tile_rows(), item.slot, problem.batch);
+    }
+    return {sequence_of_slot(side, tile_rows(), item.slot, problem.batch), item.slot};
   }
 
   FJ_DEVICE int tile_rows() const { return Config::kKeysOuter ? kTileRows : tile_queries(walk_); }

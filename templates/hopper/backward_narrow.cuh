@@ -5,6 +5,7 @@
 // It stays late across items, so that one consumer multiplies while the other stores dK and dV.
 #pragma once
 
+#include "hopper/dq_clearing.cuh"
 #include "hopper/dq_staging.cuh"
 #include "hopper/key_walk.cuh"
 
@@ -29,6 +30,10 @@ class NarrowBackward {
       for (DqChannel& channel : dq_channel) channel.init();
     }
   };
+
+  FJ_DEVICE static void on_draw(const BackwardParameters& p, int ticket, const Step*) {
+    if (Config::kClearsDq) DqClearing(p, ticket).run();
+  }
 
   FJ_DEVICE static void load(const BackwardParameters& p, Storage& shared) { shared.load(p); }
 

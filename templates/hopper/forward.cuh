@@ -15,6 +15,10 @@ class ForwardKernel {
  public:
   using Storage = ForwardStorage<Queries>;
 
+  FJ_DEVICE static void on_draw(const ForwardParameters& p, int ticket, const Step* item) {
+    const bool is_read_at_once = Config::kDecode && ticket < num_blocks();
+    if (item != nullptr && !is_read_at_once) Queries::prefetch(p, *item);
+  }
   FJ_DEVICE static void load(const ForwardParameters& p, Storage& shared) { shared.load(p); }
   FJ_DEVICE static void assist(const ForwardParameters&, Storage& shared, int warp) {
     shared.widen(warp);
@@ -40,11 +44,18 @@ class ForwardKernel {
         softmax_(p.walk.problem.scale) {}
 
   FJ_DEVICE void run() {
-    for (u32 last_flags = Step::kFirst | Step::kLast; (last_flags & Step::kEnd) == 0; ++n_) {
+    for (u32 last_flags = Step::kFirst | Step::kLast;; ++n_) {
       const bool is_first = (last_flags & Step::kLast) != 0;
       const Step& step = shared_.schedule.steps[n_];
-      shared_.wait_for_keys(n_, keys_are_in_);
+      // Behind a block's first keys its gathered queries would take microseconds.
+      const bool queries_lead = Config::kDecode && n_ == 0;
+      if (queries_lead) {
+        shared_.schedule.steps.wait_for_first();
+      } else {
+        shared_.wait_for_keys(n_, keys_are_in_);
+      }
       if (is_first) begin_item(step);
+      if (queries_lead) shared_.wait_for_keys(0, false);
 
       float scores[kScores];
       issue_products(scores, (last_flags & Step::kFirst) == 0);
@@ -58,8 +69,12 @@ class ForwardKernel {
       shared_.queries.release_if((flags & kLastToReadQueries) != 0, group_, item_);
       const bool sees = finish_scores(scores, places, flags, scale) & is_stored;
       const bool is_blind = Config::kSkipBlindWarps && !any_lane(sees);
-      if (is_first) change_items(scores, scale);
-      weigh(scores, places, is_first, is_blind);
+      if (is_first) {
+        change_items(scores, scale);
+        if ((flags & Step::kEnd) != 0) break;
+        if (Config::kRelay && resume_item()) last_flags &= ~Step::kFirst;
+      }
+      weigh(scores, places, (last_flags & Step::kFirst) != 0, is_blind);
     }
     if (Config::kStagedOutput) OutputStaging::finish();
   }
@@ -147,6 +162,15 @@ class ForwardKernel {
     needs_peaks_ = Config::kGuessPeaks && softmax_.lacks_anchor();
   }
 
+  // True for a relay's second leg.
+  FJ_DEVICE bool resume_item() {
+    const Step& step = shared_.schedule.steps[n_];
+    if (step.leg >= 0) return false;
+    baton(step).take(out_, softmax_);
+    needs_peaks_ = Config::kGuessPeaks && softmax_.lacks_anchor();
+    return true;
+  }
+
   // What needs no output comes ahead of any branch, so that its shuffles and loads overlap those of
   // the peaks, and the last product.
   FJ_DEVICE void store_previous_item() {
@@ -156,14 +180,18 @@ class ForwardKernel {
     Epilogue epilogue(p_, to, softmax_, Config::kDescaled ? last.value_scale : 1);
     await_products<0>(out_, weights_);
     if (n_ == 0) return;
+    if (Config::kRelay && last.leg > 0) return baton(last).give(out_, softmax_);
     epilogue.finish<kGroupValueDim>(out_, [&] {
       if (Config::kStagedOutput && p_.out.type != FloatType::fp32) {
-        shared_.staging(group_).write(out_);
-        shared_.staging(group_).send(p_, last, group_);
+        shared_.staging(group_).store(out_, p_, last, group_);
       } else {
         store_rows<kGroupValueDim>(p_.out, to, out_, false);
       }
     });
+  }
+
+  FJ_DEVICE auto& baton(const Step& step) const {
+    return Baton<accumulators(kGroupValueDim), Softmax>::of(p_, step);
   }
 
   const ForwardParameters& p_;

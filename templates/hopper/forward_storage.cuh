@@ -31,13 +31,10 @@ class ForwardStorage {
     // Small pages need more copies than one warp can start in time.
     const bool loads_keys = Config::kLoaderWarps == 1 || thread_index() / kWarpThreads == 1;
     const bool loads_values = Config::kLoaderWarps == 1 ? !kShared : !loads_keys;
-    prefetch_map(p.k_map);
-    prefetch_map(p.v_map);
     StepQueue& steps = schedule.steps;
     for (u32 n = 0, item = 0;; ++n) {
       const Step& step = steps.wait(n);
       const u32 flags = step.flags;
-      if ((flags & Step::kFirst) != 0) queries.prefetch(p, step);
       if (loads_keys) k.load(tiles, n, p, p.k_map, p.k, step);
       if (loads_values) v.load(value_tiles(), n, p, p.v_map, p.v, steps[n - 1]);
       if ((flags & Step::kFirst) != 0) queries.load(q, p, step, item++);

@@ -8,6 +8,18 @@ namespace fj {
 
 class OutputStaging {
  public:
+  // `last` is a step of the item that `out` belongs to.
+  template <int N>
+  FJ_DEVICE void store(const float (&out)[N], const ForwardParameters& p, const Step& last,
+                       int group) {
+    write(out);
+    send(p, last, group);
+  }
+
+  // Before the block ends.
+  FJ_DEVICE static void finish() { tma_wait_written(); }
+
+ private:
   template <int N>
   FJ_DEVICE void write(const float (&out)[N]) {
     u32 words[N / 2];
@@ -21,7 +33,6 @@ class OutputStaging {
     for (int i = 0; i < N / 8; ++i) store_matrices(Staged::matrix_row(first, i), words + 4 * i);
   }
 
-  // `last` is a step of the item that was written.
   FJ_DEVICE void send(const ForwardParameters& p, const Step& last, int group) {
     const u32 tile_row = warp_row(local_thread());
     const int skipped = group * kGroupRows + tile_row;
@@ -39,10 +50,6 @@ class OutputStaging {
     }
   }
 
-  // Before the block ends.
-  FJ_DEVICE static void finish() { tma_wait_written(); }
-
- private:
   // Or the addresses would be kept in registers all through the loop.
   FJ_DEVICE static u32 local_thread() { return opaque(thread_index()); }
   FJ_DEVICE static u32 warp_row(u32 thread) {

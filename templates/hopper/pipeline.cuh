@@ -5,6 +5,7 @@
 
 #include "common/parameters.cuh"
 #include "hopper/scheduler.cuh"
+#include "ptx/tma.cuh"
 
 namespace fj {
 
@@ -76,7 +77,8 @@ class Turns {
 // A block of two warpgroups has all the registers that a thread can use from the start.
 constexpr bool kMovesRegisters = Config::kConsumers > 1 || Config::kAssistantWarps == kGroupWarps;
 
-// `Kernel` has a Storage with `schedule` and init(), and a function for each role.
+// `Kernel` has a Storage with `schedule` and init(), a function for each role, and perhaps
+// on_draw() for the scheduler to call.
 template <class Kernel, class Parameters>
 FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
   using Storage = typename Kernel::Storage;
@@ -87,6 +89,8 @@ FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
     shared.schedule.steps.init();
     shared.init();
     fence_async_proxy();
+  } else if (const u32 map = thread_index() - kWarpThreads; map < Parameters::kMaps) {
+    prefetch_map((&p.q_map)[map]);
   }
   wait_for_previous_kernel();
   sync_block();
@@ -97,7 +101,9 @@ FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
   if (group < 0) {
     if (kMovesRegisters) shrink_registers<Config::kProducerRegisters>();
     if (warp == 0) {
-      Scheduler(p.walk, bindings, shared.schedule).run();
+      Scheduler(p.walk, bindings, shared.schedule).run([&](int ticket, const Step* item) {
+        if constexpr (requires { Kernel::on_draw; }) Kernel::on_draw(p, ticket, item);
+      });
       // Any sooner, and its blocks would sit on the multiprocessors that are left free for NCCL.
       let_next_kernel_start();
     } else if (warp <= Config::kLoaderWarps) {

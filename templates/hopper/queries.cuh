@@ -18,15 +18,18 @@ class CopiedQueries {
     for (auto& ring : rings_) ring.init(1, kGroupWarps);
   }
 
-  // For the loading thread: before and after the first step's keys.
-  FJ_DEVICE static void prefetch(const ForwardParameters& p, const Step& step) {
-    // Only a single buffer that is read in place stays in use until the step before.
-    constexpr bool kComesLate = Config::kItemStages == 1 && !Config::kQueriesInRegisters;
+  // For the scheduler warp. Nobody has read them before, so they would come later than the keys.
+  FJ_DEVICE static void prefetch(const ForwardParameters& p, const Step& item) {
+    if (!elect_one()) return;
     FJ_NO_UNROLL
-    for (int group = 0; kComesLate && group < kRowGroups; ++group) {
-      QueryTile::prefetch(p.q_map, p.q, step.batch_entry, step.head, group_rows(step, group));
+    for (int skipped = 0; skipped < item.stored_rows; skipped += kGroupRows) {
+      QueryTile::prefetch(
+          p.q_map, p.q, item.batch_entry, item.head,
+          {item.rows.row + skipped, 0, least(item.stored_rows - skipped, kGroupRows)});
     }
   }
+
+  // For the loading thread.
   FJ_DEVICE void load(QueryTiles& tiles, const ForwardParameters& p, const Step& step, u32 item) {
     FJ_NO_UNROLL
     for (int group = 0; group < kRowGroups; ++group) {
@@ -48,17 +51,30 @@ class CopiedQueries {
   Ring<Config::kItemStages> rings_[kRowGroups];
 };
 
-// In decoding: a row for each head of each query, in any ratio. The consumers fetch them, at no
-// cost, since the cache goes on streaming in meanwhile.
+// In decoding: a row for each head of each query, in any ratio. The consumers fetch them.
 class GatheredQueries {
  public:
   FJ_DEVICE void init() {}
-  FJ_DEVICE static void prefetch(const ForwardParameters&, const Step&) {}
+  FJ_DEVICE static void prefetch(const ForwardParameters& p, const Step& item) {
+    constexpr int kLineBytes = 128;
+    constexpr int kRowBytes = Config::kHeadDim * bytes_of(Config::kQueryType);
+    const u32 heads = p.walk.order.heads_per_item;
+    FJ_NO_UNROLL
+    for (u32 row = lane_index(); row < item.stored_rows * heads; row += kWarpThreads) {
+      const i64 first =
+          offset_of(p.q, item.batch_entry, item.rows.row + row / heads, item.head + row % heads);
+      const char* bytes = static_cast<char*>(p.q.data) + first * bytes_of(Config::kQueryType);
+      FJ_UNROLL
+      for (int line = 0; line < kRowBytes; line += kLineBytes) prefetch_line(bytes + line);
+    }
+  }
   FJ_DEVICE void load(QueryTiles&, const ForwardParameters&, const Step&, u32) {}
   FJ_DEVICE void release_if(bool, int, u32) {}
 
   FJ_DEVICE void begin(QueryTiles& tiles, const ForwardParameters& p, const Step& step, int group,
-                       u32) {
+                       u32 item) {
+    // The blank step at the end may keep the last item's.
+    if ((step.flags & Step::kEnd) != 0 && item > 0) return;
     constexpr int kThreads = kColumnGroups * kGroupThreads;
     constexpr int kLanesInRow = kThreads / kGroupRows;
     constexpr int kChunks = round_up(Config::kHeadDim, kProductDepth) / 8;

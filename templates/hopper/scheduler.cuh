@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/tile_walk.cuh"
+#include "hopper/relay.cuh"
 #include "ptx/barrier.cuh"
 
 namespace fj {
@@ -18,6 +19,7 @@ class StepQueue {
       ready_[i].init(1);
       loaded_[i].init(Config::kLoaderWarps);
     }
+    if (Config::kDecode) first_ready_.init(1);
   }
 
   FJ_DEVICE const Step& operator[](u32 n) const { return steps_[n % kDepth]; }
@@ -32,6 +34,7 @@ class StepQueue {
     if (lane_index() == 0) {
       steps_[n % kDepth].flags |= more_flags;
       ready_[n % kLead].arrive();
+      if (Config::kDecode && n == 0) first_ready_.arrive();
     }
   }
 
@@ -42,6 +45,9 @@ class StepQueue {
   }
   FJ_DEVICE void mark_loaded(u32 n) { loaded_[n % kLead].arrive(); }
 
+  // For decoding's consumers, which have something to do before the first tiles arrive.
+  FJ_DEVICE void wait_for_first() { first_ready_.wait(0); }
+
  private:
   static constexpr int kDepth = Config::kQueueDepth;
   static constexpr int kLead =
@@ -51,6 +57,7 @@ class StepQueue {
   Step steps_[kDepth];
   Barrier ready_[kLead];
   Barrier loaded_[kLead];
+  Barrier first_ready_;
 };
 
 struct Schedule {
@@ -63,14 +70,21 @@ class Scheduler : TileWalk {
   FJ_DEVICE Scheduler(const Walk& walk, const Bindings& bindings, Schedule& schedule)
       : TileWalk(walk, bindings, schedule.draft), schedule_(schedule) {}
 
-  FJ_DEVICE void run() {
+  // Calls on_draw(ticket, item) ahead of an item's steps. `item` is a step that has its rows, or
+  // null for an unused slot.
+  template <class OnDraw>
+  FJ_DEVICE void run(OnDraw on_draw) {
     const Tickets<Config::kOrderedDq> tickets(walk_.order);
     if (Config::kOrderedDq) tickets.open();
     clear_draft();
     for (bool is_first = true;; is_first = false) {
       const int ticket = tickets.next(is_first);
       if (ticket >= walk_.order.num_items) break;
-      if (begin_item(ticket)) walk_item();
+      const Leg leg(walk_.order, ticket);
+      const bool is_used = begin_item(leg.item());
+      if (Config::kRelay) edit([&] { draft_.leg = leg.number(); });
+      on_draw(ticket, is_used ? &draft_ : nullptr);
+      if (is_used) walk_item();
       if (is_first && !Config::kOrderedDq) tickets.open();
     }
     clear_draft();
@@ -83,12 +97,20 @@ class Scheduler : TileWalk {
     edit([&] { draft_ = Step{}; });
   }
 
+  // An item's heads may take each tile in turn. Where additions to dQ are ordered, it then follows
+  // the previous item closely, and does not wait for it to finish a longer walk with each head.
+  FJ_DEVICE int heads_in_turn() const {
+    return Config::kHeadsInTurn ? walk_.order.heads_per_item : 1;
+  }
+
   FJ_DEVICE void walk_item() {
     item_start_ = count_;
     if (has_columns()) {
       const Interval heads = begin_heads();
       FJ_NO_UNROLL
-      for (int head = heads.min; head <= heads.max; ++head) walk_columns(begin_columns(head));
+      for (int head = heads.min; head <= heads.max; head += heads_in_turn()) {
+        walk_columns(Leg::share(walk_.order, draft_.leg, begin_columns(head)));
+      }
     }
     if (count_ == item_start_) push_blank(0);
     schedule_.steps.publish(count_ - 1, Step::kLast);
@@ -108,7 +130,9 @@ class Scheduler : TileWalk {
     const u32 flags = tile >= bottom ? classify(tile) : kEmpty;
     for (u32 live = ballot(flags != kEmpty); live != 0; live &= live - 1) {
       const int lane = lowest_bit(live);
-      push(top - lane, shuffle(flags, lane));
+      const u32 tile_flags = shuffle(flags, lane);
+      FJ_NO_UNROLL
+      for (int head = 0; head < heads_in_turn(); ++head) push(top - lane, tile_flags, head);
     }
   }
 
@@ -123,16 +147,26 @@ class Scheduler : TileWalk {
     return step;
   }
 
-  FJ_DEVICE void push(int tile, u32 flags) {
+  FJ_DEVICE void push(int tile, u32 flags, int heads_on) {
     if (count_ == item_start_) flags |= Step::kFirst;
     Step& step = copy_draft();
-    edit([&] { place(step, tile, flags); });
+    edit([&] {
+      place(step, tile, flags);
+      if (!Config::kHeadsInTurn) return;
+      step.head += heads_on;
+      step.global_head += heads_on;
+    });
   }
 
   FJ_DEVICE void push_blank(u32 flags) {
     item_start_ = count_;
     Step& step = copy_draft();
-    edit([&] { make_blank(step, flags); });
+    edit([&] {
+      make_blank(step, flags);
+      if (!Config::kRelay || step.leg == 0 || !has_columns()) return;
+      step.scale = draft_.scale;  // the other leg may see something
+      step.value_scale = draft_.value_scale;
+    });
   }
 
   Schedule& schedule_;

@@ -26,6 +26,10 @@ FJ_DEVICE void named_arrive(int id, int threads) {
 
 // Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
 FJ_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// The same for the writes to global memory that this thread has made or acquired.
+FJ_DEVICE void fence_async_proxy_global() {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+}
 
 // An mbarrier in shared memory. A phase ends when all its arrivals and expected bytes are in.
 struct Barrier {

@@ -43,6 +43,11 @@ FJ_DEVICE void store_shared(u32 address, const u32 (&words)[4]) {
                : "memory");
 }
 
+// Starts a line's way from memory to L2.
+FJ_DEVICE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // Atomic additions that return nothing. Vectors need their natural alignment.
 FJ_DEVICE void reduce_add(float* address, float x) {
   asm volatile("red.global.add.f32 [%0], %1;" ::"l"(address), "f"(x));
@@ -73,6 +78,14 @@ FJ_DEVICE int load_acquire(const int* address) {
   int value;
   asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
   return value;
+}
+FJ_DEVICE u64 load_acquire(const u64* address) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+FJ_DEVICE void store_release(u64* address, u64 value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
 }
 FJ_DEVICE void add_release(int* address, int value) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");

@@ -16,6 +16,7 @@ FJ_DEVICE T shuffle_xor(T value, int lane_bits) {
   return __shfl_xor_sync(~0U, value, lane_bits);
 }
 
+FJ_DEVICE int warp_sum(int value) { return __reduce_add_sync(~0U, value); }
 FJ_DEVICE u32 ballot(bool vote) { return __ballot_sync(~0U, vote); }
 FJ_DEVICE bool any_lane(bool vote) { return __any_sync(~0U, vote); }
 

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/cuda/context.hpp"
+#include "support/environment.hpp"
+
 namespace flashjit::test {
 
 namespace {
@@ -61,6 +64,11 @@ Variant fp8_cache() { return causal().key_dtype(e4m3); }
 Variant fp8_causal() { return causal().dtype(e4m3); }
 
 }  // namespace shared
+
+bool on_hopper_kernels() {
+  if (!on_gpu() || detail::environment_word("FLASHJIT_KERNELS") == "portable") return false;
+  return !detail::cuda::has_gpu() || detail::cuda::find_card(0).major == 9;
+}
 
 std::vector<ScalarBinding> window_sides(std::int64_t left, std::int64_t right) {
   return {{"left", left}, {"right", right}};

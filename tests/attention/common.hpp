@@ -20,6 +20,9 @@ namespace flashjit::test {
 
 constexpr double kMinusInfinity = -std::numeric_limits<double>::infinity();
 
+/// Whether plans take Hopper's own kernels, on a real or an emulated GPU.
+bool on_hopper_kernels();
+
 /// The variants of the small suite. Each costs compiles, so prefer one of these to a new one.
 /// Sinks, the scale, head counts and the choice of bshd or bhsd cost none.
 namespace shared {

@@ -3,19 +3,12 @@
 #include <cmath>
 #include <map>
 
-#include "runtime/cuda/context.hpp"
-#include "support/environment.hpp"
 #include "tests/attention/common.hpp"
 
 namespace flashjit::test {
 namespace {
 
 using Settings = std::map<std::string, int>;
-
-bool on_hopper_kernels() {
-  if (!on_gpu() || detail::environment_word("FLASHJIT_KERNELS") == "portable") return false;
-  return !detail::cuda::has_gpu() || detail::cuda::find_card(0).major == 9;
-}
 
 Settings shortcuts() { return {{"forward.staged_output", 1}, {"forward.skip_blind_warps", 1}}; }
 

@@ -9,7 +9,9 @@ namespace flashjit::detail {
 namespace {
 
 /// Under a causal mask the longest item is twice the mean, so fewer leave multiprocessors idle.
-constexpr int kItemsPerBlock = 3;
+constexpr int kItemsPerBlock = 2;
+/// Bounds the workspace for the parts of dK and dV.
+constexpr int kMostItemsPerBlock = 8;
 
 bool is_fp32(const fj::Rows& tensor) { return tensor.type == fj::FloatType::fp32; }
 
@@ -17,7 +19,7 @@ bool is_fp32(const fj::Rows& tensor) { return tensor.type == fj::FloatType::fp32
 
 BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
                            std::optional<PersistentKernel> dq, RowKernels rows,
-                           const Analysis& analysis, const Shape& shape, bool deterministic)
+                           const Analysis& analysis, const Shape& shape)
     : gpu_(std::move(gpu)),
       keys_(std::move(keys)),
       dq_(std::move(dq)),
@@ -26,13 +28,14 @@ BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
       packed_(analysis.variant.layout() == Layout::thd) {
   const std::int64_t tiles = shape.seq_k / keys_.config().tile_keys + 1;
   const std::int64_t items = (packed_ ? 1 : shape.batch) * shape.kv_heads * tiles;
-  splits_heads_ = !deterministic && shape.heads > shape.kv_heads &&
-                  items < std::int64_t{kItemsPerBlock} * keys_.max_blocks();
+  splits_heads_ =
+      shape.heads > shape.kv_heads && items < std::int64_t{kItemsPerBlock} * keys_.max_blocks();
 }
 
 BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
   const fj::Problem& problem = call.problem;
   const KernelConfig& config = keys_.config();
+  const std::size_t entries = packed_ ? 1 : problem.batch;
   Regions r;
   const auto take = [&](std::size_t bytes) {
     const std::size_t start = r.end;
@@ -41,21 +44,26 @@ BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
   };
   take(std::max(keys_.scratch_bytes(problem), dq_ ? dq_->scratch_bytes(problem) : 0));
   if (call.delta.data == nullptr) r.delta = take(fp32_bytes(keys_.q_extents(problem, 1)));
-  r.cleared = r.end;
-  if (config.fused && !is_fp32(call.dq)) {
-    r.dq = take(fp32_bytes(keys_.q_extents(problem, config.head_dim)));
-  }
   if (splits_heads_) {
-    if (!is_fp32(call.dk)) r.dk = take(fp32_bytes(keys_.kv_extents(problem, config.head_dim)));
-    if (!is_fp32(call.dv)) r.dv = take(fp32_bytes(keys_.kv_extents(problem, config.value_dim)));
+    // A smaller call may have more parts, so they are counted by their bound.
+    const std::size_t rows =
+        std::min(num_elements(keys_.kv_extents(problem, 1)) * group_size(problem),
+                 std::size_t{kMostItemsPerBlock} * keys_.max_blocks() * config.tile_keys);
+    r.dk = take(sizeof(float) * rows * config.head_dim);
+    r.dv = take(sizeof(float) * rows * config.value_dim);
   }
+  r.cleared = r.end;
   if (config.ordered_dq()) {
-    r.turns = take(sizeof(int) * (packed_ ? 1 : problem.batch) * problem.heads *
-                   keys_.q_slots(problem) * config.resources.dq_turns);
+    r.turns = take(sizeof(int) * entries * problem.heads * keys_.q_slots(problem) *
+                   config.resources.dq_turns);
   }
   for (const int input : gradient_inputs_) {
     if (!config.exact_sums()) break;
     r.limbs[input] = take(sizeof(fj::u64) * fj::kLimbs * call.dinputs[input].num_elements);
+  }
+  if (config.fused && !is_fp32(call.dq)) {
+    if (config.resources.clears_dq) r.shares = take(sizeof(int) * entries * problem.heads);
+    r.dq = take(fp32_bytes(keys_.q_extents(problem, config.head_dim)));
   }
   return r;
 }
@@ -67,24 +75,33 @@ std::size_t BackwardPass::workspace_bytes(const BackwardCall& call) const {
 int BackwardPass::heads_per_item(const fj::Problem& problem) const {
   const int group = group_size(problem);
   if (!splits_heads_) return group;
-  const std::int64_t enough = std::int64_t{kItemsPerBlock} * keys_.max_blocks();
-  int heads = group;
-  while (heads > 1 && (group % heads != 0 || keys_.num_items(problem, {heads}) < enough)) --heads;
-  return heads;
+  const auto items = [&](int heads) { return keys_.num_items(problem, {heads}); };
+  const std::int64_t blocks = keys_.max_blocks();
+  int chosen = group;
+  for (int heads = group / 2; heads > 0 && items(chosen) < kItemsPerBlock * blocks; --heads) {
+    if (group % heads == 0 && items(heads) <= kMostItemsPerBlock * blocks) chosen = heads;
+  }
+  return chosen;
 }
 
-fj::Rows BackwardPass::begin_sum(const fj::Rows& gradient, const RowExtents& extents, bool add,
-                                 char* region, Stream stream) const {
-  if (!is_fp32(gradient)) return contiguous_rows(region, extents, fj::FloatType::fp32);
-  if (!add) rows_.move({extents, {}, gradient, false}, stream);
-  return gradient;
+std::size_t BackwardPass::begin_dq_sums(fj::BackwardParameters& p, const Regions& r,
+                                        char* base) const {
+  const KernelConfig& config = keys_.config();
+  const fj::WorkOrder& order = p.walk.order;
+  const RowExtents extents = keys_.q_extents(p.walk.problem, config.head_dim);
+  p.dq = contiguous_rows(base + r.dq, extents, fj::FloatType::fp32);
+  if (r.shares == 0 || order.num_items == 0) return r.end;
+  // An item must find its stream cleared by the tickets before its own, less each block's first.
+  const int lead = order.last_section_streams + (keys_.max_blocks() - 1) / order.kv_slots + 1;
+  if (lead >= order.num_streams) return r.end;
+  p.cleared_streams = lead;
+  p.cleared_shares = reinterpret_cast<int*>(base + r.shares);
+  return r.dq + fp32_bytes(extents) / order.num_streams * lead;
 }
 
 void BackwardPass::launch(const PersistentKernel& kernel, fj::BackwardParameters& p,
-                          const BackwardCall& call, int heads_per_item, void* workspace,
-                          Stream stream) const {
+                          const BackwardCall& call, void* workspace, Stream stream) const {
   const KernelConfig& c = kernel.config();
-  p.walk = kernel.walk(call.problem, {heads_per_item}, workspace);
   if (p.walk.order.num_items == 0) return;
   const bool no_q = call.problem.q.rows == 0;
   const bool no_kv = call.problem.kv.rows == 0;
@@ -104,10 +121,11 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   const Regions r = regions(call);
   char* const base = static_cast<char*>(workspace);
   const RowExtents dq_extents = keys_.q_extents(problem, config.head_dim);
-  const RowExtents dk_extents = keys_.kv_extents(problem, config.head_dim);
-  const RowExtents dv_extents = keys_.kv_extents(problem, config.value_dim);
+  const int heads = heads_per_item(problem);
+  const int parts = group_size(problem) / heads;
 
   fj::BackwardParameters p{};
+  p.walk = keys_.walk(problem, {heads}, workspace);
   p.q = call.q, p.k = call.k, p.v = call.v, p.dout = call.dout, p.lse = call.lse;
   p.delta = call.delta, p.dq = call.dq, p.dk = call.dk, p.dv = call.dv;
   p.add_dq = call.accumulate.dq, p.add_dkv = call.accumulate.dkv;
@@ -119,9 +137,10 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   } else {
     summed.rows = 0;
   }
+  const std::size_t zeros_end = r.dq != 0 ? begin_dq_sums(p, r, base) : r.end;
   rows_.prepare_backward({{summed, call.out, call.dout, call.dlse, p.delta},
                           base + r.cleared,
-                          static_cast<fj::i64>(r.end - r.cleared)},
+                          static_cast<fj::i64>(zeros_end - r.cleared)},
                          stream);
   for (const int input : gradient_inputs_) {
     const GradientView& gradient = call.dinputs[input];
@@ -129,28 +148,33 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
     if (!call.accumulate.inputs)
       gpu_->clear(gradient.data, sizeof(float) * gradient.num_elements, stream);
   }
-  if (config.fused) p.dq = begin_sum(call.dq, dq_extents, p.add_dq, base + r.dq, stream);
-  const int heads = heads_per_item(problem);
-  if (heads < group_size(problem)) {
-    p.dk = begin_sum(call.dk, dk_extents, p.add_dkv, base + r.dk, stream);
-    p.dv = begin_sum(call.dv, dv_extents, p.add_dkv, base + r.dv, stream);
-    p.add_dkv = true;
+  if (config.fused && r.dq == 0 && !p.add_dq) rows_.move({dq_extents, {}, p.dq, false}, stream);
+
+  fj::MoveCalls endings{};
+  if (r.dq != 0) endings.at[endings.count++] = {{dq_extents, p.dq, call.dq, false}};
+  const auto sum_parts = [&](fj::Rows& gradient, std::size_t region, int width) {
+    const RowExtents extents = keys_.kv_extents(problem, width);
+    const fj::Rows source = contiguous_rows(base + region, extents, fj::FloatType::fp32);
+    endings.at[endings.count++] = {{extents, source, gradient, call.accumulate.dkv}, parts};
+    gradient = source;
+  };
+  if (parts > 1) {
+    sum_parts(p.dk, r.dk, config.head_dim);
+    sum_parts(p.dv, r.dv, config.value_dim);
+    p.add_dkv = false;
   }
 
-  launch(keys_, p, call, heads, workspace, stream);
-  if (dq_) launch(*dq_, p, call, 1, workspace, stream);
+  launch(keys_, p, call, workspace, stream);
+  if (dq_) {
+    p.walk = dq_->walk(problem, {}, workspace);
+    launch(*dq_, p, call, workspace, stream);
+  }
   if (call.dsinks.data != nullptr) {
     rows_.sum_sink_gradient(
         {problem, p.lse, p.delta, call.sinks, call.dsinks, call.accumulate.inputs}, stream);
   }
 
-  fj::MoveCalls roundings{};
-  for (const MoveCall& move :
-       {MoveCall{dq_extents, p.dq, call.dq, false}, MoveCall{dk_extents, p.dk, call.dk, false},
-        MoveCall{dv_extents, p.dv, call.dv, false}}) {
-    if (move.source.type != move.target.type) roundings.at[roundings.count++] = move;
-  }
-  rows_.move_all(roundings, stream);
+  rows_.move_all(endings, stream);
   for (const int input : gradient_inputs_) {
     if (config.exact_sums())
       rows_.add_limb_sums({p.dinputs[input], call.dinputs[input].num_elements}, stream);

@@ -13,7 +13,7 @@ namespace flashjit::detail {
 class BackwardPass {
  public:
   BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys, std::optional<PersistentKernel> dq,
-               RowKernels rows, const Analysis& analysis, const Shape& shape, bool deterministic);
+               RowKernels rows, const Analysis& analysis, const Shape& shape);
 
   [[nodiscard]] std::size_t workspace_bytes(const BackwardCall& call) const;
   void run(const BackwardCall& call, void* workspace, Stream stream) const;
@@ -21,20 +21,20 @@ class BackwardPass {
  private:
   /// Offsets into the workspace, which starts with the kernels' scratch. Zero: not needed.
   struct Regions {
-    std::size_t delta = 0;
+    std::size_t delta = 0, dk = 0, dv = 0;
     std::size_t cleared = 0;  ///< all from here on starts as zeros
-    std::size_t dq = 0, dk = 0, dv = 0, turns = 0;
+    std::size_t turns = 0;
     std::array<std::size_t, fj::kMaxInputs> limbs{};
+    std::size_t shares = 0, dq = 0;
     std::size_t end = 0;
   };
 
   [[nodiscard]] Regions regions(const BackwardCall& call) const;
   [[nodiscard]] int heads_per_item(const fj::Problem& problem) const;
-  /// Where `gradient` is summed in fp32, starting from zero unless `add`.
-  fj::Rows begin_sum(const fj::Rows& gradient, const RowExtents& extents, bool add, char* region,
-                     Stream stream) const;
+  /// Has `p` sum dQ in the workspace. Returns the end of what must be zeros before the launch.
+  std::size_t begin_dq_sums(fj::BackwardParameters& p, const Regions& r, char* base) const;
   void launch(const PersistentKernel& kernel, fj::BackwardParameters& p, const BackwardCall& call,
-              int heads_per_item, void* workspace, Stream stream) const;
+              void* workspace, Stream stream) const;
 
   std::shared_ptr<Gpu> gpu_;
   PersistentKernel keys_;

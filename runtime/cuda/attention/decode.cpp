@@ -89,21 +89,22 @@ void DecodePass::run(const DecodeCall& call, void* workspace, Stream stream) con
   const ItemShape item = item_shape(call);
   char* const base = static_cast<char*>(workspace);
   const bool paged = call.cache.page_table != nullptr;
-  fj::ForwardParameters p{.q_map = {},
-                          .k_map = {},
-                          .v_map = {},
-                          .out_map = {},
-                          .walk = kernel_.walk(problem, item, workspace),
-                          .q = call.q,
-                          .k = call.k,
-                          .v = call.v,
-                          .out = call.out,
-                          .lse = call.lse,
-                          .previous_out = {},
-                          .previous_lse = {},
-                          .sinks = call.sinks,
-                          .box_rows = paged ? std::min(1 << call.cache.page_shift, config.tile_keys)
-                                            : config.tile_keys};
+  fj::ForwardParameters p{
+      .q_map = {},
+      .k_map = {},
+      .v_map = {},
+      .out_map = {},
+      .walk = kernel_.walk(problem, item, workspace),
+      .q = call.q,
+      .k = call.k,
+      .v = call.v,
+      .out = call.out,
+      .lse = call.lse,
+      .previous_out = {},
+      .previous_lse = {},
+      .sinks = call.sinks,
+      .box_rows = paged ? std::min(1 << call.cache.page_shift, config.tile_keys) : config.tile_keys,
+      .batons = nullptr};
   p.walk.descales = call.descales;
   p.walk.cache = call.cache;
   if (call.rotary.cos != nullptr) {

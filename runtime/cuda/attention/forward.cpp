@@ -5,14 +5,23 @@
 
 namespace flashjit::detail {
 
+std::size_t ForwardPass::values_offset(const ForwardCall& call) const {
+  const KernelConfig& config = kernel_.config();
+  const std::size_t warps = config.tile_queries / fj::kOutBoxRows;
+  const bool relays = kernel_.relays(kernel_.num_items(call.problem, {}));
+  const std::size_t batons = relays ? warps * kernel_.max_blocks() : 0;
+  return aligned(kernel_.scratch_bytes(call.problem)) +
+         batons * fj::baton_bytes(round_up(config.value_dim, 16));
+}
+
 std::size_t ForwardPass::workspace_bytes(const ForwardCall& call) const {
   const RowExtents values = kernel_.kv_extents(call.problem, kernel_.config().value_dim);
-  return aligned(kernel_.scratch_bytes(call.problem)) +
-         (call.v_column_stride == 1 ? 0 : num_elements(values));
+  return values_offset(call) + (call.v_column_stride == 1 ? 0 : num_elements(values));
 }
 
 void ForwardPass::run(const ForwardCall& call, void* workspace, Stream stream) const {
   const KernelConfig& config = kernel_.config();
+  char* const base = static_cast<char*>(workspace);
   fj::ForwardParameters p{.q_map = {},
                           .k_map = {},
                           .v_map = {},
@@ -26,15 +35,15 @@ void ForwardPass::run(const ForwardCall& call, void* workspace, Stream stream) c
                           .previous_out = call.previous_out,
                           .previous_lse = call.previous_lse,
                           .sinks = call.sinks,
-                          .box_rows = config.tile_keys};
+                          .box_rows = config.tile_keys,
+                          .batons = base + aligned(kernel_.scratch_bytes(call.problem))};
   if (call.problem.q.rows == 0 || p.walk.order.num_items == 0) return;
   p.walk.descales = call.descales;
   const Gpu::Scope scope(*gpu_);
   if (call.v_column_stride != 1) {
     // The copy engine could not cut such rows off at the end of a sequence.
     const RowExtents values = kernel_.kv_extents(call.problem, config.value_dim);
-    char* copy = static_cast<char*>(workspace) + aligned(kernel_.scratch_bytes(call.problem));
-    p.v = contiguous_rows(copy, values, call.v.type);
+    p.v = contiguous_rows(base + values_offset(call), values, call.v.type);
     rows_.value().transpose_bytes({values, call.v, p.v, call.v_column_stride}, stream);
   }
   const bool no_keys = call.problem.kv.rows == 0;

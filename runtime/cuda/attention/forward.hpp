@@ -18,6 +18,9 @@ class ForwardPass {
   void run(const ForwardCall& call, void* workspace, Stream stream) const;
 
  private:
+  /// Where a row-major copy of V starts, after the kernel's scratch and its batons.
+  [[nodiscard]] std::size_t values_offset(const ForwardCall& call) const;
+
   std::shared_ptr<Gpu> gpu_;
   PersistentKernel kernel_;
   std::optional<RowKernels> rows_;

@@ -83,15 +83,17 @@ std::size_t PersistentKernel::scratch_bytes(const fj::Problem& problem) const {
 }
 
 int PersistentKernel::section_streams(const fj::Problem& problem, ItemShape item) const {
-  // Items of equal length need no sorting, and are best kept together by what they read.
+  // Items of equal length need no sorting, and are best kept together by what they read, unless
+  // they wait on one another.
   if (config_.kind == KernelKind::decode) return packed_ ? kMaxCount : 1;
-  if (!masked_ && !packed_) return 1;
+  if (!masked_ && !packed_ && !config_.ordered_dq()) return 1;
   const fj::Side& walked = config_.keys_outer() ? problem.q : problem.kv;
   const int rows = packed_ ? walked.rows / std::max(problem.batch, 1) : walked.rows;
   const int row_bytes =
       (config_.types.key == fp32 ? 4 : 2) * (config_.head_dim + config_.value_dim) +
       (config_.fused ? 4 * config_.head_dim : 0);
-  const std::int64_t stream_bytes = std::int64_t{std::max(rows, 1)} * row_bytes * item.heads;
+  const int heads_at_once = config_.heads_in_turn() ? item.heads : 1;
+  const std::int64_t stream_bytes = std::int64_t{std::max(rows, 1)} * row_bytes * heads_at_once;
   // L2 is two halves, and each keeps its own copy of what all multiprocessors read. Ordered items
   // want more streams, so that fewer of them wait on one another.
   const std::int64_t usual = config_.ordered_dq() ? l2_bytes_ * 2 / 5 : l2_bytes_ / 4;
@@ -100,6 +102,11 @@ int PersistentKernel::section_streams(const fj::Problem& problem, ItemShape item
   const std::int64_t resident = std::max<std::int64_t>(budget / stream_bytes, 1);
   const int sharing = config_.keys_outer() ? 1 : problem.heads / problem.kv_heads;
   return static_cast<int>(std::min<std::int64_t>(resident * sharing, kMaxCount));
+}
+
+// No first leg may be in the first wave: that is not drawn, so its block might not have started.
+bool PersistentKernel::relays(std::int64_t items) const {
+  return config_.relay != 0 && items > std::int64_t{2} * max_blocks_;
 }
 
 fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void* scratch) const {
@@ -119,6 +126,17 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
     const int stream_items = order.num_items / order.num_streams;
     const int enough = (kWavesInLastSection * max_blocks_ + stream_items / 2) / stream_items;
     order.last_section_streams = std::clamp(enough, order.section_streams, order.num_streams);
+    // Sorting delays each block's start, and only the backward's items are long enough to repay it.
+    order.sorts_sequences = packed_ && masked_ && config_.keys_outer() &&
+                            order.num_items > kWavesInLastSection * max_blocks_ &&
+                            stream_items <= fj::kMaxSortedSlots &&
+                            problem.batch + fj::kPaddingSequences <= kWarpThreads;
+  }
+  if (relays(order.num_items)) {
+    // As late as can be, since blocks that are in step share their reads of L2.
+    order.first_relayed = (order.num_items / max_blocks_ - 1) * max_blocks_;
+    order.relayed_items = max_blocks_;
+    order.num_items += order.relayed_items;
   }
   order.heads_per_item = item.heads;
   order.tile_queries = tile_queries(item);

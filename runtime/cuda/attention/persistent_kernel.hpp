@@ -33,6 +33,7 @@ class PersistentKernel {
   }
   [[nodiscard]] int q_slots(const fj::Problem& problem, ItemShape item = {}) const;
   [[nodiscard]] std::int64_t num_items(const fj::Problem& problem, ItemShape item) const;
+  [[nodiscard]] bool relays(std::int64_t items) const;
   /// For the ticket counter and the summaries. It is at least one counter's.
   [[nodiscard]] std::size_t scratch_bytes(const fj::Problem& problem) const;
 

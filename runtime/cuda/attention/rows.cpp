@@ -42,12 +42,18 @@ void RowKernels::merge(const MergeCall& call, Stream stream) const {
   launch(merge_, count_rows(call.extents) * fj::kLanesPerRow, &call, stream);
 }
 
-void RowKernels::move(const MoveCall& call, Stream stream) const { move_all({{call}, 1}, stream); }
+void RowKernels::move(const MoveCall& call, Stream stream) const {
+  move_all({{{call}}, 1}, stream);
+}
 
-void RowKernels::move_all(const fj::MoveCalls& calls, Stream stream) const {
-  std::int64_t rows = 0;
-  for (int i = 0; i < calls.count; ++i) rows = std::max(rows, count_rows(calls.at[i].extents));
-  launch(move_, rows * fj::kLanesPerRow, &calls, stream);
+void RowKernels::move_all(fj::MoveCalls calls, Stream stream) const {
+  constexpr int kBlockRows = fj::kRowThreads / fj::kLanesPerRow;
+  for (int i = 0; i < calls.count; ++i) {
+    const std::int64_t blocks =
+        (count_rows(calls.at[i].call.extents) + kBlockRows - 1) / kBlockRows;
+    calls.first_block[i + 1] = calls.first_block[i] + static_cast<fj::u32>(blocks);
+  }
+  launch(move_, std::int64_t{calls.first_block[calls.count]} * fj::kRowThreads, &calls, stream);
 }
 
 void RowKernels::row_delta(const DeltaCall& call, Stream stream) const {

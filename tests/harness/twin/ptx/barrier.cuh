@@ -14,6 +14,7 @@ FJ_DEVICE void named_sync(int id, int threads) { harness::named_barrier(id, thre
 FJ_DEVICE void named_arrive(int id, int threads) { harness::named_barrier(id, threads, false); }
 
 FJ_DEVICE void fence_async_proxy() {}
+FJ_DEVICE void fence_async_proxy_global() {}
 
 struct Barrier {
   u64 state;

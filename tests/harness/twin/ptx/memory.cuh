@@ -47,6 +47,10 @@ FJ_DEVICE void store_shared(u32 address, const u32 (&words)[4]) {
   __builtin_memcpy(harness::shared_pointer(address, 16, 16), words, 16);
 }
 
+FJ_DEVICE void prefetch_line(const void* address) {
+  harness::check_global(address, 1, "prefetches");
+}
+
 template <class... Floats>
 FJ_DEVICE void reduce_add(float* address, Floats... values) {
   harness::check_global(address, sizeof(float) * sizeof...(values), "adds to");
@@ -64,10 +68,12 @@ FJ_DEVICE u64 atomic_compare_exchange(u64* address, u64 expected, u64 value) {
       address, [](u64 old, u64 x, u64 y) { return old == x ? y : old; }, expected, value);
 }
 
-FJ_DEVICE int load_acquire(const int* address) {
-  harness::check_global(address, sizeof(int), "reads");
+template <class Integer>
+FJ_DEVICE Integer load_acquire(const Integer* address) {
+  harness::check_global(address, sizeof(Integer), "reads");
   return *address;
 }
+FJ_DEVICE void store_release(u64* address, u64 value) { atomic_exchange(address, value); }
 FJ_DEVICE void add_release(int* address, int value) {
   harness::check_global(address, sizeof(int), "adds to");
   *address += value;

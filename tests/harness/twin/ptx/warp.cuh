@@ -20,6 +20,13 @@ FJ_DEVICE T shuffle_xor(T value, int lane_bits) {
   return shuffle(value, thread_index() ^ lane_bits);
 }
 
+FJ_DEVICE int warp_sum(int value) {
+  const u64* values = harness::exchange("warp_sum", static_cast<u32>(value));
+  u32 sum = 0;
+  for (int lane = 0; lane < 32; ++lane) sum += static_cast<u32>(harness::value_of(values, lane));
+  return static_cast<int>(sum);
+}
+
 FJ_DEVICE u32 ballot(bool vote) {
   const u64* votes = harness::exchange("ballot", vote);
   u32 bits = 0;

@@ -1,0 +1,48 @@
+// The fused backward sums dQ in fp32. While a kernel of its own cleared the sums, the tensor cores
+// would stand still. So the scheduler warps clear most of them, a little ahead of the items.
+#pragma once
+
+#include "common/tensor.cuh"
+#include "hopper/scheduler.cuh"
+
+namespace fj {
+
+// Each ticket after the first wave clears a share of a later stream, whose sums are contiguous. An
+// item waits only for the shares of tickets up to its own, and their blocks clear before they wait.
+class DqClearing {
+ public:
+  FJ_DEVICE DqClearing(const BackwardParameters& p, int ticket) : p_(p), ticket_(ticket) {}
+
+  // The whole warp calls.
+  FJ_DEVICE void run() const {
+    if (p_.cleared_shares == nullptr || ticket_ < num_blocks()) return;
+    clear_share();
+    const int stream = Item::of_ticket(p_.walk.order, ticket_).stream;
+    if (stream < p_.cleared_streams) return;
+    while (load_acquire(p_.cleared_shares + stream) != shares()) pause();
+    fence_async_proxy_global();
+  }
+
+ private:
+  FJ_DEVICE u32 shares() const { return p_.walk.order.kv_slots; }
+
+  FJ_DEVICE void clear_share() const {
+    constexpr int kQuadsInRow = Config::kHeadDim / 4;
+    const u32 number = ticket_ - num_blocks();
+    const int stream = p_.cleared_streams + number / shares();
+    if (stream >= p_.walk.order.num_streams) return;
+    const int rows = p_.walk.order.heads_per_item * p_.walk.problem.q.rows;
+    const int share_rows = (rows + shares() - 1) / shares();
+    const int first = least(number % shares() * share_rows, rows);
+    Words4* quad = static_cast<Words4*>(p_.dq.data) + (i64{stream} * rows + first) * kQuadsInRow;
+    const Words4* const end = quad + i64{least(share_rows, rows - first)} * kQuadsInRow;
+    for (quad += lane_index(); quad < end; quad += kWarpThreads) *quad = {};
+    sync_warp();
+    if (lane_index() == 0) add_release(p_.cleared_shares + stream, 1);
+  }
+
+  const BackwardParameters& p_;
+  const int ticket_;
+};
+
+}  // namespace fj

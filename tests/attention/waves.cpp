@@ -1,0 +1,115 @@
+// What happens only when a GPU's blocks have several work items each, or too few. The sizes follow
+// the number of multiprocessors.
+#include "tests/attention/common.hpp"
+
+namespace flashjit::test {
+namespace {
+
+/// So many heads, with `items` work items each, fill this many waves and a little more.
+std::int64_t heads_for(int waves, int items) { return waves * multiprocessors() / items + 1; }
+
+/// Twice, for the first call must leave the workspace as the second needs it.
+void check_relay_keeps_bits(Problem& p) {
+  p.options().config = {{"forward.relay", 0}};
+  p.verify();
+  p.options().config = {{"forward.relay", 1}};
+  const ForwardArguments arguments = p.forward_arguments();
+  const GuardedBuffer workspace(p.engine, p.plan().workspace_bytes(arguments));
+  const std::vector<double> out = p.out.values();
+  const std::vector<double> lse = p.lse.values();
+  for (int call = 0; call < 2; ++call) {
+    p.out.poison();
+    p.lse.poison();
+    p.upload();
+    p.plan().forward(arguments, workspace.memory());
+    p.engine.synchronize();
+    p.collect(p.outputs());
+    CHECK(workspace.guards_intact());
+    CHECK((p.out.values() == out));
+    CHECK((p.lse.values() == lse));
+  }
+}
+
+Description forward_waves(std::int64_t seq_k) {
+  return {.heads = heads_for(2, 1), .kv_heads = 1, .seq_q = 70, .seq_k = seq_k, .backward = false};
+}
+
+/// Their keys take a dozen slots.
+Description uneven_sequences(std::int64_t group) {
+  return {.heads = heads_for(2, 12) * group,
+          .kv_heads = heads_for(2, 12),
+          .cu_seqlens_q = cumulative({20, 0, 30, 140, 9}),
+          .cu_seqlens_k = cumulative({130, 5, 0, 300, 260})};
+}
+
+}  // namespace
+
+TEST_SUITE("small" * doctest::skip(!on_hopper_kernels())) {
+  TEST_CASE("a relay keeps the bits of the forward pass") {
+    Problem p(shared::full(), forward_waves(600));
+    check_relay_keeps_bits(p);
+  }
+
+  TEST_CASE("the backward kernel clears the sums of later heads itself") {
+    Problem p(shared::full(), {.heads = heads_for(3, 2) + 1, .seq_q = 67, .seq_k = 180});
+    p.verify();
+  }
+}
+
+TEST_SUITE("small" * doctest::skip(!on_gpu())) {
+  TEST_CASE("a deterministic backward may divide a KV head's query heads") {
+    Problem p(shared::causal(), {.heads = 6, .kv_heads = 1, .seq_q = 100});
+    p.options().deterministic = true;
+    p.verify();
+    check_repeatable(p, 2);
+  }
+
+  TEST_CASE("packed keys that are sorted by their work all get their gradients") {
+    Problem p(shared::packed_window(), uneven_sequences(1));
+    p.scalars = window_sides(400, 0);
+    p.verify();
+  }
+}
+
+TEST_SUITE("wide" * doctest::skip(!on_hopper_kernels())) {
+  TEST_CASE("a relay with descales, a score function and legs that see nothing") {
+    Problem fp8(shared::fp8_causal(), forward_waves(200));
+    check_relay_keeps_bits(fp8);
+    Problem capped(shared::softcapped(), forward_waves(300));
+    check_relay_keeps_bits(capped);
+    Problem documents(shared::documents(), forward_waves(900));
+    bind_documents(documents, {700, 200});
+    documents.options().config = {{"forward.relay", 1}};
+    documents.verify();
+  }
+
+  TEST_CASE("a relay of packed rows counts each sink once") {
+    Description description = uneven_sequences(2);
+    description.seq_q = 230;
+    description.backward = false;
+    Problem p(shared::packed_full().sinks(true), description);
+    check_relay_keeps_bits(p);
+  }
+
+  TEST_CASE("an ordered backward takes grouped heads in turn, and clears and sorts as well") {
+    Problem p(shared::packed_window(), {.heads = 2 * heads_for(6, 8),
+                                        .kv_heads = heads_for(6, 8),
+                                        .cu_seqlens_q = cumulative({70, 140}),
+                                        .cu_seqlens_k = cumulative({200, 330})});
+    p.scalars = window_sides(400, 0);
+    p.options().deterministic = true;
+    p.options().backward_form = BackwardForm::fused;
+    p.verify();
+    check_repeatable(p, 2);
+  }
+
+  TEST_CASE("heads in turn keep their own score functions") {
+    const Variant variant = shared::causal().head_dim(64).score("score * (1 + 0.25 * head)");
+    Problem p(variant, {.batch = 2 * multiprocessors(), .heads = 3, .kv_heads = 1, .seq_q = 140});
+    p.options().deterministic = true;
+    p.options().backward_form = BackwardForm::fused;
+    p.verify();
+  }
+}
+
+}  // namespace flashjit::test
