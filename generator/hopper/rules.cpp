@@ -12,6 +12,7 @@ namespace {
 constexpr int kGroupThreads = 128;
 constexpr int kRegistersPerLane = 512;  // in each quarter of a multiprocessor
 constexpr int kQueueSlotBytes = 192;    // a step, and its share of the barriers
+constexpr int kWideRingBytes = 64;      // the barriers that K and V each have for widening
 constexpr int kMaxRegisters = 240;
 constexpr int kWideStages = 2;
 constexpr int kAddressRegisters = 26;  // the least that a consumer needs beside its matrices
@@ -115,7 +116,8 @@ int shared_bytes(const KernelConfig& c) {
   const int staging = c.staged_output * tile_bytes(held, c.value_dim);
   const int more_keys = (held_key_stages(c) - c.item_stages) * tile_bytes(held, c.head_dim);
   return c.item_stages * item + more_keys + keys + (c.values_in_keys ? 0 : values) + staging +
-         (c.keys_outer() ? exchange_bytes(c) : 0) + queue_depth(c) * kQueueSlotBytes;
+         (c.keys_outer() ? exchange_bytes(c) : 0) + (c.attends() ? kWideRingBytes : 0) +
+         queue_depth(c) * kQueueSlotBytes;
 }
 
 int matrix_registers(const KernelConfig& c) {

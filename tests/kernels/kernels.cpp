@@ -232,6 +232,32 @@ TEST_CASE("the kernels round attention need nothing that sm_80 lacks" *
   }
 }
 
+TEST_CASE("the most buffers leave room for their barriers" * doctest::test_suite("machine_code")) {
+  skip_without_tools();
+  const std::map<std::string, int> most{{"forward.tile_queries", 192},
+                                        {"forward.tile_keys", 32},
+                                        {"forward.stages", 4},
+                                        {"forward.value_stages", 4},
+                                        {"forward.item_stages", 2},
+                                        {"backward.stages", 4},
+                                        {"backward.value_stages", 4},
+                                        {"backward.item_stages", 2},
+                                        {"backward_dq.tile_queries", 192},
+                                        {"backward_dq.tile_keys", 32},
+                                        {"backward_dq.stages", 4},
+                                        {"backward_dq.value_stages", 4},
+                                        {"backward_dq.item_stages", 2},
+                                        {"decode.tile_keys", 32},
+                                        {"decode.stages", 4},
+                                        {"decode.value_stages", 6}};
+  const Sample sample{
+      "",
+      Variant().head_dim(64),
+      {.backward = true, .backward_form = BackwardForm::split, .config = most, .decode = true}};
+  for (const KernelSource& unit : sample.units())
+    CHECK_FALSE(compile(unit, "sm_90a").cubin.empty());
+}
+
 TEST_CASE("products are asynchronous, registers reassigned, and the main loop spills nothing" *
           doctest::test_suite("machine_code")) {
   skip_without_tools();
