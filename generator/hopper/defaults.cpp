@@ -63,7 +63,9 @@ KernelConfig choose_forward(KernelConfig config, const Workload& work) {
   if (has_room && (is_one_tile || is_narrow || config.queries_in_registers != 0)) {
     try_setting(config, &KernelConfig::staged_output, 1);
   }
-  if (config.queries_in_registers == 0 && !(widens && config.tile_keys == 176)) {
+  // With a softmax or a widening this slow, a single buffer of queries is refilled in time.
+  const bool has_slack = is_narrow ? config.tile_queries == 192 : widens && config.tile_keys == 176;
+  if (config.queries_in_registers == 0 && !has_slack) {
     try_setting(config, &KernelConfig::item_stages, 2);
   }
   return config;

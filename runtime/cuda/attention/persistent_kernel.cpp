@@ -99,7 +99,8 @@ int PersistentKernel::section_streams(const fj::Problem& problem, ItemShape item
   const std::int64_t usual = config_.ordered_dq() ? l2_bytes_ * 2 / 5 : l2_bytes_ / 4;
   const std::int64_t budget =
       config_.section_megabytes != 0 ? std::int64_t{config_.section_megabytes} << 20 : usual;
-  const std::int64_t resident = std::max<std::int64_t>(budget / stream_bytes, 1);
+  const std::int64_t resident =
+      std::max<std::int64_t>((budget + stream_bytes / 2) / stream_bytes, 1);
   const int sharing = config_.keys_outer() ? 1 : problem.heads / problem.kv_heads;
   return static_cast<int>(std::min<std::int64_t>(resident * sharing, kMaxCount));
 }
