@@ -104,7 +104,9 @@ class Softmax {
   // The row's log-sum-exp, and in weight_a what normalises its output.
   FJ_DEVICE Merged result(int half) const {
     const float sum = row_sum(sums_[half]);
-    const float lse = origins_[half] * (Config::kExp2 ? kLn2 : unit_) + fast_log2(sum) * kLn2;
+    // Spelled out, or the compiler's choice of what to fuse would differ between configurations.
+    const float lse =
+        fmaf(origins_[half], Config::kExp2 ? kLn2 : unit_, exact_multiply(fast_log2(sum), kLn2));
     return {lse, sum == 0 ? 0 : fast_divide(1, sum), 0};
   }
 
