@@ -92,7 +92,8 @@ std::size_t BackwardPass::begin_dq_sums(fj::BackwardParameters& p, const Regions
   p.dq = contiguous_rows(base + r.dq, extents, fj::FloatType::fp32);
   if (r.shares == 0 || order.num_items == 0) return r.end;
   // An item must find its stream cleared by the tickets before its own, less each block's first.
-  const int lead = order.last_section_streams + (keys_.max_blocks() - 1) / order.kv_slots + 1;
+  const int widest = std::max(order.section_streams, order.last_section_streams);
+  const int lead = widest + (keys_.max_blocks() - 1) / order.kv_slots + 1;
   if (lead >= order.num_streams) return r.end;
   p.cleared_streams = lead;
   p.cleared_shares = reinterpret_cast<int*>(base + r.shares);

@@ -92,7 +92,8 @@ int PersistentKernel::section_streams(const fj::Problem& problem, ItemShape item
   const int row_bytes =
       (config_.types.key == fp32 ? 4 : 2) * (config_.head_dim + config_.value_dim) +
       (config_.fused ? 4 * config_.head_dim : 0);
-  const int heads_at_once = config_.heads_in_turn() ? item.heads : 1;
+  // Packed items differ so much in length that they are soon at different heads.
+  const int heads_at_once = config_.heads_in_turn() || packed_ ? item.heads : 1;
   const std::int64_t stream_bytes = std::int64_t{std::max(rows, 1)} * row_bytes * heads_at_once;
   // L2 is two halves, and each keeps its own copy of what all multiprocessors read. Ordered items
   // want more streams, so that fewer of them wait on one another.
@@ -126,12 +127,14 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
     // Its longest items must start early enough for the others to fill in round them.
     const int stream_items = order.num_items / order.num_streams;
     const int enough = (kWavesInLastSection * max_blocks_ + stream_items / 2) / stream_items;
-    order.last_section_streams = std::clamp(enough, order.section_streams, order.num_streams);
     // Sorting delays each block's start, and only the backward's items are long enough to repay it.
     order.sorts_sequences = packed_ && masked_ && config_.keys_outer() &&
                             order.num_items > kWavesInLastSection * max_blocks_ &&
                             stream_items <= fj::kMaxSortedSlots &&
                             problem.batch + fj::kPaddingSequences <= kWarpThreads;
+    // Sorted items read all sequences at once, so then the section is no larger than it must be.
+    const int least = order.sorts_sequences ? 1 : order.section_streams;
+    order.last_section_streams = std::clamp(enough, least, order.num_streams);
   }
   if (relays(order.num_items)) {
     // As late as can be, since blocks that are in step share their reads of L2.
