@@ -28,17 +28,19 @@ struct BackwardDq {
     }
   };
 
+  FJ_DEVICE static void on_draw(const BackwardParameters& p, int, const Step* item) {
+    if (item == nullptr) return;
+    prefetch_groups(*item, [&](TileSide rows) {
+      QueryTile::prefetch(p.q_map, p.q, item->batch_entry, item->head, rows);
+      DoutTile::prefetch(p.dout_map, p.dout, item->batch_entry, item->head, rows);
+    });
+  }
+
   FJ_DEVICE static void load(const BackwardParameters& p, Storage& shared) {
     if (!elect_one()) return;
     for (u32 n = 0, item = 0;; ++n) {
       const Step& step = shared.schedule.steps.wait(n);
       const bool is_first = (step.flags & Step::kFirst) != 0;
-      FJ_NO_UNROLL
-      for (int group = 0; is_first && group < Config::kConsumers; ++group) {
-        QueryTile::prefetch(p.q_map, p.q, step.batch_entry, step.head, group_rows(step, group));
-        DoutTile::prefetch(p.dout_map, p.dout, step.batch_entry, step.head,
-                           group_rows(step, group));
-      }
       shared.k[n % Config::kStages].load(p.k_map, p.k, step.batch_entry, step.kv_head, step.columns,
                                          shared.k_ring.acquire(n));
       if ((step.flags & Step::kEnd) != 0) return;

@@ -20,13 +20,9 @@ class CopiedQueries {
 
   // For the scheduler warp. Nobody has read them before, so they would come later than the keys.
   FJ_DEVICE static void prefetch(const ForwardParameters& p, const Step& item) {
-    if (!elect_one()) return;
-    FJ_NO_UNROLL
-    for (int skipped = 0; skipped < item.stored_rows; skipped += kGroupRows) {
-      QueryTile::prefetch(
-          p.q_map, p.q, item.batch_entry, item.head,
-          {item.rows.row + skipped, 0, least(item.stored_rows - skipped, kGroupRows)});
-    }
+    prefetch_groups(item, [&](TileSide rows) {
+      QueryTile::prefetch(p.q_map, p.q, item.batch_entry, item.head, rows);
+    });
   }
 
   // For the loading thread.

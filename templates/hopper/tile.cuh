@@ -162,6 +162,17 @@ FJ_DEVICE void await_products(Registers&... used) {
   (pin(used), ...);
 }
 
+// For the scheduler warp, which knows an item's rows long before they are loaded: one lane calls
+// prefetch(rows) for each consumer's share.
+template <class Prefetch>
+FJ_DEVICE void prefetch_groups(const Step& item, Prefetch prefetch) {
+  if (!elect_one()) return;
+  FJ_NO_UNROLL
+  for (int skipped = 0; skipped < item.stored_rows; skipped += kGroupRows) {
+    prefetch(TileSide{item.rows.row + skipped, 0, least(item.stored_rows - skipped, kGroupRows)});
+  }
+}
+
 // One consumer's share of the rows that an item holds.
 FJ_DEVICE TileSide group_rows(const Step& step, int group) {
   const int skipped = group * kGroupRows;
