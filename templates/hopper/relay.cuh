@@ -3,8 +3,7 @@
 // That spreads the blocks evenly in time, and the second legs, drawn last and longest first, bring
 // them all to the end together.
 //
-// A second leg goes on from the first's very registers, so the results keep their bits, unless
-// a mask leaves the first nothing at all.
+// A second leg goes on from the first's very registers, so the results keep their bits.
 #pragma once
 
 #include "common/step.cuh"

@@ -1,5 +1,7 @@
 // What happens only when a GPU's blocks have several work items each, or too few. The sizes follow
 // the number of multiprocessors.
+#include <algorithm>
+
 #include "tests/attention/common.hpp"
 
 namespace flashjit::test {
@@ -64,6 +66,18 @@ TEST_SUITE("small" * doctest::skip(!on_gpu())) {
     check_repeatable(p, 2);
   }
 
+  // A distributed call with overlap has a margin, and must give the bits of one without.
+  TEST_CASE("deterministic gradients keep their bits whatever the margin") {
+    Problem p(shared::causal(), {.heads = 4 * std::int64_t{multiprocessors()},
+                                 .kv_heads = multiprocessors(),
+                                 .seq_q = 30,
+                                 .fp32_results = true});
+    p.options().deterministic = true;
+    p.verify();
+    p.options().sm_margin = multiprocessors() - 1;
+    check_repeatable(p, 1);
+  }
+
   TEST_CASE("packed keys that are sorted by their work all get their gradients") {
     Problem p(shared::packed_window(), uneven_sequences(1));
     p.scalars = window_sides(400, 0);
@@ -73,14 +87,18 @@ TEST_SUITE("small" * doctest::skip(!on_gpu())) {
 
 TEST_SUITE("wide" * doctest::skip(!on_hopper_kernels())) {
   TEST_CASE("a relay with descales, a score function and legs that see nothing") {
-    Problem fp8(shared::fp8_causal(), forward_waves(200));
+    Problem fp8(shared::full().dtype(e4m3), forward_waves(200));
     check_relay_keeps_bits(fp8);
-    Problem capped(shared::softcapped(), forward_waves(300));
+    Problem capped(shared::full().head_dim(256).score(dsl::softcap(50.0)), forward_waves(300));
     check_relay_keeps_bits(capped);
-    Problem documents(shared::documents(), forward_waves(900));
-    bind_documents(documents, {700, 200});
-    documents.options().config = {{"forward.relay", 1}};
-    documents.verify();
+  }
+
+  TEST_CASE("asking for a relay keeps the bits where a mask hides the last keys") {
+    Problem p(shared::full().head_dim(64).mask("ids[kv] == 0"), forward_waves(900));
+    std::vector<double> ids(900, 1);
+    std::fill_n(ids.begin(), 300, 0);
+    p.input("ids", {900}).set(ids);
+    check_relay_keeps_bits(p);
   }
 
   TEST_CASE("a relay of packed rows counts each sink once") {

@@ -29,7 +29,7 @@ BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
   const std::int64_t tiles = shape.seq_k / keys_.config().tile_keys + 1;
   const std::int64_t items = (packed_ ? 1 : shape.batch) * shape.kv_heads * tiles;
   splits_heads_ =
-      shape.heads > shape.kv_heads && items < std::int64_t{kItemsPerBlock} * keys_.max_blocks();
+      shape.heads > shape.kv_heads && items < std::int64_t{kItemsPerBlock} * keys_.card_blocks();
 }
 
 BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
@@ -48,7 +48,7 @@ BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
     // A smaller call may have more parts, so they are counted by their bound.
     const std::size_t rows =
         std::min(num_elements(keys_.kv_extents(problem, 1)) * group_size(problem),
-                 std::size_t{kMostItemsPerBlock} * keys_.max_blocks() * config.tile_keys);
+                 std::size_t{kMostItemsPerBlock} * keys_.card_blocks() * config.tile_keys);
     r.dk = take(sizeof(float) * rows * config.head_dim);
     r.dv = take(sizeof(float) * rows * config.value_dim);
   }
@@ -76,7 +76,7 @@ int BackwardPass::heads_per_item(const fj::Problem& problem) const {
   const int group = group_size(problem);
   if (!splits_heads_) return group;
   const auto items = [&](int heads) { return keys_.num_items(problem, {heads}); };
-  const std::int64_t blocks = keys_.max_blocks();
+  const std::int64_t blocks = keys_.card_blocks();
   int chosen = group;
   for (int heads = group / 2; heads > 0 && items(chosen) < kItemsPerBlock * blocks; --heads) {
     if (group % heads == 0 && items(heads) <= kMostItemsPerBlock * blocks) chosen = heads;

@@ -107,8 +107,9 @@ int PersistentKernel::section_streams(const fj::Problem& problem, ItemShape item
 }
 
 // No first leg may be in the first wave: that is not drawn, so its block might not have started.
+// A mask could leave a first leg nothing to see, and the second would then round differently.
 bool PersistentKernel::relays(std::int64_t items) const {
-  return config_.relay != 0 && items > std::int64_t{2} * max_blocks_;
+  return config_.relay != 0 && !masked_ && items > std::int64_t{2} * max_blocks_;
 }
 
 fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void* scratch) const {

@@ -25,6 +25,10 @@ class PersistentKernel {
 
   [[nodiscard]] const KernelConfig& config() const { return config_; }
   [[nodiscard]] int max_blocks() const { return max_blocks_; }
+  /// As if there were no margin. What orders a sum goes by this, so that a margin changes no bit.
+  [[nodiscard]] int card_blocks() const {
+    return gpu_->num_multiprocessors() * config_.resources.blocks_per_multiprocessor;
+  }
   [[nodiscard]] RowExtents q_extents(const fj::Problem& problem, int width) const {
     return {packed_ ? 1 : problem.batch, problem.q.rows, problem.heads, width};
   }
