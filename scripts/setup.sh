@@ -4,7 +4,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 build_packages=(g++ cmake ninja-build libfmt-dev nlohmann-json3-dev libxxhash-dev libcli11-dev)
 test_packages=(doctest-dev libboost-context-dev make pkg-config)
-lint_packages=(git clang-format-19 clang-tidy-19)
+# clang-tidy 22 skips system headers, and so takes half the time of earlier versions.
+lint_packages=(git clang-format-19 clang-tidy-22)
 
 step() { printf '\n== %s\n' "$*"; }
 die() { printf 'error: %s\n' "$*" >&2; exit 1; }
