@@ -12,12 +12,14 @@ struct Chunk {
   // Not for fp8. `index` counts elements.
   FJ_DEVICE static Chunk load(const Rows& tensor, i64 index) {
     if (tensor.type == FloatType::fp32) return *at<Chunk, float>(tensor, index);
-    const Words4 words = *at<Words4, short>(tensor, index);
+    return widened(tensor.type, *at<Words4, short>(tensor, index));
+  }
+
+  // From 16 bits.
+  FJ_DEVICE static Chunk widened(FloatType type, Words4 words) {
     Chunk chunk;
     FJ_UNROLL
-    for (int i = 0; i < kSize; ++i) {
-      chunk[i] = from_16_bits(tensor.type, words.at[i / 2] >> i % 2 * 16);
-    }
+    for (int i = 0; i < kSize; ++i) chunk[i] = from_16_bits(type, words.at[i / 2] >> i % 2 * 16);
     return chunk;
   }
 

@@ -18,6 +18,8 @@ FJ_DEVICE u32 block_from_end() { return num_blocks() - 1 - block_index(); }
 // The row that a group of kLanesPerRow lanes works on.
 class RowPlace {
  public:
+  static constexpr int kColumnsAtOnce = kLanesPerRow * Chunk::kSize;
+
   FJ_DEVICE explicit RowPlace(const RowExtents& extents, u32 block = block_from_end())
       : width_(extents.width) {
     const u32 index = block * u32{kRowThreads / kLanesPerRow} + thread_index() / kLanesPerRow;
@@ -35,12 +37,13 @@ class RowPlace {
     return *row_of<float>(tensor, batch_, row_, head);
   }
 
-  template <class Visit>
+  // Calls visit(column) for every `Stride`th of the lane's chunks.
+  template <int Stride = 1, class Visit>
   FJ_DEVICE void for_each_chunk(Visit visit) const {
     if (!exists) return;
     FJ_NO_UNROLL
     for (int column = thread_index() % kLanesPerRow * Chunk::kSize; column < width_;
-         column += kLanesPerRow * Chunk::kSize) {
+         column += Stride * kColumnsAtOnce) {
       visit(column);
     }
   }
@@ -48,6 +51,11 @@ class RowPlace {
   // An absent tensor reads as zeros.
   FJ_DEVICE Chunk load(const Rows& tensor, int column) const {
     return tensor.data == nullptr ? Chunk{} : Chunk::load(tensor, offset(tensor) + column);
+  }
+
+  // Of a 16-bit tensor. Beyond the row it reads as zeros.
+  FJ_DEVICE Words4 load_words(const Rows& tensor, int column) const {
+    return column < width_ ? *Chunk::at<Words4, short>(tensor, offset(tensor) + column) : Words4{};
   }
 
   FJ_DEVICE void store(const Rows& tensor, int column, Chunk chunk) const {
@@ -130,12 +138,24 @@ FJ_DEVICE void merge_rows(const MergeCall& call) {
 FJ_DEVICE void compute_deltas(const DeltaCall& call) {
   const RowPlace place(call.extents);
   float sum = 0;
-  place.for_each_chunk([&](int column) {
-    Chunk out = place.load(call.out, column);
-    Chunk dout = place.load(call.dout, column);
+  const auto add = [&](Chunk out, Chunk dout) {
     FJ_UNROLL
     for (int i = 0; i < Chunk::kSize; ++i) sum += out[i] * dout[i];
-  });
+  };
+  if (const FloatType type = call.out.type; type != FloatType::fp32 && call.dout.type == type) {
+    // A conversion waits for its load, so all four loads come first.
+    place.for_each_chunk<2>([&](int column) {
+      const int next = column + RowPlace::kColumnsAtOnce;
+      const Words4 words[] = {place.load_words(call.out, column),
+                              place.load_words(call.dout, column), place.load_words(call.out, next),
+                              place.load_words(call.dout, next)};
+      add(Chunk::widened(type, words[0]), Chunk::widened(type, words[1]));
+      add(Chunk::widened(type, words[2]), Chunk::widened(type, words[3]));
+    });
+  } else {
+    place.for_each_chunk(
+        [&](int column) { add(place.load(call.out, column), place.load(call.dout, column)); });
+  }
   FJ_UNROLL
   for (int bit = 1; bit < kLanesPerRow; bit *= 2) sum += shuffle_xor(sum, bit);
   if (!place.leads()) return;
