@@ -39,7 +39,8 @@ struct Resources {
   int blocks_per_multiprocessor = 1;
   int dq_turns = 1;  ///< counters for each tile of queries, if additions to dQ are ordered
   bool tensor_maps = false;
-  bool clears_dq = false;  ///< see templates/hopper/dq_clearing.cuh
+  bool sums_raw_dq = false;  ///< if it may; see fj::BackwardParameters
+  bool clears_dq = false;    ///< see templates/hopper/dq_clearing.cuh
 };
 
 /// How one kernel is laid out. Its family says which `int`s PlanOptions::config can override.
@@ -68,6 +69,7 @@ struct KernelConfig {
   int item_stages = 1;       ///< for the tiles that a work item holds
   int staged_output = 0;     ///< the copy engine stores a 16-bit output, from shared memory
   int skip_blind_warps = 0;  ///< a warp whose rows see nothing of a step computes no weights
+  int early_weights = 0;     ///< with guess_peaks, a tile's first weights are found beside P V
   int relay = 0;             ///< some items change blocks part-way, so that all blocks end together
   int clear_dq_ahead = 0;    ///< the fused kernel clears most of the fp32 dQ itself
   int producer_registers = 40;

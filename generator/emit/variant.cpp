@@ -195,10 +195,12 @@ std::string emit_variant(const Analysis& analysis, bool with_derivative, bool ke
   for (std::size_t i = 0; i < summaries; ++i) text += emit_summary(analysis, i);
   text += fmt::format(
       "struct Variant {{\n"
+      "  static constexpr bool kHasMask = {};\n"
       "  static constexpr bool kHasResidual = {};\n"
       "  static constexpr bool kHasScore = {};\n"
       "  static constexpr bool kBulkyScore = {};\n",
-      analysis.has_residual(), analysis.has_score_function(), is_bulky(analysis.variant.score()));
+      analysis.has_mask(), analysis.has_residual(), analysis.has_score_function(),
+      is_bulky(analysis.variant.score()));
   text += emit_band(analysis);
   text += emit_residual(analysis, keys_outer);
   text += emit_verdict(analysis);

@@ -26,8 +26,12 @@ Algorithm Templates::algorithm(const KernelConfig& c) const {
   if (c.attends()) {
     constants.flag("kStagedOutput", c.staged_output != 0);
     constants.flag("kSkipBlindWarps", c.skip_blind_warps != 0);
+    constants.flag("kEarlyWeights", c.early_weights != 0 && c.guess_peaks != 0);
   }
-  if (c.keys_outer()) constants.flag("kClearsDq", c.resources.clears_dq);
+  if (c.keys_outer()) {
+    constants.flag("kSumsRawDq", c.resources.sums_raw_dq);
+    constants.flag("kClearsDq", c.resources.clears_dq);
+  }
   constants.flag("kHeadsInTurn", c.heads_in_turn());
   constants.flag("kRelay", c.relay != 0);
   constants.number("kValueStages", c.value_stages);

@@ -50,6 +50,7 @@ KernelConfig choose_forward(KernelConfig config, const Workload& work) {
     // The largest tile takes registers that a packed call's scheduler cannot spare.
     config.tile_keys = work.packed ? 176 : 192;
     if (!work.packed) config.producer_registers = 24;
+    config.early_weights = work.packed ? 0 : 1;
   } else if (has_room) {
     config.queries_in_registers = 1;
     config.skip_blind_warps = work.masked ? 1 : 0;

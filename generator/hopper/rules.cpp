@@ -26,6 +26,7 @@ constexpr std::array kSettings{
     Setting{forward, "item_stages", &KernelConfig::item_stages, 1, 2, 1},
     Setting{forward, "queries_in_registers", &KernelConfig::queries_in_registers, 0, 1, 1},
     Setting{forward, "guess_peaks", &KernelConfig::guess_peaks, 0, 1, 1},
+    Setting{forward, "early_weights", &KernelConfig::early_weights, 0, 1, 1},
     Setting{forward, "staged_output", &KernelConfig::staged_output, 0, 1, 1},
     Setting{forward, "skip_blind_warps", &KernelConfig::skip_blind_warps, 0, 1, 1},
     Setting{forward, "relay", &KernelConfig::relay, 0, 1, 1},
@@ -161,6 +162,8 @@ Resources Templates::resources(const KernelConfig& config) const {
           .shared_bytes = shared_bytes(config),
           .dq_turns = consumers(config),
           .tensor_maps = true,
+          // With 128 queries a tile it gains nothing.
+          .sums_raw_dq = config.fused && !is_wide(config) && config.tile_queries == kGroupRows,
           .clears_dq = config.clear_dq_ahead != 0 && config.fused && !is_wide(config)};
 }
 

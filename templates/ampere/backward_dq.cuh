@@ -29,6 +29,7 @@ class BackwardDq {
     FJ_UNROLL
     for (int slab = 0; is_first && slab < kSlabs; ++slab) {
       statistics_[slab] = RowStatistics(p_, step, score_rows(slab));
+      statistics_[slab].settle();
     }
     ScoreOperand weights;
     ScoreOperand ds;

@@ -1,7 +1,7 @@
 // What the attention kernels are launched with. The host includes this file too.
 #pragma once
 
-#include "common/problem.cuh"
+#include "common/divisor.cuh"
 
 namespace fj {
 
@@ -30,15 +30,19 @@ struct WorkOrder {
   u64* counter;  // null if each block has one item at most
   int num_items;
   int num_streams;
-  int section_streams;
-  int last_section_streams;
+  // What does not fill a section goes first: last, it would leave a ragged tail.
+  Divisor first_section_streams;
+  Divisor section_streams;
+  Divisor last_section_streams;
+  Divisor streams_per_entry;
+  Divisor streams_per_kv_head;
   int heads_per_item;
-  int q_slots;
-  int kv_slots;
+  Divisor q_slots;
+  Divisor kv_slots;
   // In decoding an item's rows are this many queries, each for all its heads, and `splits` items
   // share the keys.
   int tile_queries;
-  int splits;
+  Divisor splits;
   bool sorts_sequences;  // packed ones, in the last section; see longest_first()
   // See hopper/relay.cuh. `num_items` counts each of these twice.
   int first_relayed;
@@ -95,6 +99,8 @@ struct BackwardParameters {
   Rows q, k, v, dout, lse, delta, dq, dk, dv;
   bool add_dq;  // else overwritten; the fused form always adds
   bool add_dkv;
+  // Raw sums lack the scale, and of each eight columns they have the even ones first.
+  bool dq_is_raw;
   int* dq_turns;  // [batch][head][slot][warpgroup]: the key tile that may add next
   // See hopper/dq_clearing.cuh.
   int cleared_streams;  // before the launch
@@ -108,7 +114,9 @@ constexpr int kRowThreads = 256;
 
 struct Move {
   MoveCall call;
-  int parts = 1;  // an fp32 source may be the sum of so many runs of batch entries
+  int parts = 1;           // an fp32 source may be the sum of so many runs of batch entries
+  bool is_raw_dq = false;  // see BackwardParameters
+  float scale = 1;         // for raw sums
 };
 
 // One launch for several moves, as each launch costs microseconds.

@@ -90,6 +90,13 @@ FJ_DEVICE void add_other_parts(Chunk& sum, const Move& job, const RowPlace& plac
   }
 }
 
+FJ_DEVICE Chunk from_raw_dq(Chunk raw, float scale) {
+  Chunk chunk;
+  FJ_UNROLL
+  for (int i = 0; i < Chunk::kSize; ++i) chunk[i] = raw[i % 2 * 4 + i / 2] * scale;
+  return chunk;
+}
+
 FJ_DEVICE void move(const Move& job, u32 block) {
   const MoveCall& call = job.call;
   const RowPlace place(call.extents, block);
@@ -101,6 +108,7 @@ FJ_DEVICE void move(const Move& job, u32 block) {
   }
   place.for_each_chunk([&](int column) {
     Chunk chunk = place.load(call.source, column);
+    if (job.is_raw_dq) chunk = from_raw_dq(chunk, job.scale);
     if (job.parts > 1) add_other_parts(chunk, job, place, column);
     if (call.add) chunk.add(place.load(call.target, column), 1);
     place.store(call.target, column, chunk);

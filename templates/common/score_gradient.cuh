@@ -16,7 +16,7 @@ FJ_DEVICE float weight_origin(float lse) {
   return lse == -infinity() ? infinity() : Config::kExp2 ? lse * kLog2E : lse;
 }
 
-// Of a thread's two queries.
+// Of a thread's two queries. Making them only starts the loads, which `settle` then waits for.
 class RowStatistics {
  public:
   RowStatistics() = default;
@@ -24,9 +24,14 @@ class RowStatistics {
     const Destination from = rows.in(step.batch_entry, step.head, step.rows.row, step.rows.loaded);
     FJ_UNROLL
     for (int half = 0; half < 2; ++half) {
-      origins_[half] = weight_origin(from.exists(half) ? from.number(p.lse, half) : -infinity());
+      origins_[half] = from.exists(half) ? from.number(p.lse, half) : -infinity();
       deltas_[half] = from.exists(half) ? from.number(p.delta, half) : 0;
     }
+  }
+
+  FJ_DEVICE void settle() {
+    FJ_UNROLL
+    for (float& origin : origins_) origin = weight_origin(origin);
   }
 
   FJ_DEVICE void fetch_deltas() {}
@@ -73,6 +78,12 @@ class GradientRun {
   float sum_ = 0;
 };
 
+// Of the split form's two kernels, the one that holds the keys gives the inputs' gradients.
+constexpr int kGradientLoads = Config::kKeysOuter ? Variant::kNumLoads : 0;
+// Whether the weights are found without dP. A derivative needs the score again, and there are no
+// registers to keep it beside the weight.
+constexpr bool kWeightsFirst = Variant::kUnitSlope && kGradientLoads == 0 && !Variant::kBulkyScore;
+
 // `Statistics` gives origin(i) and delta(i) for the query of element i, after fetch_deltas().
 template <class Statistics>
 class ScoreGradient {
@@ -93,7 +104,10 @@ class ScoreGradient {
       }
     }
     statistics_.fetch_deltas();
-    if ((flags_ & Step::kPartial) != 0) {
+    if ((flags_ & Step::kPartial) == 0) return;
+    if (kWeightsFirst && kOnlyEndCuts) {
+      places_.replace_beyond_end(s, 0);
+    } else {
       visible_ = places_.visibility(flags_);
       if (kWeightsFirst) visible_.replace_hidden(s, 0);
     }
@@ -143,22 +157,17 @@ class ScoreGradient {
       dp[i] = !Variant::kUnitSlope && s[i] == 0 ? 0 : by_score;
       s[i] = kept ? s[i] : 0;
     }
-    if constexpr (WithInputs && kLoads > 0) add_input_gradients(products, by_new_score);
+    if constexpr (WithInputs && kGradientLoads > 0) add_input_gradients(products, by_new_score);
   }
 
  private:
-  // Of the split form's two kernels, the one that holds the keys gives the inputs' gradients.
-  static constexpr int kLoads = Config::kKeysOuter ? Variant::kNumLoads : 0;
-  // A derivative needs the score again, and there are no registers to keep it beside the weight.
-  static constexpr bool kWeightsFirst = Variant::kUnitSlope && kLoads == 0 && !Variant::kBulkyScore;
-
   FJ_DEVICE float scale() const { return p_.walk.problem.scale; }
 
   // A real loop, with its arrays in local memory: unrolled, it leaves no registers for the
   // products.
   FJ_DEVICE void add_input_gradients(const float (&products)[kScores],
                                      const float (&by_new_score)[kScores]) const {
-    GradientRun runs[kLoads > 0 ? kLoads : 1];
+    GradientRun runs[kGradientLoads > 0 ? kGradientLoads : 1];
     Differential<Variant::kNumLoads> score;
     FJ_NO_UNROLL
     for (u32 n = 0; n < kScores; ++n) {
@@ -166,14 +175,14 @@ class ScoreGradient {
       score = Variant::differentiate(places_.context(i), products[i] * scale(), places_.q(i),
                                      places_.kv(i));
       FJ_UNROLL
-      for (int load = 0; load < kLoads; ++load) {
+      for (int load = 0; load < kGradientLoads; ++load) {
         const auto& [input, element, factor] = score.loads[load];
         runs[load].add(p_.dinputs[input], element,
                        by_new_score[i] == 0 ? 0 : by_new_score[i] * factor);
       }
     }
     FJ_UNROLL
-    for (int load = 0; load < kLoads; ++load)
+    for (int load = 0; load < kGradientLoads; ++load)
       runs[load].finish(p_.dinputs[score.loads[load].input]);
   }
 
@@ -198,7 +207,7 @@ FJ_DEVICE float value_gradient_factor(const Problem& problem) {
 // The `count` counters that say which tile of keys may next add to the dQ of a step's queries.
 FJ_DEVICE int* dq_turns_of(const BackwardParameters& p, const Step& step, int count) {
   const i64 stream = step.batch_entry * p.walk.problem.heads + step.head;
-  return p.dq_turns + (stream * p.walk.order.q_slots + step.column_slot) * count;
+  return p.dq_turns + (stream * p.walk.order.q_slots.value() + step.column_slot) * count;
 }
 
 template <int Width, int Stripes = 1, int N>

@@ -10,6 +10,8 @@ namespace fj {
 constexpr int kWarpColumns = kTileColumns / Config::kScoreGroups;
 constexpr int kScores = kWarpColumns / 2;
 constexpr int kScoresInRow = kScores / 2;
+// Whether all that a step can hide is the keys beyond the last.
+constexpr bool kOnlyEndCuts = !Variant::kHasMask && !Config::kKeysOuter;
 
 // A bit for each score.
 struct Visibility {
@@ -89,8 +91,30 @@ class ScorePlaces {
     return !Config::kDropout || dropout_.keeps(problem.dropout, q(i), kv(i));
   }
 
+  // A shortcut for kOnlyEndCuts, which costs by how many keys are hidden.
+  FJ_DEVICE void replace_beyond_end(float (&values)[kScores], float filler) const {
+    constexpr int kPlacesAtOnce = kScoresInRow % 4 == 0 ? 4 : 2;
+    const int in_warp = step_.columns.loaded - rows_.warp_column;
+    const int in_lane = in_warp - first_column();
+    FJ_UNROLL
+    for (int first = kScoresInRow - kPlacesAtOnce; first >= 0; first -= kPlacesAtOnce) {
+      FJ_UNROLL
+      for (int i = 2 * first; i < 2 * (first + kPlacesAtOnce); ++i) {
+        values[i] = column_at(place_of(i)) < in_lane ? values[i] : filler;
+      }
+      if (column_at(first) <= in_warp) break;
+    }
+  }
+
   FJ_DEVICE Visibility visibility(u32 flags) const {
     Visibility visible;
+    if (kOnlyEndCuts) {
+      // As in replace_beyond_end. Hiding the rows that are never stored would move their
+      // neighbours' anchors, and so change bits.
+      visible.rows[0] = visible.rows[1] =
+          places_before(step_.columns.position + step_.columns.loaded);
+      return visible;
+    }
     const Limits limits = step_.limits;
     FJ_UNROLL
     for (int half = 0; half < 2; ++half) {

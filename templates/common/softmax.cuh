@@ -10,7 +10,8 @@ namespace fj {
 // before the maximum.
 FJ_DEVICE bool scale_is_deferred(float scale) { return !Variant::kHasScore && scale > 0; }
 
-// Turns products into scores, and masks them. False if this lane is left with none.
+// Turns products into scores, and masks them. False only if this lane is left with none.
+template <bool MayTakeShortcut = false>
 FJ_DEVICE bool finish_scores(float (&scores)[kScores], const ScorePlaces& places, u32 flags,
                              float scale) {
   const bool is_partial = (flags & Step::kPartial) != 0;
@@ -24,6 +25,10 @@ FJ_DEVICE bool finish_scores(float (&scores)[kScores], const ScorePlaces& places
     for (int i = 0; i < kScores; ++i) scores[i] = results[i];
   }
   if (!is_partial) return true;
+  if (kOnlyEndCuts && MayTakeShortcut) {
+    places.replace_beyond_end(scores, -infinity());
+    return true;
+  }
   const Visibility visible = places.visibility(flags);
   visible.replace_hidden(scores, -infinity());
   return visible.any();
@@ -85,9 +90,14 @@ class Softmax {
   template <int N, class Keep>
   FJ_DEVICE Pair weigh(u32 (&weights)[N * bytes_of(Config::kWeightType) / 4],
                        const float (&scores)[N], Keep keep) const {
-    Pair sums;
+    return weigh_part<0, N>(weights, scores, keep, {});
+  }
+
+  // The same for scores [From, To), going on from the `sums` of those before.
+  template <int From, int To, class Keep>
+  FJ_DEVICE Pair weigh_part(u32* weights, const float* scores, Keep keep, Pair sums) const {
     FJ_UNROLL
-    for (int i = 0; i < N; i += 2) {
+    for (int i = From; i < To; i += 2) {
       const float a = weight(scores[i], half_of(i));
       const float b = weight(scores[i + 1], half_of(i));
       sums.at[half_of(i)] = i < 4 ? a + b : sums.at[half_of(i)] + (a + b);

@@ -21,8 +21,8 @@ struct SummaryCells {
   const Walk& walk;
 
   FJ_DEVICE int heads() const { return Summary::kPerHead ? walk.problem.heads : 1; }
-  FJ_DEVICE int q_slots() const { return Summary::kAlongQ ? walk.order.q_slots : 1; }
-  FJ_DEVICE int kv_slots() const { return Summary::kAlongKv ? walk.order.kv_slots : 1; }
+  FJ_DEVICE int q_slots() const { return Summary::kAlongQ ? walk.order.q_slots.value() : 1; }
+  FJ_DEVICE int kv_slots() const { return Summary::kAlongKv ? walk.order.kv_slots.value() : 1; }
 
   FJ_DEVICE Cell& operator[](int cell) const {
     const i64 index = walk.summaries.first_cell[Summary::kIndex] + cell;

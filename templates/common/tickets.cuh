@@ -15,24 +15,23 @@ struct Item {
   int split;
 
   FJ_DEVICE static Item of_ticket(const WorkOrder& order, u32 ticket) {
-    const u32 splits = Config::kDecode ? order.splits : 1;
-    const u32 number = ticket / splits;
-    const u32 slots = Config::kKeysOuter ? order.kv_slots : order.q_slots;
-    // What does not fill a section goes first: last, it would leave a ragged tail.
-    const u32 before_last = order.num_streams - order.last_section_streams;
-    const u32 short_streams = before_last % order.section_streams;
-    const bool in_short = number < short_streams * slots;
-    const bool in_last = number >= before_last * slots;
-    const u32 first = in_last ? before_last : in_short ? 0 : short_streams;
-    const u32 width = in_last    ? order.last_section_streams
-                      : in_short ? short_streams
-                                 : order.section_streams;
-    const u32 place = number - first * slots;
-    const u32 line = place / width;
+    const u32 number = Config::kDecode ? order.splits.quotient(ticket) : ticket;
+    const Divisor& slots = Config::kKeysOuter ? order.kv_slots : order.q_slots;
+    const u32 after_first = order.first_section_streams.value();
+    const u32 before_last = order.num_streams - order.last_section_streams.value();
+    const bool in_first = number < after_first * slots.value();
+    const bool in_last = number >= before_last * slots.value();
+    const u32 first = in_last ? before_last : in_first ? 0 : after_first;
+    const Divisor& width = in_last    ? order.last_section_streams
+                           : in_first ? order.first_section_streams
+                                      : order.section_streams;
+    const u32 place = number - first * slots.value();
+    const u32 line = width.quotient(place);
+    const int slot = slots.remainder(line);
     // Under a causal mask the last queries and the first keys have most to do.
-    return {first + line / slots * width + place % width,
-            static_cast<int>(Config::kKeysOuter ? line % slots : slots - 1 - line % slots),
-            static_cast<int>(ticket % splits)};
+    return {first + slots.quotient(line) * width.value() + width.remainder(place),
+            Config::kKeysOuter ? slot : slots.value() - 1 - slot,
+            Config::kDecode ? static_cast<int>(order.splits.remainder(ticket)) : 0};
   }
 };
 

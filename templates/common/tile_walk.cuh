@@ -32,27 +32,25 @@ class TileWalk {
   // False for an unused slot.
   FJ_DEVICE bool begin_item(int ticket) {
     const Problem& problem = walk_.problem;
-    const Item item = Item::of_ticket(walk_.order, ticket);
-    const u32 first_head = item.stream * walk_.order.heads_per_item;
-    const auto [index, slot] = Config::kPacked
-                                   ? find_packed(item)
-                                   : PackedSlot{int(first_head / problem.heads), item.slot};
+    const WorkOrder& order = walk_.order;
+    const Item item = Item::of_ticket(order, ticket);
+    const int entry = order.streams_per_entry.quotient(item.stream);
+    const auto [index, slot] = Config::kPacked ? find_packed(item) : PackedSlot{entry, item.slot};
     const Sequence sequence = Sequence::at(walk_, index);
     const Segment& side = row_side(sequence);
     const int tile = slot - side.slot;
     const int skipped = tile * tile_rows();
     if (tile < 0 || skipped >= side.rows) return false;
 
-    const u32 head = first_head % problem.heads;
-    const u32 group = u32(problem.heads) / problem.kv_heads;
-    const int part = Config::kKeysOuter ? head % group / walk_.order.heads_per_item : item.split;
+    const u32 run = Config::kPacked ? item.stream : order.streams_per_entry.remainder(item.stream);
+    const int part = Config::kKeysOuter ? order.streams_per_kv_head.remainder(run) : item.split;
     edit([&] {
       item_.sequence = sequence;
       item_.split = item.split;
       draft_.batch_entry = sequence.batch_entry();
       draft_.out_entry = draft_.batch_entry + part * (Config::kPacked ? 1 : problem.batch);
-      draft_.head = head;
-      draft_.kv_head = head / group;
+      draft_.head = run * order.heads_per_item;
+      draft_.kv_head = order.streams_per_kv_head.quotient(run);
       draft_.rows = {side.row + skipped, side.position + skipped, 0};
       draft_.stored_rows = least(side.rows - skipped, tile_rows());
       draft_.row_tile = tile;
@@ -151,7 +149,7 @@ class TileWalk {
     const WorkOrder& order = walk_.order;
     const Side& side = Config::kKeysOuter ? problem.kv : problem.q;
     if (Config::kKeysOuter && order.sorts_sequences &&
-        item.stream >= order.num_streams - order.last_section_streams) {
+        item.stream >= order.num_streams - order.last_section_streams.value()) {
       return longest_first(side, tile_rows(), item.slot, problem.batch);
     }
     return {sequence_of_slot(side, tile_rows(), item.slot, problem.batch), item.slot};
@@ -216,7 +214,8 @@ class TileWalk {
 
   FJ_DEVICE Interval share_of_split(Interval tiles) const {
     if (!Config::kDecode) return tiles;
-    const int share = (tiles.max - tiles.min + walk_.order.splits) / walk_.order.splits;
+    const Divisor& splits = walk_.order.splits;
+    const int share = splits.quotient(tiles.max - tiles.min + splits.value());
     const int first = tiles.min + item_.split * share;
     return tiles & Interval{first, first + share - 1};
   }

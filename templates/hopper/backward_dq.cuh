@@ -59,7 +59,7 @@ struct BackwardDq {
     for (u32 n = 0, item = 0;; ++item) {
       shared.k_ring.wait(n);
       if ((steps[n].flags & Step::kEnd) != 0) return;
-      const RowStatistics statistics(p, steps[n], rows);
+      RowStatistics statistics(p, steps[n], rows);
       float dq[accumulators(Config::kHeadDim)] = {};
       shared.item_ring[group].wait(item);
 
@@ -76,6 +76,7 @@ struct BackwardDq {
         multiply(dp, AlongColumns(shared.dout[group][item % Config::kItemStages]),
                  AlongColumns(shared.v[n % Config::kValueStages]), false);
         turns.pass();
+        if ((flags & Step::kFirst) != 0) statistics.settle();
         ScoreGradient gradient(p, bindings, steps[n], rows, statistics);
         await_products<1>(s);
         gradient.begin(s);

@@ -99,8 +99,7 @@ class NarrowBackward {
                            ColumnStatistics(shared_.statistics[n_ % Config::kStages]));
     multiply(s, AlongColumns(keys(), group_ * kGroupRows), AlongColumns(queries()), false);
     shared_.dout_ring.wait(n_, dout_is_in_);
-    multiply(dp, AlongColumns(values(), group_ * kGroupRows), AlongColumns(dout()), false);
-    await_products<1>(s);
+    issue_dp(dp, s);
     gradient.begin(s);
     pin(s);
     await_products<0>(dp);
@@ -113,6 +112,24 @@ class NarrowBackward {
     pin(ds_);
   }
 
+  // And waits for `s`. A warp is held up while it issues products, so the last steps of dP come
+  // after that wait, where the assembler puts the exponentials between them.
+  FJ_DEVICE void issue_dp(float (&dp)[kScores], float (&s)[kScores]) const {
+    constexpr int kLateSteps = 4;
+    const AlongColumns left(values(), group_ * kGroupRows);
+    const AlongColumns right(dout());
+    constexpr int kSteps = decltype(left)::kSteps;
+    if constexpr (!Fused || !kWeightsFirst || kSteps <= kLateSteps) {
+      multiply(dp, left, right, false);
+      await_products<1>(s);
+    } else {
+      wgmma_fence();
+      issue<0, kSteps - kLateSteps>(dp, left, right, false);
+      await_products<1>(s);
+      issue<kSteps - kLateSteps>(dp, left, right, false);
+    }
+  }
+
   template <bool WithDq>
   FJ_DEVICE void add_gradients(u32 dq_item) {
     float dq[32];
@@ -120,10 +137,11 @@ class NarrowBackward {
     pin(dv_);
     const bool staging_is_free = WithDq && shared_.dq_channel[group_].is_free(n_ - 1);
     turns_.take();
+    wgmma_fence();
     if constexpr (WithDq) issue_previous_dq(dq, dq_item);
+    issue(dv_, weights_, DownRows(dout()), true);
     if constexpr (Fused) shared_.exchange.ds[n_ % 2].write(group_ * kGroupRows, ds_);
-    multiply(dv_, weights_, DownRows(dout()), true);
-    multiply(dk_, ds_, DownRows(queries()), true);
+    issue(dk_, ds_, DownRows(queries()), true);
     if (Fused) fence_async_proxy();
     if constexpr (WithDq) await_products<2>(dq);
     turns_.pass();
@@ -139,6 +157,7 @@ class NarrowBackward {
   FJ_DEVICE void finish_dq(u32 item) const {
     float dq[32];
     turns_.take();
+    wgmma_fence();
     issue_previous_dq(dq, item);
     await_products<0>(dq);
     turns_.pass();
@@ -146,16 +165,17 @@ class NarrowBackward {
     send_previous_dq(dq, false);
   }
 
-  // dQ' = K' dS', over all the tile's keys.
+  // dQ = dS K over all the tile's keys, or its transpose, as DqBlock wants it.
   FJ_DEVICE void issue_previous_dq(float (&dq)[32], u32 item) const {
     constexpr bool kByQueries = DqChannel::kSplitsQueries;
-    multiply(dq, DownRows(shared_.k[item % Config::kHeldKeyStages], kByQueries ? 0 : group_),
-             DownRows(shared_.exchange.ds[(n_ - 1) % 2], kByQueries ? group_ : 0), false);
+    DownRows left(shared_.exchange.ds[(n_ - 1) % 2], kByQueries ? group_ : 0);
+    DownRows right(shared_.k[item % Config::kHeldKeyStages], kByQueries ? 0 : group_);
+    left.swap_if(!DqBlock::is_raw(p_), right);
+    issue(dq, left, right, false);
   }
 
   FJ_DEVICE void send_previous_dq(const float (&dq)[32], bool staging_was_free) const {
-    shared_.dq_channel[group_].send(shared_.exchange.dq[group_], dq, p_.walk.problem.scale, n_ - 1,
-                                    staging_was_free);
+    shared_.dq_channel[group_].send(shared_.exchange.dq[group_], dq, p_, n_ - 1, staging_was_free);
   }
 
   const BackwardParameters& p_;

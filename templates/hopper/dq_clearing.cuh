@@ -19,21 +19,21 @@ class DqClearing {
     clear_share();
     const int stream = Item::of_ticket(p_.walk.order, ticket_).stream;
     if (stream < p_.cleared_streams) return;
-    while (load_acquire(p_.cleared_shares + stream) != shares()) pause();
+    while (load_acquire(p_.cleared_shares + stream) != shares().value()) pause();
     fence_async_proxy_global();
   }
 
  private:
-  FJ_DEVICE u32 shares() const { return p_.walk.order.kv_slots; }
+  FJ_DEVICE const Divisor& shares() const { return p_.walk.order.kv_slots; }
 
   FJ_DEVICE void clear_share() const {
     constexpr int kQuadsInRow = Config::kHeadDim / 4;
     const u32 number = ticket_ - num_blocks();
-    const int stream = p_.cleared_streams + number / shares();
+    const int stream = p_.cleared_streams + shares().quotient(number);
     if (stream >= p_.walk.order.num_streams) return;
     const int rows = p_.walk.order.heads_per_item * p_.walk.problem.q.rows;
-    const int share_rows = (rows + shares() - 1) / shares();
-    const int first = least(number % shares() * share_rows, rows);
+    const int share_rows = shares().quotient(rows + shares().value() - 1);
+    const int first = least(shares().remainder(number) * share_rows, rows);
     Words4* quad = static_cast<Words4*>(p_.dq.data) + (i64{stream} * rows + first) * kQuadsInRow;
     const Words4* const end = quad + i64{least(share_rows, rows - first)} * kQuadsInRow;
     for (quad += lane_index(); quad < end; quad += kWarpThreads) *quad = {};

@@ -13,10 +13,39 @@ struct DqBlock {
   static constexpr int kBoxBytes = kGroupRows * kSlabRowBytes;
   char bytes[2 * kBoxBytes];
 
-  // The block is computed transposed, for then a warp's stores fall in 32 different banks.
-  FJ_DEVICE void write_transposed(const float (&dq)[32], float factor) {
-    const u32 column = first_row();
-    const u32 query = first_column();
+  FJ_DEVICE static bool is_raw(const BackwardParameters& p) {
+    return Config::kSumsRawDq && p.dq_is_raw;
+  }
+
+  // `dq` is transposed, unless the sums are raw.
+  FJ_DEVICE void write(const float (&dq)[32], const BackwardParameters& p) {
+    const u32 thread = opaque(thread_index());  // or the addresses would be kept in registers
+    if (is_raw(p)) {
+      write_raw(dq, thread % kGroupThreads);
+    } else {
+      write_transposed(dq, thread % kGroupThreads, p.walk.problem.scale);
+    }
+  }
+
+ private:
+  // A matrix store needs a quarter of the instructions. It takes a word from each of a row's four
+  // lanes, which is why raw sums have the even columns first.
+  FJ_DEVICE void write_raw(const float (&dq)[32], u32 thread) {
+    const u32 query = thread / 16 * 8 + thread % 8;
+    const u32 first =
+        opaque(shared_address(bytes) + query * kSlabRowBytes + (thread / 8 % 2 ^ thread % 8) * 16);
+    FJ_UNROLL
+    for (int i = 0; i < 32; i += 4) {
+      const u32 words[] = {bits_of(dq[i]), bits_of(dq[i + 1]), bits_of(dq[i + 2]),
+                           bits_of(dq[i + 3])};
+      store_matrices((first ^ i % 16 * 8) + i / 16 * kBoxBytes, words);
+    }
+  }
+
+  // From the transpose, a warp's single words fall in 32 different banks.
+  FJ_DEVICE void write_transposed(const float (&dq)[32], u32 thread, float factor) {
+    const u32 column = thread / kWarpThreads * 16 + thread / 4 % 8;
+    const u32 query = thread % 4 * 2;
     const u32 first = opaque(shared_address(bytes) + column / kBoxColumns * kBoxBytes +
                              query * kSlabRowBytes + (column % kBoxColumns * 4 ^ query * 16));
     FJ_UNROLL
@@ -37,9 +66,10 @@ class DqChannel {
 
   // For the consumer; `n` is the step that `dq` belongs to.
   FJ_DEVICE bool is_free(u32 n) { return ring_.is_free(n); }
-  FJ_DEVICE void send(DqBlock& block, const float (&dq)[32], float factor, u32 n, bool was_free) {
+  FJ_DEVICE void send(DqBlock& block, const float (&dq)[32], const BackwardParameters& p, u32 n,
+                      bool was_free) {
     Barrier& full = ring_.acquire(n, was_free);
-    block.write_transposed(dq, factor);
+    block.write(dq, p);
     ring_.arrive_as_warp(full);
   }
   // `n` is the step that ends the block's work.

@@ -30,7 +30,14 @@ class ForwardKernel {
   }
 
  private:
-  using Weights = u32[kScores / 2];
+  // P V may be two groups. Once the first has ended, new weights can take its registers while the
+  // second runs. A quarter of the keys is the best share.
+  static constexpr int kEarlySteps =
+      Config::kEarlyWeights ? Config::kTileKeys / 4 / kProductDepth : 0;
+  static constexpr int kEarlyScores = kEarlySteps * kProductDepth / 2;
+  static constexpr int kValueGroups = kEarlySteps > 0 ? 2 : 1;
+  // With a relay or a third consumer, replace_beyond_end would spill.
+  static constexpr bool kMayTakeShortcut = !Config::kRelay && Config::kConsumers < 3;
 
   FJ_DEVICE ForwardKernel(const ForwardParameters& p, const Bindings& bindings, Storage& shared,
                           int group)
@@ -63,11 +70,11 @@ class ForwardKernel {
       const float scale = Config::kDescaled ? step.scale : p_.walk.problem.scale;
       const bool is_stored = rows_.positions[0] < step.stored_rows;
       const ScorePlaces places(step, bindings_, rows_);
-      await_products<1>(scores);
+      await_products<kValueGroups>(scores);
       shared_.release_keys(n_);
       constexpr u32 kLastToReadQueries = Config::kQueriesInRegisters ? Step::kFirst : Step::kLast;
       shared_.queries.release_if((flags & kLastToReadQueries) != 0, group_, item_);
-      const bool sees = finish_scores(scores, places, flags, scale) & is_stored;
+      const bool sees = finish_scores<kMayTakeShortcut>(scores, places, flags, scale) & is_stored;
       const bool is_blind = Config::kSkipBlindWarps && !any_lane(sees);
       if (is_first) {
         change_items(scores, scale);
@@ -79,32 +86,50 @@ class ForwardKernel {
     if (Config::kStagedOutput) OutputStaging::finish();
   }
 
-  FJ_DEVICE static Softmax::Pair weigh_nothing(Weights& weights) {
-    FJ_UNROLL
-    for (u32& word : weights) word = 0;
-    pin(weights);  // or the zeros are written ahead of the branch
-    return {};
+  template <int From, int To>
+  FJ_DEVICE auto& weights_of() {
+    return *reinterpret_cast<u32(*)[(To - From) / 2]>(weights_ + From / 2);
+  }
+
+  // Of scores [From, To), going on from the `sums` of those before.
+  template <int From, int To>
+  FJ_DEVICE Softmax::Pair find_weights(const float (&scores)[kScores], const ScorePlaces& places,
+                                       bool is_blind, Softmax::Pair sums = {}) {
+    if constexpr (From == To) {
+      return sums;
+    } else if (is_blind) {
+      FJ_UNROLL
+      for (u32& word : weights_of<From, To>()) word = 0;
+      pin(weights_of<From, To>());  // or the zeros are written ahead of the branch
+      return {};
+    } else {
+      const auto survives = [&](int i) { return places.survives_dropout(p_.walk.problem, i); };
+      return softmax_.weigh_part<From, To>(weights_, scores, survives, sums);
+    }
   }
 
   // The warps may disagree on whether to move their anchors, but must all come to the same waits.
   FJ_DEVICE void weigh(const float (&scores)[kScores], const ScorePlaces& places, bool is_first,
                        bool is_blind) {
-    const auto find_weights = [&] {
-      const auto survives = [&](int i) { return places.survives_dropout(p_.walk.problem, i); };
-      return is_blind ? weigh_nothing(weights_) : softmax_.weigh(weights_, scores, survives);
-    };
     Softmax::Pair sums;
     if constexpr (Config::kGuessPeaks) {
       // Looking for the peaks costs a quarter of the softmax, and rarely changes anything. So we go
       // without, and repeat the step's weights if their sums show that it would have.
+      Softmax::Pair early{};
+      if constexpr (kEarlyScores > 0) {
+        await_products<1>(weights_of<0, kEarlyScores>());
+        // The branch also keeps the assembler from moving the next wait ahead of these.
+        if (!needs_peaks_) early = find_weights<0, kEarlyScores>(scores, places, is_blind);
+      }
       await_values();
       for (bool is_repeat = false;; is_repeat = needs_peaks_ = true) {
         if (needs_peaks_) {
           const Softmax::Pair peaks = Softmax::peaks(scores);
           if (softmax_.is_outgrown_by(peaks)) scale_rows(out_, softmax_.raise_anchors(peaks).at);
           needs_peaks_ = softmax_.lacks_anchor();
+          early = find_weights<0, kEarlyScores>(scores, places, is_blind);
         }
-        sums = find_weights();
+        sums = find_weights<kEarlyScores, kScores>(scores, places, is_blind, early);
         if (!(Softmax::overflows(sums) & !is_repeat)) break;
       }
     } else {
@@ -116,7 +141,7 @@ class ForwardKernel {
         if (is_outgrown) shrink = softmax_.raise_anchors(peaks);
       }
       await_values();
-      sums = find_weights();
+      sums = find_weights<0, kScores>(scores, places, is_blind);
       if (is_outgrown) scale_rows(out_, shrink.at);
     }
     softmax_.add(sums);
@@ -150,7 +175,10 @@ class ForwardKernel {
     shared_.wait_for_values(n_, values_are_in);
     pin(out_);
     pin(weights_);
-    multiply(out_, weights_, shared_.values(n_, group_), out_is_begun);
+    const auto values = shared_.values(n_, group_);
+    wgmma_fence();
+    if constexpr (kEarlySteps > 0) issue<0, kEarlySteps>(out_, weights_, values, out_is_begun);
+    issue<kEarlySteps>(out_, weights_, values, out_is_begun);
     turns_.pass();
   }
 
@@ -206,7 +234,7 @@ class ForwardKernel {
   bool keys_are_in_ = false;
   bool needs_peaks_ = true;
   float out_[accumulators(kGroupValueDim)] = {};
-  Weights weights_ = {};
+  u32 weights_[kScores / 2] = {};
   u32 queries_[4 * AlongColumns<QueryTile>::kSteps] = {};
 };
 

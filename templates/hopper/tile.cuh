@@ -126,33 +126,51 @@ struct DownRows {
     return first_ + step * kProductDepth * kSlabRowBytes / 16;
   }
 
+  // For a result of 64 x 64, whose transpose takes the same operands the other way round.
+  template <class Other>
+  FJ_DEVICE void swap_if(bool condition, DownRows<Other>& other) {
+    static_assert(Other::kRows == TileType::kRows && Other::kType == kType);
+    const u32 own = first_;
+    first_ = condition ? other.first_ : own;
+    other.first_ = condition ? own : other.first_;
+  }
+
  private:
-  const u32 first_;
+  template <class>
+  friend struct DownRows;
+
+  u32 first_;
 };
 
-// Both issue result = a b, or result += a b, as one group of asynchronous instructions.
-template <int N, class Left, class Right>
-FJ_DEVICE void multiply(float (&result)[N], const Left& a, const Right& b, bool add) {
+// Both issue steps [From, To) of the sum in result = a b, or result += a b, as one group of
+// asynchronous instructions. A wgmma_fence() must have come since the registers were last written.
+template <int From = 0, int To = -1, int N, class Left, class Right>
+FJ_DEVICE void issue(float (&result)[N], const Left& a, const Right& b, bool add) {
   static_assert(Left::kSteps == Right::kSteps);
-  wgmma_fence();
   FJ_UNROLL
-  for (int step = 0; step < Right::kSteps; ++step) {
+  for (int step = From; step < (To < 0 ? Right::kSteps : To); ++step) {
     wgmma_shared<Right::kType, 2 * N, Left::kTransposed, Right::kTransposed>(
         result, a[step], b[step], add || step > 0);
   }
   wgmma_commit();
 }
 
-template <int N, int M, class Right>
-FJ_DEVICE void multiply(float (&result)[N], const u32 (&a)[M], const Right& b, bool add) {
+template <int From = 0, int To = -1, int N, int M, class Right>
+FJ_DEVICE void issue(float (&result)[N], const u32 (&a)[M], const Right& b, bool add) {
   static_assert(M == 4 * Right::kSteps);
-  wgmma_fence();
   FJ_UNROLL
-  for (int step = 0; step < Right::kSteps; ++step) {
+  for (int step = From; step < (To < 0 ? Right::kSteps : To); ++step) {
     wgmma_registers<Right::kType, 2 * N, Right::kTransposed>(result, a + 4 * step, b[step],
                                                              add || step > 0);
   }
   wgmma_commit();
+}
+
+// The whole sum, with its fence.
+template <int N, class Left, class Right>
+FJ_DEVICE void multiply(float (&result)[N], const Left& a, const Right& b, bool add) {
+  wgmma_fence();
+  issue(result, a, b, add);
 }
 
 // Waits until only the latest `Pending` products are running; `used` are those of the others.

@@ -10,7 +10,10 @@ namespace {
 
 using Settings = std::map<std::string, int>;
 
-Settings shortcuts() { return {{"forward.staged_output", 1}, {"forward.skip_blind_warps", 1}}; }
+Settings shortcuts() {
+  return {
+      {"forward.staged_output", 1}, {"forward.skip_blind_warps", 1}, {"forward.early_weights", 1}};
+}
 
 void verify_with(const Settings& settings, const Variant& variant, Description description) {
   description.backward = false;
@@ -34,7 +37,7 @@ TEST_SUITE("small" * doctest::skip(!on_hopper_kernels())) {
   }
 
   TEST_CASE("the forward shortcuts notice one score that is huge or NaN") {
-    for (const int key : {0, 1, 8, 9}) {
+    for (const int key : {0, 1, 8, 9, 100}) {
       Problem p(
           shared::packed_causal(),
           {.cu_seqlens_q = cumulative({2}), .cu_seqlens_k = cumulative({300}), .backward = false});
@@ -58,6 +61,28 @@ TEST_SUITE("wide" * doctest::skip(!on_hopper_kernels())) {
     verify_with(three, shared::causal().head_dim(64), ragged());
     verify_with(shortcuts(), shared::full().dtype(fp16).head_dim(72), ragged());
     verify_with(shortcuts(), shared::fp8_causal(), ragged());
+  }
+
+  TEST_CASE("early weights keep the bits, also where later tiles outgrow the anchors") {
+    Problem p(shared::full(), {.heads = 2, .seq_q = 150, .seq_k = 700, .backward = false});
+    p.k.slice(1, 130, 1).fill(8);
+    p.k.slice(1, 120, 1).fill(-8);
+    p.options().config = {{"forward.early_weights", 0}};
+    p.verify();
+    const std::vector<double> out = p.out.values();
+    const std::vector<double> lse = p.lse.values();
+    p.options().config = {{"forward.early_weights", 1}};
+    p.verify();
+    CHECK((p.out.values() == out));
+    CHECK((p.lse.values() == lse));
+  }
+
+  TEST_CASE("without a mask the keys may end anywhere in a tile") {
+    for (const std::int64_t keys : {1, 15, 16, 17, 111, 112, 113, 127}) {
+      Problem p(shared::full(), {.seq_q = 70, .seq_k = 256 + keys});
+      p.options().backward_form = BackwardForm::split;
+      p.verify();
+    }
   }
 
   TEST_CASE("one tile holds a few keys") {

@@ -90,10 +90,11 @@ std::size_t BackwardPass::begin_dq_sums(fj::BackwardParameters& p, const Regions
   const fj::WorkOrder& order = p.walk.order;
   const RowExtents extents = keys_.q_extents(p.walk.problem, config.head_dim);
   p.dq = contiguous_rows(base + r.dq, extents, fj::FloatType::fp32);
+  p.dq_is_raw = config.resources.sums_raw_dq;
   if (r.shares == 0 || order.num_items == 0) return r.end;
   // An item must find its stream cleared by the tickets before its own, less each block's first.
-  const int widest = std::max(order.section_streams, order.last_section_streams);
-  const int lead = widest + (keys_.max_blocks() - 1) / order.kv_slots + 1;
+  const int widest = std::max(order.section_streams.value(), order.last_section_streams.value());
+  const int lead = widest + (keys_.max_blocks() - 1) / order.kv_slots.value() + 1;
   if (lead >= order.num_streams) return r.end;
   p.cleared_streams = lead;
   p.cleared_shares = reinterpret_cast<int*>(base + r.shares);
@@ -152,7 +153,11 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   if (config.fused && r.dq == 0 && !p.add_dq) rows_.move({dq_extents, {}, p.dq, false}, stream);
 
   fj::MoveCalls endings{};
-  if (r.dq != 0) endings.at[endings.count++] = {{dq_extents, p.dq, call.dq, false}};
+  if (r.dq != 0) {
+    endings.at[endings.count++] = {.call = {dq_extents, p.dq, call.dq, false},
+                                   .is_raw_dq = p.dq_is_raw,
+                                   .scale = problem.scale};
+  }
   const auto sum_parts = [&](fj::Rows& gradient, std::size_t region, int width) {
     const RowExtents extents = keys_.kv_extents(problem, width);
     const fj::Rows source = contiguous_rows(base + region, extents, fj::FloatType::fp32);

@@ -122,8 +122,8 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
     order.counter = static_cast<fj::u64*>(scratch);
   }
   order.num_streams = (packed_ ? 1 : problem.batch) * (problem.heads / item.heads);
-  order.section_streams = std::min(section_streams(problem, item), order.num_streams);
-  order.last_section_streams = order.section_streams;
+  const int section = std::min(section_streams(problem, item), order.num_streams);
+  int last_section = section;
   if (config_.kind != KernelKind::decode && (masked_ || packed_)) {
     // Its longest items must start early enough for the others to fill in round them.
     const int stream_items = order.num_items / order.num_streams;
@@ -134,9 +134,13 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
                             stream_items <= fj::kMaxSortedSlots &&
                             problem.batch + fj::kPaddingSequences <= kWarpThreads;
     // Sorted items read all sequences at once, so then the section is no larger than it must be.
-    const int least = order.sorts_sequences ? 1 : order.section_streams;
-    order.last_section_streams = std::clamp(enough, least, order.num_streams);
+    last_section = std::clamp(enough, order.sorts_sequences ? 1 : section, order.num_streams);
   }
+  order.first_section_streams = fj::Divisor((order.num_streams - last_section) % section);
+  order.section_streams = fj::Divisor(section);
+  order.last_section_streams = fj::Divisor(last_section);
+  order.streams_per_entry = fj::Divisor(problem.heads / item.heads);
+  order.streams_per_kv_head = fj::Divisor(problem.heads / problem.kv_heads / item.heads);
   if (relays(order.num_items)) {
     // As late as can be, since blocks that are in step share their reads of L2.
     order.first_relayed = (order.num_items / max_blocks_ - 1) * max_blocks_;
@@ -145,9 +149,9 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
   }
   order.heads_per_item = item.heads;
   order.tile_queries = tile_queries(item);
-  order.splits = item.splits;
-  order.q_slots = q_slots(problem, item);
-  order.kv_slots = kv_slots(problem);
+  order.splits = fj::Divisor(item.splits);
+  order.q_slots = fj::Divisor(q_slots(problem, item));
+  order.kv_slots = fj::Divisor(kv_slots(problem));
   return walk;
 }
 
