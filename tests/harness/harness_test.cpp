@@ -34,6 +34,7 @@ flashjit::KernelSource test_unit() {
   flashjit::KernelSource unit;
   unit.name = "harness";
   unit.headers = {{"common/problem.cuh", read_source("templates/common/problem.cuh")},
+                  {"common/divisor.cuh", read_source("templates/common/divisor.cuh")},
                   {"common/parameters.cuh", read_source("templates/common/parameters.cuh")},
                   {"common/fp8.cuh", read_source("templates/common/fp8.cuh")},
                   {"kernels.cuh", read_source("tests/harness/kernels.cuh")},
