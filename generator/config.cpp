@@ -55,6 +55,11 @@ const Family& family_of(KernelKind kind, const Variant& variant, const Shape& sh
   return packed_rows(variant, shape) <= kFewRows ? portable_family() : hopper_family();
 }
 
+bool has_tanh(const Expr& expr) {
+  return std::ranges::any_of(topological_order({&expr, 1}),
+                             [](const Expr& part) { return part.node().op == Op::tanh; });
+}
+
 Workload workload_of(const Analysis& analysis, const Shape& shape) {
   const Variant& variant = analysis.variant;
   return {.queries = per_sequence(shape.seq_q, variant, shape),
@@ -66,7 +71,8 @@ Workload workload_of(const Analysis& analysis, const Shape& shape) {
           .banded = !analysis.has_residual(),
           .sparse = analysis.has_residual() ||
                     !same(analysis.tiles.band.diagonal_min, Band{}.diagonal_min),
-          .busy = analysis.has_score_function() || variant.dropout() > 0};
+          .busy = analysis.has_score_function() || variant.dropout() > 0,
+          .capped = has_tanh(variant.score())};
 }
 
 KernelTypes types_of(const Variant& variant, KernelKind kind) {

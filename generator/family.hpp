@@ -28,6 +28,7 @@ struct Workload {
   bool banded;  ///< the band is all of the mask
   bool sparse;  ///< a query may see few keys however long the sequence is
   bool busy;    ///< each score costs more than its exponential, in time and in registers
+  bool capped;  ///< the score function has a tanh, which doubles the special-function unit's work
 };
 
 /// The members of a kernel's `struct Config`.

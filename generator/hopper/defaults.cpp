@@ -69,6 +69,8 @@ KernelConfig choose_forward(KernelConfig config, const Workload& work) {
   if (config.queries_in_registers == 0 && !has_slack) {
     try_setting(config, &KernelConfig::item_stages, 2);
   }
+  // Scores this slow release each tile of V late in the step. With a mere bias it is a loss.
+  if (work.capped) try_setting(config, &KernelConfig::value_stages, 3);
   return config;
 }
 

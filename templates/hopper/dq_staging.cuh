@@ -19,21 +19,25 @@ struct DqBlock {
 
   // `dq` is transposed, unless the sums are raw.
   FJ_DEVICE void write(const float (&dq)[32], const BackwardParameters& p) {
-    const u32 thread = opaque(thread_index());  // or the addresses would be kept in registers
+    // The address is best kept in a register, but a mask that is no band leaves none.
+    const u32 thread =
+        (Variant::kHasResidual ? opaque(thread_index()) : thread_index()) % u32{kGroupThreads};
+    const u32 first = opaque(is_raw(p) ? raw_address(thread) : transposed_address(thread));
     if (is_raw(p)) {
-      write_raw(dq, thread % kGroupThreads);
+      write_raw(first, dq);
     } else {
-      write_transposed(dq, thread % kGroupThreads, p.walk.problem.scale);
+      write_transposed(first, dq, p.walk.problem.scale);
     }
   }
 
  private:
   // A matrix store needs a quarter of the instructions. It takes a word from each of a row's four
   // lanes, which is why raw sums have the even columns first.
-  FJ_DEVICE void write_raw(const float (&dq)[32], u32 thread) {
+  FJ_DEVICE u32 raw_address(u32 thread) const {
     const u32 query = thread / 16 * 8 + thread % 8;
-    const u32 first =
-        opaque(shared_address(bytes) + query * kSlabRowBytes + (thread / 8 % 2 ^ thread % 8) * 16);
+    return shared_address(bytes) + query * kSlabRowBytes + (thread / 8 % 2 ^ thread % 8) * 16;
+  }
+  FJ_DEVICE static void write_raw(u32 first, const float (&dq)[32]) {
     FJ_UNROLL
     for (int i = 0; i < 32; i += 4) {
       const u32 words[] = {bits_of(dq[i]), bits_of(dq[i + 1]), bits_of(dq[i + 2]),
@@ -43,11 +47,13 @@ struct DqBlock {
   }
 
   // From the transpose, a warp's single words fall in 32 different banks.
-  FJ_DEVICE void write_transposed(const float (&dq)[32], u32 thread, float factor) {
+  FJ_DEVICE u32 transposed_address(u32 thread) const {
     const u32 column = thread / kWarpThreads * 16 + thread / 4 % 8;
     const u32 query = thread % 4 * 2;
-    const u32 first = opaque(shared_address(bytes) + column / kBoxColumns * kBoxBytes +
-                             query * kSlabRowBytes + (column % kBoxColumns * 4 ^ query * 16));
+    return shared_address(bytes) + column / kBoxColumns * kBoxBytes + query * kSlabRowBytes +
+           (column % kBoxColumns * 4 ^ query * 16);
+  }
+  FJ_DEVICE static void write_transposed(u32 first, const float (&dq)[32], float factor) {
     FJ_UNROLL
     for (int i = 0; i < 32; ++i) {
       // The next query and the column 8 further each flip bits that the other leaves alone.

@@ -170,6 +170,15 @@ TEST_CASE("a variant always gives the same source, and no other variant does") {
   }
 }
 
+TEST_CASE("a cap gets a third buffer of values, and a bias does not") {
+  const auto value_stages = [](const std::string& score) {
+    const Sample sample{score, Variant().mask("causal").score(score)};
+    return sample.units().front().config.at("forward.value_stages");
+  };
+  CHECK(value_stages("softcap(50)") == 3);
+  CHECK(value_stages("alibi(slopes[head])") == 2);
+}
+
 TEST_CASE("each setting is honoured or refused by name") {
   for (Sample sample : samples()) {
     const std::vector<KernelSource> chosen = sample.units();
