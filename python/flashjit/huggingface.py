@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flashjit import _packing
 from flashjit._compatible import MaskMod, attend_or_decode, both, check_mask, element_of
 from flashjit._errors import InvalidArgument
 
@@ -13,8 +14,22 @@ __all__ = ["register"]
 
 # transformers takes any name that contains "flash" for a version of FlashAttention, and loads that.
 _NAME = "fjit"
-# Other keywords that a model passes down have no bearing on attention.
 _UNSUPPORTED = ("output_attentions", "head_mask", "indices", "block_indices")
+# Models hand their own inputs and the loss's down through every layer. These are not for attention.
+_PASSING_THROUGH = frozenset(
+    """
+    assistant_masks cache_position cross_attention_mask decoder_attention_mask decoder_input_ids
+    decoder_inputs_embeds decoder_position_ids encoder_outputs full_text_row_masked_out_mask
+    image_sizes input_ids inputs_embeds labels logits_to_keep max_length_k max_length_q max_seqlen
+    mm_token_type_ids num_items_in_batch offset_mapping position_embeddings shift_labels
+    special_tokens_mask t_cond token_type_ids
+    """.split()  # noqa: SIM905
+)
+# Models whose layers, as they are built, have an `is_causal` that their masks overrule.
+_MASK_DECIDES = (
+    *("aimv2", "bigbird_pegasus", "diffusion_gemma", "git", "informer", "lightglue", "moonshine"),
+    *("moonshine_streaming", "nllb_moe", "pegasus_x", "umt5", "videoprism"),
+)
 
 
 def register() -> str:
@@ -31,13 +46,14 @@ class _Mask:
 
     ndim = 4  # so that transformers takes it for a finished mask
 
-    def __init__(
-        self, shape: tuple[int, ...], causal: bool, mask_mod: MaskMod, padding: Tensor | None
-    ) -> None:
+    def __init__(self, shape: tuple[int, ...], is_causal: bool, has_overlay: bool) -> None:
         self.shape = shape
-        self.causal = causal  # aligned bottom-right
-        self.mask_mod = mask_mod
-        self.padding = padding  # [batch, kv]
+        self.is_causal = is_causal  # which kind of mask the model asked for
+        self.has_overlay = has_overlay  # whether it added a pattern of its own
+        self.causal = False  # aligned bottom-right, in place of `mask_mod`
+        self.mask_mod: MaskMod = None
+        self.padding: Tensor | None = None  # [batch, kv]
+        self.restarts: bool | None = None  # whether positions do, once the host has looked
 
 
 def _make_mask(
@@ -48,6 +64,8 @@ def _make_mask(
     q_offset: Any = 0,
     kv_offset: int = 0,
     attention_mask: Any = None,
+    use_vmap: bool = False,
+    allow_is_bidirectional_skip: bool | None = None,  # given for bidirectional masks only
     **unused: Any,
 ) -> _Mask:
     from transformers.masking_utils import (
@@ -58,29 +76,62 @@ def _make_mask(
 
     if isinstance(attention_mask, _Mask):  # `generate` has made it beforehand, for a static cache
         return attention_mask
-    padding = None
+    mask = _Mask(
+        (batch_size, 1, q_length, kv_length),
+        is_causal=allow_is_bidirectional_skip is None
+        and mask_function is not bidirectional_mask_function,
+        has_overlay=use_vmap or getattr(mask_function, "__name__", "") == "or_mask",
+    )
     if attention_mask is not None:
         padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
         assert padding is not None
-        padding = padding[:, kv_offset : kv_offset + kv_length]
-    shape = (batch_size, 1, q_length, kv_length)
+        mask.padding = padding[:, kv_offset : kv_offset + kv_length]
     if mask_function is bidirectional_mask_function:
-        return _Mask(shape, False, None, padding)
+        return mask
     if isinstance(q_offset, Tensor):
         # A static cache advances this tensor in place before attention runs.
-        first = q_offset.reshape(1).clone()
-        return _Mask(
-            shape,
-            False,
-            lambda b, h, q, kv: mask_function(b, h, q + first, kv + kv_offset),
-            padding,
+        q_offset = q_offset.reshape(1).clone()
+    elif mask_function is causal_mask_function and q_offset + q_length == kv_offset + kv_length:
+        mask.causal = True
+        return mask
+    mask.mask_mod = lambda b, h, q, kv: mask_function(b, h, q + q_offset, kv + kv_offset)
+    return mask
+
+
+def _holds_tensor(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        return any(_holds_tensor(entry) for entry in value)
+    return isinstance(value, Tensor)
+
+
+def _refuse_unknown(keywords: dict[str, Any]) -> None:
+    for name, value in keywords.items():
+        if name in _UNSUPPORTED and value is not None and value is not False:
+            raise InvalidArgument(f'{name} is not supported; it needs attn_implementation="eager"')
+        if name not in _PASSING_THROUGH and name not in _packing.KEYWORDS and _holds_tensor(value):
+            raise InvalidArgument(
+                f"attention was given a tensor as {name}, which flashjit does not know; if the "
+                'model needs it, use attn_implementation="eager", and otherwise leave it out'
+            )
+
+
+def _check_is_causal(module: torch.nn.Module, is_causal: bool, mask: _Mask) -> None:
+    """Eager attention follows the mask and the flash path the layer, so no guess is safe."""
+    if is_causal == mask.is_causal or mask.shape[2] == 1:
+        return
+    config = getattr(module, "config", None)
+    if mask.is_causal:  # as in PaliGemma, whose overlay opens the prefix
+        intended = mask.has_overlay and getattr(config, "use_bidirectional_attention", False)
+    else:
+        intended = mask.has_overlay or not getattr(config, "is_causal", True)
+    if not intended and type(module).__module__.rpartition(".modeling_")[2] not in _MASK_DECIDES:
+        raise InvalidArgument(
+            f"a {type(module).__name__} has is_causal={is_causal}, but the model made a "
+            f"{'causal' if mask.is_causal else 'bidirectional'} mask for it; choose with the "
+            "model's configuration, such as config.is_causal = False, or give a mask of four axes"
         )
-    aligned = q_offset + q_length == kv_offset + kv_length
-    if mask_function is causal_mask_function and aligned:
-        return _Mask(shape, True, None, padding)
-    return _Mask(
-        shape, False, lambda b, h, q, kv: mask_function(b, h, q + q_offset, kv + kv_offset), padding
-    )
 
 
 def _attention(
@@ -99,9 +150,9 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Takes [batch, head, seq, dim], and gives [batch, seq, head, dim] and no weights."""
-    for name in _UNSUPPORTED:
-        if others.get(name) is not None and others[name] is not False:
-            raise InvalidArgument(f'{name} is not supported; it needs attn_implementation="eager"')
+    _refuse_unknown(others)
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", None)
     scores_shape = (*query.shape[:3], key.shape[2])
     causal, window, mask_mod, padding, bias = False, None, None, None, position_bias
     if isinstance(attention_mask, _Mask):
@@ -110,13 +161,17 @@ def _attention(
                 f"the model made a mask of shape {list(attention_mask.shape)} for scores of shape "
                 f'{list(scores_shape)}; it needs attn_implementation="sdpa" or "eager"'
             )
+        if is_causal is not None:
+            _check_is_causal(module, bool(is_causal), attention_mask)
         causal, mask_mod = attention_mask.causal, attention_mask.mask_mod
         padding = attention_mask.padding
+        by_positions = attention_mask.is_causal and _may_restart(attention_mask, others)
     elif attention_mask is None or attention_mask.ndim == 2:
-        causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+        causal = by_positions = is_causal is None or bool(is_causal)
         window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
         padding = None if attention_mask is None else attention_mask.bool()
     else:
+        by_positions = False
         check_mask(attention_mask, "attention_mask", scores_shape)
         if attention_mask.dtype == torch.bool:
             mask_mod = element_of(attention_mask[(None,) * (4 - attention_mask.ndim)])
@@ -127,10 +182,10 @@ def _attention(
         padding = padding[:, None, None].to(query.device)
         check_mask(padding, "attention_mask", scores_shape)
         mask_mod = both(mask_mod, element_of(padding))
-    if others.get("cu_seq_lens_q") is not None:
-        mask_mod = both(mask_mod, _same_sequence(others, scores_shape, query.device))
-    elif padding is None and isinstance(attention_mask, _Mask):
-        mask_mod = both(mask_mod, _same_run_of_positions(others, scores_shape))
+    packing = _packing.given(others, scores_shape, query.device)
+    if packing is None and by_positions:
+        packing = _packing.by_positions(others, scores_shape, padding, query.device)
+    mask_mod = both(mask_mod, packing)
     if query.dtype != value.dtype or key.dtype != value.dtype:  # from float32 norms or rotations
         query, key = query.to(value.dtype), key.to(value.dtype)
     options = {"deterministic": True} if others.get("deterministic") and query.requires_grad else {}
@@ -152,35 +207,15 @@ def _attention(
     return out.contiguous(), None
 
 
-def _same_sequence(others: dict[str, Any], shape: tuple[int, ...], device: Any) -> MaskMod:
-    """For a batch packed by `cu_seq_lens_q` and `cu_seq_lens_k`, which run through all its rows."""
-    batch, _, seq_q, seq_k = shape
-    if seq_q != seq_k:
-        raise InvalidArgument(
-            f"cu_seq_lens_q is for self-attention without earlier keys, but there are {seq_q} "
-            f"queries and {seq_k} keys"
-        )
-    tokens = torch.arange(batch * seq_q, device=device).view(batch, seq_q)
+def _may_restart(mask: _Mask, others: dict[str, Any]) -> bool:
+    """Keeps training without padding or packing on the plain causal kernel.
 
-    def numbers(edges: Tensor) -> Tensor:
-        return torch.bucketize(tokens, edges.to(device), right=True, out_int32=True)
-
-    edges_q, edges_k = others["cu_seq_lens_q"], others.get("cu_seq_lens_k")
-    of_q = numbers(edges_q)
-    of_k = of_q if edges_k is None or edges_k is edges_q else numbers(edges_k)
-    return lambda b, h, q, kv: of_q[b, q] == of_k[b, kv]
-
-
-def _same_run_of_positions(others: dict[str, Any], shape: tuple[int, ...]) -> MaskMod:
-    """For one row that is packed by positions restarting at 0, as transformers' flash path has it.
-
-    The model's mask function sees to that only if there is no cache, not even an empty one.
+    There transformers has just waited for the device itself, to look at the same positions.
     """
-    batch, _, seq_q, seq_k = shape
-    positions = others.get("position_ids")
-    if others.get("use_cache") is False or positions is None or batch != 1:
-        return None
-    if seq_q != seq_k or positions.shape != (1, seq_q):
-        return None
-    numbers = (positions[0] == 0).cumsum(0, dtype=torch.int32)
-    return lambda b, h, q, kv: numbers[q] == numbers[kv]
+    from transformers.utils import is_tracing
+
+    if mask.padding is not None or others.get("use_cache") is not False or is_tracing():
+        return True
+    if mask.restarts is None:
+        mask.restarts = _packing.positions_restart(others, mask.shape)
+    return mask.restarts

@@ -171,6 +171,104 @@ def test_attention_weights_are_refused() -> None:
         build("llama", "cpu")[0](torch.ones(1, 4, dtype=torch.long), output_attentions=True)
 
 
+def twins(family, kind=transformers.AutoModel):
+    """flashjit and eager attention, in float32 on the CPU."""
+    sizes = SIZES | {"num_hidden_layers": 1, "hidden_size": 64, "head_dim": 16}
+    if family == "umt5":
+        sizes = {"vocab_size": VOCABULARY, "d_model": 32, "d_ff": 32, "num_layers": 1}
+    config = transformers.AutoConfig.for_model(family, **sizes, **FAMILIES.get(family, {}))
+    ours = kind.from_config(config, attn_implementation=NAME).eval()
+    eager = copy.deepcopy(ours)
+    eager.set_attn_implementation("eager")
+    if family == "umt5":  # its stacks have configurations of their own
+        eager.encoder.set_attn_implementation("eager")
+        eager.decoder.set_attn_implementation("eager")
+    return ours, eager
+
+
+def assert_same_states(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "biogpt"])
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("ones", [False, True], ids=["no mask", "mask of ones"])
+@pytest.mark.parametrize("use_cache", [False, True], ids=["no cache", "cache"])
+@torch.no_grad()
+def test_a_row_starts_anew_at_its_least_position(family, first, ones, use_cache):
+    ours, eager = twins(family)
+    tokens = torch.randint(1, VOCABULARY, (1, 9))
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 4]]) + first
+    mask = torch.ones_like(tokens) if ones else None
+    actual = ours(tokens, attention_mask=mask, position_ids=positions, use_cache=use_cache)[0]
+    parts = [eager(tokens[:, s], position_ids=positions[:, s])[0] for s in (slice(4), slice(4, 9))]
+    assert_same_states(actual, torch.cat(parts, dim=1))
+
+
+@pytest.mark.parametrize(
+    ("family", "mask"),
+    [("bert", None), ("bert", [1] * 6), ("llama", [1, 1, 1, 1, 1, 0])],
+    ids=["encoder", "encoder with a mask", "padded"],
+)
+@torch.no_grad()
+def test_positions_pack_only_causal_rows_without_padding(family, mask):
+    tokens = torch.randint(1, VOCABULARY, (1, 6))
+    options = {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]])}
+    options["attention_mask"] = mask and torch.tensor([mask])
+    assert_same_states(*(model(tokens, **options)[0] for model in twins(family)))
+
+
+@torch.no_grad()
+def test_seq_idx_separates_sequences():
+    ours, eager = twins("llama")
+    tokens = torch.randint(1, VOCABULARY, (2, 6))
+    actual = ours(tokens, seq_idx=torch.tensor([[0, 0, 1, 1, 1, 1]] * 2))[0]
+    assert_same_states(actual, torch.cat([eager(x)[0] for x in tokens.split([2, 4], 1)], dim=1))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("sinks", torch.zeros(1, 4, 6)),
+        ("gates", {"first": (None, torch.zeros(4))}),
+        ("cu_seq_lens_k", torch.tensor([0, 2, 6])),
+        ("seq_idx", torch.zeros(6)),
+    ],
+)
+def test_a_tensor_that_cannot_be_honoured_is_refused(name, value):
+    with pytest.raises(flashjit.InvalidArgument, match=name):
+        twins("llama")[0](torch.ones(1, 6, dtype=torch.long), **{name: value})
+
+
+@torch.no_grad()
+def test_a_trainers_and_a_tokenizers_tensors_pass_through():
+    tokens = torch.randint(1, VOCABULARY, (1, 6))
+    options = {"labels": tokens, "num_items_in_batch": torch.tensor(5), "token_type_ids": tokens}
+    models = twins("llama", transformers.AutoModelForCausalLM)
+    assert_same_states(*(model(tokens, **options).loss for model in models))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "bert"])
+def test_a_layer_whose_is_causal_contradicts_its_mask_is_refused(family):
+    ours, _ = twins(family)
+    for layer in ours.modules():
+        if hasattr(layer, "is_causal"):
+            layer.is_causal = not layer.is_causal
+    with pytest.raises(flashjit.InvalidArgument, match=f"is_causal={family == 'bert'}"):
+        ours(torch.ones(1, 6, dtype=torch.long))
+
+
+@pytest.mark.parametrize("family", ["llama", "umt5"])
+@torch.no_grad()
+def test_is_causal_follows_the_model(family):
+    """UMT5's decoder is causal, although its layers never say so."""
+    tokens = torch.randint(1, VOCABULARY, (1, 6))
+    options = {"is_causal": False, "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]])}
+    if family == "umt5":
+        options = {"decoder_input_ids": tokens}
+    assert_same_states(*(model(tokens, **options)[0] for model in twins(family)))
+
+
 def test_benchmark_checks_and_times_each_contender(capsys: pytest.CaptureFixture[str]) -> None:
     sizes = "--length 40 --layers 1 --heads 2 --kv-heads 1 --vocabulary 64 --rounds 1"
     assert benchmark.main(["--device", "cpu", *sizes.split()]) == 0
