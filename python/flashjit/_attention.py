@@ -9,7 +9,6 @@ from flashjit import _autograd, _call, _passes, _routes
 from flashjit._options import MaskMod, ScoreMod, Window, overrides, window_sides
 from flashjit._prepared import prepared
 from flashjit._tensors import Descale
-from flashjit._trace import OPTION_INPUTS
 
 _ATTENTION = _routes.Function("attention", _call.autocast, _passes.STEPS, _autograd.run)
 
@@ -97,8 +96,7 @@ def results(out: Tensor, lse: Tensor, v: Tensor, return_lse: bool) -> Any:
 
 
 def from_keywords(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> _routes.Traced:
-    names = (*_call.MEMBERS, *OPTION_INPUTS)
-    return _routes.from_keywords(_ATTENTION, attention, names, {"q": q, "k": k, "v": v, **options})
+    return _routes.from_keywords(_ATTENTION, attention, {"q": q, "k": k, "v": v, **options})
 
 
 def precompile(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from flashjit._attention import attention
 from flashjit._decode import decode
 from flashjit._errors import InvalidArgument
+from flashjit._lazy import PLAIN_TYPES, transforms_are_active
 from flashjit._memory import ALIGNMENT_BYTES
 
 MaskMod = Any  # (b, h, q, kv) -> bool, or None
@@ -79,7 +80,11 @@ def is_readable(cache: Tensor) -> bool:
         step = ALIGNMENT_BYTES // cache.element_size()
         if last != 1 or outer % step + middle % step + inner % step + head_padding(cache) != 0:
             return False
-    return torch.compiler.is_compiling() or cache.data_ptr() % ALIGNMENT_BYTES == 0
+    if torch.compiler.is_compiling():
+        return True
+    if type(cache) in PLAIN_TYPES and not transforms_are_active():
+        return cache.data_ptr() % ALIGNMENT_BYTES == 0
+    return cache.storage_offset() * cache.element_size() % ALIGNMENT_BYTES == 0  # it has no address
 
 
 def attend_heads_first(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:

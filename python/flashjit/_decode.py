@@ -10,10 +10,8 @@ from flashjit._decode_pass import STEPS, DecodePass
 from flashjit._options import MaskMod, ScoreMod, Window, overrides, window_sides
 from flashjit._prepared import prepared
 from flashjit._tensors import Descale
-from flashjit._trace import OPTION_INPUTS
 
 _DECODE = _routes.Function("decode", _kv_cache.autocast, STEPS, DecodePass.run)
-_PARAMETERS = {"k": "k_cache", "v": "v_cache", "cos": "rotary_cos", "sin": "rotary_sin"}
 
 
 def decode(
@@ -103,6 +101,5 @@ def precompile_decode(
     q: Tensor, k_cache: Tensor, v_cache: Tensor | None = None, **options: Any
 ) -> None:
     """Compiles and loads all that `decode` would need for these arguments, and appends nothing."""
-    names = [_PARAMETERS.get(name, name) for name in (*_kv_cache.MEMBERS, *OPTION_INPUTS)]
     arguments = {"q": q, "k_cache": k_cache, "v_cache": v_cache, **options}
-    prepared(STEPS, *_routes.from_keywords(_DECODE, decode, names, arguments), with_lse=True)
+    prepared(STEPS, *_routes.from_keywords(_DECODE, decode, arguments), with_lse=True)

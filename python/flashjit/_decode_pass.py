@@ -14,6 +14,7 @@ from flashjit._memory import ALIGNMENT_BYTES, aligned, dense, is_aligned
 from flashjit._options import DecodeOptions
 from flashjit._plans import Decoding, is_capturing, plan_for
 from flashjit._prepared import Steps, Tensors
+from flashjit._trace import OPTION_INPUTS
 
 
 def _placed(options: DecodeOptions, tensors: Tensors) -> Tensors:
@@ -103,4 +104,6 @@ class DecodePass:
         return out, lse
 
 
-STEPS = Steps(DecodeOptions, _kv_cache.checked, _placed, _placement, DecodePass)
+_PARAMETERS = {"k": "k_cache", "v": "v_cache", "cos": "rotary_cos", "sin": "rotary_sin"}
+_NAMES = tuple(_PARAMETERS.get(name, name) for name in (*MEMBERS, *OPTION_INPUTS))
+STEPS = Steps(DecodeOptions, _NAMES, (1, 2), _kv_cache.checked, _placed, _placement, DecodePass)

@@ -11,6 +11,7 @@ from flashjit._compatible import MaskMod, is_readable
 from flashjit._decode import decode
 from flashjit._errors import InvalidArgument
 from flashjit._flash_common import finer_table, smaller_pages
+from flashjit._lazy import is_plain
 
 MAX_HEAD_DIM = 256  # beyond it, values have to be the front of the keys
 PerSequence = Any  # a tensor with an entry for each sequence, or one number for all
@@ -149,6 +150,7 @@ def _joined_view(v: Tensor, k: Tensor) -> Tensor | None:
     """[v, k] without a copy, if they are the two parts of one cache, as servers keep it."""
     if (
         torch.compiler.is_compiling()
+        or not (is_plain(v) and is_plain(k))
         or (v.dtype, v.stride(), v.shape[:-1]) != (k.dtype, k.stride(), k.shape[:-1])
         or v.untyped_storage().data_ptr() != k.untyped_storage().data_ptr()
         or v.storage_offset() + v.shape[-1] != k.storage_offset()

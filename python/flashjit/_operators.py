@@ -11,6 +11,8 @@ from torch import Tensor
 
 from flashjit import _call, _decode_pass, _kv_cache, _passes
 from flashjit._autograd import refuse_second_derivative
+from flashjit._errors import InvalidArgument
+from flashjit._lazy import name_at
 from flashjit._options import AttentionOptions, DecodeOptions
 from flashjit._prepared import Tensors, prepared, trained_places
 from flashjit._trace import OPTION_INPUTS
@@ -59,8 +61,14 @@ def _define(
     return operator
 
 
-def _empty_results(module: Any, options: Any, tensors: Tensors) -> tuple[Tensor, Tensor]:
+def _empty_results(
+    module: Any, names: Sequence[str], options: Any, tensors: Tensors
+) -> tuple[Tensor, Tensor]:
     q, sizes = tensors[0], module.measure(options, tensors)
+    if not q.is_meta and any(x is not None and x.is_meta for x in tensors):
+        # One meta tensor brings a real call here, where nothing is computed.
+        place = [x is not None and x.is_meta for x in tensors].index(True)
+        raise InvalidArgument(f"{name_at(place, names)} is on meta, but q is on {q.device}")
     out = q.new_empty((*q.shape[:-1], sizes.value_head_dim), dtype=module.output_type(tensors))
     return out, q.new_empty(sizes.lse_shape(), dtype=torch.float32)
 
@@ -73,7 +81,7 @@ def _forward(seed: Tensor | None, *call: Any) -> Any:
 
 def _fake_forward(seed: Tensor | None, *call: Any) -> tuple[Tensor, Tensor]:
     options, tensors, _ = _gathered(_ATTENTION_TENSORS, call)
-    return _empty_results(_call, AttentionOptions(*options), tensors)
+    return _empty_results(_call, _passes.STEPS.names, AttentionOptions(*options), tensors)
 
 
 def _backward(wanted: int, dout: Any, dlse: Any, seed: Any, out: Any, lse: Any, *call: Any) -> Any:
@@ -120,7 +128,7 @@ def _decode(*call: Any) -> Any:
 
 def _fake_decode(*call: Any) -> tuple[Tensor, Tensor]:
     options, tensors, _ = _gathered(_DECODE_TENSORS, call)
-    return _empty_results(_kv_cache, DecodeOptions(*options), tensors)
+    return _empty_results(_kv_cache, _decode_pass.STEPS.names, DecodeOptions(*options), tensors)
 
 
 def _define_all() -> None:

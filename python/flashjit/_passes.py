@@ -10,15 +10,19 @@ from flashjit import _call, _memory
 from flashjit._call import MEMBERS, SINKS
 from flashjit._description import Description, views_of
 from flashjit._launch import Launcher, View
+from flashjit._lazy import all_resolved, resolved
 from flashjit._memory import Geometry, aligned, dense, dense_like, geometry_of
 from flashjit._options import AttentionOptions
 from flashjit._plans import Plan, plan_for
 from flashjit._prepared import Steps, Tensors, signature
+from flashjit._trace import OPTION_INPUTS
 
+_NAMES = (*MEMBERS, *OPTION_INPUTS)
 # What follows a call's tensors in each pass.
 _RESULTS = ("dropout_seed", "out", "lse")
 _INCOMING = ("dout", "dlse")
 _SEED = dense((2,), torch.int64)
+_MOST_BACKWARD_SIGNATURES = 8
 
 
 def draw_dropout_seed(device: torch.device) -> Tensor:
@@ -78,12 +82,17 @@ class Passes:
         self, saved: Tensors, numbers: Sequence[float], dout: Tensor | None, dlse: Tensor | None
     ) -> list[Tensor]:
         """`saved` holds the call's tensors, the seed, out and lse. Follows `gradient_places`."""
-        dout = torch.zeros_like(saved[-2]) if dout is None else aligned(dout)
-        given = (*saved, dout, None if dlse is None else dlse.contiguous())
-        key = signature(given)
-        if key not in self._backward:
-            self._backward[key] = self._prepare_backward(given)
-        launcher, geometries, unwritten = self._backward[key]
+        dout = torch.zeros_like(saved[-2]) if dout is None else dout
+        dlse = None if dlse is None else resolved(dlse, "dlse").contiguous()
+        given = (*saved, aligned(resolved(dout, "dout")), dlse)
+        ready = self._backward.get(signature(given))
+        if ready is None:  # hooks may also give a saved tensor back as a subclass
+            given = all_resolved(given, ("a saved tensor",) * len(given))
+            ready = self._backward.get(signature(given)) or self._prepare_backward(given)
+            if len(self._backward) >= _MOST_BACKWARD_SIGNATURES:
+                self._backward.clear()
+            self._backward[signature(given)] = ready
+        launcher, geometries, unwritten = ready
         gradients = [_memory.allocate(geometry, self._gpu) for geometry in geometries]
         launcher.run((*given, *gradients), numbers)
         for index in unwritten:
@@ -130,4 +139,4 @@ def _prepare(
     return Passes(plan_for(description.request), description, tensors, wanted, with_lse)
 
 
-STEPS = Steps(AttentionOptions, _call.checked, _call.placed, _call.placement, _prepare)
+STEPS = Steps(AttentionOptions, _NAMES, (), _call.checked, _call.placed, _call.placement, _prepare)

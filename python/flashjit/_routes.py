@@ -9,16 +9,16 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from flashjit import _operators, _options
+from flashjit import _lazy, _operators, _options
 from flashjit._errors import InvalidArgument
+from flashjit._lazy import PLAIN_TYPES, transforms_are_active
 from flashjit._mods import NO_MODS, evaluate, mods_of
-from flashjit._prepared import Steps, Tensors, prepared
+from flashjit._prepared import Steps, Tensors, prepared_from_plain, remembered
 from flashjit._proxy import Proxy
 from flashjit._trace import INCOMING, Trace
 
 Traced = tuple[tuple[Any, ...], Tensors, Sequence[float]]  # options, tensors and numbers
 
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
@@ -73,17 +73,27 @@ def call(
 
         return call_operator(function.name, options, tensors, score_mod, mask_mod)
     options, tensors, numbers = traced(options, tensors, score_mod, mask_mod)
-    if _dispatch_modes() or type(tensors[0]) not in _PLAIN_TENSORS:
-        return getattr(_operators, function.name)(options, tensors, numbers)
-    ready, tensors = prepared(function.steps, options, tensors, numbers, with_lse)
-    return function.run(ready, tensors, numbers)
+    steps = function.steps
+    if type(tensors[0]) in PLAIN_TYPES and not (_dispatch_modes() or transforms_are_active()):
+        ready = remembered(steps, options, tensors, with_lse)
+        if ready is not None:
+            return function.run(ready, tensors, numbers)
+    lazy = _lazy.lazy_arguments(tensors, steps.names)
+    if not lazy and not _dispatch_modes():
+        ready, tensors = prepared_from_plain(steps, options, tensors, numbers, with_lse)
+        return function.run(ready, tensors, numbers)
+    # The dispatcher resolves lazy views, and lets subclasses unwrap themselves.
+    for place, name in lazy.items():
+        _lazy.refuse_layout(tensors[place], name)
+    operator = getattr(_operators, function.name)
+    if _dispatch_modes():  # a tracer acts on the types of its own exceptions
+        return operator(options, tensors, numbers)
+    with _lazy.naming_failures(tensors, lazy):
+        return operator(options, tensors, numbers)
 
 
 def from_keywords(
-    function: Function,
-    public: Callable[..., Any],
-    tensor_names: Sequence[str],
-    arguments: Mapping[str, Any],
+    function: Function, public: Callable[..., Any], arguments: Mapping[str, Any]
 ) -> Traced:
     """The traced call that `public(**arguments)` would make, for those who do not run it."""
     bound = inspect.signature(public).bind(**arguments)
@@ -96,5 +106,5 @@ def from_keywords(
         {} if config is None else config
     )
     options = tuple(given[name] for name in function.steps.options._fields[: -len(NO_MODS)])
-    tensors = function.autocast(tuple(given[name] for name in tensor_names))
+    tensors = function.autocast(tuple(given[name] for name in function.steps.names))
     return traced(options, tensors, given["score_mod"], given["mask_mod"])
