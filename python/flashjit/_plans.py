@@ -3,13 +3,14 @@
 import ctypes
 import json
 import threading
+import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 
-from flashjit import _library
+from flashjit import _library, _prepared
 from flashjit._errors import InvalidArgument, PlatformError
 from flashjit._library import check, library
 
@@ -71,6 +72,7 @@ class Plan(NamedTuple):
     scalars: tuple[tuple[int, bytes], ...]
     input_gradients: tuple[tuple[int, bytes], ...]
     functions: Any = None  # takes the library's place for a distributed plan
+    owner: Any = None  # the library's plan lives as long as this
 
 
 class CacheStatistics(NamedTuple):
@@ -81,10 +83,20 @@ class CacheStatistics(NamedTuple):
     from_memory: int
 
 
-# Neither is ever emptied: a CUDA graph may replay a plan's kernels at any later time.
+class _Owner:
+    def __init__(self, handle: int) -> None:
+        # Not at exit, when other threads may still be running the plan.
+        weakref.finalize(self, library().flashjit_plan_destroy, handle).atexit = False
+
+
+# Never emptied: an engine keeps the kernels, which a CUDA graph may replay at any later time.
 _engines: dict[torch.device, int] = {}
-_plans: dict[Request, Plan] = {}
 _engines_lock = threading.Lock()
+# Making a plan again compiles nothing. Each dropout rate needs its own, and a rate that follows a
+# schedule never comes back, so fewer of those are kept: enough for one in each layer of a model.
+_plans: dict[Request, Plan] = {}
+_MOST_PLANS = 2048
+_MOST_DROPOUT_RATES = 128
 
 
 def create(function: Any, *arguments: Any) -> int:
@@ -171,7 +183,7 @@ def _make_plan(request: Request) -> Plan:
         bindings = bindings_of(request, variant)
         options = ctypes.byref(plan_options(request, bindings))
         handle = create(library().flashjit_plan_create, engine(request.device), variant, options)
-    return bindings._replace(handle=handle)
+    return bindings._replace(handle=handle, owner=_Owner(handle))
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -180,6 +192,13 @@ def is_capturing(device: torch.device) -> bool:
         return False
     with torch.cuda.device(device):
         return torch.cuda.is_current_stream_capturing()
+
+
+def _make_room() -> None:
+    rates = {request.variant.dropout for request in list(_plans)}
+    if len(_plans) >= _MOST_PLANS or len(rates) > _MOST_DROPOUT_RATES:
+        _plans.clear()
+        _prepared.forget()  # the calls hold their plans
 
 
 def plan_for(request: Request) -> Plan:
@@ -197,7 +216,6 @@ def plan_for(request: Request) -> Plan:
                 f"{error}; this was a kernel's first use, inside the capture of a CUDA graph: "
                 f"call flashjit.{warm_up} with the same arguments before the capture"
             ) from error
+        _make_room()
         plan = _plans.setdefault(request, made)
-        if plan is not made:
-            library().flashjit_plan_destroy(made.handle)
     return plan

@@ -119,6 +119,18 @@ def test_a_graph_follows_new_data_lengths_and_masks() -> None:
     changed.check(results)
 
 
+@pytest.mark.gpu
+def test_a_graph_outlives_its_plan() -> None:
+    problem = Problem(*random_qkv((1, 2, 2, 200, 200), 64, "cuda"))
+    graph, results = captured(problem)
+    for step in range(1, 140):  # so many rates push every plan out
+        flashjit.attention(problem.q, problem.k, problem.v, dropout=step / 1000)
+    for result in results.values():
+        result.detach().zero_()
+    graph.replay()
+    problem.check(results)
+
+
 def one_hot_problem(device: str) -> Problem:
     """Its output is the matrix of weights, so it shows which of them dropout kept."""
     q, k, v = random_qkv((4, 2, 2, 200, 64), 64, device)

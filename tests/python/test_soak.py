@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import flashjit
-from flashjit import _prepared
+from flashjit import _plans, _prepared
 
 # Taken before the tests' fixture makes them poison what they return, which costs a launch each.
 ALLOCATORS = {"empty": torch.empty, "empty_like": torch.empty_like}
@@ -98,3 +98,30 @@ def test_calls_with_changing_shapes_leak_nothing(
     assert growth.pop("objects") < 500
     assert growth.pop("heap") < (64 << 10) + 4 * calls
     assert all(change <= 0 for change in growth.values())
+
+
+@pytest.mark.parametrize("changing", ["dropout", "heads", "strides of dout"])
+def test_a_value_that_never_comes_back_leaks_nothing(device, changing, monkeypatch):
+    if changing == "heads":
+        monkeypatch.setattr(_plans, "_MOST_PLANS", 16)
+    x = torch.randn(1, 2, 1100, 64, device=device).bfloat16()
+    q = x[:, :, :1].clone().requires_grad_()
+
+    def call(step):
+        if changing == "dropout":
+            flashjit.attention(q, q, q, dropout=step / 2000)
+        elif changing == "heads":
+            flashjit.attention(x[:, :1, :step], q.detach(), q.detach())
+        else:
+            dout = x.as_strided(q.shape, (64, 64 * step, 64, 1))
+            torch.autograd.grad(flashjit.attention(q, q, q), q, dout)
+
+    def peak(steps):
+        most = 0
+        for step in steps:
+            call(step)
+            most = max(most, heap_bytes())
+        return most
+
+    before = peak(range(1, 400))
+    assert peak(range(400, 1000)) - before < 256 << 10
