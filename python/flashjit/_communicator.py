@@ -176,15 +176,14 @@ class Communicator:
             ranks=self._ranks,
             timeout_seconds=timeout,
         )
+        engine = _plans.engine(device)
         self._callback = None
         if device.type == "cpu":
             options.exchange = self._callback = _exchange_over(group)
         else:
             options.unique_id = _shared_id(group, device)
         c = library()
-        self._handle = _plans.create(
-            c.flashjit_communicator_create, _plans.engine(device), ctypes.byref(options)
-        )
+        self._handle = _plans.create(c.flashjit_communicator_create, engine, ctypes.byref(options))
         weakref.finalize(self, c.flashjit_communicator_destroy, self._handle)
         self._plans: collections.OrderedDict[PlanKey, Plan] = collections.OrderedDict()
 

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.distributed_c10d import _world
 
-from flashjit import _attention, _autograd, _call
+from flashjit import _attention, _autograd, _call, _passes, _token_order
 from flashjit._checkpointing import KeepablePasses
 from flashjit._communicator import Communicator, PlanKey, library
 from flashjit._description import Description
 from flashjit._errors import InvalidArgument
 from flashjit._expressions import check_bias_shape
+from flashjit._lazy import all_resolved
 from flashjit._library import FP8_TYPES, check
 from flashjit._options import AttentionOptions, finite_number
 from flashjit._prepared import Tensors, trained_places
@@ -34,6 +36,10 @@ def _member_of(group: Group) -> dist.ProcessGroup:
     return chosen
 
 
+def _named(schedule: str | None) -> str:
+    return "auto" if schedule is None else schedule
+
+
 def _ranges(schedule: str, length: int, ranks: int, rank: int) -> list[range]:
     if not isinstance(schedule, str) or "\0" in schedule:
         raise InvalidArgument(f"schedule is {schedule!r}; expected a name such as 'auto'")
@@ -42,29 +48,47 @@ def _ranges(schedule: str, length: int, ranks: int, rank: int) -> list[range]:
     return [range(bounds[0], bounds[1]), range(bounds[2], bounds[3])]
 
 
-def _rows(x: Tensor, dim: int, ranges: list[range]) -> Tensor:
+def _rows(x: Tensor, dim: int, group: dist.ProcessGroup, schedule: str) -> Tensor:
+    ranges = _ranges(schedule, x.size(dim), group.size(), group.rank())
     return torch.cat([x.narrow(dim, each.start, len(each)) for each in ranges], dim)
 
 
 def tokens(length: int, *, group: Group = None, schedule: str = "auto") -> Tensor:
     """The positions of the tokens that this rank holds, such as rotary embeddings need."""
-    return shard(torch.arange(length), 0, group=group, schedule=schedule)
+    positions: Tensor = shard(torch.arange(length), 0, group=group, schedule=schedule)
+    return positions
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def shard(x: Tensor, dim: int = 1, *, group: Group = None, schedule: str = "auto") -> Tensor:
     """This rank's tokens of a whole tensor, which has them along `dim`. Sends nothing."""
     members = _member_of(group)
-    return _rows(x, dim, _ranges(schedule, x.size(dim), members.size(), members.rank()))
+    own = _rows(x, dim, members, schedule)
+    _token_order.note(own, dim, members, schedule)
+    return own
+
+
+def _refusal_by(rank: int) -> InvalidArgument:
+    return InvalidArgument(f"rank {rank} was given a bad argument; see its error")
 
 
 class _Unshard(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int, group: dist.ProcessGroup, schedule: str) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, dim: int, group: dist.ProcessGroup, given: str | None
+    ) -> Tensor:
+        schedule, ranks = _named(given), group.size()
         ctx.arguments = dim, group, schedule
-        ranks = group.size()
         sizes = [torch.empty(1, dtype=torch.int64, device=x.device) for _ in range(ranks)]
+        try:
+            _token_order.check({"x": x}, dim, group, given)
+        except InvalidArgument:
+            dist.all_gather(sizes, torch.tensor([-1], device=x.device), group)
+            raise
         dist.all_gather(sizes, torch.tensor([x.size(dim)], device=x.device), group)
         lengths = [int(size) for size in sizes]
+        if -1 in lengths:
+            raise _refusal_by(lengths.index(-1))
         held = [_ranges(schedule, sum(lengths), ranks, rank) for rank in range(ranks)]
         expected = [sum(map(len, ranges)) for ranges in held]
         if lengths != expected:
@@ -90,18 +114,20 @@ class _Unshard(torch.autograd.Function):
         dim, group, schedule = ctx.arguments
         total = gradient.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
-        return shard(total, dim, group=group, schedule=schedule), None, None, None
+        return _rows(total, dim, group, schedule), None, None, None
 
 
-def unshard(x: Tensor, dim: int = 1, *, group: Group = None, schedule: str = "auto") -> Tensor:
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def unshard(x: Tensor, dim: int = 1, *, group: Group = None, schedule: str | None = None) -> Tensor:
     """The whole tensor, on every rank. Its gradient is that of the sum of the ranks' losses."""
     whole: Tensor = _Unshard.apply(x, dim, _member_of(group), schedule)
     return whole
 
 
 def close() -> None:
-    """Drops the communicators that calls have made. The next call makes a new one."""
+    """Drops the communicators, and forgets how tokens were sharded. A later call starts anew."""
     _communicators.clear()
+    _token_order.forget()
 
 
 def _communicator(group: Group, q: Tensor, timeout: float) -> Communicator:
@@ -111,35 +137,45 @@ def _communicator(group: Group, q: Tensor, timeout: float) -> Communicator:
         raise InvalidArgument(f"timeout is {timeout}; expected seconds above 0")
     key = _member_of(group), q.device
     if key not in _communicators:
+        for old in [x for x in _communicators if x[0] not in _world.pg_map]:  # destroyed groups
+            del _communicators[old]
         _communicators[key] = Communicator(*key, timeout)
     _communicators[key].set_timeout(timeout)
     return _communicators[key]
 
 
 def _describe(
-    communicator: Communicator, q: Tensor, k: Tensor, v: Tensor, schedule: str, **options: Any
+    communicator: Communicator,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    group: Group,
+    schedule: str | None,
+    **options: Any,
 ) -> tuple[Description, Tensors, int]:
     """The call with the whole problem's shape, its tensors, and the places that get a gradient.
 
     What one rank refuses is an error on all.
     """
     try:
-        _ranges(schedule, 0, 1, 0)
+        _ranges(_named(schedule), 0, 1, 0)
         plain, tensors, numbers = _attention.from_keywords(q, k, v, options)
+        tensors = all_resolved(tensors, _passes.STEPS.names)
         checked, tensors = _call.checked(AttentionOptions(*plain), tensors)
         if q.dtype in FP8_TYPES or any(options.get(f"{x}_descale") is not None for x in "qkv"):
             raise InvalidArgument("distributed attention takes no fp8 tensors and no descales")
         tensors = _call.placed(checked, tensors)
         wanted = _call.wanted_gradients(checked, tensors, trained_places(tensors))
         call = _call.describe(checked, tensors, numbers, wanted, check_bias=False)
+        layout = call.request.variant.layout
+        axis = layout.index("t" if layout == "thd" else "s")
+        _token_order.check({"q": q, "k": k, "v": v}, axis, _member_of(group), schedule)
     except Exception:
         communicator.all_gather(1, 0, 0)
         raise
-    layout = call.request.variant.layout
-    axis = layout.index("t" if layout == "thd" else "s")
     refused, queries, keys = communicator.all_gather(0, q.size(axis), k.size(axis))
     if any(refused):
-        raise InvalidArgument(f"rank {refused.index(1)} was given a bad argument; see its error")
+        raise _refusal_by(refused.index(1))
     sequences, heads, kv_heads, _, _ = call.request.shape
     if sum(keys) == 0 < sum(queries):
         raise InvalidArgument("no rank has a key; expected at least one")
@@ -157,7 +193,7 @@ def attention(
     v: Tensor,
     *,
     group: Group = None,
-    schedule: str = "auto",
+    schedule: str | None = None,
     overlap: bool = True,
     timeout: float = 300.0,
     return_lse: bool = False,
@@ -173,12 +209,13 @@ def attention(
             communicator of flashjit's own, and CPU tensors over the group.
         schedule: "lightseq", "ring", "ulysses", "zigzag", or "auto" for the one of the first three
             that is predicted to be fastest. Only "zigzag" changes which rank holds which tokens.
+            By default "auto". One that does not match how the tokens were sharded is refused.
         overlap: whether messages travel while kernels run.
         timeout: the seconds after which waiting for another rank raises PlatformError.
         options: those of `flashjit.attention`.
     """
     communicator = _communicator(group, q, timeout)
-    call, tensors, wanted = _describe(communicator, q, k, v, schedule, **options)
+    call, tensors, wanted = _describe(communicator, q, k, v, group, schedule, **options)
     variant = call.request.variant
     words = set(re.findall(r"\w+", variant.mask))
     mask_scalars = tuple(
@@ -190,7 +227,7 @@ def attention(
         tensors[view.place].numel() if place in call.request.input_gradients else 0
         for place, view in enumerate(call.bindings.inputs)
     )
-    key = PlanKey(call.request, schedule, bool(overlap), mask_scalars, input_sizes)
+    key = PlanKey(call.request, _named(schedule), bool(overlap), mask_scalars, input_sizes)
     passes = KeepablePasses(communicator.plan_for(key), call, tensors, wanted, with_lse=True)
     out, lse = _autograd.run(passes, tensors, call.bindings.scalars)
     return _attention.results(out, lse, v, return_lse)

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -82,6 +83,74 @@ def check_sharding() -> None:
     assert torch.equal(positions.grad, 2 * dist.get_world_size() * positions)
 
 
+def check_token_order(rank: int, ranks: int) -> None:
+    whole = random(1, 12 * ranks, 2, 64).detach()
+    expected = flashjit.attention(whole, whole, whole, causal=True).cpu()
+
+    def attend(x: Tensor, **schedule: str) -> None:
+        out = spread.attention(x, x, x, causal=True, **schedule)
+        assert_close(spread.unshard(out.cpu(), **schedule), expected, f"out of {schedule}")
+
+    def refusal(x: Tensor, function: Any = attend, **schedule: str) -> None:
+        with pytest.raises(flashjit.InvalidArgument, match="sharded for"):
+            function(x, **schedule)
+
+    # The shards, what is computed from them, and what is picked by their positions.
+    for make in (
+        lambda schedule: spread.shard(whole, schedule=schedule),
+        lambda schedule: spread.shard(whole, schedule=schedule) * 1,
+        lambda schedule: whole[:, spread.tokens(whole.shape[1], schedule=schedule)],
+    ):
+        zigzag = make("zigzag")
+        refusal(zigzag)
+        attend(zigzag, schedule="zigzag")
+        refusal(zigzag)
+        refusal(zigzag, schedule="ring")
+        refusal(zigzag.cpu(), spread.unshard)
+        attend(whole.tensor_split(ranks, dim=1)[rank])
+        del zigzag
+        refusal(make("ring"), schedule="zigzag")
+        attend(make("auto"))
+        both = {schedule: make(schedule) for schedule in ("zigzag", "lightseq")}
+        refusal(both["zigzag"])
+        for schedule in (*both, *both):
+            attend(both[schedule], schedule=schedule)
+        del both
+
+    x = spread.shard(whole, schedule="zigzag" if rank == 1 else "ring")
+    for function, given in ((attend, x), (spread.unshard, x.cpu())):
+        with pytest.raises(flashjit.InvalidArgument, match=r"sharded for|rank 1 was given"):
+            function(given)
+
+
+def check_collective_results(x: Tensor) -> None:
+    """x is the same on every rank, so any rank's part of what they gather is x."""
+
+    def gathered(part: Tensor) -> Tensor:
+        if DEVICE != "cpu":  # gloo gathers on the CPU
+            return collectives.AsyncCollectiveTensor(torch.cat([part, part]))[1:2]
+        return collectives.all_gather_tensor(part, 0, dist.group.WORLD)[1:2]
+
+    q = x.clone().requires_grad_()
+    for attention in (flashjit.attention, spread.attention):
+        expected, actual = attention(q, x, x), attention(q, gathered(x), x)
+        assert torch.equal(actual, expected)
+        (wanted,) = torch.autograd.grad(expected, q, x, retain_graph=True)
+        for out in (expected, actual):
+            assert_close(torch.autograd.grad(out, q, gathered(x))[0], wanted, "dq")
+
+
+def check_destroyed_groups_are_dropped(x: Tensor) -> None:
+    counts = set()
+    for _ in range(2):
+        group = dist.new_group()
+        spread.attention(x, x, x, group=group)
+        counts.add(len(spread._communicators))
+        dist.barrier()
+        dist.destroy_process_group(group)
+    assert len(counts) == 1
+
+
 def check_subgroups(rank: int, ranks: int) -> None:
     halves = [dist.new_group(list(range(parity, ranks, 2))) for parity in (0, 1)]
     torch.manual_seed(1 + rank % 2)
@@ -123,6 +192,9 @@ def main() -> None:
     check_results()
     check_checkpointing(x)
     check_sharding()
+    check_token_order(rank, ranks)
+    check_collective_results(x)
+    check_destroyed_groups_are_dropped(x)
     check_subgroups(rank, ranks)
     check_disagreements(rank, x)
     if "--dead-peer" in sys.argv:
