@@ -10,6 +10,7 @@
 #include "cache/upkeep.hpp"
 #include "support/environment.hpp"
 #include "support/fail.hpp"
+#include "support/fork.hpp"
 #include "support/log.hpp"
 #include "support/stopwatch.hpp"
 
@@ -26,15 +27,14 @@ struct Turn {
 
 class Process {
  public:
-  /// Never destroyed, since other threads may still plan while the program exits.
   static Process& instance() {
-    static auto* const process = new Process;
-    return *process;
+    return once([] { return Process(); });
   }
 
+  /// A turn is held while the log is called, so a fork cannot wait for it: a child takes new ones.
   Turn& turn(const std::string& path) {
     const std::lock_guard lock(mutex_);
-    return turns_[path];
+    return turns_[{getpid(), path}];
   }
 
   bool first_write(const std::string& directory) { return first(written_, directory); }
@@ -46,8 +46,8 @@ class Process {
     return seen.insert(directory).second;
   }
 
-  std::mutex mutex_;
-  std::map<std::string, Turn> turns_;
+  Mutex mutex_;
+  std::map<std::pair<pid_t, std::string>, Turn> turns_;
   std::set<std::string> written_;
   std::set<std::string> failed_;
 };
@@ -74,7 +74,7 @@ bool save(const Store& store, const CacheKey& key, const CacheEntry& entry,
 
 SharedEntry compile_entry(const Store& store, const CacheKey& key, std::string_view name,
                           const std::function<CacheEntry()>& compile) {
-  if (environment_flag("FLASHJIT_NO_COMPILE")) {
+  if (!may_compile()) {
     fail<CompileForbidden>(
         "the kernel '{}' ({}) is not in the cache '{}', and FLASHJIT_NO_COMPILE forbids compiling "
         "it; unset that, or fill the cache with `flashjit warm`",
@@ -89,6 +89,8 @@ SharedEntry compile_entry(const Store& store, const CacheKey& key, std::string_v
 }
 
 }  // namespace
+
+bool may_compile() { return !environment_flag("FLASHJIT_NO_COMPILE"); }
 
 struct Cache::State {
   explicit State(const std::string& directory) : store(directory) {}
@@ -112,7 +114,7 @@ struct Cache::State {
 
   const Store store;
   const std::int64_t max_bytes = cache_limit();
-  std::mutex mutex;
+  Mutex mutex;
   std::map<CacheKey, SharedEntry> entries;
   CacheStatistics statistics;
 };
@@ -121,8 +123,8 @@ Cache::Cache(const std::string& directory) : state_(std::make_unique<State>(dire
 Cache::~Cache() = default;
 
 Cache::Found Cache::get(const CacheKey& key, std::string_view name,
-                        const std::function<CacheEntry()>& compile,
-                        const std::function<bool(const CacheEntry&)>& usable) {
+                        const std::function<CacheEntry()>& compile, const Test& usable,
+                        const Test& improvable) {
   const Store& store = state_->store;
   Turn& turn = Process::instance().turn(store.path_of(key));
   const std::lock_guard lock(turn.mutex);
@@ -130,14 +132,21 @@ Cache::Found Cache::get(const CacheKey& key, std::string_view name,
     return state_->keep(key, entry, Origin::memory);
   }
   if (turn.unsaved) return state_->keep(key, turn.unsaved, Origin::memory);
-  if (std::optional<CacheEntry> stored = store.read(key); stored && (!usable || usable(*stored))) {
-    store.mark_used(key);
-    log(LogLevel::info, "read '{}' from {}", name, store.path_of(key));
-    return state_->keep(key, std::make_shared<const CacheEntry>(std::move(*stored)), Origin::disk);
+  const auto rebuild = [&] {
+    const SharedEntry entry = compile_entry(store, key, name, compile);
+    if (!save(store, key, *entry, state_->max_bytes)) turn.unsaved = entry;
+    return state_->keep(key, entry, Origin::compiler);
+  };
+  std::optional<CacheEntry> stored = store.read(key);
+  if (!stored || (usable && !usable(*stored))) return rebuild();
+  try {
+    if (improvable && may_compile() && improvable(*stored)) return rebuild();
+  } catch (const Error& error) {
+    log(LogLevel::info, "kept '{}' from {}: {}", name, stored->compiler, error.what());
   }
-  const SharedEntry entry = compile_entry(store, key, name, compile);
-  if (!save(store, key, *entry, state_->max_bytes)) turn.unsaved = entry;
-  return state_->keep(key, entry, Origin::compiler);
+  store.mark_used(key);
+  log(LogLevel::info, "read '{}' from {}", name, store.path_of(key));
+  return state_->keep(key, std::make_shared<const CacheEntry>(std::move(*stored)), Origin::disk);
 }
 
 CacheStatistics Cache::statistics() const {
@@ -147,6 +156,5 @@ CacheStatistics Cache::statistics() const {
 
 const std::string& Cache::directory() const { return state_->store.directory(); }
 std::string Cache::path_of(const CacheKey& key) const { return state_->store.path_of(key); }
-void Cache::check_writable() const { state_->store.check_writable(); }
 
 }  // namespace flashjit::detail

@@ -18,6 +18,9 @@ struct CompileForbidden : PlatformError {
   using PlatformError::PlatformError;
 };
 
+/// False under FLASHJIT_NO_COMPILE.
+bool may_compile();
+
 /// Compiled kernels, in memory and on disk. Safe for many threads and processes.
 class Cache {
  public:
@@ -27,6 +30,8 @@ class Cache {
     Origin origin;
   };
 
+  using Test = std::function<bool(const CacheEntry&)>;
+
   /// `directory` as in EngineOptions::cache_dir. The disk is not touched yet.
   explicit Cache(const std::string& directory);
   ~Cache();
@@ -35,15 +40,15 @@ class Cache {
 
   /// Calls `compile` on a miss, unless FLASHJIT_NO_COMPILE forbids it; threads that want the same
   /// key wait for one call. `name` is for messages. A stored entry that `usable` rejects is a miss.
+  /// One that `improvable` accepts is compiled anew, but still serves if that is forbidden or
+  /// fails.
   Found get(const CacheKey& key, std::string_view name, const std::function<CacheEntry()>& compile,
-            const std::function<bool(const CacheEntry&)>& usable = {});
+            const Test& usable = {}, const Test& improvable = {});
 
   [[nodiscard]] CacheStatistics statistics() const;
   /// Empty if the user has no home and has named no folder.
   [[nodiscard]] const std::string& directory() const;
   [[nodiscard]] std::string path_of(const CacheKey& key) const;
-  /// Writes a file and removes it. Throws PlatformError if entries could not be stored.
-  void check_writable() const;
 
  private:
   struct State;

@@ -13,6 +13,8 @@ struct CacheEntry {
   std::string binary;      ///< a cubin or an object file
   std::string compiler{};  ///< its name and version
   std::string log{};
+
+  bool operator==(const CacheEntry&) const = default;
 };
 
 /// The bytes of an entry's file; docs/cache.md describes them.

@@ -84,7 +84,7 @@ void Store::write(const CacheKey& key, const CacheEntry& entry) const {
     replace_file(path_of(key), std::array{std::string_view(bytes)});
   } catch (const PlatformError&) {
     // NFS can report that a rename failed after it has succeeded.
-    if (!read(key)) throw;
+    if (read(key) != entry) throw;
   }
 }
 

@@ -32,6 +32,7 @@ class Store {
   [[nodiscard]] std::optional<CacheEntry> read(const CacheKey& key) const;
   /// Throws PlatformError.
   void write(const CacheKey& key, const CacheEntry& entry) const;
+  /// Writes a file and removes it. Throws PlatformError if entries could not be stored.
   void check_writable() const;
   /// Removes what writers that were killed left behind.
   void remove_abandoned_files() const;

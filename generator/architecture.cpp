@@ -1,7 +1,8 @@
 #include "generator/architecture.hpp"
 
+#include <algorithm>
 #include <charconv>
-#include <map>
+#include <utility>
 
 #include "support/fail.hpp"
 #include "support/quote.hpp"
@@ -14,12 +15,9 @@ constexpr int kDriverSharedBytes = kKibibyte;  // which each resident block take
 constexpr int kLeastSharedKibibytes = 99;
 
 /// The shared memory that a block can have, by compute capability.
-const std::map<int, int>& shared_kibibytes() {
-  static const std::map<int, int> kTable{{80, 163},  {86, 99},   {87, 163},  {88, 99},
-                                         {89, 99},   {90, 227},  {100, 227}, {101, 227},
-                                         {103, 227}, {110, 227}, {120, 99},  {121, 99}};
-  return kTable;
-}
+constexpr std::pair<int, int> kSharedKibibytes[] = {{80, 163},  {86, 99},   {87, 163},  {88, 99},
+                                                    {89, 99},   {90, 227},  {100, 227}, {101, 227},
+                                                    {103, 227}, {110, 227}, {120, 99},  {121, 99}};
 
 }  // namespace
 
@@ -32,20 +30,20 @@ std::string architecture_name(int capability) {
 }
 
 Architecture find_architecture(std::string_view name, std::string_view card) {
-  const auto& table = shared_kibibytes();
   int capability = 0;
   if (name.starts_with("sm_")) std::from_chars(name.begin() + 3, name.end(), capability);
-  const auto found = table.find(capability);
+  const auto* found = std::ranges::find(kSharedKibibytes, capability, &std::pair<int, int>::first);
+  const bool is_listed = found != std::end(kSharedKibibytes);
   // A card newer than the table is taken to have as little as any has had.
-  const bool is_newer = capability > table.rbegin()->first || !card.empty();
-  if (name != architecture_name(capability) || (found == table.end() && !is_newer)) {
+  const bool is_newer = capability >= kFirstOpenCapability || !card.empty();
+  if (name != architecture_name(capability) || (!is_listed && !is_newer)) {
     fail(
         "arch: there are no kernels for {}; expected sm_90a for Hopper (H100, H200), or another "
         "since Ampere, such as sm_80, sm_86, sm_89, sm_100 or sm_120",
         in_quotes(name));
   }
   return {card.empty() ? std::string(name) : fmt::format("the {} ({})", card, name), capability,
-          (found == table.end() ? kLeastSharedKibibytes : found->second) * kKibibyte};
+          (is_listed ? found->second : kLeastSharedKibibytes) * kKibibyte};
 }
 
 }  // namespace flashjit::detail

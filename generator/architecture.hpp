@@ -5,6 +5,9 @@
 
 namespace flashjit::detail {
 
+/// From Blackwell on, new cards also take numbers between those of known ones.
+inline constexpr int kFirstOpenCapability = 100;
+
 /// What the choice of kernels needs to know about a kind of GPU.
 struct Architecture {
   std::string label;         ///< for messages: "sm_86", or "the NVIDIA A10 (sm_86)"

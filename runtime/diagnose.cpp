@@ -1,6 +1,11 @@
-#include <functional>
+#include <unistd.h>
 
+#include <functional>
+#include <set>
+
+#include "cache/store.hpp"
 #include "flashjit/platform.hpp"
+#include "generator/architecture.hpp"
 #include "runtime/cpu/module.hpp"
 #include "runtime/cuda/context.hpp"
 #include "runtime/cuda/libraries.hpp"
@@ -29,23 +34,40 @@ std::string probe_driver() {
   return fmt::format("supports CUDA {}.{}", version / 1000, version % 1000 / 10);
 }
 
-std::string probe_gpu(int index) {
+std::string probe_gpu(int index, std::set<int>& capabilities) {
   const cuda::Card card = cuda::find_card(index);
   if (const std::string obstacle = card.obstacle(); !obstacle.empty())
     throw PlatformError(obstacle);
+  capabilities.insert(card.major * 10 + card.minor);
   return fmt::format("{} (index {}, compute capability {}.{}, {} multiprocessors)", card.name,
                      index, card.major, card.minor, card.num_multiprocessors);
 }
 
-std::string probe_nvrtc() {
+std::string probe_nvrtc(const std::set<int>& capabilities) {
   const nvrtc::Library& library = nvrtc::library();
+  const nvrtc::Release release = library.release;
+  const std::string found =
+      fmt::format("version {}.{} at {}", release.major, release.minor, library.path);
   KernelSource trial;
   trial.name = "trial";
   trial.source = R"(extern "C" __global__ void trial(float* x) { *x += 1; })";
   const Stopwatch watch;
-  nvrtc::compile(trial, "sm_90a");
-  return fmt::format("version {}.{} at {}; a trial kernel compiled in {:.2f} s", library.major,
-                     library.minor, library.path, watch.seconds());
+  for (const int capability : capabilities) nvrtc::compile(trial, architecture_name(capability));
+  std::string detail =
+      fmt::format("{}; a trial kernel compiled in {:.2f} s", found, watch.seconds());
+  // 12.0 lacks Hopper's additions of vectors to memory, and Ada's conversions of fp8.
+  const bool is_first = release < nvrtc::Release{12, 1};
+  if (capabilities.contains(90) && is_first) {
+    fail<PlatformError>("{} cannot compile the backward pass for Hopper; {}", found,
+                        nvrtc::how_to_upgrade());
+  }
+  if (capabilities.contains(90) && release < nvrtc::kRecommended) {
+    detail += fmt::format(". Some of Hopper's kernels are slower before {}; {}",
+                          nvrtc::kRecommended.name(), nvrtc::how_to_upgrade());
+  } else if (capabilities.contains(89) && is_first) {
+    detail += ". It cannot compile fp8 for sm_89; " + nvrtc::how_to_upgrade();
+  }
+  return detail;
 }
 
 std::string probe_nccl() try {
@@ -66,13 +88,18 @@ std::string probe_llvm() {
 }
 
 std::string probe_cache(const std::string& cache_dir) {
-  const Cache cache(cache_dir);
+  const Store store(cache_dir);
   try {
-    cache.check_writable();
+    store.check_writable();
   } catch (const PlatformError& error) {
-    fail<PlatformError>("{}; set FLASHJIT_CACHE_DIR to a writable folder", error.what());
+    if (store.directory().empty() || access((store.entries_folder() + "/.").c_str(), X_OK) != 0) {
+      fail<PlatformError>("{}; set FLASHJIT_CACHE_DIR to a writable folder", error.what());
+    }
+    return fmt::format(
+        "{} is read-only: its {} kernels serve, and new ones are kept in memory only ({})",
+        store.directory(), store.entries().size(), error.what());
   }
-  return fmt::format("{} is writable", cache.directory());
+  return fmt::format("{} is writable", store.directory());
 }
 
 }  // namespace
@@ -88,10 +115,13 @@ std::vector<Finding> diagnose(const std::string& cache_dir) {
     findings.push_back(
         {"gpu", false, findings[0].usable ? error.what() : "none can be seen without a driver"});
   }
+  std::set<int> capabilities;
   for (int index = 0; index < count; ++index) {
-    findings.push_back(examine("gpu", [index] { return probe_gpu(index); }));
+    findings.push_back(examine("gpu", [&] { return probe_gpu(index, capabilities); }));
   }
-  findings.push_back(examine("nvrtc", probe_nvrtc));
+  // A machine without a GPU compiles for Hopper unless it is told otherwise.
+  if (capabilities.empty()) capabilities.insert(90);
+  findings.push_back(examine("nvrtc", [&] { return probe_nvrtc(capabilities); }));
   findings.push_back(examine("nccl", probe_nccl));
   findings.push_back(examine("llvm", probe_llvm));
   findings.push_back(examine("cache", [&] { return probe_cache(cache_dir); }));

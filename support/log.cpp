@@ -9,6 +9,7 @@
 #include <string>
 
 #include "support/environment.hpp"
+#include "support/fork.hpp"
 
 namespace flashjit::detail {
 namespace {
@@ -17,14 +18,13 @@ constexpr std::array<std::string_view, 4> kLevels{"off", "warning", "info", "deb
 
 struct Sink {
   std::atomic<LogLevel> level = LogLevel::off;
-  std::mutex mutex;
+  std::atomic<bool> is_set = false;
+  Mutex mutex;
   std::shared_ptr<const LogCallback> callback;
 };
 
-// Never destroyed, since other threads may still log while the program exits.
 Sink& sink() {
-  static auto* const instance = new Sink;
-  return *instance;
+  return once([] { return Sink(); });
 }
 
 void print(LogLevel level, std::string_view text) {
@@ -47,11 +47,17 @@ std::optional<LogLevel> level_from_environment() {
   return LogLevel::warning;
 }
 
+LogLevel chosen_level(LogLevel by_default) {
+  const std::optional<LogLevel> requested = once([] { return level_from_environment(); });
+  return requested.value_or(sink().is_set ? sink().level.load() : by_default);
+}
+
 }  // namespace
 
-bool logs(LogLevel level) {
-  static const std::optional<LogLevel> requested = level_from_environment();
-  return level <= requested.value_or(sink().level.load());
+bool logs(LogLevel level) { return level <= chosen_level(LogLevel::off); }
+
+void warn_unless_silenced(std::string_view text) {
+  if (chosen_level(LogLevel::warning) != LogLevel::off) write_log_line(LogLevel::warning, text);
 }
 
 void write_log_line(LogLevel level, std::string_view text) {
@@ -73,4 +79,5 @@ void flashjit::set_log(LogLevel level, LogCallback callback) {
   const std::lock_guard lock(detail::sink().mutex);
   detail::sink().callback.swap(shared);
   detail::sink().level = level;
+  detail::sink().is_set = true;
 }

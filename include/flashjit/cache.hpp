@@ -36,7 +36,8 @@ struct WarmOptions {
 FLASHJIT_API WarmReport warm(std::string_view manifest, const WarmOptions& options = {});
 
 struct CachedKernel {
-  enum class State : std::uint8_t { intact, damaged, missing };  ///< missing: warmed, and gone
+  /// Missing: a warmed variant needs it, but it is gone, or another release warmed the folder.
+  enum class State : std::uint8_t { intact, damaged, missing };
 
   std::string key;
   State state = State::intact;
@@ -50,7 +51,7 @@ struct CacheContents {
   std::string directory;
   std::vector<CachedKernel> kernels{};  ///< the latest used first
   std::vector<std::string> tuned{};     ///< one line for each entry of the tuning database
-  std::vector<std::string> problems{};  ///< with the files that are not kernels
+  std::vector<std::string> problems{};  ///< with the folder as a whole, and how to mend them
 };
 
 /// Reads and checks every file, and changes none.

@@ -19,7 +19,8 @@ enum class LogLevel : std::uint8_t {
 using LogCallback = std::function<void(LogLevel level, const std::string& message)>;
 
 /// Sends the process's messages up to `level` to `callback`, or without one to the standard error.
-/// The library is silent until this or FLASHJIT_LOG asks; that variable overrides `level`.
+/// FLASHJIT_LOG overrides `level`. Until one of them gives a level, the only message is the warning
+/// about a kernel that the compiler has made slow.
 FLASHJIT_API void set_log(LogLevel level, LogCallback callback = {});
 
 }  // namespace flashjit

@@ -10,6 +10,7 @@
 #include "runtime/cpu/llvm/interface.hpp"
 #include "runtime/cpu/module.hpp"
 #include "support/fail.hpp"
+#include "support/fork.hpp"
 
 namespace flashjit::detail::cpu {
 namespace {
@@ -41,8 +42,9 @@ class Unit {
 /// `key` must decide what `write` writes.
 template <class Write>
 const Unit& compile_once(const std::string& key, const Write& write, CompileCounts& counts) {
-  static std::mutex mutex;
-  static std::map<std::string, Unit> units;
+  // It also keeps a fork from catching LLVM with its own locks held.
+  static Mutex mutex;
+  auto& units = once([] { return std::map<std::string, Unit>(); });
   const std::scoped_lock lock(mutex);
   if (const auto found = units.find(key); found != units.end()) {
     ++counts.reused;

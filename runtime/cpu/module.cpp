@@ -11,6 +11,7 @@
 
 #include "runtime/cpu/llvm/interface.hpp"
 #include "support/fail.hpp"
+#include "support/fork.hpp"
 
 namespace flashjit::detail {
 namespace {
@@ -44,6 +45,7 @@ CpuModule unavailable(const std::string& reason) {
 }
 
 CpuModule open_module(const std::string& path) {
+  const ForkGuard guard;
   // Never closed, since compiled code lives as long as the process.
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library != nullptr ? dlsym(library, kOpenJitSymbol) : nullptr;
@@ -60,15 +62,14 @@ CpuModule open_module(const std::string& path) {
 }
 
 const CpuModule& process_module() {
-  static const CpuModule module = [] {
+  return once([] {
     const std::string& folder = own_folder();
     if (folder.empty()) return unavailable("cannot tell which folder flashjit was loaded from");
     const std::string parent = folder.substr(0, folder.rfind('/'));
     std::vector<std::string> folders{folder};
     if (folder != parent + "/lib") folders.push_back(parent + "/lib");
     return load_cpu_module(folders);
-  }();
-  return module;
+  });
 }
 
 }  // namespace

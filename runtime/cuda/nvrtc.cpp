@@ -1,87 +1,19 @@
 #include "runtime/cuda/nvrtc.hpp"
 
-#include <dlfcn.h>
 #include <pthread.h>
 
 #include <algorithm>
 #include <cctype>
-#include <cstdio>
+#include <cstdlib>
 #include <exception>
 #include <functional>
-#include <memory>
-#include <mutex>
 
-#include "runtime/cuda/driver.hpp"
-#include "runtime/cuda/libraries.hpp"
-#include "support/environment.hpp"
+#include "generator/architecture.hpp"
 #include "support/fail.hpp"
-#include "support/file.hpp"
-#include "support/log.hpp"
+#include "support/fork.hpp"
 
 namespace flashjit::detail::nvrtc {
 namespace {
-
-constexpr int kOldestMajor = 12;
-constexpr int kNewestMajor = 13;
-
-/// A driver loads the cubins of every compiler up to its own major version.
-bool driver_can_load(int compiler_major) {
-  const int driver_major = cuda::driver_version() / 1000;
-  return driver_major < kOldestMajor || compiler_major <= driver_major;
-}
-
-Library open(const std::string& file) {
-  void* const handle = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (handle == nullptr) throw PlatformError(dlerror());
-  Library library;
-  const auto resolve = [&]<class Function>(Function& function, const char* symbol) {
-    function = reinterpret_cast<Function>(dlsym(handle, symbol));
-    if (function == nullptr) fail<PlatformError>("{} lacks {}", file, symbol);
-  };
-#define FLASHJIT_RESOLVE(name, symbol, result, parameters) resolve(library.name, #symbol);
-  FLASHJIT_NVRTC_FUNCTIONS(FLASHJIT_RESOLVE)
-#undef FLASHJIT_RESOLVE
-  library.path = file_holding(reinterpret_cast<const void*>(library.version));
-  library.version(&library.major, &library.minor);
-  if (library.major < kOldestMajor || !driver_can_load(library.major)) {
-    fail<PlatformError>("{} is version {}.{}, which is {}", library.path, library.major,
-                        library.minor,
-                        library.major < kOldestMajor ? "too old" : "too new for the driver");
-  }
-  // NVRTC asks for this file by its bare name, which the loader may not find by itself.
-  const std::string builtins = fmt::format("{}/libnvrtc-builtins.so.{}.{}", parent_of(library.path),
-                                           library.major, library.minor);
-  dlopen(builtins.c_str(), RTLD_NOW | RTLD_LOCAL);
-  return library;
-}
-
-Library search() {
-  if (const std::string named = environment("FLASHJIT_NVRTC"); !named.empty()) {
-    try {
-      return open(named);
-    } catch (const PlatformError& error) {
-      fail<PlatformError>(
-          "FLASHJIT_NVRTC names no usable NVRTC: {}; name a libnvrtc.so, or unset it",
-          error.what());
-    }
-  }
-  std::string reasons;
-  for (int major = kNewestMajor; major >= kOldestMajor; --major) {
-    if (!driver_can_load(major)) continue;
-    for (const std::string& file :
-         nvidia_library_candidates(fmt::format("libnvrtc.so.{}", major))) {
-      try {
-        return open(file);
-      } catch (const PlatformError& error) {
-        reasons += fmt::format("{}{}", reasons.empty() ? "" : "; ", error.what());
-      }
-    }
-  }
-  fail<PlatformError>(
-      "NVRTC, which compiles the kernels, was not found ({}); install the CUDA toolkit, run `pip "
-      "install {}` in the active environment, or set FLASHJIT_NVRTC to a libnvrtc.so",
-      reasons, driver_can_load(kNewestMajor) ? "nvidia-cuda-nvrtc" : "nvidia-cuda-nvrtc-cu12");
-}
 
 /// The options that are part of the key.
 std::vector<std::string> code_options(std::string_view arch) {
@@ -94,14 +26,11 @@ std::vector<std::string> code_options(std::string_view arch) {
 }
 
 std::vector<std::string> all_options(const Library& nvrtc, std::string_view arch) {
-  const auto since = [&](int major, int minor) {
-    return std::pair(nvrtc.major, nvrtc.minor) >= std::pair(major, minor);
-  };
   std::vector<std::string> options = code_options(arch);
   // Raising the limit would affect the whole process; the compile has a large stack of its own.
   options.emplace_back("--modify-stack-limit=false");
   // A hit in NVRTC's own cache comes without the assembler's report.
-  if (since(12, 9)) options.emplace_back("--no-cache");
+  if (nvrtc.release >= Release{12, 9}) options.emplace_back("--no-cache");
   return options;
 }
 
@@ -181,10 +110,21 @@ class Compilation {
   Program program_ = nullptr;
 };
 
+/// The first line of a compiler's log that reports an error.
+std::string_view first_error(std::string_view log) {
+  const std::size_t start = std::min(log.find("error"), log.size());
+  return log.substr(start, log.find('\n', start) - start);
+}
+
 CacheEntry compile_here(const Library& nvrtc, const KernelSource& unit, std::string_view arch) {
+  const ForkGuard guard;  // NVRTC has locks of its own
   const Compilation compilation(nvrtc, unit);
   const Result result = compilation.run(all_options(nvrtc, arch));
-  CacheEntry entry{{}, fmt::format("NVRTC {}.{}", nvrtc.major, nvrtc.minor), compilation.log()};
+  CacheEntry entry{{}, nvrtc.release.name(), compilation.log()};
+  if (result == kErrorCompilation && nvrtc.release < kRecommended) {
+    fail<PlatformError>("{} ({}) cannot compile the kernel '{}' for {} ({}); {}", entry.compiler,
+                        nvrtc.path, unit.name, arch, first_error(entry.log), how_to_upgrade());
+  }
   if (result == kErrorCompilation) {
     fail<InternalError>("{} could not compile the kernel '{}' for {}:\n{}", entry.compiler,
                         unit.name, arch, entry.log);
@@ -202,26 +142,26 @@ CacheEntry compile_here(const Library& nvrtc, const KernelSource& unit, std::str
   return entry;
 }
 
-bool loadable(const CacheEntry& entry) {
-  int major = 0;
-  return std::sscanf(entry.compiler.c_str(), "NVRTC %d", &major) == 1 && driver_can_load(major);
-}
-
 }  // namespace
 
-const Library& library() {
-  // A failure is not remembered: importing torch, for one, can make the next search succeed.
-  static std::mutex mutex;
-  static const Library* found = nullptr;
-  const std::lock_guard lock(mutex);
-  if (found == nullptr) {
-    found = new Library(search());
-    log(LogLevel::debug, "loaded NVRTC {}.{} from {}", found->major, found->minor, found->path);
+void check_architecture(std::string_view arch) {
+  const Library& nvrtc = library();
+  const int wanted = arch.starts_with("sm_") ? std::atoi(std::string(arch.substr(3)).c_str()) : 0;
+  if (std::ranges::count(nvrtc.capabilities, wanted) > 0) return;
+  const std::string unknown = fmt::format("{} ({}) does not know the architecture '{}'",
+                                          nvrtc.release.name(), nvrtc.path, arch);
+  if (wanted == 101 && nvrtc.release.major >= 13) {
+    fail("{}; expected sm_110, as CUDA 13 calls it, or NVRTC 12 in FLASHJIT_NVRTC", unknown);
   }
-  return *found;
+  // sm_88 came with CUDA 13, long after the rest of its generation.
+  if (wanted >= kFirstOpenCapability || wanted == 88) {
+    fail<PlatformError>("{}; if that is your GPU's, {}", unknown, how_to_upgrade());
+  }
+  fail("{}; expected one such as sm_90a", unknown);
 }
 
 CacheEntry compile(const KernelSource& unit, std::string_view arch) {
+  check_architecture(arch);
   const Library& nvrtc = library();
   CacheEntry entry;
   run_on_large_stack([&] { entry = compile_here(nvrtc, unit, arch); });
@@ -238,10 +178,6 @@ CacheKey key_of(const KernelSource& unit, std::string_view arch) {
     parts.emplace_back(text);
   }
   return CacheKey::of(parts);
-}
-
-Cache::Found find_or_compile(Cache& cache, const KernelSource& unit, std::string_view arch) {
-  return cache.get(key_of(unit, arch), unit.name, [&] { return compile(unit, arch); }, loadable);
 }
 
 }  // namespace flashjit::detail::nvrtc

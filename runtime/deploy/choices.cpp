@@ -12,6 +12,7 @@
 #include "generator/request.hpp"
 #include "support/fail.hpp"
 #include "support/file.hpp"
+#include "support/fork.hpp"
 #include "support/log.hpp"
 
 namespace flashjit::detail {
@@ -119,22 +120,26 @@ std::shared_ptr<const Choices> current_choices(const std::string& path) {
     std::optional<std::string> text;
     std::shared_ptr<const Choices> choices;
   };
-  static std::mutex mutex;
-  static auto* const by_path = new std::map<std::string, Seen>;
+  static Mutex mutex;
+  auto& by_path = once([] { return std::map<std::string, Seen>(); });
   const std::optional<std::string> text = read_file(path);
-  const std::lock_guard lock(mutex);
-  Seen& seen = (*by_path)[path];
+  std::unique_lock lock(mutex);
+  Seen& seen = by_path[path];
   if (seen.choices && seen.text == text) return seen.choices;
-  seen = {text, std::make_shared<Choices>()};
+  const auto choices = std::make_shared<Choices>();
+  std::string damage;
   try {
-    seen.choices = std::make_shared<Choices>(choices_in(text ? text : read_if_present(path), path));
+    *choices = choices_in(text ? text : read_if_present(path), path);
   } catch (const PlatformError& error) {
-    log(LogLevel::warning, "{}. Plans take the default configurations", error.what());
+    damage = error.what();
   }
-  for (const std::string& refusal : seen.choices->refusals) {
+  seen = {text, choices};
+  lock.unlock();
+  if (!damage.empty()) log(LogLevel::warning, "{}. Plans take the default configurations", damage);
+  for (const std::string& refusal : choices->refusals) {
     log(LogLevel::warning, "a tuned configuration is not used: {}", refusal);
   }
-  return seen.choices;
+  return choices;
 }
 
 void edit_entries(const std::string& path, const std::function<void(Json::array_t&)>& edit) {

@@ -12,6 +12,7 @@
 #include "support/environment.hpp"
 #include "support/fail.hpp"
 #include "support/file.hpp"
+#include "support/fork.hpp"
 #include "support/log.hpp"
 
 namespace flashjit::detail {
@@ -156,12 +157,12 @@ Manifest read_manifest(std::string_view text, const std::string& name) {
 }
 
 Json entry_of(const Request& request) {
-  static const Json kDefaults = Json::parse(Variant().to_json());
+  const Json& defaults = once([] { return Json::parse(Variant().to_json()); });
   const Json variant = Json::parse(request.variant.to_json());
   Json entry = Json::object();
   for (const auto& [key, value] : variant.items()) {
     const bool always = key == "dtype" || key == "head_dim";
-    if (always || !kDefaults.contains(key) || kDefaults[key] != value) entry[key] = value;
+    if (always || !defaults.contains(key) || defaults[key] != value) entry[key] = value;
   }
   entry.erase("scale");
   if (entry.contains("scalars")) {
@@ -227,11 +228,10 @@ void extend_manifest(const std::string& path, const Manifest& more) {
 void record(const Request& request, const std::string& arch) {
   const std::string path = environment("FLASHJIT_RECORD");
   if (path.empty()) return;
-  static std::mutex mutex;
-  static auto* const recorded = new std::set<std::string>;
-  const std::lock_guard lock(mutex);
+  static Mutex mutex;
+  auto& recorded = once([] { return std::set<std::string>(); });
   const std::string entry = entry_text(request);
-  if (!recorded->insert(path + arch + entry).second) return;
+  if (const std::lock_guard lock(mutex); !recorded.insert(path + arch + entry).second) return;
   try {
     extend_manifest(path, {{arch.empty() ? std::string(kDefaultArchitecture) : arch}, {request}});
   } catch (const Error& error) {

@@ -6,7 +6,7 @@
 #include <set>
 
 #include "cache/store.hpp"
-#include "flashjit/platform.hpp"
+#include "runtime/cuda/nvrtc.hpp"
 #include "runtime/deploy/candidates.hpp"
 #include "runtime/deploy/choices.hpp"
 #include "runtime/deploy/trial.hpp"
@@ -27,6 +27,16 @@ constexpr int kHeatRounds = 5;
 constexpr int kFinalRounds = 15;
 constexpr int kFinalWins = 12;  // an equal rival gets this many once in 57 times
 constexpr int kSpareSpillBytes = 128;
+
+/// What the assembler reports of a configuration's kernels.
+struct Flaws {
+  int spill_bytes = 0;
+  bool slowed = false;
+
+  [[nodiscard]] bool worse_than(const Flaws& other) const {
+    return spill_bytes > other.spill_bytes + kSpareSpillBytes || (slowed && !other.slowed);
+  }
+};
 
 struct Entrant {
   PlanOptions options;
@@ -99,13 +109,17 @@ class Search {
     if (options_.progress) options_.progress(report_);
   }
 
-  [[nodiscard]] int spill_bytes(const PlanOptions& options) const {
-    int most = 0;
+  /// Without a warning of a slowdown, since most candidates never run.
+  [[nodiscard]] Flaws flaws_of(const PlanOptions& options) const {
+    Cache cache(engine_.state()->cache_directory());
+    Flaws flaws;
     for (const KernelSource& unit : space_.units(options)) {
-      const CompiledKernel kernel = compile(unit, choice_.arch, engine_.state()->cache_directory());
-      most = std::max(most, kernel.spill_bytes);
+      const nvrtc::Report report(
+          nvrtc::find_or_compile_quietly(cache, unit, choice_.arch).entry->log);
+      flaws.spill_bytes = std::max(flaws.spill_bytes, report.spill_bytes);
+      flaws.slowed |= !report.slowdown.empty();
     }
-    return most;
+    return flaws;
   }
 
   bool verified(const PlanOptions& options) {
@@ -123,7 +137,7 @@ class Search {
     const Stopwatch watch;
     trial_.expect(default_.plan);
     check_seconds_ = watch.seconds();
-    max_spill_bytes_ = spill_bytes(default_.options) + kSpareSpillBytes;
+    default_flaws_ = flaws_of(default_.options);
     for (int refinement = 0; refinement < 2; ++refinement) {
       const double once = std::max(trial_.seconds(default_.plan, repeats_), 1e-6);
       repeats_ = static_cast<int>(std::clamp(kTurnSeconds / once, 1.0, 2000.0));
@@ -167,13 +181,13 @@ class Search {
     return batch;
   }
 
-  /// Whether each compiled without spilling much more than the default does.
+  /// Whether each compiled, and not much worse than the default did.
   std::vector<char> compile_all(const std::vector<PlanOptions>& batch) {
     const Stopwatch watch;
     std::vector<char> lean(batch.size());
     pool_.run(std::ssize(batch), [&](std::int64_t i, int) {
       try {
-        lean[i] = spill_bytes(batch[i]) <= max_spill_bytes_ ? 1 : 0;
+        lean[i] = flaws_of(batch[i]).worse_than(default_flaws_) ? 0 : 1;
       } catch (const InternalError& error) {
         log(LogLevel::info, "{} does not compile: {}", text_of(batch[i]), error.what());
       }
@@ -278,7 +292,7 @@ class Search {
   std::deque<PlanOptions> queue_;
   std::set<std::string> seen_;
   int repeats_ = 1;
-  int max_spill_bytes_ = 0;
+  Flaws default_flaws_;
   // What each step has been seen to take.
   double compile_seconds_ = 0;
   double check_seconds_ = 0;

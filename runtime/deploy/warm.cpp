@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <mutex>
+#include <set>
 
 #include "cache/upkeep.hpp"
 #include "generator/emit/kernel.hpp"
@@ -76,6 +77,33 @@ void add_kernels(const Request& request, const std::string& arch,
   if (!possible) fail("{}: {}", request.place, refusal);
 }
 
+/// An architecture that cannot be compiled must not get into the folder's lists.
+void check_architectures(const Store& store, const std::map<CacheKey, Job>& jobs) {
+  std::set<std::string> checked;
+  for (const auto& [key, job] : jobs) {
+    if (checked.contains(job.arch) || store.read(key) || !may_compile()) continue;
+    nvrtc::check_architecture(job.arch);
+    checked.insert(job.arch);
+  }
+}
+
+template <class Kind = PlatformError>
+[[noreturn]] void refuse_warmed(const Error& error) {
+  fail<Kind>(
+      "the folder's list of warmed variants cannot be used. It is left as it is, and so are the "
+      "kernels; mend it, or move it away and warm the folder from your own manifests. The cause: "
+      "{}",
+      error.what());
+}
+
+/// A rebuild gives the folder's own list as its manifest.
+Manifest read_wanted(std::string_view text, const std::string& name, const Store& store) try {
+  return read_manifest(text, name);
+} catch (const InvalidArgument& error) {
+  if (read_file(warmed_path(store)) == text) refuse_warmed<InvalidArgument>(error);
+  throw;
+}
+
 void compile_all(const Store& store, const std::map<CacheKey, Job>& jobs,
                  const WarmOptions& options, WarmReport& report) {
   std::vector<const std::pair<const CacheKey, Job>*> list;
@@ -91,7 +119,8 @@ void compile_all(const Store& store, const std::map<CacheKey, Job>& jobs,
     const auto& [key, job] = *list[i];
     const Cache::Found found = nvrtc::find_or_compile(cache, job.unit, job.arch);
     // A plan can go on from memory when the disk is full; a warm-up cannot.
-    if (!store.read(key)) store.write(key, *found.entry);
+    const bool is_new = found.origin != Cache::Origin::disk;
+    if (is_new && store.read(key) != *found.entry) store.write(key, *found.entry);
     const std::lock_guard lock(mutex);
     ++(found.origin == Cache::Origin::compiler ? report.compiled : report.cached);
     if (options.progress) options.progress(report);
@@ -101,6 +130,14 @@ void compile_all(const Store& store, const std::map<CacheKey, Job>& jobs,
 }  // namespace
 
 std::string warmed_path(const Store& store) { return store.directory() + "/warmed.json"; }
+
+Manifest read_warmed(const Store& store) try {
+  const std::string path = warmed_path(store);
+  const std::optional<std::string> text = read_if_present(path);
+  return text ? read_manifest(*text, path) : Manifest{};
+} catch (const Error& error) {
+  refuse_warmed(error);
+}
 
 std::map<CacheKey, Job> kernels_of(const Manifest& manifest, const std::vector<Choice>& choices) {
   std::map<CacheKey, Job> jobs;
@@ -124,14 +161,14 @@ std::map<CacheKey, Job> kernels_of(const Manifest& manifest, const std::vector<C
 WarmReport warm(std::string_view text, const WarmOptions& options) {
   using namespace detail;
   if (options.threads < 0) fail("WarmOptions::threads is {}; expected 0 or more", options.threads);
-  Manifest manifest = read_manifest(text, options.manifest_name);
+  const Store store(options.cache_dir);
+  if (store.directory().empty())
+    fail<PlatformError>("there is no cache folder, as HOME is not set");
+  Manifest manifest = read_wanted(text, options.manifest_name, store);
   if (manifest.requests.empty())
     fail("{} has no variants; expected one or more", options.manifest_name);
   if (!options.architectures.empty()) manifest.architectures = options.architectures;
   for (std::string& arch : manifest.architectures) arch = normalised(arch);
-  const Store store(options.cache_dir);
-  if (store.directory().empty())
-    fail<PlatformError>("there is no cache folder, as HOME is not set");
 
   const std::string database = tuning_path(store.directory());
   const std::vector<Choice> brought = choices_to_bring(manifest, options, store);
@@ -141,10 +178,17 @@ WarmReport warm(std::string_view text, const WarmOptions& options) {
   });
   choices.insert(choices.end(), brought.begin(), brought.end());
   const std::map<CacheKey, Job> jobs = kernels_of(manifest, choices);
+  // An empty one lists nothing that could be lost.
+  if (read_file(warmed_path(store)) != "") (void)read_warmed(store);
+  check_architectures(store, jobs);
 
   // A folder that is named for the purpose is to be copied, and read by other users.
   make_directories(store.entries_folder(), options.cache_dir.empty() ? 0700 : 0755);
-  extend_manifest(warmed_path(store), manifest);
+  try {
+    extend_manifest(warmed_path(store), manifest);
+  } catch (const InvalidArgument& error) {
+    refuse_warmed(error);
+  }
   // First, so that the size limit spares them, and an interrupted run fails `verify`.
   std::set<CacheKey> keys;
   for (const auto& job : jobs) keys.insert(job.first);

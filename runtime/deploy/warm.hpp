@@ -19,6 +19,9 @@ struct Job {
 /// The manifest of all that has been warmed into `store`.
 std::string warmed_path(const Store& store);
 
+/// Empty if there is none. Throws PlatformError, saying what to do, if it is damaged.
+Manifest read_warmed(const Store& store);
+
 /// Every kernel that a plan of `manifest` can ask for, with and without each of `choices`.
 std::map<CacheKey, Job> kernels_of(const Manifest& manifest, const std::vector<Choice>& choices);
 

@@ -4,7 +4,9 @@
 
 #include <algorithm>
 
+#include "cache/store.hpp"
 #include "flashjit/error.hpp"
+#include "flashjit/log.hpp"
 #include "runtime/cuda/nvrtc.hpp"
 #include "support/file.hpp"
 #include "tests/cache/sandbox.hpp"
@@ -92,6 +94,43 @@ TEST_CASE("the diagnosis covers every component and says how to mend a cache") {
   const Finding blocked = finding(diagnose(sandbox.path() + "/file"), "cache");
   CHECK_FALSE(blocked.usable);
   CHECK(contains(blocked.detail, "set FLASHJIT_CACHE_DIR"));
+}
+
+TEST_CASE("a read-only cache is usable") {
+  const Sandbox sandbox;
+  const detail::Store store(sandbox.path());
+  store.write({1, 2}, {"binary"});
+  for (const std::string& folder : {store.directory(), store.entries_folder()}) {
+    REQUIRE(chmod(folder.c_str(), 0555) == 0);
+  }
+  Child([&] {
+    setenv("FLASHJIT_NVRTC", "absent.so", 1);
+    if (!become_ordinary_user()) return false;
+    const Finding cache = diagnose(sandbox.path()).back();
+    return cache.usable && contains(cache.detail, "read-only") &&
+           !diagnose(sandbox.path() + "/absent").back().usable;
+  }).finish();
+  for (const std::string& folder : {store.directory(), store.entries_folder()}) {
+    chmod(folder.c_str(), 0700);
+  }
+}
+
+TEST_CASE("a program that asks for no log hears of a slow kernel, unless it asks for silence" *
+          doctest::test_suite("without_log") * doctest::skip()) {
+  const Sandbox sandbox;
+  detail::Store(sandbox.path())
+      .write(detail::nvrtc::key_of(small_kernel(), "sm_90a"),
+             {"binary", "NVRTC 12.6", "(C7514) Potential Performance Loss: it is serialized"});
+  const auto printed = [&](bool silenced) {
+    return Child([&] {
+             setenv("FLASHJIT_NO_COMPILE", "1", 1);
+             if (silenced) set_log(LogLevel::off);
+             return compile(small_kernel(), "sm_90a", sandbox.path()).cached;
+           })
+        .finish();
+  };
+  CHECK(contains(printed(false), "upgrade NVRTC"));
+  CHECK(printed(true) == "");
 }
 
 TEST_CASE("a file is written whole or not at all") {

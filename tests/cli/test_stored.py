@@ -46,8 +46,8 @@ def test_a_manifest_gives_its_plans(monkeypatch: pytest.MonkeyPatch) -> None:
 
 
 def test_a_cache_gives_its_kernel_and_its_tuned_configuration() -> None:
-    contents = report("cache", "verify")
-    (kernel,) = contents["kernels"]
+    contents = report("cache", "list")
+    (kernel,) = (x for x in contents["kernels"] if x["state"] != "missing")
     assert (kernel["key"], kernel["state"], kernel["warmed"]) == (KEY, "intact", True)
     assert kernel["description"] == "forward, sm_90a, NVRTC 13.0"
     (tuned,) = contents["tuned"]

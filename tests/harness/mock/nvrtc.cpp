@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <numeric>
 #include <span>
 #include <sstream>
 
@@ -22,6 +23,10 @@ namespace fj::harness {
 namespace {
 
 namespace fs = std::filesystem;
+
+// Any card that the mock driver may be told to be.
+constexpr int kFirstCapability = 80;
+constexpr int kNumCapabilities = 120;
 
 struct Unit {
   std::string source;
@@ -124,6 +129,17 @@ using fj::harness::unit_of;
 Result nvrtcVersion(int* major, int* minor) {
   *major = 13;
   *minor = 0;
+  return kSuccess;
+}
+
+Result nvrtcGetNumSupportedArchs(int* count) {
+  *count = fj::harness::kNumCapabilities;
+  return kSuccess;
+}
+
+Result nvrtcGetSupportedArchs(int* capabilities) {
+  std::iota(capabilities, capabilities + fj::harness::kNumCapabilities,
+            fj::harness::kFirstCapability);
   return kSuccess;
 }
 
