@@ -1,6 +1,8 @@
 // The portable family's part of a kernel's source.
 #include "generator/ampere/rules.hpp"
 
+#include "support/fork.hpp"
+
 namespace flashjit::detail {
 namespace ampere {
 namespace {
@@ -31,8 +33,7 @@ Algorithm Templates::algorithm(const KernelConfig& c) const {
 }  // namespace ampere
 
 const Family& portable_family() {
-  static const ampere::Templates kTemplates;
-  return kTemplates;
+  return once([] { return ampere::Templates(); });
 }
 
 }  // namespace flashjit::detail

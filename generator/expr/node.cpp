@@ -9,6 +9,8 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "support/fork.hpp"
+
 namespace flashjit::detail {
 namespace {
 
@@ -61,8 +63,7 @@ class NodeTable {
  public:
   /// Never destroyed, since static expressions may outlive any other static object.
   static NodeTable& instance() {
-    static auto* const table = new NodeTable;
-    return *table;
+    return once([] { return NodeTable(); });
   }
 
   /// The living node that equals `candidate`; failing that, `candidate`.
@@ -91,7 +92,7 @@ class NodeTable {
     std::weak_ptr<const Interned> owner;
   };
 
-  std::mutex mutex_;
+  Mutex mutex_;
   std::unordered_multimap<std::size_t, Entry> entries_;
 };
 

@@ -4,6 +4,7 @@
 
 #include "flashjit/dsl.hpp"
 #include "generator/expr/operations.hpp"
+#include "support/fork.hpp"
 
 namespace flashjit::detail {
 namespace {
@@ -129,8 +130,7 @@ std::vector<Word> all_words() {
 
 std::span<const Word> vocabulary() {
   // Never destroyed: a static Variant's texts point into it.
-  static const auto* const words = new std::vector<Word>(all_words());
-  return *words;
+  return once([] { return all_words(); });
 }
 
 const Word* find_word(std::string_view name, Form form) {

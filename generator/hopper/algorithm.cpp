@@ -3,6 +3,8 @@
 
 #include "generator/hopper/rules.hpp"
 
+#include "support/fork.hpp"
+
 namespace flashjit::detail {
 namespace hopper {
 namespace {
@@ -52,8 +54,7 @@ Algorithm Templates::algorithm(const KernelConfig& c) const {
 }  // namespace hopper
 
 const Family& hopper_family() {
-  static const hopper::Templates kTemplates;
-  return kTemplates;
+  return once([] { return hopper::Templates(); });
 }
 
 }  // namespace flashjit::detail

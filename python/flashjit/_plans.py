@@ -2,7 +2,6 @@
 
 import ctypes
 import json
-import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -91,7 +90,6 @@ class _Owner:
 
 # Never emptied: an engine keeps the kernels, which a CUDA graph may replay at any later time.
 _engines: dict[torch.device, int] = {}
-_engines_lock = threading.Lock()
 # Making a plan again compiles nothing. Each dropout rate needs its own, and a rate that follows a
 # schedule never comes back, so fewer of those are kept: enough for one in each layer of a model.
 _plans: dict[Request, Plan] = {}
@@ -110,16 +108,18 @@ def engine(device: torch.device) -> int:
     """The handle of a device's engine."""
     if device.type not in _library.DEVICE_KINDS:
         raise InvalidArgument(f"the device is {device}; flashjit runs on cuda and cpu")
-    with _engines_lock:
-        if device not in _engines:
-            options = _library.EngineOptions(
-                struct_size=ctypes.sizeof(_library.EngineOptions),
-                device=_library.DEVICE_KINDS[device.type],
-                device_index=device.index or 0,
-                cpu_threads=torch.get_num_threads() if device.type == "cpu" else 0,
-            )
-            _engines[device] = create(library().flashjit_engine_create, ctypes.byref(options))
-        return _engines[device]
+    # No lock, which the child of a fork might find held.
+    if device not in _engines:
+        options = _library.EngineOptions(
+            struct_size=ctypes.sizeof(_library.EngineOptions),
+            device=_library.DEVICE_KINDS[device.type],
+            device_index=device.index or 0,
+            cpu_threads=torch.get_num_threads() if device.type == "cpu" else 0,
+        )
+        made = create(library().flashjit_engine_create, ctypes.byref(options))
+        if _engines.setdefault(device, made) != made:
+            library().flashjit_engine_destroy(made)
+    return _engines[device]
 
 
 def cache_statistics(device: torch.device | str) -> CacheStatistics:

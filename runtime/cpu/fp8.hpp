@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "runtime/cpu/kernels.hpp"
+#include "support/fork.hpp"
 
 namespace flashjit::detail::cpu {
 
@@ -17,18 +18,18 @@ class Fp8 {
  public:
   static void widen(const void* source, Index source_stride, void* target, Index target_stride,
                     Index rows, Index width) {
-    static const std::array<float, 256> values = [] {
+    const std::array<float, 256>& values = once([] {
       std::array<float, 256> all{};
       for (int code = 0; code < kSign; ++code) {
         all[code] = decode(code);
         all[code | kSign] = -all[code];
       }
       return all;
-    }();
+    });
     for (Index row = 0; row < rows; ++row) {
       const auto* codes = static_cast<const std::uint8_t*>(source) + row * source_stride;
       std::transform(codes, codes + width, static_cast<float*>(target) + row * target_stride,
-                     [](std::uint8_t code) { return values[code]; });
+                     [&](std::uint8_t code) { return values[code]; });
     }
   }
 

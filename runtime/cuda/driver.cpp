@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include "support/fail.hpp"
+#include "support/fork.hpp"
 
 namespace flashjit::detail::cuda {
 namespace {
@@ -57,8 +58,7 @@ Loaded load() {
 
 // Neither this nor `started` is destroyed, since engines may be released as the program exits.
 const Loaded& library() {
-  static const auto* const loaded = new Loaded(load());
-  return *loaded;
+  return once([] { return load(); });
 }
 
 std::string describe(Result result) {
@@ -97,8 +97,7 @@ Loaded start() {
 }
 
 const Loaded& started() {
-  static const auto* const state = new Loaded(start());
-  return *state;
+  return once([] { return start(); });
 }
 
 }  // namespace

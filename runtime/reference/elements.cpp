@@ -6,6 +6,7 @@
 
 #include "flashjit/check.hpp"
 #include "support/fail.hpp"
+#include "support/fork.hpp"
 
 namespace flashjit::detail::reference {
 namespace {
@@ -82,7 +83,7 @@ std::uint64_t next_random(std::uint64_t& state) {
 
 // Drawing from a table is ten times as fast as a transform for each of a billion elements.
 const std::vector<double>& normal_samples() {
-  static const std::vector<double> samples = [] {
+  return once([] {
     std::uint64_t state = 0;
     const auto uniform = [&] {
       return static_cast<double>((next_random(state) >> 11) + 1) * 0x1p-53;
@@ -93,8 +94,7 @@ const std::vector<double>& normal_samples() {
       sample = radius * std::cos(2 * std::numbers::pi * uniform());
     }
     return table;
-  }();
-  return samples;
+  });
 }
 
 }  // namespace

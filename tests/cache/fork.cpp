@@ -5,6 +5,7 @@
 
 #include "cache/cache.hpp"
 #include "flashjit/log.hpp"
+#include "flashjit/variant.hpp"
 #include "runtime/deploy/choices.hpp"
 #include "support/file.hpp"
 #include "tests/cache/sandbox.hpp"
@@ -109,6 +110,24 @@ TEST_CASE("a fork waits for a mutex that threads hold in turns, but not for its 
   const ForkGuard own;
   Child([] { return true; }).finish();
 }
+
+// The sanitizers' own allocators do not survive such a fork.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+TEST_CASE("a child builds expressions though another thread of its parent was doing so") {
+  const auto build = [] { return Variant().mask("causal && (q + kv) % 7 != 1").to_json(); };
+  const std::string expected = build();
+  const std::jthread other([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) build();
+  });
+  for (int round = 0; round < 100; ++round) {
+    Child child([&] {
+      alarm(5);
+      return build() == expected;
+    });
+    REQUIRE(child.wait() == 0);
+  }
+}
+#endif
 
 }  // namespace
 }  // namespace flashjit::test
