@@ -151,7 +151,8 @@ BackwardKernels::BackwardKernels(const SpreadProblem& problem, const RankProgram
                            call.dq, call.dk, call.dv},
                           buffers),
                   launcher),
-      call_(call) {}
+      call_(call),
+      own_queries_(problem.queries.held(rank)) {}
 
 void BackwardKernels::prepare() const {
   const RowOperations& rows = launcher_.rows;
@@ -169,8 +170,9 @@ void BackwardKernels::prepare() const {
   const RowExtents own{size_.batch, call_.problem.q.rows, size_.heads, size_.value_head_dim};
   rows.row_delta({own, call_.out, call_.dout, call_.dlse, binding_.callers(TensorName::delta)},
                  launcher_.stream);
-  if (call_.dsinks.data != nullptr) {
-    launcher_.executable.backward(call_for_sinks(), launcher_.workspace, launcher_.stream);
+  if (call_.dsinks.data == nullptr) return;
+  for (const Extent tokens : own_queries_) {
+    launcher_.executable.backward(call_for_sinks(tokens), launcher_.workspace, launcher_.stream);
   }
 }
 
@@ -183,11 +185,24 @@ BackwardCall BackwardKernels::with_delta() const {
   return call;
 }
 
+void BackwardKernels::aim_gradients(BackwardCall& call, const Region& queries, Place source,
+                                    Place dq) const {
+  call.dout = binding_.rows(Payload::queries, TensorName::dout, queries, source);
+  call.lse = binding_.rows(Payload::queries, TensorName::lse, queries, source);
+  call.delta = binding_.rows(Payload::queries, TensorName::delta, queries, source);
+  call.dq = binding_.rows(Payload::query_results, TensorName::dq, queries, dq);
+}
+
 /// A call without keys counts each of the rank's queries once, whoever computes their blocks. It
 /// also zeroes dq, which every later step overwrites.
-BackwardCall BackwardKernels::call_for_sinks() const {
+BackwardCall BackwardKernels::call_for_sinks(Extent tokens) const {
   BackwardCall call = with_delta();
+  const Region queries{tokens, {0, size_.heads}};
+  call.problem.q.start = tokens.begin;  // by which it tells packed sequences from their padding
+  call.problem.q.rows = tokens.size();
   call.problem.kv.rows = 0;
+  call.q = binding_.rows(Payload::queries, TensorName::q, queries, {});
+  aim_gradients(call, queries, {}, {});
   return call;
 }
 
@@ -196,12 +211,8 @@ BackwardCall BackwardKernels::call_for(const Compute& compute) const {
   aim(call, compute);
   const Region queries = size_.region_of(compute.block, Axis::queries);
   const Region keys = size_.region_of(compute.block, Axis::keys);
-  const Place source = compute.inputs[kQueries];
-  call.dout = binding_.rows(Payload::queries, TensorName::dout, queries, source);
-  call.lse = binding_.rows(Payload::queries, TensorName::lse, queries, source);
-  call.delta = binding_.rows(Payload::queries, TensorName::delta, queries, source);
   const auto& [dq, dkv] = compute.results;
-  call.dq = binding_.rows(Payload::query_results, TensorName::dq, queries, dq.place);
+  aim_gradients(call, queries, compute.inputs[kQueries], dq.place);
   call.dk = binding_.rows(Payload::key_results, TensorName::dk, keys, dkv.place);
   call.dv = binding_.rows(Payload::key_results, TensorName::dv, keys, dkv.place);
   call.accumulate.dq = dq.continues;
@@ -216,8 +227,11 @@ void BackwardKernels::compute(const Compute& compute) const {
 
 std::size_t BackwardKernels::workspace_bytes() const {
   const Executable& executable = launcher_.executable;
-  std::size_t most =
-      call_.dsinks.data != nullptr ? executable.workspace_bytes(call_for_sinks()) : 0;
+  std::size_t most = 0;
+  for (const Extent tokens : own_queries_) {
+    if (call_.dsinks.data == nullptr) break;
+    most = std::max(most, executable.workspace_bytes(call_for_sinks(tokens)));
+  }
   for (const Step& step : program_.steps) {
     for (const Compute& each : step.computes) {
       most = std::max(most, executable.workspace_bytes(call_for(each)));

@@ -82,10 +82,13 @@ class BackwardKernels final : public StepKernels {
  private:
   void compute(const Compute& compute) const override;
   [[nodiscard]] BackwardCall call_for(const Compute& compute) const;
-  [[nodiscard]] BackwardCall call_for_sinks() const;
+  [[nodiscard]] BackwardCall call_for_sinks(Extent tokens) const;
   [[nodiscard]] BackwardCall with_delta() const;
+  /// Points a call at all that the backward pass adds for `queries`.
+  void aim_gradients(BackwardCall& call, const Region& queries, Place source, Place dq) const;
 
   BackwardCall call_;
+  std::vector<Extent> own_queries_;
 };
 
 /// Sets `count` fp32 numbers to zero or, with a contiguous `source`, copies or adds that.
