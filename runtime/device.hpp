@@ -74,6 +74,9 @@ class Device {
   [[nodiscard]] virtual std::string cache_directory() const { return {}; }
   /// Refuses memory that is known to be another device's.
   virtual void check_residence(std::string_view /*name*/, const void* /*data*/) const {}
+  /// Throws InvalidArgument for a fault that an earlier call's kernels have raised, and forgets it.
+  /// It does not wait. A device without `streams` refuses such a call itself.
+  virtual void report_faults() const {}
 
  protected:
   static constexpr std::size_t kPlaceholderBytes = 4096;

@@ -74,7 +74,9 @@ void Buffer::upload(const void* host, std::size_t bytes, std::size_t offset) con
 
 void Buffer::download(void* host, std::size_t bytes, std::size_t offset) const {
   check_copy("download", host, bytes, offset, bytes_);
-  if (bytes > 0) device_->download(host, static_cast<std::byte*>(data()) + offset, bytes);
+  if (bytes == 0) return;
+  device_->download(host, static_cast<std::byte*>(data()) + offset, bytes);
+  device_->report_faults();
 }
 
 Engine::Engine(const EngineOptions& options) : device_(open_device(options)) {
@@ -117,11 +119,19 @@ std::string Engine::device_name() const { return device_->name(); }
 CacheStatistics Engine::cache_statistics() const { return device_->cache_statistics(); }
 
 Buffer Engine::allocate(std::size_t bytes) const { return {device_, bytes}; }
-void Engine::synchronize(Stream stream) const { device_->synchronize(stream); }
+
+void Engine::synchronize(Stream stream) const {
+  device_->synchronize(stream);
+  check_faults();
+}
+
+void Engine::check_faults() const { device_->report_faults(); }
 
 double Engine::time(const std::function<void()>& work, Stream stream) const {
   if (!work) fail("time: the work to be timed is empty");
-  return device_->time(work, stream);
+  const double seconds = device_->time(work, stream);
+  check_faults();
+  return seconds;
 }
 
 }  // namespace flashjit

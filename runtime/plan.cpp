@@ -97,6 +97,7 @@ void check_residence(const Device& device, const DecodeArguments& a, Workspace w
 Plan::Plan(std::shared_ptr<const detail::PlanState> state) : state_(std::move(state)) {}
 
 void Plan::forward(const ForwardArguments& arguments, Workspace workspace, Stream stream) const {
+  state_->device->report_faults();
   const detail::ForwardCall call = state_->translator.translate(arguments);
   if (arguments.out.num_elements() == 0) return;
   detail::check_workspace(workspace, state_->executable->workspace_bytes(call));
@@ -105,6 +106,7 @@ void Plan::forward(const ForwardArguments& arguments, Workspace workspace, Strea
 }
 
 void Plan::backward(const BackwardArguments& arguments, Workspace workspace, Stream stream) const {
+  state_->device->report_faults();
   const detail::BackwardCall call = state_->translator.translate(arguments);
   detail::check_workspace(workspace, state_->executable->workspace_bytes(call));
   detail::check_residence(*state_->device, arguments, workspace);
@@ -112,6 +114,7 @@ void Plan::backward(const BackwardArguments& arguments, Workspace workspace, Str
 }
 
 void Plan::decode(const DecodeArguments& arguments, Workspace workspace, Stream stream) const {
+  state_->device->report_faults();
   const detail::DecodeCall call = state_->translator.translate(arguments);
   if (arguments.out.num_elements() == 0 && arguments.k_new.num_elements() == 0) return;
   detail::check_workspace(workspace, state_->executable->workspace_bytes(call));
@@ -122,6 +125,7 @@ void Plan::decode(const DecodeArguments& arguments, Workspace workspace, Stream 
 void Plan::check_cache(const DecodeArguments& arguments, Stream stream) const {
   const detail::DecodeCall call = state_->translator.translate(arguments);
   state_->device->synchronize(stream);
+  state_->device->report_faults();
   detail::check_cache(*state_->device, state_->analysis, call);
 }
 

@@ -69,7 +69,12 @@ class FLASHJIT_API Engine {
   [[nodiscard]] CacheStatistics cache_statistics() const;
 
   [[nodiscard]] Buffer allocate(std::size_t bytes) const;
+  /// Waits for `stream`, and then does as `check_faults`.
   void synchronize(Stream stream = {}) const;
+  /// Throws InvalidArgument if the GPU has found a wrong value, such as a page outside its cache,
+  /// in an earlier call on this engine, and forgets it. It does not wait. Plans' calls do this
+  /// first.
+  void check_faults() const;
   /// The seconds that the device spends on what `work` puts on `stream`.
   [[nodiscard]] double time(const std::function<void()>& work, Stream stream = {}) const;
 

@@ -99,6 +99,9 @@ FLASHJIT_API flashjit_status flashjit_engine_create(const flashjit_engine_option
 FLASHJIT_API flashjit_status flashjit_engine_get_info(const flashjit_engine* engine,
                                                       flashjit_engine_info* info);
 /* Every destroy function accepts null. Plans may outlive their engine and their variant. */
+/* Fails if the GPU has found a wrong length, index or cu_seqlens in an earlier call on this engine,
+ * and forgets it. It does not wait. flashjit_forward, _backward and _decode do this first. */
+FLASHJIT_API flashjit_status flashjit_engine_check_faults(const flashjit_engine* engine);
 FLASHJIT_API void flashjit_engine_destroy(flashjit_engine* engine);
 
 /* ---- Variants ---- */
@@ -279,7 +282,7 @@ FLASHJIT_API flashjit_status flashjit_decode(const flashjit_plan* plan,
                                              void* workspace, size_t workspace_bytes, void* stream);
 
 /* Waits for `stream`, and fails if a length, slot or page of this call lies outside its cache.
- * flashjit_decode stays inside the cache whatever they are, but reports nothing. */
+ * flashjit_decode fails for them too, but on a GPU only by way of a later call. */
 FLASHJIT_API flashjit_status flashjit_check_cache(const flashjit_plan* plan,
                                                   const flashjit_decode_arguments* arguments,
                                                   void* stream);

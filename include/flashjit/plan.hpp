@@ -61,6 +61,8 @@ struct PlanOptions {
 
 /// A variant compiled and loaded on one device. Calls only launch: they do not allocate, compile
 /// or synchronise, so a CUDA graph can capture them. Copies share state; all is thread-safe.
+/// A wrong length, index or cu_seqlens is refused at once on the CPU, and on a GPU by a later call:
+/// see Engine::check_faults.
 class FLASHJIT_API Plan {
  public:
   explicit Plan(std::shared_ptr<const detail::PlanState> state);
@@ -70,7 +72,7 @@ class FLASHJIT_API Plan {
   void decode(const DecodeArguments& arguments, Workspace workspace, Stream stream = {}) const;
 
   /// The checking mode, for use before `decode`. Waits for `stream`, reads the lengths and indices
-  /// from the device, and throws InvalidArgument for any that `decode` would cut or drop.
+  /// from the device, and throws InvalidArgument for a wrong one, or for two appends to one row.
   void check_cache(const DecodeArguments& arguments, Stream stream = {}) const;
 
   /// Enough for every call within the planned shape.

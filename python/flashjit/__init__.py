@@ -7,7 +7,7 @@ from flashjit._decode import decode, precompile_decode
 from flashjit._errors import Error, InternalError, InvalidArgument, PlatformError
 from flashjit._flex import create_block_mask, flex_attention
 from flashjit._merge import merge
-from flashjit._plans import CacheStatistics, cache_statistics
+from flashjit._plans import CacheStatistics, cache_statistics, check_faults
 from flashjit._sdpa import scaled_dot_product_attention
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "PlatformError",
     "attention",
     "cache_statistics",
+    "check_faults",
     "create_block_mask",
     "decode",
     "flash_attn",

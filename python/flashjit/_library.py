@@ -150,6 +150,7 @@ RUN_SIGNATURE = (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flashjit_engine_create": (c_void_p,) * 2,
     "flashjit_engine_get_info": (c_void_p,) * 2,
+    "flashjit_engine_check_faults": (c_void_p,),
     "flashjit_variant_from_json": (c_char_p, c_void_p),
     "flashjit_variant_to_json": (c_void_p,) * 2,
     "flashjit_plan_create": (c_void_p,) * 4,

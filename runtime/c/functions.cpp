@@ -91,6 +91,10 @@ flashjit_status flashjit_engine_get_info(const flashjit_engine* engine,
   });
 }
 
+flashjit_status flashjit_engine_check_faults(const flashjit_engine* engine) {
+  return c::guarded([&] { c::required(engine, "engine").engine.check_faults(); });
+}
+
 void flashjit_engine_destroy(flashjit_engine* engine) { delete engine; }
 
 flashjit_status flashjit_variant_from_json(const char* json, flashjit_variant** variant) {

@@ -169,7 +169,6 @@ std::size_t workspace_bytes(const Program& program, const BackwardCall& call) {
 }
 
 void run(const Program& program, const BackwardCall& call, void* workspace) {
-  check_sequences(call.problem);
   Arena arena(workspace);
   Backward(program, call, arena).run();
 }

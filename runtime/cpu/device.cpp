@@ -6,6 +6,7 @@
 #include <cstring>
 #include <utility>
 
+#include "runtime/check_cache.hpp"
 #include "runtime/cpu/codegen/units.hpp"
 #include "runtime/cpu/program.hpp"
 #include "support/fail.hpp"
@@ -16,7 +17,8 @@ namespace {
 
 class CpuExecutable final : public Executable {
  public:
-  explicit CpuExecutable(Program program) : program_(std::move(program)) {}
+  CpuExecutable(Analysis analysis, Program program)
+      : analysis_(std::move(analysis)), program_(std::move(program)) {}
 
   [[nodiscard]] std::size_t workspace_bytes(const ForwardCall& call) const override {
     return cpu::workspace_bytes(program_, call);
@@ -28,16 +30,20 @@ class CpuExecutable final : public Executable {
     return cpu::workspace_bytes(program_, call);
   }
   void forward(const ForwardCall& call, void* workspace, Stream /*stream*/) const override {
+    check_sequences(call.problem);
     run(program_, call, workspace);
   }
   void backward(const BackwardCall& call, void* workspace, Stream /*stream*/) const override {
+    check_sequences(call.problem);
     run(program_, call, workspace);
   }
   void decode(const DecodeCall& call, void* workspace, Stream /*stream*/) const override {
+    check_requests(analysis_, call);
     run(program_, call, workspace);
   }
 
  private:
+  Analysis analysis_;
   Program program_;
 };
 
@@ -84,22 +90,23 @@ class CpuDevice final : public Device {
     const TileKernels tile = tile_kernels(lanes, counts_);
     std::vector<int> reads;
     for (const LoadDerivative& read : differentiated_loads(analysis)) reads.push_back(read.input);
-    return std::make_shared<CpuExecutable>(Program{
-        .head_dim = analysis.variant.head_dim(),
-        .value_head_dim = analysis.variant.value_head_dim(),
-        .lanes = lanes,
-        .tile = tile,
-        .variant = variant_kernels(analysis, lanes, counts_),
-        .access = RowAccess(tile),
-        .classifier = TileClassifier(analysis),
-        .skipping = choose_skipping(analysis),
-        .mask_reads_head = depends_on(analysis.variant.mask(), Variable::head),
-        .gradient_inputs = analysis.gradient_inputs,
-        .differentiated_reads = std::move(reads),
-        .backward_form = options.backward_form,
-        .deterministic = options.deterministic,
-        .pool = pool_,
-    });
+    return std::make_shared<CpuExecutable>(
+        analysis, Program{
+                      .head_dim = analysis.variant.head_dim(),
+                      .value_head_dim = analysis.variant.value_head_dim(),
+                      .lanes = lanes,
+                      .tile = tile,
+                      .variant = variant_kernels(analysis, lanes, counts_),
+                      .access = RowAccess(tile),
+                      .classifier = TileClassifier(analysis),
+                      .skipping = choose_skipping(analysis),
+                      .mask_reads_head = depends_on(analysis.variant.mask(), Variable::head),
+                      .gradient_inputs = analysis.gradient_inputs,
+                      .differentiated_reads = std::move(reads),
+                      .backward_form = options.backward_form,
+                      .deterministic = options.deterministic,
+                      .pool = pool_,
+                  });
   }
 
   std::shared_ptr<const RowOperations> row_operations() override {

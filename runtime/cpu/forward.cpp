@@ -1,6 +1,5 @@
 #include <array>
 
-#include "runtime/check_cache.hpp"
 #include "runtime/cpu/kv_cache.hpp"
 #include "runtime/cpu/program.hpp"
 #include "runtime/cpu/walker.hpp"
@@ -170,7 +169,6 @@ std::size_t workspace_bytes(const Program& program, const ForwardCall& call) {
 }
 
 void run(const Program& program, const ForwardCall& call, void* workspace) {
-  check_sequences(call.problem);
   Arena arena(workspace);
   attend(program, call, nullptr, arena);
 }
@@ -184,8 +182,6 @@ std::size_t workspace_bytes(const Program& program, const DecodeCall& call) {
 // One thread sums all of a query's keys, so every split count gives the same bits, and those never
 // depend on the other requests.
 void run(const Program& program, const DecodeCall& call, void* workspace) {
-  check_sequences(call.problem);
-  check_boundaries("cu_seqlens_new", call.cache.fresh, call.problem.batch);
   Arena arena(workspace);
   const ForwardCall forward = attention_of(program, call, arena);
   append(program.access, call, program.head_dim, program.value_head_dim, forward.q);

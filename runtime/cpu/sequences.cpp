@@ -1,7 +1,5 @@
 #include "runtime/cpu/sequences.hpp"
 
-#include "runtime/check_cache.hpp"
-
 namespace flashjit::detail::cpu {
 namespace {
 
@@ -14,11 +12,6 @@ SequenceSide side_of(const fj::Side& side, int number) {
 }
 
 }  // namespace
-
-void check_sequences(const fj::Problem& problem) {
-  check_boundaries("cu_seqlens_q", problem.q, problem.batch);
-  check_boundaries("cu_seqlens_k", problem.kv, problem.batch);
-}
 
 int num_entries(const fj::Problem& problem) {
   return problem.q.cu_seqlens != nullptr ? 1 : problem.batch;

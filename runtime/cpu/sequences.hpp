@@ -5,7 +5,7 @@
 
 #include "runtime/cpu/kernels.hpp"
 
-/// From rows in memory to positions in sequences, packed or not.
+/// From rows in memory to positions in sequences, packed or not. It relies on check_sequences().
 namespace flashjit::detail::cpu {
 
 struct Span {
@@ -45,9 +45,6 @@ struct CallSequence {
   SequenceSide q;
   SequenceSide kv;
 };
-
-/// Refuses cu_seqlens that decrease or leave the token axis. What follows relies on it.
-void check_sequences(const fj::Problem& problem);
 
 /// The size of the tensors' batch axis.
 int num_entries(const fj::Problem& problem);

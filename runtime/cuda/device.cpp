@@ -5,6 +5,7 @@
 
 #include "runtime/cuda/attention/executable.hpp"
 #include "runtime/cuda/driver_gpu.hpp"
+#include "runtime/faults.hpp"
 #include "runtime/streams.hpp"
 #include "support/fail.hpp"
 
@@ -148,6 +149,10 @@ class CudaDevice final : public Device {
   [[nodiscard]] std::string cache_directory() const override { return gpu_->cache_directory(); }
   void check_residence(std::string_view name, const void* data) const override {
     residence_.check(name, data);
+  }
+  void report_faults() const override {
+    const Gpu::Scope scope(*gpu_);  // fails in a forked child, which may lack pinned memory
+    detail::report_faults(*gpu_->faults());
   }
 
   std::shared_ptr<const Executable> compile(const Analysis& analysis, const Shape& shape,

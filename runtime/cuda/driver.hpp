@@ -32,6 +32,7 @@ constexpr int kPointerMemoryType = 2;
 constexpr int kPointerIsManaged = 8;
 constexpr int kPointerDevice = 9;
 constexpr unsigned kMemoryDevice = 2;
+constexpr unsigned kHostAllocateMapped = 2;
 
 constexpr int kTensorMapUint8 = 0;
 constexpr int kTensorMapUint16 = 1;
@@ -84,6 +85,8 @@ struct LaunchConfig {
     (const void* launch_config, Handle function, void** parameters, void** extra))                \
   X(allocate, cuMemAlloc_v2, (Address * memory, std::size_t bytes))                               \
   X(release, cuMemFree_v2, (Address memory))                                                      \
+  X(allocate_on_host, cuMemHostAlloc, (void** memory, std::size_t bytes, unsigned flags))         \
+  X(release_on_host, cuMemFreeHost, (void* memory))                                               \
   X(pointer_attributes, cuPointerGetAttributes,                                                   \
     (unsigned count, int* kinds, void** answers, Address memory))                                 \
   X(upload, cuMemcpyHtoD_v2, (Address target, const void* host, std::size_t bytes))               \

@@ -57,6 +57,15 @@ cuda::Card supported_card(int index) {
   return card;
 }
 
+std::shared_ptr<void> allocate_fault_record(const cuda::Context& context) {
+  const cuda::Context::Setup setup(context);
+  void* memory = nullptr;
+  cuda::check(
+      context.api().allocate_on_host(&memory, sizeof(fj::FaultRecord), cuda::kHostAllocateMapped),
+      "allocating pinned host memory");
+  return context.own(new (memory) fj::FaultRecord{}, context.api().release_on_host);
+}
+
 template <class Numbers>
 std::string list_text(const Numbers& numbers) {
   std::string text;
@@ -69,6 +78,7 @@ std::string list_text(const Numbers& numbers) {
 DriverGpu::DriverGpu(int index, const std::string& cache_dir)
     : card_(supported_card(index)),
       context_(std::make_shared<cuda::Context>(card_.handle)),
+      faults_(allocate_fault_record(*context_)),
       cache_(cache_dir) {}
 
 std::string DriverGpu::arch() const { return architecture_name(card_.major * 10 + card_.minor); }

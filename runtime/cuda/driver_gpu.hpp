@@ -19,6 +19,9 @@ class DriverGpu final : public Gpu {
   [[nodiscard]] std::string arch() const override;
   [[nodiscard]] int num_multiprocessors() const override { return card_.num_multiprocessors; }
   [[nodiscard]] std::int64_t l2_bytes() const override { return card_.l2_bytes; }
+  [[nodiscard]] fj::FaultRecord* faults() const override {
+    return static_cast<fj::FaultRecord*>(faults_.get());
+  }
 
   std::vector<std::shared_ptr<const Module>> load(std::span<const KernelSource> units) override;
 
@@ -37,6 +40,7 @@ class DriverGpu final : public Gpu {
 
   cuda::Card card_;
   std::shared_ptr<cuda::Context> context_;
+  std::shared_ptr<void> faults_;
   Cache cache_;
   std::mutex mutex_;
   /// The cache keeps one entry for each key, so its address names the kernel.

@@ -9,6 +9,7 @@
 
 #include "flashjit/arguments.hpp"
 #include "flashjit/inspect.hpp"
+#include "templates/common/fault.cuh"
 
 namespace flashjit::detail {
 
@@ -66,6 +67,8 @@ class Gpu {
   [[nodiscard]] virtual std::string arch() const = 0;  ///< such as "sm_90a"
   [[nodiscard]] virtual int num_multiprocessors() const = 0;
   [[nodiscard]] virtual std::int64_t l2_bytes() const = 0;
+  /// What kernels pass to fj::raise_fault(). The host has it at the same address.
+  [[nodiscard]] virtual fj::FaultRecord* faults() const = 0;
 
   /// From memory, else from disk, else compiled, side by side.
   virtual std::vector<std::shared_ptr<const Module>> load(std::span<const KernelSource> units) = 0;

@@ -2,6 +2,7 @@
 #include <bit>
 #include <type_traits>
 
+#include "runtime/check_cache.hpp"
 #include "runtime/distributed/rank_plan.hpp"
 #include "support/fail.hpp"
 
@@ -140,8 +141,11 @@ void run(const RankPlan& plan, Pass pass, const Arguments& arguments, Workspace 
   const auto lock = transport.acquire();
   std::optional<Kernels> kernels;
   spreading::agree(transport, [&] {
+    // Here, so that all ranks refuse together and the communicator stays in use.
+    transport.device().report_faults();
     const spreading::RankProgram& program = planned(plan, pass).program;
     const auto call = translate(plan, arguments);
+    if (transport.device().kind() == DeviceKind::cpu) detail::check_sequences(call.problem);
     const std::size_t buffer_bytes = program.buffers.bytes();
     detail::check_workspace(workspace, buffer_bytes + planned(plan, pass).kernel_bytes);
     const spreading::Launcher launcher{*plan.local->state().executable, *plan.rows,

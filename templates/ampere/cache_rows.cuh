@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ampere/tile.cuh"
-#include "common/cache_index.cuh"
+#include "common/walk_checks.cuh"
 
 namespace fj {
 
@@ -11,12 +11,15 @@ class CacheRows {
  public:
   // Nothing is read past the request's length, from before the band, where a page may have been
   // freed, or from a page that does not exist.
-  FJ_DEVICE CacheRows(const CacheIndex& cache, const Step& step) : head_(step.kv_head) {
+  FJ_DEVICE CacheRows(const Walk& walk, const Bindings& bindings, const Step& step)
+      : head_(step.kv_head) {
+    const CacheIndex& cache = walk.cache;
     const TileSide keys = step.columns;
     const Interval queries{step.rows.position, step.rows.position + step.stored_rows - 1};
     const Interval wanted{step.limits.seen_by_any(queries).min - keys.position, keys.loaded - 1};
     const int place = warp_index() * kRun + lane_bits() % kRun;
     entry_ = wanted.contains(place) ? entry_of(cache, step.global_batch, keys.row + place) : -1;
+    if (entry_ < 0 && wanted.contains(place)) check_page(walk, bindings, step, place);
     row_ = row_in_entry(cache, keys.row + place);
   }
 

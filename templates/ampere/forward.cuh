@@ -129,7 +129,7 @@ class Forward {
   FJ_DEVICE void fetch(u32 n, bool keys, bool values) {
     const Step& from = step(n);
     if constexpr (Config::kDecode) {
-      const CacheRows rows(p_.walk.cache, from);
+      const CacheRows rows(p_.walk, bindings_, from);
       if (keys) rows.fetch(stage(n).k, p_.k);
       if (values && !Config::kValuesInKeys) rows.fetch(stage(n).values(), p_.v);
     } else {

@@ -4,6 +4,7 @@
 
 #include "ampere/tile.cuh"
 #include "common/tile_walk.cuh"
+#include "common/walk_checks.cuh"
 
 namespace fj {
 
@@ -111,6 +112,7 @@ FJ_DEVICE void run_steps(const Parameters& p, const Bindings& bindings) {
   }
   wait_for_previous_kernel();
   sync_block();
+  if (warp_index() == Config::kWarps - 1) check_indices(p.walk);  // while the first one schedules
 
   Kernel kernel(p, bindings, shared);
   // Round -1 only schedules: a second copy of the walk's code would add a third to the compile.

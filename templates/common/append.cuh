@@ -3,9 +3,9 @@
 #pragma once
 
 #include "common/append_call.cuh"
-#include "common/cache_index.cuh"
 #include "common/chunk.cuh"
 #include "common/fp8.cuh"
+#include "common/index_checks.cuh"
 
 namespace fj {
 
@@ -104,6 +104,10 @@ FJ_DEVICE void carry_row(const AppendPart& part, const NewRow& row, i64 target,
 }
 
 FJ_DEVICE void append_rows(const AppendCall& call) {
+  // Otherwise the attention kernel follows, and has an idle warp for this.
+  if (call.queries.rows == 0 && thread_index() < kWarpThreads) {
+    check_requests(call.faults, call.cache, call.queries, call.requests);
+  }
   const bool queries = block_index() >= call.q.first_block;
   const bool values = !queries && block_index() >= call.v.first_block;
   const AppendPart& part = queries ? call.q : values ? call.v : call.k;
@@ -112,9 +116,18 @@ FJ_DEVICE void append_rows(const AppendCall& call) {
   const int position = length_before_append(call.cache, row.request) +
                        (queries && !call.rotary.advance_queries ? 0 : row.token);
   const int entry = queries ? row.batch : entry_of(call.cache, row.request, position);
-  if (entry < 0) return;
+  if (entry < 0) {
+    if (call.cache.page_table != nullptr && position < call.cache.capacity) {
+      raise_unless_padding(call.faults, call.cache, page_fault(call.cache, row.request, position));
+    }
+    return;
+  }
   const int target_row = queries ? row.row : row_in_entry(call.cache, position);
   const int rotated = values || call.rotary.cos == nullptr ? 0 : call.rotary.dim;
+  if (rotated > 0) {
+    raise_unless_padding(call.faults, call.cache,
+                         position_fault(call.rotary, row.request, position));
+  }
   carry_row(part, row, offset_of(part.target, entry, target_row, row.head), call.rotary, rotated,
             position);
 }

@@ -19,6 +19,7 @@ struct AppendCall {
   Side queries;
   int requests;
   Rotary rotary;
+  FaultRecord* faults;
 };
 
 }  // namespace fj

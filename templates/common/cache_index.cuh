@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/arithmetic.cuh"
-#include "common/problem.cuh"
+#include "common/index_rules.cuh"
 
 namespace fj {
 
@@ -37,7 +37,7 @@ FJ_DEVICE int entry_of(const CacheIndex& cache, int request, int row) {
   } else if (cache.slots != nullptr) {
     entry = cache.slots[request];
   }
-  return static_cast<u32>(entry) < static_cast<u32>(cache.entries) ? entry : -1;
+  return has_entry(cache, entry) ? entry : -1;
 }
 
 FJ_DEVICE int row_in_entry(const CacheIndex& cache, int row) {

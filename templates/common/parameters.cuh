@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/divisor.cuh"
+#include "common/fault.cuh"
 
 namespace fj {
 
@@ -65,6 +66,7 @@ struct Walk {
   SummaryTable summaries;
   Descales descales;
   CacheIndex cache;  // only in decoding
+  FaultRecord* faults;
 };
 
 constexpr int kOutBoxRows = 16;  // a warp's

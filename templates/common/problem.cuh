@@ -83,6 +83,7 @@ struct Descales {
 //    end = min(clamp(lengths[r], 0, capacity) + its new rows, capacity), first =
 //    clamp(left_padding[r], 0, end);
 //  - a slot or page number outside [0, entries) reads as zeros, and writes to it are dropped.
+// index_rules.cuh says which such values are faults.
 struct CacheIndex {
   const int* lengths;       // before the append; null: `capacity`
   const int* slots;         // null: request r has slot r

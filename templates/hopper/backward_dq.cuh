@@ -36,7 +36,7 @@ struct BackwardDq {
     });
   }
 
-  FJ_DEVICE static void load(const BackwardParameters& p, Storage& shared) {
+  FJ_DEVICE static void load(const BackwardParameters& p, const Bindings&, Storage& shared) {
     if (!elect_one()) return;
     for (u32 n = 0, item = 0;; ++n) {
       const Step& step = shared.schedule.steps.wait(n);

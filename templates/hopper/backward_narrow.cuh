@@ -35,7 +35,9 @@ class NarrowBackward {
     if (Config::kClearsDq) DqClearing(p, ticket).run();
   }
 
-  FJ_DEVICE static void load(const BackwardParameters& p, Storage& shared) { shared.load(p); }
+  FJ_DEVICE static void load(const BackwardParameters& p, const Bindings&, Storage& shared) {
+    shared.load(p);
+  }
 
   FJ_DEVICE static void assist(const BackwardParameters& p, Storage& shared, int group) {
     if constexpr (Fused)

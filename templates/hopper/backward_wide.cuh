@@ -54,7 +54,9 @@ class Backward {
     }
   };
 
-  FJ_DEVICE static void load(const BackwardParameters& p, Storage& shared) { shared.load(p); }
+  FJ_DEVICE static void load(const BackwardParameters& p, const Bindings&, Storage& shared) {
+    shared.load(p);
+  }
 
   FJ_DEVICE static void consume(const BackwardParameters& p, const Bindings& bindings,
                                 Storage& shared, int group) {

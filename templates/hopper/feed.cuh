@@ -10,18 +10,21 @@ namespace fj {
 
 // The whole warp calls, and a lane takes each page. Nothing is read past the request's length, from
 // a page wholly before the band, which may have been freed, or from one that does not exist.
+// False if it met such a one.
 template <class TileType, class Acquire>
-FJ_DEVICE void load_from_cache(TileType& tile, const ForwardParameters& p, const TensorMap& map,
+FJ_DEVICE bool load_from_cache(TileType& tile, const ForwardParameters& p, const TensorMap& map,
                                const Rows& tensor, const Step& step, Acquire acquire) {
   const CacheIndex& cache = p.walk.cache;
   const TileSide keys = step.columns;
   const Interval rows{step.rows.position, step.rows.position + step.stored_rows - 1};
   const int unseen = step.limits.seen_by_any(rows).min - keys.position;
+  bool missed = false;
   const auto box_from = [&](int first) {
     const bool wanted = first < TileType::kRows && first + p.box_rows > unseen;
     const int count = wanted ? clamped(keys.loaded - first, 0, p.box_rows) : 0;
     const int row = keys.row + first;
     const int entry = count > 0 ? entry_of(cache, step.global_batch, row) : -1;
+    missed |= count > 0 && entry < 0;
     return box_at<TileType::kType>(tensor, p.box_rows, greatest(entry, 0), step.kv_head,
                                    row_in_entry(cache, row), entry < 0 ? 0 : count);
   };
@@ -36,6 +39,7 @@ FJ_DEVICE void load_from_cache(TileType& tile, const ForwardParameters& p, const
     if (first < TileType::kRows) box = box_from(first);
   }
   sync_warp();
+  return !any_lane(missed);
 }
 
 template <FloatType Stored, FloatType Used, int Width, int Stages>
@@ -56,15 +60,16 @@ class Feed {
     if (kWidens) widened_.init(Config::kAssistantWarps, kConsumerWarps);
   }
 
-  // For the loading warp, or outside decoding one lane of it.
-  FJ_DEVICE void load(char* tiles, u32 n, const ForwardParameters& p, const TensorMap& map,
+  // For the loading warp, or outside decoding one lane of it. False if a page is missing.
+  FJ_DEVICE bool load(char* tiles, u32 n, const ForwardParameters& p, const TensorMap& map,
                       const Rows& tensor, const Step& step) {
     if constexpr (Config::kDecode) {
-      load_from_cache(landed(tiles, n), p, map, tensor, step,
-                      [&]() -> Barrier& { return landed_.acquire(n); });
+      return load_from_cache(landed(tiles, n), p, map, tensor, step,
+                             [&]() -> Barrier& { return landed_.acquire(n); });
     } else {
       landed(tiles, n).load(map, tensor, step.batch_entry, step.kv_head, step.columns,
                             landed_.acquire(n));
+      return true;
     }
   }
 

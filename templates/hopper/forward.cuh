@@ -19,7 +19,10 @@ class ForwardKernel {
     const bool is_read_at_once = Config::kDecode && ticket < num_blocks();
     if (item != nullptr && !is_read_at_once) Queries::prefetch(p, *item);
   }
-  FJ_DEVICE static void load(const ForwardParameters& p, Storage& shared) { shared.load(p); }
+  FJ_DEVICE static void load(const ForwardParameters& p, const Bindings& bindings,
+                             Storage& shared) {
+    shared.load(p, bindings);
+  }
   FJ_DEVICE static void assist(const ForwardParameters&, Storage& shared, int warp) {
     shared.widen(warp);
   }

@@ -26,7 +26,7 @@ class ForwardStorage {
     v.init();
   }
 
-  FJ_DEVICE void load(const ForwardParameters& p) {
+  FJ_DEVICE void load(const ForwardParameters& p, const Bindings& bindings) {
     if (!Config::kDecode && !elect_one()) return;
     // Small pages need more copies than one warp can start in time.
     const bool loads_keys = Config::kLoaderWarps == 1 || thread_index() / kWarpThreads == 1;
@@ -35,7 +35,7 @@ class ForwardStorage {
     for (u32 n = 0, item = 0;; ++n) {
       const Step& step = steps.wait(n);
       const u32 flags = step.flags;
-      if (loads_keys) k.load(tiles, n, p, p.k_map, p.k, step);
+      if (loads_keys && !k.load(tiles, n, p, p.k_map, p.k, step)) check_pages(p, bindings, step);
       if (loads_values) v.load(value_tiles(), n, p, p.v_map, p.v, steps[n - 1]);
       if ((flags & Step::kFirst) != 0) queries.load(q, p, step, item++);
       if ((flags & Step::kEnd) != 0) return;
@@ -88,6 +88,15 @@ class ForwardStorage {
   Values v;
 
  private:
+  FJ_DEVICE static void check_pages(const ForwardParameters& p, const Bindings& bindings,
+                                    const Step& step) {
+    FJ_NO_UNROLL
+    for (int place = lane_index(); place < step.columns.loaded; place += kWarpThreads) {
+      check_page(p.walk, bindings, step, place);
+    }
+    sync_warp();
+  }
+
   FJ_DEVICE char* value_tiles() { return tiles + Keys::kBytes; }
 };
 

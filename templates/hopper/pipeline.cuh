@@ -106,8 +106,9 @@ FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
       });
       // Any sooner, and its blocks would sit on the multiprocessors that are left free for NCCL.
       let_next_kernel_start();
+      check_indices(p.walk);  // while the others finish
     } else if (warp <= Config::kLoaderWarps) {
-      Kernel::load(p, shared);
+      Kernel::load(p, bindings, shared);
     } else if constexpr (Config::kAssistantWarps == 2) {
       Kernel::assist(p, shared, warp - 2);
     }

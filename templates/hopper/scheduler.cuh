@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/tile_walk.cuh"
+#include "common/walk_checks.cuh"
 #include "hopper/relay.cuh"
 #include "ptx/barrier.cuh"
 
@@ -74,6 +75,18 @@ class Scheduler : TileWalk {
   // null for an unused slot.
   template <class OnDraw>
   FJ_DEVICE void run(OnDraw on_draw) {
+    // Ordered items of sequences that overlap could wait for their turns for ever.
+    if (!(Config::kOrderedDq && Config::kPacked && has_wrong_boundary(walk_.problem))) {
+      walk_items(on_draw);
+    }
+    clear_draft();
+    push_blank(Step::kEnd);
+    schedule_.steps.publish(count_ - 1, Step::kLast);
+  }
+
+ private:
+  template <class OnDraw>
+  FJ_DEVICE void walk_items(OnDraw on_draw) {
     const Tickets<Config::kOrderedDq> tickets(walk_.order);
     if (Config::kOrderedDq) tickets.open();
     clear_draft();
@@ -87,12 +100,8 @@ class Scheduler : TileWalk {
       if (is_used) walk_item();
       if (is_first && !Config::kOrderedDq) tickets.open();
     }
-    clear_draft();
-    push_blank(Step::kEnd);
-    schedule_.steps.publish(count_ - 1, Step::kLast);
   }
 
- private:
   FJ_DEVICE void clear_draft() {
     edit([&] { draft_ = Step{}; });
   }

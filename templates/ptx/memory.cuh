@@ -43,6 +43,12 @@ FJ_DEVICE void store_shared(u32 address, const u32 (&words)[4]) {
                : "memory");
 }
 
+// Four words in one piece, to mapped host memory on a multiple of 16 bytes.
+FJ_DEVICE void store_to_host(void* address, int a, int b, int c, int d) {
+  asm volatile("st.volatile.global.v4.s32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(a), "r"(b),
+               "r"(c), "r"(d));
+}
+
 // Starts a line's way from memory to L2.
 FJ_DEVICE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -48,7 +48,8 @@ void AppendKernel::run(const DecodeCall& call, int head_dim, int value_dim,
       call.cache,
       problem.q,
       problem.batch,
-      call.rotary};
+      call.rotary,
+      gpu_->faults()};
   if (blocks == 0) return;
   const Gpu::Scope scope(*gpu_);
   void* parameter = &parameters;

@@ -113,7 +113,7 @@ bool PersistentKernel::relays(std::int64_t items) const {
 }
 
 fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void* scratch) const {
-  fj::Walk walk{problem, {}, summary_table(problem), {}, {}};
+  fj::Walk walk{problem, {}, summary_table(problem), {}, {}, gpu_->faults()};
   walk.summaries.cells = static_cast<char*>(scratch) + kCounterBytes;
   fj::WorkOrder& order = walk.order;
   order.num_items = static_cast<int>(num_items(problem, item));

@@ -188,6 +188,14 @@ Result cuMemFree_v2(Address memory) {
     fj::harness::owners().erase(memory);
   });
 }
+// Every buffer lies in host memory anyway.
+Result cuMemHostAlloc(void** memory, std::size_t bytes, unsigned) {
+  Address address = 0;
+  const Result result = cuMemAlloc_v2(&address, bytes);
+  *memory = reinterpret_cast<void*>(address);
+  return result;
+}
+Result cuMemFreeHost(void* memory) { return cuMemFree_v2(reinterpret_cast<Address>(memory)); }
 Result cuMemcpyHtoD_v2(Address target, const void* host, std::size_t bytes) {
   return guarded([&] { std::memcpy(buffer(target, bytes), host, bytes); });
 }

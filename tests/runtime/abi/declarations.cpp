@@ -72,6 +72,7 @@ static_assert(cuda::kPointerMemoryType == CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
 static_assert(cuda::kPointerIsManaged == CU_POINTER_ATTRIBUTE_IS_MANAGED);
 static_assert(cuda::kPointerDevice == CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
 static_assert(cuda::kMemoryDevice == CU_MEMORYTYPE_DEVICE);
+static_assert(cuda::kHostAllocateMapped == CU_MEMHOSTALLOC_DEVICEMAP);
 static_assert(cuda::kTensorMapUint16 == CU_TENSOR_MAP_DATA_TYPE_UINT16);
 static_assert(cuda::kTensorMapFloat32 == CU_TENSOR_MAP_DATA_TYPE_FLOAT32);
 static_assert(cuda::kTensorMapInterleaveNone == CU_TENSOR_MAP_INTERLEAVE_NONE);

@@ -47,6 +47,12 @@ FJ_DEVICE void store_shared(u32 address, const u32 (&words)[4]) {
   __builtin_memcpy(harness::shared_pointer(address, 16, 16), words, 16);
 }
 
+FJ_DEVICE void store_to_host(void* address, int a, int b, int c, int d) {
+  const int words[] = {a, b, c, d};
+  harness::check_global(address, sizeof words, "writes");
+  __builtin_memcpy(address, words, sizeof words);
+}
+
 FJ_DEVICE void prefetch_line(const void* address) {
   harness::check_global(address, 1, "prefetches");
 }
