@@ -11,15 +11,13 @@ class CacheRows {
  public:
   // Nothing is read past the request's length, from before the band, where a page may have been
   // freed, or from a page that does not exist.
-  FJ_DEVICE CacheRows(const Walk& walk, const Bindings& bindings, const Step& step)
-      : head_(step.kv_head) {
-    const CacheIndex& cache = walk.cache;
+  FJ_DEVICE CacheRows(const CacheIndex& cache, const Step& step) : head_(step.kv_head) {
     const TileSide keys = step.columns;
     const Interval queries{step.rows.position, step.rows.position + step.stored_rows - 1};
     const Interval wanted{step.limits.seen_by_any(queries).min - keys.position, keys.loaded - 1};
-    const int place = warp_index() * kRun + lane_bits() % kRun;
+    const int place = own_place();
     entry_ = wanted.contains(place) ? entry_of(cache, step.global_batch, keys.row + place) : -1;
-    if (entry_ < 0 && wanted.contains(place)) check_page(walk, bindings, step, place);
+    missed_ = entry_ < 0 && wanted.contains(place);
     row_ = row_in_entry(cache, keys.row + place);
   }
 
@@ -43,12 +41,20 @@ class CacheRows {
     }
   }
 
+  // After the copies have started, which then need not wait for the branch.
+  FJ_DEVICE void check(const Walk& walk, const Bindings& bindings, const Step& step) const {
+    if (missed_) check_page(walk, bindings, step, own_place());
+  }
+
  private:
   static constexpr int kRun = Config::kDecode ? kTileColumns / Config::kWarps : kWarpThreads;
+
+  FJ_DEVICE static int own_place() { return warp_index() * kRun + lane_bits() % kRun; }
 
   int head_;
   int entry_;
   int row_;
+  bool missed_;
 };
 
 }  // namespace fj

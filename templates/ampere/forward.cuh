@@ -129,9 +129,10 @@ class Forward {
   FJ_DEVICE void fetch(u32 n, bool keys, bool values) {
     const Step& from = step(n);
     if constexpr (Config::kDecode) {
-      const CacheRows rows(p_.walk, bindings_, from);
+      const CacheRows rows(p_.walk.cache, from);
       if (keys) rows.fetch(stage(n).k, p_.k);
       if (values && !Config::kValuesInKeys) rows.fetch(stage(n).values(), p_.v);
+      if (keys) rows.check(p_.walk, bindings_, from);
     } else {
       const int batch = from.batch_entry;
       const int head = from.kv_head;

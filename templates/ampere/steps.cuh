@@ -112,7 +112,11 @@ FJ_DEVICE void run_steps(const Parameters& p, const Bindings& bindings) {
   }
   wait_for_previous_kernel();
   sync_block();
-  if (warp_index() == Config::kWarps - 1) check_indices(p.walk);  // while the first one schedules
+  // The last warp is idle while the first schedules. The shuffle tells the assembler that it stays
+  // together.
+  if ((Config::kDecode || Config::kPacked) && shuffle(warp_index(), 0) == Config::kWarps - 1) {
+    check_indices(p.walk);
+  }
 
   Kernel kernel(p, bindings, shared);
   // Round -1 only schedules: a second copy of the walk's code would add a third to the compile.

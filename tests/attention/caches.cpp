@@ -1,12 +1,8 @@
-// KV caches: pages, slots, layouts, appends, and indices that point outside.
-#include <climits>
-
+// KV caches: pages, slots, layouts and appends.
 #include "tests/attention/common.hpp"
 
 namespace flashjit::test {
 namespace {
-
-using doctest::Contains;
 
 void check_pages(const Variant& variant, Requests requests, const std::vector<int>& sizes) {
   Decoding contiguous(variant, requests);
@@ -23,20 +19,6 @@ void clear_poison(const Array& cache) {
   std::vector<double> values = cache.values();
   for (double& value : values) value = value == value ? value : 0;
   cache.set(values);
-}
-
-/// Three requests whose 160 rows all hold numbers, so that any length gives a result.
-Requests full_caches(std::int64_t page_size) {
-  return {.heads = 4, .kv_heads = 2, .lengths = {160, 160, 160}, .page_size = page_size};
-}
-
-/// The call is cut to the cache as the reference cuts it, and the checking mode names `culprit`.
-void check_contained(Decoding& p, const char* culprit) {
-  for (const int splits : {1, 3}) {
-    p.options().num_splits = splits;
-    p.verify();
-  }
-  CHECK_THROWS_WITH_AS(p.plan().check_cache(p.arguments()), Contains(culprit), InvalidArgument);
 }
 
 void check_rotary(const Variant& variant, Requests requests, const std::vector<int>& sizes) {
@@ -84,7 +66,8 @@ TEST_CASE("NaN beyond a cache's lengths changes no bit") {
 
 TEST_CASE("a cache without lengths is full") {
   for (const int page_size : {0, 32}) {
-    Decoding p(shared::causal(), full_caches(page_size));
+    Decoding p(shared::causal(),
+               {.heads = 4, .kv_heads = 2, .lengths = {160, 160, 160}, .page_size = page_size});
     p.lengths = {};
     p.verify();
   }
@@ -169,59 +152,6 @@ TEST_CASE("an append quantises what enters an fp8 cache") {
   saturating.v_new.slice(3, 0, 1).fill(-3000);
   saturating.verify();
   CHECK(all_equal(saturating.cached(saturating.v, 1, 0).slice(3, 0, 1), -448));
-}
-
-TEST_CASE("an append that does not fit stays in its own part of the cache") {
-  for (const int page_size : {0, 16}) {
-    Decoding p(shared::causal(), {.heads = 2,
-                                  .lengths = {62, 64, 10},
-                                  .queries = {5},
-                                  .fresh = {5},
-                                  .capacity = 64,
-                                  .page_size = page_size,
-                                  .rotated = 32});
-    check_contained(p, "lengths");
-  }
-}
-
-TEST_CASE("cache lengths out of range are cut") {
-  for (const int page_size : {0, 16}) {
-    for (const int length : {-1, 161, INT_MAX, INT_MIN}) {
-      Decoding p(shared::causal(), full_caches(page_size));
-      p.lengths.slice(0, 1, 1).fill(length);
-      check_contained(p, "lengths");
-    }
-  }
-}
-
-TEST_CASE("a page outside the cache reads as zeros and takes no writes") {
-  for (const int page_size : {2, 16, 128}) {
-    Decoding p(shared::causal(),
-               {.heads = 2, .lengths = {300, 140, 130, 129}, .fresh = {1}, .page_size = page_size});
-    const auto point = [&](int request, int row, double page) {
-      p.page_table.slice(0, request, 1).slice(1, row / page_size, 1).fill(page);
-    };
-    point(0, 0, static_cast<double>(p.k.shape()[0]));
-    point(1, 140, -1);
-    point(2, 130, INT_MAX);
-    point(3, 64, INT_MIN);
-    check_contained(p, "page_table");
-  }
-}
-
-TEST_CASE("a slot outside the cache reads as zeros and takes no writes") {
-  Decoding p(shared::causal(),
-             {.heads = 2, .lengths = {150, 9, 9, 70}, .fresh = {1}, .slots = {0, 1, 2, 3}});
-  p.slots.set({5, -1, INT_MAX, 3});
-  check_contained(p, "slots");
-}
-
-TEST_CASE("left padding outside a cache's rows is cut") {
-  Requests requests = full_caches(0);
-  requests.left_padding = {0, 0, 0};
-  Decoding p(shared::causal(), requests);
-  p.left_padding.set({-7, 161, INT_MAX});
-  check_contained(p, "left_padding");
 }
 
 TEST_SUITE_END();

@@ -185,6 +185,9 @@ static void check_decoding(const flashjit_plan* plan) {
 
   pages[1] = 2;
   REFUSED(flashjit_check_cache(plan, &arguments, NULL), "page_table[0][1] is 2");
+  memory = malloc(bytes + kWorkspaceAlignment);
+  REFUSED(flashjit_decode(plan, &arguments, aligned(memory), bytes, NULL), "page_table[0][1] is 2");
+  free(memory);
 }
 
 static flashjit_plan* make_decoding_plan(const flashjit_engine* engine) {
@@ -192,6 +195,8 @@ static flashjit_plan* make_decoding_plan(const flashjit_engine* engine) {
   flashjit_plan* plan = NULL;
   flashjit_plan_options options = {
       .struct_size = sizeof options, .seq_q = 1, .seq_k = kLength, .num_splits = 2};
+  SUCCEEDS(flashjit_engine_check_faults(engine));
+  REFUSED(flashjit_engine_check_faults(NULL), "engine");
   SUCCEEDS(flashjit_variant_from_json("{\"dtype\": \"e4m3\", \"head_dim\": 16}", &variant));
   REFUSED(flashjit_plan_create(engine, variant, &options, &plan), "num_splits");
   options.passes = FLASHJIT_PASS_DECODE;

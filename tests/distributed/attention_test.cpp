@@ -73,6 +73,42 @@ TEST_CASE("packed documents may cross ranks") {
          {.heads = 2, .cu_seqlens_q = cumulative({1, 0, 70, 3, 45})}, {3, 5, 7});
 }
 
+TEST_CASE("the sinks' gradient counts packed tokens, and not their padding" *
+          doctest::test_suite("small")) {
+  const Variant packed = kCausal.layout(Layout::thd).sinks(true);
+  verify(packed, {.heads = 2, .seq_q = 8, .seq_k = 8, .cu_seqlens_q = {5, 8}}, {2});
+
+  Problem problem(packed,
+                  {.heads = 2, .seq_q = 23, .seq_k = 23, .cu_seqlens_q = {2, 9, 14}, .dlse = true});
+  problem.forward();
+  problem.backward();
+  const std::vector<double> alone = problem.dsinks.values();
+  BackwardArguments arguments = problem.backward_arguments();
+  arguments.cu_seqlens_k = arguments.cu_seqlens_q;
+  for (const Schedule schedule : kSchedules) {
+    problem.dsinks.poison();
+    problem.upload();
+    plan_ranks(problem, 3, {.schedule = schedule}).backward(arguments);
+    problem.collect(problem.gradients());
+    CHECK_MESSAGE(largest_difference(problem.dsinks.values(), alone) < 1e-5, name_of(schedule));
+  }
+}
+
+TEST_CASE("wrong cu_seqlens are an error, after which the ranks go on" *
+          doctest::test_suite("small")) {
+  Problem problem(kCausal.layout(Layout::thd), {.heads = 2, .cu_seqlens_q = {0, 5, 12}});
+  const check::Reference reference = problem.reference();
+  for (const Schedule schedule : kSchedules) {
+    const distributed::Rehearsal rehearsal = plan_ranks(problem, 2, {.schedule = schedule});
+    problem.cu_seqlens_q.set({0, 5, 13});
+    check_mentions(error_of<InvalidArgument>([&] { run_ranks(problem, rehearsal); }),
+                   "cu_seqlens_q[2] is 13; it must be at most 12");
+    problem.cu_seqlens_q.set({0, 5, 12});
+    run_ranks(problem, rehearsal);
+    problem.check_results(reference);
+  }
+}
+
 TEST_CASE("masks that are not causal, and unequal lengths") {
   verify(kCausal.mask(true).value_head_dim(32), {.heads = 3, .seq_q = 70, .seq_k = 101}, {2, 5});
   verify(kCausal.sinks(true), {.heads = 4, .kv_heads = 2, .seq_q = 120, .seq_k = 45}, {3, 4});

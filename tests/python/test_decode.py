@@ -130,22 +130,62 @@ def test_an_append_to_a_distant_slot_changes_only_its_rows(device: str) -> None:
     ("page_size", "name", "value"),
     [(0, "lengths", 2**30), (0, "lengths", -5), (0, "slots", 6), (16, "page_table", 2**40)],
 )
-def test_an_index_outside_the_cache_is_harmless_and_reported_on_request(
+def test_an_index_outside_the_cache_is_an_error_and_harmless(
     device: str, page_size: int, name: str, value: int
 ) -> None:
     requests = Requests(device, (6, 2), LENGTHS, 3, page_size=page_size, append=True)
     expected = requests.run(causal=True)
     bad = requests.arguments[name].long()
     bad[2] = value
-    with pytest.raises(flashjit.InvalidArgument, match=f"request 2: .*{name}"):
+    refused = pytest.raises(flashjit.InvalidArgument, match=f"request 2: .*{name}")
+    with refused:
         requests.run(causal=True, check=True, **{name: bad})
     before = [memory.clone() for memory in requests.memory]
-    results, others = requests.run(causal=True, **{name: bad}), [0, 1, 3, 4]
-    assert torch.equal(results["out"][others], expected["out"][others])
+    own_slot: set[int] = set()
+    if device == "cpu":
+        with refused:
+            requests.run(causal=True, **{name: bad})
+    else:
+        results, others = requests.run(causal=True, **{name: bad}), [0, 1, 3, 4]
+        assert torch.equal(results["out"][others], expected["out"][others])
+        with refused:
+            requests.run(causal=True)
+        own_slot = set() if page_size else {1 + int(requests.arguments["slots"][2])}
+    flashjit.check_faults()
     rows = requests.arguments["k_cache"].shape[1]
-    own_slot = set() if page_size else {1 + int(requests.arguments["slots"][2])}
     for memory, old in zip(requests.memory, before, strict=True):
         assert set(((memory != old).nonzero()[:, 0] // rows).tolist()) <= own_slot
+
+
+def test_a_drop_in_refuses_an_append_to_a_full_cache(device: str) -> None:
+    q, k, v = random_qkv((2, 2, 2, 1, 16), 128, device)
+    lengths = torch.tensor([3, 16], dtype=torch.int32, device=device)
+
+    def step() -> None:
+        flashjit.flash_attn.flash_attn_with_kvcache(q, k, v, q, q, cache_seqlens=lengths).cpu()
+        flashjit.check_faults()
+
+    with pytest.raises(flashjit.InvalidArgument, match="request 1: 1 new rows do not fit"):
+        step()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "value"), [("lengths", 64), ("page_table", -1)])
+def test_each_replay_of_a_graph_raises_its_faults(name: str, value: int) -> None:
+    requests = Requests("cuda", (6, 2), [40] * 4, page_size=16, capacity=64, append=True)
+    graph, _ = requests.captured(causal=True)
+    indices = requests.arguments[name]
+    good = indices.clone()
+    for _ in range(2):
+        indices[3] = value
+        graph.replay()
+        torch.cuda.synchronize()
+        with pytest.raises(flashjit.InvalidArgument, match=f"request 3: .*{name}"):
+            flashjit.check_faults()
+        indices.copy_(good)
+        graph.replay()
+        torch.cuda.synchronize()
+        flashjit.check_faults()
 
 
 def test_autograd_notices_an_append() -> None:

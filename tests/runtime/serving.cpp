@@ -224,6 +224,9 @@ TEST_CASE("the checking mode minds only the slots and pages in use") {
   const auto says = check_complaint;
   const Variant windowed = plain().mask("q + kv_len - q_len - kv < 5");
   says({.slots = {0, -1}, .starts = {0, 6, 6}}, "nothing");
+  says({.lengths = {5, 99}, .slots = {0, -1}}, "nothing");
+  says({.lengths = {5, 0}, .pages = {0, 1, -1, -1}}, "nothing");
+  says({.lengths = {5, 0}, .pages = {0, 1, 5, -1}}, "cache.page_table[1][0] is 5");
   says({.lengths = {13, 16}, .pages = {0, -1, 1, 2}}, "nothing");
   says({.lengths = {14, 16}, .pages = {0, -1, 1, 2}}, "request 0: cache.page_table[0][1] is -1");
   says({.lengths = {16, 17}, .pages = {0, 1, 0, 2}}, "nothing");

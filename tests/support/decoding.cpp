@@ -171,8 +171,10 @@ void Decoding::make_rotary_tables() {
     return static_cast<double>(at[0]) * std::pow(1e4, -static_cast<double>(at[1]) / double(pairs));
   };
   const DType dtype = size_of(variant.dtype()) == 1 ? fp32 : variant.dtype();
-  cos = {engine, dtype, {requests.capacity, pairs}};
-  sin = {engine, dtype, {requests.capacity, pairs}};
+  // Queries that outnumber the new rows advance past the capacity.
+  const Int positions = requests.capacity + std::ranges::max(requests.queries);
+  cos = {engine, dtype, {positions, pairs}};
+  sin = {engine, dtype, {positions, pairs}};
   cos.generate([&](const Extents& at) { return std::cos(angle(at)); });
   sin.generate([&](const Extents& at) { return std::sin(angle(at)); });
 }
