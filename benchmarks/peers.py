@@ -12,6 +12,8 @@
     benchmarks/peers.py dense odd variants varlen --chart chart.svg
     benchmarks/peers.py odd --peers none --tune 20
     benchmarks/peers.py dense --portable --peers fa2
+    benchmarks/peers.py activations --activations layers.safetensors
+    benchmarks/peers.py peaked --rounds 0
 
 Each result is checked before it is timed. Contenders take turns in rounds of six calls, after a
 rest, with the L2 cache flushed before each call and the host's time left out. A rate is from the
@@ -22,6 +24,10 @@ In decoding, `fj` reads a contiguous cache, `paged` shuffled pages, and `fp8_kv`
 the same queries; a head size of 576 is MLA. In the fp8 grid, `fj` and the peers run in bf16, `e4m3`
 has a row-major V, `e4m3_vt` a column-major one, and `mixed` a bf16 one. Every "speed" and mean is a
 ratio of times. An error is the root mean square of sampled rows' relative errors against float64.
+
+The grids `peaked` and `activations` repeat one sequence along the batch, to fill the GPU. Under
+each rate they give the errors of out, dq, dk and dv over those of FlashAttention-2. Here an error
+is the root mean square against float64, of all elements; the JSON file also has the largest errors.
 """
 
 import argparse
@@ -73,13 +79,16 @@ def _our_contenders(args: argparse.Namespace, example: Case) -> list[Flashjit]:
     for name, extra in _extras(args).items():
         overrides = dict(extra)
         storage = overrides.pop("storage", "e4m3" if example.kind == "fp8" else "plain")
-        ours.append(Flashjit(name, overrides, _passes_changed_by(overrides), storage))
+        passes = _passes_changed_by(overrides)
+        if example.scores and "fwd" in passes:
+            passes = PASSES  # the gradients' errors depend on the forward kernel too
+        ours.append(Flashjit(name, overrides, passes, storage))
     return ours
 
 
 def _peers(args: argparse.Namespace, cases: list[Case]) -> list[Contender]:
     has_variants = any(case.window or case.variant not in ("full", "causal") for case in cases)
-    usual = [name for name in PEERS if name != "flex" or has_variants]
+    usual = [name for name in PEERS if args.rounds and (name != "flex" or has_variants)]
     return [PEERS[name] for name in (usual if args.peers is None else args.peers)]
 
 
@@ -101,7 +110,7 @@ def _run_grid(session: Session, jobs: list[Job], save: Any) -> None:
         for contender in jobs[0].contenders
         if pass_name in contender.passes and any(contender.supports(job.case) for job in jobs)
     ]
-    table = report.Table(jobs[0].grid, columns, session.results, jobs[0].case)
+    table = report.Table(jobs[0].grid, columns, session.results, [job.case for job in jobs])
     print(table.header(), flush=True)
     for job in jobs:
         session.measure(job)
@@ -146,7 +155,8 @@ def main() -> int:
     # FlexAttention compiles while the grids without it run.
     for grid in sorted(jobs.values(), key=lambda grid: PEERS["flex"] in grid[0].contenders):
         _run_grid(session, grid, save)
-    print("", *standings.summary(results), *report.notes(results), sep="\n")
+    print("", *standings.summary(results), sep="\n")
+    print(*report.least_accurate(results), *report.notes(results), sep="\n")
     if args.chart:
         drawing.write_chart(args.chart, results, [header])
     print(f"took {time.perf_counter() - start:.0f} s; wrote {args.json}", flush=True)

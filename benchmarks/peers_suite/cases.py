@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from peers_suite.activations import Layer
+from peers_suite.peaks import ALL_PEAKS, SHARPER_PEAKS, Peaks
+
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PASSES = ("fwd", "bwd", "det")  # det is the deterministic backward pass
 MLA_HEAD_DIMS = (576, 512)
@@ -41,6 +44,7 @@ class Case:
     page_size: int = 16  # of the contenders that decode from a paged cache
     window: tuple[int, int] | None = None  # left and right, on top of the variant
     given_lengths: tuple[int, ...] = ()  # if packed; by default drawn from 1 to seq_q
+    scores: Peaks | Layer | None = None  # one such sequence, repeated; by default all is normal
 
     @property
     def packed(self) -> bool:
@@ -66,6 +70,7 @@ class Case:
         pages = f" p{self.page_size}" if self.kind == "decode" else ""
         window = f" w{self.window[0]},{self.window[1]}" if self.window else ""
         form = f"{window}{pages}{' bhsd' * (self.layout == 'bhsd')}"
+        form += f" {self.dtype} {self.scores}" if self.scores else ""
         return f"b{self.batch} {heads} {lengths} d{self.head_dim} {self.variant}{form}"
 
     @property
@@ -76,6 +81,31 @@ class Case:
         return list(self.given_lengths or drawn)
 
 
+def _filling_batch(tokens: int, heads: int, head_dim: int) -> int:
+    """About as many elements of q as in the grid `dense`."""
+    return max(16384 * 2048 // (tokens * heads * head_dim), 1)
+
+
+def _peaked(length: int, dim: int, variant: str, dtype: str, peaks: Peaks) -> Case:
+    heads = 16
+    batch = _filling_batch(length, heads, dim)
+    return Case(batch, heads, heads, length, length, dim, variant, dtype=dtype, scores=peaks)
+
+
+def case_of_layer(layer: Layer) -> Case:
+    q, k = layer.tensors[:2]
+    _, tokens, heads, dim = q.shape
+    dtype = next(name for name, known in DTYPES.items() if known == q.dtype)
+    batch = _filling_batch(tokens, heads, dim)
+    return Case(batch, heads, k.shape[2], tokens, tokens, dim, dtype=dtype, scores=layer)
+
+
+_PEAKED = (
+    (1000, "causal", "bf16", ALL_PEAKS),
+    (4096, "causal", "bf16", ALL_PEAKS),
+    (4096, "full", "bf16", SHARPER_PEAKS),
+    (1000, "causal", "fp16", SHARPER_PEAKS),
+)
 _VARLEN = (
     (2, 16, 4, 1024),
     (8, 16, 2, 2048),
@@ -113,6 +143,13 @@ GRIDS: dict[str, list[Case]] = {
         for variant in ("full", "causal")
         for length in (4096, 16384)
     ],
+    "peaked": [
+        _peaked(length, dim, variant, dtype, peaks)
+        for dim in (64, 128, 256)
+        for length, variant, dtype, chosen in _PEAKED
+        for peaks in chosen
+    ],
+    "activations": [],  # a case for each layer of a file
     "cpu": [Case(1, 8, 8, 2048, 2048, 64, dtype="fp32", device="cpu")],
 }
 
@@ -228,8 +265,23 @@ class Data(NamedTuple):
     cu_seqlens: Tensor | None
 
 
+def _repeated(case: Case, scores: Peaks | Layer, generator: torch.Generator) -> Data:
+    if isinstance(scores, Layer):
+        q, k, v, dout = scores.tensors
+    else:
+        shape = (4, 1, case.seq_q, case.heads, case.head_dim)
+        q, k, v, dout = torch.randn(shape, generator=generator, device=case.device)
+        scores.impose(q, k, generator)
+    q, k, v, dout = (
+        x.to(case.device, DTYPES[case.dtype]).repeat(case.batch, 1, 1, 1) for x in (q, k, v, dout)
+    )
+    return Data(q.requires_grad_(), k.requires_grad_(), v.requires_grad_(), dout, None)
+
+
 def make_data(case: Case, filled: bool = True) -> Data:
     generator = torch.Generator(case.device).manual_seed(0)
+    if case.scores and filled:
+        return _repeated(case, case.scores, generator)
 
     def tensor(length: int, heads: int, dim: int = case.head_dim) -> Tensor:
         rows = (sum(case.lengths),) if case.packed else (case.batch, length)

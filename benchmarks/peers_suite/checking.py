@@ -18,6 +18,12 @@ _FP8_LIMIT_FACTOR = 4.0
 _ERROR_ROWS = 256
 
 
+def by_name(results: Sequence[Tensor]) -> dict[str, Tensor]:
+    """The results of the forward pass, of the backward pass, or of both."""
+    names = ("out", "dq", "dk", "dv")
+    return dict(zip(names[1:] if len(results) == 3 else names, results, strict=False))
+
+
 def _sample(case: Case, tensor: Tensor) -> Tensor:
     """[head, seq, dim] of the last sequence's last key-value head and its query heads."""
     rows = tensor[-case.lengths[-1] :] if case.packed else tensor[-1]
@@ -72,15 +78,12 @@ class Checker:
 
     def __init__(self, case: Case, data: Data, backward: bool) -> None:
         self._case = case
-        names = ("out", "dq", "dk", "dv")
-        self._expected = dict(zip(names, _reference(case, data, backward), strict=False))
+        self._expected = by_name(_reference(case, data, backward))
         self._accepted: dict[str, tuple[str, Tensor]] = {}
 
     def fault(self, contender: str, results: tuple[Tensor, ...], fp8: bool = False) -> str | None:
         factor = _FP8_LIMIT_FACTOR if fp8 else _LIMIT_FACTORS[self._case.dtype]
-        named = dict(
-            zip(("out",) if len(results) == 1 else ("dq", "dk", "dv"), results, strict=True)
-        )
+        named = by_name(results)
         for name, result in named.items():
             source, whole = self._accepted.get(name, ("itself", result))
             for against, actual, expected in (

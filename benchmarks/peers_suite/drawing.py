@@ -17,6 +17,8 @@ _GRID_TITLES = {
     "variants": "Masks and scores",
     "decode": "Decoding",
     "fp8": "fp8, against bf16",
+    "peaked": "Peaked scores",
+    "activations": "Trained activations",
     "cpu": "CPU",
 }
 _PASS_TITLES = {"fwd": "forward", "bwd": "backward", "det": "deterministic"}

@@ -1,16 +1,19 @@
 """The command line, and the cases that it asks for."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from peers_suite.cases import DTYPES, GRIDS, PASSES, VARIANTS, Case
+from peers_suite.activations import read_layers
+from peers_suite.cases import DTYPES, GRIDS, PASSES, VARIANTS, Case, case_of_layer
 from peers_suite.contenders import PEERS
 from peers_suite.storage import STORAGES
 
 _ALL_STORAGES = list(dict.fromkeys(name for names in STORAGES.values() for name in names))
+_SCORED_GRIDS = ("peaked", "activations")
 
 
 def _integers(text: str) -> list[int]:
@@ -62,6 +65,13 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
     add = parser.add_argument
     add("grids", nargs="*", metavar="GRID", help=", ".join(GRIDS))
     add(
+        "--activations",
+        type=Path,
+        metavar="FILE",
+        help="for the grid `activations`: a safetensors file with LAYER.q, .k, .v and .dout of\n"
+        "causal attention, each [1, tokens, heads, size] in bf16 or fp16",
+    )
+    add(
         "--head-dims",
         type=_integers,
         metavar="D,...",
@@ -103,7 +113,14 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
         metavar="SECONDS",
         help="adds `tuned`, the winner of so long a `flashjit tune` on each case",
     )
-    add("--rounds", type=int, choices=range(1, 100), default=3, metavar="N")
+    add(
+        "--rounds",
+        type=int,
+        choices=range(100),
+        default=3,
+        metavar="N",
+        help="3 by default; 0 times nothing, and only checks",
+    )
     add("--json", type=Path, default=default_json, help="default: build/peers.json")
     add("--chart", type=Path, metavar="FILE.svg", help="also draws the results, as chart.py does")
     add("--resume", action="store_true", help="continues the run that wrote the JSON file")
@@ -122,7 +139,7 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
         help="16 by default",
     )
     add("--dtype", choices=DTYPES)
-    add("--device", choices=("cuda", "cpu"))
+    add("--device", choices=("cuda", "cpu"), help="also for the grids peaked and activations")
     return parser
 
 
@@ -132,6 +149,8 @@ def _custom_cases(parser: argparse.ArgumentParser, args: argparse.Namespace) -> 
         for name in ("window", "layout", "lengths", "kind", "page_size", "dtype", "device")
         if (value := getattr(args, name))
     }
+    if not args.shape and set(args.grids) <= set(_SCORED_GRIDS):
+        traits.pop("device", None)
     if not args.shape and (traits or args.variant):
         flag = next(iter(traits), "variant").replace("_", "-")
         parser.error(f"--{flag} describes a --shape; --match filters a grid")
@@ -159,12 +178,29 @@ def _custom_cases(parser: argparse.ArgumentParser, args: argparse.Namespace) -> 
     return cases
 
 
+def _named_grid(parser: argparse.ArgumentParser, args: argparse.Namespace, name: str) -> list[Case]:
+    cases = GRIDS[name]
+    if name == "activations":
+        try:
+            cases = [case_of_layer(layer) for layer in read_layers(args.activations)]
+        except ValueError as error:
+            parser.error(f"--activations {args.activations}: {error}")
+    if name in _SCORED_GRIDS and args.device == "cpu":
+        return [replace(case, batch=1, device="cpu") for case in cases]
+    return cases
+
+
 def chosen_grids(
     parser: argparse.ArgumentParser, args: argparse.Namespace
 ) -> dict[str, list[Case]]:
     if not set(args.grids) <= set(GRIDS):
         parser.error(f"expected grids of {', '.join(GRIDS)}")
-    grids = {name: GRIDS[name] for name in args.grids} | {"custom": _custom_cases(parser, args)}
+    if ("activations" in args.grids) != bool(args.activations):
+        parser.error("the grid `activations` and --activations FILE go together")
+    if args.chart and not args.rounds:
+        parser.error("--chart draws times, and --rounds 0 takes none")
+    grids = {name: _named_grid(parser, args, name) for name in args.grids}
+    grids["custom"] = _custom_cases(parser, args)
 
     def wanted(case: Case) -> bool:
         named = args.match in case.label and case.head_dim in (args.head_dims or [case.head_dim])

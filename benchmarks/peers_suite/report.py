@@ -1,24 +1,34 @@
 """The results, as a table."""
 
+import math
 import statistics
 from collections.abc import Callable, Sequence
 
+from peers_suite.accuracy import baseline
 from peers_suite.cases import Case
 from peers_suite.contenders import PEERS
 from peers_suite.results import Result
 
 Column = tuple[str, str]  # pass, contender
 _LABEL_WIDTH = 41
+_TENSORS = ("out", "dq", "dk", "dv")
+_LISTED_CASES = 8
+
+
+def _nan_last(ratio: float) -> float:
+    return math.inf if math.isnan(ratio) else ratio
 
 
 class Table:
     """One grid's rates: a row for each case, and a column for each pass and contender."""
 
     def __init__(
-        self, grid: str, columns: Sequence[Column], results: list[Result], example: Case
+        self, grid: str, columns: Sequence[Column], results: list[Result], cases: Sequence[Case]
     ) -> None:
         self._grid, self._columns, self._results = grid, columns, results
-        self._cpu, self._kind = example.device == "cpu", example.kind
+        self._cpu, self._kind = cases[0].device == "cpu", cases[0].kind
+        self._baseline = baseline(cases[0]).name
+        self._label_width = max(_LABEL_WIDTH, *(len(case.label) for case in cases))
 
     def _find(self, case: str, column: Column) -> Result | None:
         key = (self._grid, case, *column)
@@ -31,7 +41,7 @@ class Table:
         return result.tflops if result and result.status == "ok" else None
 
     def _line(self, label: str, cells: Sequence[str]) -> str:
-        line, previous = f"{label:<{_LABEL_WIDTH}}", None
+        line, previous = f"{label:<{self._label_width}}", None
         for (pass_name, contender), cell in zip(self._columns, cells, strict=True):
             line += ("" if pass_name == previous else " |") + cell.rjust(max(7, len(contender) + 1))
             previous = pass_name
@@ -46,8 +56,10 @@ class Table:
     def _cell(self, result: Result | None) -> str:
         if result is None or result.status == "refused":
             return ""
-        if result.tflops is None or result.status not in ("ok", "wrong"):
+        if result.status not in ("ok", "wrong"):
             return "FAIL"
+        if result.tflops is None:
+            return result.status
         rate = (result.terabytes_per_second or result.tflops) * (1e3 if self._cpu else 1)
         return f"{'!' * (result.status == 'wrong')}{rate:.{(rate < 100) + (rate < 10)}f}"
 
@@ -70,7 +82,19 @@ class Table:
                 "error in %, on its own inputs": cells(lambda r: r.error, 100, 2),
                 "error in %, with the inputs' rounding": cells(lambda r: r.total_error, 100, 2),
             }
-        return {}
+        return {f"error of {x} / {self._baseline}": self._worst([case], x) for x in _TENSORS}
+
+    def _worst(self, cases: Sequence[str], tensor: str, measure: str = "rms_ratio") -> list[str]:
+        """Each column's highest ratio of errors."""
+
+        def cell(column: Column) -> str:
+            found = (self._find(case, column) for case in cases)
+            ratios = [r.errors[tensor][measure] for r in found if r and tensor in r.errors]
+            if not ratios or column[1] == self._baseline:
+                return ""
+            return f"{max(ratios, key=_nan_last):#.3g}"
+
+        return [cell(column) for column in self._columns]
 
     def row(self, case: str) -> str:
         lines = [self._line(case, [self._cell(self._find(case, c)) for c in self._columns])]
@@ -100,7 +124,27 @@ class Table:
             rows["causal by hand / the library's"] = [
                 f"{a / b:.3f}" if a and b else "" for a, b in pairs
             ]
+        for measure in ("rms", "largest"):
+            for tensor in _TENSORS:
+                label = f"{measure} error of {tensor} / {self._baseline}, at worst"
+                rows[label] = self._worst(cases, tensor, f"{measure}_ratio")
         return [self._line(label, cells) for label, cells in rows.items() if any(cells)]
+
+
+def least_accurate(results: Sequence[Result]) -> list[str]:
+    """For each of our contenders in each grid, the cases with the highest ratios of errors."""
+    groups: dict[tuple[str, str], dict[str, list[tuple[float, str]]]] = {}
+    for r in results:
+        for tensor, sizes in () if r.contender in PEERS else r.errors.items():
+            ratios = groups.setdefault((r.grid, r.contender), {}).setdefault(r.case, [])
+            ratios.append((sizes["rms_ratio"], f"{r.pass_name} {tensor}"))
+    lines = []
+    for (grid, contender), cases in groups.items():
+        worst = [(*max(x, key=lambda x: _nan_last(x[0])), case) for case, x in cases.items()]
+        worst.sort(key=lambda x: _nan_last(x[0]), reverse=True)
+        lines.append(f"highest ratios of errors of {contender} in {grid}:")
+        lines += [f"  {x:6.3f} {what:<8}{case}" for x, what, case in worst[:_LISTED_CASES]]
+    return lines
 
 
 def notes(results: Sequence[Result]) -> list[str]:

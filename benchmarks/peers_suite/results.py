@@ -26,6 +26,9 @@ class Result:
     # Relative, against float64: on the contender's own inputs, and on those before any rounding.
     error: float | None = None
     total_error: float | None = None
+    # On peaked scores and activations, for each of the pass's tensors: the "rms" and the "largest"
+    # error against float64, and as "rms_ratio" and "largest_ratio" those over FlashAttention-2's.
+    errors: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @property
     def tflops(self) -> float | None:

@@ -14,6 +14,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flashjit
+from peers_suite.accuracy import Accuracy, gross_error
 from peers_suite.cases import Case, Data, cache_elements, forward_flops, make_data
 from peers_suite.checking import FP8_KERNEL_LIMIT, Checker, relative_error
 from peers_suite.contenders import PEERS, Contender, Flashjit, Run, load_flex_compiler
@@ -137,7 +138,8 @@ class Session:
             return
         case, data = job.case, make_data(job.case)
         flops = forward_flops(case)
-        checker = Checker(case, data, backward=any(name != "fwd" for name, _ in entries))
+        backward = any(name != "fwd" for name, _ in entries)
+        checker = Accuracy(case, data) if case.scores else Checker(case, data, backward)
         timer: Timer = GpuTimer() if case.device == "cuda" else CpuTimer()
         for pass_name in self.passes:
             work = flops * (1 if pass_name == "fwd" else _BACKWARD_FLOPS_FACTOR)
@@ -155,14 +157,23 @@ class Session:
             self.results += results
 
     def _prepare(
-        self, case: Case, data: Data, contender: Contender, result: Result, checker: Checker
+        self,
+        case: Case,
+        data: Data,
+        contender: Contender,
+        result: Result,
+        checker: Checker | Accuracy,
     ) -> Run | None:
         with self._attempt(case, contender, result):
             if error := self._compile_errors.get((case, result.pass_name, contender.name)):
                 raise error
             run = contender.bind(case, data, result.pass_name)
             first = run()
-            fault = checker.fault(contender.name, first, rounds_queries(contender.storage))
+            if isinstance(checker, Accuracy):
+                result.errors = checker.errors(first)
+                fault = gross_error(result.errors)
+            else:
+                fault = checker.fault(contender.name, first, rounds_queries(contender.storage))
             if case.kind == "decode":
                 result.bytes = cache_elements(case) * cache_element_bytes(data, contender.storage)
             if case.kind == "fp8":

@@ -64,7 +64,7 @@ def _line(x: Standing) -> str:
     missing = f", WITHOUT {x.missing} that failed or did not run" * bool(x.missing)
     spread = f"{min(x.speeds.values()):.2f} to {max(x.speeds.values()):.2f}"
     return (
-        f"  {x.grid:<9}{x.pass_name} {x.ours:>8} / {x.theirs:<6}{x.mean:6.3f}  "
+        f"  {x.grid:<12}{x.pass_name} {x.ours:>8} / {x.theirs:<6}{x.mean:6.3f}  "
         f"({len(x.speeds)} cases, {spread}{missing})"
     )
 
@@ -76,7 +76,7 @@ def summary(results: Sequence[Result]) -> list[str]:
     for theirs, limit in _LOSS_LIMITS.items():
         if compared := list(standings(results, theirs)):
             losses = [
-                f"  {x.grid:<9}{x.pass_name} {case:<42}{speed:.3f}"
+                f"  {x.grid:<12}{x.pass_name} {case:<41} {speed:.3f}"
                 for x in compared
                 for case, speed in x.speeds.items()
                 if speed < limit

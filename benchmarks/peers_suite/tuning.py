@@ -7,7 +7,8 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from peers_suite.cases import DOCUMENTS, Case
+from peers_suite.activations import OPERANDS
+from peers_suite.cases import DOCUMENTS, Case, make_data
 from peers_suite.contenders import Flashjit
 
 _BUILT_LIBRARY = Path(__file__).resolve().parents[2] / "build/lib/libflashjit.so"
@@ -41,6 +42,17 @@ def problem_flags(case: Case) -> list[str]:
     return flags + f"{sizes} {heads} {form}".split()
 
 
+def data_flags(case: Case, folder: Path) -> list[str]:
+    """Which kernel is fastest depends on the scores, so the tuner gets the case's own."""
+    if not case.scores:
+        return []
+    from safetensors.torch import save_file
+
+    path, tensors = folder / "input.safetensors", make_data(case)[:4]
+    save_file({name: x.detach() for name, x in zip(OPERANDS, tensors, strict=True)}, path)
+    return ["--input", str(path)]
+
+
 def _share_kernels(program: Path, cache: Path) -> None:
     """Links the usual cache's kernels into `cache`, so that no case compiles them anew."""
     listing = subprocess.run([program, "cache", "list", "--json"], capture_output=True, check=True)
@@ -60,11 +72,13 @@ def tuned_contenders(case: Case, passes: Sequence[str], seconds: float) -> list[
         _share_kernels(program, Path(cache))
         command = [str(program), "tune", "--json", "--seconds", str(seconds), "--cache-dir", cache]
         command += ["--pass", ",".join(tuned.values()), *problem_flags(case)]
+        command += data_flags(case, Path(cache))
         finished = subprocess.run(command, capture_output=True, text=True, check=False)
     if finished.returncode != 0:
         print(f"tuning {case.label} failed: {finished.stderr.strip()}", flush=True)
         return []
-    report, contenders = json.loads(finished.stdout), []
+    report = json.loads(finished.stdout)
+    contenders: list[Flashjit] = []
     for pass_name, name in tuned.items():
         before, winner = report[name]["before"], report[name]["after"]
         del winner["seconds"]
@@ -72,6 +86,9 @@ def tuned_contenders(case: Case, passes: Sequence[str], seconds: float) -> list[
         changes |= {k: v for k, v in winner.items() if k != "config" and v != before[k]}
         counts = f"{report[name]['timed']} timed, {report[name]['untried']} left"
         print(f"tuned {case.label} {pass_name} ({counts}): {changes or 'the default'}", flush=True)
+        if case.scores and contenders:  # the gradients' errors depend on the forward kernel too
+            forward = contenders[0].overrides["config"]
+            winner["config"] |= {k: v for k, v in forward.items() if k.startswith("forward.")}
         storage = "e4m3" if case.kind == "fp8" else "plain"
         contenders.append(Flashjit("tuned", winner, (pass_name,), storage))
     return contenders

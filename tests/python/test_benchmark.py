@@ -2,6 +2,7 @@
 
 import json
 import math
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -9,12 +10,18 @@ from typing import Any
 from xml.etree import ElementTree
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 import chart
 import peers
-from peers_suite.cases import GRIDS, VARIANTS, Case, Data, forward_flops, make_data
+from peers_suite import tuning
+from peers_suite.accuracy import Accuracy, gross_error
+from peers_suite.activations import read_layers
+from peers_suite.cases import GRIDS, VARIANTS, Case, Data, case_of_layer, forward_flops, make_data
 from peers_suite.checking import Checker
 from peers_suite.contenders import PEERS, Flashjit
+from peers_suite.peaks import ALL_PEAKS, Peaks
 from peers_suite.results import Result, write_json
 
 
@@ -74,6 +81,122 @@ def test_one_wrong_row_in_any_head_is_noticed(damage: float) -> None:
         wrong = dk.clone()
         wrong[row] = damage
         assert f"dk differs from {against}" in str(checker.fault("second", (dq, wrong, dv)))
+
+
+def activations_file(tmp_path, changes=()):
+    heads = {"q": 6, "k": 2, "v": 2, "dout": 6}
+    tensors = {
+        f"{layer}.{name}": torch.randn(1, 96, count, 64).bfloat16()
+        for layer in (14, 4)
+        for name, count in heads.items()
+    } | dict(changes)
+    path = tmp_path / "layers.safetensors"
+    save_file({name: x for name, x in tensors.items() if x is not None}, path)
+    return path
+
+
+@pytest.mark.parametrize("rounds", [0, 1])
+def test_activations_give_each_contenders_errors_beside_its_speed(
+    rounds, tmp_path, monkeypatch, capsys
+):
+    arguments = f"activations --activations {activations_file(tmp_path)} --rounds {rounds}"
+    run_peers(f"{arguments} --config softmax=exp", tmp_path, monkeypatch)
+    results = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert list(dict.fromkeys(x["case"].split()[-1] for x in results)) == ["4", "14"]
+    assert len(results) == 2 * (6 + 2 * rounds)
+    for result in results:
+        assert (result["tflops"] is None) == (rounds == 0)
+        tensors = ["out"] if result["pass_name"] == "fwd" else ["dq", "dk", "dv"]
+        assert list(result["errors"]) == tensors
+        for errors in result["errors"].values():
+            assert 0 < errors["rms"] < errors["largest"] < 0.1
+            assert (errors["rms_ratio"] == 1) == (result["contender"] == "torch")
+    printed = capsys.readouterr().out
+    assert all(printed.count(f"  error of {x} / torch") == 2 for x in ("out", "dq", "dk", "dv"))
+    assert "highest ratios of errors of fj1 in activations" in printed
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"4.dout": None}, "it lacks 4.dout"),
+        ({"4.k": torch.zeros(96, 2, 64)}, "4.k is [96, 2, 64]; expected [1, tokens"),
+        ({"4.v": torch.zeros(1, 96, 2, 64).half()}, "4.v is torch.float16; expected"),
+        ({"4.v": torch.zeros(1, 95, 2, 64).bfloat16()}, "4.v is [1, 95, 2, 64], "),
+        ({f"4.{x}": torch.zeros(1, 96, 4, 64).bfloat16() for x in "kv"}, "that divide q's"),
+        ({"4.q": torch.full((1, 96, 6, 64), math.nan).bfloat16()}, "4.q holds a NaN"),
+        ({f"0.{x}": torch.zeros(1, 1, 1, 12).half() for x in ("q", "k", "v", "dout")}, "of 12"),
+        (b"\2\0\0\0\0\0\0\0{}", "no tensors named LAYER.q"),
+        (b"something else", "cannot be read as safetensors"),
+        (None, "No such file"),
+    ],
+)
+def test_a_bad_file_of_activations_is_refused(changes, message, tmp_path, monkeypatch, capsys):
+    path = activations_file(tmp_path, changes) if isinstance(changes, dict) else tmp_path / "other"
+    if isinstance(changes, bytes):
+        path.write_bytes(changes)
+    with pytest.raises(SystemExit, match="2"):
+        run_peers(f"activations --activations {path}", tmp_path, monkeypatch)
+    assert message in capsys.readouterr().err
+
+
+def test_the_tuner_gets_the_activations_and_its_winners_run_together(tmp_path, monkeypatch):
+    layer = read_layers(activations_file(tmp_path))[0]
+    assert case_of_layer(layer).batch == 910
+    case = replace(case_of_layer(layer), batch=3, device="cpu")
+
+    def tune(command, **_):
+        given = load_file(command[command.index("--input") + 1])
+        assert torch.equal(given["k"], layer.tensors[1].expand(3, -1, -1, -1))
+        report = {
+            name: {
+                "before": {"config": {}},
+                "after": {"seconds": 1, "config": {f"{name}.stages": 3}},
+                "timed": 2,
+                "untried": 0,
+            }
+            for name in ("forward", "backward")
+        }
+        return subprocess.CompletedProcess(command, 0, json.dumps(report))
+
+    monkeypatch.setattr(tuning, "_share_kernels", lambda *_: None)
+    monkeypatch.setattr(subprocess, "run", tune)
+    _, backward = tuning.tuned_contenders(case, ("fwd", "bwd"), 1)
+    assert backward.overrides == {"config": {"forward.stages": 3, "backward.stages": 3}}
+
+
+@pytest.mark.parametrize("peaks", ALL_PEAKS, ids=str)
+def test_peaked_scores_are_what_they_are_called(peaks):
+    data = make_data(Case(2, 2, 2, 256, 256, 256, device="cpu", scores=peaks))
+    scores = torch.einsum("qhd,khd->hqk", data.q[1].float(), data.k[1].float()).detach() / 16
+    if peaks.kind == "retrieved":
+        scores -= torch.full((256, 256), math.inf).triu(1)
+    amount = {
+        "sink": scores[..., 0].mean(),
+        "retrieved": scores.amax(-1).mean(),
+        "diagonal": scores.diagonal(dim1=1, dim2=2).mean(),
+        "large": scores.std(),
+        "rising": (scores[..., -1] - scores[..., 0]).mean(),
+        "falling": (scores[..., 0] - scores[..., -1]).mean(),
+    }[peaks.kind]
+    assert float(amount) == pytest.approx(peaks.amount, abs=0.3)
+
+
+def test_errors_are_held_against_those_of_pytorch_in_every_sequence():
+    case = Case(2, 2, 2, 96, 96, 64, device="cpu", scores=Peaks("sink", 4))
+    data = make_data(case)
+    accuracy = Accuracy(case, data)
+    (out,) = PEERS["torch"].bind(case, data, "fwd")()
+    exact = torch.nn.functional.scaled_dot_product_attention(
+        *(x.detach().double().transpose(1, 2) for x in data[:3]), is_causal=True
+    ).transpose(1, 2)
+    worse = out.double()
+    worse[1] += 6 * (out - exact)[1]
+    errors = accuracy.errors([worse])
+    assert [errors["out"]["rms_ratio"], errors["out"]["largest_ratio"]] == pytest.approx([5, 7])
+    assert gross_error(errors) is None
+    worse[1, 5] = math.nan
+    assert "out has nan times" in gross_error(accuracy.errors([worse]))
 
 
 def test_flops_count_visible_pairs() -> None:
