@@ -23,13 +23,15 @@ FLASHJIT_API void write(std::span<const double> values, const Tensor& tensor);
 /// Stores normal random values, which depend on the seed and the shape but not on the strides.
 FLASHJIT_API void fill_normal(const Tensor& tensor, std::uint64_t seed, double deviation = 1);
 
-/// One tensor judged by the accuracy rule.
+/// One tensor judged by the accuracy rule, which gives each element an allowance of its own. If all
+/// keep to it, these are the largest error and the largest allowance. Otherwise they are those of
+/// the element that exceeds its allowance by most.
 struct FLASHJIT_API Comparison {
   std::string tensor;
-  double error = 0;                   ///< the largest; infinite for a NaN or a mismatched infinity
-  double plain_error = 0;             ///< that of a plain implementation in the input type
-  double allowance = 0;               ///< twice the plain error (gradients: three times), plus 1e-5
-  std::vector<std::int64_t> worst{};  ///< the place of the largest error
+  double error = 0;        ///< infinite for a NaN or a mismatched infinity
+  double plain_error = 0;  ///< the largest of a plain implementation in the input type
+  double allowance = 0;
+  std::vector<std::int64_t> worst{};  ///< the place of that error
   double actual = 0;                  ///< the two values there
   double expected = 0;
 
@@ -58,7 +60,8 @@ class FLASHJIT_API Reference {
     std::vector<std::int64_t> shape;
     std::vector<double> values;
     double plain_error = 0;
-    std::vector<bool> written{};  // for a cache: which elements the call changes
+    std::vector<bool> written{};       // for a cache: which elements the call changes
+    std::vector<double> allowances{};  // for all other results
   };
   void compute(const detail::reference::Problem& problem, int threads);
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cmath>
 #include <mutex>
 #include <numeric>
@@ -12,6 +11,7 @@
 #include "runtime/reference/dropout.hpp"
 #include "runtime/reference/elements.hpp"
 #include "runtime/reference/evaluator.hpp"
+#include "runtime/reference/noise.hpp"
 #include "runtime/reference/products.hpp"
 
 namespace flashjit::detail::reference {
@@ -24,16 +24,13 @@ struct Task {
   Int sequence, head, first_q, end_q;
 };
 
-void add_shared(double& sum, double term) {
-  std::atomic_ref(sum).fetch_add(term, std::memory_order_relaxed);
-}
-
 /// Attention by its definition, a few queries at a time. Products are summed in `Real`, and
-/// every step is rounded to `precision`.
+/// every step is rounded to `precision`. In float64 it also finds the `variances`.
 template <class Real>
 class Worker {
  public:
-  Worker(const Problem& problem, DType precision, Results& results, std::mutex& results_mutex)
+  Worker(const Problem& problem, DType precision, Results& results, Results& variances,
+         std::mutex& results_mutex)
       : problem_(problem),
         call_(problem.arguments),
         precision_(precision),
@@ -41,7 +38,9 @@ class Worker {
         mask_(problem.variant.mask(), call_.inputs, call_.scalars, true),
         score_(problem.variant.score(), call_.inputs, call_.scalars, precision != DType::fp64),
         results_(results),
-        results_mutex_(results_mutex) {}
+        variances_(variances),
+        results_mutex_(results_mutex),
+        noise_(problem, scale_, variances) {}
 
   void run(const Task& task) {
     const Sequence& s = problem_.sequences[task.sequence];
@@ -52,19 +51,19 @@ class Worker {
     q_.read(problem_.q, s.entry, first_row, rows, task.head, factor(problem_.descales.q));
     k_.read(problem_.k, s.kv_entry, s.kv_row, s.kv_len, kv_head, factor(problem_.descales.k));
     v_.read(problem_.v, s.kv_entry, s.kv_row, s.kv_len, kv_head, factor(problem_.descales.v));
-    out_.zero(rows, v_.width);
+    sums_.out.zero(rows, v_.width);
     if (problem_.backward()) {
       dout_.read(problem_.dout, s.entry, first_row, rows, task.head);
-      dq_.zero(rows, q_.width);
-      dk_.zero(s.kv_len, k_.width);
-      dv_.zero(s.kv_len, v_.width);
+      sums_.dq.zero(rows, q_.width);
+      sums_.dk.zero(s.kv_len, k_.width);
+      sums_.dv.zero(s.kv_len, v_.width);
     }
+    if constexpr (kExact) noise_.start(task.head, q_, k_, v_, dout_);
     all_keys_.resize(s.kv_len);
     std::iota(all_keys_.begin(), all_keys_.end(), 0);
 
     const Layout layout = problem_.variant.layout();
-    Array& lse = results_.at("lse");
-    const Vectors lse_places = Vectors::numbers(lse.tensor(), layout);
+    const Vectors lse_places = Vectors::numbers(results_.at("lse").tensor(), layout);
     const auto query_at = [&](Int row) {
       return Query{task.sequence, task.head, task.first_q + row, s.q_len,
                    s.kv_len,      s.q_start, s.kv_start};
@@ -79,26 +78,31 @@ class Worker {
       for (Row& row : some) {
         const Query query = query_at(row.index);
         const Int token = first_row + row.index;
-        lse.values[lse_places.offset(s.entry, token, task.head)] = forward(query, row);
+        forward(query, row, lse_places.offset(s.entry, token, task.head));
         if (!problem_.backward()) continue;
         const Int at = problem_.dlse.offset(s.entry, token, task.head);
         backward(query, row, call_.dlse.given() ? load_real(call_.dlse, at) : 0);
       }
       accumulate(some);
+      if constexpr (kExact) noise_.accumulate(sums_.out);
     }
 
+    const auto deliver = [&](auto& sums, Results& to) {
+      sums.out.add_to({to.at("out").tensor(), layout}, s.entry, first_row, task.head);
+      if (!problem_.backward()) return;
+      sums.dq.add_to({to.at("dq").tensor(), layout}, s.entry, first_row, task.head);
+      sums.dk.add_to({to.at("dk").tensor(), layout}, s.entry, s.kv_start, kv_head);
+      sums.dv.add_to({to.at("dv").tensor(), layout}, s.entry, s.kv_start, kv_head);
+    };
     const std::scoped_lock lock(results_mutex_);
-    out_.add_to({results_.at("out").tensor(), layout}, s.entry, first_row, task.head);
-    if (!problem_.backward()) return;
-    dq_.add_to({results_.at("dq").tensor(), layout}, s.entry, first_row, task.head);
-    dk_.add_to({results_.at("dk").tensor(), layout}, s.entry, s.kv_start, kv_head);
-    dv_.add_to({results_.at("dv").tensor(), layout}, s.entry, s.kv_start, kv_head);
+    deliver(sums_, results_);
+    if constexpr (kExact) deliver(noise_.sums, variances_);
   }
 
  private:
-  [[nodiscard]] double rounded(double x) const {
-    return std::is_same_v<Real, double> ? x : round_to(precision_, x);
-  }
+  static constexpr bool kExact = std::is_same_v<Real, double>;
+
+  [[nodiscard]] double rounded(double x) const { return kExact ? x : round_to(precision_, x); }
 
   /// Hidden keys are left out, so that nothing of theirs is ever used.
   void find_keys(const Query& query, Row& row) {
@@ -119,15 +123,15 @@ class Worker {
 
   /// From each pair's weight, and the gradient of its q.k, to the results.
   void accumulate(std::span<Row> rows) {
-    add_to_queries(rows, &Row::forward, v_, out_, /*skip_zeros=*/false);
+    add_to_queries(rows, &Row::forward, v_, sums_.out, /*skip_zeros=*/false);
     if (!problem_.backward()) return;
-    add_to_keys(rows, &Row::forward, dout_, dv_, /*skip_zeros=*/false);
-    add_to_queries(rows, &Row::backward, k_, dq_, /*skip_zeros=*/true);
-    add_to_keys(rows, &Row::backward, q_, dk_, /*skip_zeros=*/true);
+    add_to_keys(rows, &Row::forward, dout_, sums_.dv, /*skip_zeros=*/false);
+    add_to_queries(rows, &Row::backward, k_, sums_.dq, /*skip_zeros=*/true);
+    add_to_keys(rows, &Row::backward, q_, sums_.dk, /*skip_zeros=*/true);
   }
 
-  /// Turns the row's q.k into weights. Returns the log-sum-exp.
-  double forward(const Query& query, Row& row) {
+  /// Turns the row's q.k into weights, and stores its log-sum-exp.
+  void forward(const Query& query, Row& row, Int lse_place) {
     const std::size_t count = row.keys.size();
     scores_.resize(count);
     for (std::size_t i = 0; i < count; ++i) scores_[i] = rounded(rounded(row.forward[i]) * scale_);
@@ -135,9 +139,13 @@ class Worker {
     for (std::size_t i = 0; i < count; ++i) scores_[i] = rounded(changed[i]);
 
     const double lse = softmax(problem_.sink(query.head));
+    results_.at("lse").values[lse_place] = lse;
     draw_dropout(query, row.keys);
+    if constexpr (kExact) {
+      variances_.at("lse").values[lse_place] =
+          noise_.forward(row, {scores_, weights_, kept_, sink_weight_, lse}, score_);
+    }
     for (std::size_t i = 0; i < count; ++i) row.forward[i] = rounded(weights_[i] * kept_[i]);
-    return lse;
   }
 
   /// From `scores_` to `weights_` and `sink_weight_`. Returns the log-sum-exp.
@@ -179,6 +187,7 @@ class Worker {
   void backward(const Query& query, Row& row, double dlse) {
     std::vector<double>& gradient = row.backward;  // of each weight, then of each final score
     Real delta = Real(-dlse);
+    if constexpr (kExact) noise_.backward(row, score_, dlse);
     for (std::size_t i = 0; i < gradient.size(); ++i) {
       gradient[i] = rounded(rounded(gradient[i]) * kept_[i]);
       delta += Real(weights_[i] * gradient[i]);
@@ -214,9 +223,12 @@ class Worker {
   double scale_;
   Evaluator mask_, score_;
   Results& results_;
+  Results& variances_;
   std::mutex& results_mutex_;
+  Noise noise_;
 
-  Matrix<Real> q_, k_, v_, dout_, out_, dq_, dk_, dv_;  // the task's
+  Matrix<Real> q_, k_, v_, dout_;  // the task's
+  Sums<Real> sums_;
   std::vector<Int> all_keys_;
   std::array<Row, kRowsTogether> rows_;
   std::vector<double> scores_, weights_, kept_;  // one for each key of the latest row
@@ -238,14 +250,14 @@ std::vector<Task> divide(const Problem& problem) {
 }
 
 template <class Real>
-Results attention(const Problem& problem, DType precision, ThreadPool& pool) {
+Results attention(const Problem& problem, DType precision, Results& variances, ThreadPool& pool) {
   Results results = problem.empty_results();
   std::mutex results_mutex;
   const std::vector<Task> tasks = divide(problem);
   std::vector<std::optional<Worker<Real>>> workers(pool.threads());
   pool.run(std::ssize(tasks), [&](Int task, int thread) {
     std::optional<Worker<Real>>& worker = workers[thread];
-    if (!worker) worker.emplace(problem, precision, results, results_mutex);
+    if (!worker) worker.emplace(problem, precision, results, variances, results_mutex);
     worker->run(tasks[task]);
   });
   return results;
@@ -253,13 +265,18 @@ Results attention(const Problem& problem, DType precision, ThreadPool& pool) {
 
 }  // namespace
 
-Results exact_attention(const Problem& problem, ThreadPool& pool) {
-  return attention<double>(problem, DType::fp64, pool);
+Exact exact_attention(const Problem& problem, ThreadPool& pool) {
+  Exact exact{.values = {}, .variances = problem.empty_results()};
+  std::ranges::fill(exact.variances.at("lse").values, 0);
+  exact.values = attention<double>(problem, DType::fp64, exact.variances, pool);
+  add_summation_noise(problem, exact.values, exact.variances);
+  return exact;
 }
 
 Results plain_attention(const Problem& problem, ThreadPool& pool) {
   const DType precision = problem.variant.output_dtype();
-  Results results = attention<float>(problem, precision, pool);
+  Results no_variances;
+  Results results = attention<float>(problem, precision, no_variances, pool);
   for (auto& [name, result] : results) {
     for (double& value : result.values) value = round_to(name == "lse" ? fp32 : precision, value);
   }

@@ -5,8 +5,13 @@
 
 namespace flashjit::detail::reference {
 
+struct Exact {
+  Results values;
+  Results variances;  ///< of a flash kernel's rounding errors; see noise.hpp
+};
+
 /// Attention and its gradients in float64.
-Results exact_attention(const Problem& problem, ThreadPool& pool);
+Exact exact_attention(const Problem& problem, ThreadPool& pool);
 
 /// The same as a plain implementation has it: products summed in fp32, and the result of
 /// every step rounded to the output type. With fp8 Q and V the weights are rounded to V's type too.

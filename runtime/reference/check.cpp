@@ -8,6 +8,7 @@
 #include "runtime/reference/attention.hpp"
 #include "runtime/reference/decoding.hpp"
 #include "runtime/reference/elements.hpp"
+#include "runtime/reference/noise.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::check {
@@ -15,6 +16,12 @@ namespace {
 
 using detail::fail;
 using namespace detail::reference;
+
+constexpr double kAbsoluteAllowance = 1e-5;
+// In standard deviations of the noise: what chance may give any element, and what none may have
+// unless the errors of its terms all have one sign.
+constexpr double kLeastDeviations = 5;
+constexpr double kMostDeviations = 16;
 
 double distance(double actual, double expected) {
   if (actual == expected) return 0;
@@ -36,6 +43,40 @@ double plain_error(const Array& plain, const Array& exact, DType dtype) {
     if (error != kInfinity) largest = std::max(largest, error);
   }
   return largest;
+}
+
+double plain_allowance(const std::string& name, double plain_error) {
+  return (name.starts_with('d') ? 3 : 2) * plain_error;
+}
+
+/// The largest error of a value that is within `spread` of `exact`, before or after it is stored.
+double reach(double exact, double spread, DType dtype) {
+  double largest = spread;
+  for (const double end : {exact - spread, exact + spread}) {
+    const double error = std::abs(round_to(dtype, end) - exact);
+    if (std::isfinite(error)) largest = std::max(largest, error);
+  }
+  return largest;
+}
+
+/// The plain implementation's largest error is one draw. Over few elements it may be nearly 0 by
+/// chance, and it says nothing of an element that is easier than the worst. So each element's noise
+/// bounds it from both sides.
+std::vector<double> allowances(const Array& exact, Array variances, double plain, double worst_case,
+                               DType dtype) {
+  const double most = kMostDeviations + worst_case;
+  std::vector<double> each = std::move(variances.values);
+  for (std::size_t i = 0; i < each.size(); ++i) {
+    const double deviation = std::sqrt(each[i]);
+    double allowance = plain;
+    if (std::isfinite(deviation)) {
+      const double value = exact.values[i];
+      if (most != kInfinity) allowance = std::min(allowance, reach(value, most * deviation, dtype));
+      allowance = std::max(allowance, reach(value, kLeastDeviations * deviation, dtype));
+    }
+    each[i] = allowance + kAbsoluteAllowance;
+  }
+  return each;
 }
 
 std::vector<std::int64_t> place_of(std::int64_t element, const Tensor& tensor) {
@@ -102,9 +143,16 @@ void Reference::compute(const Problem& problem, int threads) {
   if (threads < 0) fail("threads is {}; expected 0 or more", threads);
   detail::ThreadPool pool(threads);
   const Results plain = plain_attention(problem, pool);
-  for (auto& [name, exact] : exact_attention(problem, pool)) {
-    const double error = plain_error(plain.at(name), exact, problem.variant.output_dtype());
-    results_[name] = {exact.shape, std::move(exact.values), error};
+  const DType dtype = problem.variant.output_dtype();
+  auto [values, variances] = exact_attention(problem, pool);
+  for (auto& [name, exact] : values) {
+    Result& result = results_[name];
+    result.plain_error = plain_error(plain.at(name), exact, dtype);
+    result.allowances =
+        allowances(exact, std::move(variances.at(name)), plain_allowance(name, result.plain_error),
+                   worst_case_factor(problem, name), name == "lse" ? fp32 : dtype);
+    result.shape = exact.shape;
+    result.values = std::move(exact.values);
   }
 }
 
@@ -125,15 +173,21 @@ Comparison Reference::compare(const std::string& name, const Tensor& actual) con
       !std::equal(result.shape.begin(), result.shape.end(), actual.shape.begin())) {
     fail("{} must have the shape {}", name, result.shape);
   }
-  const double factor = name.starts_with('d') ? 3 : 2;
-  Comparison comparison{.tensor = name,
-                        .plain_error = result.plain_error,
-                        .allowance = factor * result.plain_error + 1e-5};
+  const double of_cache = plain_allowance(name, result.plain_error) + kAbsoluteAllowance;
+  Comparison comparison{.tensor = name, .plain_error = result.plain_error};
   const std::vector<double> values = read(actual);
   for (std::int64_t i = 0; i < std::ssize(values); ++i) {
     const bool kept = !result.written.empty() && !result.written[i];
     const double error = (kept ? change : distance)(values[i], result.values[i]);
-    if (error <= comparison.error) continue;
+    const double allowance = result.allowances.empty() ? of_cache : result.allowances[i];
+    const double excess = error - allowance;
+    if (comparison.passed() && excess <= 0) {
+      comparison.allowance = std::max(comparison.allowance, allowance);
+      if (error <= comparison.error) continue;
+    } else {
+      if (excess <= comparison.error - comparison.allowance) continue;
+      comparison.allowance = allowance;
+    }
     comparison.error = error;
     comparison.worst = place_of(i, expected);
     comparison.actual = values[i];

@@ -76,7 +76,9 @@ Problem Decoding::problem() const {
                                .inputs = call_.inputs,
                                .scalars = call_.scalars,
                                .scale = call_.scale};
-  return {variant_, call, call_.descales, k_.vectors, v_.vectors, sequences_};
+  Problem problem(variant_, call, call_.descales, k_.vectors, v_.vectors, sequences_);
+  problem.rotated = call_.rotary.cos.given();
+  return problem;
 }
 
 std::vector<Decoding::Rows> Decoding::rows_of(const Vectors& tensor,
@@ -168,7 +170,7 @@ void Decoding::rotate_queries() {
         std::vector<double> vector = read_vector(q, entry, first + t, head);
         rotate(vector, old_length(request) + (call_.rotary.advance_queries ? t : 0));
         double* target = &q_.values[q.offset(entry, first + t, head)];
-        for (const double x : vector) *target++ = round_to(call_.q.dtype, x);
+        for (const double x : vector) *target++ = round_to(call_.q.dtype, round_to(fp32, x));
       }
     }
   }
@@ -193,7 +195,9 @@ Vectors Decoding::append(const std::string& name, const Tensor& cache, const Ten
         const double divisor = fresh.dtype == cache.dtype ? 1 : descale_at(descale, request, head);
         Int at = to.offset(place->entry, place->first, head);
         for (const double x : vector) {
-          const double stored = copy.array.values[at] = round_to(cache.dtype, x / divisor);
+          // By way of fp32, as in the kernels. Near a tie that decides which neighbour is stored.
+          const double quotient = round_to(fp32, round_to(fp32, x) / divisor);
+          const double stored = copy.array.values[at] = round_to(cache.dtype, quotient);
           // What saturates is no measure of the type's precision.
           const double error = std::abs(stored - x / divisor);
           if (error < std::abs(stored) / 4) {

@@ -249,6 +249,29 @@ double tangent_at(const Step& step, std::size_t i) {
   return term(0, local.by_a) + term(1, local.by_b);
 }
 
+bool may_jump(const Step& step) {
+  switch (step.node->op) {
+    case Op::floor:
+    case Op::ceil:
+    case Op::floor_divide:
+    case Op::modulo:
+    case Op::abs:
+    case Op::min:
+    case Op::max: return step.uses_score;
+    default: return step.uses_score && !is_real(step);
+  }
+}
+
+double variance_at(const Step& step, std::size_t i, double relative) {
+  const auto term = [&](std::size_t operand, double factor) {
+    if (operand >= step.operands.size()) return 0.0;
+    const double variance = step.operands[operand]->variances[i];
+    return variance == 0 || factor == 0 ? 0 : variance * factor * factor;
+  };
+  const Local local = apply_at(step, i);
+  return term(0, local.by_a) + term(1, local.by_b) + relative * local.value * local.value;
+}
+
 }  // namespace
 
 Evaluator::Evaluator(const Expr& expr, std::span<const InputBinding> inputs,
@@ -323,6 +346,27 @@ const Column<double>& Evaluator::derivative(const Step* by) {
   if (!moves(&steps_.back())) steps_.back().tangents.values = {0};
   return steps_.back().tangents;
 }
+
+const Column<double>& Evaluator::variance(std::span<const double> of_scores, double of_operations,
+                                          double of_tanh) {
+  for (Step& step : steps_) {
+    const Op op = step.node->op;
+    const std::size_t count = step.varies ? num_keys_ : 1;
+    if (reads(step, Variable::score)) {
+      step.variances.values.assign(of_scores.begin(), of_scores.end());
+    } else if (op == Op::select && is_real(step)) {
+      select(step, count, &Step::variances);
+    } else if (is_real(step) && !step.operands.empty() && is_real(*step.operands.front())) {
+      const double relative = op == Op::tanh ? of_tanh : of_operations;
+      fill(step.variances, count, [&](std::size_t i) { return variance_at(step, i, relative); });
+    } else {
+      step.variances.values = {0};
+    }
+  }
+  return steps_.back().variances;
+}
+
+bool Evaluator::is_smooth() const { return std::ranges::none_of(steps_, may_jump); }
 
 const Step* Evaluator::score() const {
   const auto found =

@@ -38,6 +38,7 @@ class Evaluator {
     Column<double> reals;
     Column<std::int64_t> places;  ///< which elements a load read, counted last axis fastest
     Column<double> tangents;      ///< the other half of the dual numbers; empty means 0
+    Column<double> variances;
   };
 
   /// Reals are float64, except with `single` and where they decide something discrete.
@@ -52,6 +53,13 @@ class Evaluator {
 
   /// The derivative of the latest result by the value of one step; null gives 0.
   const Column<double>& derivative(const Step* by);
+  /// The variance of the latest result, from that of each score and from the relative variances
+  /// that tanh and every other operation add. It takes no account of jumps.
+  const Column<double>& variance(std::span<const double> of_scores, double of_operations,
+                                 double of_tanh);
+  /// False if the result or its slope may jump as the score changes.
+  [[nodiscard]] bool is_smooth() const;
+  [[nodiscard]] bool is_identity() const { return steps_.size() == 1 && score() != nullptr; }
   /// The step that reads `score`, or null.
   [[nodiscard]] const Step* score() const;
   [[nodiscard]] std::vector<const Step*> loads_of(const std::string& input) const;

@@ -59,6 +59,7 @@ struct Problem {
   Descales descales;
   Vectors q, k, v, dout, dlse;
   std::vector<Sequence> sequences;
+  bool rotated = false;  ///< q and k were rounded after a rotary embedding
 };
 
 using Extents = std::vector<std::int64_t>;

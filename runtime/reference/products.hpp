@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <span>
 #include <vector>
@@ -9,6 +10,10 @@
 
 /// Products over just the pairs of a query and a key that the mask leaves visible.
 namespace flashjit::detail::reference {
+
+inline void add_shared(double& sum, double term) {
+  std::atomic_ref(sum).fetch_add(term, std::memory_order_relaxed);
+}
 
 /// Vectors of one head, end to end.
 template <class Real>
@@ -42,6 +47,12 @@ struct Matrix {
       for (std::int64_t d = 0; d < width; ++d) target[d] += (*this)[row][d];
     }
   }
+};
+
+/// The results for some queries of one head.
+template <class Real>
+struct Sums {
+  Matrix<Real> out, dq, dk, dv;
 };
 
 /// One query and the keys that it sees, with a number for each in either pass.

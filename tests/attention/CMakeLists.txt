@@ -13,6 +13,6 @@ set_tests_properties(attention_cuda_portable PROPERTIES SKIP_RETURN_CODE 77 ENVI
 
 # These tests spend most of their time in the reference, whatever the build type.
 file(GLOB reference "${PROJECT_SOURCE_DIR}/runtime/reference/*.cpp")
-list(FILTER reference INCLUDE REGEX "/(attention|elements|evaluator|products)\\.cpp$")
+list(FILTER reference INCLUDE REGEX "/(attention|elements|evaluator|noise|products)\\.cpp$")
 set_source_files_properties(${reference} TARGET_DIRECTORY flashjit_internal
   PROPERTIES COMPILE_OPTIONS -O3)

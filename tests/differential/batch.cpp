@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cmath>
 #include <future>
 #include <mutex>
 #include <thread>
@@ -20,32 +19,6 @@ namespace flashjit::test::differential {
 namespace {
 
 thread_local std::vector<std::string> faults;
-
-/// The accuracy rule compares two largest errors, and over a few elements those are much a matter
-/// of chance. So a case that misses it is judged as if it had a larger batch: the largest errors,
-/// its own included, are taken over more draws of data. Returns whether that was needed.
-bool judge(Case& c) {
-  std::vector<check::Comparison> pooled = c.run(0);
-  const auto passed = [&] { return std::ranges::all_of(pooled, &check::Comparison::passed); };
-  const auto hopeless = [](const check::Comparison& x) { return std::isinf(x.error); };
-  int draw = 1;
-  for (const int draws : {8, 32}) {
-    if (passed() || !faults.empty() || std::ranges::any_of(pooled, hopeless)) break;
-    for (; draw < draws; ++draw) {
-      auto sofar = pooled.begin();
-      for (check::Comparison next : c.run(draw)) {
-        if (next.error > sofar->error) std::swap(next, *sofar);
-        sofar->plain_error = std::max(sofar->plain_error, next.plain_error);
-        sofar->allowance = std::max(sofar->allowance, next.allowance);
-        ++sofar;
-      }
-    }
-  }
-  for (const check::Comparison& comparison : pooled) {
-    if (!comparison.passed()) note_fault(fmt::format("{} in {} draws", comparison.str(), draw));
-  }
-  return draw > 1;
-}
 
 class Batch {
  public:
@@ -76,11 +49,10 @@ class Batch {
     const int cases = counts_[0] + counts_[1] + counts_[2] + counts_[3];
     say(fmt::format(
         "cases: {} passed, {} failed; {} forward, {} with backward, {} decoding, {} on schedules; "
-        "{} variants; {} judged over more draws; {} excused for single keys; {} kernels compiled; "
-        "{:.0f} s",
+        "{} with peaked scores; {} variants; {} kernels compiled; {:.0f} s",
         passed_.load(), failed_.load(), counts_[0].load(), counts_[1].load(), counts_[2].load(),
-        counts_[3].load(), subjects_.load(), pooled_.load(), single_keys_.load(),
-        engine().cache_statistics().compiled, watch_.seconds()));
+        counts_[3].load(), peaked_.load(), subjects_.load(), engine().cache_statistics().compiled,
+        watch_.seconds()));
     return cases > 0 && failed_ == 0;
   }
 
@@ -146,13 +118,15 @@ class Batch {
     c.on_device = [&](const std::function<void()>& body) { on_device(label(), body); };
     faults.clear();
     try {
-      pooled_ += judge(c) ? 1 : 0;
+      for (const check::Comparison& comparison : c.run()) {
+        if (!comparison.passed()) note_fault(comparison.str());
+      }
     } catch (const std::exception& error) {
       note_fault(error.what());
       // If another case has broken the GPU, it ends the program first.
       const std::scoped_lock turn(device_mutex_);
     }
-    single_keys_ += c.single_keys ? 1 : 0;
+    peaked_ += c.peaked ? 1 : 0;
     ++counts_.at(static_cast<std::size_t>(c.kind));
     ++(faults.empty() ? passed_ : failed_);
     if (!faults.empty()) say(fmt::format("FAILED: {}\n  {}", label(), fmt::join(faults, "\n  ")));
@@ -178,7 +152,7 @@ class Batch {
   std::atomic<int> next_seed_;
   const int end_seed_;
   std::array<std::atomic<int>, 4> counts_{};  // by Kind
-  std::atomic<int> passed_ = 0, failed_ = 0, pooled_ = 0, single_keys_ = 0, subjects_ = 0;
+  std::atomic<int> passed_ = 0, failed_ = 0, peaked_ = 0, subjects_ = 0;
 
   std::mutex device_mutex_;
   std::mutex holder_mutex_;

@@ -2,13 +2,14 @@
 #include "tests/differential/case.hpp"
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
+#include <optional>
 
 #include <doctest/doctest.h>
 #include <fmt/ranges.h>
 
 #include "tests/support/decoding.hpp"
+#include "tests/support/peaks.hpp"
 #include "tests/support/spreading.hpp"
 
 namespace flashjit::test::differential {
@@ -188,24 +189,29 @@ void run_spread(Problem& p, Case& c, Random& random) {
   c.on_device([&] { run_ranks(p, rehearsal); });
 }
 
-/// Whether every query has all its weight on one key. The scores then have no gradient, which a
-/// plain implementation gets exactly, by subtracting a number from itself.
-bool has_single_keys(const Problem& p) {
-  BackwardArguments arguments = p.backward_arguments(Side::host);
-  arguments.dlse = {};
-  const check::Reference reference(p.variant, arguments, 1);
-  return std::ranges::all_of(check::read(reference.exact("dq")),
-                             [](double x) { return std::abs(x) < 1e-12; });
+/// For half the cases after a subject's first. No other draw depends on them.
+std::optional<Peaks> random_peaks(Case& c) {
+  using enum Peaks::Kind;
+  Random random(~c.seed);
+  c.peaked = c.index > 0 && random.one_in(2);
+  if (!c.peaked) return std::nullopt;
+  const Peaks::Kind kind = random.pick({sink, sink, retrieved, retrieved, diagonal, large, drift});
+  const int amount = kind == large   ? random.pick({3, 8, 30})
+                     : kind == drift ? random.pick({-48, 12, 48, 200})
+                                     : random.pick({4, 6, 8, 12, 16, 16, 30});
+  const Peaks peaks{kind, static_cast<double>(amount), c.seed};
+  c.description += "; " + peaks.str();
+  return peaks;
 }
 
-Comparisons run_attention(Case& c, int draw, Random& random) {
+Comparisons run_attention(Case& c, Random& random) {
   const Variant& variant = c.subject.variant;
   c.kind = c.subject.options.backward ? Kind::backward : Kind::forward;
   if (c.index % 4 == 2 && size_of(variant.dtype()) > 1) c.kind = Kind::schedule;
   const bool must_match = c.kind == Kind::schedule && variant.layout() == Layout::thd;
   const Lengths n = random_lengths(c, random.one_in(2) || must_match, random);
   Description d = describe_attention(c, n, random);
-  d.seed = std::uint64_t{c.seed} * 64 + draw;
+  d.seed = std::uint64_t{c.seed} * 64;
   c.description = fmt::format(
       "heads {}/{}, queries {}, keys {}, rows {} and {}, backward {}, dlse {}, fp32 results {}, "
       "memory {}",
@@ -218,20 +224,12 @@ Comparisons run_attention(Case& c, int draw, Random& random) {
                                         {"dk", &p.dk},   {"dv", &p.dv}};
   if (d.memory == Memory::column_major_v) movable.erase("v");
   prepare(p, c, n, movable, random);
+  if (const auto peaks = random_peaks(c)) impose(*peaks, p);
   for (const InputGradient& gradient : c.subject.options.input_gradients) {
     p.differentiate(gradient.name);
   }
   c.kind == Kind::schedule ? run_spread(p, c, random) : run_alone(p, c);
-  Comparisons all = compare(p, p.reference(1));
-  const auto from_scores_and_off = [](const check::Comparison& x) {
-    const bool from_scores = x.tensor == "dq" || x.tensor == "dk" || x.tensor.starts_with("d[");
-    return from_scores && !x.passed() && std::isfinite(x.error);
-  };
-  if (std::ranges::any_of(all, from_scores_and_off) && has_single_keys(p)) {
-    c.single_keys = true;
-    for (check::Comparison& x : all) x.error = from_scores_and_off(x) ? 0 : x.error;
-  }
-  return all;
+  return compare(p, p.reference(1));
 }
 
 Requests describe_requests(const Case& c, const Lengths& n, Random& random) {
@@ -248,6 +246,14 @@ Requests describe_requests(const Case& c, const Lengths& n, Random& random) {
                          (r.quantise || size_of(variant.key_dtype()) > 1);
     if (random.one_in(2) && rotates) r.rotated = 16 * random.between(0, variant.head_dim() / 16);
   }
+  if (r.rotated > 0) {
+    // The rotary tables have a row for each of the cache's, and must reach the last query.
+    const std::int64_t unit = std::max<std::int64_t>(r.page_size, 1);
+    for (std::size_t i = 0; i < n.q.size(); ++i) {
+      const std::int64_t end = n.kv[i] + std::max(n.q[i], r.fresh[i]);
+      r.capacity = std::max(r.capacity, (end + unit - 1) / unit * unit);
+    }
+  }
   if (r.page_size == 0 && random.one_in(3)) {
     r.slots.resize(n.q.size() + 1);
     std::iota(r.slots.begin(), r.slots.end(), 0);
@@ -263,12 +269,12 @@ Requests describe_requests(const Case& c, const Lengths& n, Random& random) {
   return r;
 }
 
-Comparisons run_decoding(Case& c, int draw, Random& random) {
+Comparisons run_decoding(Case& c, Random& random) {
   c.kind = Kind::decoding;
   const Lengths n = random_lengths(c, false, random);
   Requests r = describe_requests(c, n, random);
   r.ids.resize(n.q.size());
-  std::iota(r.ids.begin(), r.ids.end(), static_cast<int>(c.seed % 4096 * 64 + draw) * 64);
+  std::iota(r.ids.begin(), r.ids.end(), static_cast<int>(c.seed % 4096 * 64) * 64);
   const bool interleaved = random.one_in(2);
   const bool advance = !random.one_in(4);
   c.description = fmt::format(
@@ -288,6 +294,7 @@ Comparisons run_decoding(Case& c, int draw, Random& random) {
            {"k_new", &p.k_new},
            {"v_new", &p.v_new}},
           random);
+  if (const auto peaks = random_peaks(c)) impose(*peaks, p);
   p.options().num_splits = r.splits;
   const check::Reference reference(p.variant, p.arguments(Side::host), 1);
   p.plan();
@@ -301,9 +308,9 @@ Comparisons run_decoding(Case& c, int draw, Random& random) {
 
 }  // namespace
 
-std::vector<check::Comparison> Case::run(int draw) {
+std::vector<check::Comparison> Case::run() {
   Random random(seed);
-  return (subject.options.decode ? run_decoding : run_attention)(*this, draw, random);
+  return (subject.options.decode ? run_decoding : run_attention)(*this, random);
 }
 
 }  // namespace flashjit::test::differential

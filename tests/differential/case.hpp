@@ -24,11 +24,10 @@ struct Case {
   // Filled in as the case is built, so that they are there if it throws.
   Kind kind = Kind::forward;
   std::string description{};
-  bool single_keys = false;  ///< some gradients were only checked to be finite; see limits.md
+  bool peaked = false;
 
-  /// Each `draw` has other normal data, and all else the same. Stray writes and the like are
-  /// reported through doctest.
-  std::vector<check::Comparison> run(int draw);
+  /// Stray writes and the like are reported through doctest.
+  std::vector<check::Comparison> run();
 };
 
 }  // namespace flashjit::test::differential

@@ -51,6 +51,9 @@ class Decoding : public Operands {
   [[nodiscard]] std::vector<double> result_of(int request) const;
   /// The [kv_heads, dim] of `k` or `v` at a row of a request, counted from its slot's start.
   [[nodiscard]] Array cached(const Array& cache, int request, std::int64_t row) const;
+  /// A request's part of `q` or of the new rows, of which each request has `rows`; heads after
+  /// rows.
+  [[nodiscard]] Array rows_of(const Array& array, const std::vector<int>& rows, int request) const;
 
   const Requests requests;  ///< with its defaults filled in
   Array lengths, slots, left_padding, page_table;
@@ -63,7 +66,6 @@ class Decoding : public Operands {
   [[nodiscard]] Array integers(const std::vector<int>& values) const;
   [[nodiscard]] Array vectors(DType dtype, const std::vector<int>& rows, std::int64_t heads,
                               std::int64_t width, int stream) const;
-  [[nodiscard]] Array rows_of(const Array& array, const std::vector<int>& rows, int request) const;
   [[nodiscard]] Array make_cache(DType dtype, std::int64_t width, int stream) const;
   void make_page_table();
   void make_new_rows();
