@@ -84,7 +84,13 @@ class Splitter {
         }
         if (uniform(a)) return switched(literal(a, wanted), {}, right);
         if (uniform(b)) return switched(literal(b, wanted), {}, left);
-        return {enclosure(ranges_, left.limits, right.limits), whole};
+        // Where one side's band holds the other's it is the enclosure, and needs no second test.
+        const auto rest = [&](const Expr& side, const Region& own, const Region& other) {
+          return choose(lies_within(ranges_, other.limits, own.limits), own.residual,
+                        literal(side, wanted));
+        };
+        return {enclosure(ranges_, left.limits, right.limits),
+                either(rest(a, left, right), rest(b, right, left))};
       }
       case Op::select: {
         const Region then = region(node.operands[1], wanted);

@@ -238,6 +238,19 @@ Limits enclosure(Ranges& ranges, const Limits& a, const Limits& b) {
   return result;
 }
 
+Expr lies_within(Ranges& ranges, const Limits& inner, const Limits& outer) {
+  Expr result = true;
+  for (const Side side : Limits::kSides) {
+    const std::optional<Expr>& tight = inner.sides[side];
+    const std::optional<Expr>& loose = outer.sides[side];
+    if (!loose) continue;
+    if (!tight) return false;
+    result = both(result, is_upper(side) ? ordered(ranges, Op::less_equal, *tight, *loose)
+                                         : ordered(ranges, Op::less_equal, *loose, *tight));
+  }
+  return result;
+}
+
 Limits choose(const Expr& condition, const Limits& then, const Limits& otherwise) {
   Limits result;
   for (const Side side : Limits::kSides) {

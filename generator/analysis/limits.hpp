@@ -27,6 +27,8 @@ Limits all_or_nothing(const Expr& condition);
 Limits intersection(Ranges& ranges, const Limits& a, const Limits& b);
 /// A band that holds both.
 Limits enclosure(Ranges& ranges, const Limits& a, const Limits& b);
+/// A condition, free of q and kv, under which `inner` is at least as tight as `outer` on each side.
+Expr lies_within(Ranges& ranges, const Limits& inner, const Limits& outer);
 /// `condition` is free of q and kv.
 Limits choose(const Expr& condition, const Limits& then, const Limits& otherwise);
 
