@@ -23,7 +23,7 @@ bool never_above(Ranges& ranges, const Expr& a, const Expr& b) {
 
 std::optional<std::int64_t> integer_constant(const Expr& expr) {
   const Node& node = expr.node();
-  if (node.op != Op::constant || node.type == ValueType::real) return std::nullopt;
+  if (node.op != Op::constant || is_real(node.type)) return std::nullopt;
   return node.integer;
 }
 
@@ -45,9 +45,12 @@ Expr choose(const Expr& condition, const Expr& then, const Expr& otherwise) {
   return make(Op::select, {condition, then, otherwise});
 }
 
+bool is_converted_integer(const Expr& real) {
+  return real.node().op == Op::convert && !is_real(real.node().operands[0].type());
+}
+
 Expr is_nan(const Expr& real) {
-  // Only integers and truth values are converted to reals.
-  if (real.node().op == Op::convert) return false;
+  if (is_converted_integer(real)) return false;
   return make(Op::not_equal, {real, real});
 }
 

@@ -18,6 +18,8 @@ inline Expr both(const Expr& a, const Expr& b) { return make(Op::bit_and, {a, b}
 inline Expr either(const Expr& a, const Expr& b) { return make(Op::bit_or, {a, b}); }
 inline Expr negation(const Expr& condition) { return make(Op::bit_not, {condition}); }
 Expr choose(const Expr& condition, const Expr& then, const Expr& otherwise);
+/// Such a real is always finite.
+bool is_converted_integer(const Expr& real);
 Expr is_nan(const Expr& real);
 
 /// For a type's own order; among truth values false comes first.

@@ -60,7 +60,7 @@ class Slope {
 
   void include(const Expr& value, bool divides) {
     if (factors_.size() + divisors_.size() >= kMaxApart) *this = Slope(product(), live_);
-    if (const Node& node = value.node(); node.op == Op::constant) {
+    if (const Node& node = value.node(); node.op == Op::constant && node.type == ValueType::real) {
       const double folded = divides ? coefficient_ / node.real : coefficient_ * node.real;
       if (std::abs(folded) > 0x1p-100 && std::abs(folded) < 0x1p100) {
         coefficient_ = folded;
@@ -137,7 +137,7 @@ class Differentiator {
   [[nodiscard]] Slope chain(const Expr& result) const {
     const Node& node = result.node();
     const auto varies = [&](const Expr& operand) { return slopes_.contains(&operand.node()); };
-    if (node.type != ValueType::real || std::ranges::none_of(node.operands, varies)) {
+    if (!is_real(node.type) || std::ranges::none_of(node.operands, varies)) {
       return Slope::zero();
     }
     const Expr& a = node.operands.front();
@@ -159,13 +159,24 @@ class Differentiator {
                    db.times(result).times(make(Op::log, {a})).only_if(a != 0.0 || b < 0.0));
       case Op::exp: return da.times(result);
       case Op::exp2: return da.times(std::numbers::ln2).times(result);
+      case Op::expm1: return da.times(make(Op::exp, {a}));
       case Op::log: return da.over(a);
       case Op::log2: return da.times(std::numbers::log2e).over(a);
+      case Op::log10: return da.times(std::numbers::log10e).over(a);
+      case Op::log1p: return da.over(1.0 + a);
       case Op::sqrt: return da.times(0.5).over(result);
+      case Op::hypot: return sum(da.times(a / result), db.times(b / result)).only_if(result != 0.0);
+      case Op::sinh: return da.times(make(Op::cosh, {a}));
+      case Op::cosh: return da.times(make(Op::sinh, {a}));
       case Op::tanh: return da.times(1.0 - result * result);
       case Op::sin: return da.times(make(Op::cos, {a}));
       case Op::cos: return da.times(-1.0).times(make(Op::sin, {a}));
       case Op::erf: return da.times(2 * std::numbers::inv_sqrtpi).times(make(Op::exp, {-(a * a)}));
+      case Op::erfc:
+        return da.times(-2 * std::numbers::inv_sqrtpi).times(make(Op::exp, {-(a * a)}));
+      case Op::convert:
+      case Op::round_bf16:
+      case Op::round_fp16: return da;
       case Op::select: return selection(a, (*this)(node.operands[1]), db);
       case Op::floor_divide:
       case Op::floor:
@@ -179,7 +190,7 @@ class Differentiator {
 
 std::optional<Expr> derivative_of(const Expr& function, const Expr& by) {
   const Slope slope = Differentiator(function, by)(function);
-  return slope.is_zero() ? std::nullopt : std::optional(slope.value());
+  return slope.is_zero() ? std::nullopt : std::optional(convert(slope.value(), ValueType::real));
 }
 
 void check_derived_size(std::span<const Expr> derivatives) {

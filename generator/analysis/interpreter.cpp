@@ -26,7 +26,8 @@ float from_fp16(std::uint16_t bits) {
   return (bits & 0x8000) != 0 ? -size : size;
 }
 
-Value read(const fj::InputView& input, DType storage, const Index& index) {
+/// `node` is the load or the scan.
+Value read(const fj::InputView& input, const Node& node, const Index& index) {
   std::int64_t offset = 0;
   for (std::size_t axis = 0; axis < index.size(); ++axis) {
     offset += index[axis] * input.strides[axis];
@@ -36,7 +37,7 @@ Value read(const fj::InputView& input, DType storage, const Index& index) {
     std::memcpy(&value, static_cast<const char*>(input.data) + bytes, sizeof value);
     return value;
   };
-  switch (storage) {
+  switch (node.storage) {
     case DType::boolean: return {stored(std::uint8_t{}) != 0 ? 1 : 0, 0};
     case DType::int8: return {stored(std::int8_t{}), 0};
     case DType::uint8: return {stored(std::uint8_t{}), 0};
@@ -47,7 +48,10 @@ Value read(const fj::InputView& input, DType storage, const Index& index) {
     case DType::bf16:
       return {0, std::bit_cast<float>(std::uint32_t{stored(std::uint16_t{})} << 16)};
     case DType::fp32: return {0, stored(float{})};
-    default: return {0, static_cast<float>(stored(double{}))};
+    default: {
+      const double value = stored(double{});
+      return {0, node.type == ValueType::real64 ? value : static_cast<float>(value)};
+    }
   }
 }
 
@@ -55,12 +59,12 @@ std::int64_t place_on_axis(std::int64_t index, int size) {
   return std::clamp<std::int64_t>(index < 0 ? index + size : index, 0, size - 1);
 }
 
-Value load(const fj::InputView& input, DType storage, std::span<const Value> indices) {
+Value load(const fj::InputView& input, const Node& node, std::span<const Value> indices) {
   Index index{};
   for (std::size_t axis = 0; axis < indices.size(); ++axis) {
     index[axis] = place_on_axis(indices[axis].integer, input.sizes[axis]);
   }
-  return read(input, storage, index);
+  return read(input, node, index);
 }
 
 /// Steps `index` through a box, last axis fastest. False once it has passed the last element.
@@ -72,7 +76,7 @@ bool advance(Index& index, const Index& first, const Index& last) {
   return false;
 }
 
-ValueBounds scan(const fj::InputView& input, DType storage, std::span<const Value> ends) {
+ValueBounds scan(const fj::InputView& input, const Node& node, std::span<const Value> ends) {
   Index first{};
   Index last{};
   std::int64_t count = 1;
@@ -85,14 +89,14 @@ ValueBounds scan(const fj::InputView& input, DType storage, std::span<const Valu
     last[axis] = place_on_axis(whole_axis ? -1 : to, input.sizes[axis]);
     count *= last[axis] - first[axis] + 1;
     if (count > kMaxScanElements) {
-      if (storage >= DType::fp16) return ValueBounds::of({0, kNan});
-      const Range range = storage_range(storage);
+      if (is_real(node.type)) return ValueBounds::of({0, kNan});
+      const Range range = storage_range(node.storage);
       return {{range.min, 0}, {range.max, 0}};
     }
   }
   Index index = first;
-  ValueBounds bounds = ValueBounds::of(read(input, storage, index));
-  while (advance(index, first, last)) bounds.include(read(input, storage, index));
+  ValueBounds bounds = ValueBounds::of(read(input, node, index));
+  while (advance(index, first, last)) bounds.include(read(input, node, index));
   return bounds;
 }
 
@@ -166,9 +170,9 @@ Value Interpreter::evaluate(const Step& step, std::span<const Value> operands,
       const fj::ScalarValue& scalar = environment.bindings->scalars[step.binding];
       return node.type == ValueType::real ? Value{0, scalar.real} : Value{scalar.integer, 0};
     }
-    case Op::load: return load(input(), node.storage, operands);
-    case Op::scan_min: return scan(input(), node.storage, operands).min;
-    case Op::scan_max: return scan(input(), node.storage, operands).max;
+    case Op::load: return load(input(), node, operands);
+    case Op::scan_min: return scan(input(), node, operands).min;
+    case Op::scan_max: return scan(input(), node, operands).max;
     case Op::summary_min: return environment.summaries[node.integer].min;
     case Op::summary_max: return environment.summaries[node.integer].max;
     default: return detail::apply(node, operands);

@@ -26,14 +26,14 @@ std::vector<Expr> ends(const Interval& x, Trend trend, bool for_greatest) {
 }
 
 Expr is_finite(const Expr& real) {
-  if (real.node().op == Op::convert) return true;
+  if (is_converted_integer(real)) return true;
   return make(Op::abs, {real}) < std::numeric_limits<double>::infinity();
 }
 
 Expr is_bounded(const Interval& x) { return both(is_finite(x.min), is_finite(x.max)); }
 
 Interval converted(const Interval& x, ValueType type) {
-  return {convert(x.min, type), convert(x.max, type)};
+  return {convert(x.min, type), convert(x.max, type), x.unknown};
 }
 
 Interval negated_truth(const Interval& x) { return {negation(x.max), negation(x.min)}; }
@@ -49,8 +49,8 @@ class Rule {
     const Interval& b = operands.back();
     const Expr unknown = either(a.unknown, b.unknown);
     if (is_true(unknown)) return anything();
-    if (expr_.type() != ValueType::real) return unless(unknown, exact_operation(a, b));
-    Interval result = op_ == Op::convert ? converted(a, ValueType::real) : real_operation(a, b);
+    if (!is_real(expr_.type())) return unless(unknown, exact_operation(a, b));
+    Interval result = converted(op_ == Op::convert ? a : real_operation(a, b), expr_.type());
     result.unknown = either(unknown, result.unknown);
     return result;
   }
@@ -71,7 +71,7 @@ class Rule {
 
   /// The trend of a product whose other factor is `x`.
   Trend sign(const Interval& x) {
-    if (x.is_point() && x.min.node().op == Op::constant && x.min.type() == ValueType::real) {
+    if (x.is_point() && x.min.node().op == Op::constant && is_real(x.min.type())) {
       return x.min.node().real < 0 ? Trend::falling : Trend::rising;
     }
     if (range(x).min >= 0) return Trend::rising;
@@ -149,6 +149,9 @@ class Rule {
     if (expr_.type() == ValueType::integer) {
       return op_ == Op::convert ? converted(a, ValueType::integer) : integer_operation(a, b);
     }
+    const std::vector<Expr>& operands = expr_.node().operands;
+    // The test for NaN, which a known interval does not hold.
+    if (op_ == Op::not_equal && same(operands[0], operands[1])) return {false, false};
     switch (op_) {
       case Op::less:
       case Op::less_equal:
@@ -191,7 +194,7 @@ class Rule {
   Interval bitwise(const Interval& a, const Interval& b) {
     for (const auto& [value, bits] : {std::pair{a, b}, std::pair{b, a}}) {
       const Range mask = range(bits);
-      if (op_ == Op::bit_and && mask.min == mask.max && mask.within(0, kMaxPosition) &&
+      if (op_ == Op::bit_and && mask.min == mask.max && mask.within(0, std::int64_t{1} << 62) &&
           (mask.min & (mask.min + 1)) == 0) {
         return remainder(value, point_interval(mask.min + 1));
       }
@@ -226,7 +229,7 @@ class Rule {
     if (!exponent.is_point() || constant.op != Op::constant || !(constant.real > 0)) {
       return anything();
     }
-    const bool even = std::fmod(constant.real, 2.0F) == 0;
+    const bool even = std::fmod(constant.real, 2.0) == 0;
     const Interval x = even ? magnitude(base) : base;
     return widened(corners(x, Trend::rising, exponent, Trend::rising), x.min < 0.0);
   }
@@ -235,13 +238,24 @@ class Rule {
     const auto image = [&] { return Interval{make(op_, {a.min}), make(op_, {a.max})}; };
     switch (op_) {
       case Op::floor:
-      case Op::ceil: return image();
+      case Op::ceil:
+      case Op::round_bf16:
+      case Op::round_fp16: return image();
       case Op::exp:
       case Op::exp2:
+      case Op::expm1:
+      case Op::sinh:
       case Op::tanh:
       case Op::erf: return widened(image(), false);
+      case Op::erfc: return widened({image().max, image().min}, false);
+      case Op::cosh:
+        return widened({make(op_, {magnitude(a).min}), make(op_, {magnitude(a).max})}, false);
+      case Op::hypot:
+        return widened(corners(magnitude(a), Trend::rising, magnitude(b), Trend::rising), false);
+      case Op::log1p: return widened(image(), a.min < -1.0);
       case Op::log:
       case Op::log2:
+      case Op::log10:
       case Op::sqrt: return widened(image(), a.min < 0.0);
       case Op::sin:
       case Op::cos: return widened({-1.0, 1.0}, negation(is_bounded(a)));
@@ -267,11 +281,11 @@ class Rule {
 }  // namespace
 
 Interval point_interval(const Expr& value) {
-  return {value, value, value.type() == ValueType::real ? is_nan(value) : Expr(false)};
+  return {value, value, is_real(value.type()) ? is_nan(value) : Expr(false)};
 }
 
 Interval static_interval(Ranges& ranges, const Expr& expr) {
-  if (expr.type() == ValueType::real) return {-1.0, 1.0, true};
+  if (is_real(expr.type())) return converted({-1.0, 1.0, true}, expr.type());
   const Range range = ranges(expr);
   return converted({range.min, range.max}, expr.type());
 }

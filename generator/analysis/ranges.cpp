@@ -121,7 +121,7 @@ Range Ranges::operator()(const Expr& expr) {
 }
 
 Range Ranges::compute(const Node& node) {
-  if (node.type == ValueType::real) return {};
+  if (is_real(node.type)) return {};
   if (node.op == Op::constant) return {node.integer, node.integer};
   if (node.type == ValueType::boolean) return {0, 1};
   switch (node.op) {

@@ -100,7 +100,7 @@ class BoxBounds {
         summaries_, [&](const Summary& other) { return same(other.value, expr); });
     Node node;
     node.integer = found - summaries_.begin();
-    node.type = expr.type() == ValueType::real ? ValueType::real : ValueType::integer;
+    node.type = std::max(expr.type(), ValueType::integer);
     if (found == summaries_.end()) {
       if (summaries_.size() >= max_summaries_) return std::nullopt;
       summaries_.push_back({.value = expr,

@@ -3,11 +3,14 @@
 #include <array>
 #include <bit>
 #include <cmath>
+#include <concepts>
 #include <limits>
 #include <numbers>
+#include <optional>
 #include <ranges>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -30,19 +33,29 @@ std::string integer_literal(std::int64_t value) {
   return value < 0 ? "(" + digits + ")" : digits;
 }
 
-std::string real_literal(float value) {
-  if (!std::isnormal(value) && value != 0) {
-    return format("float_from_bits({:#010x}u)", std::bit_cast<std::uint32_t>(value));
-  }
-  // The shortest digits that read back as the same float.
+std::string bits_literal(float value) {
+  return format("float_from_bits({:#010x}u)", std::bit_cast<std::uint32_t>(value));
+}
+
+std::string bits_literal(double value) {
+  return format("double_from_bits({:#018x}ULL)", std::bit_cast<std::uint64_t>(value));
+}
+
+template <class Real>
+std::string real_literal(Real value) {
+  if (!std::isnormal(value) && value != 0) return bits_literal(value);
+  // The shortest digits that read back as the same number.
   std::string digits = format("{}", value);
-  digits += digits.find_first_of(".e") == std::string::npos ? ".0f" : "f";
+  if (digits.find_first_of(".e") == std::string::npos) digits += ".0";
+  if (std::same_as<Real, float>) digits += 'f';
   return std::signbit(value) ? "(" + digits + ")" : digits;
 }
 
 std::string literal(const Node& node) {
   if (node.type == ValueType::boolean) return node.integer != 0 ? "true" : "false";
-  return node.type == ValueType::real ? real_literal(node.real) : integer_literal(node.integer);
+  if (node.type == ValueType::integer) return integer_literal(node.integer);
+  return node.type == ValueType::real ? real_literal(static_cast<float>(node.real))
+                                      : real_literal(node.real);
 }
 
 std::string variable_text(Variable variable) {
@@ -51,10 +64,11 @@ std::string variable_text(Variable variable) {
   return format("{}{}", in_context ? "at." : "", variable_name(variable));
 }
 
-std::string_view storage_name(DType storage) {
+std::string_view storage_name(const Node& read) {
+  if (read.type == ValueType::real64) return "UnroundedFp64";
   constexpr std::array<std::string_view, 10> kNames{"Boolean", "Int8", "Uint8", "Int16", "Int32",
                                                     "Int64",   "Fp16", "Bf16",  "Fp32",  "Fp64"};
-  return kNames.at(static_cast<std::size_t>(storage));
+  return kNames.at(static_cast<std::size_t>(read.storage));
 }
 
 std::string input_text(const Analysis& analysis, const Node& node) {
@@ -74,15 +88,21 @@ std::string element_arguments(const Analysis& analysis, Ranges& ranges, const No
 }
 
 bool is_step(const Node& node) {
-  return node.type != ValueType::real || node.op == Op::floor || node.op == Op::ceil ||
+  // No last bit makes a NaN.
+  if (node.op == Op::not_equal && same(node.operands[0], node.operands[1])) return false;
+  return !is_real(node.type) || node.op == Op::floor || node.op == Op::ceil ||
          node.op == Op::floor_divide || node.op == Op::modulo;
 }
 
 /// The reals whose last bit can flip a comparison, an index or a verdict. Those that depend on
 /// `score` are left out, since its last bit is not reproducible anyway.
-NodeSet exact_reals(const Analysis& analysis, const std::vector<Expr>& order) {
+NodeSet exact_reals(const Analysis& analysis, std::span<const Expr> roots) {
   NodeSet exact;
   for (const Summary& summary : analysis.tiles.summaries) exact.insert(&summary.value.node());
+  for (const Expr& root : roots) {
+    if (!is_real(root.type())) exact.insert(&root.node());
+  }
+  const std::vector<Expr> order = topological_order(roots);
   for (const Expr& expr : std::views::reverse(order)) {
     if (!is_step(expr.node()) && !exact.contains(&expr.node())) continue;
     for (const Expr& operand : expr.node().operands) {
@@ -92,67 +112,56 @@ NodeSet exact_reals(const Analysis& analysis, const std::vector<Expr>& order) {
   return exact;
 }
 
-/// The operations on reals that have only one form.
-std::string plain_real(Op op, const std::string& a, const std::string& b) {
-  switch (op) {
-    case Op::negate: return "-" + a;
-    case Op::abs: return format("fabsf({})", a);
-    case Op::min: return format("fminf({}, {})", a, b);
-    case Op::max: return format("fmaxf({}, {})", a, b);
-    case Op::floor_divide: return format("real_floor_divide({}, {})", a, b);
-    case Op::modulo: return format("real_modulo({}, {})", a, b);
-    case Op::pow: return format("powf({}, {})", a, b);
-    default: return format("{}f({})", operation(op).name, a);
-  }
+/// The language names its functions as C does. `suffix` is "f" for floats.
+std::string library_call(Op op, std::string_view suffix, const std::string& a,
+                         const std::string& b) {
+  const bool has_prefix = op == Op::abs || op == Op::min || op == Op::max;
+  return format("::{}{}{}({})", has_prefix ? "f" : "", operation(op).name, suffix,
+                operation(op).arity == 1 ? a : a + ", " + b);
 }
 
-std::string exact_real(Op op, const std::string& a, const std::string& b) {
-  switch (op) {
+/// Rounded once, and never fused with a neighbour.
+std::string plain_real(const Node& node, const std::string& a, const std::string& b) {
+  switch (node.op) {
     case Op::add: return format("exact_add({}, {})", a, b);
     case Op::subtract: return format("exact_add({}, -{})", a, b);
     case Op::multiply: return format("exact_multiply({}, {})", a, b);
     case Op::divide: return format("exact_divide({}, {})", a, b);
-    // The device's float functions may be a few units off in the last place; its doubles are not.
-    case Op::pow: return format("float(::pow(double({}), double({})))", a, b);
-    case Op::exp:
-    case Op::exp2:
-    case Op::log:
-    case Op::log2:
-    case Op::tanh:
-    case Op::sin:
-    case Op::cos:
-    case Op::erf: return format("float(::{}(double({})))", operation(op).name, a);
-    default: return plain_real(op, a, b);
+    case Op::negate: return "-" + a;
+    case Op::floor_divide: return format("real_floor_divide({}, {})", a, b);
+    case Op::modulo: return format("real_modulo({}, {})", a, b);
+    case Op::round_bf16:
+    case Op::round_fp16: return format("{}({})", operation(node.op).name, a);
+    default: return library_call(node.op, node.type == ValueType::real ? "f" : "", a, b);
   }
 }
 
-/// A divisor that is the same for a whole tile becomes a factor that is computed once.
-std::string fast_quotient(const Expr& divisor, const std::string& a, const std::string& b) {
-  const Node& node = divisor.node();
-  if (node.op == Op::constant) {
-    const float reciprocal = 1 / node.real;
-    return std::isnormal(reciprocal) ? format("{} * {}", a, real_literal(reciprocal))
-                                     : exact_real(Op::divide, a, b);
+/// The device's float functions may be a few units off in the last place; its doubles are not.
+std::string exact_real(const Node& node, const std::string& a, const std::string& b) {
+  if (!is_transcendental(node.op)) return plain_real(node, a, b);
+  return format("float({})", library_call(node.op, "", "double(" + a + ")", "double(" + b + ")"));
+}
+
+using Factors = std::pair<std::string, std::string>;
+
+/// The fast forms that end in a multiplication. A divisor that is the same for a whole tile becomes
+/// a factor that is computed once.
+std::optional<Factors> fast_factors(const Node& node, const std::string& a, const std::string& b) {
+  if (node.op == Op::multiply) return Factors{a, b};
+  if (node.op == Op::log) {
+    return Factors{format("fast_log2({})", a), real_literal(std::numbers::ln2_v<float>)};
+  }
+  if (node.op != Op::divide) return std::nullopt;
+  const Expr& divisor = node.operands[1];
+  if (divisor.node().op == Op::constant) {
+    const float reciprocal = 1 / static_cast<float>(divisor.node().real);
+    if (!std::isnormal(reciprocal)) return std::nullopt;
+    return Factors{a, real_literal(reciprocal)};
   }
   const bool varies = depends_on(divisor, Variable::score) || depends_on(divisor, Variable::q) ||
                       depends_on(divisor, Variable::kv);
-  return varies ? format("fast_divide({}, {})", a, b) : format("{} * fast_divide(1.0f, {})", a, b);
-}
-
-std::string fast_real(const Node& node, const std::string& a, const std::string& b) {
-  switch (node.op) {
-    case Op::add:
-    case Op::subtract:
-    case Op::multiply: return format("{} {} {}", a, operation(node.op).name, b);
-    case Op::divide: return fast_quotient(node.operands[1], a, b);
-    case Op::exp:
-      return format("fast_exp2({} * {})", a, real_literal(std::numbers::log2e_v<float>));
-    case Op::log: return format("fast_log2({}) * {}", a, real_literal(std::numbers::ln2_v<float>));
-    case Op::exp2:
-    case Op::log2:
-    case Op::tanh: return format("fast_{}({})", operation(node.op).name, a);
-    default: return plain_real(node.op, a, b);
-  }
+  if (varies) return std::nullopt;
+  return Factors{a, format("fast_divide(1.0f, {})", b)};
 }
 
 std::string wrapping_integer(Op op, const std::string& a, const std::string& b) {
@@ -170,7 +179,10 @@ class Emitter {
       values_.emplace(&load.node(), declare(type(load), format("reads.value_{}", i)));
     }
     const std::vector<Expr> order = topological_order(roots);
-    exact_ = exact_reals(analysis, order);
+    // What a derivative compares must not change how the score function itself is rounded.
+    const bool has_score = !roots.empty() && analysis.has_score_function() &&
+                           same(roots.front(), analysis.variant.score());
+    exact_ = exact_reals(analysis, has_score ? roots.first(1) : roots);
     const NodeSet needed = needed_nodes(roots, order);
     for (const Expr& expr : order) {
       if (needed.contains(&expr.node()) && !values_.contains(&expr.node()))
@@ -207,7 +219,7 @@ class Emitter {
 
   std::string_view type(const Expr& expr) {
     if (expr.type() == ValueType::integer) return ranges_(expr).fits_32_bits() ? "int" : "i64";
-    return expr.type() == ValueType::real ? "float" : "bool";
+    return is_real(expr.type()) ? holding_type(expr) : "bool";
   }
 
   std::string declare(std::string_view type, const std::string& initialiser) {
@@ -238,7 +250,7 @@ class Emitter {
     std::vector<std::string> indices;
     indices.reserve(node.operands.size());
     for (const Expr& index : node.operands) indices.push_back(value(index));
-    return format("load_element<storage::{}>({})", storage_name(node.storage),
+    return format("load_element<storage::{}>({})", storage_name(node),
                   element_arguments(analysis_, ranges_, node, indices));
   }
 
@@ -246,7 +258,7 @@ class Emitter {
   std::string scan(const Expr& expr) {
     const Node& node = expr.node();
     const std::string input = input_text(analysis_, node);
-    std::string call = format("scan_elements<storage::{}>({}", storage_name(node.storage), input);
+    std::string call = format("scan_elements<storage::{}>({}", storage_name(node), input);
     for (std::size_t axis = 0; axis < node.operands.size() / 2; ++axis) {
       call += format(", places_on_axis({}, {}, {}.sizes[{}])", value(node.operands[2 * axis]),
                      value(node.operands[2 * axis + 1]), input, axis);
@@ -265,14 +277,12 @@ class Emitter {
     const std::string& b = value(node.operands.back());
     if (node.op == Op::select) return format("{} ? {} : {}", a, value(node.operands[1]), b);
     if (node.op == Op::convert) {
-      const bool truncates = node.operands[0].type() == ValueType::real;
+      const bool truncates = is_real(node.operands[0].type()) && !is_real(node.type);
       return format("{}({})", truncates ? "to_int64" : type(expr), a);
     }
+    if (node.type == ValueType::real64) return plain_real(node, a, b);
     if (node.type == ValueType::real) {
-      if (exact_.contains(&node)) return exact_real(node.op, a, b);
-      // The one fast form that is too coarse for fp32 results.
-      if (node.op == Op::tanh && analysis_.variant.dtype() == fp32) return format("tanhf({})", a);
-      return fast_real(node, a, b);
+      return exact_.contains(&node) ? exact_real(node, a, b) : fast_real(node, a, b);
     }
     if (node.type == ValueType::integer) return integer(expr);
     switch (node.op) {
@@ -282,6 +292,43 @@ class Emitter {
       case Op::bit_xor: return format("{} != {}", a, b);
       default: return format("{} {} {}", a, operation(node.op).name, b);
     }
+  }
+
+  std::string fast_real(const Node& node, const std::string& a, const std::string& b) {
+    if (const std::optional<Factors> factors = fast_factors(node, a, b)) {
+      products_.emplace(&node, *factors);
+      return format("exact_multiply({}, {})", factors->first, factors->second);
+    }
+    switch (node.op) {
+      case Op::add:
+      case Op::subtract: return fast_sum(node, a, b);
+      case Op::divide:
+        if (node.operands[1].node().op == Op::constant) break;
+        return format("fast_divide({}, {})", a, b);
+      case Op::exp:
+        return format("fast_exp2({} * {})", a, real_literal(std::numbers::log2e_v<float>));
+      case Op::tanh:
+        // The one fast form that is too coarse for fp32 results.
+        if (analysis_.variant.dtype() == fp32) break;
+        [[fallthrough]];
+      case Op::exp2:
+      case Op::log2: return format("fast_{}({})", operation(node.op).name, a);
+      default: break;
+    }
+    return plain_real(node, a, b);
+  }
+
+  /// The compiler would choose what to fuse by the code around, and so round a score one way in
+  /// the forward pass and another in the backward pass.
+  std::string fast_sum(const Node& node, const std::string& a, const std::string& b) {
+    const std::string_view sign = node.op == Op::subtract ? "-" : "";
+    if (const auto right = products_.find(&node.operands[1].node()); right != products_.end()) {
+      return format("fmaf({}{}, {}, {})", sign, right->second.first, right->second.second, a);
+    }
+    if (const auto left = products_.find(&node.operands[0].node()); left != products_.end()) {
+      return format("fmaf({}, {}, {}{})", left->second.first, left->second.second, sign, b);
+    }
+    return plain_real(node, a, b);
   }
 
   /// Computes in `int` if the operands and the result all fit one.
@@ -332,6 +379,7 @@ class Emitter {
   const Analysis& analysis_;
   Ranges ranges_;
   NodeSet exact_;
+  std::unordered_map<const Node*, Factors> products_;
   std::unordered_map<const Node*, std::string> values_;
   std::unordered_map<std::string, std::string> scans_;
   Statements statements_;
@@ -356,7 +404,7 @@ std::string emit_gradient_offset(const Analysis& analysis, const Expr& load,
 }
 
 std::string_view holding_type(const Expr& value) {
-  if (value.type() == ValueType::real) return "float";
+  if (is_real(value.type())) return value.type() == ValueType::real ? "float" : "double";
   return Ranges()(value).fits_32_bits() ? "int" : "i64";
 }
 

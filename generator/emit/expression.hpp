@@ -20,6 +20,7 @@ struct Statements {
 ///  - `float score`, and the `int`s `q`, `kv`, `q_first`, `q_last`, `kv_first`, `kv_last`;
 ///  - `summary_<n>`, a Bounds<holding_type(analysis.tiles.summaries[n].value)>.
 /// Inputs and scalars appear by number, so no text of the user's reaches the source.
+/// Where the first root is the score function, it has the same bits whatever other roots follow.
 /// Load i of `read_already` is not made again, but taken from `reads.value_<i>`.
 Statements emit_statements(const Analysis& analysis, std::span<const Expr> roots,
                            std::span<const Expr> read_already = {});
@@ -29,7 +30,7 @@ Statements emit_statements(const Analysis& analysis, std::span<const Expr> roots
 std::string emit_gradient_offset(const Analysis& analysis, const Expr& load,
                                  std::span<const std::string> index_values);
 
-/// `int`, `i64` or `float`: what holds every value of the expression.
+/// `int`, `i64`, `float` or `double`: what holds every value of the expression.
 std::string_view holding_type(const Expr& value);
 
 }  // namespace flashjit::detail

@@ -5,7 +5,7 @@
 
 #include "generator/emit/expression.hpp"
 #include "generator/emit/kernel.hpp"
-#include "generator/expr/node.hpp"
+#include "generator/expr/operations.hpp"
 #include "support/fail.hpp"
 #include "templates/common/parameters.cuh"
 
@@ -33,6 +33,7 @@ std::string function_of(const Analysis& analysis, std::string_view signature, co
 
 /// Roughly how many instructions a node becomes.
 int cost_of(const Node& node) {
+  if (node.type == ValueType::real64 && is_transcendental(node.op)) return 100;
   switch (node.op) {
     case Op::constant:
     case Op::variable:
@@ -42,6 +43,13 @@ int cost_of(const Node& node) {
     case Op::modulo:
       return node.type == ValueType::integer && node.operands[1].node().op == Op::constant ? 6 : 40;
     case Op::divide: return depends_on(node.operands[0], Variable::score) ? 2 : 30;
+    case Op::expm1:
+    case Op::log10:
+    case Op::log1p:
+    case Op::hypot:
+    case Op::sinh:
+    case Op::cosh: return 25;
+    case Op::erfc:
     case Op::erf:
     case Op::pow: return 40;
     case Op::sin:

@@ -31,6 +31,8 @@ Expr window_side(const Expr& side, std::string_view what) {
   return constant_count(require_count(side, what)) > kBeyondAnyLength ? Expr(-1) : side;
 }
 
+Expr at_least_float(const Expr& x) { return detail::is_real(x.type()) ? x : to_float(x); }
+
 Expr key() { return symbol(Symbol::kv); }
 
 /// Where the query stands among the keys.
@@ -64,19 +66,30 @@ Expr ceil(const Expr& x) { return make(Op::ceil, {x}); }
 Expr pow(const Expr& base, const Expr& exponent) { return make(Op::pow, {base, exponent}); }
 Expr exp(const Expr& x) { return make(Op::exp, {x}); }
 Expr exp2(const Expr& x) { return make(Op::exp2, {x}); }
+Expr expm1(const Expr& x) { return make(Op::expm1, {x}); }
 Expr log(const Expr& x) { return make(Op::log, {x}); }
 Expr log2(const Expr& x) { return make(Op::log2, {x}); }
+Expr log10(const Expr& x) { return make(Op::log10, {x}); }
+Expr log1p(const Expr& x) { return make(Op::log1p, {x}); }
 Expr sqrt(const Expr& x) { return make(Op::sqrt, {x}); }
+Expr hypot(const Expr& a, const Expr& b) { return make(Op::hypot, {a, b}); }
+Expr sinh(const Expr& x) { return make(Op::sinh, {x}); }
+Expr cosh(const Expr& x) { return make(Op::cosh, {x}); }
 Expr tanh(const Expr& x) { return make(Op::tanh, {x}); }
 Expr sin(const Expr& x) { return make(Op::sin, {x}); }
 Expr cos(const Expr& x) { return make(Op::cos, {x}); }
 Expr erf(const Expr& x) { return make(Op::erf, {x}); }
+Expr erfc(const Expr& x) { return make(Op::erfc, {x}); }
 Expr to_int(const Expr& x) { return detail::convert(x, ValueType::integer); }
 Expr to_float(const Expr& x) { return detail::convert(x, ValueType::real); }
+Expr to_double(const Expr& x) { return detail::promote(x, ValueType::real64); }
+Expr to_double(double x) { return detail::real64_constant(x); }
+Expr round_bf16(const Expr& x) { return make(Op::round_bf16, {x}); }
+Expr round_fp16(const Expr& x) { return make(Op::round_fp16, {x}); }
 
 Expr sigmoid(const Expr& x) {
   // The exponential never overflows, so the derivative is finite too. `abs` would lose it at 0.
-  const Expr value = to_float(x);
+  const Expr value = at_least_float(x);
   const Expr small = exp(where(value < 0, value, -value));
   return where(value < 0, small, 1) / (1 + small);
 }
@@ -120,7 +133,7 @@ Expr key_padding(const Input& lengths) {
 }
 
 Expr softcap(const Expr& cap, const Expr& base) {
-  const Expr limit = to_float(cap);
+  const Expr limit = at_least_float(cap);
   if (limit.node().op == Op::constant && !(limit.node().real > 0 && limit.node().real < inf)) {
     fail("softcap: the cap is {}; expected a finite number above 0", limit.node().real);
   }

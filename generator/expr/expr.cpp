@@ -105,7 +105,7 @@ Expr Input::at(std::span<const Expr> indices) const {
   node.name = name_;
   node.storage = dtype_;
   for (const Expr& index : indices) {
-    if (index.type() == ValueType::real) {
+    if (detail::is_real(index.type())) {
       fail("index {} of the input '{}' is a float; expected an integer (from `//` or `to_int`)",
            node.operands.size() + 1, name_);
     }

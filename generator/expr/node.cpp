@@ -37,7 +37,7 @@ std::pair<int, std::int64_t> bits_of(const std::optional<Number>& number) {
 
 bool equal(const Node& a, const Node& b) {
   return a.op == b.op && a.type == b.type && a.integer == b.integer &&
-         std::bit_cast<std::uint32_t>(a.real) == std::bit_cast<std::uint32_t>(b.real) &&
+         std::bit_cast<std::uint64_t>(a.real) == std::bit_cast<std::uint64_t>(b.real) &&
          a.variable == b.variable && a.storage == b.storage && a.name == b.name &&
          bits_of(a.fallback) == bits_of(b.fallback) &&
          std::ranges::equal(a.operands, b.operands, same);
@@ -52,7 +52,7 @@ std::size_t hash_of(const Node& node) {
   mix(node.type);
   mix(node.variable);
   mix(node.integer);
-  mix(std::bit_cast<std::uint32_t>(node.real));
+  mix(std::bit_cast<std::uint64_t>(node.real));
   mix(bits_of(node.fallback).second);
   for (const Expr& operand : node.operands) mix(interned(operand).hash);
   return hash;
@@ -110,7 +110,7 @@ void release(Interned* node) {
 }  // namespace
 
 Expr intern(Node node) {
-  if (std::isnan(node.real)) node.real = std::numeric_limits<float>::quiet_NaN();
+  if (std::isnan(node.real)) node.real = std::numeric_limits<double>::quiet_NaN();
   const std::shared_ptr<Interned> candidate(new Interned(std::move(node)), release);
   candidate->hash = hash_of(*candidate);
   if (candidate->op == Op::variable) candidate->variables = bit_of(candidate->variable);
@@ -126,6 +126,13 @@ Expr variable(Variable which) {
   node.op = Op::variable;
   node.type = which == Variable::score ? ValueType::real : ValueType::integer;
   node.variable = which;
+  return intern(std::move(node));
+}
+
+Expr real64_constant(double value) {
+  Node node;
+  node.type = ValueType::real64;
+  node.real = value;
   return intern(std::move(node));
 }
 
@@ -170,7 +177,8 @@ std::string_view variable_name(Variable variable) {
 }
 
 std::string_view type_phrase(ValueType type) {
-  constexpr std::array<std::string_view, 3> kPhrases{"a truth value", "an integer", "a float"};
+  constexpr std::array<std::string_view, 4> kPhrases{"a truth value", "an integer", "a float",
+                                                     "a double"};
   return kPhrases.at(static_cast<std::size_t>(type));
 }
 

@@ -52,15 +52,24 @@ enum class Op : std::uint8_t {
   pow,
   exp,
   exp2,
+  expm1,
   log,
   log2,
+  log10,
+  log1p,
   sqrt,
+  hypot,
+  sinh,
+  cosh,
   tanh,
   sin,
   cos,
+  erfc,
   erf,
   floor,
   ceil,
+  round_bf16,
+  round_fp16,
   // Comparisons of two operands of one type.
   less,
   less_equal,
@@ -87,7 +96,7 @@ struct Node {
   ValueType type = ValueType::boolean;
   std::vector<Expr> operands;
   std::int64_t integer = 0;             ///< a boolean or integer constant; a summary's number
-  float real = 0;                       ///< a real constant
+  double real = 0;                      ///< a real constant, which its type holds exactly
   Variable variable = Variable::score;  ///< for Op::variable
   std::string name;                     ///< a scalar's or an input's
   DType storage = DType::fp32;          ///< an input's
@@ -100,6 +109,12 @@ Expr make(Op op, std::vector<Expr> operands);
 Expr intern(Node node);
 Expr variable(Variable which);
 Expr convert(const Expr& value, ValueType type);
+/// As `convert`, except that an element of an fp64 input is not rounded on its way to fp64.
+Expr promote(const Expr& value, ValueType type);
+Expr real64_constant(double value);
+
+/// A float of either width.
+constexpr bool is_real(ValueType type) { return type >= ValueType::real; }
 
 inline bool same(const Expr& a, const Expr& b) { return &a.node() == &b.node(); }
 

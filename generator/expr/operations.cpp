@@ -28,15 +28,24 @@ constexpr auto kOperations = std::to_array<Operation>({
     {Op::pow, "pow", 2, Typing::real},
     {Op::exp, "exp", 1, Typing::real},
     {Op::exp2, "exp2", 1, Typing::real},
+    {Op::expm1, "expm1", 1, Typing::real},
     {Op::log, "log", 1, Typing::real},
     {Op::log2, "log2", 1, Typing::real},
+    {Op::log10, "log10", 1, Typing::real},
+    {Op::log1p, "log1p", 1, Typing::real},
     {Op::sqrt, "sqrt", 1, Typing::real},
+    {Op::hypot, "hypot", 2, Typing::real},
+    {Op::sinh, "sinh", 1, Typing::real},
+    {Op::cosh, "cosh", 1, Typing::real},
     {Op::tanh, "tanh", 1, Typing::real},
     {Op::sin, "sin", 1, Typing::real},
     {Op::cos, "cos", 1, Typing::real},
+    {Op::erfc, "erfc", 1, Typing::real},
     {Op::erf, "erf", 1, Typing::real},
     {Op::floor, "floor", 1, Typing::real},
     {Op::ceil, "ceil", 1, Typing::real},
+    {Op::round_bf16, "round_bf16", 1, Typing::single},
+    {Op::round_fp16, "round_fp16", 1, Typing::single},
     {Op::less, "<", 2, Typing::comparison},
     {Op::less_equal, "<=", 2, Typing::comparison},
     {Op::equal, "==", 2, Typing::comparison},
@@ -68,8 +77,8 @@ bool is_constant(const Expr& expr) { return expr.node().op == Op::constant; }
 bool is(const Expr& expr, int value) {
   const Node& node = expr.node();
   if (node.op != Op::constant) return false;
-  if (node.type != ValueType::real) return node.integer == value;
-  return node.real == static_cast<float>(value) && std::signbit(node.real) == (value < 0);
+  if (!is_real(node.type)) return node.integer == value;
+  return node.real == value && std::signbit(node.real) == (value < 0);
 }
 
 /// The type that `info` computes in. For a selection, `operands` are its arms.
@@ -77,21 +86,22 @@ ValueType operand_type(const Operation& info, std::span<const Expr> operands) {
   ValueType widest = ValueType::boolean;
   for (const Expr& operand : operands) widest = std::max(widest, operand.type());
   const bool needs_bits = info.typing == Typing::bitwise || info.typing == Typing::shift;
-  if (needs_bits && widest == ValueType::real) {
+  if (needs_bits && is_real(widest)) {
     fail("'{}' needs integers or truth values, but got a float", info.name);
   }
-  if (info.typing == Typing::real) return ValueType::real;
+  if (info.typing == Typing::single) return ValueType::real;
+  if (info.typing == Typing::real) return std::max(widest, ValueType::real);
   if (info.typing == Typing::bitwise || info.typing == Typing::select) return widest;
   return std::max(widest, ValueType::integer);
 }
 
 /// The operations on floats that have an exact result on integers, as they do in Python.
 std::optional<Expr> kept_exact(Op op, const std::vector<Expr>& operands) {
-  if (operands[0].type() == ValueType::real) return std::nullopt;
+  if (is_real(operands[0].type())) return std::nullopt;
   if (op == Op::floor || op == Op::ceil) return convert(operands[0], ValueType::integer);
   if (op != Op::pow) return std::nullopt;
   const Node& exponent = operands[1].node();
-  if (exponent.op != Op::constant || exponent.type == ValueType::real || exponent.integer < 0) {
+  if (exponent.op != Op::constant || is_real(exponent.type) || exponent.integer < 0) {
     return std::nullopt;
   }
   Expr result = 1;
@@ -116,7 +126,7 @@ std::optional<Expr> without_constant(const Node& node, int neutral, std::optiona
 std::optional<Expr> simplified(const Node& node) {
   const Expr& a = node.operands.front();
   const Expr& b = node.operands.back();
-  const bool real = node.type == ValueType::real;
+  const bool real = is_real(node.type);
   const int all_bits = node.type == ValueType::boolean ? 1 : -1;
   const auto when = [](bool holds, const Expr& result) {
     return holds ? std::optional(result) : std::nullopt;
@@ -194,7 +204,7 @@ Expr make(Op op, std::vector<Expr> operands) {
     values = values.subspan(1);
   }
   const ValueType type = operand_type(info, values);
-  for (Expr& value : values) value = convert(value, type);
+  for (Expr& value : values) value = promote(value, type);
   return finish(op, info.typing == Typing::comparison ? ValueType::boolean : type,
                 std::move(operands));
 }
@@ -203,6 +213,14 @@ Expr convert(const Expr& value, ValueType type) {
   if (value.type() == type) return value;
   if (type == ValueType::boolean) return value != 0;
   return finish(Op::convert, type, {value});
+}
+
+Expr promote(const Expr& value, ValueType type) {
+  const bool has_more_bits = value.node().op == Op::load && value.node().storage == DType::fp64;
+  if (type != ValueType::real64 || !has_more_bits) return convert(value, type);
+  Node load = value.node();
+  load.type = type;
+  return intern(std::move(load));
 }
 
 }  // namespace flashjit::detail

@@ -258,9 +258,22 @@ class Parser {
     return add(Kind::load, input_name(name), nullptr, std::move(indices));
   }
 
+  /// The rest of `double(0.1)`, whose number must not pass through fp32.
+  std::optional<std::size_t> double_literal(const Token& name) {
+    const std::size_t place = peek().text == "-" ? 1 : 0;
+    if (peek(place).kind != Token::Kind::number || peek(place + 1).text != ")") return std::nullopt;
+    const Number value = number(accept("-"));
+    accept(")");
+    return add_value(
+        name, real64_constant(std::visit([](auto x) { return static_cast<double>(x); }, value)));
+  }
+
   std::size_t call(const Token& name) {
     const Word* word = find_word(name.text, Form::function);
     if (word == nullptr) unknown_function(name);
+    if (name.text == "double" || name.text == "to_double") {
+      if (const auto term = double_literal(name)) return *term;
+    }
     std::vector<std::size_t> arguments;
     bool whole_input = false;
     while (!accept(")")) {

@@ -32,15 +32,24 @@ std::string real_text(float value) {
   return text.find_first_of(".e") == std::string::npos ? text + ".0" : text;
 }
 
+std::string real64_text(double value) {
+  if (std::isnan(value)) return "double(nan)";
+  const std::string text = fmt::format("{}", value);
+  return fmt::format("double({}{})", text,
+                     text.find_first_of(".ei") == std::string::npos ? ".0" : "");
+}
+
 Printed constant_text(const Node& node) {
+  if (node.type == ValueType::real64) return {real64_text(node.real)};
   if (node.type == ValueType::boolean) return {node.integer != 0 ? "true" : "false"};
-  std::string text =
-      node.type == ValueType::real ? real_text(node.real) : std::to_string(node.integer);
+  std::string text = node.type == ValueType::real ? real_text(static_cast<float>(node.real))
+                                                  : std::to_string(node.integer);
   const Level level = text[0] == '-' ? Level::unary : Level::atom;
   return {std::move(text), level};
 }
 
 std::string_view spelling(const Node& node) {
+  if (node.op == Op::convert && node.type == ValueType::real64) return "double";
   if (node.op == Op::convert) return node.type == ValueType::real ? "float" : "int";
   if (node.type == ValueType::boolean) {
     if (node.op == Op::bit_and) return "&&";
@@ -68,7 +77,10 @@ Printed node_text(const Node& node, std::span<const Printed> operands) {
     case Op::constant: return constant_text(node);
     case Op::variable: return {std::string(variable_name(node.variable))};
     case Op::scalar: return {node.name};
-    case Op::load: return {fmt::format("{}[{}]", node.name, list_of(operands))};
+    case Op::load: {
+      const std::string element = fmt::format("{}[{}]", node.name, list_of(operands));
+      return {node.type == ValueType::real64 ? "double(" + element + ")" : element};
+    }
     case Op::summary_min:
     case Op::summary_max: return {fmt::format("{}({})", name, node.integer)};
     case Op::scan_min:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <concepts>
 #include <limits>
 
 #include "generator/expr/operations.hpp"
@@ -31,24 +32,26 @@ Signed floor_quotient(Signed a, Signed b) {
   return a / b - (a % b != 0 && (a < 0) != (b < 0) ? 1 : 0);
 }
 
-float floor_remainder(float a, float b) {
-  const float rest = std::fmod(a, b);
-  if (rest == 0) return std::copysign(0.0F, b);
+template <std::floating_point Real>
+Real floor_remainder(Real a, Real b) {
+  const Real rest = std::fmod(a, b);
+  if (rest == 0) return std::copysign(Real{0}, b);
   return (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
 /// Agrees with the remainder, which floor(a / b) does not: 1 // 0.1 is 9.
-float floor_quotient(float a, float b) {
+template <std::floating_point Real>
+Real floor_quotient(Real a, Real b) {
   if (b == 0) return a / b;
-  const float rest = std::fmod(a, b);
-  const float nearly = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0) ? 1.0F : 0.0F);
-  if (nearly == 0) return std::copysign(0.0F, a / b);
-  const float whole = std::floor(nearly);
+  const Real rest = std::fmod(a, b);
+  const Real nearly = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0) ? 1.0F : 0.0F);
+  if (nearly == 0) return std::copysign(Real{0}, a / b);
+  const Real whole = std::floor(nearly);
   return nearly - whole > 0.5F ? whole + 1 : whole;
 }
 
-Signed truncated(float a) {
-  constexpr float kLimit = 0x1p63F;
+Signed truncated(double a) {
+  constexpr double kLimit = 0x1p63;
   if (std::isnan(a)) return 0;
   if (a >= kLimit) return std::numeric_limits<Signed>::max();
   return static_cast<Signed>(std::max(a, -kLimit));
@@ -78,9 +81,23 @@ Signed on_integers(Op op, Signed a, Signed b) {
 }
 
 /// libm's fmin and fmax skip only a quiet NaN; the kernels' skip a signalling one too.
-float quiet(float a) { return std::isnan(a) ? std::numeric_limits<float>::quiet_NaN() : a; }
+template <class Real>
+Real quiet(Real a) {
+  return std::isnan(a) ? std::numeric_limits<Real>::quiet_NaN() : a;
+}
 
-float on_reals(Op op, float a, float b) {
+/// To the nearest number of a type with `digits` bits whose normal numbers lie in [2^least,
+/// 2^limit).
+template <class Real>
+Real rounded(Real a, int digits, int least, int limit) {
+  if (!std::isfinite(a) || a == 0) return a;
+  const int last_place = std::max(std::ilogb(a), least) - (digits - 1);
+  const Real nearest = std::ldexp(std::rint(std::ldexp(a, -last_place)), last_place);
+  return std::ilogb(nearest) < limit ? nearest : a * std::numeric_limits<Real>::infinity();
+}
+
+template <class Real>
+Real on_reals(Op op, Real a, Real b) {
   switch (op) {
     case Op::add: return a + b;
     case Op::subtract: return a - b;
@@ -95,15 +112,24 @@ float on_reals(Op op, float a, float b) {
     case Op::pow: return std::pow(a, b);
     case Op::exp: return std::exp(a);
     case Op::exp2: return std::exp2(a);
+    case Op::expm1: return std::expm1(a);
     case Op::log: return std::log(a);
     case Op::log2: return std::log2(a);
+    case Op::log10: return std::log10(a);
+    case Op::log1p: return std::log1p(a);
     case Op::sqrt: return std::sqrt(a);
+    case Op::hypot: return std::hypot(a, b);
+    case Op::sinh: return std::sinh(a);
+    case Op::cosh: return std::cosh(a);
     case Op::tanh: return std::tanh(a);
     case Op::sin: return std::sin(a);
     case Op::cos: return std::cos(a);
+    case Op::erfc: return std::erfc(a);
     case Op::erf: return std::erf(a);
     case Op::floor: return std::floor(a);
     case Op::ceil: return std::ceil(a);
+    case Op::round_bf16: return rounded(a, 8, -126, 128);
+    case Op::round_fp16: return rounded(a, 11, -14, 16);
     default: undefined(op, ValueType::real);
   }
 }
@@ -119,8 +145,10 @@ bool compare(Op op, T a, T b) {
 }
 
 Value converted(Value value, ValueType from, ValueType to) {
-  const bool real = from == ValueType::real;
-  if (to == ValueType::real) return {0, real ? value.real : static_cast<float>(value.integer)};
+  const bool real = is_real(from);
+  if (to == ValueType::real64) return {0, real ? value.real : static_cast<double>(value.integer)};
+  if (to == ValueType::real)
+    return {0, real ? static_cast<float>(value.real) : static_cast<float>(value.integer)};
   if (to == ValueType::integer) return {real ? truncated(value.real) : value.integer, 0};
   return {(real ? value.real != 0 : value.integer != 0) ? 1 : 0, 0};
 }
@@ -135,12 +163,13 @@ Value apply(const Node& node, std::span<const Value> operands) {
   if (node.op == Op::select) return a.integer != 0 ? operands[1] : b;
   if (node.op == Op::convert) return converted(a, node.operands[0].type(), node.type);
   if (operation(node.op).typing == Typing::comparison) {
-    const bool holds = node.operands[0].type() == ValueType::real
-                           ? compare(node.op, a.real, b.real)
-                           : compare(node.op, a.integer, b.integer);
+    const bool holds = is_real(node.operands[0].type()) ? compare(node.op, a.real, b.real)
+                                                        : compare(node.op, a.integer, b.integer);
     return {holds ? 1 : 0, 0};
   }
-  if (node.type == ValueType::real) return {0, on_reals(node.op, a.real, b.real)};
+  if (node.type == ValueType::real64) return {0, on_reals(node.op, a.real, b.real)};
+  if (node.type == ValueType::real)
+    return {0, on_reals(node.op, static_cast<float>(a.real), static_cast<float>(b.real))};
   const Signed result = on_integers(node.op, a.integer, b.integer);
   return {node.type == ValueType::boolean ? result & 1 : result, 0};
 }

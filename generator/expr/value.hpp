@@ -10,7 +10,7 @@ namespace flashjit::detail {
 /// One number. The node's type says which member holds it; a truth value is the integer 0 or 1.
 struct Value {
   std::int64_t integer = 0;
-  float real = 0;
+  double real = 0;  ///< holds an fp32 float exactly
 };
 
 /// What a constant or an operation gives for these operands: the definition of the language's

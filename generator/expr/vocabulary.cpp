@@ -95,6 +95,8 @@ std::vector<Word> library() {
       unary("to_int", numbers, dsl::to_int),
       unary("float", numbers, dsl::to_float),
       unary("to_float", numbers, dsl::to_float),
+      unary("double", numbers, dsl::to_double),
+      unary("to_double", numbers, dsl::to_double),
       unary("sigmoid", numbers, dsl::sigmoid),
       function("floor_div", 2, 2, numbers,
                [](X x) { return dsl::floor_div(x.values[0], x.values[1]); }),

@@ -80,17 +80,32 @@ FLASHJIT_API Expr ceil(const Expr& x);
 FLASHJIT_API Expr pow(const Expr& base, const Expr& exponent);
 FLASHJIT_API Expr exp(const Expr& x);
 FLASHJIT_API Expr exp2(const Expr& x);
+FLASHJIT_API Expr expm1(const Expr& x);
 FLASHJIT_API Expr log(const Expr& x);
 FLASHJIT_API Expr log2(const Expr& x);
+FLASHJIT_API Expr log10(const Expr& x);
+FLASHJIT_API Expr log1p(const Expr& x);
 FLASHJIT_API Expr sqrt(const Expr& x);
+FLASHJIT_API Expr hypot(const Expr& a, const Expr& b);
+FLASHJIT_API Expr sinh(const Expr& x);
+FLASHJIT_API Expr cosh(const Expr& x);
 FLASHJIT_API Expr tanh(const Expr& x);
 FLASHJIT_API Expr sigmoid(const Expr& x);
 FLASHJIT_API Expr sin(const Expr& x);
 FLASHJIT_API Expr cos(const Expr& x);
 FLASHJIT_API Expr erf(const Expr& x);
+FLASHJIT_API Expr erfc(const Expr& x);
 /// Truncates and saturates; NaN gives 0.
 FLASHJIT_API Expr to_int(const Expr& x);
 FLASHJIT_API Expr to_float(const Expr& x);
+/// To fp64, in which all that uses the result is computed. An element of an fp64 input keeps all
+/// its bits.
+FLASHJIT_API Expr to_double(const Expr& x);
+/// An fp64 constant with all the bits of `x`.
+FLASHJIT_API Expr to_double(double x);
+/// The nearest value of the 16-bit type to `to_float(x)`, as an fp32 float. The slope is 1.
+FLASHJIT_API Expr round_bf16(const Expr& x);
+FLASHJIT_API Expr round_fp16(const Expr& x);
 
 // Masks. A query stands at q + kv_len - q_len among the keys, so the last sees the last.
 

@@ -19,8 +19,8 @@ namespace detail {
 struct Node;
 }
 
-/// What an expression computes: a truth value, a 64-bit integer or a 32-bit float.
-enum class ValueType : std::uint8_t { boolean, integer, real };
+/// What an expression computes: a truth value, a 64-bit integer, or a float of 32 or 64 bits.
+enum class ValueType : std::uint8_t { boolean, integer, real, real64 };
 
 /// A cheap handle on an immutable, typed expression graph. It never converts to `bool`.
 class FLASHJIT_API Expr {

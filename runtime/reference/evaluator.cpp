@@ -16,7 +16,9 @@ using Step = Evaluator::Step;
 using Int = std::int64_t;
 using Wrapping = std::uint64_t;
 
-bool is_real(const Step& step) { return step.node->type == ValueType::real; }
+bool is_real(const Step& step) { return detail::is_real(step.node->type); }
+
+bool is_fp32(const Step& step) { return step.node->type == ValueType::real; }
 
 bool reads(const Step& step, Variable variable) {
   return step.node->op == Op::variable && step.node->variable == variable;
@@ -83,6 +85,11 @@ Local power(double a, double b) {
   return {value, b == 0 ? 0 : b * std::pow(a, b - 1), a == 0 && b >= 0 ? 0 : value * std::log(a)};
 }
 
+Local hypotenuse(double a, double b) {
+  const double value = std::hypot(a, b);
+  return value == 0 ? Local{0} : Local{value, a / value, b / value};
+}
+
 Local modulo(double a, double b) {
   const double rest = std::fmod(a, b);
   const double borrow = rest != 0 && (rest < 0) != (b < 0) ? 1 : 0;
@@ -90,7 +97,7 @@ Local modulo(double a, double b) {
 }
 
 Local apply(const Step& step, double a, double b) {
-  using std::numbers::ln2, std::numbers::inv_sqrtpi;
+  using std::numbers::ln2, std::numbers::ln10, std::numbers::inv_sqrtpi;
   switch (step.node->op) {
     case Op::add: return {a + b, 1, 1};
     case Op::subtract: return {a - b, 1, -1};
@@ -105,15 +112,25 @@ Local apply(const Step& step, double a, double b) {
     case Op::pow: return power(a, b);
     case Op::exp: return {std::exp(a), std::exp(a)};
     case Op::exp2: return {std::exp2(a), std::exp2(a) * ln2};
+    case Op::expm1: return {std::expm1(a), std::exp(a)};
     case Op::log: return {std::log(a), 1 / a};
     case Op::log2: return {std::log2(a), 1 / (a * ln2)};
+    case Op::log10: return {std::log10(a), 1 / (a * ln10)};
+    case Op::log1p: return {std::log1p(a), 1 / (1 + a)};
     case Op::sqrt: return {std::sqrt(a), 0.5 / std::sqrt(a)};
+    case Op::hypot: return hypotenuse(a, b);
+    case Op::sinh: return {std::sinh(a), std::cosh(a)};
+    case Op::cosh: return {std::cosh(a), std::sinh(a)};
     case Op::tanh: return {std::tanh(a), 1 - std::tanh(a) * std::tanh(a)};
     case Op::sin: return {std::sin(a), std::cos(a)};
     case Op::cos: return {std::cos(a), -std::sin(a)};
     case Op::erf: return {std::erf(a), 2 * inv_sqrtpi * std::exp(-a * a)};
+    case Op::erfc: return {std::erfc(a), -2 * inv_sqrtpi * std::exp(-a * a)};
     case Op::floor: return {std::floor(a)};
     case Op::ceil: return {std::ceil(a)};
+    case Op::round_bf16: return {round_to(bf16, round_to(fp32, a)), 1};
+    case Op::round_fp16: return {round_to(fp16, round_to(fp32, a)), 1};
+    case Op::convert: return {a, 1};
     default: unknown_operation(step);
   }
 }
@@ -139,7 +156,10 @@ void convert(Step& step, std::size_t count) {
     return is_real(from) ? from.reals[i] : static_cast<double>(from.integers[i]);
   };
   if (is_real(step)) {
-    fill(step.reals, count, real);
+    // Narrowing a double loses what reading it as fp32 does.
+    const bool narrows = is_real(from) && is_fp32(step) && !step.uses_score;
+    fill(step.reals, count,
+         [&](std::size_t i) { return narrows ? round_to(fp32, real(i)) : real(i); });
   } else if (step.node->type == ValueType::boolean) {
     fill(step.integers, count, [&](std::size_t i) { return real(i) != 0; });
   } else {
@@ -173,8 +193,9 @@ void load(Step& step, std::size_t count) {
     return offset;
   };
   if (is_real(step)) {
+    const DType read_as = is_fp32(step) ? fp32 : DType::fp64;
     fill(step.reals, count,
-         [&](std::size_t i) { return round_to(fp32, load_real(input, offset_at(i))); });
+         [&](std::size_t i) { return round_to(read_as, load_real(input, offset_at(i))); });
   } else {
     fill(step.integers, count, [&](std::size_t i) { return load_integer(input, offset_at(i)); });
   }
@@ -323,7 +344,7 @@ const Step& Evaluator::evaluate(const Query& query, std::span<const Int> keys,
   for (Step& step : steps_) {
     if (step.node->op == Op::variable) set_variable(step, query, keys, scores);
     compute(step, step.varies ? num_keys_ : 1);
-    if (!step.single) continue;
+    if (!step.single || !is_fp32(step)) continue;
     for (double& value : step.reals.values) value = round_to(fp32, value);
   }
   return steps_.back();

@@ -33,7 +33,7 @@ class Evaluator {
     Tensor input;         ///< a load's
     bool varies = false;  ///< from key to key
     bool uses_score = false;
-    bool single = false;            ///< its reals are rounded to fp32
+    bool single = false;            ///< its reals are rounded to their type
     Column<std::int64_t> integers;  ///< also truth values
     Column<double> reals;
     Column<std::int64_t> places;  ///< which elements a load read, counted last axis fastest

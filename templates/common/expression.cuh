@@ -53,22 +53,35 @@ FJ_DEVICE T shift_right(T a, T count) {
   return a >> shift_count(count);
 }
 
-// Python's % and // of floats.
+// Python's % and // of floats. T is float or double.
 
-FJ_DEVICE float real_modulo(float a, float b) {
-  const float rest = fmodf(a, b);
-  if (rest == 0) return copysignf(0.0f, b);
+FJ_DEVICE float truncated_remainder(float a, float b) { return fmodf(a, b); }
+FJ_DEVICE double truncated_remainder(double a, double b) { return ::fmod(a, b); }
+FJ_DEVICE float round_down(float x) { return floorf(x); }
+FJ_DEVICE double round_down(double x) { return ::floor(x); }
+
+template <class T>
+FJ_DEVICE T real_modulo(T a, T b) {
+  const T rest = truncated_remainder(a, b);
+  if (rest == 0) return copysignf(0.0f, float(b));
   return (rest < 0) != (b < 0) ? exact_add(rest, b) : rest;
 }
 
-FJ_DEVICE float real_floor_divide(float a, float b) {
-  const float rest = fmodf(a, b);
-  const float borrow = rest != 0 && (rest < 0) != (b < 0) ? -1.0f : 0.0f;
-  const float nearly = exact_add(exact_divide(exact_add(a, -rest), b), borrow);
+template <class T>
+FJ_DEVICE T real_floor_divide(T a, T b) {
+  const T rest = truncated_remainder(a, b);
+  const T borrow = rest != 0 && (rest < 0) != (b < 0) ? -1.0f : 0.0f;
+  const T nearly = exact_add(exact_divide(exact_add(a, -rest), b), borrow);
   if (b == 0) return exact_divide(a, b);
-  if (nearly == 0) return copysignf(0.0f, exact_divide(a, b));
-  const float whole = floorf(nearly);
-  return exact_add(nearly, -whole) > 0.5f ? exact_add(whole, 1.0f) : whole;
+  if (nearly == 0) return copysignf(0.0f, float(exact_divide(a, b)));
+  const T whole = round_down(nearly);
+  return exact_add(nearly, -whole) > 0.5f ? exact_add(whole, T(1)) : whole;
+}
+
+// To the nearest value of a 16-bit type.
+FJ_DEVICE float round_bf16(float x) { return float_from_bits(pack<FloatType::bf16>(0.0f, x)); }
+FJ_DEVICE float round_fp16(float x) {
+  return from_fp16(static_cast<unsigned short>(pack<FloatType::fp16>(x, 0.0f)));
 }
 
 // How an input's elements are stored, what they mean, and what is known of one without reading it.
@@ -82,13 +95,13 @@ struct Whole {
   static FJ_DEVICE Bounds<Value> anything() { return {Value(Min), Value(Max)}; }
 };
 
-template <class StoredType>
+template <class StoredType, class ValueType = float>
 struct Real {
   using Stored = StoredType;
-  using Value = float;
-  static FJ_DEVICE float decode(Stored stored) { return float(stored); }
-  static FJ_DEVICE Bounds<float> anything() {
-    const float nan = float_from_bits(0x7fc00000u);
+  using Value = ValueType;
+  static FJ_DEVICE Value decode(Stored stored) { return Value(stored); }
+  static FJ_DEVICE Bounds<Value> anything() {
+    const Value nan = float_from_bits(0x7fc00000u);
     return {nan, nan};
   }
 };
@@ -101,6 +114,7 @@ using Int32 = Whole<int, int, -0x80000000LL, 0x7fffffff>;
 using Int64 = Whole<i64, i64, -0x7fffffffffffffff - 1, 0x7fffffffffffffff>;
 using Fp32 = Real<float>;
 using Fp64 = Real<double>;
+using UnroundedFp64 = Real<double, double>;
 struct Fp16 : Real<unsigned short> {
   static FJ_DEVICE float decode(Stored stored) { return from_fp16(stored); }
 };

@@ -31,12 +31,17 @@ FJ_DEVICE float fast_divide(float a, float b) {
 FJ_DEVICE float exact_add(float a, float b) { return __fadd_rn(a, b); }
 FJ_DEVICE float exact_multiply(float a, float b) { return __fmul_rn(a, b); }
 FJ_DEVICE float exact_divide(float a, float b) { return __fdiv_rn(a, b); }
+FJ_DEVICE double exact_add(double a, double b) { return __dadd_rn(a, b); }
+FJ_DEVICE double exact_multiply(double a, double b) { return __dmul_rn(a, b); }
+FJ_DEVICE double exact_divide(double a, double b) { return __ddiv_rn(a, b); }
 
 // These truncate, saturate, and turn NaN into 0.
 FJ_DEVICE int to_int32(float x) { return __float2int_rz(x); }
 FJ_DEVICE i64 to_int64(float x) { return x == x ? __float2ll_rz(x) : 0; }
+FJ_DEVICE i64 to_int64(double x) { return x == x ? __double2ll_rz(x) : 0; }
 
 FJ_DEVICE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
+FJ_DEVICE double double_from_bits(u64 bits) { return __longlong_as_double(i64(bits)); }
 FJ_DEVICE u32 bits_of(float x) { return __float_as_uint(x); }
 
 FJ_DEVICE float from_bf16(unsigned short bits) { return float_from_bits(u32{bits} << 16); }

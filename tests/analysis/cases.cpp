@@ -41,7 +41,7 @@ Expr sum_of(const std::vector<Expr>& terms) {
 }
 
 std::string_view member(const Expr& expr) {
-  return expr.type() == ValueType::real ? "real" : "integer";
+  return detail::is_real(expr.type()) ? "real" : "integer";
 }
 
 std::string case_body(const EmitCase& test) {
@@ -77,7 +77,7 @@ std::vector<Expr> every_operation_on(const Expr& a, const Expr& b) {
   std::vector<Expr> results;
   for (const detail::Operation& entry : detail::operations()) {
     const bool on_bits = entry.typing == Typing::bitwise || entry.typing == Typing::shift;
-    if (entry.typing == Typing::given || (on_bits && a.type() == ValueType::real)) continue;
+    if (entry.typing == Typing::given || (on_bits && detail::is_real(a.type()))) continue;
     std::vector operands{a, b};
     if (entry.typing == Typing::select) operands.insert(operands.begin(), a < b);
     operands.resize(entry.arity, b);
@@ -101,6 +101,8 @@ std::vector<EmitCase> emit_cases() {
       make_case(Variant{}.score(pow(size, 1.5) * exp2(-size) + sin(score) * erf(cos(score)))),
       make_case(Variant{}.score(clamp(score, -1, 2) + score % 0.7 + ceil(score) / 1e-39)),
       make_case(Variant{}.score(sum_of(every_operation_on(abs(score) + 0.5, 0.75)))),
+      make_case(
+          Variant{}.score(sum_of(every_operation_on(abs(to_double(score)) + 0.5, to_double(0.7))))),
       make_case(Variant{}.mask(sum_of(every_operation_on((q & 7) + 1, (kv & 3) + 1)) > 99)),
       make_case(Variant{}.mask(input<bool>("blocks", 4)(head, q & 3, q - kv, kv * 9)))};
   for (unsigned seed = 0; seed < 240; ++seed) {

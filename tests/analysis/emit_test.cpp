@@ -11,6 +11,7 @@
 
 #include "flashjit/dsl.hpp"
 #include "generator/emit/expression.hpp"
+#include "generator/expr/operations.hpp"
 #include "runtime/cuda/nvrtc.hpp"
 #include "tests/analysis/cases.hpp"
 #include "tests/analysis/emitted/probe.cuh"
@@ -52,7 +53,7 @@ std::vector<fj::ProbeValue> run_emitted(int number, const EmitCase& test, const 
   return results;
 }
 
-bool close(float a, float b, float relative, float absolute) {
+bool close(double a, double b, double relative, double absolute) {
   return a == b || (std::isnan(a) && std::isnan(b)) ||
          std::abs(a - b) <= relative * std::abs(b) + absolute;
 }
@@ -62,12 +63,12 @@ std::string first_difference(const EmitCase& test, std::span<const fj::ProbeValu
                              std::span<const Value> expected) {
   const bool fast = test.analysis.has_score_function();
   for (std::size_t i = 0; i < test.nodes.size(); ++i) {
-    const float a = emitted[i].real;
-    const float b = expected[i].real;
+    const double a = emitted[i].real;
+    const double b = expected[i].real;
     const Op op = test.nodes[i].node().op;
     // Nothing can be compared downstream of a last bit, or a zero's sign, that is left open.
-    if (op >= Op::pow && op <= Op::erf && !fast && a != b && !std::isnan(a) &&
-        close(a, b, 3e-7F, 0)) {
+    if (detail::is_transcendental(op) && test.nodes[i].type() == ValueType::real && !fast &&
+        a != b && !std::isnan(a) && close(a, b, 3e-7F, 0x1p-149)) {
       break;
     }
     if ((op == Op::min || op == Op::max) && a == b && std::signbit(a) != std::signbit(b)) break;
@@ -151,10 +152,10 @@ std::string mask_text(const Expr& mask) { return text_of(Variant{}.mask(mask), m
 TEST_CASE("score functions use the fast forms and 32-bit integers") {
   using namespace dsl;
   CHECK(score_text(30 * tanh(score / 30)) ==
-        "const float t0 = score * 0.033333335f;\n"
+        "const float t0 = exact_multiply(score, 0.033333335f);\n"
         "const float t1 = fast_tanh(t0);\n"
-        "const float t2 = 30.0f * t1;\n");
-  CHECK(score_text(score / scalar<float>("t")).find("score * fast_divide(1.0f") !=
+        "const float t2 = exact_multiply(30.0f, t1);\n");
+  CHECK(score_text(score / scalar<float>("t")).find("(score, fast_divide(1.0f") !=
         std::string::npos);
   const std::string text = score_text(alibi(input<float>("slopes")(head)));
   CHECK(text.find("i64") == std::string::npos);
@@ -171,11 +172,27 @@ TEST_CASE("reals that decide something are exactly rounded") {
     CHECK(text.find("exact_divide") != std::string::npos);
     CHECK(text.find("exact_add") != std::string::npos);
   }
-  CHECK(score_text(score + scaled).find("exact_") == std::string::npos);
+  CHECK(score_text(score + scaled).find("exact_divide") == std::string::npos);
 
   const Variant variant = Variant{}.mask(input<float>("x")(q) * 3 < kv);
   const Expr summary = detail::analyse(variant, false, {}).tiles.summaries.at(0).value;
   CHECK(text_of(variant, summary).find("exact_multiply") != std::string::npos);
+}
+
+TEST_CASE("a score function is rounded alike with and without its derivative") {
+  using namespace dsl;
+  const Expr gain = input<float>("gain")(head);
+  // The derivative by the gain compares the quotient with 0, and uses the products again.
+  const Expr function = score * gain + abs(exp(gain) / (q + 1)) * tanh(score);
+  const auto analysis =
+      detail::analyse(Variant{}.score(function), true, std::array<std::string, 1>{"gain"});
+  const detail::Derivative& derivative = analysis.derivative.value();
+  const std::array roots{function, derivative.by_score, derivative.by_loads.at(0).factor};
+  const std::string alone = score_text(function);
+  CHECK(detail::emit_statements(analysis, roots).text.starts_with(alone));
+  // The compiler is left no product to fuse.
+  CHECK(alone.find("fmaf(") != std::string::npos);
+  CHECK(alone.find("score *") == std::string::npos);
 }
 
 TEST_CASE("the names of inputs and scalars never reach the emitted text") {

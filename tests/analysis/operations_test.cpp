@@ -1,6 +1,8 @@
 // A new row in the table of operations fails here until it has a value, a derivative and a
 // reference. cases.cpp does the same for the emitter, and tests/cpu for the CPU back end.
+#include <algorithm>
 #include <array>
+#include <iterator>
 
 #include <doctest/doctest.h>
 
@@ -37,10 +39,16 @@ void check_values(const std::vector<Expr>& computed, const std::vector<Expr>& fo
 TEST_CASE("every operation has the reference's value") {
   check_values(every_operation_on(dsl::q, dsl::kv), every_operation_on(11, 3));
   check_values(every_operation_on(dsl::score, dsl::kv / 8), every_operation_on(0.625, 0.375));
+  check_values(every_operation_on(dsl::to_double(dsl::score), dsl::kv / 8),
+               every_operation_on(dsl::to_double(0.625), 0.375));
 }
 
 TEST_CASE("every operation has the reference's derivative") {
-  for (const Expr& result : every_operation_on(dsl::score, 0.75 - dsl::score * dsl::score)) {
+  const Expr other = 0.75 - dsl::score * dsl::score;
+  std::vector<Expr> results = every_operation_on(dsl::score, other);
+  std::ranges::move(every_operation_on(dsl::to_double(dsl::score), other),
+                    std::back_inserter(results));
+  for (const Expr& result : results) {
     CAPTURE(result.str());
     const Variant variant = Variant{}.score(dsl::score + result);
     const Expr derived = detail::analyse(variant, true, {}).derivative.value().by_score;

@@ -114,7 +114,7 @@ class MaskMaker {
   }
 
   Expr real(int depth) {
-    switch (random_.between(0, depth > 0 ? 11 : 2)) {
+    switch (random_.between(0, depth > 0 ? 14 : 2)) {
       case 0: return dsl::to_float(integer(depth - 1));
       case 1: return random_.one_in(5) ? awkward_real(random_) : small_real(random_);
       case 2: return random_.one_in(3) ? dsl::scalar<float>("x") : dsl::to_float(linear(0));
@@ -124,12 +124,19 @@ class MaskMaker {
       case 6:
       case 7:
         return make(
-            random_.pick({Op::negate, Op::abs, Op::exp, Op::exp2, Op::log, Op::log2, Op::sqrt,
-                          Op::tanh, Op::sin, Op::cos, Op::erf, Op::floor, Op::ceil}),
+            random_.pick({Op::negate, Op::abs,        Op::exp,       Op::exp2,  Op::log,  Op::log2,
+                          Op::sqrt,   Op::tanh,       Op::sin,       Op::cos,   Op::erf,  Op::floor,
+                          Op::ceil,   Op::expm1,      Op::log10,     Op::log1p, Op::sinh, Op::cosh,
+                          Op::erfc,   Op::round_bf16, Op::round_fp16}),
             {real(depth - 1)});
+      case 8:
+        return dsl::to_double(random_.one_in(2) ? load({DType::fp64}, depth) : real(depth - 1));
+      case 9:
+        return dsl::to_double(random_.pick({0.1, 1e300, -1e-310, 1 + 1e-12})) * real(depth - 1);
+      case 10: return dsl::to_float(real(depth - 1));
       default:
         return make(random_.pick({Op::add, Op::subtract, Op::multiply, Op::divide, Op::pow, Op::min,
-                                  Op::max, Op::floor_divide, Op::modulo}),
+                                  Op::max, Op::floor_divide, Op::modulo, Op::hypot}),
                     {real(depth - 1), real(depth - 1)});
     }
   }
@@ -147,7 +154,7 @@ std::uint64_t random_element(Random& random, DType dtype, bool awkward) {
                      : random.pick({0x3C00, 0xC100, 0x4A40, 0x3555, 0});
     case DType::bf16: return std::bit_cast<std::uint32_t>(real) >> 16;
     case DType::fp32: return std::bit_cast<std::uint32_t>(real);
-    case DType::fp64: return std::bit_cast<std::uint64_t>(static_cast<double>(real));
+    case DType::fp64: return std::bit_cast<std::uint64_t>(real * random.pick({1.0, 1 + 1e-12}));
     default: return awkward ? awkward_integer(random) : random.between(-4, 24);
   }
 }

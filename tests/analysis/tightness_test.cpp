@@ -140,6 +140,25 @@ TEST_CASE("masks that read tensors get the best verdict for every tile") {
   CHECK(explained(shifted).band.size() == 1);
 }
 
+TEST_CASE("doubles, wrapped integers and tests for NaN keep their verdicts") {
+  std::vector<double> times(kKeys);
+  for (int i = 0; i < kKeys; ++i) times[i] = 1.7e9 + i;
+  const Input time = input<double>("time");
+  const std::vector<InputBinding> bound{{time, Tensor(times.data(), DType::fp64, {kKeys})}};
+  const auto is_near = [](int i, int j) { return std::abs(i - j) < 20; };
+  const Expr age = abs(to_double(time(q)) - to_double(time(kv)));
+  CHECK(inexact_tiles(age < 20, is_near, bound) == 0);
+  CHECK(inexact_tiles(where(age != age, 99, min(age, 50)) < 20, is_near, bound) == 0);
+  constexpr std::int64_t kHalf = std::int64_t{1} << 31;
+  CHECK(inexact_tiles(abs(((q - kv + kHalf) & (2 * kHalf - 1)) - kHalf) < 20, is_near) == 0);
+}
+
+TEST_CASE("an alternative within a band leaves no residual to test") {
+  const Expr alternative = q % 3 == 0 && kv - q <= -16;
+  CHECK(explained(alternative || kv <= q).band == Lines{"kv - q <= 0"});
+  CHECK(explained(alternative || kv <= q).residual == "true");
+}
+
 TEST_CASE("summaries are maximal, shared, and say what they vary with") {
   const Input ids = input<int>("ids", 2);
   const Expr of_q = ids(batch, q) + 1;

@@ -69,6 +69,16 @@ TEST_CASE("a dense mask with empty, full and partial tiles") {
   p.verify();
 }
 
+TEST_CASE("timestamps in fp64 decide a mask, shift the scores and get a gradient") {
+  const Input time = input<double>("time");
+  const Expr age = to_double(time(q)) - to_double(time(kv));
+  Problem p(masked(abs(age) < to_double(9.1)).score(score - round_bf16(kv / 300.0) + age / 8),
+            {.seq_q = 300});
+  p.input("time", {300}).generate([](const Extents& at) { return 1.7e9 + 0.25 * at[0]; });
+  p.differentiate("time");
+  p.verify();
+}
+
 TEST_CASE("softcap 50 on large scores at head size 256") {
   Problem p(shared::softcapped(), {.seq_q = 300});
   p.q.fill_normal(5, 12);
@@ -228,6 +238,11 @@ TEST_CASE("smooth functions of the score") {
   check_variant(scored(sin(score) + cos(score / 2) * erf(score) + sigmoid(score) +
                        log(1 + exp(score)) - log2(2 + score * score) + sqrt(1 + exp2(score)) / 4 +
                        pow(1 + score * score, 0.25)));
+}
+
+TEST_CASE("functions that stay accurate near 0 and in their tails") {
+  check_variant(scored(log1p(exp(score)) + expm1(score / 8) + erfc(score) + log10(cosh(score)) +
+                       hypot(score, 1) / 4 - sinh(score / 4) + round_fp16(kv / 300.0)));
 }
 
 TEST_CASE("piecewise functions of the score") {

@@ -46,7 +46,7 @@ class Bench {
     add("single", DType::fp32, reals_.data());
     add("half", DType::fp16, short_.data());
     add("brain", DType::bf16, short_.data());
-    std::ranges::copy(reals_, doubles_.begin());
+    std::ranges::transform(reals_, doubles_.begin(), [](double x) { return x * (1 + 1e-12); });
     add("double", DType::fp64, doubles_.data());
     views_["expected"] = {expected_.data(), {kSide, 1}, {kSide, kSide}};
   }
@@ -55,7 +55,11 @@ class Bench {
 
   /// Whether the compiled `expr` has the interpreter's value in every cell.
   bool agrees(const Expr& expr) {
-    return expr.type() == ValueType::real ? reals_agree(expr) : integers_agree(expr);
+    if (expr.type() != ValueType::real64)
+      return is_real(expr.type()) ? reals_agree(expr) : integers_agree(expr);
+    // A score is fp32, so a double is compared in two parts.
+    return reals_agree(dsl::to_float(expr)) &&
+           reals_agree(dsl::to_float(expr - dsl::to_float(expr)));
   }
 
  private:
@@ -143,12 +147,12 @@ std::optional<Expr> try_make(const Operation& operation, std::vector<Expr> opera
   for (const Expr& operand : operands) {
     const bool integers_only =
         operation.typing == Typing::bitwise || operation.typing == Typing::shift;
-    if (integers_only && operand.type() == ValueType::real) return {};
+    if (integers_only && is_real(operand.type())) return {};
   }
   if (op == Op::select) operands[0] = operands[0] != 0;
   const Expr result = make(op, operands);
   // Which of two zeros fminf gives is not specified.
-  const bool picks = result.type() == ValueType::real && (op == Op::min || op == Op::max);
+  const bool picks = is_real(result.type()) && (op == Op::min || op == Op::max);
   return picks ? dsl::where(result == 0, 0.0, result) : result;
 }
 
@@ -205,6 +209,18 @@ TEST_CASE("every operation has the interpreter's value on the edges of every wid
       const auto expr = try_make(operation, {input(dsl::q), input(dsl::kv), dsl::q});
       if (expr) CHECK_MESSAGE(bench.agrees(*expr), expr->str());
     }
+  }
+}
+
+TEST_CASE("every operation has the interpreter's value on doubles") {
+  Bench bench;
+  const Input input = dsl::input<double>("double");
+  const Expr x = dsl::to_double(input(dsl::q));
+  CHECK(bench.agrees(dsl::to_int(x)));
+  CHECK(bench.agrees(dsl::to_double(dsl::input<std::int64_t>("wide")(dsl::kv))));
+  for (const Operation& operation : operations()) {
+    const auto expr = try_make(operation, {x, input(dsl::kv), dsl::q});
+    if (expr) CHECK_MESSAGE(bench.agrees(*expr), expr->str());
   }
 }
 

@@ -42,6 +42,9 @@ Expr random_expression(std::mt19937& random) {
                          -0.0,
                          0.1,
                          -inf,
+                         to_double(-0.1),
+                         to_double(1e300),
+                         to_double(inf),
                          std::numeric_limits<std::int64_t>::min(),
                          std::bit_cast<float>(static_cast<std::uint32_t>(random())),
                          scalar<int>("t0"),
@@ -56,6 +59,7 @@ Expr random_expression(std::mt19937& random) {
     if (entry.typing == detail::Typing::given) {
       const Expr index = to_int(pick());
       pool.push_back(input<bool>("keep")(index));
+      pool.push_back(input<double>("time")(index));
       pool.push_back(input("t1", flashjit::bf16, 2)(head, index));
       continue;
     }
@@ -64,7 +68,7 @@ Expr random_expression(std::mt19937& random) {
     std::vector<Expr> operands;
     for (std::size_t i = 0; i < entry.arity; ++i) {
       const Expr operand = pick();
-      operands.push_back(bits && operand.type() == ValueType::real ? operand < 1 : operand);
+      operands.push_back(bits && detail::is_real(operand.type()) ? operand < 1 : operand);
     }
     if (entry.op == detail::Op::select)
       operands[0] = detail::convert(operands[0], ValueType::boolean);
@@ -92,6 +96,28 @@ TEST_CASE("text means what the same C++ means") {
   check_same(score_of("b[q][kv]"), input<float>("b", 2)(q, kv));
   check_same(mask_of("\xEF\xBB\xBFq\xC2\xA0< 0x10 # the first rows\r\n\t|| kv < .5e1\r\n"),
              q < 16 || kv < 5.0);
+}
+
+TEST_CASE("only what meets a double keeps more than the bits of fp32") {
+  const auto time = input<double>("time");
+  const Expr difference = to_double(time(q)) - to_double(time(kv));
+  CHECK(time(q).type() == ValueType::real);
+  CHECK(difference.node().operands[0].node().op == detail::Op::load);
+  check_same(mask_of("input time: fp64; double(time[q]) - time[kv] < double(0.1)"),
+             difference < to_double(0.1));
+  check_same(score_of("double(1700000001.0) - double(1700000000)"), 1.0);
+  check_same(score_of("1700000001.0 - double(1700000000)"), 0.0);
+  check_same(score_of("double(-1e300)"), -inf);
+}
+
+TEST_CASE("rounding to 16 bits goes to the nearest value, ties to even") {
+  check_same(score_of("round_bf16(257)"), 256.0);
+  check_same(score_of("round_bf16(-259)"), -260.0);
+  check_same(score_of("round_bf16(3.4e38)"), inf);
+  check_same(score_of("round_fp16(65519)"), 65504.0);
+  check_same(score_of("round_fp16(-65520)"), -inf);
+  check_same(score_of("round_fp16(4e-8)"), 0x1p-24);
+  check_same(score_of("round_fp16(-2e-8)"), -0.0);
 }
 
 TEST_CASE("operators bind as in Python, whose spellings are accepted") {

@@ -117,10 +117,10 @@ Term Assembler::integer(std::int64_t value, Element element) {
   return {this, {element}, std::to_string(value)};
 }
 
-Term Assembler::real(float value) {
+Term Assembler::real(double value, Element element) {
   // LLVM spells every float as the bits of the equal double.
-  const auto bits = std::bit_cast<std::uint64_t>(static_cast<double>(value));
-  return {this, {Element::f32}, fmt::format("0x{:016X}", bits)};
+  const auto bits = std::bit_cast<std::uint64_t>(value);
+  return {this, {element}, fmt::format("0x{:016X}", bits)};
 }
 
 Term Assembler::poison(Type type) { return {this, type, "poison"}; }

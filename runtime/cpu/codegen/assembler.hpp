@@ -57,7 +57,8 @@ class Assembler {
   [[nodiscard]] const std::vector<std::string>& function_names() const { return names_; }
 
   Term integer(std::int64_t value, Element element = Element::i64);
-  Term real(float value);
+  /// `element` must hold the value exactly.
+  Term real(double value, Element element = Element::f32);
   Term poison(Type type);
   /// The vector 0, 1, 2, ... of i32.
   Term lane_numbers(int lanes);

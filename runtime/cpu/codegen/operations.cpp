@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "generator/expr/operations.hpp"
 #include "runtime/cpu/codegen/math.hpp"
 #include "support/fail.hpp"
 
@@ -34,17 +35,17 @@ Division divide_integers(const Term& x, const Term& y) {
 }
 
 Division divide_reals(const Term& x, const Term& y) {
-  Assembler& a = *x.assembler;
-  const Term zero = a.real(0);
+  const auto number = [&](double value) { return x.assembler->real(value, x.type.element); };
+  const Term zero = number(0);
   const Term rest = binary("frem", x, y);
   const Term exact = compare("oeq", rest, zero);
   const Term signs_differ = binary("xor", compare("olt", rest, zero), compare("olt", y, zero));
   const Term rounded_up = binary("and", compare("une", rest, zero), signs_differ);
   const Term ratio = binary("fdiv", x, y);
-  const Term nearly = binary("fdiv", x - rest, y) - select(rounded_up, a.real(1), zero);
+  const Term nearly = binary("fdiv", x - rest, y) - select(rounded_up, number(1), zero);
   const Term whole = intrinsic("floor", {nearly});
   const Term nearest =
-      select(compare("ogt", nearly - whole, a.real(0.5F)), whole + a.real(1), whole);
+      select(compare("ogt", nearly - whole, number(0.5)), whole + number(1), whole);
   const Term quotient =
       select(compare("oeq", nearly, zero), intrinsic("copysign", {zero, ratio}), nearest);
   return {select(compare("oeq", y, zero), ratio, quotient),
@@ -84,14 +85,19 @@ Term on_integers(Op op, const Term& x, const Term& y) {
   }
 }
 
-Term call_libm(const std::string& name, const std::vector<Term>& operands) {
+/// The language names these operations as C does.
+Term call_libm(Op op, const std::vector<Term>& operands) {
+  const Element element = operands[0].type.element;
+  const std::string name = fmt::format("{}{}", operation(op).name, element == f32 ? "f" : "");
   return lane_by_lane(operands, [&](const std::vector<Term>& scalars) {
-    return scalars[0].assembler->call(name, {f32}, scalars);
+    return scalars[0].assembler->call(name, {element}, scalars);
   });
 }
 
 Term on_reals(Op op, const Term& x, const Term& y, Transcendentals transcendentals) {
-  const bool vectorised = transcendentals == Transcendentals::vectorised && x.type.lanes > 1;
+  const bool vectorised =
+      transcendentals == Transcendentals::vectorised && x.type.lanes > 1 && x.type.element == f32;
+  const auto rounded = [&](fj::FloatType type) { return to_fp32(from_fp32(x, type), type); };
   switch (op) {
     case Op::divide: return binary("fdiv", x, y);
     case Op::floor_divide: return divide_reals(x, y).quotient;
@@ -103,15 +109,24 @@ Term on_reals(Op op, const Term& x, const Term& y, Transcendentals transcendenta
     case Op::sqrt: return intrinsic("sqrt", {x});
     case Op::floor: return intrinsic("floor", {x});
     case Op::ceil: return intrinsic("ceil", {x});
-    case Op::exp: return vectorised ? vector_exp(x) : call_libm("expf", {x});
-    case Op::exp2: return vectorised ? vector_exp2(x) : call_libm("exp2f", {x});
-    case Op::tanh: return vectorised ? vector_tanh(x) : call_libm("tanhf", {x});
-    case Op::pow: return call_libm("powf", {x, y});
-    case Op::log: return call_libm("logf", {x});
-    case Op::log2: return call_libm("log2f", {x});
-    case Op::sin: return call_libm("sinf", {x});
-    case Op::cos: return call_libm("cosf", {x});
-    case Op::erf: return call_libm("erff", {x});
+    case Op::exp: return vectorised ? vector_exp(x) : call_libm(op, {x});
+    case Op::exp2: return vectorised ? vector_exp2(x) : call_libm(op, {x});
+    case Op::tanh: return vectorised ? vector_tanh(x) : call_libm(op, {x});
+    case Op::pow:
+    case Op::hypot: return call_libm(op, {x, y});
+    case Op::expm1:
+    case Op::log:
+    case Op::log2:
+    case Op::log10:
+    case Op::log1p:
+    case Op::sinh:
+    case Op::cosh:
+    case Op::sin:
+    case Op::cos:
+    case Op::erfc:
+    case Op::erf: return call_libm(op, {x});
+    case Op::round_bf16: return rounded(fj::FloatType::bf16);
+    case Op::round_fp16: return rounded(fj::FloatType::fp16);
     case Op::less: return compare("olt", x, y);
     case Op::less_equal: return compare("ole", x, y);
     case Op::equal: return compare("oeq", x, y);
@@ -138,15 +153,16 @@ Term write_conversion(const Term& value, Element target) {
   Assembler& a = *value.assembler;
   const Element source = value.type.element;
   if (source == target) return value;
-  if (source == i1) return cast(target == f32 ? "uitofp" : "zext", value, target);
-  if (source == f32) {
-    if (target == i1) return compare("une", value, a.real(0));
-    const Type result{target, value.type.lanes};
+  const Type result{target, value.type.lanes};
+  if (source == i1) return cast(result.is_float() ? "uitofp" : "zext", value, target);
+  if (value.type.is_float()) {
+    if (target == i1) return compare("une", value, a.real(0, source));
+    if (result.is_float()) return cast(target == f64 ? "fpext" : "fptrunc", value, target);
     return a.call(fmt::format("llvm.fptosi.sat.{}.{}", result.suffix(), value.type.suffix()),
                   result, {value});
   }
   if (target == i1) return compare("ne", value, a.integer(0, source));
-  return target == f32 ? cast("sitofp", value, f32) : resize(value, target);
+  return result.is_float() ? cast("sitofp", value, target) : resize(value, target);
 }
 
 }  // namespace flashjit::detail::cpu

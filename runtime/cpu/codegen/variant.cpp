@@ -44,7 +44,7 @@ InputValues read_view(const Term& bindings, std::size_t number) {
   return input;
 }
 
-/// Gives a truth value, fp32 or a signed integer.
+/// Gives a truth value, fp32, fp64 or a signed integer.
 Term read_element(DType storage, const Term& data, const Term& offset) {
   const auto read = [&](Element element) { return load({element}, data, offset); };
   switch (storage) {
@@ -57,7 +57,7 @@ Term read_element(DType storage, const Term& data, const Term& offset) {
     case DType::fp16: return to_fp32(read(f16), fj::FloatType::fp16);
     case DType::bf16: return to_fp32(read(i16), fj::FloatType::bf16);
     case DType::fp32: return read(f32);
-    case DType::fp64: return cast("fptrunc", read(f64), f32);
+    case DType::fp64: return read(f64);
     case DType::e4m3:
     case DType::e5m2: break;
   }
@@ -121,6 +121,7 @@ class TileExpressions {
 
   Element element_of(const Expr& expr) {
     if (expr.type() == ValueType::integer) return ranges_(expr).fits_32_bits() ? i32 : i64;
+    if (expr.type() == ValueType::real64) return f64;
     return expr.type() == ValueType::real ? f32 : i1;
   }
 
@@ -131,7 +132,7 @@ class TileExpressions {
     const Element element = element_of(expr);
     switch (node.op) {
       case Op::constant:
-        return element == f32 ? a.real(node.real) : a.integer(node.integer, element);
+        return is_real(node.type) ? a.real(node.real, element) : a.integer(node.integer, element);
       case Op::variable: return write_variable(node.variable);
       case Op::scalar:
         return member(element == f32 ? f32 : i32, bindings_,

@@ -7,7 +7,7 @@ namespace fj {
 
 struct ProbeValue {
   i64 integer;
-  float real;
+  double real;
 };
 
 struct Probe {

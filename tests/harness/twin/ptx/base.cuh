@@ -18,8 +18,12 @@ float logf(float), log2f(float), log1pf(float), sinf(float), cosf(float), tanf(f
 float tanhf(float), atanf(float), erff(float), powf(float, float), fmodf(float, float);
 float copysignf(float, float), fmaf(float, float, float);
 float fmaxf(float, float), fminf(float, float);
+float log10f(float), sinhf(float), coshf(float), erfcf(float), hypotf(float, float);
 double exp(double), exp2(double), log(double), log2(double), tanh(double), sin(double);
-double cos(double), erf(double), pow(double, double);
+double cos(double), erf(double), pow(double, double), hypot(double, double), sqrt(double);
+double expm1(double), log10(double), log1p(double), sinh(double), cosh(double), erfc(double);
+double fabs(double), floor(double), ceil(double), fmod(double, double);
+double fmax(double, double), fmin(double, double);
 }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 

@@ -5,6 +5,7 @@
 namespace fj {
 
 FJ_DEVICE float float_from_bits(u32 bits) { return __builtin_bit_cast(float, bits); }
+FJ_DEVICE double double_from_bits(u64 bits) { return __builtin_bit_cast(double, bits); }
 FJ_DEVICE u32 bits_of(float x) { return __builtin_bit_cast(u32, x); }
 
 namespace harness {
@@ -43,9 +44,9 @@ inline u32 round_to_fp8(float x, FloatType type) {
 }
 
 template <class Integer>
-Integer saturate(float x) {
+Integer saturate(double x) {
   constexpr Integer kGreatest = static_cast<Integer>(~u64{0} >> (65 - 8 * sizeof(Integer)));
-  constexpr float kLimit = static_cast<float>(kGreatest);
+  constexpr auto kLimit = static_cast<double>(kGreatest);
   if (x != x) return 0;
   return x >= kLimit ? kGreatest : x <= -kLimit ? -kGreatest - 1 : static_cast<Integer>(x);
 }
@@ -62,9 +63,13 @@ FJ_DEVICE float fast_divide(float a, float b) {
 FJ_DEVICE float exact_add(float a, float b) { return a + b; }
 FJ_DEVICE float exact_multiply(float a, float b) { return a * b; }
 FJ_DEVICE float exact_divide(float a, float b) { return a / b; }
+FJ_DEVICE double exact_add(double a, double b) { return a + b; }
+FJ_DEVICE double exact_multiply(double a, double b) { return a * b; }
+FJ_DEVICE double exact_divide(double a, double b) { return a / b; }
 
 FJ_DEVICE int to_int32(float x) { return harness::saturate<int>(x); }
 FJ_DEVICE i64 to_int64(float x) { return harness::saturate<i64>(x); }
+FJ_DEVICE i64 to_int64(double x) { return harness::saturate<i64>(x); }
 
 FJ_DEVICE float from_bf16(unsigned short bits) { return float_from_bits(u32{bits} << 16); }
 FJ_DEVICE float from_fp16(unsigned short bits) { return harness::half_to_float(bits); }
