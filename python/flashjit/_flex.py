@@ -7,11 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashjit._compatible import MaskMod, attend_heads_first, both, element_of, warn_of_hint
+from flashjit._compatible import MaskMod, attend_heads_first, element_of, warn_of_hint
 from flashjit._errors import InvalidArgument
+from flashjit._expressions import MAX_LENGTH
 
-# The last table made for each of PyTorch's BlockMasks, with the state of the lists it came from.
-_tables: weakref.WeakKeyDictionary[Any, tuple[list[Tensor], list[tuple[int, int]], Tensor]]
+# What a BlockMask's lists say. First [batch, head, row, column]: 1 for a partial block and 2 for a
+# full one. Then, if it can have full ones, [batch, head, 1, 3]: their least and greatest kv - q,
+# and their greatest kv.
+_Blocks = tuple[Tensor, Tensor | None]
+# What was last read from each of PyTorch's BlockMasks, with the state of the lists it came from.
+_tables: weakref.WeakKeyDictionary[Any, tuple[list[Tensor], list[tuple[int, int]], _Blocks]]
 _tables = weakref.WeakKeyDictionary()
 
 
@@ -115,10 +120,26 @@ def _mask_of(block_mask: Any, query: Tensor, seq_k: int) -> MaskMod:
         )
     if isinstance(block_mask, _FunctionMask):
         return block_mask.mask_mod
-    # The lists may hide more than the function does, as those given to from_kv_blocks do.
-    listed = element_of(_table_of(block_mask))
+    table, reach = _blocks_of(block_mask)
+    state_of = element_of(table)
     row, column = (_block_number(size) for size in block_mask.BLOCK_SIZE)
-    return both(block_mask.mask_mod, lambda b, h, q, kv: listed(b, h, row(q), column(kv)))
+
+    def mask_mod(b: Any, h: Any, q: Any, kv: Any) -> Any:
+        """As in PyTorch's kernels, the function cuts only the blocks that are listed as partial."""
+        state = state_of(b, h, row(q), column(kv))
+        if reach is None:
+            return (state > 0) & block_mask.mask_mod(b, h, q, kv)
+        # The limits hold in every full block. Spelling them out keeps the function's band.
+        limit, first = element_of(reach), 0 * b
+        is_full = (
+            (state > 1)
+            & (kv - q >= limit(b, h, 0, first))
+            & (kv - q <= limit(b, h, 0, first + 1))
+            & (kv <= limit(b, h, 0, first + 2))
+        )
+        return (state > 0) & (is_full | block_mask.mask_mod(b, h, q, kv))
+
+    return mask_mod
 
 
 def _block_number(size: int) -> Callable[[Any], Any]:
@@ -127,33 +148,47 @@ def _block_number(size: int) -> Callable[[Any], Any]:
     return (lambda index: index >> shift) if size == 1 << shift else (lambda index: index // size)
 
 
-def _table_of(block_mask: Any) -> Tensor:
-    """[batch, head, row, column]: whether a block is listed."""
+def _blocks_of(block_mask: Any) -> _Blocks:
     lists = [block_mask.kv_num_blocks, block_mask.kv_indices]
     if block_mask.full_kv_num_blocks is not None:
         lists += [block_mask.full_kv_num_blocks, block_mask.full_kv_indices]
-    columns = -(-block_mask.shape[-1] // block_mask.BLOCK_SIZE[1])
+    sizes = block_mask.shape[-1], block_mask.BLOCK_SIZE
     # A graph has to follow later changes of the lists, and inference tensors do not count theirs.
     if (
         torch.compiler.is_compiling()
         or any(x.is_inference() for x in lists)
         or (lists[0].is_cuda and torch.cuda.is_current_stream_capturing())
     ):
-        return _make_table(lists, columns)
+        return _read_lists(lists, *sizes)
     state = [(id(x), x._version) for x in lists]
     known = _tables.get(block_mask)
     if known is None or known[1] != state:
         with torch.inference_mode(False):  # a later call may have to save it for its backward pass
-            known = _tables[block_mask] = lists, state, _make_table(lists, columns)
+            known = _tables[block_mask] = lists, state, _read_lists(lists, *sizes)
     return known[2]
 
 
-def _make_table(lists: list[Tensor], columns: int) -> Tensor:
-    table = lists[0].new_zeros((*lists[0].shape, columns + 1), dtype=torch.bool)
-    for counts, indices in zip(lists[::2], lists[1::2], strict=True):
+def _read_lists(lists: list[Tensor], keys: int, block: tuple[int, int]) -> _Blocks:
+    columns = -(-keys // block[1])
+    table = lists[0].new_zeros((*lists[0].shape, columns + 1), dtype=torch.int8)
+    for state, (counts, indices) in enumerate(zip(lists[::2], lists[1::2], strict=True), start=1):
         used = torch.arange(indices.shape[-1], device=counts.device) < counts[..., None]
         # Unused entries go to a spare column.
         table = table.scatter(
-            -1, torch.where(used, indices, columns).clamp(0, columns).long(), True
+            -1, torch.where(used, indices, columns).clamp(0, columns).long(), state
         )
-    return table[(None,) * (4 - table.ndim)][..., :columns]
+    table = table[(None,) * (4 - table.ndim)][..., :columns]
+    return table, _reach(table > 1, block) if len(lists) > 2 and table.numel() else None
+
+
+def _reach(is_full: Tensor, block: tuple[int, int]) -> Tensor:
+    first_q, first_kv = (
+        torch.arange(count, dtype=torch.int32, device=is_full.device) * size
+        for count, size in zip(is_full.shape[2:], block, strict=True)
+    )
+    diagonal = first_kv - first_q[:, None]
+    least, greatest, last = (
+        torch.where(is_full, x, -MAX_LENGTH).amax((2, 3))
+        for x in (block[0] - 1 - diagonal, diagonal + block[1] - 1, first_kv + block[1] - 1)
+    )
+    return torch.stack((-least, greatest, last), -1)[:, :, None]
