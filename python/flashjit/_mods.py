@@ -3,17 +3,22 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from flashjit._errors import InvalidArgument
-from flashjit._operations import convert
+from flashjit._expressions import MAX_LENGTH
+from flashjit._promotion import convert
 from flashjit._proxy import Proxy, term_of
-from flashjit._terms import BOOL, INT, KIND_NAMES, REAL, Term, memoised, text_of
+from flashjit._terms import BOOL, KIND_NAMES, Term, memoised, text_of
 from flashjit._trace import INCOMING, Trace
 
 # The text of `score_mod`, that of `mask_mod`, and the inputs that the score has a gradient for.
 Mods = tuple[str, str, int]
 NO_MODS: Mods = (INCOMING.template, "", INCOMING.sources)
 
-_BATCH, _HEAD, _Q, _KV = (Term(name, INT) for name in ("batch", "head", "q", "kv"))
+_BATCH, _HEAD, _Q, _KV = (
+    Term(name, torch.int64, bounds=(0, MAX_LENGTH)) for name in ("batch", "head", "q", "kv")
+)
 
 
 def indices_beside(score: Proxy) -> tuple[Proxy, ...]:
@@ -54,7 +59,11 @@ def _texts(score: Term, mask: Term | None) -> Mods:
             f"mask_mod returns a number ({KIND_NAMES[mask.kind]}); expected a truth value, "
             "such as x != 0"
         )
-    return text_of(convert(score, REAL)), "" if mask is None else text_of(mask), score.sources
+    return (
+        text_of(convert(score, torch.float32)),
+        "" if mask is None else text_of(mask),
+        score.sources,
+    )
 
 
 def mods_of(trace: Trace, results: tuple[Any, ...]) -> Mods:

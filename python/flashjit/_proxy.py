@@ -1,19 +1,26 @@
 """The stand-ins on which a `mask_mod` or a `score_mod` is run in order to trace it."""
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
 
 from flashjit._errors import InvalidArgument
-from flashjit._operations import OPERATIONS, convert
+from flashjit._operations import OPERATIONS
+from flashjit._promotion import convert
 from flashjit._terms import INT, KIND_NAMES, REAL, Term, constant, memoised
 from flashjit._trace import Trace
 
 _GET_ITEM = torch.Tensor.__getitem__
 _UNARY = {getattr(torch, name): OPERATIONS[name] for name in ("abs", "exp", "exp2", "log", "tanh")}
-_DTYPES = (torch.bool, torch.int64, torch.float32)
+# These give the tensor itself if they have nothing to do, so a later change in place reaches both.
+_MAY_ALIAS = frozenset(
+    (
+        *("pos", "positive", "contiguous", "squeeze", "detach", "to", "type", "type_as", "bool"),
+        *("byte", "char", "short", "int", "long", "half", "bfloat16", "float", "double"),
+    )
+)
 
 _INDEX_IT = "index a captured tensor instead, as in table[i] or table[b, q]"
 _ALTERNATIVES = {
@@ -23,6 +30,10 @@ _ALTERNATIVES = {
     **dict.fromkeys(("all", "any"), "join conditions with & and |"),
     **dict.fromkeys(("gather", "index_select", "take"), _INDEX_IT),
 }
+
+
+class _OutOfRange(InvalidArgument, IndexError):
+    """Ends a loop that counts on an IndexError, as it would end over a tensor."""
 
 
 class Proxy:
@@ -39,7 +50,7 @@ class Proxy:
 
     @property
     def dtype(self) -> torch.dtype:
-        return _DTYPES[self._term.kind]
+        return self._term.dtype
 
     @property
     def device(self) -> torch.device:
@@ -71,6 +82,9 @@ class Proxy:
     def where(self, condition: Any, other: Any) -> "Proxy":
         return _call(self._trace, "where", (condition, self, other), None)
 
+    def __pos__(self) -> "Proxy":
+        return self
+
     def __pow__(self, other: Any) -> "Proxy":
         return _call(self._trace, "pow", (self, other), None)
 
@@ -84,14 +98,14 @@ class Proxy:
         return self.floor_divide(other), self.remainder(other)
 
     def _become(self, name: str, args: Any, kwargs: dict[str, Any] | None = None) -> "Proxy":
-        """An operation in place, which keeps the kind of value as a tensor keeps its type."""
+        """An operation in place, which keeps the type."""
         term, kind = _call(self._trace, name, (self, *args), kwargs)._term, self._term.kind
         if term.kind > kind:
             raise InvalidArgument(
                 f"`{name}` in place would turn {KIND_NAMES[kind]} into "
                 f"{KIND_NAMES[term.kind]}; write x = x + y, not x += y"
             )
-        self._term = convert(term, kind)
+        self._term = convert(term, self._term.dtype)
         return self
 
     def __getattr__(self, name: str) -> Callable[..., "Proxy"]:
@@ -137,6 +151,34 @@ class _PartlyIndexed(Proxy):
     def __getitem__(self, index: Any) -> Proxy:
         return _index(self._trace, self._tensor, self._indices, index)
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._tensor.dtype
+
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self._tensor.shape[len(self._indices) :]
+
+    @property
+    def ndim(self) -> int:  # type: ignore[override]
+        return len(self.shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def unbind(self, dim: int = 0) -> tuple[Proxy, ...]:
+        """What torch.compile turns a loop into."""
+        if dim not in (0, -self.ndim):
+            raise InvalidArgument(f"`unbind` cannot be traced along axis {dim}, only the first")
+        return tuple(self)
+
+    def __len__(self) -> int:
+        return int(self.shape[0])
+
+    def __iter__(self) -> Iterator[Proxy]:
+        for place in range(len(self)):
+            yield _part(self._trace, self._tensor, (*self._indices, constant(place)))
+
 
 def _define_unary(name: str) -> None:
     operation = OPERATIONS[name]
@@ -150,19 +192,24 @@ def _define_binary(name: str, reflects: bool) -> None:
         trace = self._trace
         if type(other) is Proxy and other._trace is trace:
             return Proxy(trace, operation(self._term, other._term))
-        return Proxy(trace, operation(self._term, term_of(trace, other)))
+        term = self._term
+        return Proxy(trace, operation(term, term_of(trace, other, term.dtype is torch.float64)))
 
     def reflected(self: Proxy, other: Any) -> Proxy:
-        trace = self._trace
-        return Proxy(trace, operation(term_of(trace, other), self._term))
+        trace, term = self._trace, self._term
+        return Proxy(trace, operation(term_of(trace, other, term.dtype is torch.float64), term))
+
+    def divided(self: Proxy, other: Any) -> Proxy:
+        return _call(self._trace, "mul", (self.reciprocal(), other), None)
 
     setattr(Proxy, f"__{name}__", operator)
     if reflects:
-        setattr(Proxy, f"__r{name}__", reflected)
+        # As on a tensor, n * x is x * n and n / x is (1 / x) * n, which shows in the rounding.
+        setattr(Proxy, f"__r{name}__", {"mul": operator, "truediv": divided}.get(name, reflected))
         setattr(Proxy, f"__i{name}__", lambda self, other: self._become(name, (other,)))
 
 
-for _name in ("neg", "pos", "abs", "invert"):
+for _name in ("neg", "abs", "invert"):
     _define_unary(_name)
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _define_binary(_name, reflects=False)
@@ -179,15 +226,16 @@ def _find_trace(values: Any) -> Trace | None:
     return None
 
 
-def term_of(trace: Trace, value: Any) -> Term:
+def term_of(trace: Trace, value: Any, wide: bool = False) -> Term:
+    """`wide`: the value meets a float64."""
     if type(value) is Proxy and value._trace is trace:
         return value._term
     if isinstance(value, (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)):
-        return trace.number(value)
+        return trace.number(value, wide)
     if isinstance(value, torch.Tensor):
         return trace.whole_tensor(value)
     if isinstance(value, numbers.Real):
-        return trace.number(value)
+        return trace.number(value, wide)
     if isinstance(value, _PartlyIndexed):
         raise _wrong_index_count(value._tensor, len(value._indices))
     if isinstance(value, Proxy):
@@ -204,6 +252,14 @@ def _wrong_index_count(tensor: torch.Tensor, count: int) -> InvalidArgument:
     )
 
 
+def _check_index(tensor: torch.Tensor, axis: int, index: int) -> None:
+    size = tensor.shape[axis]
+    if type(size) is int and not -size <= index < size:
+        raise _OutOfRange(
+            f"a captured tensor of shape {list(tensor.shape)} has no index {index} on axis {axis}"
+        )
+
+
 def _index(trace: Trace, tensor: torch.Tensor, indices: tuple[Term, ...], index: Any) -> Proxy:
     for entry in index if type(index) is tuple else (index,):
         if entry is None or entry is Ellipsis or type(entry) in (slice, list):
@@ -215,7 +271,13 @@ def _index(trace: Trace, tensor: torch.Tensor, indices: tuple[Term, ...], index:
             raise InvalidArgument(
                 f"a captured tensor is indexed with a {KIND_NAMES[term.kind]}; write i.long()"
             )
+        if type(entry) is int and len(indices) < tensor.ndim:
+            _check_index(tensor, len(indices), entry)
         indices += (term,)
+    return _part(trace, tensor, indices)
+
+
+def _part(trace: Trace, tensor: torch.Tensor, indices: tuple[Term, ...]) -> Proxy:
     missing = tensor.ndim - len(indices)
     if missing < 0:
         raise _wrong_index_count(tensor, len(indices))
@@ -241,21 +303,26 @@ def _name_of(function: Any) -> str:
     return name.strip("_") if name.endswith("__") else name.removeprefix("special_")
 
 
-def _lift(trace: Trace, value: Any) -> Any:
+def _is_wide(value: Any) -> bool:
+    return getattr(value, "dtype", value) is torch.float64
+
+
+def _lift(trace: Trace, value: Any, wide: bool) -> Any:
     if type(value) is not Proxy:
         if value is None or isinstance(value, (str, torch.dtype, torch.device)):
             return value
         if isinstance(value, (tuple, list)):
             return tuple(value)
-    return term_of(trace, value)
+    return term_of(trace, value, wide)
 
 
 def _call(trace: Trace, name: str, args: Any, kwargs: dict[str, Any] | None) -> Proxy:
     operation = OPERATIONS.get(name)
     if operation is None:
         raise _unknown(name)
-    terms = [_lift(trace, value) for value in args]
-    named = {key: _lift(trace, value) for key, value in kwargs.items()} if kwargs else {}
+    wide = any(map(_is_wide, (*args, *kwargs.values()) if kwargs else args))
+    terms = [_lift(trace, value, wide) for value in args]
+    named = {key: _lift(trace, value, wide) for key, value in kwargs.items()} if kwargs else {}
     if name == "pow" and all(isinstance(x, Term) and x.kind < REAL for x in terms):
         # A power of integers is written out as a product or a shift, for which it needs the number.
         terms = [
@@ -263,11 +330,14 @@ def _call(trace: Trace, name: str, args: Any, kwargs: dict[str, Any] | None) -> 
             for value, term in zip(args, terms, strict=True)
         ]
     try:
-        return Proxy(trace, operation(*terms, **named))
+        result = operation(*terms, **named)
     except (TypeError, AttributeError) as error:
         raise InvalidArgument(
             f"`{name}` cannot be traced with these arguments ({error}); use its element-wise form"
         ) from None
+    if name in _MAY_ALIAS and args and result is terms[0] and isinstance(args[0], Proxy):
+        return args[0]
+    return Proxy(trace, result)
 
 
 def _unknown(name: str) -> InvalidArgument:

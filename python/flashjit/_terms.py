@@ -7,7 +7,7 @@ arrives at the same Term, through one look-up for each operation, and its text i
 import functools
 import math
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -17,46 +17,88 @@ from flashjit._errors import InvalidArgument
 BOOL, INT, REAL = 0, 1, 2
 KIND_NAMES = ("bool", "int", "float")
 
+Bounds = tuple[int, int]  # both ends are included
+
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_KINDS = {torch.bool: BOOL, **dict.fromkeys(_INTEGERS, INT), **dict.fromkeys(_FLOATS, REAL)}
+_BOUNDS = {torch.bool: (0, 1), **{x: (torch.iinfo(x).min, torch.iinfo(x).max) for x in _INTEGERS}}
+
 _Function = TypeVar("_Function", bound=Callable[..., object])
+_caches: list[Any] = []
+_default_type = torch.get_default_dtype()
 
 
 def memoised(function: _Function) -> _Function:
     """Forgetting a result costs only time: an equal Term has the same text."""
-    return cast(_Function, functools.lru_cache(maxsize=4096)(function))
+    _caches.append(cache := functools.lru_cache(maxsize=4096)(function))
+    return cast(_Function, cache)
+
+
+def follow_default_type() -> torch.dtype:
+    """What is memoised holds for one default float type, which `q / 2` has."""
+    global _default_type
+    if (dtype := torch.get_default_dtype()) is not _default_type:
+        for cache in _caches:
+            cache.cache_clear()
+        _default_type = dtype
+    return dtype
+
+
+def kind_of(dtype: torch.dtype) -> int:
+    if dtype not in _KINDS:
+        known = ", ".join(str(x).removeprefix("torch.") for x in _KINDS)
+        raise InvalidArgument(
+            f"a value in a mask or score function has the type {dtype}; expected one of {known}"
+        )
+    return _KINDS[dtype]
+
+
+def bounds_of(dtype: torch.dtype) -> Bounds:
+    """For a float, those of the integer that it truncates to."""
+    return _BOUNDS.get(dtype, _BOUNDS[torch.int64])
 
 
 class Term:
-    __slots__ = ("kind", "number", "operands", "sources", "template")
+    __slots__ = ("bounds", "dtype", "kind", "number", "operands", "sources", "template", "weak")
 
     def __init__(
         self,
         template: str,
-        kind: int,
+        dtype: torch.dtype,
         operands: tuple["Term", ...] = (),
         sources: int = 0,
+        *,
+        weak: bool = False,
         number: float | None = None,
+        bounds: Bounds | None = None,
     ) -> None:
         self.template = template  # without operands, a name or a constant that needs no brackets
-        self.kind = kind
+        self.dtype = dtype
+        self.kind = kind_of(dtype)
         self.operands = operands
         for operand in operands:
             sources |= operand.sources
         # Bit i is set if the value has a gradient with respect to input i.
-        self.sources: int = sources if kind == REAL else 0
+        self.sources: int = sources if self.kind == REAL else 0
+        self.weak = weak  # a Python number, which takes the type of the tensor that it meets
         self.number = number  # a constant's value
-
-
-def kind_of(dtype: torch.dtype) -> int:
-    return REAL if dtype.is_floating_point else BOOL if dtype == torch.bool else INT
+        self.bounds = bounds or bounds_of(dtype)
 
 
 @memoised
 def _constant(spelled: str, value: float) -> Term:
     if isinstance(value, bool):
-        return Term(spelled.lower(), BOOL, number=value)
+        return Term(spelled.lower(), torch.bool, weak=True, number=value)
+    if isinstance(value, int):
+        if not -(2**63) <= value < 2**63:
+            raise InvalidArgument(
+                f"a mask or score function uses the integer {value}, which does not fit int64"
+            )
+        return Term(f"({spelled})", torch.int64, weak=True, number=value, bounds=(value, value))
     if math.isnan(value):
         raise InvalidArgument("a mask or score function uses NaN; use -inf to hide a key")
-    return Term(f"({spelled})", INT if isinstance(value, int) else REAL, number=value)
+    return Term(f"double({spelled})", torch.float64, weak=True, number=value)
 
 
 def constant(value: float) -> Term:

@@ -1,7 +1,7 @@
 """The tensors and numbers that a call's mask and score functions capture."""
 
+import ctypes
 import dis
-import math
 import numbers
 import sys
 from types import CodeType, FrameType
@@ -11,15 +11,26 @@ import torch
 from torch import Tensor
 
 from flashjit._errors import InvalidArgument
-from flashjit._terms import BOOL, INT, REAL, Term, constant, kind_of, memoised
+from flashjit._promotion import convert
+from flashjit._terms import (
+    INT,
+    REAL,
+    Term,
+    bounds_of,
+    constant,
+    follow_default_type,
+    kind_of,
+    memoised,
+)
 
 # The inputs that options give. Captured tensors are numbered after them.
 OPTION_INPUTS = ("alibi_slopes", "bias")
 # What `score_mod` is given: the score after softcap, ALiBi and the bias.
-INCOMING = Term("incoming", REAL, sources=(1 << len(OPTION_INPUTS)) - 1)
+INCOMING = Term("incoming", torch.float32, sources=(1 << len(OPTION_INPUTS)) - 1)
 
 _Literals = frozenset[tuple[type, float]]
 _MOST_FUNCTIONS = 1024
+_LARGEST_FP32 = torch.finfo(torch.float32).max
 # By the address of the code, since hashing code is slow; the entry keeps that address taken.
 _literals: dict[int, tuple[CodeType, _Literals | None]] = {}
 
@@ -34,15 +45,26 @@ def number_name(place: int, kind: int) -> str:
 
 @memoised
 def _scalar(place: int, kind: int) -> Term:
-    if kind == BOOL:
-        return Term("{0} != 0", BOOL, (_scalar(place, INT),))
-    return Term(number_name(place, kind), kind)
+    if kind == REAL:
+        return Term(number_name(place, kind), torch.float32, weak=True)
+    return Term(number_name(place, kind), torch.int64, weak=True, bounds=bounds_of(torch.int32))
+
+
+@memoised
+def _sum_of_parts(*parts: Term) -> Term:
+    return Term("double({0}) + {1} + {2}", torch.float64, parts, weak=True)
+
+
+def _to_fp32(value: float) -> float:
+    return ctypes.c_float(value).value
 
 
 @memoised
 def _element(place: int, dtype: torch.dtype, *indices: Term) -> Term:
     template = f"{input_name(place)}[{', '.join(['{}'] * len(indices))}]"
-    return Term(template, kind_of(dtype), indices, 1 << place)
+    if dtype == torch.float64:
+        template = f"double({template})"
+    return Term(template, dtype, indices, 1 << place)
 
 
 def _read_literals(frame: FrameType) -> tuple[CodeType, _Literals | None]:
@@ -74,7 +96,7 @@ def _is_literal(value: float) -> bool:
 
 
 class Trace:
-    __slots__ = ("in_graph", "numbers", "q", "tensors")
+    __slots__ = ("_default_is_wide", "in_graph", "numbers", "q", "tensors")
 
     def __init__(self, q: Tensor, in_graph: bool = False) -> None:
         """`in_graph`: torch.compile has already told constants from the numbers that vary."""
@@ -82,26 +104,44 @@ class Trace:
         self.in_graph = in_graph
         self.tensors: list[Tensor] = []
         self.numbers: list[Any] = []
+        self._default_is_wide = follow_default_type() is torch.float64
 
-    def scalar(self, value: Any, kind: int) -> Term:
+    def _scalar(self, value: Any, kind: int) -> Term:
         self.numbers.append(value)
         return _scalar(len(self.numbers) - 1, kind)
 
-    def number(self, value: Any) -> Term:
-        """A constant for a literal, and a run-time scalar for a number that may change."""
+    def _varying(self, value: float, wide: bool) -> Term | None:
+        """None if run-time scalars, which have 32 bits, cannot hold the number."""
+        if type(value) is int:
+            return self._scalar(value, INT) if -(2**31) <= value < 2**31 else None
+        if not abs(value) <= _LARGEST_FP32:
+            return None
+        if not wide:
+            return self._scalar(value, REAL)
+        high = _to_fp32(value)
+        middle = _to_fp32(value - high)
+        low = _to_fp32(value - high - middle)
+        if high + middle + low != value:
+            return None
+        return _sum_of_parts(*[self._scalar(part, REAL) for part in (high, middle, low)])
+
+    def number(self, value: Any, wide: bool) -> Term:
+        """A constant for a literal, and a run-time scalar for a number that may change.
+
+        `wide`: it meets a float64, and so needs all its bits.
+        """
+        wide = wide or self._default_is_wide
         if type(value) is not int and type(value) is not float:
             if isinstance(value, (bool, torch.SymBool)):
                 return constant(bool(value))
             if isinstance(value, torch.SymInt):
-                return self.scalar(value, INT)
-            if isinstance(value, torch.SymFloat) and math.isfinite(value):
-                return self.scalar(float(value), REAL)
+                return self._scalar(value, INT)
+            if isinstance(value, torch.SymFloat):
+                return self._varying(float(value), wide) or constant(float(value))
             value = int(value) if isinstance(value, numbers.Integral) else float(value)
-        kind = INT if type(value) is int else REAL
-        fits = -(2**31) <= value < 2**31 if kind == INT else math.isfinite(value)
-        if not fits or self.in_graph or _is_literal(value):
+        if self.in_graph or _is_literal(value):
             return constant(value)
-        return self.scalar(value, kind)
+        return self._varying(value, wide) or constant(value)
 
     def load(self, tensor: Tensor, indices: tuple[Term, ...]) -> Term:
         """One element of a tensor, which becomes an input on first use."""
@@ -124,8 +164,8 @@ class Trace:
         if tensor.ndim == 0 and tensor.is_cpu and not self.q.is_cpu:
             # PyTorch lets such a tensor mix with those of any device. As a number it needs no copy.
             if type(tensor) is Tensor and not (tensor.requires_grad or self.in_graph):
-                value, kind = tensor.item(), kind_of(tensor.dtype)
-                if abs(value) < (math.inf if kind == REAL else 2**31):
-                    return self.scalar(value if kind == REAL else int(value), kind)
+                value = tensor.item() if kind_of(tensor.dtype) == REAL else int(tensor)
+                if term := self._varying(value, tensor.dtype == torch.float64):
+                    return convert(term, tensor.dtype)
             tensor = tensor.to(self.q.device)
         return self.load(tensor, (constant(0),) * max(tensor.ndim, 1))

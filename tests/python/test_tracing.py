@@ -1,5 +1,7 @@
 """Traced functions against the same functions run by PyTorch."""
 
+import contextlib
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -185,6 +187,44 @@ def test_gradients_reach_captured_tensors_through_pytorchs_own_operations(device
     Problem(*random_qkv((2, 2, 2, 60, 80), 64, device), {}, trained, capture).check()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_row_of_a_captured_tensor_is_a_sequence(compiled: bool) -> None:
+    table = torch.tensor([[1, 4], [2, 7]])
+    spans = torch.tensor([[[0, 1], [5, 7], [8, 9]], [[3, 4], [4, 4], [0, 1]]])
+
+    def mask_mod(b: Any, h: Any, q: Any, kv: Any) -> Any:
+        seen = (kv == q + len(spans[b])) | (kv + spans[b].shape[1] * spans[b].ndim == q)
+        for place in itertools.islice(table[b], 3):  # without a limit, a fault would never end
+            seen = seen | (kv == place)
+        for first, end in spans[b]:
+            seen = seen | ((q >= first) & (q < end) & (kv == sum(table[b]) // 2))
+        return seen
+
+    def attend(*qkv: Tensor) -> Any:
+        return flashjit.attention(*qkv, mask_mod=mask_mod)
+
+    places = torch.arange(9)
+    visible = torch.stack([mask_mod(b, 0, places[:, None], places) for b in range(2)])
+    qkv = random_qkv((2, 1, 1, 9, 9), 16, "cpu")
+    function = torch.compile(attend, backend="aot_eager", fullgraph=True) if compiled else attend
+    expected = flashjit.attention(*qkv, mask_mod=lambda b, h, q, kv: visible[b, q, kv])
+    assert torch.equal(function(*qkv), expected)
+
+
+def test_a_loop_that_waits_for_an_index_error_ends() -> None:
+    table, rounds = torch.zeros(1, 3), []
+
+    def score_mod(score: Tensor, b: Tensor, h: Any, q: Any, kv: Any) -> Tensor:
+        with contextlib.suppress(IndexError):
+            for place in range(9):
+                score = score + table[b][place]
+                rounds.append(place)
+        return score
+
+    flashjit.attention(*random_qkv((1, 1, 1, 4, 4), 16, "cpu"), score_mod=score_mod)
+    assert rounds == [0, 1, 2]
+
+
 def test_a_value_that_is_used_twice_is_traced_once() -> None:
     def score_mod(score: Tensor, b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
         for _ in range(100):
@@ -232,6 +272,11 @@ REFUSED: list[tuple[Callable[..., Any], str]] = [
     (lambda s, b, h, q, kv: s + TABLE[:, q], "indexed with slice"),
     (lambda s, b, h, q, kv: s + TABLE[q / 2, kv], r"indexed with a float; write i\.long"),
     (lambda s, b, h, q, kv: s + TABLE.to("meta")[q, kv], "is on meta, but q is on cpu"),
+    (lambda s, b, h, q, kv: s + TABLE[q, 4], "no index 4 on axis 1"),
+    (lambda s, b, h, q, kv: sum(s), "a single element is indexed"),
+    (lambda s, b, h, q, kv: s.to(torch.float8_e5m2), "has the type torch.float8_e5m2"),
+    (lambda s, b, h, q, kv: s + TABLE.cfloat().conj()[q, kv], "has the type torch.complex64"),
+    (lambda s, b, h, q, kv: s + q % 2**64, "does not fit int64"),
     (lambda s, b, h, q, kv: s & 1, "needs integers or truth values"),
     (lambda s, b, h, q, kv: s + 3**q, "integer power"),
     (lambda s, b, h, q, kv: s + math.nan, "uses NaN"),
