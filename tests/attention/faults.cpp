@@ -219,7 +219,7 @@ TEST_CASE("fault: cu_seqlens in both passes") {
 }
 
 TEST_CASE("fault: sequences that overlap do not stall the ordered backward") {
-  Problem p(shared::packed_window(), {.cu_seqlens_q = {0, 140, 150, 400}});
+  Problem p(shared::packed_window(), {.heads = 3, .cu_seqlens_q = {0, 140, 150, 400}});
   p.options().deterministic = true;
   if (on_hopper_kernels()) p.options().backward_form = BackwardForm::fused;
   p.cu_seqlens_k.set({0, 390, 0, 400});
