@@ -59,7 +59,8 @@ Arguments shared_arguments(const Views& views, const Problem& problem) {
           .sinks = find(views.operands, "sinks"),
           .dropout_seed = find(views.operands, "dropout_seed"),
           .inputs = bindings_of(views.inputs),
-          .scalars = problem.scalars};
+          .scalars = problem.scalars,
+          .lse_residual = find(views.results, "lse_residual")};
 }
 
 }  // namespace
@@ -117,7 +118,8 @@ Tensors Problem::results() const {
   const Layout layout = variant.layout();
   Tensors all{
       {"out", {variant.output_dtype(), query_extents(layout, shape, variant.value_head_dim())}},
-      {"lse", {fp32, lse_extents(layout, shape)}}};
+      {"lse", {fp32, lse_extents(layout, shape)}},
+      {"lse_residual", {fp32, lse_extents(layout, shape)}}};
   if (!options.backward) return all;
   for (const std::string name : {"q", "k", "v"}) {
     all["d" + name] = {variant.dtype(), operands.at(name).shape};
@@ -182,7 +184,8 @@ DecodeArguments Views::decode(const Problem& problem) const {
           .descales = descales_of(operands),
           .sinks = operand("sinks"),
           .inputs = bindings_of(inputs),
-          .scalars = problem.scalars};
+          .scalars = problem.scalars,
+          .lse_residual = find(results, "lse_residual")};
 }
 
 BackwardArguments Views::backward(const Problem& problem) const {

@@ -61,7 +61,7 @@ struct KernelConfig {
   int tile_keys = 128;
   int stages = 2;  ///< buffers for the walked K, or Q where the kernel holds keys
   int queries_in_registers = 0;
-  int guess_peaks = 0;        ///< look for the rows' maxima only if the weights overflow
+  int guess_peaks = 0;        ///< look for the rows' maxima only if a weight is too large
   int section_megabytes = 0;  ///< what the items in flight may reread; 0: by the size of L2
 
   // Only on Hopper.

@@ -14,8 +14,8 @@ using Bindings = fj::BindingsFor<fj::kMaxInputs>;
 struct ForwardCall {
   fj::Problem problem;
   Bindings bindings;
-  fj::Rows q, k, v, out, lse;
-  fj::Rows previous_out, previous_lse;
+  fj::Rows q, k, v, out, previous_out;
+  fj::LseRows lse, previous_lse;
   fj::PerHead sinks;  ///< not given for a partial result
   fj::Descales descales;
   /// Between the elements of one of V's vectors: 1, unless V is fp8 and its row stride is 1.
@@ -26,7 +26,8 @@ struct ForwardCall {
 struct DecodeCall {
   fj::Problem problem;
   Bindings bindings;
-  fj::Rows q, out, lse;
+  fj::Rows q, out;
+  fj::LseRows lse;
   fj::Rows k, v;          ///< the cache; with Variant::values_in_keys, `v` is `k`
   fj::Rows k_new, v_new;  ///< `v_new` is absent with values_in_keys
   fj::CacheIndex cache;
@@ -45,12 +46,26 @@ struct GradientView {
 struct BackwardCall {
   fj::Problem problem;
   Bindings bindings;
-  fj::Rows q, k, v, out, lse, dout, dlse, dq, dk, dv;
+  fj::Rows q, k, v, out, dout, dlse, dq, dk, dv;
+  fj::LseRows lse;
   /// What Executable::row_delta gives. With it, `out` and `dlse` are not read.
   fj::Rows delta;
   fj::PerHead sinks, dsinks;
   std::array<GradientView, fj::kMaxInputs> dinputs;  ///< by place in Analysis::inputs
   Accumulate accumulate;
+
+  [[nodiscard]] fj::Rows bare_lse() const {
+    return lse.residual.data == nullptr ? lse.rounded : fj::Rows{};
+  }
+  /// Whether the residuals are missing, and a forward pass over the call's keys would give them.
+  [[nodiscard]] bool can_find_residuals() const {
+    return lse.residual.data == nullptr && delta.data == nullptr &&
+           problem.kv.rows == problem.kv.total;
+  }
+  /// That pass, with no tensor for its other results.
+  [[nodiscard]] ForwardCall finding(const fj::Rows& residuals) const {
+    return {problem, bindings, q, k, v, {}, {}, {{}, residuals}, {}, sinks, {}};
+  }
 };
 
 using fj::DeltaCall;

@@ -1,6 +1,7 @@
 #include "runtime/faults.hpp"
 
 #include <atomic>
+#include <bit>
 
 #include "support/fail.hpp"
 
@@ -18,6 +19,13 @@ std::string describe_boundary(std::string_view name, const fj::Fault& fault) {
       "{}[{}] is {}; it must be at least {}, since the offsets start from 0 or above and never "
       "decrease",
       name, fault.subject, fault.value, fault.detail);
+}
+
+std::string describe_lse(std::string_view name, const fj::Fault& fault) {
+  return fmt::format(
+      "{0} is {1} at head {2}, row {3}, where fp32 has no room for the logarithm of the sum; give "
+      "lse_residual to the call that writes it, and pass that on as {0}_residual",
+      name, std::bit_cast<float>(fault.value), fault.subject, fault.detail);
 }
 
 }  // namespace
@@ -49,6 +57,8 @@ std::string describe(const fj::Fault& fault) {
     case FaultKind::page:
       return fmt::format("request {0}: cache.page_table[{0}][{1}] is {2}; the cache has {3} pages",
                          subject, detail, value, limit);
+    case FaultKind::residual: return describe_lse("lse", fault);
+    case FaultKind::previous_residual: return describe_lse("previous.lse", fault);
     case FaultKind::none:
     case FaultKind::count: break;
   }

@@ -38,6 +38,7 @@ void check_residence(const Device& device, const Arguments& a, Workspace workspa
   check("q", a.q);
   check("out", a.out);
   check("lse", a.lse);
+  check("lse_residual", a.lse_residual);
   check("cu_seqlens_q", a.cu_seqlens_q);
   check("sinks", a.sinks);
   for (const auto& [name, tensor] : others) check(name, *tensor);
@@ -53,6 +54,7 @@ void check_residence(const Device& device, const ForwardArguments& a, Workspace 
                    {"dropout_seed", &a.dropout_seed},
                    {"previous.out", &a.previous.out},
                    {"previous.lse", &a.previous.lse},
+                   {"previous.lse_residual", &a.previous.lse_residual},
                    {"descales.q", &a.descales.q},
                    {"descales.k", &a.descales.k},
                    {"descales.v", &a.descales.v}});

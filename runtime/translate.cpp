@@ -210,13 +210,35 @@ Translator::Sides Translator::translate_shared(const Arguments& arguments, Call&
   return {q, kv};
 }
 
+fj::LseRows Translator::log_sum_exps(bool is_previous, const Tensor& lse, const Tensor& residual,
+                                     Extents extents, Access access) const {
+  const std::string_view name = is_previous ? "previous.lse" : "lse";
+  const std::string_view other = is_previous ? "previous.lse_residual" : "lse_residual";
+  if (access == Access::write && !lse.given()) {
+    refuse_if_given(other, residual, "lse is not given");
+    return {};
+  }
+  fj::LseRows rows{views_.numbers(name, lse, extents, access), {}};
+  if (!residual.given()) return rows;
+  rows.residual = views_.numbers(other, residual, extents, access);
+  check_apart({other, rows.residual}, {{name, rows.rounded}}, views_.placeholder());
+  return rows;
+}
+
 void Translator::continue_from(const Partial& previous, Extents extents, ForwardCall& call) const {
   check_type("previous.out", previous.out, fp32, fp32, ", as it is a partial result");
   call.previous_out =
       views_.vectors("previous.out", previous.out, extents, value_head_dim_, Access::read);
-  call.previous_lse = views_.numbers("previous.lse", previous.lse, extents, Access::read);
+  call.previous_lse =
+      log_sum_exps(true, previous.lse, previous.lse_residual, extents, Access::read);
   check_same_or_apart({"previous.out", call.previous_out}, {"out", call.out}, views_.placeholder());
-  check_same_or_apart({"previous.lse", call.previous_lse}, {"lse", call.lse}, views_.placeholder());
+  check_same_or_apart({"previous.lse", call.previous_lse.rounded}, {"lse", call.lse.rounded},
+                      views_.placeholder());
+  if (call.lse.residual.data == nullptr) return;
+  check_type("previous.lse_residual", previous.lse_residual, fp32, fp32,
+             ", as lse_residual is given");
+  check_same_or_apart({"previous.lse_residual", call.previous_lse.residual},
+                      {"lse_residual", call.lse.residual}, views_.placeholder());
 }
 
 ForwardCall Translator::translate(const ForwardArguments& arguments) const {
@@ -233,10 +255,8 @@ ForwardCall Translator::translate(const ForwardArguments& arguments) const {
   check_apart({"out", call.out}, {{"q", call.q}, {"k", call.k}, {"v", call.v}},
               views_.placeholder());
   if (partial) check_type("lse", arguments.lse, fp32, fp32, ", as partial is set");
-  if (arguments.lse.given()) call.lse = views_.numbers("lse", arguments.lse, q, Access::write);
-  if (arguments.previous.out.given() || arguments.previous.lse.given()) {
-    continue_from(arguments.previous, q, call);
-  }
+  call.lse = log_sum_exps(false, arguments.lse, arguments.lse_residual, q, Access::write);
+  if (arguments.previous.given()) continue_from(arguments.previous, q, call);
   if (!partial || arguments.sinks.given()) call.sinks = sinks(arguments.sinks, call.problem);
   if (partial) call.sinks = {};
   return call;
@@ -249,7 +269,7 @@ BackwardCall Translator::translate(const BackwardArguments& arguments) const {
   call.v = operand("v", arguments.v, kv, value_head_dim_);
   call.out = operand("out", arguments.out, q, value_head_dim_, true);
   call.dout = operand("dout", arguments.dout, q, value_head_dim_);
-  call.lse = views_.numbers("lse", arguments.lse, q, Access::read);
+  call.lse = log_sum_exps(false, arguments.lse, arguments.lse_residual, q, Access::read);
   if (arguments.dlse.given()) call.dlse = views_.numbers("dlse", arguments.dlse, q, Access::read);
 
   call.accumulate = arguments.accumulate;
@@ -294,7 +314,7 @@ void Translator::fill_largest(const Shape& shape, Call& call) const {
   call.k = contiguous(data, shape.seq_k, shape.kv_heads, head_dim_, key_dtype_);
   call.v = contiguous(data, shape.seq_k, shape.kv_heads, value_head_dim_, value_dtype_);
   call.out = contiguous(data, shape.seq_q, shape.heads, value_head_dim_, output_dtype_);
-  call.lse = contiguous(data, shape.seq_q, shape.heads, 1, fp32);
+  call.lse.rounded = contiguous(data, shape.seq_q, shape.heads, 1, fp32);
   if (sinks_) call.sinks = {data, 1, problem.heads, fj::FloatType::fp32};
 }
 
@@ -312,7 +332,7 @@ BackwardCall Translator::largest_backward(const Shape& shape) const {
   BackwardCall call{};
   fill_largest(shape, call);
   call.dout = call.out;
-  call.dlse = call.lse;
+  call.dlse = call.lse.rounded;
   call.dq = call.q;
   call.dk = call.k;
   call.dv = call.v;

@@ -38,6 +38,9 @@ class Translator {
   /// A result in the variant's output type or fp32; in fp32 alone if there is a `reason` for that.
   [[nodiscard]] fj::Rows result(std::string_view name, const Tensor& tensor, Extents extents,
                                 int width, std::string_view reason) const;
+  [[nodiscard]] fj::LseRows log_sum_exps(bool is_previous, const Tensor& lse,
+                                         const Tensor& residual, Extents extents,
+                                         Access access) const;
   void continue_from(const Partial& previous, Extents extents, ForwardCall& call) const;
   [[nodiscard]] fj::PerHead sinks(const Tensor& tensor, const fj::Problem& problem) const;
   [[nodiscard]] fj::Dropout dropout(const Tensor& seed) const;

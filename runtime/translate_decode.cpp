@@ -289,12 +289,12 @@ DecodeCall Translator::translate(const DecodeArguments& arguments) const {
                {"k_new", call.k_new},
                {"v_new", call.v_new}},
               views_.placeholder());
-  if (Tensor lse = arguments.lse; lse.given()) {
-    if (is_grouped(views_, arguments.q) && lse.rank == kGroupedRank - 1) {
-      lse = joined_as(arguments.q, "lse", lse, 1);
-    }
-    call.lse = views_.numbers("lse", lse, q, Access::write);
-  }
+  const auto ungrouped = [&](std::string_view name, const Tensor& numbers) {
+    const bool joins = is_grouped(views_, arguments.q) && numbers.rank == kGroupedRank - 1;
+    return joins ? joined_as(arguments.q, name, numbers, 1) : numbers;
+  };
+  call.lse = log_sum_exps(false, ungrouped("lse", arguments.lse),
+                          ungrouped("lse_residual", arguments.lse_residual), q, Access::write);
 
   call.problem.scale = scale(arguments.scale);
   call.problem.dropout = dropout({});

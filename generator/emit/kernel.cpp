@@ -47,8 +47,9 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c, const C
   constants.number("kHeadDim", c.head_dim);
   constants.number("kValueDim", c.value_dim);
   constants.flag("kPacked", variant.layout() == Layout::thd);
-  // A score function may hide a key with -1e30, where the folded form's rounding would overflow.
-  constants.flag("kExp2", variant.softmax() == Softmax::exp2 && !analysis.has_score_function());
+  // A score function needs the scale first, and fp32 would show the folded exponent's rounding.
+  constants.flag("kFoldsScale", variant.softmax() == Softmax::exp2 &&
+                                    !analysis.has_score_function() && c.types.weight != fp32);
   constants.flag("kDropout", variant.dropout() > 0);
   constants.flag("kKeysOuter", c.keys_outer());
   constants.flag("kOrderedDq", c.ordered_dq());
@@ -89,7 +90,7 @@ namespace fj {{
 
 FJ_RESIDENT_KERNEL({threads}, {blocks})
 {name}(FJ_PARAMETER fj::{parameters} p, FJ_PARAMETER fj::Bindings bindings) {{
-  fj::{entry}(p, bindings);
+  {condition}fj::{entry}(p, bindings);
 }}
 )";
 
@@ -127,6 +128,7 @@ KernelSource emit_kernel(const Analysis& planned, const KernelConfig& config) {
       fmt::arg("header", algorithm.header), fmt::arg("threads", config.resources.threads),
       fmt::arg("blocks", config.resources.blocks_per_multiprocessor), fmt::arg("name", unit.name),
       fmt::arg("parameters", config.attends() ? "ForwardParameters" : "BackwardParameters"),
+      fmt::arg("condition", config.attends() ? "if (fj::is_needed(p)) " : ""),
       fmt::arg("entry", algorithm.entry));
   if (!analysis.tiles.summaries.empty()) unit.source += kSummariseEntry;
   add_includes(unit.source, unit.headers);

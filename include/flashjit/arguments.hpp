@@ -56,6 +56,9 @@ struct Placement {
 struct Partial {
   Tensor out{};
   Tensor lse{};
+  Tensor lse_residual{};
+
+  [[nodiscard]] bool given() const { return out.given() || lse.given() || lse_residual.given(); }
 };
 
 /// What fp8 tensors are multiplied by: fp32 [batch, kv_heads], strides of 0 allowed. Absent: 1.
@@ -83,6 +86,9 @@ struct ForwardArguments {
   Partial previous{};    ///< a result over other keys to continue from; may be `out` and `lse`
   bool partial = false;  ///< more keys will follow: `out` is fp32 and the sink is left out
   Descales descales{};
+  /// Optional: what rounding to fp32 took from `lse`. Beside a huge maximum that is all of the
+  /// sum's logarithm, which merging and the backward pass need.
+  Tensor lse_residual{};
 };
 
 /// Which gradients are added to what their tensors hold. Those must be fp32.
@@ -117,6 +123,7 @@ struct BackwardArguments {
   std::optional<double> scale{};
   Placement placement{};
   Accumulate accumulate{};
+  Tensor lse_residual{};  ///< optional: without it, a large `lse` costs a forward pass
 };
 
 /// Keys and values kept from earlier calls. The int32 tensors are on the device, and are read
@@ -156,6 +163,7 @@ struct DecodeArguments {
   std::vector<InputBinding> inputs{};
   std::vector<ScalarBinding> scalars{};
   std::optional<double> scale{};
+  Tensor lse_residual{};  ///< optional
 };
 
 }  // namespace flashjit

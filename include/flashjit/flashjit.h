@@ -208,6 +208,7 @@ typedef struct flashjit_forward_arguments {
   flashjit_placement placement;
   flashjit_tensor previous_out, previous_lse;
   flashjit_descales descales;
+  flashjit_tensor lse_residual, previous_lse_residual;
 } flashjit_forward_arguments;
 
 enum { FLASHJIT_ACCUMULATE_DQ = 1, FLASHJIT_ACCUMULATE_DKV = 2, FLASHJIT_ACCUMULATE_INPUTS = 4 };
@@ -229,6 +230,7 @@ typedef struct flashjit_backward_arguments {
   flashjit_tensor dout, dlse, dq, dk, dv, dsinks;
   const flashjit_input* dinputs;
   size_t num_dinputs;
+  flashjit_tensor lse_residual;
 } flashjit_backward_arguments;
 
 typedef struct flashjit_kv_cache {
@@ -257,6 +259,7 @@ typedef struct flashjit_decode_arguments {
   size_t num_scalars;
   double scale;
   int64_t has_scale;
+  flashjit_tensor lse_residual;
 } flashjit_decode_arguments;
 
 /* Enough for this call, which may exceed the planned shape. */

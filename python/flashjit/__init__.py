@@ -5,9 +5,10 @@ from flashjit._attention import attention, precompile
 from flashjit._checkpointing import keep_attention
 from flashjit._decode import decode, precompile_decode
 from flashjit._errors import Error, InternalError, InvalidArgument, PlatformError
+from flashjit._faults import check_faults
 from flashjit._flex import create_block_mask, flex_attention
 from flashjit._merge import merge
-from flashjit._plans import CacheStatistics, cache_statistics, check_faults
+from flashjit._plans import CacheStatistics, cache_statistics
 from flashjit._sdpa import scaled_dot_product_attention
 
 __all__ = [

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from flashjit import _autograd, _call, _passes, _routes
 from flashjit._options import MaskMod, ScoreMod, Window, overrides, window_sides
-from flashjit._prepared import prepared
+from flashjit._prepared import Results, prepared
+from flashjit._residuals import with_residual
 from flashjit._tensors import Descale
 
 _ATTENTION = _routes.Function("attention", _call.autocast, _passes.STEPS, _autograd.run)
@@ -66,7 +67,7 @@ def attention(
             that broadcasts to [batch, kv_heads].
         deterministic: gradients are bit-identical from run to run.
         return_lse: also give the log-sum-exp: float32 [batch, heads, seq_q], or [heads, tokens].
-        softmax: "exp2", or "exp", which is exact for scores of any size.
+        softmax: "exp2", or "exp", which never folds the scale into the exponent and is slower.
         backward_form: "automatic", "fused" or "split".
         config: overrides of the kernel configuration, by the names that `flashjit explain` prints.
         kernels: "automatic", or "portable" for those of sm_80 and later, on Hopper too.
@@ -84,15 +85,16 @@ def attention(
         alibi_slopes, bias,
     )
     # fmt: on
-    out, lse = _routes.call(_ATTENTION, options, tensors, score_mod, mask_mod, return_lse)
-    return results(out, lse, v, return_lse)
+    given = _routes.call(_ATTENTION, options, tensors, score_mod, mask_mod, return_lse)
+    return results(given, v, return_lse)
 
 
-def results(out: Tensor, lse: Tensor, v: Tensor, return_lse: bool) -> Any:
+def results(given: Results, v: Tensor, return_lse: bool) -> Any:
+    out, lse, residual = given
     value_head_dim = v.shape[-1]
     if value_head_dim % _call.FP8_HEAD_DIM_MULTIPLE != 0 and value_head_dim != out.shape[-1]:
         out = out[..., :value_head_dim].contiguous()
-    return (out, lse) if return_lse else out
+    return (out, with_residual(lse, residual)) if return_lse else out
 
 
 def from_keywords(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> _routes.Traced:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from flashjit._errors import InvalidArgument
 from flashjit._passes import Passes, draw_dropout_seed
-from flashjit._prepared import Tensors
+from flashjit._prepared import Results, Tensors
 
 
 def refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
@@ -34,18 +34,19 @@ class _FirstDerivative(torch.autograd.Function):
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor) -> Results:
         passes, tensors, numbers, seed = call
-        out, lse = passes.forward(tensors, numbers, seed)
+        results = passes.forward(tensors, numbers, seed)
         # Every tensor goes through save_for_backward, which checkpointing and offloading hook
         # into, and which notices a change made in place before the backward pass.
-        ctx.save_for_backward(*tensors, seed, out, lse)
+        ctx.save_for_backward(*tensors, seed, *results)
+        ctx.mark_non_differentiable(results[2])
         ctx.call = passes, numbers
         ctx.set_materialize_grads(False)
-        return out, lse
+        return results
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Tensors:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> Tensors:
         (passes, numbers), saved = ctx.call, ctx.saved_tensors
         if not torch.is_grad_enabled():
             return None, *passes.backward(saved, numbers, dout, dlse)
@@ -58,11 +59,11 @@ class _Attention(torch.autograd.Function):
 _record = super(torch.autograd.Function, _Attention).apply
 
 
-def run(passes: Passes, tensors: Tensors, numbers: Sequence[float]) -> tuple[Tensor, Any]:
+def run(passes: Passes, tensors: Tensors, numbers: Sequence[float]) -> Results:
     """The forward pass, which autograd records if a gradient is wanted."""
     seed = draw_dropout_seed(tensors[0].device) if passes.drops else None
     if not passes.gradient_places:
         return passes.forward(tensors, numbers, seed)
     differentiable = [tensors[place] for place in passes.gradient_places]
-    results: tuple[Tensor, Tensor] = _record((passes, tensors, numbers, seed), *differentiable)
+    results: Results = _record((passes, tensors, numbers, seed), *differentiable)
     return results

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from flashjit._passes import Passes
-from flashjit._prepared import Tensors
+from flashjit._prepared import Results, Tensors
 
-_pending: dict[int, Callable[[], tuple[Tensor, Tensor]]] = {}
+_pending: dict[int, Callable[[], Results]] = {}
 
 
 @torch.library.custom_op("flashjit::_pending_forward", mutates_args=())
-def _pending_forward(q: Tensor, ticket: int) -> tuple[Tensor, Tensor]:
+def _pending_forward(q: Tensor, ticket: int) -> tuple[Tensor, Tensor, Tensor]:
     return _pending[ticket]()
 
 
@@ -25,15 +25,13 @@ class KeepablePasses(Passes):
     Checkpointing keeps only the results of operators, so the forward pass hides behind one.
     """
 
-    def forward(
-        self, tensors: Tensors, numbers: Sequence[float], seed: Tensor | None
-    ) -> tuple[Tensor, Any]:
+    def forward(self, tensors: Tensors, numbers: Sequence[float], seed: Tensor | None) -> Results:
         forward = functools.partial(super().forward, tensors, numbers, seed)
         if not torch._C._len_torch_dispatch_stack():
             return forward()
         _pending[id(forward)] = forward
         try:
-            results: tuple[Tensor, Tensor] = _pending_forward(tensors[0], id(forward))
+            results: Results = _pending_forward(tensors[0], id(forward))
         finally:
             del _pending[id(forward)]
         return results

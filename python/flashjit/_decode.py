@@ -9,6 +9,7 @@ from flashjit import _kv_cache, _routes
 from flashjit._decode_pass import STEPS, DecodePass
 from flashjit._options import MaskMod, ScoreMod, Window, overrides, window_sides
 from flashjit._prepared import prepared
+from flashjit._residuals import with_residual
 from flashjit._tensors import Descale
 
 _DECODE = _routes.Function("decode", _kv_cache.autocast, STEPS, DecodePass.run)
@@ -93,8 +94,8 @@ def decode(
         alibi_slopes, bias,
     )
     # fmt: on
-    out, lse = _routes.call(_DECODE, options, tensors, score_mod, mask_mod, return_lse)
-    return (out, lse) if return_lse else out
+    out, lse, residual = _routes.call(_DECODE, options, tensors, score_mod, mask_mod, return_lse)
+    return (out, with_residual(lse, residual)) if return_lse else out
 
 
 def precompile_decode(

@@ -1,7 +1,6 @@
 """A prepared decoding call."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +12,7 @@ from flashjit._launch import Launcher, View
 from flashjit._memory import ALIGNMENT_BYTES, aligned, dense, is_aligned
 from flashjit._options import DecodeOptions
 from flashjit._plans import Decoding, is_capturing, plan_for
-from flashjit._prepared import Steps, Tensors
+from flashjit._prepared import Results, Steps, Tensors
 from flashjit._trace import OPTION_INPUTS
 
 
@@ -86,22 +85,22 @@ class DecodePass:
         members["out"] = View(len(tensors), ungrouped)
         if self._lse is not None:
             members["lse"] = View(len(tensors) + 1, self._lse)
+            members["lse_residual"] = View(len(tensors) + 2, self._lse)
         members["halves"] = not options.rotary_interleaved
         members["fixed_queries"] = not options.rotary_advance_queries
         self._launcher = Launcher(plan, "decode", self._gpu, bindings, members)
 
-    def run(self, tensors: Tensors, numbers: Sequence[float]) -> tuple[Tensor, Any]:
+    def run(self, tensors: Tensors, numbers: Sequence[float]) -> Results:
         if self._check and is_capturing(self._device):
             raise InvalidArgument(
                 "check=True waits for the device, which a CUDA graph cannot capture; check in a "
                 "call outside the capture"
             )
-        out = _memory.allocate(self._out, self._gpu)
-        lse = None if self._lse is None else _memory.allocate(self._lse, self._gpu)
-        self._launcher.run((*tensors, out, lse), numbers, self._check)
+        results = _memory.allocate_results(self._out, self._lse, self._gpu)
+        self._launcher.run((*tensors, *results), numbers, self._check)
         if tensors[K_NEW] is not None:  # so that autograd notices if it has saved the cache
             torch.autograd.graph.increment_version(tensors[1 : 2 if tensors[2] is None else 3])
-        return out, lse
+        return results
 
 
 _PARAMETERS = {"k": "k_cache", "v": "v_cache", "cos": "rotary_cos", "sin": "rotary_sin"}

@@ -18,11 +18,13 @@ from torch._dynamo.utils import get_current_node
 from torch._higher_order_ops.wrap import wrap
 from torch.overrides import TorchFunctionMode
 
-from flashjit import _operators
+from flashjit import _operators, _residuals
 from flashjit._mods import NO_MODS, evaluate, indices_beside, mods_of
 from flashjit._prepared import Tensors
 from flashjit._proxy import Proxy
 from flashjit._trace import INCOMING, OPTION_INPUTS, Trace
+
+torch.compiler.allow_in_graph([_residuals.attach, _residuals.read])  # type: ignore[no-untyped-call]
 
 
 def _only_shapes_matter() -> bool:

@@ -10,10 +10,12 @@ from flashjit._attention import attention
 from flashjit._compatible import MaskMod, is_readable
 from flashjit._decode import decode
 from flashjit._errors import InvalidArgument
+from flashjit._faults import unless
 from flashjit._flash_common import finer_table, smaller_pages
 from flashjit._lazy import is_plain
 
 MAX_HEAD_DIM = 256  # beyond it, values have to be the front of the keys
+_OUTSIDE_TABLES = "a rotary position lies outside rotary_cos and rotary_sin"
 PerSequence = Any  # a tensor with an entry for each sequence, or one number for all
 
 
@@ -93,11 +95,14 @@ def rotated(
     """The rotary embedding, for the cases that `decode` leaves to its caller."""
     rows = torch.arange(x.shape[-3], device=x.device)
     if cu_seqlens is None:
-        sequence = torch.arange(x.shape[0], device=x.device)[:, None]
+        sequence, used = torch.arange(x.shape[0], device=x.device)[:, None], rows >= 0
     else:
+        used = (rows >= cu_seqlens[0]) & (rows < cu_seqlens[-1])
         sequence = torch.bucketize(rows, cu_seqlens[1:-1], right=True)
         rows = rows - cu_seqlens[sequence]
-    positions = (_of(starts, sequence) + rows * int(advance)).clamp(0, cos.shape[0] - 1)
+    wanted = _of(starts, sequence) + rows * int(advance)
+    positions = wanted.clamp(0, cos.shape[0] - 1)
+    positions = unless(used & (positions != wanted), _OUTSIDE_TABLES, positions)
     cos, sin = cos[positions].unsqueeze(-2).float(), sin[positions].unsqueeze(-2).float()
     half, axis = cos.shape[-1], -1 if interleaved else -2
     pairs = x[..., : 2 * half].float().unflatten(-1, (half, 2) if interleaved else (2, half))

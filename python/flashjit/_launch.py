@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flashjit import _library, _memory
+from flashjit import _faults, _library, _memory
 from flashjit._library import DTYPE_CODES, MAX_RANK, Input, Scalar, library, raise_last_error
 from flashjit._memory import Geometry
 from flashjit._plans import Plan
@@ -118,6 +118,8 @@ class Launcher:
 
     def run(self, tensors: Sequence[Any], numbers: Sequence[float], check: bool = False) -> None:
         """Launches on the current stream. `check`: first checks a decoding call's cache."""
+        if _faults.flags:
+            _faults.report()
         words, gpu = self._words[:], self._gpu
         arguments = words.buffer_info()[0]
         for word, place in self._addresses:

@@ -117,6 +117,7 @@ class ForwardArguments(ctypes.Structure):
         ("partial", c_int32),
         ("placement", Placement),
         *_members(TensorView, "previous_out previous_lse q_descale k_descale v_descale"),
+        *_members(TensorView, "lse_residual previous_lse_residual"),
     )
 
 
@@ -128,6 +129,7 @@ class BackwardArguments(ctypes.Structure):
         *_members(TensorView, "dout dlse dq dk dv dsinks"),
         ("dinputs", ctypes.POINTER(Input)),
         ("num_dinputs", c_size_t),
+        ("lse_residual", TensorView),
     )
 
 
@@ -142,6 +144,7 @@ class DecodeArguments(ctypes.Structure):
         *_members(c_int32, "halves fixed_queries"),
         *_NUMBER_MEMBERS,
         ("has_scale", c_int64),
+        ("lse_residual", TensorView),
     )
 
 

@@ -7,6 +7,14 @@ import torch
 from torch import Tensor
 
 from flashjit._errors import InvalidArgument
+from flashjit._faults import unless
+from flashjit._residuals import residual_of, with_residual
+
+_NEEDS_RESIDUAL = 2.0**14  # as in the library
+_NO_RESIDUAL = (
+    "merge was given a log-sum-exp of 16384 or more in size, where float32 has no room for the "
+    "logarithm of the sum; pass the lse that flashjit returned, or copy its `residual` attribute"
+)
 
 
 def _lse_shape(out: Tensor, layout: str) -> tuple[int, ...]:
@@ -53,12 +61,18 @@ def merge(
     # Rows that no part sees are kept away from inf - inf, whose gradient is NaN too.
     hidden = stacked == -math.inf
     empty = hidden.all(dim=0)
-    stacked = stacked.masked_fill(empty, 0)
-    lse = stacked.logsumexp(dim=0).masked_fill(empty, -math.inf)
-    weights = stacked.softmax(dim=0)
+    top = stacked.detach().amax(dim=0).masked_fill(empty, 0)
+    residuals = torch.stack([residual_of(x) for x in lses])
+    below = stacked.masked_fill(empty, 0) - top + residuals.nan_to_num(0)
+    weights, log_sum = below.softmax(dim=0), below.logsumexp(dim=0)
+    unknown = residuals.isnan() & (weights > 0) & (top.abs() >= _NEEDS_RESIDUAL)
+    if stacked.dtype == torch.float32:
+        top = unless(unknown & (weights < 1), _NO_RESIDUAL, top)
+    lse = top + log_sum
+    residual = (top - lse + log_sum).detach().masked_fill(unknown.any(dim=0), math.nan)
     if layout != "bhsd":
         weights, hidden = weights.transpose(-2, -1), hidden.transpose(-2, -1)
     total = torch.zeros(outs[0].shape, dtype=weights.dtype, device=weights.device)
     for out, weight, unseen in zip(outs, weights, hidden, strict=True):
         total = total + weight[..., None] * out.masked_fill(unseen[..., None], 0)
-    return total.to(outs[0].dtype), lse
+    return total.to(outs[0].dtype), with_residual(lse.masked_fill(empty, -math.inf), residual)

@@ -14,7 +14,7 @@ from flashjit._autograd import refuse_second_derivative
 from flashjit._errors import InvalidArgument
 from flashjit._lazy import name_at
 from flashjit._options import AttentionOptions, DecodeOptions
-from flashjit._prepared import Tensors, prepared, trained_places
+from flashjit._prepared import Results, Tensors, prepared, trained_places
 from flashjit._trace import OPTION_INPUTS
 
 _SCHEMA_TYPES = {
@@ -29,6 +29,7 @@ _SCHEMA_TYPES = {
 }
 _ATTENTION_TENSORS = (*_call.MEMBERS, *OPTION_INPUTS)
 _DECODE_TENSORS = (*_kv_cache.MEMBERS, *OPTION_INPUTS)
+_SAVED = 4  # beside the call: the seed and the results
 
 
 def _parameters(tensors: Sequence[str], options: Any, **types: str) -> str:
@@ -61,16 +62,15 @@ def _define(
     return operator
 
 
-def _empty_results(
-    module: Any, names: Sequence[str], options: Any, tensors: Tensors
-) -> tuple[Tensor, Tensor]:
+def _empty_results(module: Any, names: Sequence[str], options: Any, tensors: Tensors) -> Results:
     q, sizes = tensors[0], module.measure(options, tensors)
     if not q.is_meta and any(x is not None and x.is_meta for x in tensors):
         # One meta tensor brings a real call here, where nothing is computed.
         place = [x is not None and x.is_meta for x in tensors].index(True)
         raise InvalidArgument(f"{name_at(place, names)} is on meta, but q is on {q.device}")
     out = q.new_empty((*q.shape[:-1], sizes.value_head_dim), dtype=module.output_type(tensors))
-    return out, q.new_empty(sizes.lse_shape(), dtype=torch.float32)
+    lse = q.new_empty(sizes.lse_shape(), dtype=torch.float32)
+    return out, lse, torch.empty_like(lse)
 
 
 def _forward(seed: Tensor | None, *call: Any) -> Any:
@@ -79,34 +79,36 @@ def _forward(seed: Tensor | None, *call: Any) -> Any:
     return passes.forward(tensors, numbers, seed)
 
 
-def _fake_forward(seed: Tensor | None, *call: Any) -> tuple[Tensor, Tensor]:
+def _fake_forward(seed: Tensor | None, *call: Any) -> Results:
     options, tensors, _ = _gathered(_ATTENTION_TENSORS, call)
     return _empty_results(_call, _passes.STEPS.names, AttentionOptions(*options), tensors)
 
 
-def _backward(wanted: int, dout: Any, dlse: Any, seed: Any, out: Any, lse: Any, *call: Any) -> Any:
-    options, tensors, numbers = _gathered(_ATTENTION_TENSORS, call)
+def _backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> Any:
+    options, tensors, numbers = _gathered(_ATTENTION_TENSORS, arguments[_SAVED:])
     passes, tensors = prepared(_passes.STEPS, options, tensors, numbers, True, trained=wanted)
-    return passes.backward((*tensors, seed, out, lse), numbers, dout, dlse)
+    return passes.backward((*tensors, *arguments[:_SAVED]), numbers, dout, dlse)
 
 
-def _fake_backward(wanted: int, *arguments: Any) -> list[Tensor]:
-    _, tensors, _ = _gathered(_ATTENTION_TENSORS, arguments[5:])
+def _fake_backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> list[Tensor]:
+    _, tensors, _ = _gathered(_ATTENTION_TENSORS, arguments[_SAVED:])
     geometries = (_passes.gradient_geometry(tensors, x) for x in _passes.gradient_places(wanted))
     return [tensors[0].new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in geometries]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
     ctx.options, tensors, ctx.numbers = _gathered(_ATTENTION_TENSORS, inputs[1:])
     ctx.wanted = sum(1 << i for i, x in enumerate(tensors) if x is not None and x.requires_grad)
     ctx.save_for_backward(inputs[0], *output, *tensors)
+    ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
-    seed, out, lse, *tensors = ctx.saved_tensors
-    call = _spelled(_ATTENTION_TENSORS, ctx.options, tuple(tensors), ctx.numbers)
-    given = torch.ops.flashjit.attention_backward(ctx.wanted, dout, dlse, seed, out, lse, *call)
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
+    saved = ctx.saved_tensors
+    tensors = saved[_SAVED:]
+    call = _spelled(_ATTENTION_TENSORS, ctx.options, tensors, ctx.numbers)
+    given = torch.ops.flashjit.attention_backward(ctx.wanted, dout, dlse, *saved[:_SAVED], *call)
     gradients: list[Tensor | None] = [None] * len(tensors)
     for place, gradient in zip(_passes.gradient_places(ctx.wanted), given, strict=True):
         gradients[place] = gradient
@@ -126,17 +128,18 @@ def _decode(*call: Any) -> Any:
     return step.run(tensors, numbers)
 
 
-def _fake_decode(*call: Any) -> tuple[Tensor, Tensor]:
+def _fake_decode(*call: Any) -> Results:
     options, tensors, _ = _gathered(_DECODE_TENSORS, call)
     return _empty_results(_kv_cache, _decode_pass.STEPS.names, DecodeOptions(*options), tensors)
 
 
 def _define_all() -> None:
-    results = "(Tensor, Tensor)"
+    results = "(Tensor, Tensor, Tensor)"
     call = _parameters(_ATTENTION_TENSORS, AttentionOptions, q="Tensor", k="Tensor", v="Tensor")
     forward = _define("attention", f"(Tensor? seed, {call}) -> {results}", _forward, _fake_forward)
     forward.register_autograd(_differentiate, setup_context=_save)
-    own = "int wanted, Tensor? dout, Tensor? dlse, Tensor? seed, Tensor out, Tensor lse"
+    saved = "Tensor? seed, Tensor out, Tensor lse, Tensor lse_residual"
+    own = f"int wanted, Tensor? dout, Tensor? dlse, {saved}"
     backward = _define(
         "attention_backward", f"({own}, {call}) -> Tensor[]", _backward, _fake_backward
     )
@@ -160,7 +163,7 @@ def _only_trained(tensors: Tensors, wanted: int) -> Tensors:
 
 
 def attention(plain: tuple[Any, ...], tensors: Tensors, numbers: Sequence[float]) -> Any:
-    """`(out, lse)`, with out's head size still padded."""
+    """The `Results`, with out's head size still padded."""
     options, tensors = _call.checked(AttentionOptions(*plain), tensors)
     tensors = _only_trained(
         tensors, _call.wanted_gradients(options, tensors, trained_places(tensors))

@@ -14,12 +14,12 @@ from flashjit._lazy import all_resolved, resolved
 from flashjit._memory import Geometry, aligned, dense, dense_like, geometry_of
 from flashjit._options import AttentionOptions
 from flashjit._plans import Plan, plan_for
-from flashjit._prepared import Steps, Tensors, signature
+from flashjit._prepared import Results, Steps, Tensors, signature
 from flashjit._trace import OPTION_INPUTS
 
 _NAMES = (*MEMBERS, *OPTION_INPUTS)
 # What follows a call's tensors in each pass.
-_RESULTS = ("dropout_seed", "out", "lse")
+_RESULTS = ("dropout_seed", "out", "lse", "lse_residual")
 _INCOMING = ("dout", "dlse")
 _SEED = dense((2,), torch.int64)
 _MOST_BACKWARD_SIGNATURES = 8
@@ -56,7 +56,7 @@ class Passes:
         self.gradient_places = gradient_places(wanted) if wanted else []
 
         members = self._members(tensors)
-        results = (_SEED if self.drops else None, self._out, self._lse)
+        results = (_SEED if self.drops else None, self._out, self._lse, self._lse)
         for place, (name, geometry) in enumerate(zip(_RESULTS, results, strict=True), len(tensors)):
             if geometry is not None:
                 members[name] = View(place, geometry)
@@ -70,19 +70,16 @@ class Passes:
             members.setdefault("cu_seqlens_k", members["cu_seqlens_q"])
         return members
 
-    def forward(
-        self, tensors: Tensors, numbers: Sequence[float], seed: Tensor | None
-    ) -> tuple[Tensor, Any]:
-        out = _memory.allocate(self._out, self._gpu)
-        lse = None if self._lse is None else _memory.allocate(self._lse, self._gpu)
-        self._forward.run((*tensors, seed, out, lse), numbers)
-        return out, lse
+    def forward(self, tensors: Tensors, numbers: Sequence[float], seed: Tensor | None) -> Results:
+        results = _memory.allocate_results(self._out, self._lse, self._gpu)
+        self._forward.run((*tensors, seed, *results), numbers)
+        return results
 
     def backward(
         self, saved: Tensors, numbers: Sequence[float], dout: Tensor | None, dlse: Tensor | None
     ) -> list[Tensor]:
-        """`saved` holds the call's tensors, the seed, out and lse. Follows `gradient_places`."""
-        dout = torch.zeros_like(saved[-2]) if dout is None else dout
+        """`saved` holds the call's tensors, the seed and the results. Follows `gradient_places`."""
+        dout = torch.zeros_like(saved[-3]) if dout is None else dout
         dlse = None if dlse is None else resolved(dlse, "dlse").contiguous()
         given = (*saved, aligned(resolved(dout, "dout")), dlse)
         ready = self._backward.get(signature(given))

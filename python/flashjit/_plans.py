@@ -130,13 +130,8 @@ def cache_statistics(device: torch.device | str) -> CacheStatistics:
     return CacheStatistics(info.compiled, info.from_disk, info.from_memory)
 
 
-def check_faults() -> None:
-    """Raises `InvalidArgument` if a GPU has found a wrong length or index in an earlier call.
-
-    It does not wait, so synchronise first. The next call on that GPU would raise it too.
-    """
-    for handle in list(_engines.values()):
-        check(library().flashjit_engine_check_faults(handle))
+def open_engines() -> list[int]:
+    return list(_engines.values())
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from torch import Tensor
 from flashjit._lazy import all_resolved
 
 Tensors = tuple[Any, ...]  # tensors and Nones; until they are checked, anything
+Results = tuple[Tensor, Any, Any]  # out; and, unless nobody needs them, lse and its residual
 
 _MOST_CALLS = 4096
 _calls: dict[tuple[Any, ...], Any] = {}

@@ -13,7 +13,7 @@ from flashjit import _lazy, _operators, _options
 from flashjit._errors import InvalidArgument
 from flashjit._lazy import PLAIN_TYPES, transforms_are_active
 from flashjit._mods import NO_MODS, evaluate, mods_of
-from flashjit._prepared import Steps, Tensors, prepared_from_plain, remembered
+from flashjit._prepared import Results, Steps, Tensors, prepared_from_plain, remembered
 from flashjit._proxy import Proxy
 from flashjit._trace import INCOMING, Trace
 
@@ -28,7 +28,7 @@ class Function(NamedTuple):
     name: str  # in `_operators`
     autocast: Callable[[Tensors], Tensors]
     steps: Steps
-    run: Callable[[Any, Tensors, Sequence[float]], tuple[Tensor, Any]]  # takes the prepared call
+    run: Callable[[Any, Tensors, Sequence[float]], Results]  # takes the prepared call
 
 
 def _refuse_forward_mode(tensors: Tensors) -> None:
@@ -63,7 +63,7 @@ def call(
     mask_mod: Any,
     with_lse: bool,
 ) -> Any:
-    """`(out, lse)`. The options lack the Mods, and the tensors those that the functions capture."""
+    """`Results`. The options lack the Mods, and the tensors those that the functions capture."""
     if torch._C._is_any_autocast_enabled():
         tensors = function.autocast(tensors)
     if is_dynamo_compiling():

@@ -229,5 +229,5 @@ def attention(
     )
     key = PlanKey(call.request, _named(schedule), bool(overlap), mask_scalars, input_sizes)
     passes = KeepablePasses(communicator.plan_for(key), call, tensors, wanted, with_lse=True)
-    out, lse = _autograd.run(passes, tensors, call.bindings.scalars)
-    return _attention.results(out, lse, v, return_lse)
+    results = _autograd.run(passes, tensors, call.bindings.scalars)
+    return _attention.results(results, v, return_lse)

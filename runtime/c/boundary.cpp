@@ -65,6 +65,7 @@ Arguments common_arguments(const Given& given) {
   arguments.q = to_tensor(given.q, "q");
   arguments.out = to_tensor(given.out, "out");
   arguments.lse = to_tensor(given.lse, "lse");
+  arguments.lse_residual = to_tensor(given.lse_residual, "lse_residual");
   arguments.cu_seqlens_q = to_tensor(given.cu_seqlens_q, "cu_seqlens_q");
   arguments.sinks = to_tensor(given.sinks, "sinks");
   arguments.inputs = to_bindings(given.inputs, given.num_inputs, "inputs");
@@ -113,12 +114,15 @@ std::string entry_name(const char* name, std::string_view list) {
   return name;
 }
 
-void check_struct(const void* given, std::size_t known_size, std::string_view name) {
+void copy_struct(const void* given, std::size_t first_size, std::span<std::byte> copy,
+                 std::string_view name) {
   std::size_t size = 0;
   std::memcpy(&size, given, sizeof size);
-  if (size < known_size || size > kLargestStruct) {
-    fail("{}: struct_size is {}; set it to the sizeof of the struct, {}", name, size, known_size);
+  if (size < first_size || size > kLargestStruct) {
+    fail("{}: struct_size is {}; set it to the sizeof of the struct, {}", name, size, copy.size());
   }
+  const std::size_t known_size = std::min(size, copy.size());
+  std::memcpy(copy.data(), given, known_size);
   const std::span bytes(static_cast<const unsigned char*>(given), size);
   if (std::ranges::any_of(bytes.subspan(known_size), [](unsigned char b) { return b != 0; })) {
     fail("{} sets a member that this release of flashjit does not know; update the library", name);
@@ -143,25 +147,31 @@ Tensor to_tensor(const flashjit_tensor& tensor, std::string_view name) {
   }
 }
 
-ForwardArguments to_arguments(const flashjit_forward_arguments* given) {
-  auto arguments = shared_arguments<ForwardArguments>(checked(given, "arguments"));
-  arguments.previous = {.out = to_tensor(given->previous_out, "previous_out"),
-                        .lse = to_tensor(given->previous_lse, "previous_lse")};
-  arguments.partial = given->partial != 0;
-  arguments.descales = to_descales(given->descales);
+ForwardArguments to_arguments(const flashjit_forward_arguments* pointer) {
+  const auto given =
+      checked(pointer, "arguments", offsetof(flashjit_forward_arguments, lse_residual));
+  auto arguments = shared_arguments<ForwardArguments>(given);
+  arguments.previous = {
+      .out = to_tensor(given.previous_out, "previous_out"),
+      .lse = to_tensor(given.previous_lse, "previous_lse"),
+      .lse_residual = to_tensor(given.previous_lse_residual, "previous_lse_residual")};
+  arguments.partial = given.partial != 0;
+  arguments.descales = to_descales(given.descales);
   return arguments;
 }
 
-BackwardArguments to_arguments(const flashjit_backward_arguments* given) {
-  auto arguments = shared_arguments<BackwardArguments>(checked(given, "arguments"));
-  arguments.dout = to_tensor(given->dout, "dout");
-  arguments.dlse = to_tensor(given->dlse, "dlse");
-  arguments.dq = to_tensor(given->dq, "dq");
-  arguments.dk = to_tensor(given->dk, "dk");
-  arguments.dv = to_tensor(given->dv, "dv");
-  arguments.dsinks = to_tensor(given->dsinks, "dsinks");
-  arguments.dinputs = to_bindings(given->dinputs, given->num_dinputs, "dinputs");
-  const int bits = given->accumulate;
+BackwardArguments to_arguments(const flashjit_backward_arguments* pointer) {
+  const auto given =
+      checked(pointer, "arguments", offsetof(flashjit_backward_arguments, lse_residual));
+  auto arguments = shared_arguments<BackwardArguments>(given);
+  arguments.dout = to_tensor(given.dout, "dout");
+  arguments.dlse = to_tensor(given.dlse, "dlse");
+  arguments.dq = to_tensor(given.dq, "dq");
+  arguments.dk = to_tensor(given.dk, "dk");
+  arguments.dv = to_tensor(given.dv, "dv");
+  arguments.dsinks = to_tensor(given.dsinks, "dsinks");
+  arguments.dinputs = to_bindings(given.dinputs, given.num_dinputs, "dinputs");
+  const int bits = given.accumulate;
   check_bits(bits, FLASHJIT_ACCUMULATE_DQ | FLASHJIT_ACCUMULATE_DKV | FLASHJIT_ACCUMULATE_INPUTS,
              "accumulate", "FLASHJIT_ACCUMULATE_");
   arguments.accumulate = {.dq = (bits & FLASHJIT_ACCUMULATE_DQ) != 0,
@@ -170,23 +180,25 @@ BackwardArguments to_arguments(const flashjit_backward_arguments* given) {
   return arguments;
 }
 
-DecodeArguments to_arguments(const flashjit_decode_arguments* given) {
-  auto arguments = common_arguments<DecodeArguments>(checked(given, "arguments"));
-  const flashjit_kv_cache& cache = given->cache;
+DecodeArguments to_arguments(const flashjit_decode_arguments* pointer) {
+  const auto given =
+      checked(pointer, "arguments", offsetof(flashjit_decode_arguments, lse_residual));
+  auto arguments = common_arguments<DecodeArguments>(given);
+  const flashjit_kv_cache& cache = given.cache;
   arguments.cache = {.k = to_tensor(cache.k, "cache.k"),
                      .v = to_tensor(cache.v, "cache.v"),
                      .lengths = to_tensor(cache.lengths, "cache.lengths"),
                      .slots = to_tensor(cache.slots, "cache.slots"),
                      .left_padding = to_tensor(cache.left_padding, "cache.left_padding"),
                      .page_table = to_tensor(cache.page_table, "cache.page_table")};
-  arguments.k_new = to_tensor(given->k_new, "k_new");
-  arguments.v_new = to_tensor(given->v_new, "v_new");
-  arguments.cu_seqlens_new = to_tensor(given->cu_seqlens_new, "cu_seqlens_new");
-  arguments.rotary = {.cos = to_tensor(given->rotary.cos, "rotary.cos"),
-                      .sin = to_tensor(given->rotary.sin, "rotary.sin"),
-                      .interleaved = given->rotary.halves == 0,
-                      .advance_queries = given->rotary.fixed_queries == 0};
-  arguments.descales = to_descales(given->descales);
+  arguments.k_new = to_tensor(given.k_new, "k_new");
+  arguments.v_new = to_tensor(given.v_new, "v_new");
+  arguments.cu_seqlens_new = to_tensor(given.cu_seqlens_new, "cu_seqlens_new");
+  arguments.rotary = {.cos = to_tensor(given.rotary.cos, "rotary.cos"),
+                      .sin = to_tensor(given.rotary.sin, "rotary.sin"),
+                      .interleaved = given.rotary.halves == 0,
+                      .advance_queries = given.rotary.fixed_queries == 0};
+  arguments.descales = to_descales(given.descales);
   return arguments;
 }
 

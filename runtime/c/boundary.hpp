@@ -65,13 +65,19 @@ std::span<const T> array_of(const T* first, std::size_t count, std::string_view 
 /// The name of an entry of the array `list`.
 std::string entry_name(const char* name, std::string_view list);
 
-/// Checks a struct that the caller may have built against a later release.
-void check_struct(const void* given, std::size_t known_size, std::string_view name);
+/// Copies a struct that the caller may have built against another release, in which it had at least
+/// `first_size` bytes.
+void copy_struct(const void* given, std::size_t first_size, std::span<std::byte> copy,
+                 std::string_view name);
 
+/// Members that the caller's release lacks are zero.
 template <class Struct>
-const Struct& checked(const Struct* given, std::string_view name) {
-  check_struct(&required(given, name), sizeof(Struct), name);
-  return *given;
+Struct checked(const Struct* given, std::string_view name,
+               std::size_t first_size = sizeof(Struct)) {
+  Struct copy{};
+  copy_struct(&required(given, name), first_size, std::as_writable_bytes(std::span(&copy, 1)),
+              name);
+  return copy;
 }
 
 int to_int(std::int64_t value, std::string_view name);

@@ -9,6 +9,25 @@ namespace {
 
 constexpr int kBlockKeys = 8 * kTileKeys;
 
+fj::Rows number_for_each_query(const fj::Problem& problem, Arena& arena) {
+  const Index entry_size = Index{problem.heads} * problem.q.rows;
+  return {arena.take<float>(num_entries(problem) * entry_size), entry_size, 1, problem.q.rows,
+          fj::FloatType::fp32};
+}
+
+bool has_large_lse(const Program& program, const BackwardCall& call) {
+  const fj::Problem& problem = call.problem;
+  for (int entry = 0; entry < num_entries(problem); ++entry) {
+    for (int head = 0; head < problem.heads; ++head) {
+      for (int row = 0; row < problem.q.rows; ++row) {
+        const float lse = program.access.number(call.lse.rounded, {entry, row, head});
+        if (fj::is_finite_from(fj::large_lse(call.q.type), lse)) return true;
+      }
+    }
+  }
+  return false;
+}
+
 /// One backward call: the layout of its workspace, and its steps.
 class Backward {
  public:
@@ -19,7 +38,7 @@ class Backward {
         query_blocks_{num_entries(problem_), problem_.heads, problem_.q.rows, kBlockQueries},
         key_blocks_{num_entries(problem_), problem_.kv_heads, problem_.kv.rows, kBlockKeys},
         num_fused_tasks_(Index{problem_.batch} * problem_.kv_heads),
-        state_{call, delta_rows(arena), key_sums(program.head_dim, arena),
+        state_{call, number_for_each_query(problem_, arena), key_sums(program.head_dim, arena),
                key_sums(program.value_head_dim, arena)},
         stripes_(program, call, arena),
         workers_(program, std::max({query_blocks_.size(), key_blocks_.size(), num_fused_tasks_}),
@@ -32,7 +51,8 @@ class Backward {
       const RowExtents extents{query_blocks_.entries, problem_.q.rows, problem_.heads,
                                program_.value_head_dim};
       make_row_operations(program_.tile, program_.pool)
-          ->row_delta({extents, call_.out, call_.dout, call_.dlse, state_.delta}, {});
+          ->row_delta({extents, call_.out, call_.dout, call_.dlse, state_.delta, call_.bare_lse()},
+                      {});
     }
     stripes_.clear();
     if (fuses()) {
@@ -55,12 +75,6 @@ class Backward {
   }
 
  private:
-  fj::Rows delta_rows(Arena& arena) const {
-    const Index entry_size = Index{problem_.heads} * problem_.q.rows;
-    return {arena.take<float>(query_blocks_.entries * entry_size), entry_size, 1, problem_.q.rows,
-            fj::FloatType::fp32};
-  }
-
   Matrix key_sums(int width, Arena& arena) const {
     const Index stride = round_up(width, kMaxLanes);
     return {arena.take<float>(stride * key_blocks_.entries * key_blocks_.heads * key_blocks_.rows),
@@ -142,8 +156,8 @@ class Backward {
     for (int entry = 0; entry < query_blocks_.entries; ++entry) {
       for (int row = rows.begin; row < rows.end; ++row) {
         const RowIndex at{entry, row, head};
-        sum -= std::exp(sink - program_.access.number(call_.lse, at)) *
-               program_.access.number(state_.delta, at);
+        const auto [peak, total] = program_.access.state(call_.lse, at);
+        sum -= std::exp(sink - peak) / total * program_.access.number(state_.delta, at);
       }
     }
     return static_cast<float>(sum);
@@ -164,13 +178,23 @@ class Backward {
 
 std::size_t workspace_bytes(const Program& program, const BackwardCall& call) {
   Arena arena;
+  std::size_t forward = 0;
+  if (call.can_find_residuals()) {
+    const fj::Rows residuals = number_for_each_query(call.problem, arena);
+    forward = arena.used() + workspace_bytes(program, call.finding(residuals));
+  }
   const Backward layout(program, call, arena);
-  return arena.used();
+  return std::max<std::size_t>(forward, arena.used());
 }
 
 void run(const Program& program, const BackwardCall& call, void* workspace) {
   Arena arena(workspace);
-  Backward(program, call, arena).run();
+  BackwardCall complete = call;
+  if (call.can_find_residuals() && has_large_lse(program, call)) {
+    complete.lse.residual = number_for_each_query(call.problem, arena);
+    run(program, call.finding(complete.lse.residual), static_cast<char*>(workspace) + arena.used());
+  }
+  Backward(program, complete, arena).run();
 }
 
 }  // namespace flashjit::detail::cpu

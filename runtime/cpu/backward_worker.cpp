@@ -20,6 +20,7 @@ BackwardWorker::Scratch::Scratch(const Program& program, Arena& arena)
              columns(program.value_head_dim),
              columns(program.head_dim),
              arena.take<float>(kTileQueries),
+             arena.take<float>(kTileQueries),
              arena.take<float>(kTileQueries)};
   }
 }
@@ -114,14 +115,16 @@ void BackwardWorker::begin(QueryState& state, Span queries) {
   walker_.read_queries(call_.q, queries, program_.head_dim, state.q, state.q_columns);
   walker_.read_queries(call_.dout, queries, program_.value_head_dim, state.dout,
                        state.dout_columns);
-  std::fill_n(state.lse, kTileQueries, -kInfinity);
-  std::fill_n(state.delta, kTileQueries, 0.0F);
   const Span real = queries.within(walker_.banded_queries());
-  const int skipped = real.begin - queries.begin;
-  program_.access.read(call_.lse, walker_.query_row(real.begin), real.size(), 1,
-                       {state.lse + skipped, 1});
-  program_.access.read(state_.delta, walker_.query_row(real.begin), real.size(), 1,
-                       {state.delta + skipped, 1});
+  const auto read = [&](const fj::Rows& numbers, float* target, float otherwise) {
+    std::fill_n(target, kTileQueries, otherwise);
+    if (numbers.data == nullptr) return;
+    program_.access.read(numbers, walker_.query_row(real.begin), real.size(), 1,
+                         {target + (real.begin - queries.begin), 1});
+  };
+  read(call_.lse.rounded, state.lse, -kInfinity);
+  read(call_.lse.residual, state.lse_residual, 0);
+  read(state_.delta, state.delta, 0);
   // A query that sees no key gets weights of exp(score - infinity) = 0.
   std::replace(state.lse, state.lse + kTileQueries, -kInfinity, kInfinity);
 }
@@ -142,7 +145,8 @@ void BackwardWorker::visit(const Tile& tile) {
   walker_.mask(tile, scores);
   walker_.product(tile, tile.v, state.dout_columns, program_.value_head_dim, 1, gradient);
   walker_.drop(tile, gradient);
-  program_.tile.softmax_backward(&tile.place, scores, gradient, state.lse, state.delta);
+  program_.tile.softmax_backward(&tile.place, scores, gradient, state.lse, state.lse_residual,
+                                 state.delta);
   if (dinputs_ != nullptr) add_to_inputs(tile);
   if (derive != nullptr) program_.tile.chain(&tile.place, gradient, scratch_.slope);
 

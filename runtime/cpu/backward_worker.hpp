@@ -25,6 +25,7 @@ class BackwardWorker final : TileVisitor {
     float* dout_columns = nullptr;
     float* dq_columns = nullptr;
     float* lse = nullptr;
+    float* lse_residual = nullptr;
     float* delta = nullptr;
     bool started = false;
   };

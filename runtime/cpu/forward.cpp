@@ -146,9 +146,8 @@ void attend(const Program& program, const ForwardCall& call, const fj::CacheInde
 
 /// The attention of a decoding call. Rotated queries take their memory from `arena`.
 ForwardCall attention_of(const Program& program, const DecodeCall& call, Arena& arena) {
-  ForwardCall forward{call.problem, call.bindings, call.q,       call.k,
-                      call.v,       call.out,      call.lse,     {},
-                      {},           call.sinks,    call.descales};
+  ForwardCall forward{call.problem, call.bindings, call.q, call.k,     call.v,       call.out,
+                      {},           call.lse,      {},     call.sinks, call.descales};
   if (call.rotary.cos != nullptr) {
     fj::Rows& q = forward.q;
     q.head_stride = program.head_dim;

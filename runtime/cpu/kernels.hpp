@@ -56,7 +56,7 @@ struct TileKernels {
                        float* rescale);
   /// Turns scores into final weights, and the weights' gradient into the scores'.
   void (*softmax_backward)(const TilePlace* place, float* scores, float* gradient, const float* lse,
-                           const float* delta);
+                           const float* lse_residual, const float* delta);
   /// gradient *= slope, except that 0 stays 0.
   void (*chain)(const TilePlace* place, float* gradient, const float* slope);
   /// Sets to minus infinity the scores whose `visible` is 0.

@@ -1,11 +1,13 @@
 #include "runtime/cpu/rows.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstddef>
 #include <utility>
 
 #include "runtime/cpu/fp8.hpp"
+#include "runtime/faults.hpp"
 
 namespace flashjit::detail::cpu {
 namespace {
@@ -28,25 +30,32 @@ void for_each_piece(int width, const Body& body) {
     body(column, std::min(kMaxWidth, width - column));
 }
 
+void refuse_if_large(fj::FaultKind kind, float lse, RowIndex at) {
+  if (fj::is_finite_from(fj::kNeedsResidual, lse))
+    refuse({kind, at.head, std::bit_cast<int>(lse), 0, at.row});
+}
+
 /// What each of two results is multiplied by when they merge.
 struct Shares {
   float own = 0;
   float other = 0;
   float lse = -kInfinity;
+  float residual = 0;
 };
 
-Shares merge_shares(SoftmaxState state, double other_lse, double sink) {
-  double peak = std::max({double{state.peak}, other_lse, sink});
+Shares merge_shares(SoftmaxState state, SoftmaxState other_state, float sink) {
+  double peak = std::max({state.peak, other_state.peak, sink});
   if (peak == -kInfinity) peak = 0;
   const auto weight = [&](double logit) {
     return logit == -kInfinity ? 0 : std::exp(logit - peak);
   };
   const double own = weight(state.peak);
-  const double other = weight(other_lse);
+  const double other = weight(other_state.peak) * other_state.total;
   const double total = own * state.total + other + weight(sink);
   if (total == 0) return {};
-  return {static_cast<float>(own / total), static_cast<float>(other / total),
-          static_cast<float>(peak + std::log(total))};
+  const auto lse = static_cast<float>(peak + std::log(total));
+  return {static_cast<float>(own / total), static_cast<float>(other / total), lse,
+          static_cast<float>(peak - lse + std::log(total))};
 }
 
 class CpuRowOperations final : public RowOperations {
@@ -58,8 +67,8 @@ class CpuRowOperations final : public RowOperations {
     const RowResult result{call.b_out,       call.b_lse, call.sinks,
                            call.head_offset, call.out,   call.lse};
     for_each_row(call.extents, [&](RowIndex at) {
-      access_.finish(result, at, call.extents.width, {access_.number(call.a_lse, at), 1},
-                     call.a_out);
+      access_.finish(result, at, call.extents.width, access_.state(call.a_lse, at), call.a_out,
+                     true);
     });
   }
 
@@ -160,19 +169,27 @@ float RowAccess::number(const fj::PerHead& tensor, int head) const {
   return number(as_rows(tensor), {0, 0, head});
 }
 
+SoftmaxState RowAccess::state(const fj::LseRows& lse, RowIndex at) const {
+  const double residual = lse.residual.data != nullptr ? number(lse.residual, at) : 0;
+  return {number(lse.rounded, at), std::exp(residual)};
+}
+
 void RowAccess::deliver(const fj::PerHead& tensor, int head, float value, bool add) const {
   deliver(as_rows(tensor), {0, 0, head}, 1, 1, {&value}, add);
 }
 
-void RowAccess::finish(const RowResult& result, RowIndex at, int width, SoftmaxState state,
-                       const fj::Rows& values) const {
-  const float other_lse =
-      result.other_out.data != nullptr ? number(result.other_lse, at) : -kInfinity;
+void RowAccess::finish(const RowResult& result, RowIndex at, int width, SoftmaxState own,
+                       const fj::Rows& values, bool is_normalised) const {
+  const SoftmaxState other =
+      result.other_out.data != nullptr ? state(result.other_lse, at) : SoftmaxState{};
   const float sink = result.sinks.data != nullptr
                          ? number(result.sinks, at.head + result.head_offset)
                          : -kInfinity;
-  Shares shares = merge_shares(state, other_lse, sink);
-  for_each_piece(width, [&](int column, int size) {
+  Shares shares = merge_shares(own, other, sink);
+  if (result.other_lse.residual.data == nullptr && shares.own * shares.other != 0)
+    refuse_if_large(fj::FaultKind::previous_residual, other.peak, at);
+  if (is_normalised) shares.own *= static_cast<float>(own.total);
+  for_each_piece(result.out.data != nullptr ? width : 0, [&](int column, int size) {
     Piece sum;
     Piece part;
     std::fill_n(sum.begin(), size, 0.0F);
@@ -185,18 +202,24 @@ void RowAccess::finish(const RowResult& result, RowIndex at, int width, SoftmaxS
     }
     write(from_column(result.out, column), at, 1, size, {sum.data()});
   });
-  if (result.lse.data != nullptr) write(result.lse, at, 1, 1, {&shares.lse});
+  const auto& [rounded, residual] = result.lse;
+  if (rounded.data != nullptr) write(rounded, at, 1, 1, {&shares.lse});
+  if (residual.data != nullptr) write(residual, at, 1, 1, {&shares.residual});
 }
 
 float RowAccess::delta(const DeltaCall& call, RowIndex at) const {
   double sum = call.dlse.data != nullptr ? -number(call.dlse, at) : 0;
+  bool has_gradient = sum != 0;
   for_each_piece(call.extents.width, [&](int column, int size) {
     Piece out;
     Piece dout;
     read(from_column(call.out, column), at, 1, size, {out.data()});
     read(from_column(call.dout, column), at, 1, size, {dout.data()});
     for (int i = 0; i < size; ++i) sum += double{out[i]} * dout[i];
+    has_gradient |= std::any_of(dout.begin(), dout.begin() + size, [](float x) { return x != 0; });
   });
+  if (has_gradient && call.bare_lse.data != nullptr)
+    refuse_if_large(fj::FaultKind::residual, number(call.bare_lse, at), at);
   return static_cast<float>(sum);
 }
 

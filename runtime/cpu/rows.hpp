@@ -43,15 +43,17 @@ struct Matrix {
 /// One query's softmax over some keys, whose weights are exp(score - peak) and sum to `total`.
 struct SoftmaxState {
   float peak = -kInfinity;
-  float total = 0;
+  double total = 0;
 };
 
-/// What joins a softmax to give a result, and where that goes. Only `out` must be given.
+/// What joins a softmax to give a result, and where that goes. Any may be absent.
 struct RowResult {
-  fj::Rows other_out, other_lse;
+  fj::Rows other_out;
+  fj::LseRows other_lse;
   fj::PerHead sinks;
   int head_offset;
-  fj::Rows out, lse;
+  fj::Rows out;
+  fj::LseRows lse;
 };
 
 /// The caller's tensors, of any type and strides, as fp32.
@@ -70,12 +72,13 @@ class RowAccess {
 
   [[nodiscard]] float number(const fj::Rows& tensor, RowIndex at) const;
   [[nodiscard]] float number(const fj::PerHead& tensor, int head) const;
+  [[nodiscard]] SoftmaxState state(const fj::LseRows& lse, RowIndex at) const;
   void deliver(const fj::PerHead& tensor, int head, float value, bool add) const;
 
-  /// Normalises `values`, a sum of value vectors under the weights of `state`, merges it and writes
-  /// it. `values` is not read if `state` has seen no key.
-  void finish(const RowResult& result, RowIndex at, int width, SoftmaxState state,
-              const fj::Rows& values) const;
+  /// Normalises `values`, a sum of value vectors under the weights of `own`, merges it and writes
+  /// it. `values` is not read if `own` has seen no key.
+  void finish(const RowResult& result, RowIndex at, int width, SoftmaxState own,
+              const fj::Rows& values, bool is_normalised = false) const;
   [[nodiscard]] float delta(const DeltaCall& call, RowIndex at) const;
 
  private:

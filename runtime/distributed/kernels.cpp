@@ -74,20 +74,21 @@ void StepKernels::aim(Call& call, const Compute& compute) const {
 ForwardKernels::ForwardKernels(const SpreadProblem& problem, const RankProgram& program, int rank,
                                const ForwardCall& call, void* buffers, const Launcher& launcher,
                                float* nothing)
-    : StepKernels(problem, program,
-                  Binding(problem, program, rank, is_packed(call),
-                          {call.q, call.k, call.v, call.out, call.lse}, buffers),
-                  launcher),
+    : StepKernels(
+          problem, program,
+          Binding(problem, program, rank, is_packed(call),
+                  {call.q, call.k, call.v, call.out, call.lse.rounded, call.lse.residual}, buffers),
+          launcher),
       call_(call),
       nothing_(nothing) {}
 
-std::pair<fj::Rows, fj::Rows> ForwardKernels::partial(const Region& region, Place place) const {
+std::pair<fj::Rows, fj::LseRows> ForwardKernels::partial(const Region& region, Place place) const {
   return {binding_.rows(Payload::query_results, TensorName::out, region, place),
-          binding_.rows(Payload::query_results, TensorName::lse, region, place)};
+          log_sum_exps(Payload::query_results, region, place)};
 }
 
-std::pair<fj::Rows, fj::Rows> ForwardKernels::earlier(const Region& region,
-                                                      const Output& output) const {
+std::pair<fj::Rows, fj::LseRows> ForwardKernels::earlier(const Region& region,
+                                                         const Output& output) const {
   const bool finishes = output.place.store == Store::caller;
   return partial(region, finishes ? Place{Store::accumulator} : output.place);
 }
@@ -106,7 +107,8 @@ void ForwardKernels::move_results(const Move& move) const {
   merge.extents = extents(move.region, size_.value_head_dim);
   std::tie(merge.a_out, merge.a_lse) =
       move.from ? partial(move.region, *move.from)
-                : std::pair(repeated(nothing_), repeated(nothing_ + size_.value_head_dim));
+                : std::pair(repeated(nothing_),
+                            fj::LseRows{repeated(nothing_ + size_.value_head_dim), {}});
   if (move.to.continues) {
     merge.b_out = merge.a_out;
     merge.b_lse = merge.a_lse;
@@ -147,8 +149,8 @@ BackwardKernels::BackwardKernels(const SpreadProblem& problem, const RankProgram
                                  const BackwardCall& call, void* buffers, const Launcher& launcher)
     : StepKernels(problem, program,
                   Binding(problem, program, rank, is_packed(call),
-                          {call.q, call.k, call.v, call.out, call.lse, call.dout, call.delta,
-                           call.dq, call.dk, call.dv},
+                          {call.q, call.k, call.v, call.out, call.lse.rounded, call.lse.residual,
+                           call.dout, call.delta, call.dq, call.dk, call.dv},
                           buffers),
                   launcher),
       call_(call),
@@ -168,7 +170,8 @@ void BackwardKernels::prepare() const {
   }
   if (call_.problem.q.rows == 0) return;
   const RowExtents own{size_.batch, call_.problem.q.rows, size_.heads, size_.value_head_dim};
-  rows.row_delta({own, call_.out, call_.dout, call_.dlse, binding_.callers(TensorName::delta)},
+  rows.row_delta({own, call_.out, call_.dout, call_.dlse, binding_.callers(TensorName::delta),
+                  call_.bare_lse()},
                  launcher_.stream);
   if (call_.dsinks.data == nullptr) return;
   for (const Extent tokens : own_queries_) {
@@ -188,7 +191,7 @@ BackwardCall BackwardKernels::with_delta() const {
 void BackwardKernels::aim_gradients(BackwardCall& call, const Region& queries, Place source,
                                     Place dq) const {
   call.dout = binding_.rows(Payload::queries, TensorName::dout, queries, source);
-  call.lse = binding_.rows(Payload::queries, TensorName::lse, queries, source);
+  call.lse = log_sum_exps(Payload::queries, queries, source);
   call.delta = binding_.rows(Payload::queries, TensorName::delta, queries, source);
   call.dq = binding_.rows(Payload::query_results, TensorName::dq, queries, dq);
 }

@@ -40,6 +40,10 @@ class StepKernels {
   [[nodiscard]] RowExtents extents(const Region& region, int width) const {
     return {size_.batch, region.tokens.size(), region.heads.size(), width};
   }
+  [[nodiscard]] fj::LseRows log_sum_exps(Payload payload, const Region& region, Place place) const {
+    return {binding_.rows(payload, TensorName::lse, region, place),
+            binding_.rows(payload, TensorName::residual, region, place)};
+  }
   /// Narrows a call on the rank's own tensors to a block, and points it at the block's inputs.
   template <class Call>
   void aim(Call& call, const Compute& compute) const;
@@ -62,9 +66,9 @@ class ForwardKernels final : public StepKernels {
   void move_results(const Move& move) const override;
   void compute(const Compute& compute) const override;
   [[nodiscard]] ForwardCall call_for(const Compute& compute) const;
-  [[nodiscard]] std::pair<fj::Rows, fj::Rows> partial(const Region& region, Place place) const;
-  [[nodiscard]] std::pair<fj::Rows, fj::Rows> earlier(const Region& region,
-                                                      const Output& output) const;
+  [[nodiscard]] std::pair<fj::Rows, fj::LseRows> partial(const Region& region, Place place) const;
+  [[nodiscard]] std::pair<fj::Rows, fj::LseRows> earlier(const Region& region,
+                                                         const Output& output) const;
   [[nodiscard]] fj::PerHead sinks_for(const Output& output) const;
 
   ForwardCall call_;

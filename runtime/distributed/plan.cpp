@@ -27,7 +27,7 @@ PlannedPass& planned(const RankPlan& plan, Pass pass) {
 }
 
 void refuse_composition(const ForwardArguments& arguments) {
-  if (arguments.partial || arguments.previous.out.given() || arguments.previous.lse.given()) {
+  if (arguments.partial || arguments.previous.given()) {
     fail("a distributed call gives a finished result; expected neither partial nor previous");
   }
 }

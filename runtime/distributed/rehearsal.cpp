@@ -112,12 +112,14 @@ using Kind = Shards::Kind;
 void cut_up(Shards& shards, int /*rank*/, ForwardArguments& arguments) {
   shards.output(Kind::queries, arguments.out);
   shards.output(Kind::numbers, arguments.lse);
+  shards.output(Kind::numbers, arguments.lse_residual);
 }
 
 void cut_up(Shards& shards, int rank, BackwardArguments& arguments) {
   shards.input(Kind::queries, arguments.out);
   shards.input(Kind::queries, arguments.dout);
   shards.input(Kind::numbers, arguments.lse);
+  shards.input(Kind::numbers, arguments.lse_residual);
   shards.input(Kind::numbers, arguments.dlse);
   shards.output(Kind::queries, arguments.dq);
   shards.output(Kind::keys, arguments.dk);

@@ -274,6 +274,8 @@ bool may_jump(const Step& step) {
   switch (step.node->op) {
     case Op::floor:
     case Op::ceil:
+    case Op::round_bf16:
+    case Op::round_fp16:
     case Op::floor_divide:
     case Op::modulo:
     case Op::abs:

@@ -22,7 +22,7 @@ struct StepStatistics {
                       row_of<float>(source, step.batch_entry, step.columns.row + i, step.head),
                       i < step.columns.loaded);
       };
-      copy(origins, p.lse);
+      copy(origins, p.lse.rounded);
       copy(deltas, p.delta);
     });
   }
@@ -52,6 +52,15 @@ class ColumnStatistics {
   FJ_DEVICE explicit ColumnStatistics(const StepStatistics& shared)
       : shared_(shared), first_(warp_column() / 2 + lane_bits() % 4) {}
 
+  FJ_DEVICE bool has_large() const {
+    bool found = false;
+    FJ_UNROLL
+    for (int first = 0; first < kTileColumns / 2; first += kWarpThreads) {
+      const Floats2 pair = shared_.origins[least(first + lane_index(), kTileColumns / 2 - 1)];
+      found |= is_large_origin(pair.at[0]) | is_large_origin(pair.at[1]);
+    }
+    return any_lane(found);
+  }
   FJ_DEVICE void fetch_deltas() {}
   FJ_DEVICE float origin(int i) const { return pick(shared_.origins, i); }
   FJ_DEVICE float delta(int i) const { return pick(shared_.deltas, i); }

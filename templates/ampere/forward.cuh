@@ -77,7 +77,7 @@ class Forward {
     for (int slab = 0; slab < kSlabs; ++slab) {
       finish_scores(scores[slab], places(n, slab), flags, scale);
     }
-    move_anchors(scores, is_first, scale);
+    update_maxima(scores, is_first, scale);
     multiply<kWarpColumns, Config::kWeightType>(
         out_, Weights{*this, scores, n},
         RightColumns(stage(n).values(), warp_column(), out_column()));
@@ -112,7 +112,7 @@ class Forward {
       for (int i = 0; i < kCount; ++i) some[i] = scores[slab][kCount * round + i];
       u32 words[1][4];
       Softmax& softmax = kernel.slabs_[slab].softmax;
-      softmax.add(softmax.weigh(words[0], some, survives));
+      softmax.add(softmax.weigh<0, kCount>(words[0], some, survives));
       in_registers(words).load(a, 0, 0);
     }
   };
@@ -144,19 +144,21 @@ class Forward {
   }
 
   // One branch for all slabs, which leaves the exponentials and P V to be interleaved.
-  FJ_DEVICE void move_anchors(const float (&scores)[kSlabs][kScores], bool is_first, float scale) {
-    Softmax::Pair peaks[kSlabs];
-    bool moves = is_first;
+  FJ_DEVICE void update_maxima(float (&scores)[kSlabs][kScores], bool is_first, float scale) {
+    Softmax::Pair maxima[kSlabs];
+    bool must_update = is_first;
     FJ_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
-      peaks[slab] = Softmax::peaks(scores[slab]);
-      moves |= slabs_[slab].softmax.is_outgrown_by(peaks[slab]);
+      maxima[slab] = Softmax::maxima_of(scores[slab]);
+      must_update |= slabs_[slab].softmax.must_update(maxima[slab]);
     }
-    if (!moves) return;
+    if (!must_update) return;
     FJ_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
-      if (is_first) slabs_[slab].softmax = Softmax(scale);
-      scale_rows(out_[slab], slabs_[slab].softmax.raise_anchors(peaks[slab]).at);
+      Softmax& softmax = slabs_[slab].softmax;
+      if (is_first) softmax = Softmax(scale);
+      scale_rows(out_[slab], softmax.update(maxima[slab]).at);
+      softmax.shift_large_rows(scores[slab]);
     }
   }
 

@@ -18,25 +18,29 @@ struct MergedRows {
 template <int N>
 struct Partial {
   Floats4 sums[N / 4][kWarpThreads];
-  Floats4 rows[kWarpThreads];  // the log-sum-exps, and what normalises the sums
+  Floats4 rows[2][kWarpThreads / 4];  // the log-sum-exp, and what normalises the sums
 
   FJ_DEVICE void write(const float (&out)[N], const MergedRows& own) {
     FJ_UNROLL
     for (int i = 0; i < N; i += 4) {
       sums[i / 4][lane_index()] = {out[i], out[i + 1], out[i + 2], out[i + 3]};
     }
-    rows[lane_index()] = {own.rows[0].lse, own.rows[1].lse, own.rows[0].weight_a,
-                          own.rows[1].weight_a};
+    FJ_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const Merged& row = own.rows[half];
+      if (lane_index() % 4 != 0) continue;
+      rows[half][lane_index() / 4] = {row.lse.rounded, row.lse.residual, row.weight_a};
+    }
   }
 
   FJ_DEVICE void merge_into(float (&out)[N], MergedRows& own) const {
-    const Floats4 other = rows[lane_index()];
     Merged both[2];
     FJ_UNROLL
     for (int half = 0; half < 2; ++half) {
-      both[half] = merge(own.rows[half].lse, other.at[half]);
+      const Floats4 other = rows[half][lane_index() / 4];
+      both[half] = merge(own.rows[half].lse, {other.at[0], other.at[1]});
       both[half].weight_a *= own.rows[half].weight_a;
-      both[half].weight_b *= other.at[2 + half];
+      both[half].weight_b *= other.at[2];
       own.rows[half] = {both[half].lse, 1, 0};
     }
     FJ_UNROLL

@@ -2,9 +2,21 @@
 #pragma once
 
 #include "common/parameters.cuh"
+#include "common/raise.cuh"
 #include "common/softmax.cuh"
+#include "ptx/barrier.cuh"
 
 namespace fj {
+
+// The whole block calls, first of all.
+FJ_DEVICE bool is_needed(const ForwardParameters& p) {
+  const auto& [extents, lse, number] = p.only_if;
+  if (Config::kDecode || number == nullptr) return true;
+  wait_for_previous_kernel();
+  const u32 token = *number / extents.heads;
+  return is_large(*row_of<float>(lse, token / extents.rows % extents.batch, token % extents.rows,
+                                 *number % extents.heads));
+}
 
 // Making one needs no output, so it can overlap the item's last product.
 class Epilogue {
@@ -41,8 +53,10 @@ class Epilogue {
     const u32 lane = opaque(thread_index()) % 4;  // or it would keep a register all the time
     const int row = lane == 0 ? to_.rows[0] : to_.rows[1];
     const int head = lane == 0 ? to_.heads[0] : to_.heads[1];
-    if ((p_.lse.data != nullptr) & (row < to_.end_row) & (lane < 2) & (to_.from_column == 0)) {
-      *row_of<float>(p_.lse, to_.batch, row, head) = lane == 0 ? rows_[0].lse : rows_[1].lse;
+    const LogSumExp lse{lane == 0 ? rows_[0].lse.rounded : rows_[1].lse.rounded,
+                        lane == 0 ? rows_[0].lse.residual : rows_[1].lse.residual};
+    if ((row < to_.end_row) & (lane < 2) & (to_.from_column == 0)) {
+      lse.store(p_.lse, to_.batch, row, head);
     }
   }
 
@@ -51,12 +65,21 @@ class Epilogue {
     for (int half = 0; half < 2; ++half) {
       Merged& row = rows_[half];
       if (continues() && to_.exists(half)) {
-        const Merged both = merge(row.lse, to_.number(p_.previous_lse, half));
+        const LogSumExp previous =
+            LogSumExp::load(p_.previous_lse, to_.batch, to_.rows[half], to_.heads[half]);
+        const Merged both = merge(row.lse, previous);
+        if (p_.previous_lse.residual.data == nullptr &&
+            is_finite_from(kNeedsResidual, previous.rounded) &&
+            both.weight_a * both.weight_b != 0) {
+          raise_fault(p_.walk.faults,
+                      {FaultKind::previous_residual, to_.heads[half],
+                       static_cast<int>(bits_of(previous.rounded)), 0, to_.rows[half]});
+        }
         row = {both.lse, row.weight_a * both.weight_a, both.weight_b};
       }
       if (has_sinks()) {
         const int head = to_.heads[half] + p_.walk.problem.head_offset;
-        const Merged all = merge(row.lse, read_number(p_.sinks, head));
+        const Merged all = merge(row.lse, {read_number(p_.sinks, head)});
         row = {all.lse, row.weight_a * all.weight_a, row.weight_b * all.weight_a};
       }
     }

@@ -12,13 +12,16 @@ enum class FaultKind : int {
   query_boundary,
   key_boundary,
   new_boundary,
-  // From here on the subject is a request.
+  // subject: a request
   length,        // limit: the capacity
   append,        // value: the length; limit: the capacity; detail: the new rows
   left_padding,  // limit: where the request's rows end
   slot,          // limit: the slots
   position,      // limit: the rotary tables' positions
   page,          // limit: the pages; detail: the column of the page table
+  // subject: a head; value: the bits of a log-sum-exp; detail: its row
+  residual,
+  previous_residual,
   count,
 };
 

@@ -74,12 +74,22 @@ constexpr int kOutBoxRows = 16;  // a warp's
 // What a warp hands on with an unfinished item: its 16 rows in fp32, and their softmax.
 constexpr int baton_bytes(int width) { return 16 * 4 * width + 1024; }
 
+// A backward call that is given no residuals has the forward kernel find them, but only if some
+// log-sum-exp is large. `row` then counts to such a one, and may otherwise hold anything.
+struct IfLarge {
+  RowExtents extents;
+  Rows lse;
+  const u32* row;  // null: the kernel runs in any case
+};
+
 // In decoding, split s writes to batch entries from s * (entries in q) on.
 struct ForwardParameters {
   static constexpr int kMaps = 4;  // side by side, from q_map on
   TensorMap q_map, k_map, v_map, out_map;
+  IfLarge only_if;
   Walk walk;
-  Rows q, k, v, out, lse, previous_out, previous_lse;
+  Rows q, k, v, out, previous_out;
+  LseRows lse, previous_lse;
   PerHead sinks;
   int box_rows;  // of k_map and v_map in decoding: a tile, or a page if that is smaller
   char* batons;  // [relayed item][consumer warp]
@@ -98,7 +108,8 @@ struct BackwardParameters {
   static constexpr int kMaps = 5;
   TensorMap q_map, k_map, v_map, dout_map, dq_map;
   Walk walk;
-  Rows q, k, v, dout, lse, delta, dq, dk, dv;
+  Rows q, k, v, dout, delta, dq, dk, dv;
+  LseRows lse;
   bool add_dq;  // else overwritten; the fused form always adds
   bool add_dkv;
   // Raw sums lack the scale, and of each eight columns they have the even ones first.
@@ -134,11 +145,17 @@ struct PrepareCall {
   DeltaCall deltas;
   void* zeros;
   i64 zero_bytes;
+  FaultRecord* faults = nullptr;
+  // For IfLarge, unless `large_row` is null. The residuals are set to 0.
+  u32* large_row = nullptr;
+  float large = 0;
+  Rows residuals{};
 };
 
 struct SinkGradientCall {
   Problem problem;
-  Rows lse, delta;
+  LseRows lse;
+  Rows delta;
   PerHead sinks, dsinks;
   bool add;
 };
@@ -149,7 +166,8 @@ constexpr int kSplitsPerLane = 4;
 struct JoinCall {
   RowExtents extents;
   int splits;
-  Rows parts_out, parts_lse, out, lse;
+  Rows parts_out, out;
+  LseRows parts_lse, lse;
   PerHead sinks;
   int lane_bits = 0;  // log2 of the lanes that share four columns
 };

@@ -31,6 +31,26 @@ struct Rows {
   FloatType type;
 };
 
+// Log-sum-exps; see LogSumExp. Absent residuals read as 0.
+struct LseRows {
+  Rows rounded;
+  Rows residual;
+};
+
+constexpr bool is_finite_from(float size, float x) {
+  const float magnitude = x < 0 ? -x : x;
+  return magnitude >= size && magnitude <= 0x1.fffffep127F;
+}
+
+// From this size on, the rounding of a row's maximum or log-sum-exp would show in such weights.
+constexpr float large_lse(FloatType weights) {
+  return weights == FloatType::bf16 ? 2048 : weights == FloatType::fp16 ? 256 : 16;
+}
+
+// From this size on, a log-sum-exp without its residual could make weights wrong by 0.1%, and is
+// a fault wherever that would show.
+constexpr float kNeedsResidual = 0x1p14F;
+
 // One number for each query head of the whole problem. Null: not given.
 struct PerHead {
   void* data;
@@ -137,7 +157,8 @@ struct RowExtents {
 // absent; `out` and `lse` may be `a`'s.
 struct MergeCall {
   RowExtents extents;
-  Rows a_out, a_lse, b_out, b_lse, out, lse;
+  Rows a_out, b_out, out;
+  LseRows a_lse, b_lse, lse;
   PerHead sinks;
   int head_offset;
 };
@@ -154,6 +175,7 @@ struct MoveCall {
 struct DeltaCall {
   RowExtents extents;
   Rows out, dout, dlse, delta;
+  Rows bare_lse;  // to be checked, if the call has no residuals
 };
 
 }  // namespace fj

@@ -5,6 +5,7 @@
 #include "common/chunk.cuh"
 #include "common/limbs.cuh"
 #include "common/merge.cuh"
+#include "common/raise.cuh"
 #include "common/tensor.cuh"
 #include "ptx/barrier.cuh"
 #include "ptx/warp.cuh"
@@ -22,20 +23,25 @@ class RowPlace {
 
   FJ_DEVICE explicit RowPlace(const RowExtents& extents, u32 block = block_from_end())
       : width_(extents.width) {
-    const u32 index = block * u32{kRowThreads / kLanesPerRow} + thread_index() / kLanesPerRow;
+    index = block * u32{kRowThreads / kLanesPerRow} + thread_index() / kLanesPerRow;
     const u32 token = index / extents.heads;
     const u32 rows = greatest(extents.rows, 1);
     head = index % extents.heads;
-    row_ = token % rows;
+    row = token % rows;
     batch_ = token / rows;
     exists = batch_ < extents.batch && extents.rows > 0;
   }
 
   FJ_DEVICE bool leads() const { return exists && thread_index() % kLanesPerRow == 0; }
-  FJ_DEVICE i64 offset(const Rows& tensor) const { return offset_of(tensor, batch_, row_, head); }
+  FJ_DEVICE i64 offset(const Rows& tensor) const { return offset_of(tensor, batch_, row, head); }
   FJ_DEVICE float& number(const Rows& tensor) const {
-    return *row_of<float>(tensor, batch_, row_, head);
+    return *row_of<float>(tensor, batch_, row, head);
   }
+
+  FJ_DEVICE LogSumExp load(const LseRows& from) const {
+    return from.rounded.data == nullptr ? LogSumExp{} : LogSumExp::load(from, batch_, row, head);
+  }
+  FJ_DEVICE void store(const LseRows& to, LogSumExp lse) const { lse.store(to, batch_, row, head); }
 
   // Calls visit(column) for every `Stride`th of the lane's chunks.
   template <int Stride = 1, class Visit>
@@ -62,12 +68,13 @@ class RowPlace {
     chunk.store(tensor, offset(tensor) + column);
   }
 
+  u32 index;
+  int row;
   int head;
   bool exists;
 
  private:
   int batch_;
-  int row_;
   int width_;
 };
 
@@ -126,15 +133,14 @@ FJ_DEVICE void merge_rows(const MergeCall& call) {
   const RowPlace place(call.extents);
   Merged row{};
   if (place.exists) {
-    row = merge(place.number(call.a_lse),
-                call.b_lse.data == nullptr ? -infinity() : place.number(call.b_lse));
+    row = merge(place.load(call.a_lse), place.load(call.b_lse));
     if (call.sinks.data != nullptr) {
-      const Merged all = merge(row.lse, read_number(call.sinks, place.head + call.head_offset));
+      const Merged all = merge(row.lse, {read_number(call.sinks, place.head + call.head_offset)});
       row = {all.lse, row.weight_a * all.weight_a, row.weight_b * all.weight_a};
     }
   }
   sync_warp();  // the result may replace `a`
-  if (place.leads() && call.lse.data != nullptr) place.number(call.lse) = row.lse;
+  if (place.leads()) place.store(call.lse, row.lse);
   place.for_each_chunk([&](int column) {
     Chunk chunk{};
     chunk.add(place.load(call.a_out, column), row.weight_a);
@@ -143,8 +149,7 @@ FJ_DEVICE void merge_rows(const MergeCall& call) {
   });
 }
 
-FJ_DEVICE void compute_deltas(const DeltaCall& call) {
-  const RowPlace place(call.extents);
+FJ_DEVICE void compute_deltas(const DeltaCall& call, const RowPlace& place) {
   float sum = 0;
   const auto add = [&](Chunk out, Chunk dout) {
     FJ_UNROLL
@@ -170,6 +175,17 @@ FJ_DEVICE void compute_deltas(const DeltaCall& call) {
   place.number(call.delta) = call.dlse.data == nullptr ? sum : sum - place.number(call.dlse);
 }
 
+// In this lane's share of the row. The weights of a row without any do not matter.
+FJ_DEVICE bool has_gradient(const DeltaCall& call, const RowPlace& place) {
+  bool found = call.dlse.data != nullptr && place.number(call.dlse) != 0;
+  place.for_each_chunk([&](int column) {
+    Chunk dout = place.load(call.dout, column);
+    FJ_UNROLL
+    for (int i = 0; i < Chunk::kSize; ++i) found |= dout[i] != 0;
+  });
+  return found;
+}
+
 FJ_DEVICE void prepare_backward(const PrepareCall& call) {
   const i64 chunks = call.zero_bytes / sizeof(Words4);
   const i64 share = (chunks / kRowThreads / num_blocks() + 1) * kRowThreads;
@@ -178,7 +194,19 @@ FJ_DEVICE void prepare_backward(const PrepareCall& call) {
   FJ_NO_UNROLL
   for (i64 i = first + thread_index(); i < end; i += kRowThreads)
     static_cast<Words4*>(call.zeros)[i] = {};
-  compute_deltas(call.deltas);
+  const RowPlace place(call.deltas.extents);
+  const bool is_bare = call.deltas.bare_lse.data != nullptr && place.exists;
+  const float lse = is_bare ? place.number(call.deltas.bare_lse) : 0;
+  compute_deltas(call.deltas, place);
+  if (call.large_row == nullptr) {
+    if (is_finite_from(kNeedsResidual, lse) && has_gradient(call.deltas, place)) {
+      raise_fault(call.faults,
+                  {FaultKind::residual, place.head, static_cast<int>(bits_of(lse)), 0, place.row});
+    }
+  } else if (place.leads()) {
+    place.number(call.residuals) = 0;
+    if (is_finite_from(call.large, lse)) *call.large_row = place.index;
+  }
 }
 
 // A block for each head of the whole problem, which sums in a fixed order.
@@ -197,9 +225,10 @@ FJ_DEVICE void sum_sink_gradient(const SinkGradientCall& call) {
   const float sink = read_number(call.sinks, block_index());
   float sum = 0;
   for (u32 i = thread_index(); i < count; i += kRowThreads) {
-    const float lse = *row_of<float>(call.lse, i / rows, first + i % rows, head);
+    const LogSumExp lse = LogSumExp::load(call.lse, i / rows, first + i % rows, head);
     const float delta = *row_of<float>(call.delta, i / rows, first + i % rows, head);
-    sum -= lse == -infinity() ? 0 : fast_exp2((sink - lse) * kLog2E) * delta;
+    if (lse.rounded == -infinity()) continue;
+    sum -= fast_exp2((sink - lse.rounded - lse.residual) * kLog2E) * delta;
   }
   auto& sums = shared_storage<float[kRowThreads]>();
   for (int active = kRowThreads / 2; active > 0; active /= 2) {
@@ -214,7 +243,7 @@ FJ_DEVICE void sum_sink_gradient(const SinkGradientCall& call) {
 
 // Four columns of a partial result.
 struct Part {
-  float lse = -infinity();
+  LogSumExp lse;
   Floats4 sum{};
 
   FJ_DEVICE void absorb(const Part& other) {
@@ -225,7 +254,7 @@ struct Part {
       sum.at[i] = sum.at[i] * both.weight_a + other.sum.at[i] * both.weight_b;
   }
   FJ_DEVICE Part of_lane(int lane_bit) const {
-    Part other{shuffle_xor(lse, lane_bit)};
+    Part other{{shuffle_xor(lse.rounded, lane_bit), shuffle_xor(lse.residual, lane_bit)}};
     FJ_UNROLL
     for (int i = 0; i < 4; ++i) other.sum.at[i] = shuffle_xor(sum.at[i], lane_bit);
     return other;
@@ -256,7 +285,7 @@ FJ_DEVICE void join_splits(const JoinCall& call) {
       if (!exists || split >= call.splits) continue;
       const int entry = split * extents.batch + batch;
       const float* four = row_of<float>(call.parts_out, entry, row, head) + column;
-      parts[i] = {*row_of<float>(call.parts_lse, entry, row, head),
+      parts[i] = {LogSumExp::load(call.parts_lse, entry, row, head),
                   *reinterpret_cast<const Floats4*>(four)};
     }
     FJ_UNROLL
@@ -266,9 +295,8 @@ FJ_DEVICE void join_splits(const JoinCall& call) {
   for (u32 bit = 1; bit < lanes; bit *= 2) total.absorb(total.of_lane(bit));
   if (!exists || own != 0) return;
 
-  if (call.sinks.data != nullptr) total.absorb({read_number(call.sinks, head)});
-  if (column == 0 && call.lse.data != nullptr)
-    *row_of<float>(call.lse, batch, row, head) = total.lse;
+  if (call.sinks.data != nullptr) total.absorb({{read_number(call.sinks, head)}});
+  if (column == 0) total.lse.store(call.lse, batch, row, head);
   if (call.out.type == FloatType::fp32) {
     *reinterpret_cast<Floats4*>(row_of<float>(call.out, batch, row, head) + column) = total.sum;
     return;

@@ -4,7 +4,9 @@
 // end.
 #pragma once
 
+#include "common/exponent.cuh"
 #include "common/limbs.cuh"
+#include "common/merge.cuh"
 #include "common/parameters.cuh"
 #include "common/scores.cuh"
 
@@ -13,7 +15,7 @@ namespace fj {
 // The log-sum-exp as the weights' exponent takes it. Rows that saw no key get plus infinity, so
 // that their weights are 0.
 FJ_DEVICE float weight_origin(float lse) {
-  return lse == -infinity() ? infinity() : Config::kExp2 ? lse * kLog2E : lse;
+  return lse == -infinity() ? infinity() : origin_of(lse);
 }
 
 // Of a thread's two queries. Making them only starts the loads, which `settle` then waits for.
@@ -24,7 +26,7 @@ class RowStatistics {
     const Destination from = rows.in(step.batch_entry, step.head, step.rows.row, step.rows.loaded);
     FJ_UNROLL
     for (int half = 0; half < 2; ++half) {
-      origins_[half] = from.exists(half) ? from.number(p.lse, half) : -infinity();
+      origins_[half] = from.exists(half) ? from.number(p.lse.rounded, half) : -infinity();
       deltas_[half] = from.exists(half) ? from.number(p.delta, half) : 0;
     }
   }
@@ -34,6 +36,9 @@ class RowStatistics {
     for (float& origin : origins_) origin = weight_origin(origin);
   }
 
+  FJ_DEVICE bool has_large() const {
+    return any_lane(is_large_origin(origins_[0]) | is_large_origin(origins_[1]));
+  }
   FJ_DEVICE void fetch_deltas() {}
   FJ_DEVICE float origin(int i) const { return origins_[half_of(i)]; }
   FJ_DEVICE float delta(int i) const { return deltas_[half_of(i)]; }
@@ -85,23 +90,40 @@ constexpr int kGradientLoads = Config::kKeysOuter ? Variant::kNumLoads : 0;
 constexpr bool kWeightsFirst = Variant::kUnitSlope && kGradientLoads == 0 && !Variant::kBulkyScore;
 
 // `Statistics` gives origin(i) and delta(i) for the query of element i, after fetch_deltas().
+// has_large() is true for the whole warp if any of those origins is large.
 template <class Statistics>
 class ScoreGradient {
  public:
   FJ_DEVICE ScoreGradient(const BackwardParameters& p, const Bindings& bindings, const Step& step,
                           const ThreadRows& rows, const Statistics& statistics)
-      : p_(p), flags_(step.flags), places_(step, bindings, rows), statistics_(statistics) {}
+      : p_(p),
+        step_(step),
+        rows_(rows),
+        flags_(step.flags),
+        places_(step, bindings, rows),
+        statistics_(statistics),
+        has_large_(statistics.has_large()) {}
 
-  // The part that can run while dP is still being computed.
-  FJ_DEVICE void begin(float (&s)[kScores]) {
+  // The part that can run while dP is still being computed. `issue` starts whatever products
+  // should run between the exponentials.
+  template <class Issue>
+  FJ_DEVICE void begin(float (&s)[kScores], Issue issue) {
+    if (Config::kFoldsScale && has_large_) {
+      const float inverse = fast_divide(kLog2E, factor());
+      for_each_lse([&](int i, LogSumExp lse) {
+        const float below = exact_add(exact_multiply(s[i], scale()), -lse.rounded) - lse.residual;
+        if (is_large(lse.rounded)) s[i] = below * inverse;
+      });
+    }
+    issue();
     if (kWeightsFirst) {
       FJ_UNROLL
       for (int i = 0; i < kScores; ++i) {
-        s[i] = Variant::kHasScore ? weight(Variant::score(places_.context(i), s[i] * scale(),
-                                                          places_.q(i), places_.kv(i)),
-                                           1, i)
-                                  : weight(s[i], scale(), i);
+        if (!Config::kFoldsScale)
+          s[i] = Variant::score(places_.context(i), s[i] * scale(), places_.q(i), places_.kv(i));
+        s[i] = unnormalised_weight(s[i], factor(), statistics_.origin(i));
       }
+      take_out_residuals(s);
     }
     statistics_.fetch_deltas();
     if ((flags_ & Step::kPartial) == 0) return;
@@ -111,6 +133,10 @@ class ScoreGradient {
       visible_ = places_.visibility(flags_);
       if (kWeightsFirst) visible_.replace_hidden(s, 0);
     }
+  }
+
+  FJ_DEVICE void begin(float (&s)[kScores]) {
+    begin(s, [] {});
   }
 
   // In place of `begin`, for a thread that is handed what another's `begin` left in `s`.
@@ -146,7 +172,7 @@ class ScoreGradient {
         products[i] = s[i];
         if (!Variant::kBulkyScore) differentiate(i, s[i]);
         // Computed apart from the choice, which would otherwise become a branch.
-        const float unmasked = weight(values[i], 1, i);
+        const float unmasked = unnormalised_weight(values[i], 1, statistics_.origin(i));
         s[i] = visible_[i] ? unmasked : 0;
       }
       const bool kept = places_.survives_dropout(p_.walk.problem, i);
@@ -157,11 +183,18 @@ class ScoreGradient {
       dp[i] = !Variant::kUnitSlope && s[i] == 0 ? 0 : by_score;
       s[i] = kept ? s[i] : 0;
     }
-    if constexpr (WithInputs && kGradientLoads > 0) add_input_gradients(products, by_new_score);
+    if constexpr (WithInputs && kGradientLoads > 0) {
+      take_out_residuals(s, dp, by_new_score);
+      add_input_gradients(products, by_new_score);
+    } else if (!kWeightsFirst) {
+      take_out_residuals(s, dp);
+    }
   }
 
  private:
   FJ_DEVICE float scale() const { return p_.walk.problem.scale; }
+  // From a product to a base-2 exponent. Never 0, as shifted scores are divided by it.
+  FJ_DEVICE float factor() const { return fmaf(scale(), kLog2E, 0x1p-149F); }
 
   // A real loop, with its arrays in local memory: unrolled, it leaves no registers for the
   // products.
@@ -186,17 +219,52 @@ class ScoreGradient {
       runs[load].finish(p_.dinputs[score.loads[load].input]);
   }
 
-  // Of the score x * factor.
-  FJ_DEVICE float weight(float x, float factor, int i) const {
-    const float origin = statistics_.origin(i);
-    return fast_exp2(Config::kExp2 ? fmaf(x, factor * kLog2E, -origin)
-                                   : fmaf(x, factor, -origin) * kLog2E);
+  // From what is proportional to weights that were taken relative to the rounded log-sum-exps.
+  template <class... Arrays>
+  FJ_DEVICE void take_out_residuals(Arrays&... arrays) const {
+    if (Config::kFoldsScale || !has_large_) return;
+    for_each_lse([&](int i, LogSumExp lse) {
+      const float share = fast_exp2(-lse.residual * kLog2E);
+      ((arrays[i] *= share), ...);
+    });
+  }
+
+  // Calls visit(i, the log-sum-exp of element i's query). Few steps need them whole, so they come
+  // from global memory: where the queries are the columns, one through each lane.
+  template <class Visit>
+  FJ_DEVICE void for_each_lse(Visit visit) const {
+    const auto load = [&](int query) {
+      const TileSide& side = step_.q();
+      return query < side.loaded
+                 ? LogSumExp::load(p_.lse, step_.batch_entry, side.row + query, step_.head)
+                 : LogSumExp{};
+    };
+    if constexpr (Config::kKeysOuter) {
+      const int lane = opaque(thread_index()) % kWarpThreads;  // or addresses would be hoisted
+      LogSumExp own;
+      FJ_UNROLL
+      for (int place = 0; place < kScoresInRow; ++place) {
+        const int column = column_at(place);
+        if (column % kWarpThreads == 0) own = load(rows_.warp_column + column + lane);
+        const int owner = column % kWarpThreads + lane % 4 * 2;
+        const LogSumExp lse{shuffle(own.rounded, owner), shuffle(own.residual, owner)};
+        visit(element_at(0, place), lse);
+        visit(element_at(1, place), lse);
+      }
+    } else {
+      const LogSumExp rows[] = {load(rows_.positions[0]), load(rows_.positions[1])};
+      FJ_UNROLL
+      for (int i = 0; i < kScores; ++i) visit(i, rows[half_of(i)]);
+    }
   }
 
   const BackwardParameters& p_;
+  const Step& step_;
+  const ThreadRows rows_;
   const u32 flags_;
   const ScorePlaces places_;
   Statistics statistics_;
+  const bool has_large_;
   Visibility visible_;
 };
 

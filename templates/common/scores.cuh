@@ -110,7 +110,7 @@ class ScorePlaces {
     Visibility visible;
     if (kOnlyEndCuts) {
       // As in replace_beyond_end. Hiding the rows that are never stored would move their
-      // neighbours' anchors, and so change bits.
+      // neighbours' maxima, and so change bits.
       visible.rows[0] = visible.rows[1] =
           places_before(step_.columns.position + step_.columns.loaded);
       return visible;

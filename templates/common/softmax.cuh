@@ -1,6 +1,7 @@
 // The online softmax of a thread's two rows.
 #pragma once
 
+#include "common/exponent.cuh"
 #include "common/merge.cuh"
 #include "common/scores.cuh"
 
@@ -8,14 +9,14 @@ namespace fj {
 
 // A plain positive scale is left for the softmax to fold into its exponent; any other has to come
 // before the maximum.
-FJ_DEVICE bool scale_is_deferred(float scale) { return !Variant::kHasScore && scale > 0; }
+FJ_DEVICE bool scale_is_deferred(float scale) { return Config::kFoldsScale && scale > 0; }
 
 // Turns products into scores, and masks them. False only if this lane is left with none.
 template <bool MayTakeShortcut = false>
 FJ_DEVICE bool finish_scores(float (&scores)[kScores], const ScorePlaces& places, u32 flags,
                              float scale) {
   const bool is_partial = (flags & Step::kPartial) != 0;
-  if (!Variant::kHasScore && !(is_partial | !scale_is_deferred(scale))) return true;
+  if (Config::kFoldsScale && !(is_partial | !scale_is_deferred(scale))) return true;
   if (!scale_is_deferred(scale)) {
     float results[kScores];
     for_each_score(scores, [&](int i, float product) {
@@ -34,8 +35,9 @@ FJ_DEVICE bool finish_scores(float (&scores)[kScores], const ScorePlaces& places
   return visible.any();
 }
 
-// Weights are taken relative to an anchor, which is a row's maximum at some earlier step. That is
-// as exact as the running maximum, as long as no weight comes near overflow, and saves rescaling.
+// Weights are taken relative to a stale maximum, that of some earlier step, which saves rescaling.
+// Only a weight of 1 loses nothing when it is rounded for P V, and the error of one that dominates
+// its row would show. So the maximum is updated before any weight passes kMaxWeight.
 class Softmax {
  public:
   struct Pair {
@@ -44,58 +46,71 @@ class Softmax {
 
   FJ_DEVICE explicit Softmax(float scale) : unit_(scale_is_deferred(scale) ? scale : 1) {}
 
-  FJ_DEVICE Softmax(float scale, const Pair& peaks) : Softmax(scale) {
-    raise_anchor(0, peaks);
-    raise_anchor(1, peaks);
+  FJ_DEVICE Softmax(float scale, const Pair& maxima) : Softmax(scale) {
+    raise(0, maxima);
+    raise(1, maxima);
   }
 
-  // Among the first `Count` scores.
-  template <int Count = kScores>
-  FJ_DEVICE static Pair peaks(const float (&scores)[kScores]) {
+  FJ_DEVICE static Pair maxima_of(const float (&scores)[kScores]) {
     float chains[4] = {scores[0], scores[1], scores[2], scores[3]};
     FJ_UNROLL
-    for (int i = 4; i < Count; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
+    for (int i = 4; i < kScores; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
     return {{row_max(fmaxf(chains[0], chains[1])), row_max(fmaxf(chains[2], chains[3]))}};
   }
 
   // This and the other questions have one answer for the whole warp.
-  FJ_DEVICE bool is_outgrown_by(const Pair& peaks) const {
-    return any_lane(fmaxf(peaks.at[0] - anchors_[0], peaks.at[1] - anchors_[1]) * factor() >
-                    kMaxExponent);
+  FJ_DEVICE bool must_update(const Pair& maxima) const {
+    const float growth = fmaxf(maxima.at[0] - max_[0], maxima.at[1] - max_[1]);
+    return any_lane((growth * factor() > kMaxExponent) | is_shifted(0) | is_shifted(1));
   }
-  FJ_DEVICE bool lacks_anchor() const {
-    return any_lane(fminf(anchors_[0], anchors_[1]) == -infinity());
+  // Whether the next weights cannot be found without their step's maxima.
+  FJ_DEVICE bool needs_maxima() const {
+    return any_lane((fminf(max_[0], max_[1]) == -infinity()) | is_shifted(0) | is_shifted(1));
   }
-  // For weights that were computed without a look at the peaks.
-  FJ_DEVICE static bool overflows(const Pair& sums) {
-    return any_lane(fmaxf(sums.at[0], sums.at[1]) > kMaxSum);
+  // For weights that were found without them. True whenever `must_update` would have been.
+  template <int N>
+  FJ_DEVICE static bool may_be_too_large(const u32 (&weights)[N], const Pair& sums) {
+    // The sums rule most steps out, and only they count the weights that were dropped.
+    if (!any_lane(fmaxf(sums.at[0], sums.at[1]) > kMaxWeight - 1)) return false;
+    if (Config::kDropout) return true;
+    u32 most = weights[0];  // positive floats are ordered as their bits
+    FJ_UNROLL
+    for (int i = 1; i < N; ++i) most = max_of_halves(most, weights[i]);
+    constexpr u32 kLimit = Config::kWeightType == FloatType::fp16
+                               ? (15 + kMaxExponent) << 10
+                               : (127 + kMaxExponent) << 7;  // kMaxWeight's bits
+    return any_lane((most >= kLimit << 16) | (most << 16 >= kLimit << 16));
   }
 
   // Returns what the output so far must be multiplied by.
-  FJ_DEVICE Pair raise_anchors(const Pair& peaks) {
+  FJ_DEVICE Pair update(const Pair& maxima) {
     Pair shrink;
     FJ_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const float old = anchors_[half];
-      raise_anchor(half, peaks);
-      // Both products must round alike, or an unchanged anchor would not give exactly 1.
-      shrink.at[half] = fast_exp2(Config::kExp2 ? exact_multiply(old, factor()) - origins_[half]
-                                                : (old - origins_[half]) * factor());
+      const float old = exact_multiply(max_[half], unit_);
+      raise(half, maxima);
+      shrink.at[half] = fast_exp2(exact_add(old, -scaled_max(half)) * kLog2E);
       sums_[half] *= shrink.at[half];
     }
     return shrink;
   }
 
-  // Gives the unnormalised weights for which `keep(i)` holds, and returns the sums of all of them.
-  template <int N, class Keep>
-  FJ_DEVICE Pair weigh(u32 (&weights)[N * bytes_of(Config::kWeightType) / 4],
-                       const float (&scores)[N], Keep keep) const {
-    return weigh_part<0, N>(weights, scores, keep, {});
+  // Must follow `update` and the constructor. The folded exponent would round a large maximum by
+  // too much, so such a row's scores are scaled and have it subtracted beforehand.
+  FJ_DEVICE void shift_large_rows(float (&scores)[kScores]) const {
+    if (!Config::kFoldsScale || !any_lane(is_shifted(0) | is_shifted(1))) return;
+    const float inverse = fast_divide(1, unit_);
+    FJ_UNROLL
+    for (int i = 0; i < kScores; ++i) {
+      const float below = exact_add(exact_multiply(scores[i], unit_), -scaled_max(half_of(i)));
+      if (is_shifted(half_of(i))) scores[i] = below * inverse;
+    }
   }
 
-  // The same for scores [From, To), going on from the `sums` of those before.
+  // Gives the unnormalised weights of scores [From, To) for which `keep(i)` holds. Returns the sums
+  // of all of them, going on from the `sums` of those before.
   template <int From, int To, class Keep>
-  FJ_DEVICE Pair weigh_part(u32* weights, const float* scores, Keep keep, Pair sums) const {
+  FJ_DEVICE Pair weigh(u32* weights, const float* scores, Keep keep, Pair sums = {}) const {
     FJ_UNROLL
     for (int i = From; i < To; i += 2) {
       const float a = weight(scores[i], half_of(i));
@@ -114,34 +129,38 @@ class Softmax {
   // The row's log-sum-exp, and in weight_a what normalises its output.
   FJ_DEVICE Merged result(int half) const {
     const float sum = row_sum(sums_[half]);
-    // Spelled out, or the compiler's choice of what to fuse would differ between configurations.
-    const float lse =
-        fmaf(origins_[half], Config::kExp2 ? kLn2 : unit_, exact_multiply(fast_log2(sum), kLn2));
-    return {lse, sum == 0 ? 0 : fast_divide(1, sum), 0};
+    return {LogSumExp::of(scaled_max(half), sum), sum == 0 ? 0 : fast_divide(1, sum), 0};
   }
 
  private:
-  static constexpr float kMaxExponent = 8;
-  static constexpr float kMaxSum = Config::kWeightType == FloatType::fp16 ? 0x1p15F : 0x1p30F;
+  // Up to 2^6, the errors stay near those of a maximum that is never stale. Any lower, and normal
+  // scores would often pass it.
+  static constexpr int kMaxExponent = 6;
+  static constexpr float kMaxWeight = 1 << kMaxExponent;
 
-  FJ_DEVICE void raise_anchor(int half, const Pair& peaks) {
-    anchors_[half] = fmaxf(anchors_[half], peaks.at[half]);
-    const float anchor = anchors_[half] == -infinity() ? 0 : anchors_[half];
-    origins_[half] = Config::kExp2 ? exact_multiply(anchor, factor()) : anchor;
+  FJ_DEVICE void raise(int half, const Pair& maxima) {
+    max_[half] = fmaxf(max_[half], maxima.at[half]);
+    origins_[half] = origin_of(scaled_max(half));
+  }
+
+  FJ_DEVICE float scaled_max(int half) const {
+    return max_[half] == -infinity() ? 0 : exact_multiply(max_[half], unit_);
+  }
+  FJ_DEVICE bool is_shifted(int half) const {
+    return Config::kFoldsScale && is_large_origin(origins_[half]);
   }
 
   FJ_DEVICE float weight(float score, int half) const {
-    return fast_exp2(Config::kExp2 ? fmaf(score, factor(), -origins_[half])
-                                   : (score - origins_[half]) * factor());
+    return unnormalised_weight(score, factor(), origins_[half]);
   }
 
   // From a score to a base-2 exponent.
   FJ_DEVICE float factor() const { return unit_ * kLog2E; }
 
   float unit_;  // the scale, unless the scores have it already
-  float anchors_[2] = {-infinity(), -infinity()};
-  float origins_[2] = {0, 0};  // what `weight` subtracts
-  float sums_[2] = {0, 0};     // of this lane's columns only
+  float max_[2] = {-infinity(), -infinity()};
+  float origins_[2] = {0, 0};
+  float sums_[2] = {0, 0};  // of this lane's columns only
 };
 
 }  // namespace fj

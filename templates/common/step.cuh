@@ -46,7 +46,8 @@ struct alignas(16) Step {
   static constexpr u32 kCutByBand = 8;
   static constexpr u32 kCutByResidual = 16;
   static constexpr u32 kPartial = kCutByBand | kCutByResidual;
-  static constexpr u32 kFollows = 32;  // the previous item of the stream has these columns too
+  static constexpr u32 kFollows = 32;      // the previous item of the stream has these columns too
+  static constexpr u32 kHasLargeLse = 64;  // set by whoever loads the queries' statistics
 
   u32 flags;
   int batch_entry;

@@ -97,12 +97,12 @@ class NarrowBackward {
   FJ_DEVICE void find_score_gradient(u32 flags) {
     float s[kScores];
     float dp[kScores];
-    ScoreGradient gradient(p_, bindings_, shared_.schedule.steps[n_], rows(),
-                           ColumnStatistics(shared_.statistics[n_ % Config::kStages]));
+    const Step& step = shared_.schedule.steps[n_];
+    ScoreGradient gradient(p_, bindings_, step, rows(),
+                           ColumnStatistics(shared_.statistics[n_ % Config::kStages], step));
     multiply(s, AlongColumns(keys(), group_ * kGroupRows), AlongColumns(queries()), false);
     shared_.dout_ring.wait(n_, dout_is_in_);
-    issue_dp(dp, s);
-    gradient.begin(s);
+    issue_dp_and_begin(dp, s, gradient);
     pin(s);
     await_products<0>(dp);
     shared_.v_ring.release_if((flags & Step::kLast) != 0, item_);
@@ -114,9 +114,10 @@ class NarrowBackward {
     pin(ds_);
   }
 
-  // And waits for `s`. A warp is held up while it issues products, so the last steps of dP come
-  // after that wait, where the assembler puts the exponentials between them.
-  FJ_DEVICE void issue_dp(float (&dp)[kScores], float (&s)[kScores]) const {
+  // A warp is held up while it issues products, so the last steps of dP come after the wait for
+  // `s`, where the assembler puts the exponentials between them.
+  FJ_DEVICE void issue_dp_and_begin(float (&dp)[kScores], float (&s)[kScores],
+                                    ScoreGradient<ColumnStatistics>& gradient) const {
     constexpr int kLateSteps = 4;
     const AlongColumns left(values(), group_ * kGroupRows);
     const AlongColumns right(dout());
@@ -124,11 +125,15 @@ class NarrowBackward {
     if constexpr (!Fused || !kWeightsFirst || kSteps <= kLateSteps) {
       multiply(dp, left, right, false);
       await_products<1>(s);
+      gradient.begin(s);
     } else {
       wgmma_fence();
       issue<0, kSteps - kLateSteps>(dp, left, right, false);
       await_products<1>(s);
-      issue<kSteps - kLateSteps>(dp, left, right, false);
+      gradient.begin(s, [&] {
+        wgmma_fence();
+        issue<kSteps - kLateSteps>(dp, left, right, false);
+      });
     }
   }
 

@@ -82,7 +82,7 @@ class Backward {
   }
   FJ_DEVICE auto score_gradient() const {
     return ScoreGradient(p_, bindings_, step(n_), ThreadRows(first_row()),
-                         ColumnStatistics(shared_.statistics[n_ % Config::kStages]));
+                         ColumnStatistics(shared_.statistics[n_ % Config::kStages], step(n_)));
   }
 
   // The next step's scores are queued right behind this step's product.

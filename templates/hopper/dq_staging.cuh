@@ -99,12 +99,15 @@ class DqChannel {
                                                   step.columns.row + skipped, count);
         box.at[0] = kSplitsQueries ? 0 : group * kSlabColumns;
         fence_async_proxy();  // for the consumer's writes, which spares it the wait
-        while (Config::kOrderedDq && follows && load_acquire(turn) != key_tile) pause();
+        if (Config::kOrderedDq && follows) {
+          while (load_acquire(turn) != key_tile) pause();
+          fence_async_proxy_global();  // acquiring orders only the generic proxy's accesses
+        }
         add(p.dq_map, box, block);
       }
       ring_.release(n);
       if (Config::kOrderedDq && count > 0 && elect_one()) {
-        tma_wait_written();
+        tma_wait_written();  // which has a proxy fence of its own
         add_release(turn, follows ? 1 : key_tile + 1);
       }
     }

@@ -107,45 +107,50 @@ class ForwardKernel {
       return {};
     } else {
       const auto survives = [&](int i) { return places.survives_dropout(p_.walk.problem, i); };
-      return softmax_.weigh_part<From, To>(weights_, scores, survives, sums);
+      return softmax_.weigh<From, To>(weights_, scores, survives, sums);
     }
   }
 
-  // The warps may disagree on whether to move their anchors, but must all come to the same waits.
-  FJ_DEVICE void weigh(const float (&scores)[kScores], const ScorePlaces& places, bool is_first,
+  // The warps may disagree on whether to update their maxima, but must all come to the same waits.
+  FJ_DEVICE void weigh(float (&scores)[kScores], const ScorePlaces& places, bool is_first,
                        bool is_blind) {
     Softmax::Pair sums;
     if constexpr (Config::kGuessPeaks) {
-      // Looking for the peaks costs a quarter of the softmax, and rarely changes anything. So we go
-      // without, and repeat the step's weights if their sums show that it would have.
+      // Finding the maxima costs a quarter of the softmax, and rarely changes anything. So we go
+      // without, and repeat the step's weights if they show that it would have.
+      // A loop would be shorter, but the assembler makes it 3% slower.
       Softmax::Pair early{};
       if constexpr (kEarlyScores > 0) {
         await_products<1>(weights_of<0, kEarlyScores>());
         // The branch also keeps the assembler from moving the next wait ahead of these.
-        if (!needs_peaks_) early = find_weights<0, kEarlyScores>(scores, places, is_blind);
+        if (!needs_maxima_) early = find_weights<0, kEarlyScores>(scores, places, is_blind);
       }
       await_values();
-      for (bool is_repeat = false;; is_repeat = needs_peaks_ = true) {
-        if (needs_peaks_) {
-          const Softmax::Pair peaks = Softmax::peaks(scores);
-          if (softmax_.is_outgrown_by(peaks)) scale_rows(out_, softmax_.raise_anchors(peaks).at);
-          needs_peaks_ = softmax_.lacks_anchor();
-          early = find_weights<0, kEarlyScores>(scores, places, is_blind);
-        }
+      if (!needs_maxima_) {
         sums = find_weights<kEarlyScores, kScores>(scores, places, is_blind, early);
-        if (!(Softmax::overflows(sums) & !is_repeat)) break;
+        needs_maxima_ = Softmax::may_be_too_large(weights_, sums);
+      }
+      if (needs_maxima_) {
+        const Softmax::Pair maxima = Softmax::maxima_of(scores);
+        if (softmax_.must_update(maxima)) {
+          scale_rows(out_, softmax_.update(maxima).at);
+          softmax_.shift_large_rows(scores);
+        }
+        needs_maxima_ = softmax_.needs_maxima();
+        sums = find_weights<0, kScores>(scores, places, is_blind);
       }
     } else {
       Softmax::Pair shrink{};
-      bool is_outgrown = false;
+      bool is_updated = false;
       if (!is_first) {
-        const Softmax::Pair peaks = Softmax::peaks(scores);
-        is_outgrown = softmax_.is_outgrown_by(peaks);
-        if (is_outgrown) shrink = softmax_.raise_anchors(peaks);
+        const Softmax::Pair maxima = Softmax::maxima_of(scores);
+        is_updated = softmax_.must_update(maxima);
+        if (is_updated) shrink = softmax_.update(maxima);
       }
+      if (is_first | is_updated) softmax_.shift_large_rows(scores);
       await_values();
       sums = find_weights<0, kScores>(scores, places, is_blind);
-      if (is_outgrown) scale_rows(out_, shrink.at);
+      if (is_updated) scale_rows(out_, shrink.at);
     }
     softmax_.add(sums);
   }
@@ -186,11 +191,10 @@ class ForwardKernel {
   }
 
   FJ_DEVICE void change_items(const float (&scores)[kScores], float scale) {
-    // A guess can start from any score that the row sees, and not only from its greatest.
-    const Softmax::Pair peaks = Softmax::peaks<Config::kGuessPeaks ? 8 : kScores>(scores);
+    const Softmax::Pair maxima = Softmax::maxima_of(scores);
     store_previous_item();
-    softmax_ = Softmax(scale, peaks);
-    needs_peaks_ = Config::kGuessPeaks && softmax_.lacks_anchor();
+    softmax_ = Softmax(scale, maxima);
+    needs_maxima_ = Config::kGuessPeaks && softmax_.needs_maxima();
   }
 
   // True for a relay's second leg.
@@ -198,12 +202,12 @@ class ForwardKernel {
     const Step& step = shared_.schedule.steps[n_];
     if (step.leg >= 0) return false;
     baton(step).take(out_, softmax_);
-    needs_peaks_ = Config::kGuessPeaks && softmax_.lacks_anchor();
+    needs_maxima_ = Config::kGuessPeaks && softmax_.needs_maxima();
     return true;
   }
 
   // What needs no output comes ahead of any branch, so that its shuffles and loads overlap those of
-  // the peaks, and the last product.
+  // the maxima, and the last product.
   FJ_DEVICE void store_previous_item() {
     const Step& last = shared_.schedule.steps[n_ - 1];
     Destination to = rows_.in(last);
@@ -235,7 +239,7 @@ class ForwardKernel {
   u32 n_ = 0;
   u32 item_ = ~0U;
   bool keys_are_in_ = false;
-  bool needs_peaks_ = true;
+  bool needs_maxima_ = true;
   float out_[accumulators(kGroupValueDim)] = {};
   u32 weights_[kScores / 2] = {};
   u32 queries_[4 * AlongColumns<QueryTile>::kSteps] = {};

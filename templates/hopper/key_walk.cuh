@@ -25,7 +25,7 @@ class StatisticsInFlight {
  public:
   FJ_DEVICE StatisticsInFlight(const BackwardParameters& p, int batch, int head, TileSide queries) {
     const u32 lane = opaque(lane_index());
-    const Rows& source = lane < kHalf ? p.lse : p.delta;
+    const Rows& source = lane < kHalf ? p.lse.rounded : p.delta;
     const int first = lane % kHalf / 4 * 16 + lane % 4 * 2;
     const float* number = row_of<float>(source, batch, queries.row + first, head);
     FJ_UNROLL
@@ -36,15 +36,21 @@ class StatisticsInFlight {
     }
   }
 
-  FJ_DEVICE void land(StepStatistics& target) {
+  // True if any origin is large.
+  FJ_DEVICE bool land(StepStatistics& target) {
     const u32 lane = opaque(lane_index());
+    bool has_large = false;
     FJ_UNROLL
     for (int i = 0; i < StepStatistics::kFoursPerLane; ++i) {
       FJ_UNROLL
-      for (float& x : fours_[i].at) x = lane < kHalf ? weight_origin(x) : x;
+      for (float& x : fours_[i].at) {
+        has_large |= is_large(x);
+        x = lane < kHalf ? weight_origin(x) : x;
+      }
       target.fours[lane / kHalf * StepStatistics::kFoursEach + i * kHalf + lane % kHalf] =
           fours_[i];
     }
+    return any_lane(has_large & (lane < kHalf));
   }
 
  private:
@@ -55,7 +61,8 @@ class StatisticsInFlight {
 // Reads the first few ahead, as shared memory answers slowly while the tensor cores run.
 class ColumnStatistics {
  public:
-  FJ_DEVICE explicit ColumnStatistics(const StepStatistics& shared) : shared_(shared) {
+  FJ_DEVICE ColumnStatistics(const StepStatistics& shared, const Step& step)
+      : shared_(shared), has_large_((step.flags & Step::kHasLargeLse) != 0) {
     FJ_UNROLL
     for (int four = 0; four < kAhead; ++four) origins_[four] = shared.origins(four);
   }
@@ -64,6 +71,7 @@ class ColumnStatistics {
     for (int four = 0; four < kAhead; ++four) deltas_[four] = shared_.deltas(four);
   }
 
+  FJ_DEVICE bool has_large() const { return has_large_; }
   FJ_DEVICE float origin(int i) const {
     const int four = place_of(i) / 4;
     return (four < kAhead ? origins_[four] : shared_.origins(four)).at[place_of(i) % 4];
@@ -78,6 +86,7 @@ class ColumnStatistics {
   static constexpr int kAhead = !Variant::kHasScore && kTileColumns == 64 ? 2 : 1;
 
   const StepStatistics& shared_;
+  bool has_large_;
   Floats4 origins_[kAhead];
   Floats4 deltas_[kAhead];
 };
@@ -137,7 +146,9 @@ struct KeyWalkStorage : KeyWalkTiles {
                                               dout_ring.acquire(n));
         }
       }
-      numbers.land(statistics[n % Config::kStages]);
+      if (numbers.land(statistics[n % Config::kStages]) && elect_one()) {
+        schedule.steps.add_flags(n, Step::kHasLargeLse);
+      }
       q_ring.arrive_as_warp(q_full);
       if ((flags & Step::kEnd) != 0) return;
       if (elect_one()) {

@@ -44,6 +44,7 @@ class StepQueue {
     ready_[n % kLead].wait(n / kLead % 2);
     return steps_[n % kDepth];
   }
+  FJ_DEVICE void add_flags(u32 n, u32 flags) { steps_[n % kDepth].flags |= flags; }
   FJ_DEVICE void mark_loaded(u32 n) { loaded_[n % kLead].arrive(); }
 
   // For decoding's consumers, which have something to do before the first tiles arrive.

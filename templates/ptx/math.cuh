@@ -69,6 +69,14 @@ FJ_DEVICE u32 multiply_fp16_pairs(u32 a, u32 b) {
   return product;
 }
 
+// Of two unsigned 16-bit integers in each word. Only since sm_90, where two of these are one
+// instruction.
+FJ_DEVICE u32 max_of_halves(u32 a, u32 b) {
+  u32 most;
+  asm("max.u16x2 %0, %1, %2;" : "=r"(most) : "r"(a), "r"(b));
+  return most;
+}
+
 // Two fp8 numbers, rounded to nearest and saturated; the first is the low byte.
 template <FloatType Type>
 FJ_DEVICE unsigned short pack_fp8(float low, float high) {

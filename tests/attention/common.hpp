@@ -64,7 +64,8 @@ void check_repeatable(Problem& problem, int runs);
 struct Cuts {
   Extents q{}, kv{}, heads{}, batch{};
 };
-/// Verifies a problem with fp32 results by one call for each piece.
+/// Runs a problem with fp32 results by one call for each piece.
+void run_in_pieces(Problem& problem, const Cuts& cuts);
 void verify_in_pieces(Problem& problem, const Cuts& cuts);
 
 }  // namespace flashjit::test

@@ -49,6 +49,7 @@ struct Piece {
     call.v = keys(call.v);
     call.out = queries(call.out);
     call.lse = numbers(call.lse);
+    call.lse_residual = numbers(call.lse_residual);
     call.placement = {.q = {q.start, problem->description.seq_q},
                       .kv = {kv.start, problem->description.seq_k},
                       .batch_offset = batch.start,
@@ -58,7 +59,7 @@ struct Piece {
 
   [[nodiscard]] ForwardArguments forward() const {
     ForwardArguments call = place(problem->forward_arguments());
-    if (kv.start > 0) call.previous = {call.out, call.lse};
+    if (kv.start > 0) call.previous = {call.out, call.lse, call.lse_residual};
     call.partial = kv.start + kv.length < problem->description.seq_k;
     return call;
   }
@@ -93,7 +94,7 @@ std::vector<Piece> pieces(const Problem& problem, const Cuts& cuts) {
 
 }  // namespace
 
-void verify_in_pieces(Problem& problem, const Cuts& cuts) {
+void run_in_pieces(Problem& problem, const Cuts& cuts) {
   const std::vector<Piece> all = pieces(problem, cuts);
   // A call need not write the sink gradients of other heads than its own.
   if (!cuts.heads.empty()) problem.dsinks.fill(0);
@@ -103,6 +104,10 @@ void verify_in_pieces(Problem& problem, const Cuts& cuts) {
     if (problem.description.backward) problem.launch(piece.backward(&piece == all.data()));
   }
   problem.collect(problem.results());
+}
+
+void verify_in_pieces(Problem& problem, const Cuts& cuts) {
+  run_in_pieces(problem, cuts);
   problem.check_results(problem.reference());
 }
 

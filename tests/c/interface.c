@@ -102,6 +102,11 @@ static void check_refused_calls(const flashjit_plan* plan, const flashjit_forwar
   REFUSED(flashjit_forward(plan, &bad, NULL, 0, NULL), "left");
   REFUSED(flashjit_forward(NULL, good, NULL, 0, NULL), "plan is null");
 
+  flashjit_forward_arguments earlier = *good;
+  earlier.struct_size = offsetof(flashjit_forward_arguments, lse_residual);
+  earlier.lse_residual.rank = 7; /* beyond the struct, and so not read */
+  SUCCEEDS(flashjit_forward_workspace_bytes(plan, &earlier, &bytes));
+
   struct {
     flashjit_forward_arguments known;
     int64_t added_later;

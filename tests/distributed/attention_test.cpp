@@ -42,6 +42,31 @@ TEST_CASE("every schedule gives one rank's result on 1 to 9 ranks") {
          {1, 2, 3, 4, 5, 6, 7, 8, 9});
 }
 
+TEST_CASE("every schedule is right on rows that a finite number hides") {
+  const Variant hidden = Variant{}.head_dim(64).score("score + bias[0]");
+  Problem problem(hidden, {.heads = 2, .seq_q = 23});
+  problem.q.fill(0);
+  const Array& bias = problem.input("bias", {1});
+  bias.fill(0);
+  const check::Reference reference = problem.reference();
+  bias.fill(-1e9);
+  const auto without_residuals = [&] {
+    spread(problem, 2, {.schedule = Schedule::ring});
+    problem.engine.synchronize();
+  };
+  CHECK_THROWS_WITH(without_residuals(), doctest::Contains("give lse_residual"));
+  problem.keep_residuals();
+  for (const Schedule schedule : kSchedules) {
+    for (const int ranks : {2, 5}) {
+      spread(problem, ranks, {.schedule = schedule});
+      for (const auto& [name, array] : problem.results()) {
+        INFO(name, " of ", name_of(schedule), " on ", ranks, " ranks");
+        if (name != "lse") CHECK(reference.compare(name, array.host()).passed());
+      }
+    }
+  }
+}
+
 TEST_CASE("errors do not grow with the number of ranks" * doctest::test_suite("long")) {
   Problem problem(kCausal, {.heads = 8, .kv_heads = 2, .seq_q = on_gpu() ? 16384 : 512});
   const check::Reference reference = problem.reference();

@@ -144,12 +144,12 @@ TEST_CASE("lightseq on 8 ranks is DistFlashAttn's table") {
 TEST_CASE("forward traffic is what the blocks need, and no more") {
   constexpr std::int64_t kTokens = 131072 / 8;
   constexpr std::int64_t kKeys = kTokens * 32 * 2 * 128 * 2;
-  constexpr std::int64_t kQueriesAndResults = kTokens * 32 * (128 * 2 + 129 * 4);
+  constexpr std::int64_t kQueriesAndResults = kTokens * 32 * (128 * 2 + 130 * 4);
   CHECK(simulate(Schedule::lightseq, 8).bytes_sent() == 22 * kKeys + 6 * kQueriesAndResults);
   CHECK(simulate(Schedule::ring, 8).bytes_sent() == 28 * kKeys);
   CHECK(simulate(Schedule::ring, 8, Pass::forward, Variant{}).bytes_sent() == 56 * kKeys);
   CHECK(simulate(Schedule::zigzag, 8).bytes_sent() == 42 * kKeys);
-  CHECK(simulate(Schedule::ulysses, 8).bytes_sent() == 7 * kTokens * 32 * (4 * 128 * 2 + 4));
+  CHECK(simulate(Schedule::ulysses, 8).bytes_sent() == 7 * kTokens * 32 * (4 * 128 * 2 + 8));
   // K and V travel unexpanded.
   CHECK(simulate(Schedule::ring, 8, Pass::forward, kCausal, {1, 32, 8, 131072}).bytes_sent() ==
         7 * kKeys);

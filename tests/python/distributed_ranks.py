@@ -62,6 +62,19 @@ def check_results() -> None:
     compare((LENGTH,), "lightseq", causal=True, cu_seqlens_q=boundaries)
 
 
+def check_hidden_rows() -> None:
+    """A finite bias leaves float32's log-sum-exp no room for the number of keys."""
+    bias = torch.full((3,), torch.finfo(torch.float32).min, device=DEVICE)
+    q, k, v = torch.zeros(3, 1, 3, 2, 64, dtype=torch.bfloat16, device=DEVICE)
+    v[:, 2] = 3
+    for schedule in SCHEDULES:
+        own = [spread.shard(x, schedule=schedule).clone().requires_grad_() for x in (q, k, v)]
+        out = spread.attention(*own, schedule=schedule, bias=bias)
+        out.sum().backward()
+        for result in (out, own[2].grad):
+            torch.testing.assert_close(result, torch.ones_like(result))
+
+
 def check_checkpointing(x: Tensor) -> None:
     def block(x: Tensor) -> Any:
         return spread.attention(x * 2, x, x, schedule="ring", deterministic=True).square().sum()
@@ -190,6 +203,7 @@ def main() -> None:
     torch.manual_seed(0)
     x = random(1, 16, 2, 64).detach()
     check_results()
+    check_hidden_rows()
     check_checkpointing(x)
     check_sharding()
     check_token_order(rank, ranks)

@@ -164,6 +164,8 @@ def test_rotary_seqlens(packed: bool, flag: bool) -> None:
         return fa3.flash_attn_with_kvcache(q, k_cache, v_cache, k, v, **more), k_cache
 
     torch.testing.assert_close(run(angles, rotary_seqlens=lengths + 7), run(angles[7:]))
+    with pytest.raises(flashjit.InvalidArgument, match="rotary position lies outside"):
+        run(angles, rotary_seqlens=lengths + len(angles))
 
 
 @pytest.mark.parametrize("hint", [{"pack_gqa": True}, {"sm_margin": 8}, {"num_splits": 4}], ids=str)

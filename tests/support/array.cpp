@@ -190,6 +190,11 @@ double largest_difference(const Array& a, const Array& b) {
   return largest_difference(a.values(), b.values());
 }
 
+double largest_magnitude(const Array& array) {
+  const std::vector<double> values = array.values();
+  return largest_difference(values, std::vector<double>(values.size()));
+}
+
 bool all_equal(const Array& array, double value) {
   return std::ranges::count(array.values(), value) == array.host().num_elements();
 }

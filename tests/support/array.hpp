@@ -72,6 +72,8 @@ class Array {
 /// The greatest distance between corresponding values; infinite if there is a NaN.
 double largest_difference(const std::vector<double>& a, const std::vector<double>& b);
 double largest_difference(const Array& a, const Array& b);
+/// Infinite if there is a NaN.
+double largest_magnitude(const Array& array);
 bool all_equal(const Array& array, double value);
 
 }  // namespace flashjit::test

@@ -26,6 +26,8 @@ class Operands {
 
   /// Binds one of the variant's inputs to a new array of its type, holding normal values.
   Array& input(const std::string& name, const Extents& shape);
+  /// From now on the calls pass `lse_residual`.
+  void keep_residuals() { lse_residual = {engine, fp32, lse.shape()}; }
   /// Changing them plans anew.
   PlanOptions& options();
   const Plan& plan();
@@ -41,6 +43,7 @@ class Operands {
   const Engine& engine;
   const Variant variant;
   Array q, k, v, out, lse, sinks, cu_seqlens_q;
+  Array lse_residual;                     ///< stays on the device
   Array q_descale, k_descale, v_descale;  ///< each fp8 tensor has one
   std::map<std::string, Array> inputs;
   std::vector<ScalarBinding> scalars;

@@ -156,7 +156,8 @@ Arguments Problem::shared_arguments(Side side) const {
           .dropout_seed = on(side, dropout_seed),
           .inputs = bindings(side, inputs),
           .scalars = scalars,
-          .scale = scale};
+          .scale = scale,
+          .lse_residual = lse_residual.device()};
 }
 
 ForwardArguments Problem::forward_arguments(Side side) const {

@@ -45,12 +45,13 @@ void write_step(Assembler& a, const TileLoops& tile, const Term& scores, const T
 }
 
 void write_backward(const TileLoops& tile, const Term& scores, const Term& gradient,
-                    const Term& lses, const Term& deltas) {
+                    const Term& lses, const Term& residuals, const Term& deltas) {
   tile.each_column([&](const Term& column) {
     const Term lse = load(tile.floats(), lses, column);
+    const Term residual = load(tile.floats(), residuals, column);
     const Term delta = load(tile.floats(), deltas, column);
     tile.each_key(column, [&](const Term& cell, const Term&) {
-      const Term weight = softmax_exp(load(tile.floats(), scores, cell) - lse);
+      const Term weight = softmax_exp(load(tile.floats(), scores, cell) - lse - residual);
       store(weight, scores, cell);
       store(gated_product(weight, load(tile.floats(), gradient, cell) - delta), gradient, cell);
     });
@@ -87,8 +88,9 @@ void write_softmax(Assembler& a, int lanes) {
   const Type floats{f32, lanes};
   a.function("softmax_step", {pointer, pointer, pointer, pointer, pointer},
              [&](const Parameters& p) { write_step(a, {p[0], lanes}, p[1], p[2], p[3], p[4]); });
-  a.function("softmax_backward", {pointer, pointer, pointer, pointer, pointer},
-             [&](const Parameters& p) { write_backward({p[0], lanes}, p[1], p[2], p[3], p[4]); });
+  a.function(
+      "softmax_backward", {pointer, pointer, pointer, pointer, pointer, pointer},
+      [&](const Parameters& p) { write_backward({p[0], lanes}, p[1], p[2], p[3], p[4], p[5]); });
   a.function("drop", {pointer, pointer, pointer},
              [&](const Parameters& p) { write_drop(a, {p[0], lanes}, p[1], p[2]); });
   a.function("chain", {pointer, pointer, pointer}, [&](const Parameters& p) {

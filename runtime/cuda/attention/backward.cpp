@@ -19,11 +19,13 @@ bool is_fp32(const fj::Rows& tensor) { return tensor.type == fj::FloatType::fp32
 
 BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
                            std::optional<PersistentKernel> dq, RowKernels rows,
-                           const Analysis& analysis, const Shape& shape)
+                           std::optional<ForwardPass> forward, const Analysis& analysis,
+                           const Shape& shape)
     : gpu_(std::move(gpu)),
       keys_(std::move(keys)),
       dq_(std::move(dq)),
       rows_(std::move(rows)),
+      forward_(std::move(forward)),
       gradient_inputs_(analysis.gradient_inputs),
       packed_(analysis.variant.layout() == Layout::thd) {
   const std::int64_t tiles = shape.seq_k / keys_.config().tile_keys + 1;
@@ -42,7 +44,14 @@ BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
     r.end += aligned(bytes);
     return start;
   };
-  take(std::max(keys_.scratch_bytes(problem), dq_ ? dq_->scratch_bytes(problem) : 0));
+  const bool finds_residuals = forward_ && call.can_find_residuals();
+  take(std::max({keys_.scratch_bytes(problem), dq_ ? dq_->scratch_bytes(problem) : 0,
+                 finds_residuals ? forward_->workspace_bytes(call.finding({})) : 0}));
+  if (finds_residuals) {
+    r.residuals = take(fp32_bytes(keys_.q_extents(problem, 1)));
+    r.large_row = take(sizeof(fj::u32));
+    r.discarded = take(sizeof(float) * config.value_dim);
+  }
   if (call.delta.data == nullptr) r.delta = take(fp32_bytes(keys_.q_extents(problem, 1)));
   if (splits_heads_) {
     // A smaller call may have more parts, so they are counted by their bound.
@@ -101,6 +110,19 @@ std::size_t BackwardPass::begin_dq_sums(fj::BackwardParameters& p, const Regions
   return r.dq + fp32_bytes(extents) / order.num_streams * lead;
 }
 
+void BackwardPass::prepare(fj::PrepareCall job, const BackwardCall& call, const Regions& r,
+                           char* base, fj::LseRows& lse, Stream stream) const {
+  if (!forward_ || r.residuals == 0) return rows_.prepare_backward(job, stream);
+  job.large_row = reinterpret_cast<fj::u32*>(base + r.large_row);
+  job.large = fj::large_lse(call.q.type);
+  job.residuals = lse.residual =
+      contiguous_rows(base + r.residuals, keys_.q_extents(call.problem, 1), fj::FloatType::fp32);
+  rows_.prepare_backward(job, stream);
+  ForwardCall forward = call.finding(lse.residual);
+  forward.out = {base + r.discarded, 0, 0, 0, fj::FloatType::fp32};
+  forward_->run(forward, base, stream, {job.deltas.extents, lse.rounded, job.large_row});
+}
+
 void BackwardPass::launch(const PersistentKernel& kernel, fj::BackwardParameters& p,
                           const BackwardCall& call, void* workspace, Stream stream) const {
   const KernelConfig& c = kernel.config();
@@ -140,10 +162,10 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
     summed.rows = 0;
   }
   const std::size_t zeros_end = r.dq != 0 ? begin_dq_sums(p, r, base) : r.end;
-  rows_.prepare_backward({{summed, call.out, call.dout, call.dlse, p.delta},
-                          base + r.cleared,
-                          static_cast<fj::i64>(zeros_end - r.cleared)},
-                         stream);
+  prepare({{summed, call.out, call.dout, call.dlse, p.delta, call.bare_lse()},
+           base + r.cleared,
+           static_cast<fj::i64>(zeros_end - r.cleared)},
+          call, r, base, p.lse, stream);
   for (const int input : gradient_inputs_) {
     const GradientView& gradient = call.dinputs[input];
     p.dinputs[input] = {gradient.data, reinterpret_cast<fj::u64*>(base + r.limbs[input])};

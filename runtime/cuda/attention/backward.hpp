@@ -4,6 +4,7 @@
 #include <optional>
 #include <vector>
 
+#include "runtime/cuda/attention/forward.hpp"
 #include "runtime/cuda/attention/persistent_kernel.hpp"
 #include "runtime/cuda/attention/rows.hpp"
 
@@ -13,7 +14,8 @@ namespace flashjit::detail {
 class BackwardPass {
  public:
   BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys, std::optional<PersistentKernel> dq,
-               RowKernels rows, const Analysis& analysis, const Shape& shape);
+               RowKernels rows, std::optional<ForwardPass> forward, const Analysis& analysis,
+               const Shape& shape);
 
   [[nodiscard]] std::size_t workspace_bytes(const BackwardCall& call) const;
   void run(const BackwardCall& call, void* workspace, Stream stream) const;
@@ -21,6 +23,7 @@ class BackwardPass {
  private:
   /// Offsets into the workspace, which starts with the kernels' scratch. Zero: not needed.
   struct Regions {
+    std::size_t residuals = 0, large_row = 0, discarded = 0;
     std::size_t delta = 0, dk = 0, dv = 0;
     std::size_t cleared = 0;  ///< all from here on starts as zeros
     std::size_t turns = 0;
@@ -33,6 +36,9 @@ class BackwardPass {
   [[nodiscard]] int heads_per_item(const fj::Problem& problem) const;
   /// Has `p` sum dQ in the workspace. Returns the end of what must be zeros before the launch.
   std::size_t begin_dq_sums(fj::BackwardParameters& p, const Regions& r, char* base) const;
+  /// Runs `job`, and gives `lse` the residuals that it lacks if a forward pass can find them.
+  void prepare(fj::PrepareCall job, const BackwardCall& call, const Regions& r, char* base,
+               fj::LseRows& lse, Stream stream) const;
   void launch(const PersistentKernel& kernel, fj::BackwardParameters& p, const BackwardCall& call,
               void* workspace, Stream stream) const;
 
@@ -40,6 +46,7 @@ class BackwardPass {
   PersistentKernel keys_;
   std::optional<PersistentKernel> dq_;
   RowKernels rows_;
+  std::optional<ForwardPass> forward_;  ///< finds the residuals that a call is not given
   std::vector<int> gradient_inputs_;
   bool packed_;
   /// Too few tiles of keys to fill the GPU: a KV head's query heads go to several blocks.

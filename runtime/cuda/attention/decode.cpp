@@ -79,7 +79,7 @@ std::size_t DecodePass::workspace_bytes(const DecodeCall& call) const {
   const std::size_t part_rows =
       splits != 0 ? (splits > 1 ? splits * rows : 0)
                   : kItemsPerBlock * blocks * std::min<std::size_t>(rows, config.tile_queries);
-  return parts_offset(call) + part_rows * (config.value_dim + 1) * sizeof(float);
+  return parts_offset(call) + part_rows * (config.value_dim + 2) * sizeof(float);
 }
 
 void DecodePass::run(const DecodeCall& call, void* workspace, Stream stream) const {
@@ -94,13 +94,14 @@ void DecodePass::run(const DecodeCall& call, void* workspace, Stream stream) con
       .k_map = {},
       .v_map = {},
       .out_map = {},
+      .only_if = {},
       .walk = kernel_.walk(problem, item, workspace),
       .q = call.q,
       .k = call.k,
       .v = call.v,
       .out = call.out,
-      .lse = call.lse,
       .previous_out = {},
+      .lse = call.lse,
       .previous_lse = {},
       .sinks = call.sinks,
       .box_rows = paged ? std::min(1 << call.cache.page_shift, config.tile_keys) : config.tile_keys,
@@ -119,8 +120,10 @@ void DecodePass::run(const DecodeCall& call, void* workspace, Stream stream) con
     const RowExtents parts{out.batch * item.splits, out.rows, out.heads, out.width};
     char* const first = base + parts_offset(call);
     p.out = contiguous_rows(first, parts, fj::FloatType::fp32);
-    p.lse = contiguous_rows(first + fp32_bytes(parts), {parts.batch, parts.rows, parts.heads, 1},
-                            fj::FloatType::fp32);
+    const RowExtents numbers{parts.batch, parts.rows, parts.heads, 1};
+    char* const lse = first + fp32_bytes(parts);
+    p.lse = {contiguous_rows(lse, numbers, fj::FloatType::fp32),
+             contiguous_rows(lse + fp32_bytes(numbers), numbers, fj::FloatType::fp32)};
     p.sinks = {};
   }
   const bool empty = call.cache.entries == 0 || call.cache.capacity == 0;
@@ -128,7 +131,7 @@ void DecodePass::run(const DecodeCall& call, void* workspace, Stream stream) con
   kernel_.map(p.v_map, p.v, empty, config.value_dim, p.box_rows, workspace);
   kernel_.launch(&p, p.walk, call.bindings, stream);
   if (item.splits > 1)
-    rows_.join_splits({out, item.splits, p.out, p.lse, call.out, call.lse, call.sinks}, stream);
+    rows_.join_splits({out, item.splits, p.out, call.out, p.lse, call.lse, call.sinks}, stream);
 }
 
 }  // namespace flashjit::detail

@@ -67,7 +67,7 @@ std::shared_ptr<const Executable> compile_attention(const std::shared_ptr<Gpu>& 
     executable->forward_pass.emplace(gpu, std::move(*forward), rows);
   if (auto keys = kernel(KernelKind::backward)) {
     executable->backward_pass.emplace(gpu, std::move(*keys), kernel(KernelKind::backward_dq),
-                                      rows.value(), analysis, shape);
+                                      rows.value(), executable->forward_pass, analysis, shape);
   }
   if (auto decode = kernel(KernelKind::decode)) {
     executable->decode_pass.emplace(gpu, std::move(*decode), rows.value(),

@@ -19,20 +19,22 @@ std::size_t ForwardPass::workspace_bytes(const ForwardCall& call) const {
   return values_offset(call) + (call.v_column_stride == 1 ? 0 : num_elements(values));
 }
 
-void ForwardPass::run(const ForwardCall& call, void* workspace, Stream stream) const {
+void ForwardPass::run(const ForwardCall& call, void* workspace, Stream stream,
+                      const fj::IfLarge& only_if) const {
   const KernelConfig& config = kernel_.config();
   char* const base = static_cast<char*>(workspace);
   fj::ForwardParameters p{.q_map = {},
                           .k_map = {},
                           .v_map = {},
                           .out_map = {},
+                          .only_if = only_if,
                           .walk = kernel_.walk(call.problem, {}, workspace),
                           .q = call.q,
                           .k = call.k,
                           .v = call.v,
                           .out = call.out,
-                          .lse = call.lse,
                           .previous_out = call.previous_out,
+                          .lse = call.lse,
                           .previous_lse = call.previous_lse,
                           .sinks = call.sinks,
                           .box_rows = config.tile_keys,

@@ -15,7 +15,8 @@ class ForwardPass {
       : gpu_(std::move(gpu)), kernel_(std::move(kernel)), rows_(std::move(rows)) {}
 
   [[nodiscard]] std::size_t workspace_bytes(const ForwardCall& call) const;
-  void run(const ForwardCall& call, void* workspace, Stream stream) const;
+  void run(const ForwardCall& call, void* workspace, Stream stream,
+           const fj::IfLarge& only_if = {}) const;
 
  private:
   /// Where a row-major copy of V starts, after the kernel's scratch and its batons.

@@ -60,7 +60,8 @@ void RowKernels::row_delta(const DeltaCall& call, Stream stream) const {
   prepare_backward({call, nullptr, 0}, stream);
 }
 
-void RowKernels::prepare_backward(const fj::PrepareCall& call, Stream stream) const {
+void RowKernels::prepare_backward(fj::PrepareCall call, Stream stream) const {
+  call.faults = gpu_->faults();
   constexpr std::int64_t kZerosPerThread = 256;
   const std::int64_t threads =
       std::max<std::int64_t>(count_rows(call.deltas.extents) * fj::kLanesPerRow,

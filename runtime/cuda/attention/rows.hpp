@@ -17,7 +17,7 @@ class RowKernels final : public RowOperations {
   void move(const MoveCall& call, Stream stream) const override;
   void row_delta(const DeltaCall& call, Stream stream) const override;
   void move_all(fj::MoveCalls calls, Stream stream) const;
-  void prepare_backward(const fj::PrepareCall& call, Stream stream) const;
+  void prepare_backward(fj::PrepareCall call, Stream stream) const;
   void sum_sink_gradient(const fj::SinkGradientCall& call, Stream stream) const;
   void join_splits(fj::JoinCall call, Stream stream) const;
   void transpose_bytes(const fj::TransposeCall& call, Stream stream) const;

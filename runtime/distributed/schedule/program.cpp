@@ -24,11 +24,14 @@ std::vector<Field> Format::fields(Payload payload, Store store) const {
       return {{TensorName::q, qk, input},
               {TensorName::dout, v, input},
               {TensorName::lse, 1, kFloat},
+              {TensorName::residual, 1, kFloat},
               {TensorName::delta, 1, kFloat}};
     case Payload::keys: return {{TensorName::k, qk, input}, {TensorName::v, v, input}};
     case Payload::query_results:
-      if (forward) return {{TensorName::out, v, result}, {TensorName::lse, 1, kFloat}};
-      return {{TensorName::dq, qk, result}};
+      if (!forward) return {{TensorName::dq, qk, result}};
+      return {{TensorName::out, v, result},
+              {TensorName::lse, 1, kFloat},
+              {TensorName::residual, 1, kFloat}};
     case Payload::key_results:
       if (forward) return {};
       return {{TensorName::dk, qk, result}, {TensorName::dv, v, result}};

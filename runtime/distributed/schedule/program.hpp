@@ -95,8 +95,8 @@ struct Step {
   [[nodiscard]] bool has_transfers() const { return !sends.empty() || !receives.empty(); }
 };
 
-enum class TensorName : std::uint8_t { q, k, v, out, lse, dout, delta, dq, dk, dv };
-inline constexpr int kNumTensorNames = 10;
+enum class TensorName : std::uint8_t { q, k, v, out, lse, residual, dout, delta, dq, dk, dv };
+inline constexpr int kNumTensorNames = 11;
 
 /// One tensor of a payload, as a store other than the caller's holds it.
 struct Field {

@@ -88,6 +88,10 @@ FJ_DEVICE u32 multiply_fp16_pairs(u32 a, u32 b) {
                                from_fp16(a >> 16) * from_fp16(b >> 16));
 }
 
+FJ_DEVICE u32 max_of_halves(u32 a, u32 b) {
+  return (a > b ? a : b) >> 16 << 16 | (a << 16 > b << 16 ? a : b) << 16 >> 16;
+}
+
 template <FloatType Type>
 FJ_DEVICE unsigned short pack_fp8(float low, float high) {
   return harness::round_to_fp8(low, Type) | harness::round_to_fp8(high, Type) << 8;
