@@ -70,7 +70,7 @@ class Family {
 
 /// templates/hopper/: TMA, `wgmma` and warps with roles, for sm_90a only.
 const Family& hopper_family();
-/// templates/ampere/: `cp.async`, `ldmatrix` and `mma.sync`, for sm_80 and all since.
+/// templates/portable/: `cp.async`, `ldmatrix` and `mma.sync`, for sm_80 and all since.
 const Family& portable_family();
 
 }  // namespace flashjit::detail

@@ -1,4 +1,4 @@
-#include "runtime/device.hpp"
+#include "runtime/backend/device.hpp"
 
 #include <algorithm>
 #include <chrono>
@@ -6,7 +6,7 @@
 #include <cstring>
 #include <utility>
 
-#include "runtime/check_cache.hpp"
+#include "runtime/arguments/check_cache.hpp"
 #include "runtime/cpu/codegen/units.hpp"
 #include "runtime/cpu/program.hpp"
 #include "support/fail.hpp"

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "generator/analysis/interpreter.hpp"
-#include "runtime/call.hpp"
+#include "runtime/backend/call.hpp"
 
 /// The functions that LLVM compiles for this processor. Strides count elements.
 namespace flashjit::detail::cpu {

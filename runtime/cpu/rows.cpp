@@ -6,8 +6,8 @@
 #include <cstddef>
 #include <utility>
 
+#include "runtime/arguments/faults.hpp"
 #include "runtime/cpu/fp8.hpp"
-#include "runtime/faults.hpp"
 
 namespace flashjit::detail::cpu {
 namespace {

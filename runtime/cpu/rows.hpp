@@ -4,9 +4,9 @@
 #include <limits>
 #include <memory>
 
+#include "runtime/backend/device.hpp"
 #include "runtime/cpu/kernels.hpp"
 #include "runtime/cpu/sequences.hpp"
-#include "runtime/device.hpp"
 #include "support/thread_pool.hpp"
 
 namespace flashjit::detail::cpu {

@@ -1,12 +1,12 @@
-#include "runtime/device.hpp"
+#include "runtime/backend/device.hpp"
 
 #include <atomic>
 #include <mutex>
 
+#include "runtime/arguments/faults.hpp"
+#include "runtime/backend/streams.hpp"
 #include "runtime/cuda/attention/executable.hpp"
 #include "runtime/cuda/driver_gpu.hpp"
-#include "runtime/faults.hpp"
-#include "runtime/streams.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::detail {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "flashjit/distributed.hpp"
-#include "runtime/call.hpp"
+#include "runtime/backend/call.hpp"
 #include "runtime/distributed/schedule/buffers.hpp"
 
 namespace flashjit::detail::spreading {

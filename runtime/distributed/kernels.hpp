@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/device.hpp"
+#include "runtime/backend/device.hpp"
 #include "runtime/distributed/binding.hpp"
 
 namespace flashjit::detail::spreading {

@@ -2,7 +2,7 @@
 #include <bit>
 #include <type_traits>
 
-#include "runtime/check_cache.hpp"
+#include "runtime/arguments/check_cache.hpp"
 #include "runtime/distributed/rank_plan.hpp"
 #include "support/fail.hpp"
 

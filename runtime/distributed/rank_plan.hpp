@@ -4,9 +4,9 @@
 #include <memory>
 #include <optional>
 
+#include "runtime/api/plan_state.hpp"
 #include "runtime/distributed/executor.hpp"
 #include "runtime/distributed/transport/agreement.hpp"
-#include "runtime/plan_state.hpp"
 
 namespace flashjit::detail::spreading {
 

@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "flashjit/distributed.hpp"
-#include "runtime/device.hpp"
-#include "runtime/views.hpp"
+#include "runtime/arguments/views.hpp"
+#include "runtime/backend/device.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::distributed {

@@ -1,5 +1,5 @@
 // What a kernel tells the host about values that only the device can read. The host includes this
-// file too; raise_fault() writes a fault, and runtime/faults.cpp words it.
+// file too; raise_fault() writes a fault, and runtime/arguments/faults.cpp words it.
 #pragma once
 
 namespace fj {

@@ -3,7 +3,7 @@
 
 #include <fmt/core.h>
 
-#include "runtime/device.hpp"
+#include "runtime/backend/device.hpp"
 #include "tests/attention/common.hpp"
 
 namespace flashjit::test {

@@ -6,7 +6,7 @@
 #include "cache/cache.hpp"
 #include "flashjit/log.hpp"
 #include "flashjit/variant.hpp"
-#include "runtime/deploy/choices.hpp"
+#include "runtime/tuning/choices.hpp"
 #include "support/file.hpp"
 #include "tests/cache/sandbox.hpp"
 

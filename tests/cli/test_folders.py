@@ -29,7 +29,7 @@ MAY_USE = {
     "templates/ptx/": ("templates/common/problem.cuh", "templates/common/parameters.cuh"),
     "templates/common/": DEVICE,
     "templates/hopper/": DEVICE,
-    "templates/ampere/": DEVICE,
+    "templates/portable/": DEVICE,
     "cli/": ("include/",),
     "examples/": ("include/",),
     "benchmarks/": ("include/", "examples/"),

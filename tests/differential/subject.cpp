@@ -7,7 +7,7 @@
 #include <fmt/ranges.h>
 
 #include "flashjit/error.hpp"
-#include "runtime/deploy/candidates.hpp"
+#include "runtime/tuning/candidates.hpp"
 #include "tests/support/device.hpp"
 
 namespace flashjit::test::differential {

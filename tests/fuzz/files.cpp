@@ -9,7 +9,7 @@
 #include "cli/safetensors.hpp"
 #include "flashjit/cache.hpp"
 #include "flashjit/check.hpp"
-#include "runtime/deploy/choices.hpp"
+#include "runtime/tuning/choices.hpp"
 #include "support/fail.hpp"
 #include "tests/fuzz/targets.hpp"
 

@@ -10,7 +10,7 @@
 #include "flashjit/inspect.hpp"
 #include "generator/emit/kernel.hpp"
 #include "runtime/cpu/codegen/units.hpp"
-#include "runtime/deploy/manifest.hpp"
+#include "runtime/manifest/manifest.hpp"
 #include "tests/analysis/brute_force.hpp"
 #include "tests/fuzz/targets.hpp"
 

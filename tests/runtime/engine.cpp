@@ -5,7 +5,7 @@
 
 #include "flashjit/flashjit.hpp"
 #include "flashjit/inspect.hpp"
-#include "runtime/plan_state.hpp"
+#include "runtime/api/plan_state.hpp"
 
 namespace flashjit::test {
 namespace {

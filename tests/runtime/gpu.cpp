@@ -8,10 +8,10 @@
 #include <doctest/doctest.h>
 
 #include "flashjit/flashjit.hpp"
+#include "runtime/backend/device.hpp"
+#include "runtime/backend/streams.hpp"
 #include "runtime/cuda/driver_gpu.hpp"
 #include "runtime/cuda/nvrtc.hpp"
-#include "runtime/device.hpp"
-#include "runtime/streams.hpp"
 
 namespace flashjit::test {
 namespace {

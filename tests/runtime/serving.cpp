@@ -1,7 +1,7 @@
 // The checks of decoding and fp8: at planning, of a call's arguments, and of the cache's indices.
 #include <vector>
 
-#include "runtime/check_cache.hpp"
+#include "runtime/arguments/check_cache.hpp"
 #include "tests/runtime/translation.hpp"
 
 namespace flashjit::test {

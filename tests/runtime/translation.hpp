@@ -5,7 +5,7 @@
 #include <doctest/doctest.h>
 
 #include "flashjit/flashjit.hpp"
-#include "runtime/plan_state.hpp"
+#include "runtime/api/plan_state.hpp"
 
 /// Made-up tensors, for tests of the checks that never read them.
 namespace flashjit::test {

@@ -13,9 +13,9 @@
 #include "flashjit/cache.hpp"
 #include "flashjit/flashjit.hpp"
 #include "runtime/cuda/nvrtc.hpp"
-#include "runtime/deploy/candidates.hpp"
-#include "runtime/deploy/trial.hpp"
-#include "runtime/deploy/warm.hpp"
+#include "runtime/tuning/candidates.hpp"
+#include "runtime/tuning/trial.hpp"
+#include "runtime/warming/warm.hpp"
 #include "support/file.hpp"
 #include "tests/cache/sandbox.hpp"
 

@@ -8,9 +8,9 @@
 
 #include "flashjit/flashjit.hpp"
 #include "flashjit/tune.hpp"
+#include "runtime/api/plan_state.hpp"
 #include "runtime/cuda/driver_gpu.hpp"
-#include "runtime/deploy/choices.hpp"
-#include "runtime/plan_state.hpp"
+#include "runtime/tuning/choices.hpp"
 #include "support/environment.hpp"
 #include "tests/cache/sandbox.hpp"
 #include "tests/support/decoding.hpp"

@@ -7,9 +7,9 @@
 
 #include <doctest/doctest.h>
 
+#include "runtime/backend/device.hpp"
+#include "runtime/backend/streams.hpp"
 #include "runtime/cuda/driver.hpp"
-#include "runtime/device.hpp"
-#include "runtime/streams.hpp"
 #include "support/environment.hpp"
 #include "support/file.hpp"
 #include "tests/support/device.hpp"

@@ -7,8 +7,8 @@
 #include <fmt/core.h>
 
 #include "flashjit/error.hpp"
-#include "runtime/device.hpp"
-#include "runtime/streams.hpp"
+#include "runtime/backend/device.hpp"
+#include "runtime/backend/streams.hpp"
 
 namespace flashjit::test {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "runtime/call.hpp"
+#include "runtime/backend/call.hpp"
 #include "runtime/cuda/gpu.hpp"
 
 namespace flashjit::detail {

@@ -2,8 +2,8 @@
 
 #include <memory>
 
+#include "runtime/backend/device.hpp"
 #include "runtime/cuda/gpu.hpp"
-#include "runtime/device.hpp"
 
 namespace flashjit::detail {
 

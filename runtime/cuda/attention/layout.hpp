@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 
-#include "runtime/call.hpp"
+#include "runtime/backend/call.hpp"
 
 /// The tensors that the passes keep in their workspace.
 namespace flashjit::detail {

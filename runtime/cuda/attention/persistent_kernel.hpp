@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "generator/config.hpp"
-#include "runtime/call.hpp"
+#include "runtime/backend/call.hpp"
 #include "runtime/cuda/gpu.hpp"
 #include "templates/common/parameters.cuh"
 

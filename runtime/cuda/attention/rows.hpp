@@ -2,8 +2,8 @@
 
 #include <memory>
 
+#include "runtime/backend/device.hpp"
 #include "runtime/cuda/gpu.hpp"
-#include "runtime/device.hpp"
 #include "templates/common/parameters.cuh"
 
 namespace flashjit::detail {

@@ -5,7 +5,7 @@
 
 #include "generator/analysis/interpreter.hpp"
 #include "generator/analysis/uses.hpp"
-#include "runtime/binder.hpp"
+#include "runtime/arguments/binder.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::detail::spreading {

@@ -3,8 +3,8 @@
 #include <chrono>
 #include <memory>
 
-#include "runtime/device.hpp"
-#include "runtime/streams.hpp"
+#include "runtime/backend/device.hpp"
+#include "runtime/backend/streams.hpp"
 
 namespace flashjit::detail::spreading {
 

@@ -1,0 +1,123 @@
+// The portable kernels' default configuration: the first of a list that the card has room for.
+#include <algorithm>
+#include <vector>
+
+#include "generator/portable/rules.hpp"
+#include "support/fail.hpp"
+
+namespace flashjit::detail::portable {
+namespace {
+
+struct Layout {
+  int tile_queries, tile_keys, warps, stages, blocks;
+  int score_groups = 1;
+  int column_groups = 1;
+};
+using Layouts = std::vector<Layout>;
+
+/// A warp with 32 rows uses each fragment of K and V twice, and a second block on the
+/// multiprocessor has the tensor cores while the first is at its exponentials.
+Layouts forward_layouts() {
+  return {{128, 64, 4, 2, 2}, {128, 64, 4, 1, 2}, {128, 32, 4, 2, 2}, {64, 64, 4, 2, 2},
+          {64, 64, 4, 1, 2},  {128, 64, 8, 2, 1}, {128, 64, 8, 1, 1}, {128, 32, 8, 1, 1},
+          {64, 64, 4, 1, 1},  {64, 32, 4, 1, 1},  {32, 32, 2, 1, 1},  {32, 16, 2, 1, 1}};
+}
+
+/// Each addition to dQ should stand for as many keys as the registers allow.
+Layouts backward_layouts(const KernelConfig& c) {
+  Layouts layouts{{32, 128, 4, 2, 2}};
+  if (c.head_dim % 64 == 0 && c.value_dim % 64 == 0) {
+    layouts.insert(layouts.end(), {{128, 128, 8, 2, 1, 4, 2}, {64, 128, 8, 2, 1, 2, 2}});
+  }
+  if (c.head_dim % 128 == 0 && c.value_dim % 128 == 0) layouts.push_back({64, 64, 8, 2, 1, 2, 8});
+  layouts.insert(layouts.end(), {{64, 128, 8, 2, 1},
+                                 {32, 128, 8, 2, 1},
+                                 {64, 64, 8, 2, 1, 2, 4},
+                                 {64, 64, 8, 1, 1, 2, 4},
+                                 {32, 32, 8, 2, 1, 2, 4},
+                                 {32, 32, 8, 1, 1, 2, 4},
+                                 {16, 16, 8, 1, 1, 1, 8}});
+  return layouts;
+}
+
+Layouts dq_layouts() {
+  return {{128, 64, 4, 2, 2}, {64, 64, 4, 2, 2}, {128, 64, 8, 2, 1}, {128, 32, 8, 2, 1},
+          {64, 32, 4, 2, 1},  {64, 32, 4, 1, 1}, {32, 16, 2, 1, 1},  {16, 16, 1, 1, 1}};
+}
+
+/// Memory is the limit, so shared memory goes to loads in flight. With few rows the warps share
+/// each tile's keys.
+Layouts decode_layouts(const KernelConfig& c, bool many_rows) {
+  const int groups = c.value_dim > 256 ? 2 : 1;
+  const int row_bytes =
+      (c.head_dim + (c.values_in_keys ? 0 : c.value_dim)) * static_cast<int>(size_of(c.types.key));
+  Layouts layouts;
+  const auto add = [&](int rows, int keys, int score_groups) {
+    const int warps = rows / kSlabRows * score_groups * groups;
+    for (const auto& [stages, blocks] : {std::pair{3, 2}, {2, 2}, {4, 1}, {3, 1}, {2, 1}}) {
+      // Timed on 16-bit caches, a third stage made memory slower.
+      if (stages > 2 && blocks > 1 && !c.types.has_fp8() && keys * row_bytes >= 32 << 10) continue;
+      layouts.push_back({rows, keys, warps, stages, blocks, score_groups, groups});
+    }
+  };
+  if (many_rows) {
+    add(64, 64, 1);
+    add(64, 32, 1);
+  }
+  if (row_bytes <= 256) add(kSlabRows, 128, 4);
+  for (int keys = 64 / groups; keys >= kSlabRows; keys /= 2) add(kSlabRows, keys, keys / kSlabRows);
+  return layouts;
+}
+
+Layouts layouts_for(const KernelConfig& c, const Workload& work, const PlanOptions& options) {
+  switch (c.kind) {
+    case KernelKind::forward: return forward_layouts();
+    case KernelKind::backward: return backward_layouts(c);
+    case KernelKind::backward_dq: return dq_layouts();
+    case KernelKind::decode:
+      return decode_layouts(
+          c, options.batch_invariant ? c.values_in_keys : work.packed_rows > kSlabRows);
+  }
+  fail<InternalError>("unknown kind of kernel");
+}
+
+}  // namespace
+
+bool Templates::fuses(const KernelConfig& /*config*/, const Workload& work,
+                      const PlanOptions& options) const {
+  if (options.backward_form == BackwardForm::automatic) return !options.deterministic;
+  // Additions to dQ can be ordered only where the band alone says which key tile comes before.
+  if (options.backward_form == BackwardForm::fused && options.deterministic && !work.banded) {
+    fail(
+        "backward_form: 'fused' can be deterministic only with a mask that is a band, such as "
+        "causal or a window; use 'automatic' or 'split'");
+  }
+  return options.backward_form == BackwardForm::fused;
+}
+
+KernelConfig Templates::choose(KernelConfig config, const Workload& work,
+                               const PlanOptions& options) const {
+  // fp8 is widened in registers, and the queries follow it to fp16.
+  if (config.types.has_fp8()) config.types.score = fp16;
+  const int spare = 56 + (work.busy ? 16 : 0) + (config.types.score == fp32 ? 24 : 0);
+  std::string reason;
+  for (const Layout& layout : layouts_for(config, work, options)) {
+    config.tile_queries = layout.tile_queries;
+    config.tile_keys = layout.tile_keys;
+    config.warps = layout.warps;
+    config.stages = layout.stages;
+    config.blocks = layout.blocks;
+    config.score_groups = layout.score_groups;
+    config.column_groups = layout.column_groups;
+    reason = obstacle(config, spare);
+    if (!reason.empty()) continue;
+    KernelConfig holding = config;
+    holding.queries_in_registers = 1;
+    const bool may_hold = config.attends() && config.types.score != fp32;
+    return may_hold && obstacle(holding, spare + 16).empty() ? holding : config;
+  }
+  fail("with {} and heads of {} and {}, even the smallest {} kernel {}", name_of(config.types.key),
+       config.head_dim, config.value_dim, name_of(config.kind), reason);
+}
+
+}  // namespace flashjit::detail::portable

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "generator/request.hpp"
+#include "runtime/arguments/translate.hpp"
+#include "runtime/backend/device.hpp"
+
+namespace flashjit::detail {
+
+struct PlanState {
+  std::shared_ptr<Device> device;
+  Analysis analysis;
+  Shape shape;  ///< with its defaults filled in
+  PlanOptions options;
+  Translator translator;
+  std::shared_ptr<const Executable> executable;
+  std::size_t workspace_bytes = 0;
+};
+
+/// A plan with just these options, whatever has been tuned. `shape` has its defaults filled in.
+Plan plan_untuned(const std::shared_ptr<Device>& device, const Variant& variant, const Shape& shape,
+                  const PlanOptions& options);
+
+/// Refuses a workspace that is misaligned or has fewer than `needed` bytes.
+void check_workspace(Workspace workspace, std::size_t needed);
+
+}  // namespace flashjit::detail

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "runtime/backend/device.hpp"
+
+/// The host's checks of index arrays, by the rules of templates/common/index_rules.cuh.
+namespace flashjit::detail {
+
+/// Refuses cu_seqlens, in host memory, that decrease or leave the token axis.
+void check_sequences(const fj::Problem& problem);
+
+/// Refuses the first index of a decoding call, all in host memory, that a kernel would raise.
+void check_requests(const Analysis& analysis, const DecodeCall& call);
+
+/// The same for a call on any device, whose index arrays it downloads, and it also refuses two
+/// appends to one row. No work that writes the arrays may be under way.
+void check_cache(Device& device, const Analysis& analysis, const DecodeCall& call);
+
+}  // namespace flashjit::detail

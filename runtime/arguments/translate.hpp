@@ -1,0 +1,75 @@
+#pragma once
+
+#include "runtime/arguments/binder.hpp"
+#include "runtime/arguments/views.hpp"
+#include "runtime/backend/call.hpp"
+#include "runtime/backend/device.hpp"
+
+namespace flashjit::detail {
+
+/// Checks the arguments of one plan's calls and restates them for its back end. A call that passes
+/// allocates and formats nothing; one that fails throws InvalidArgument with the argument's name.
+class Translator {
+ public:
+  Translator(const Analysis& analysis, const PlanOptions& options, const Device& device);
+
+  [[nodiscard]] ForwardCall translate(const ForwardArguments& arguments) const;
+  [[nodiscard]] BackwardCall translate(const BackwardArguments& arguments) const;
+  [[nodiscard]] DecodeCall translate(const DecodeArguments& arguments) const;
+
+  /// Calls of the whole of `shape` with every optional tensor given, to size a workspace by.
+  [[nodiscard]] ForwardCall largest_forward(const Shape& shape) const;
+  [[nodiscard]] BackwardCall largest_backward(const Shape& shape) const;
+  [[nodiscard]] DecodeCall largest_decode(const Shape& shape) const;
+
+ private:
+  /// The extents of q and of k.
+  struct Sides {
+    Extents q, kv;
+  };
+
+  template <class Arguments, class Call>
+  Sides translate_shared(const Arguments& arguments, Call& call) const;
+  template <class Call>
+  void fill_largest(const Shape& shape, Call& call) const;
+  /// A tensor of Q's type; of fp32 too if `may_be_fp32`.
+  [[nodiscard]] fj::Rows operand(std::string_view name, const Tensor& tensor, Extents extents,
+                                 int width, bool may_be_fp32 = false) const;
+  /// A result in the variant's output type or fp32; in fp32 alone if there is a `reason` for that.
+  [[nodiscard]] fj::Rows result(std::string_view name, const Tensor& tensor, Extents extents,
+                                int width, std::string_view reason) const;
+  [[nodiscard]] fj::LseRows log_sum_exps(bool is_previous, const Tensor& lse,
+                                         const Tensor& residual, Extents extents,
+                                         Access access) const;
+  void continue_from(const Partial& previous, Extents extents, ForwardCall& call) const;
+  [[nodiscard]] fj::PerHead sinks(const Tensor& tensor, const fj::Problem& problem) const;
+  [[nodiscard]] fj::Dropout dropout(const Tensor& seed) const;
+  [[nodiscard]] float scale(std::optional<double> given) const;
+  [[nodiscard]] fj::Descales descales(const Descales& given, const fj::Problem& problem) const;
+
+  // The parts of a decoding call, in the order in which they build on each other.
+  Extents translate_queries(const DecodeArguments& arguments, DecodeCall& call) const;
+  void translate_cache(const DecodeArguments& arguments, DecodeCall& call) const;
+  void translate_new_rows(const DecodeArguments& arguments, DecodeCall& call) const;
+  [[nodiscard]] fj::Rotary rotary(const DecodeArguments& arguments) const;
+
+  Views views_;
+  Views cache_views_;  ///< a cache has slots or pages even if the queries are packed
+  DType dtype_;
+  DType key_dtype_;
+  DType value_dtype_;
+  DType output_dtype_;
+  bool values_in_keys_;
+  int head_dim_;
+  int value_head_dim_;
+  double scale_;
+  double dropout_;
+  bool sinks_;
+  bool forward_;
+  bool backward_;
+  bool decode_;
+  int num_splits_;
+  Binder binder_;
+};
+
+}  // namespace flashjit::detail
