@@ -108,11 +108,12 @@ class ScoreGradient {
   // should run between the exponentials.
   template <class Issue>
   FJ_DEVICE void begin(float (&s)[kScores], Issue issue) {
+    float factor = scale() * kLog2E;
     if (Config::kFoldsScale && has_large_) {
-      const float inverse = fast_divide(kLog2E, factor());
+      factor = kLog2E;
       for_each_lse([&](int i, LogSumExp lse) {
-        const float below = exact_add(exact_multiply(s[i], scale()), -lse.rounded) - lse.residual;
-        if (is_large(lse.rounded)) s[i] = below * inverse;
+        s[i] = exact_multiply(s[i], scale());
+        if (is_large(lse.rounded)) s[i] = exact_add(s[i], -lse.rounded) - lse.residual;
       });
     }
     issue();
@@ -121,7 +122,7 @@ class ScoreGradient {
       for (int i = 0; i < kScores; ++i) {
         if (!Config::kFoldsScale)
           s[i] = Variant::score(places_.context(i), s[i] * scale(), places_.q(i), places_.kv(i));
-        s[i] = unnormalised_weight(s[i], factor(), statistics_.origin(i));
+        s[i] = unnormalised_weight(s[i], factor, statistics_.origin(i));
       }
       take_out_residuals(s);
     }
@@ -193,8 +194,6 @@ class ScoreGradient {
 
  private:
   FJ_DEVICE float scale() const { return p_.walk.problem.scale; }
-  // From a product to a base-2 exponent. Never 0, as shifted scores are divided by it.
-  FJ_DEVICE float factor() const { return fmaf(scale(), kLog2E, 0x1p-149F); }
 
   // A real loop, with its arrays in local memory: unrolled, it leaves no registers for the
   // products.

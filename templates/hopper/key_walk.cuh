@@ -83,7 +83,8 @@ class ColumnStatistics {
 
  private:
   // As many as there are registers for.
-  static constexpr int kAhead = !Variant::kHasScore && kTileColumns == 64 ? 2 : 1;
+  static constexpr int kAhead =
+      !Variant::kHasScore && !Variant::kHasResidual && kTileColumns == 64 ? 2 : 1;
 
   const StepStatistics& shared_;
   bool has_large_;
