@@ -176,7 +176,9 @@ TEST_SUITE_END();
 TEST_SUITE_BEGIN("wide");
 
 TEST_CASE("huge scores in every type and form of kernel") {
-  const Description description{.heads = 2, .kv_heads = 1, .seq_q = 200, .seq_k = 700};
+  // The scale carries dq's rounding noise beyond fp16's range.
+  const Description description{
+      .heads = 2, .kv_heads = 1, .seq_q = 200, .seq_k = 700, .fp32_results = true};
   const Variant causal = shared::causal();
   for (const Variant& variant :
        {causal.head_dim(64).dtype(fp16), causal.head_dim(256), causal.head_dim(32).dtype(fp32),

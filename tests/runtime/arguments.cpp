@@ -77,7 +77,7 @@ TEST_CASE("every layout becomes batch, row and head strides") {
   ForwardArguments a = forward_arguments();
   detail::ForwardCall call = translator_for(plain()).translate(a);
   CHECK(strides_of(call.q) == Strides{1280, 256, 64});
-  CHECK(strides_of(call.lse) == Strides{20, 1, 5});
+  CHECK(strides_of(call.lse.rounded) == Strides{20, 1, 5});
   CHECK(call.problem.scale == 0.125F);
 
   a = {.q = tensor(0, bf16, {2, 4, 5, 64}),
@@ -87,7 +87,7 @@ TEST_CASE("every layout becomes batch, row and head strides") {
   call = translator_for(plain().layout(Layout::bhsd)).translate(a);
   CHECK(strides_of(call.q) == Strides{1280, 64, 320});
   CHECK(call.out.type == fj::FloatType::fp32);
-  CHECK(call.lse.data == nullptr);
+  CHECK(call.lse.rounded.data == nullptr);
   CHECK(call.problem.kv.rows == 7);
   CHECK(call.problem.kv_heads == 2);
 }
@@ -104,7 +104,7 @@ TEST_CASE("packed sequences take their number from cu_seqlens") {
   const detail::ForwardCall call = translator.translate(valid);
   CHECK(call.problem.batch == 3);
   CHECK(strides_of(call.q) == Strides{0, 256, 64});
-  CHECK(strides_of(call.lse) == Strides{0, 1, 5});
+  CHECK(strides_of(call.lse.rounded) == Strides{0, 1, 5});
   REFUSED("cu_seqlens_k is missing", a.cu_seqlens_k = {});
   REFUSED("cu_seqlens_q has the type int64; expected int32", a.cu_seqlens_q.dtype = DType::int64);
   REFUSED("cu_seqlens_k has 3 entries; expected 4", a.cu_seqlens_k.shape[0] = 3);

@@ -166,7 +166,7 @@ TEST_CASE("grouped tensors become plain heads") {
   CHECK(call.problem.kv_heads == 2);
   CHECK(strides_of(call.q) == Strides{1536, 512, 64});
   CHECK(strides_of(call.k) == Strides{2048, 128, 64});
-  CHECK(strides_of(call.lse) == Strides{24, 1, 3});
+  CHECK(strides_of(call.lse.rounded) == Strides{24, 1, 3});
   REFUSED("as many as q has with the stride 0", a.cache.k.strides[3] = 64);
   REFUSED("as many as q has with the stride 0", a.cache.k.shape[3] = 2);
   REFUSED("that between groups to be 4 times that between heads", a.q.strides[2] = 512);
