@@ -104,25 +104,27 @@ class ScoreGradient {
         statistics_(statistics),
         has_large_(statistics.has_large()) {}
 
-  // The part that can run while dP is still being computed. `issue` starts whatever products
-  // should run between the exponentials.
-  template <class Issue>
-  FJ_DEVICE void begin(float (&s)[kScores], Issue issue) {
-    float factor = scale() * kLog2E;
-    if (Config::kFoldsScale && has_large_) {
-      factor = kLog2E;
-      for_each_lse([&](int i, LogSumExp lse) {
-        s[i] = exact_multiply(s[i], scale());
-        if (is_large(lse.rounded)) s[i] = exact_add(s[i], -lse.rounded) - lse.residual;
-      });
-    }
-    issue();
+  // Comes first. `await` waits for the products in `s`; most steps need not, and can issue dP's
+  // with the exponentials between them.
+  template <class Await>
+  FJ_DEVICE void shift_large_rows(float (&s)[kScores], Await await) {
+    if (!Config::kFoldsScale || !has_large_) return;
+    await();
+    factor_ = kLog2E;
+    for_each_lse([&](int i, LogSumExp lse) {
+      s[i] = exact_multiply(s[i], scale());
+      if (is_large(lse.rounded)) s[i] = exact_add(s[i], -lse.rounded) - lse.residual;
+    });
+  }
+
+  // The part that can run while dP is still being computed.
+  FJ_DEVICE void begin(float (&s)[kScores]) {
     if (kWeightsFirst) {
       FJ_UNROLL
       for (int i = 0; i < kScores; ++i) {
         if (!Config::kFoldsScale)
           s[i] = Variant::score(places_.context(i), s[i] * scale(), places_.q(i), places_.kv(i));
-        s[i] = unnormalised_weight(s[i], factor, statistics_.origin(i));
+        s[i] = unnormalised_weight(s[i], factor_, statistics_.origin(i));
       }
       take_out_residuals(s);
     }
@@ -134,10 +136,6 @@ class ScoreGradient {
       visible_ = places_.visibility(flags_);
       if (kWeightsFirst) visible_.replace_hidden(s, 0);
     }
-  }
-
-  FJ_DEVICE void begin(float (&s)[kScores]) {
-    begin(s, [] {});
   }
 
   // In place of `begin`, for a thread that is handed what another's `begin` left in `s`.
@@ -264,6 +262,7 @@ class ScoreGradient {
   const ScorePlaces places_;
   Statistics statistics_;
   const bool has_large_;
+  float factor_ = scale() * kLog2E;  // from `s` to a base-2 exponent
   Visibility visible_;
 };
 

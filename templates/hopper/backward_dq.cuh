@@ -72,12 +72,13 @@ struct BackwardDq {
         turns.take();
         multiply(s, AlongColumns(shared.q[group][item % Config::kItemStages]), AlongColumns(keys),
                  false);
+        if ((flags & Step::kFirst) != 0) statistics.settle();
+        ScoreGradient gradient(p, bindings, steps[n], rows, statistics);
+        gradient.shift_large_rows(s, [&] { await_products<0>(s); });
         shared.v_ring.wait(n);
         multiply(dp, AlongColumns(shared.dout[group][item % Config::kItemStages]),
                  AlongColumns(shared.v[n % Config::kValueStages]), false);
         turns.pass();
-        if ((flags & Step::kFirst) != 0) statistics.settle();
-        ScoreGradient gradient(p, bindings, steps[n], rows, statistics);
         await_products<1>(s);
         gradient.begin(s);
         pin(s);

@@ -101,8 +101,10 @@ class NarrowBackward {
     ScoreGradient gradient(p_, bindings_, step, rows(),
                            ColumnStatistics(shared_.statistics[n_ % Config::kStages], step));
     multiply(s, AlongColumns(keys(), group_ * kGroupRows), AlongColumns(queries()), false);
+    gradient.shift_large_rows(s, [&] { await_products<0>(s); });
     shared_.dout_ring.wait(n_, dout_is_in_);
-    issue_dp_and_begin(dp, s, gradient);
+    issue_dp(dp, s);
+    gradient.begin(s);
     pin(s);
     await_products<0>(dp);
     shared_.v_ring.release_if((flags & Step::kLast) != 0, item_);
@@ -114,10 +116,9 @@ class NarrowBackward {
     pin(ds_);
   }
 
-  // A warp is held up while it issues products, so the last steps of dP come after the wait for
-  // `s`, where the assembler puts the exponentials between them.
-  FJ_DEVICE void issue_dp_and_begin(float (&dp)[kScores], float (&s)[kScores],
-                                    ScoreGradient<ColumnStatistics>& gradient) const {
+  // And waits for `s`. A warp is held up while it issues products, so the last steps of dP come
+  // after that wait, where the assembler puts the exponentials between them.
+  FJ_DEVICE void issue_dp(float (&dp)[kScores], float (&s)[kScores]) const {
     constexpr int kLateSteps = 4;
     const AlongColumns left(values(), group_ * kGroupRows);
     const AlongColumns right(dout());
@@ -125,15 +126,11 @@ class NarrowBackward {
     if constexpr (!Fused || !kWeightsFirst || kSteps <= kLateSteps) {
       multiply(dp, left, right, false);
       await_products<1>(s);
-      gradient.begin(s);
     } else {
       wgmma_fence();
       issue<0, kSteps - kLateSteps>(dp, left, right, false);
       await_products<1>(s);
-      gradient.begin(s, [&] {
-        wgmma_fence();
-        issue<kSteps - kLateSteps>(dp, left, right, false);
-      });
+      issue<kSteps - kLateSteps>(dp, left, right, false);
     }
   }
 

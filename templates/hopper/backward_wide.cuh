@@ -98,6 +98,7 @@ class Backward {
       auto gradient = score_gradient();
       const bool handover_is_free = shared_.handover_ring.is_free(n_);
       const bool dout_is_in = shared_.dout_ring.is_full(n_);
+      gradient.shift_large_rows(s, [] {});
       gradient.begin(s);
       Barrier& full = shared_.handover_ring.acquire(n_, handover_is_free);
       handover().write(s);

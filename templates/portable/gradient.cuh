@@ -45,6 +45,7 @@ FJ_DEVICE void find_score_gradient(ScoreOperand& weights, ScoreOperand& ds,
   FJ_UNROLL
   for (int slab = 0; slab < kSlabs; ++slab) {
     ScoreGradient gradient(p, bindings, step, score_rows(slab), statistics(slab));
+    gradient.shift_large_rows(s[slab], [] {});
     gradient.begin(s[slab]);
     gradient.finish(s[slab], dp[slab]);
     to_operand(weights[slab], s[slab]);
