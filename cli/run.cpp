@@ -83,7 +83,7 @@ class Run final : public Command {
     note_unused(problem);
     const EngineOptions options = device_.options();
     const Engine engine(options);
-    const Outcome outcome = execute(engine, problem, ranks_);
+    Outcome outcome = execute(engine, problem, ranks_);
     outcome.results.erase("lse_residual");  // only the backward pass has a use for it
     if (output_) write_safetensors(*output_, outcome.results);
     std::vector<check::Comparison> comparisons;
