@@ -29,21 +29,33 @@ class RowStatistics {
       origins_[half] = from.exists(half) ? from.number(p.lse.rounded, half) : -infinity();
       deltas_[half] = from.exists(half) ? from.number(p.delta, half) : 0;
     }
+    FJ_UNROLL
+    for (int i = 0; i < kAgreeingRows / kWarpThreads; ++i) {
+      const int row =
+          rows.positions[0] / kAgreeingRows * kAgreeingRows + i * kWarpThreads + lane_index();
+      others_[i] = row < step.rows.loaded ? *row_of<float>(p.lse.rounded, step.batch_entry,
+                                                           step.rows.row + row, step.head)
+                                          : 0;
+    }
   }
 
   FJ_DEVICE void settle() {
     FJ_UNROLL
     for (float& origin : origins_) origin = weight_origin(origin);
+    has_large_ = any_lane(is_large(others_[0]) | is_large(others_[1]));
   }
 
-  FJ_DEVICE bool has_large() const {
-    return any_lane(is_large_origin(origins_[0]) | is_large_origin(origins_[1]));
-  }
+  FJ_DEVICE bool has_large() const { return has_large_; }
   FJ_DEVICE void fetch_deltas() {}
   FJ_DEVICE float origin(int i) const { return origins_[half_of(i)]; }
   FJ_DEVICE float delta(int i) const { return deltas_[half_of(i)]; }
 
  private:
+  // The warps of a warpgroup must come to the same waits, so each looks at all of its rows.
+  static constexpr int kAgreeingRows = 64;
+
+  float others_[kAgreeingRows / kWarpThreads];
+  bool has_large_;
   float origins_[2];
   float deltas_[2];
 };
