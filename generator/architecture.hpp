@@ -14,7 +14,6 @@ struct Architecture {
   int capability = 0;        ///< 86 for sm_86
   int max_shared_bytes = 0;  ///< of one block
 
-  [[nodiscard]] bool is_hopper() const { return capability == 90; }
   /// What each of `blocks` can have, if they are to share a multiprocessor.
   [[nodiscard]] int shared_bytes_each(int blocks) const;
 };

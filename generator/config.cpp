@@ -1,4 +1,4 @@
-// Which kernels a plan has, of which family, and the caller's overrides of their settings.
+// Which kernels a plan has, and of which family.
 #include "generator/config.hpp"
 
 #include <algorithm>
@@ -10,9 +10,15 @@
 #include "support/quote.hpp"
 
 namespace flashjit::detail {
+
+extern const Family kPortableFamily, kHopperFamily;
+
 namespace {
 
 using enum KernelKind;
+
+/// The first that suits a kernel gets it, and the portable family gets the rest.
+constexpr std::array kFamilies{&kHopperFamily};
 
 bool forces_portable(const PlanOptions& options) {
   if (options.kernels == Kernels::portable) return true;
@@ -27,32 +33,22 @@ std::int64_t per_sequence(std::int64_t count, const Variant& variant, const Shap
   return variant.layout() == Layout::thd ? count / shape.batch : count;
 }
 
-/// In decoding: a typical request's queries times the heads in a group.
-std::int64_t packed_rows(const Variant& variant, const Shape& shape) {
-  return per_sequence(shape.seq_q * (shape.heads / shape.kv_heads), variant, shape);
-}
-
-/// Whether an override for decoding is one that `family` lacks.
-bool lacks_override(const Family& family, const PlanOptions& options) {
-  return std::ranges::any_of(options.config, [&](const auto& entry) {
-    return entry.first.starts_with(name_of(decode)) &&
-           std::ranges::count(family.settings(), entry.first, &Setting::name) == 0;
-  });
-}
-
-const Family& family_of(KernelKind kind, const Variant& variant, const Shape& shape,
-                        const PlanOptions& options, const Architecture& architecture) {
-  if (forces_portable(options) || !architecture.is_hopper() || variant.dtype() == fp32) {
-    return portable_family();
+const Family& family_of(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
+  if (forces_portable(options)) return kPortableFamily;
+  const auto lacks_override = [&](const Family& family) {
+    return find_unknown(options.config, settings_of(spec.kind, family.table()),
+                        fmt::format("{}.", name_of(spec.kind))) != nullptr;
+  };
+  for (const Family* family : kFamilies) {
+    const Suitability suits = family->suitability(spec, work, options);
+    if (suits == Suitability::never) continue;
+    // Overrides that suit one shape must not be refused at another.
+    if (suits == Suitability::always || lacks_override(kPortableFamily) ||
+        (suits == Suitability::at_this_shape && !lacks_override(*family))) {
+      return *family;
+    }
   }
-  // Few rows do not repay widening an fp8 cache in shared memory, nor 64-row products on wide
-  // heads.
-  const bool is_costly = size_of(variant.key_dtype()) == 1 || variant.values_in_keys();
-  if (kind != decode || !is_costly || options.batch_invariant) return hopper_family();
-  // Overrides that suit one shape must not be refused at another.
-  if (lacks_override(portable_family(), options)) return hopper_family();
-  if (lacks_override(hopper_family(), options)) return portable_family();
-  return packed_rows(variant, shape) <= kFewRows ? portable_family() : hopper_family();
+  return kPortableFamily;
 }
 
 bool has_tanh(const Expr& expr) {
@@ -64,10 +60,9 @@ Workload workload_of(const Analysis& analysis, const Shape& shape) {
   const Variant& variant = analysis.variant;
   return {.queries = per_sequence(shape.seq_q, variant, shape),
           .keys = per_sequence(shape.seq_k, variant, shape),
-          .packed_rows = packed_rows(variant, shape),
+          .packed_rows = per_sequence(shape.seq_q * (shape.heads / shape.kv_heads), variant, shape),
           .grouped = shape.heads != shape.kv_heads,
           .packed = variant.layout() == Layout::thd,
-          .masked = analysis.has_mask(),
           .banded = !analysis.has_residual(),
           .sparse = analysis.has_residual() ||
                     !same(analysis.tiles.band.diagonal_min, Band{}.diagonal_min),
@@ -85,96 +80,69 @@ KernelTypes types_of(const Variant& variant, KernelKind kind) {
   return types;
 }
 
-void check_override_names(const std::map<std::string, int>& overrides,
-                          const std::vector<Setting>& settings) {
-  for (const auto& entry : overrides) {
-    if (std::ranges::count(settings, entry.first, &Setting::name) != 0) continue;
+KernelSpec spec_of(KernelKind kind, const Analysis& analysis, const PlanOptions& options,
+                   const Architecture& architecture) {
+  const Variant& variant = analysis.variant;
+  return {
+      .architecture = architecture,
+      .kind = kind,
+      .types = types_of(variant, kind),
+      .head_dim = variant.head_dim(),
+      .value_dim = variant.value_head_dim(),
+      .values_in_keys = variant.values_in_keys(),
+      .masked = analysis.has_mask(),
+      .heads_share_steps = variant.dropout() == 0 && !depends_on(variant.mask(), Variable::head),
+      .tf32 = options.allow_tf32};
+}
+
+/// An override may be for any kernel, whichever passes the plan has.
+void check_override_names(std::span<const KernelSpec> specs, const Workload& work,
+                          const PlanOptions& options) {
+  std::vector<KernelSetting> settings;
+  for (const KernelSpec& spec : specs) {
+    std::ranges::copy(settings_of(spec.kind, family_of(spec, work, options).table()),
+                      std::back_inserter(settings));
+  }
+  if (const std::string* unknown = find_unknown(options.config, settings)) {
     std::string known;
-    for (const Setting& setting : settings) known += (known.empty() ? "" : ", ") + setting.name();
-    fail("config: there is no setting {}; expected one of {}", in_quotes(entry.first), known);
+    for (const KernelSetting& x : settings) known += (known.empty() ? "" : ", ") + x.name;
+    fail("config: there is no setting {}; expected one of {}", in_quotes(*unknown), known);
   }
 }
 
-void apply_overrides(KernelConfig& config, const std::map<std::string, int>& overrides) {
-  for (const Setting& setting : config.family->settings()) {
-    if (setting.kind != config.kind) continue;
-    const auto found = overrides.find(setting.name());
-    if (found == overrides.end()) continue;
-    const int value = found->second;
-    if (value < setting.min || value > setting.max || (value - setting.min) % setting.step != 0) {
-      fail("config: {} is {}; expected {} to {} in steps of {}", found->first, value, setting.min,
-           setting.max, setting.step);
-    }
-    config.*setting.member = value;
+bool fuses(const KernelSpec& keys, const Workload& work, const PlanOptions& options) {
+  // Additions to dQ can be ordered only where the band alone says which key tile comes before.
+  const bool possible = !options.deterministic || work.banded;
+  if (options.backward_form == BackwardForm::fused && !possible) {
+    fail(
+        "backward_form: 'fused' can be deterministic only with a mask that is a band, such as "
+        "causal or a window; use 'automatic' or 'split'");
   }
+  return possible && options.backward_form != BackwardForm::split &&
+         family_of(keys, work, options).fuses(keys, work, options);
 }
 
 }  // namespace
 
-std::string_view name_of(KernelKind kind) {
-  switch (kind) {
-    case forward: return "forward";
-    case backward: return "backward";
-    case backward_dq: return "backward_dq";
-    case decode: return "decode";
-  }
-  fail<InternalError>("unknown kind of kernel");
-}
-
-std::string Setting::name() const { return fmt::format("{}.{}", name_of(kind), short_name); }
-
-std::map<std::string, int> KernelConfig::settings() const {
-  std::map<std::string, int> values;
-  for (const Setting& setting : family->settings()) {
-    if (setting.kind == kind) values[setting.name()] = this->*setting.member;
-  }
-  return values;
-}
-
-std::vector<Setting> settings_of(const Variant& variant, const Shape& shape,
-                                 const PlanOptions& options, const Architecture& architecture) {
-  std::vector<Setting> settings;
-  for (const KernelKind kind : {forward, backward, backward_dq, decode}) {
-    std::ranges::copy_if(family_of(kind, variant, shape, options, architecture).settings(),
-                         std::back_inserter(settings),
-                         [&](const Setting& setting) { return setting.kind == kind; });
-  }
-  return settings;
-}
-
 std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape,
                                     const PlanOptions& options, const Architecture& architecture) {
-  const Variant& variant = analysis.variant;
-  check_override_names(options.config, settings_of(variant, shape, options, architecture));
   const Workload work = workload_of(analysis, shape);
-  const auto outline = [&](KernelKind kind) {
-    return KernelConfig{
-        .family = &family_of(kind, variant, shape, options, architecture),
-        .architecture = architecture,
-        .kind = kind,
-        .types = types_of(variant, kind),
-        .head_dim = variant.head_dim(),
-        .value_dim = variant.value_head_dim(),
-        .values_in_keys = variant.values_in_keys(),
-        .heads_share_steps = variant.dropout() == 0 && !depends_on(variant.mask(), Variable::head),
-        .tf32 = options.allow_tf32};
-  };
-
+  const auto spec = [&](KernelKind kind) { return spec_of(kind, analysis, options, architecture); };
+  check_override_names(std::array{spec(forward), spec(backward), spec(backward_dq), spec(decode)},
+                       work, options);
   std::vector<KernelConfig> configs;
-  if (options.forward) configs.push_back(outline(forward));
+  const auto add = [&](const KernelSpec& kernel) {
+    configs.push_back(family_of(kernel, work, options).configure(kernel, work, options));
+  };
+  if (options.forward) add(spec(forward));
   if (options.backward) {
-    KernelConfig keys = outline(backward);
-    keys.fused = keys.family->fuses(keys, work, options);
+    KernelSpec keys = spec(backward);
+    keys.fused = fuses(keys, work, options);
     keys.deterministic = options.deterministic && (keys.fused || !analysis.gradient_inputs.empty());
-    configs.push_back(keys);
-    if (!keys.fused) configs.push_back(outline(backward_dq));
+    add(keys);
+    if (!keys.fused) add(spec(backward_dq));
   }
-  if (options.decode) configs.push_back(outline(decode));
-  for (KernelConfig& config : configs) {
-    config = config.family->choose(config, work, options);
-    apply_overrides(config, options.config);
-    config.resources = config.family->resources(config);
-  }
+  if (options.decode) add(spec(decode));
   return configs;
 }
 

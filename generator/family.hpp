@@ -1,8 +1,7 @@
 #pragma once
 
-#include <span>
-#include <string>
-#include <string_view>
+#include <cstdint>
+#include <vector>
 
 #include "generator/config.hpp"
 
@@ -24,53 +23,25 @@ struct Workload {
   std::int64_t packed_rows;
   bool grouped;  ///< query heads share a KV head
   bool packed;
-  bool masked;
   bool banded;  ///< the band is all of the mask
   bool sparse;  ///< a query may see few keys however long the sequence is
   bool busy;    ///< each score costs more than its exponential, in time and in registers
   bool capped;  ///< the score function has a tanh, which doubles the special-function unit's work
 };
 
-/// The members of a kernel's `struct Config`.
-class Constants {
- public:
-  void type(std::string_view name, DType value);
-  void number(std::string_view name, int value);
-  void flag(std::string_view name, bool value);
-  [[nodiscard]] const std::string& text() const { return text_; }
+/// How well a family suits a kernel, beside the portable one.
+enum class Suitability : std::uint8_t { never, at_other_shapes, at_this_shape, always };
 
- private:
-  std::string text_;
+/// One set of attention templates: what they can do, and what is fastest. config.cpp lists them.
+struct Family {
+  template <class Result>
+  using Rule = Result (*)(const KernelSpec&, const Workload&, const PlanOptions&);
+
+  std::vector<Setting> (*table)();
+  Rule<Suitability> suitability;  ///< null for the portable family itself
+  Rule<bool> fuses;               ///< a backward pass that does not ask for the split form
+  /// Its defaults, with the overrides. Refuses what it cannot run.
+  Rule<KernelConfig> configure;
 };
-
-/// A family's part of a kernel's source.
-struct Algorithm {
-  std::string header;  ///< the template that holds it
-  std::string entry;   ///< the function that the entry point calls
-  Constants constants{};
-  std::map<std::string, std::string> generated_headers{};
-};
-
-/// One set of attention templates: what they can do, and what is fastest.
-class Family {
- public:
-  virtual ~Family() = default;
-
-  /// Whether the backward pass takes the fused form. Refuses a form that cannot be had.
-  [[nodiscard]] virtual bool fuses(const KernelConfig& config, const Workload& work,
-                                   const PlanOptions& options) const = 0;
-  /// `config` with its default settings.
-  [[nodiscard]] virtual KernelConfig choose(KernelConfig config, const Workload& work,
-                                            const PlanOptions& options) const = 0;
-  [[nodiscard]] virtual std::span<const Setting> settings() const = 0;
-  /// Refuses a configuration that it cannot run.
-  [[nodiscard]] virtual Resources resources(const KernelConfig& config) const = 0;
-  [[nodiscard]] virtual Algorithm algorithm(const KernelConfig& config) const = 0;
-};
-
-/// templates/hopper/: TMA, `wgmma` and warps with roles, for sm_90a only.
-const Family& hopper_family();
-/// templates/portable/: `cp.async`, `ldmatrix` and `mma.sync`, for sm_80 and all since.
-const Family& portable_family();
 
 }  // namespace flashjit::detail

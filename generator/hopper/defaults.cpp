@@ -2,39 +2,38 @@
 #include <algorithm>
 
 #include "generator/hopper/rules.hpp"
-#include "support/fail.hpp"
 
 namespace flashjit::detail::hopper {
 namespace {
 
 /// Shrinks the walked tile until all fits, with registers to spare for the work on the scores.
-void fit_tile_keys(KernelConfig& config, const Workload& work) {
+void fit_tile_keys(Config& config, const Workload& work) {
   const bool crowded = work.busy || (config.types.has_fp8() && config.value_dim > 128);
   const int spare = crowded ? 48 : 32;
   while (shared_bytes(config) > kMaxSharedBytes ||
          matrix_registers(config) + spare > consumer_registers(config)) {
-    config.tile_keys -= 16;
+    config.tile_keys = config.tile_keys - 16;
   }
 }
 
 /// Takes the larger setting if there is room for it.
-void try_setting(KernelConfig& config, int KernelConfig::* setting, int value) {
-  KernelConfig larger = config;
+void try_setting(Config& config, Setting Config::* setting, int value) {
+  Config larger = config;
   larger.*setting = value;
   if (fits(larger)) config = larger;
 }
 
-KernelConfig choose_forward(KernelConfig config, const Workload& work) {
+Config choose_forward(Config config, const Workload& work) {
   // A score function such as ALiBi can grow from tile to tile.
   config.guess_peaks = work.busy ? 0 : 1;
   const int widest = std::max(config.head_dim, config.value_dim);
   const bool has_room = widest <= 128 && !work.busy;
   const bool widens = config.types.value != config.types.weight;
-  const bool is_short = work.masked && work.keys <= kShortKeys;
+  const bool is_short = config.masked && work.keys <= kShortKeys;
   const bool is_long =
-      !work.sparse && (work.masked ? work.keys >= kLongKeys : work.keys > kShortKeys);
+      !work.sparse && (config.masked ? work.keys >= kLongKeys : work.keys > kShortKeys);
   // A second tile would be nearly empty.
-  const bool is_one_tile = !work.masked && work.keys > config.tile_keys && work.keys <= kFewKeys;
+  const bool is_one_tile = !config.masked && work.keys > config.tile_keys && work.keys <= kFewKeys;
   const bool has_quick_products = widest <= 64 || (config.types.has_fp8() && !widens);
   const bool is_narrow = widest <= 64 && !config.types.has_fp8();
   if (has_room && is_one_tile) {
@@ -53,28 +52,28 @@ KernelConfig choose_forward(KernelConfig config, const Workload& work) {
     config.early_weights = work.packed ? 0 : 1;
   } else if (has_room) {
     config.queries_in_registers = 1;
-    config.skip_blind_warps = work.masked ? 1 : 0;
+    config.skip_blind_warps = config.masked ? 1 : 0;
   } else if (widest > 192 && is_short) {
     config.tile_keys = kGroupRows;  // the diagonal then cuts fewer tiles
   }
   fit_tile_keys(config, work);
   // It must repay two more ends of items for each block; three consumers lack the registers.
-  config.relay = !work.masked && is_long && !work.busy && config.tile_queries == 128 ? 1 : 0;
+  config.relay = !config.masked && is_long && !work.busy && config.tile_queries == 128 ? 1 : 0;
   // Short items gain from a staged output, but not enough to pay for smaller tiles.
   if (has_room && (is_one_tile || is_narrow || config.queries_in_registers != 0)) {
-    try_setting(config, &KernelConfig::staged_output, 1);
+    try_setting(config, &Config::staged_output, 1);
   }
   // With a softmax or a widening this slow, a single buffer of queries is refilled in time.
   const bool has_slack = is_narrow ? config.tile_queries == 192 : widens && config.tile_keys == 176;
   if (config.queries_in_registers == 0 && !has_slack) {
-    try_setting(config, &KernelConfig::item_stages, 2);
+    try_setting(config, &Config::item_stages, 2);
   }
   // Scores this slow release each tile of V late in the step. With a mere bias it is a loss.
-  if (work.capped) try_setting(config, &KernelConfig::value_stages, 3);
+  if (work.capped) try_setting(config, &Config::value_stages, 3);
   return config;
 }
 
-KernelConfig choose_decode(KernelConfig config, const Workload& work, bool batch_invariant) {
+Config choose_decode(Config config, const Workload& work, bool batch_invariant) {
   config.guess_peaks = work.busy ? 0 : 1;
   // Warps without rows then leave their time to those that widen the cache.
   config.skip_blind_warps = size_of(config.types.key) == 1 ? 1 : 0;
@@ -87,79 +86,74 @@ KernelConfig choose_decode(KernelConfig config, const Workload& work, bool batch
   config.stages = config.values_in_keys ? 3 : 2;
   while (shared_bytes(config) > kMaxSharedBytes ||
          matrix_registers(config) + 40 > consumer_registers(config)) {
-    config.tile_keys /= 2;
+    config.tile_keys = config.tile_keys / 2;
   }
   // More than this in flight makes memory slower.
   constexpr int kEnoughBytes = 128 << 10;
   const int step_bytes = config.tile_keys * (config.head_dim + config.value_dim) *
                          static_cast<int>(size_of(config.types.key));
   for (int stages = 3; stages <= 4 && (stages - 1) * step_bytes < kEnoughBytes; ++stages) {
-    try_setting(config, &KernelConfig::stages, stages);
-    try_setting(config, &KernelConfig::value_stages, stages);
+    try_setting(config, &Config::stages, stages);
+    try_setting(config, &Config::value_stages, stages);
   }
   return config;
 }
 
-KernelConfig choose_backward(KernelConfig config) {
+Config choose_backward(Config config) {
   config.tile_keys = is_wide(config) ? 64 : 128;
   config.tile_queries = !is_wide(config) && config.head_dim <= 64 ? 128 : 64;
-  config.clear_dq_ahead = config.fused && !is_wide(config) ? 1 : 0;
-  try_setting(config, &KernelConfig::item_stages, 2);
-  try_setting(config, &KernelConfig::stages, 3);
-  try_setting(config, &KernelConfig::value_stages, 3);
+  config.clear_dq_ahead = config.fused ? 1 : 0;
+  try_setting(config, &Config::item_stages, 2);
+  try_setting(config, &Config::stages, 3);
+  try_setting(config, &Config::value_stages, 3);
   return config;
 }
 
-KernelConfig choose_backward_dq(KernelConfig config, const Workload& work) {
+Config choose_backward_dq(Config config, const Workload& work) {
   // The second of two whole tiles would be nearly empty.
   if (work.keys > config.tile_keys && work.keys <= kFewKeys) config.tile_keys = 96;
   fit_tile_keys(config, work);
-  if (work.masked && !work.busy && config.tile_keys < kGroupRows) {
+  if (config.masked && !work.busy && config.tile_keys < kGroupRows) {
     // Tiles that line up with the diagonal are worth a buffer.
-    KernelConfig aligned = config;
+    Config aligned = config;
     aligned.tile_keys = kGroupRows;
     aligned.value_stages = 1;
     if (fits(aligned)) return aligned;
   }
-  try_setting(config, &KernelConfig::stages, 3);
-  try_setting(config, &KernelConfig::item_stages, 2);
+  try_setting(config, &Config::stages, 3);
+  try_setting(config, &Config::item_stages, 2);
   return config;
 }
 
 }  // namespace
 
-bool Templates::fuses(const KernelConfig& config, const Workload& work,
-                      const PlanOptions& options) const {
-  // Additions to dQ can be ordered only where the band alone says which key tile comes before.
-  const bool possible = !options.deterministic || (!is_wide(config) && work.banded);
-  if (options.backward_form == BackwardForm::fused && !possible) {
-    fail(
-        "backward_form: 'fused' can be deterministic only with heads of at most 128 (V's no wider "
-        "than Q's) and a mask that is a band, such as causal or a window; use 'automatic' or "
-        "'split'");
-  }
-  if (options.backward_form != BackwardForm::automatic) {
-    return options.backward_form == BackwardForm::fused;
-  }
-  // With 64 keys a tile, adding dQ takes longer than computing the scores a second time.
-  if (is_wide(config)) return false;
+Suitability suitability(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
+  using enum Suitability;
+  if (spec.architecture.capability != 90 || spec.types.query == fp32) return never;
+  // Few rows do not repay widening an fp8 cache in shared memory, nor 64-row products on wide
+  // heads.
+  const bool is_costly = spec.types.has_fp8() || spec.values_in_keys;
+  if (spec.kind != KernelKind::decode || !is_costly || options.batch_invariant) return always;
+  return work.packed_rows <= kFewRows ? at_other_shapes : at_this_shape;
+}
+
+bool fuses(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
+  // With 64 keys a tile, adding dQ would take longer than computing the scores a second time.
+  if (is_wide(spec)) return false;
+  if (options.backward_form == BackwardForm::fused) return true;
   // With few keys for each query, so do clearing and converting the sums.
   if (work.keys <= kFewKeys && work.queries > 2 * work.keys) return false;
   if (!options.deterministic) return true;
   // An item waits for its turn at each tile of dQ. That costs little only if it is long, and walks
   // those tiles once.
-  return possible && work.keys > kShortKeys && (!work.grouped || config.heads_share_steps);
+  return work.keys > kShortKeys && (!work.grouped || spec.heads_share_steps);
 }
 
-KernelConfig Templates::choose(KernelConfig config, const Workload& work,
-                               const PlanOptions& options) const {
-  switch (config.kind) {
-    case KernelKind::forward: return choose_forward(config, work);
-    case KernelKind::backward: return choose_backward(config);
-    case KernelKind::backward_dq: return choose_backward_dq(config, work);
-    case KernelKind::decode: return choose_decode(config, work, options.batch_invariant);
-  }
-  fail<InternalError>("unknown kind of kernel");
+Config default_config(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
+  const Config config{spec, {}};
+  if (spec.kind == KernelKind::forward) return choose_forward(config, work);
+  if (spec.kind == KernelKind::decode) return choose_decode(config, work, options.batch_invariant);
+  return spec.keys_outer() ? choose_backward(config) : choose_backward_dq(config, work);
 }
 
 }  // namespace flashjit::detail::hopper

@@ -9,38 +9,64 @@ constexpr int kSlabColumns = 64;
 constexpr int kGroupRows = 64;
 constexpr int kAssistantRegisters = 56;
 constexpr int kMaxSharedBytes = 232448;
+constexpr int kGroupThreads = 128;
+constexpr int kAddressRegisters = 26;  // the least that a consumer needs beside its matrices
 
-class Templates final : public Family {
- public:
-  [[nodiscard]] bool fuses(const KernelConfig& config, const Workload& work,
-                           const PlanOptions& options) const override;
-  [[nodiscard]] KernelConfig choose(KernelConfig config, const Workload& work,
-                                    const PlanOptions& options) const override;
-  [[nodiscard]] std::span<const Setting> settings() const override;
-  [[nodiscard]] Resources resources(const KernelConfig& config) const override;
-  [[nodiscard]] Algorithm algorithm(const KernelConfig& config) const override;
+/// docs/tuning.md says what each does.
+struct Settings {
+  Setting tile_queries{"tile_queries",
+                       128,
+                       {.forward{128, 192, 64}, .backward_dq{128, 192, 64}, .decode{64, 128, 64}}};
+  Setting tile_keys{
+      "tile_keys", 128, {.forward{32, 240, 16}, .backward_dq{32, 240, 16}, .decode{32, 128, 32}}};
+  Setting stages{"stages", 2, {.forward{2, 4}, .backward{2, 4}, .backward_dq{2, 4}, .decode{2, 6}}};
+  Setting value_stages{
+      "value_stages", 2, {.forward{2, 4}, .backward{2, 4}, .backward_dq{1, 4}, .decode{2, 6}}};
+  Setting item_stages{"item_stages", 1, {.forward{1, 2}, .backward{1, 2}, .backward_dq{1, 2}}};
+  Setting queries_in_registers{"queries_in_registers", 0, {.forward = kSwitch}};
+  Setting guess_peaks{"guess_peaks", 0, {.forward = kSwitch}};
+  Setting early_weights{"early_weights", 0, {.forward = kSwitch}};
+  Setting staged_output{"staged_output", 0, {.forward = kSwitch}};
+  Setting skip_blind_warps{"skip_blind_warps", 0, {.forward = kSwitch}};
+  Setting relay{"relay", 0, {.forward = kSwitch}};
+  Setting clear_dq_ahead{"clear_dq_ahead", 0, {.backward = kSwitch}};
+  Setting producer_registers{"producer_registers",
+                             40,
+                             {.forward{24, 56, 8}, .backward{24, 56, 8}, .backward_dq{24, 56, 8}}};
+  Setting section_megabytes = kSectionMegabytes;
 };
 
-/// One consumer has too few registers for both dK and dV, or dQ does not split evenly.
-bool is_wide(const KernelConfig& c);
-/// How many consumers share the output's columns, and so the same rows.
-int column_groups(const KernelConfig& c);
-int consumers(const KernelConfig& c);
-/// Those that add dQ or widen fp8: none, two of the producers, or a warpgroup of their own.
-int assistant_warps(const KernelConfig& c);
-/// How far the loads can be ahead of the consumers.
-int steps_in_flight(const KernelConfig& c);
-/// Where dQ runs a step late, it still needs an item's K while the next item starts.
-int held_key_stages(const KernelConfig& c);
-int queue_depth(const KernelConfig& c);
-int consumer_registers(const KernelConfig& c);
-int shared_bytes(const KernelConfig& c);
-/// The registers of a consumer thread that hold matrices, which cannot be spilled.
-int matrix_registers(const KernelConfig& c);
-/// Whether shared memory and registers suffice.
-bool fits(const KernelConfig& config);
+struct Config : KernelSpec, Settings {};
 
+/// One consumer has too few registers for both dK and dV, or dQ does not split evenly.
+bool is_wide(const KernelSpec& c);
+/// How many consumers share the output's columns, and so the same rows.
+int column_groups(const Config& c);
+int consumers(const Config& c);
+/// Those that add dQ or widen fp8: none, two of the producers, or a warpgroup of their own.
+int assistant_warps(const Config& c);
+int warpgroups(const Config& c);
+/// How far the loads can be ahead of the consumers.
+int steps_in_flight(const Config& c);
+/// Where dQ runs a step late, it still needs an item's K while the next item starts.
+int held_key_stages(const Config& c);
+int queue_depth(const Config& c);
+int consumer_registers(const Config& c);
+int shared_bytes(const Config& c);
+/// The registers of a consumer thread that hold matrices, which cannot be spilled.
+int matrix_registers(const Config& c);
+/// If the runtime lets it; see fj::Move.
+bool sums_raw_dq(const Config& c);
+/// Whether shared memory and registers suffice.
+bool fits(const Config& config);
+
+// What is fastest, in defaults.cpp.
+Suitability suitability(const KernelSpec& spec, const Workload& work, const PlanOptions& options);
+bool fuses(const KernelSpec& spec, const Workload& work, const PlanOptions& options);
+Config default_config(const KernelSpec& spec, const Workload& work, const PlanOptions& options);
+
+std::shared_ptr<const Launcher> make_launcher(const Config& c);
 /// The header ptx/wgmma_shapes.cuh: the matrix instructions that this kernel issues.
-std::string emit_wgmma_shapes(const KernelConfig& config);
+std::string emit_wgmma_shapes(const Config& config);
 
 }  // namespace flashjit::detail::hopper

@@ -24,7 +24,7 @@ Layouts forward_layouts() {
 }
 
 /// Each addition to dQ should stand for as many keys as the registers allow.
-Layouts backward_layouts(const KernelConfig& c) {
+Layouts backward_layouts(const Config& c) {
   Layouts layouts{{32, 128, 4, 2, 2}};
   if (c.head_dim % 64 == 0 && c.value_dim % 64 == 0) {
     layouts.insert(layouts.end(), {{128, 128, 8, 2, 1, 4, 2}, {64, 128, 8, 2, 1, 2, 2}});
@@ -47,7 +47,7 @@ Layouts dq_layouts() {
 
 /// Memory is the limit, so shared memory goes to loads in flight. With few rows the warps share
 /// each tile's keys.
-Layouts decode_layouts(const KernelConfig& c, bool many_rows) {
+Layouts decode_layouts(const Config& c, bool many_rows) {
   const int groups = c.value_dim > 256 ? 2 : 1;
   const int row_bytes =
       (c.head_dim + (c.values_in_keys ? 0 : c.value_dim)) * static_cast<int>(size_of(c.types.key));
@@ -69,34 +69,17 @@ Layouts decode_layouts(const KernelConfig& c, bool many_rows) {
   return layouts;
 }
 
-Layouts layouts_for(const KernelConfig& c, const Workload& work, const PlanOptions& options) {
-  switch (c.kind) {
-    case KernelKind::forward: return forward_layouts();
-    case KernelKind::backward: return backward_layouts(c);
-    case KernelKind::backward_dq: return dq_layouts();
-    case KernelKind::decode:
-      return decode_layouts(
-          c, options.batch_invariant ? c.values_in_keys : work.packed_rows > kSlabRows);
-  }
-  fail<InternalError>("unknown kind of kernel");
+Layouts layouts_for(const Config& c, const Workload& work, const PlanOptions& options) {
+  if (c.kind == KernelKind::forward) return forward_layouts();
+  if (c.kind != KernelKind::decode) return c.keys_outer() ? backward_layouts(c) : dq_layouts();
+  return decode_layouts(c,
+                        options.batch_invariant ? c.values_in_keys : work.packed_rows > kSlabRows);
 }
 
 }  // namespace
 
-bool Templates::fuses(const KernelConfig& /*config*/, const Workload& work,
-                      const PlanOptions& options) const {
-  if (options.backward_form == BackwardForm::automatic) return !options.deterministic;
-  // Additions to dQ can be ordered only where the band alone says which key tile comes before.
-  if (options.backward_form == BackwardForm::fused && options.deterministic && !work.banded) {
-    fail(
-        "backward_form: 'fused' can be deterministic only with a mask that is a band, such as "
-        "causal or a window; use 'automatic' or 'split'");
-  }
-  return options.backward_form == BackwardForm::fused;
-}
-
-KernelConfig Templates::choose(KernelConfig config, const Workload& work,
-                               const PlanOptions& options) const {
+Config default_config(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
+  Config config{spec, {}};
   // fp8 is widened in registers, and the queries follow it to fp16.
   if (config.types.has_fp8()) config.types.score = fp16;
   const int spare = 56 + (work.busy ? 16 : 0) + (config.types.score == fp32 ? 24 : 0);
@@ -111,7 +94,7 @@ KernelConfig Templates::choose(KernelConfig config, const Workload& work,
     config.column_groups = layout.column_groups;
     reason = obstacle(config, spare);
     if (!reason.empty()) continue;
-    KernelConfig holding = config;
+    Config holding = config;
     holding.queries_in_registers = 1;
     const bool may_hold = config.attends() && config.types.score != fp32;
     return may_hold && obstacle(holding, spare + 16).empty() ? holding : config;

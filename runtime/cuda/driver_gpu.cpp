@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "generator/architecture.hpp"
+#include "generator/launcher.hpp"
 #include "runtime/cuda/nvrtc.hpp"
 #include "support/fail.hpp"
 

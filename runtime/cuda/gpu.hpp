@@ -1,6 +1,5 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <memory>
 #include <span>
@@ -31,16 +30,7 @@ class Module {
   [[nodiscard]] virtual Kernel kernel(const char* entry, int threads, int shared_bytes) const = 0;
 };
 
-/// A tensor of 1-, 2- or 4-byte elements for the copy engine: five axes, innermost first, tiles in
-/// the 128-byte swizzle, zeros read outside the extents.
-struct TensorMapSpec {
-  enum class Element : std::uint8_t { bits8, bits16, fp32 };
-  Element element;
-  void* base;
-  std::array<std::uint64_t, 5> extents;
-  std::array<std::uint64_t, 4> strides_bytes;
-  std::array<std::uint32_t, 5> box;
-};
+struct TensorMapSpec;
 
 /// What launching kernels needs from one GPU.
 class Gpu {

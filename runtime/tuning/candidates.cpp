@@ -12,20 +12,16 @@ namespace {
 constexpr int kReach = 3;  // in steps of a setting
 constexpr int kSplits[] = {1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 128};
 
-std::string_view kernel_of(std::string_view setting) {
-  return setting.substr(0, setting.find('.'));
-}
-
-/// For each other setting of the changed one's kernel, the options with it lowered step by step.
-std::vector<std::vector<PlanOptions>> smaller_than(const std::vector<Setting>& settings,
+/// For each other setting of one kernel, the options with it lowered step by step.
+std::vector<std::vector<PlanOptions>> smaller_than(const std::vector<KernelSetting>& settings,
                                                    const PlanOptions& options,
                                                    const std::string& changed) {
   std::vector<std::vector<PlanOptions>> ladders;
-  for (const Setting& other : settings) {
-    if (other.name() == changed || kernel_of(other.name()) != kernel_of(changed)) continue;
+  for (const KernelSetting& other : settings) {
+    if (other.name == changed) continue;
     std::vector<PlanOptions>& ladder = ladders.emplace_back();
     PlanOptions smaller = options;
-    for (int& value = smaller.config[other.name()]; ladder.size() < kReach && value > other.min;) {
+    for (int& value = smaller.config[other.name]; ladder.size() < kReach && value > other.min;) {
       value -= other.step;
       ladder.push_back(smaller);
     }
@@ -35,20 +31,19 @@ std::vector<std::vector<PlanOptions>> smaller_than(const std::vector<Setting>& s
 
 }  // namespace
 
-std::vector<Setting> Space::settings(const PlanOptions& options) const {
-  return settings_of(variant_, complete_shape(shape_), options, find_architecture(arch_));
+std::vector<KernelConfig> Space::configs(const PlanOptions& options) const {
+  return configure(analyse_for_plan(variant_, options), complete_shape(shape_), options,
+                   find_architecture(arch_));
 }
 
 PlanOptions Space::pinned(PlanOptions options) const {
-  const std::vector<KernelSource> emitted = units(options);
+  const std::vector<KernelConfig> kernels = configs(options);
   options.config.clear();
-  if (options.backward) options.backward_form = BackwardForm::fused;
-  for (const KernelSource& unit : emitted) {
-    if (unit.name == name_of(KernelKind::backward_dq)) options.backward_form = BackwardForm::split;
-    for (const Setting& range : settings(options)) {
-      if (unit.config.contains(range.name()))
-        options.config[range.name()] = unit.config.at(range.name());
+  for (const KernelConfig& kernel : kernels) {
+    if (kernel.keys_outer()) {
+      options.backward_form = kernel.fused ? BackwardForm::fused : BackwardForm::split;
     }
+    for (const KernelSetting& x : kernel.settings()) options.config[x.name] = x.value;
   }
   return options;
 }
@@ -61,12 +56,13 @@ std::optional<PlanOptions> Space::legal(const PlanOptions& options) const {
   }
 }
 
-std::vector<PlanOptions> Space::with_room(const PlanOptions& options,
+std::vector<PlanOptions> Space::with_room(const std::vector<KernelSetting>& settings,
+                                          const PlanOptions& options,
                                           const std::string& changed) const {
   if (const auto fitting = legal(options)) return {*fitting};
   std::vector<PlanOptions> found;
   std::vector<PlanOptions> too_large;
-  for (const std::vector<PlanOptions>& ladder : smaller_than(settings(options), options, changed)) {
+  for (const std::vector<PlanOptions>& ladder : smaller_than(settings, options, changed)) {
     for (const PlanOptions& smaller : ladder) {
       if (const auto fitting = legal(smaller)) {
         found.push_back(*fitting);
@@ -78,8 +74,7 @@ std::vector<PlanOptions> Space::with_room(const PlanOptions& options,
   if (!found.empty()) return found;
   // Another warpgroup, for one, takes room from two settings.
   for (const PlanOptions& halfway : too_large) {
-    for (const std::vector<PlanOptions>& ladder :
-         smaller_than(settings(options), halfway, changed)) {
+    for (const std::vector<PlanOptions>& ladder : smaller_than(settings, halfway, changed)) {
       for (const PlanOptions& smaller : ladder) {
         if (const auto fitting = legal(smaller)) return {*fitting};
       }
@@ -95,7 +90,9 @@ std::vector<PlanOptions> Space::neighbours(const PlanOptions& centre) const {
     other.config.clear();
     other.backward_form =
         centre.backward_form == BackwardForm::fused ? BackwardForm::split : BackwardForm::fused;
-    if (const auto fitting = legal(other)) by_rank.emplace(0, *fitting);
+    // Some kernels have only the split form.
+    const auto fitting = legal(other);
+    if (fitting && fitting->backward_form == other.backward_form) by_rank.emplace(0, *fitting);
   }
   for (const int splits : kSplits) {
     PlanOptions other = centre;
@@ -103,15 +100,17 @@ std::vector<PlanOptions> Space::neighbours(const PlanOptions& centre) const {
     if (!centre.decode || splits == centre.num_splits) continue;
     if (const auto fitting = legal(other)) by_rank.emplace(0, *fitting);
   }
-  for (const Setting& range : settings(centre)) {
-    if (!centre.config.contains(range.name())) continue;
-    for (int value = range.min; value <= range.max; value += range.step) {
-      const int rank = std::abs(value - centre.config.at(range.name())) / range.step;
-      if (rank == 0 || rank > kReach) continue;
-      PlanOptions other = centre;
-      other.config[range.name()] = value;
-      for (const PlanOptions& fitting : with_room(other, range.name()))
-        by_rank.emplace(rank, fitting);
+  for (const KernelConfig& kernel : configs(centre)) {
+    const std::vector<KernelSetting> settings = kernel.settings();
+    for (const KernelSetting& setting : settings) {
+      for (int value = setting.min; value <= setting.max; value += setting.step) {
+        const int rank = std::abs(value - setting.value) / setting.step;
+        if (rank == 0 || rank > kReach) continue;
+        PlanOptions other = centre;
+        other.config[setting.name] = value;
+        for (const PlanOptions& fitting : with_room(settings, other, setting.name))
+          by_rank.emplace(rank, fitting);
+      }
     }
   }
   std::vector<PlanOptions> all;

@@ -24,9 +24,10 @@ class Space {
   [[nodiscard]] std::vector<PlanOptions> neighbours(const PlanOptions& centre) const;
 
  private:
-  [[nodiscard]] std::vector<Setting> settings(const PlanOptions& options) const;
+  [[nodiscard]] std::vector<KernelConfig> configs(const PlanOptions& options) const;
   [[nodiscard]] std::optional<PlanOptions> legal(const PlanOptions& options) const;
-  [[nodiscard]] std::vector<PlanOptions> with_room(const PlanOptions& options,
+  [[nodiscard]] std::vector<PlanOptions> with_room(const std::vector<KernelSetting>& settings,
+                                                   const PlanOptions& options,
                                                    const std::string& changed) const;
 
   Variant variant_;

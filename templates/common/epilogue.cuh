@@ -21,8 +21,7 @@ FJ_DEVICE bool is_needed(const ForwardParameters& p) {
 // Making one needs no output, so it can overlap the item's last product.
 class Epilogue {
  public:
-  FJ_DEVICE Epilogue(const ForwardParameters& p, const Destination& to, const auto& softmax,
-                     float value_scale)
+  FJ_DEVICE Epilogue(const auto& p, const Destination& to, const auto& softmax, float value_scale)
       : p_(p), to_(to), rows_{softmax.result(0), softmax.result(1)} {
     const float factor = value_scale * (Config::kDropout ? p.walk.problem.dropout.keep_scale : 1);
     FJ_UNROLL
@@ -94,7 +93,7 @@ class Epilogue {
 };
 
 template <int Width, int N>
-FJ_DEVICE void store_output(const ForwardParameters& p, const Destination& to, float (&out)[N],
+FJ_DEVICE void store_output(const auto& p, const Destination& to, float (&out)[N],
                             const auto& softmax, float value_scale) {
   Epilogue(p, to, softmax, value_scale).finish<Width>(out, [&] {
     store_rows<Width>(p.out, to, out, false);

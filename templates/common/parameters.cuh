@@ -1,20 +1,10 @@
-// What the attention kernels are launched with. The host includes this file too.
+// What the kernels of every family are launched with. The host includes this file too.
 #pragma once
 
 #include "common/divisor.cuh"
 #include "common/fault.cuh"
 
 namespace fj {
-
-// The copy engine's description of a tensor, which only the driver can write.
-struct alignas(128) TensorMap {
-  u64 opaque[16];
-};
-
-// A map's last two axes are not the tensor's: they spell any offset from its start in units of 16
-// bytes, 30 bits each. hopper/tile.cuh says why.
-constexpr int kMapUnitBytes = 16;
-constexpr int kMapOffsetBits = 30;
 
 // A side's tiles are numbered by slot. Packed sequence i starts at slot (first row / tile) + i, so
 // nobody needs the lengths to know how many slots there are; some stay unused. The rows before the
@@ -45,9 +35,6 @@ struct WorkOrder {
   int tile_queries;
   Divisor splits;
   bool sorts_sequences;  // packed ones, in the last section; see longest_first()
-  // See hopper/relay.cuh. `num_items` counts each of these twice.
-  int first_relayed;
-  int relayed_items;
 };
 
 constexpr int kMaxSummaries = 32;
@@ -69,11 +56,6 @@ struct Walk {
   FaultRecord* faults;
 };
 
-constexpr int kOutBoxRows = 16;  // a warp's
-
-// What a warp hands on with an unfinished item: its 16 rows in fp32, and their softmax.
-constexpr int baton_bytes(int width) { return 16 * 4 * width + 1024; }
-
 // A backward call that is given no residuals has the forward kernel find them, but only if some
 // log-sum-exp is large. `row` then counts to such a one, and may otherwise hold anything.
 struct IfLarge {
@@ -84,15 +66,11 @@ struct IfLarge {
 
 // In decoding, split s writes to batch entries from s * (entries in q) on.
 struct ForwardParameters {
-  static constexpr int kMaps = 4;  // side by side, from q_map on
-  TensorMap q_map, k_map, v_map, out_map;
   IfLarge only_if;
   Walk walk;
   Rows q, k, v, out, previous_out;
   LseRows lse, previous_lse;
   PerHead sinks;
-  int box_rows;  // of k_map and v_map in decoding: a tile, or a page if that is smaller
-  char* batons;  // [relayed item][consumer warp]
 };
 
 // In deterministic mode each element of an input's gradient is summed in this many integers.
@@ -105,19 +83,12 @@ struct InputGradient {
 
 // Where several items share a KV head, each writes dk and dv to a run of batch entries of its own.
 struct BackwardParameters {
-  static constexpr int kMaps = 5;
-  TensorMap q_map, k_map, v_map, dout_map, dq_map;
   Walk walk;
   Rows q, k, v, dout, delta, dq, dk, dv;
   LseRows lse;
   bool add_dq;  // else overwritten; the fused form always adds
   bool add_dkv;
-  // Raw sums lack the scale, and of each eight columns they have the even ones first.
-  bool dq_is_raw;
   int* dq_turns;  // [batch][head][slot][warpgroup]: the key tile that may add next
-  // See hopper/dq_clearing.cuh.
-  int cleared_streams;  // before the launch
-  int* cleared_shares;  // for each stream; null if the kernel has nothing to clear
   InputGradient dinputs[kMaxInputs];
 };
 
@@ -127,9 +98,10 @@ constexpr int kRowThreads = 256;
 
 struct Move {
   MoveCall call;
-  int parts = 1;           // an fp32 source may be the sum of so many runs of batch entries
-  bool is_raw_dq = false;  // see BackwardParameters
-  float scale = 1;         // for raw sums
+  int parts = 1;  // an fp32 source may be the sum of so many runs of batch entries
+  // Raw sums lack `scale`, and of each eight columns they have the even ones first.
+  bool is_raw_dq = false;
+  float scale = 1;
 };
 
 // One launch for several moves, as each launch costs microseconds.

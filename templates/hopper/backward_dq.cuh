@@ -28,7 +28,7 @@ struct BackwardDq {
     }
   };
 
-  FJ_DEVICE static void on_draw(const BackwardParameters& p, int, const Step* item) {
+  FJ_DEVICE static void on_draw(const HopperBackward& p, int, const Step* item) {
     if (item == nullptr) return;
     prefetch_groups(*item, [&](TileSide rows) {
       QueryTile::prefetch(p.q_map, p.q, item->batch_entry, item->head, rows);
@@ -36,7 +36,7 @@ struct BackwardDq {
     });
   }
 
-  FJ_DEVICE static void load(const BackwardParameters& p, const Bindings&, Storage& shared) {
+  FJ_DEVICE static void load(const HopperBackward& p, const Bindings&, Storage& shared) {
     if (!elect_one()) return;
     for (u32 n = 0, item = 0;; ++n) {
       const Step& step = shared.schedule.steps.wait(n);
@@ -51,8 +51,8 @@ struct BackwardDq {
     }
   }
 
-  FJ_DEVICE static void consume(const BackwardParameters& p, const Bindings& bindings,
-                                Storage& shared, int group) {
+  FJ_DEVICE static void consume(const HopperBackward& p, const Bindings& bindings, Storage& shared,
+                                int group) {
     const StepQueue& steps = shared.schedule.steps;
     const ThreadRows rows(group * kGroupRows + first_row());
     const Turns turns(group);
@@ -101,7 +101,7 @@ struct BackwardDq {
   }
 
  private:
-  FJ_DEVICE static void load_item(const BackwardParameters& p, Storage& shared, const Step& step,
+  FJ_DEVICE static void load_item(const HopperBackward& p, Storage& shared, const Step& step,
                                   u32 item) {
     FJ_NO_UNROLL
     for (int group = 0; group < Config::kConsumers; ++group) {

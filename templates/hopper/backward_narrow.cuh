@@ -11,6 +11,9 @@
 
 namespace fj {
 
+// dS', with a row for each key.
+using GradientTile = Tile<Config::kTileKeys, Config::kTileQueries>;
+
 template <bool Fused>
 struct NarrowExchange {
   GradientTile ds[2];
@@ -31,21 +34,21 @@ class NarrowBackward {
     }
   };
 
-  FJ_DEVICE static void on_draw(const BackwardParameters& p, int ticket, const Step*) {
-    if (Config::kClearsDq) DqClearing(p, ticket).run();
+  FJ_DEVICE static void on_draw(const HopperBackward& p, int ticket, const Step*) {
+    if (Fused && Config::kClearDqAhead) DqClearing(p, ticket).run();
   }
 
-  FJ_DEVICE static void load(const BackwardParameters& p, const Bindings&, Storage& shared) {
+  FJ_DEVICE static void load(const HopperBackward& p, const Bindings&, Storage& shared) {
     shared.load(p);
   }
 
-  FJ_DEVICE static void assist(const BackwardParameters& p, Storage& shared, int group) {
+  FJ_DEVICE static void assist(const HopperBackward& p, Storage& shared, int group) {
     if constexpr (Fused)
       shared.dq_channel[group].drain(p, shared.schedule.steps, shared.exchange.dq[group], group);
   }
 
-  FJ_DEVICE static void consume(const BackwardParameters& p, const Bindings& bindings,
-                                Storage& shared, int group) {
+  FJ_DEVICE static void consume(const HopperBackward& p, const Bindings& bindings, Storage& shared,
+                                int group) {
     NarrowBackward consumer(p, bindings, shared, group);
     for (; shared.item_begins_at(consumer.n_); ++consumer.item_) consumer.run_item();
     if constexpr (Fused) {
@@ -55,7 +58,7 @@ class NarrowBackward {
   }
 
  private:
-  FJ_DEVICE NarrowBackward(const BackwardParameters& p, const Bindings& bindings, Storage& shared,
+  FJ_DEVICE NarrowBackward(const HopperBackward& p, const Bindings& bindings, Storage& shared,
                            int group)
       : p_(p), bindings_(bindings), shared_(shared), group_(group), turns_(group) {}
 
@@ -182,7 +185,7 @@ class NarrowBackward {
     shared_.dq_channel[group_].send(shared_.exchange.dq[group_], dq, p_, n_ - 1, staging_was_free);
   }
 
-  const BackwardParameters& p_;
+  const HopperBackward& p_;
   const Bindings& bindings_;
   Storage& shared_;
   const int group_;

@@ -1,6 +1,6 @@
-// dK, dV and, if fused, dQ for heads so wide that one consumer cannot hold both dK and dV. Both
-// then work on the same 64 keys. The first computes S, P and dV, and hands P to the second, which
-// computes dP, dS and dK. Each has the tensor cores while the other is between its products.
+// dK and dV for heads so wide that one consumer cannot hold both. The two then work on the same 64
+// keys. The first computes S, P and dV, and hands P to the second, which computes dP, dS and dK.
+// Each has the tensor cores while the other is between its products.
 #pragma once
 
 #include "hopper/key_walk.cuh"
@@ -29,37 +29,25 @@ struct Handover {
   }
 };
 
-template <bool Fused>
-struct WideExchange {
-  static constexpr int kHandovers = 1;
-  GradientTile ds;
-  Handover handovers[kHandovers];
-};
-template <>
-struct WideExchange<false> {
-  static constexpr int kHandovers = 2;
-  Handover handovers[kHandovers];
-};
+constexpr int kHandovers = 2;
 
 class Backward {
-  using Exchange = WideExchange<Config::kFused>;
-
  public:
-  struct Storage : KeyWalkStorage<Exchange> {
-    Ring<Exchange::kHandovers> handover_ring;
+  struct Storage : KeyWalkStorage<Handover[kHandovers]> {
+    Ring<kHandovers> handover_ring;
 
     FJ_DEVICE void init() {
-      init_loads(Config::kFused ? 2 : 1, 1);
+      init_loads(1, 1);
       handover_ring.init(kGroupWarps, kGroupWarps);
     }
   };
 
-  FJ_DEVICE static void load(const BackwardParameters& p, const Bindings&, Storage& shared) {
+  FJ_DEVICE static void load(const HopperBackward& p, const Bindings&, Storage& shared) {
     shared.load(p);
   }
 
-  FJ_DEVICE static void consume(const BackwardParameters& p, const Bindings& bindings,
-                                Storage& shared, int group) {
+  FJ_DEVICE static void consume(const HopperBackward& p, const Bindings& bindings, Storage& shared,
+                                int group) {
     Backward consumer(p, bindings, shared);
     if (group == 0) {
       for (; shared.item_begins_at(consumer.n_); ++consumer.item_) consumer.find_dv();
@@ -69,7 +57,7 @@ class Backward {
   }
 
  private:
-  FJ_DEVICE Backward(const BackwardParameters& p, const Bindings& bindings, Storage& shared)
+  FJ_DEVICE Backward(const HopperBackward& p, const Bindings& bindings, Storage& shared)
       : p_(p), bindings_(bindings), shared_(shared) {}
 
   FJ_DEVICE const Step& step(u32 n) const { return shared_.schedule.steps[n]; }
@@ -77,9 +65,7 @@ class Backward {
   FJ_DEVICE const auto& values() const { return shared_.v[item_ % Config::kItemStages]; }
   FJ_DEVICE const auto& queries(u32 n) const { return shared_.q[n % Config::kStages]; }
   FJ_DEVICE const auto& dout(u32 n) const { return shared_.dout[n % Config::kValueStages]; }
-  FJ_DEVICE Handover& handover() const {
-    return shared_.exchange.handovers[n_ % Exchange::kHandovers];
-  }
+  FJ_DEVICE Handover& handover() const { return shared_.exchange[n_ % kHandovers]; }
   FJ_DEVICE auto score_gradient() const {
     return ScoreGradient(p_, bindings_, step(n_), ThreadRows(first_row()),
                          ColumnStatistics(shared_.statistics[n_ % Config::kStages], step(n_)));
@@ -156,43 +142,12 @@ class Backward {
       dout_is_in = shared_.dout_ring.is_full(n_ + 1);
       await_products<0>(dk, ds);
       shared_.q_ring.release(n_);
-      if constexpr (Config::kFused) {
-        add_dq(shared_, ds);
-        shared_.k_ring.release_if((flags & Step::kLast) != 0, item_);
-      }
     }
     store_gradient<Config::kHeadDim>(p_.dk, ThreadRows(first_row()).in(step(n_ - 1)), dk,
                                      p_.walk.problem.scale, p_.add_dkv);
   }
 
-  // dQ = dS K, a slab at a time. No shared memory is left to stage it, so the threads add it.
-  // A template, so that the split form does not ask for the instruction.
-  template <class Shared>
-  FJ_DEVICE void add_dq(Shared& shared, const u32 (&ds)[kScores / 2]) const {
-    const Step& now = step(n_);
-    Destination to =
-        ThreadRows(first_row()).in(now.batch_entry, now.head, now.columns.row, now.columns.loaded);
-    const float scale = p_.walk.problem.scale;
-    shared.k_ring.wait(item_);
-    named_sync(1, kGroupThreads);  // every warp's products have read the last step's
-    shared.exchange.ds.write(0, ds);
-    fence_async_proxy();
-    named_sync(1, kGroupThreads);
-    FJ_UNROLL
-    for (int column = 0; column < Config::kHeadDim; column += kSlabColumns) {
-      float dq[kSlabColumns / 2];
-      multiply(dq, DownRows(shared.exchange.ds), DownRows(keys(), column / kSlabColumns), false);
-      await_products<0>(dq);
-      to.from_column = column;
-      for_each_pair<kSlabColumns>(p_.dq, to, [&](float* pair, int i) {
-        if (column + column_at(place_of(i)) < Config::kHeadDim) {
-          reduce_add(pair, dq[i] * scale, dq[i + 1] * scale);
-        }
-      });
-    }
-  }
-
-  const BackwardParameters& p_;
+  const HopperBackward& p_;
   const Bindings& bindings_;
   Storage& shared_;
   u32 n_ = 0;

@@ -11,7 +11,7 @@ namespace fj {
 // item waits only for the shares of tickets up to its own, and their blocks clear before they wait.
 class DqClearing {
  public:
-  FJ_DEVICE DqClearing(const BackwardParameters& p, int ticket) : p_(p), ticket_(ticket) {}
+  FJ_DEVICE DqClearing(const HopperBackward& p, int ticket) : p_(p), ticket_(ticket) {}
 
   // The whole warp calls.
   FJ_DEVICE void run() const {
@@ -41,7 +41,7 @@ class DqClearing {
     if (lane_index() == 0) add_release(p_.cleared_shares + stream, 1);
   }
 
-  const BackwardParameters& p_;
+  const HopperBackward& p_;
   const int ticket_;
 };
 

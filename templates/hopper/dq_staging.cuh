@@ -13,12 +13,12 @@ struct DqBlock {
   static constexpr int kBoxBytes = kGroupRows * kSlabRowBytes;
   char bytes[2 * kBoxBytes];
 
-  FJ_DEVICE static bool is_raw(const BackwardParameters& p) {
+  FJ_DEVICE static bool is_raw(const HopperBackward& p) {
     return Config::kSumsRawDq && p.dq_is_raw;
   }
 
   // `dq` is transposed, unless the sums are raw.
-  FJ_DEVICE void write(const float (&dq)[32], const BackwardParameters& p) {
+  FJ_DEVICE void write(const float (&dq)[32], const HopperBackward& p) {
     // The address is best kept in a register, but a mask that is no band leaves none.
     const u32 thread =
         (Variant::kHasResidual ? opaque(thread_index()) : thread_index()) % u32{kGroupThreads};
@@ -72,7 +72,7 @@ class DqChannel {
 
   // For the consumer; `n` is the step that `dq` belongs to.
   FJ_DEVICE bool is_free(u32 n) { return ring_.is_free(n); }
-  FJ_DEVICE void send(DqBlock& block, const float (&dq)[32], const BackwardParameters& p, u32 n,
+  FJ_DEVICE void send(DqBlock& block, const float (&dq)[32], const HopperBackward& p, u32 n,
                       bool was_free) {
     Barrier& full = ring_.acquire(n, was_free);
     block.write(dq, p);
@@ -83,7 +83,7 @@ class DqChannel {
 
   // For the storing warp. Until it releases n the consumer cannot finish step n + 2, so the queue
   // still holds step n.
-  FJ_DEVICE void drain(const BackwardParameters& p, const StepQueue& steps, const DqBlock& block,
+  FJ_DEVICE void drain(const HopperBackward& p, const StepQueue& steps, const DqBlock& block,
                        int group) {
     for (u32 n = 0;; ++n) {
       ring_.wait(n);

@@ -12,7 +12,7 @@ namespace fj {
 // a page wholly before the band, which may have been freed, or from one that does not exist.
 // False if it met such a one.
 template <class TileType, class Acquire>
-FJ_DEVICE bool load_from_cache(TileType& tile, const ForwardParameters& p, const TensorMap& map,
+FJ_DEVICE bool load_from_cache(TileType& tile, const HopperForward& p, const TensorMap& map,
                                const Rows& tensor, const Step& step, Acquire acquire) {
   const CacheIndex& cache = p.walk.cache;
   const TileSide keys = step.columns;
@@ -61,7 +61,7 @@ class Feed {
   }
 
   // For the loading warp, or outside decoding one lane of it. False if a page is missing.
-  FJ_DEVICE bool load(char* tiles, u32 n, const ForwardParameters& p, const TensorMap& map,
+  FJ_DEVICE bool load(char* tiles, u32 n, const HopperForward& p, const TensorMap& map,
                       const Rows& tensor, const Step& step) {
     if constexpr (Config::kDecode) {
       return load_from_cache(landed(tiles, n), p, map, tensor, step,

@@ -15,20 +15,19 @@ class ForwardKernel {
  public:
   using Storage = ForwardStorage<Queries>;
 
-  FJ_DEVICE static void on_draw(const ForwardParameters& p, int ticket, const Step* item) {
+  FJ_DEVICE static void on_draw(const HopperForward& p, int ticket, const Step* item) {
     const bool is_read_at_once = Config::kDecode && ticket < num_blocks();
     if (item != nullptr && !is_read_at_once) Queries::prefetch(p, *item);
   }
-  FJ_DEVICE static void load(const ForwardParameters& p, const Bindings& bindings,
-                             Storage& shared) {
+  FJ_DEVICE static void load(const HopperForward& p, const Bindings& bindings, Storage& shared) {
     shared.load(p, bindings);
   }
-  FJ_DEVICE static void assist(const ForwardParameters&, Storage& shared, int warp) {
+  FJ_DEVICE static void assist(const HopperForward&, Storage& shared, int warp) {
     shared.widen(warp);
   }
 
-  FJ_DEVICE static void consume(const ForwardParameters& p, const Bindings& bindings,
-                                Storage& shared, int group) {
+  FJ_DEVICE static void consume(const HopperForward& p, const Bindings& bindings, Storage& shared,
+                                int group) {
     ForwardKernel(p, bindings, shared, group).run();
   }
 
@@ -36,13 +35,13 @@ class ForwardKernel {
   // P V may be two groups. Once the first has ended, new weights can take its registers while the
   // second runs. A quarter of the keys is the best share.
   static constexpr int kEarlySteps =
-      Config::kEarlyWeights ? Config::kTileKeys / 4 / kProductDepth : 0;
+      Config::kEarlyWeights && Config::kGuessPeaks ? Config::kTileKeys / 4 / kProductDepth : 0;
   static constexpr int kEarlyScores = kEarlySteps * kProductDepth / 2;
   static constexpr int kValueGroups = kEarlySteps > 0 ? 2 : 1;
   // With a relay or a third consumer, replace_beyond_end would spill.
   static constexpr bool kMayTakeShortcut = !Config::kRelay && Config::kConsumers < 3;
 
-  FJ_DEVICE ForwardKernel(const ForwardParameters& p, const Bindings& bindings, Storage& shared,
+  FJ_DEVICE ForwardKernel(const HopperForward& p, const Bindings& bindings, Storage& shared,
                           int group)
       : p_(p),
         bindings_(bindings),
@@ -229,7 +228,7 @@ class ForwardKernel {
     return Baton<accumulators(kGroupValueDim), Softmax>::of(p_, step);
   }
 
-  const ForwardParameters& p_;
+  const HopperForward& p_;
   const Bindings& bindings_;
   Storage& shared_;
   const int group_;

@@ -26,7 +26,7 @@ class ForwardStorage {
     v.init();
   }
 
-  FJ_DEVICE void load(const ForwardParameters& p, const Bindings& bindings) {
+  FJ_DEVICE void load(const HopperForward& p, const Bindings& bindings) {
     if (!Config::kDecode && !elect_one()) return;
     // Small pages need more copies than one warp can start in time.
     const bool loads_keys = Config::kLoaderWarps == 1 || thread_index() / kWarpThreads == 1;
@@ -88,7 +88,7 @@ class ForwardStorage {
   Values v;
 
  private:
-  FJ_DEVICE static void check_pages(const ForwardParameters& p, const Bindings& bindings,
+  FJ_DEVICE static void check_pages(const HopperForward& p, const Bindings& bindings,
                                     const Step& step) {
     FJ_NO_UNROLL
     for (int place = lane_index(); place < step.columns.loaded; place += kWarpThreads) {

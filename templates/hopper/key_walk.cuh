@@ -23,7 +23,7 @@ struct StepStatistics {
 // the copy engine could not do. Half of the warp carries the origins, and half the deltas.
 class StatisticsInFlight {
  public:
-  FJ_DEVICE StatisticsInFlight(const BackwardParameters& p, int batch, int head, TileSide queries) {
+  FJ_DEVICE StatisticsInFlight(const HopperBackward& p, int batch, int head, TileSide queries) {
     const u32 lane = opaque(lane_index());
     const Rows& source = lane < kHalf ? p.lse.rounded : p.delta;
     const int first = lane % kHalf / 4 * 16 + lane % 4 * 2;
@@ -92,9 +92,6 @@ class ColumnStatistics {
   Floats4 deltas_[kAhead];
 };
 
-// dS', with a row for each key.
-using GradientTile = Tile<Config::kTileKeys, Config::kTileQueries>;
-
 struct KeyWalkTiles {
   Tile<Config::kTileKeys, Config::kHeadDim> k[Config::kHeldKeyStages];
   Tile<Config::kTileKeys, Config::kValueDim> v[Config::kItemStages];
@@ -126,7 +123,7 @@ struct KeyWalkStorage : KeyWalkTiles {
     return (schedule.steps[n].flags & Step::kEnd) == 0;
   }
 
-  FJ_DEVICE void load(const BackwardParameters& p) {
+  FJ_DEVICE void load(const HopperBackward& p) {
     for (u32 n = 0, item = 0;; ++n) {
       const Step& step = schedule.steps.wait(n);
       const u32 flags = step.flags;
@@ -161,7 +158,7 @@ struct KeyWalkStorage : KeyWalkTiles {
   }
 
  private:
-  FJ_DEVICE void load_keys(const BackwardParameters& p, const Step& step, u32 item) {
+  FJ_DEVICE void load_keys(const HopperBackward& p, const Step& step, u32 item) {
     k[item % Config::kHeldKeyStages].load(p.k_map, p.k, step.batch_entry, step.kv_head, step.rows,
                                           k_ring.acquire(item));
     v[item % Config::kItemStages].load(p.v_map, p.v, step.batch_entry, step.kv_head, step.rows,

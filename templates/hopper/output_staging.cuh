@@ -10,8 +10,7 @@ class OutputStaging {
  public:
   // `last` is a step of the item that `out` belongs to.
   template <int N>
-  FJ_DEVICE void store(const float (&out)[N], const ForwardParameters& p, const Step& last,
-                       int group) {
+  FJ_DEVICE void store(const float (&out)[N], const HopperForward& p, const Step& last, int group) {
     write(out);
     send(p, last, group);
   }
@@ -33,7 +32,7 @@ class OutputStaging {
     for (int i = 0; i < N / 8; ++i) store_matrices(Staged::matrix_row(first, i), words + 4 * i);
   }
 
-  FJ_DEVICE void send(const ForwardParameters& p, const Step& last, int group) {
+  FJ_DEVICE void send(const HopperForward& p, const Step& last, int group) {
     const u32 tile_row = warp_row(local_thread());
     const int skipped = group * kGroupRows + tile_row;
     const int count = least(last.stored_rows - skipped, kOutBoxRows);

@@ -3,7 +3,7 @@
 // perhaps a whole warpgroup that assists.
 #pragma once
 
-#include "common/parameters.cuh"
+#include "hopper/parameters.cuh"
 #include "hopper/scheduler.cuh"
 #include "ptx/tma.cuh"
 
@@ -101,7 +101,7 @@ FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
   if (group < 0) {
     if (kMovesRegisters) shrink_registers<Config::kProducerRegisters>();
     if (warp == 0) {
-      Scheduler(p.walk, bindings, shared.schedule).run([&](int ticket, const Step* item) {
+      Scheduler(p, bindings, shared.schedule).run([&](int ticket, const Step* item) {
         if constexpr (requires { Kernel::on_draw; }) Kernel::on_draw(p, ticket, item);
       });
       // Any sooner, and its blocks would sit on the multiprocessors that are left free for NCCL.

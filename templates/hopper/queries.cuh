@@ -19,14 +19,14 @@ class CopiedQueries {
   }
 
   // For the scheduler warp. Nobody has read them before, so they would come later than the keys.
-  FJ_DEVICE static void prefetch(const ForwardParameters& p, const Step& item) {
+  FJ_DEVICE static void prefetch(const HopperForward& p, const Step& item) {
     prefetch_groups(item, [&](TileSide rows) {
       QueryTile::prefetch(p.q_map, p.q, item.batch_entry, item.head, rows);
     });
   }
 
   // For the loading thread.
-  FJ_DEVICE void load(QueryTiles& tiles, const ForwardParameters& p, const Step& step, u32 item) {
+  FJ_DEVICE void load(QueryTiles& tiles, const HopperForward& p, const Step& step, u32 item) {
     FJ_NO_UNROLL
     for (int group = 0; group < kRowGroups; ++group) {
       tiles[group][item % Config::kItemStages].load(p.q_map, p.q, step.batch_entry, step.head,
@@ -36,7 +36,7 @@ class CopiedQueries {
   }
 
   // For a consumer.
-  FJ_DEVICE void begin(QueryTiles&, const ForwardParameters&, const Step&, int group, u32 item) {
+  FJ_DEVICE void begin(QueryTiles&, const HopperForward&, const Step&, int group, u32 item) {
     rings_[group].wait(item);
   }
   FJ_DEVICE void release_if(bool condition, int group, u32 item) {
@@ -51,7 +51,7 @@ class CopiedQueries {
 class GatheredQueries {
  public:
   FJ_DEVICE void init() {}
-  FJ_DEVICE static void prefetch(const ForwardParameters& p, const Step& item) {
+  FJ_DEVICE static void prefetch(const HopperForward& p, const Step& item) {
     constexpr int kLineBytes = 128;
     constexpr int kRowBytes = Config::kHeadDim * bytes_of(Config::kQueryType);
     const u32 heads = p.walk.order.heads_per_item;
@@ -64,10 +64,10 @@ class GatheredQueries {
       for (int line = 0; line < kRowBytes; line += kLineBytes) prefetch_line(bytes + line);
     }
   }
-  FJ_DEVICE void load(QueryTiles&, const ForwardParameters&, const Step&, u32) {}
+  FJ_DEVICE void load(QueryTiles&, const HopperForward&, const Step&, u32) {}
   FJ_DEVICE void release_if(bool, int, u32) {}
 
-  FJ_DEVICE void begin(QueryTiles& tiles, const ForwardParameters& p, const Step& step, int group,
+  FJ_DEVICE void begin(QueryTiles& tiles, const HopperForward& p, const Step& step, int group,
                        u32 item) {
     // The blank step at the end may keep the last item's.
     if ((step.flags & Step::kEnd) != 0 && item > 0) return;

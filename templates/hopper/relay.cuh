@@ -9,17 +9,21 @@
 #include "common/step.cuh"
 #include "common/tensor.cuh"
 #include "common/tickets.cuh"
+#include "hopper/parameters.cuh"
 
 namespace fj {
 
+FJ_DEVICE const Relay* relay_of(const HopperForward& p) { return &p.relay; }
+FJ_DEVICE const Relay* relay_of(const HopperBackward&) { return nullptr; }
+
 class Leg {
  public:
-  FJ_DEVICE Leg(const WorkOrder& order, int ticket) : item_(ticket) {
+  FJ_DEVICE Leg(const WorkOrder& order, const Relay* relay, int ticket) : item_(ticket) {
     if (!Config::kRelay) return;
-    const int items = order.num_items - order.relayed_items;
-    if (ticket >= items) item_ += order.first_relayed - items;
-    const int rank = item_ - order.first_relayed + 1;
-    if (rank > 0 && rank <= order.relayed_items) number_ = ticket < items ? rank : -rank;
+    const int items = order.num_items - relay->num_items;
+    if (ticket >= items) item_ += relay->first_item - items;
+    const int rank = item_ - relay->first_item + 1;
+    if (rank > 0 && rank <= relay->num_items) number_ = ticket < items ? rank : -rank;
   }
 
   FJ_DEVICE int item() const { return item_; }
@@ -27,10 +31,10 @@ class Leg {
   FJ_DEVICE int number() const { return number_; }
 
   // Of an item's tiles, which are walked from the last one down.
-  FJ_DEVICE static Interval share(const WorkOrder& order, int number, Interval tiles) {
+  FJ_DEVICE static Interval share(const Relay* relay, int number, Interval tiles) {
     if (!Config::kRelay || number == 0) return tiles;
     const u32 rank = number > 0 ? number : -number;
-    const u32 parts = order.relayed_items + 1;
+    const u32 parts = relay->num_items + 1;
     const int first_leg = (u32(tiles.max + 1 - tiles.min) * rank + parts - 1) / parts;
     const int last_of_second = tiles.max - first_leg;
     return number > 0 ? Interval{last_of_second + 1, tiles.max}
@@ -46,12 +50,12 @@ class Leg {
 template <int N, class State>
 class Baton {
  public:
-  FJ_DEVICE static Baton& of(const ForwardParameters& p, const Step& step) {
+  FJ_DEVICE static Baton& of(const HopperForward& p, const Step& step) {
     static_assert(sizeof(Baton) <= baton_bytes(2 * N));
     constexpr int kWarps = Config::kTileQueries / kOutBoxRows;
     const int item = (step.leg > 0 ? step.leg : -step.leg) - 1;
     const int place = item * kWarps + thread() / kWarpThreads % kWarps;
-    return *reinterpret_cast<Baton*>(p.batons + place * baton_bytes(2 * N));
+    return *reinterpret_cast<Baton*>(p.relay.batons + place * baton_bytes(2 * N));
   }
 
   FJ_DEVICE void give(const float (&out)[N], const State& state) {

@@ -69,8 +69,8 @@ struct Schedule {
 
 class Scheduler : TileWalk {
  public:
-  FJ_DEVICE Scheduler(const Walk& walk, const Bindings& bindings, Schedule& schedule)
-      : TileWalk(walk, bindings, schedule.draft), schedule_(schedule) {}
+  FJ_DEVICE Scheduler(const auto& p, const Bindings& bindings, Schedule& schedule)
+      : TileWalk(p.walk, bindings, schedule.draft), relay_(relay_of(p)), schedule_(schedule) {}
 
   // Calls on_draw(ticket, item) ahead of an item's steps. `item` is a step that has its rows, or
   // null for an unused slot.
@@ -94,7 +94,7 @@ class Scheduler : TileWalk {
     for (bool is_first = true;; is_first = false) {
       const int ticket = tickets.next(is_first);
       if (ticket >= walk_.order.num_items) break;
-      const Leg leg(walk_.order, ticket);
+      const Leg leg(walk_.order, relay_, ticket);
       const bool is_used = begin_item(leg.item());
       if (Config::kRelay) edit([&] { draft_.leg = leg.number(); });
       on_draw(ticket, is_used ? &draft_ : nullptr);
@@ -119,7 +119,7 @@ class Scheduler : TileWalk {
       const Interval heads = begin_heads();
       FJ_NO_UNROLL
       for (int head = heads.min; head <= heads.max; head += heads_in_turn()) {
-        walk_columns(Leg::share(walk_.order, draft_.leg, begin_columns(head)));
+        walk_columns(Leg::share(relay_, draft_.leg, begin_columns(head)));
       }
     }
     if (count_ == item_start_) push_blank(0);
@@ -179,6 +179,7 @@ class Scheduler : TileWalk {
     });
   }
 
+  const Relay* const relay_;
   Schedule& schedule_;
   u32 count_ = 0;       // steps so far
   u32 item_start_ = 0;  // the current item's first

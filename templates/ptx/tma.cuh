@@ -1,10 +1,11 @@
 // The bulk tensor copy engine, on tensor maps of five axes. One thread makes each call.
 #pragma once
 
-#include "common/parameters.cuh"
 #include "ptx/barrier.cuh"
 
 namespace fj {
+
+struct TensorMap;
 
 // Innermost first.
 struct Coordinates {

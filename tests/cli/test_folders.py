@@ -23,10 +23,11 @@ MAY_USE = {
     "generator/": GENERATOR,
     "generator/expr/": (*SUPPORT, "templates/common/"),
     "generator/analysis/": (*SUPPORT, "templates/common/", "generator/expr/"),
+    "generator/hopper/": (*GENERATOR, "templates/hopper/"),
     "runtime/": (*GENERATOR, "cache/"),
     # It judges the kernels and the analysis, and so shares nothing with them.
     "runtime/reference/": (*SUPPORT, "generator/expr/"),
-    "templates/ptx/": ("templates/common/problem.cuh", "templates/common/parameters.cuh"),
+    "templates/ptx/": ("templates/common/problem.cuh",),
     "templates/common/": DEVICE,
     "templates/hopper/": DEVICE,
     "templates/portable/": DEVICE,
@@ -64,6 +65,18 @@ def test_includes_follow_the_table(folder: str) -> None:
             used = [file for _, file in includes(source) if file]
             stray += [(path, x) for x in used if not x.startswith((folder, *MAY_USE[folder]))]
     assert not stray
+
+
+@pytest.mark.parametrize("family", ["hopper", "portable"])
+def test_only_a_familys_own_folders_include_it(family: str) -> None:
+    files = [x for folder in ("generator", "runtime", "templates") for x in sources(folder)]
+    users = {x.parent for x in files for _, file in includes(x) if f"/{family}/" in file}
+    assert users == {ROOT / "generator" / family, ROOT / "templates" / family}
+
+
+def test_tuning_does_not_know_warming() -> None:
+    used = {file for x in sources("runtime/tuning") for _, file in includes(x)}
+    assert not {x for x in used if x.startswith("runtime/warming/")}
 
 
 def test_public_headers_need_only_the_standard_library() -> None:

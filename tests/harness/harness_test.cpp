@@ -12,6 +12,7 @@
 
 #include "flashjit/check.hpp"
 #include "flashjit/engine.hpp"
+#include "generator/launcher.hpp"
 #include "runtime/cuda/driver_gpu.hpp"
 #include "tests/harness/parameters.cuh"
 
@@ -34,8 +35,6 @@ flashjit::KernelSource test_unit() {
   flashjit::KernelSource unit;
   unit.name = "harness";
   unit.headers = {{"common/problem.cuh", read_source("templates/common/problem.cuh")},
-                  {"common/divisor.cuh", read_source("templates/common/divisor.cuh")},
-                  {"common/parameters.cuh", read_source("templates/common/parameters.cuh")},
                   {"common/fp8.cuh", read_source("templates/common/fp8.cuh")},
                   {"kernels.cuh", read_source("tests/harness/kernels.cuh")},
                   {"parameters.cuh", read_source("tests/harness/parameters.cuh")}};

@@ -12,6 +12,10 @@
 
 namespace fj {
 
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
 struct Maps {
   TensorMap a;
   TensorMap b;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "generator/hopper/rules.hpp"
 #include "runtime/cuda/attention/layout.hpp"
 
 namespace flashjit::detail {
@@ -37,7 +36,7 @@ BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
 BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
   const fj::Problem& problem = call.problem;
   const KernelConfig& config = keys_.config();
-  const std::size_t entries = packed_ ? 1 : problem.batch;
+  const std::size_t streams = keys_.num_streams(problem);
   Regions r;
   const auto take = [&](std::size_t bytes) {
     const std::size_t start = r.end;
@@ -63,15 +62,14 @@ BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
   }
   r.cleared = r.end;
   if (config.ordered_dq()) {
-    r.turns = take(sizeof(int) * entries * problem.heads * keys_.q_slots(problem) *
-                   config.resources.dq_turns);
+    r.turns = take(sizeof(int) * streams * keys_.q_slots(problem) * config.dq_turns);
   }
   for (const int input : gradient_inputs_) {
     if (!config.exact_sums()) break;
     r.limbs[input] = take(sizeof(fj::u64) * fj::kLimbs * call.dinputs[input].num_elements);
   }
   if (config.fused && !is_fp32(call.dq)) {
-    if (config.resources.clears_dq) r.shares = take(sizeof(int) * entries * problem.heads);
+    r.own = take(config.launcher->dq_bytes(streams));
     r.dq = take(fp32_bytes(keys_.q_extents(problem, config.head_dim)));
   }
   return r;
@@ -93,23 +91,6 @@ int BackwardPass::heads_per_item(const fj::Problem& problem) const {
   return chosen;
 }
 
-std::size_t BackwardPass::begin_dq_sums(fj::BackwardParameters& p, const Regions& r,
-                                        char* base) const {
-  const KernelConfig& config = keys_.config();
-  const fj::WorkOrder& order = p.walk.order;
-  const RowExtents extents = keys_.q_extents(p.walk.problem, config.head_dim);
-  p.dq = contiguous_rows(base + r.dq, extents, fj::FloatType::fp32);
-  p.dq_is_raw = config.resources.sums_raw_dq;
-  if (r.shares == 0 || order.num_items == 0) return r.end;
-  // An item must find its stream cleared by the tickets before its own, less each block's first.
-  const int widest = std::max(order.section_streams.value(), order.last_section_streams.value());
-  const int lead = widest + (keys_.max_blocks() - 1) / order.kv_slots.value() + 1;
-  if (lead >= order.num_streams) return r.end;
-  p.cleared_streams = lead;
-  p.cleared_shares = reinterpret_cast<int*>(base + r.shares);
-  return r.dq + fp32_bytes(extents) / order.num_streams * lead;
-}
-
 void BackwardPass::prepare(fj::PrepareCall job, const BackwardCall& call, const Regions& r,
                            char* base, fj::LseRows& lse, Stream stream) const {
   if (!forward_ || r.residuals == 0) return rows_.prepare_backward(job, stream);
@@ -121,21 +102,6 @@ void BackwardPass::prepare(fj::PrepareCall job, const BackwardCall& call, const 
   ForwardCall forward = call.finding(lse.residual);
   forward.out = {base + r.discarded, 0, 0, 0, fj::FloatType::fp32};
   forward_->run(forward, base, stream, {job.deltas.extents, lse.rounded, job.large_row});
-}
-
-void BackwardPass::launch(const PersistentKernel& kernel, fj::BackwardParameters& p,
-                          const BackwardCall& call, void* workspace, Stream stream) const {
-  const KernelConfig& c = kernel.config();
-  if (p.walk.order.num_items == 0) return;
-  const bool no_q = call.problem.q.rows == 0;
-  const bool no_kv = call.problem.kv.rows == 0;
-  const int q_box = c.keys_outer() ? c.tile_queries : hopper::kGroupRows;
-  kernel.map(p.q_map, p.q, no_q, c.head_dim, q_box, workspace);
-  kernel.map(p.dout_map, p.dout, no_q, c.value_dim, q_box, workspace);
-  kernel.map(p.k_map, p.k, no_kv, c.head_dim, c.tile_keys, workspace);
-  kernel.map(p.v_map, p.v, no_kv, c.value_dim, c.tile_keys, workspace);
-  if (c.fused) kernel.map(p.dq_map, p.dq, no_q, c.head_dim, hopper::kGroupRows, workspace);
-  kernel.launch(&p, p.walk, call.bindings, stream);
 }
 
 void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream) const {
@@ -161,7 +127,17 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   } else {
     summed.rows = 0;
   }
-  const std::size_t zeros_end = r.dq != 0 ? begin_dq_sums(p, r, base) : r.end;
+  fj::MoveCalls endings{};
+  std::size_t zeros_end = r.end;
+  if (r.dq != 0) {
+    p.dq = contiguous_rows(base + r.dq, dq_extents, fj::FloatType::fp32);
+    const DqSums sums = config.launcher->dq_sums(p.walk.order, keys_.max_blocks());
+    if (const int streams = p.walk.order.num_streams; sums.cleared_streams < streams) {
+      zeros_end = r.dq + fp32_bytes(dq_extents) / streams * sums.cleared_streams;
+    }
+    endings.at[endings.count++] = {
+        .call = {dq_extents, p.dq, call.dq, false}, .is_raw_dq = sums.raw, .scale = problem.scale};
+  }
   prepare({{summed, call.out, call.dout, call.dlse, p.delta, call.bare_lse()},
            base + r.cleared,
            static_cast<fj::i64>(zeros_end - r.cleared)},
@@ -174,12 +150,6 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   }
   if (config.fused && r.dq == 0 && !p.add_dq) rows_.move({dq_extents, {}, p.dq, false}, stream);
 
-  fj::MoveCalls endings{};
-  if (r.dq != 0) {
-    endings.at[endings.count++] = {.call = {dq_extents, p.dq, call.dq, false},
-                                   .is_raw_dq = p.dq_is_raw,
-                                   .scale = problem.scale};
-  }
   const auto sum_parts = [&](fj::Rows& gradient, std::size_t region, int width) {
     const RowExtents extents = keys_.kv_extents(problem, width);
     const fj::Rows source = contiguous_rows(base + region, extents, fj::FloatType::fp32);
@@ -192,10 +162,10 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
     p.add_dkv = false;
   }
 
-  launch(keys_, p, call, workspace, stream);
+  keys_.launch(p, call.bindings, workspace, r.dq != 0 ? base + r.own : nullptr, stream);
   if (dq_) {
     p.walk = dq_->walk(problem, {}, workspace);
-    launch(*dq_, p, call, workspace, stream);
+    dq_->launch(p, call.bindings, workspace, nullptr, stream);
   }
   if (call.dsinks.data != nullptr) {
     rows_.sum_sink_gradient(

@@ -28,19 +28,15 @@ class BackwardPass {
     std::size_t cleared = 0;  ///< all from here on starts as zeros
     std::size_t turns = 0;
     std::array<std::size_t, fj::kMaxInputs> limbs{};
-    std::size_t shares = 0, dq = 0;
+    std::size_t own = 0, dq = 0;  ///< the family's part, and the sums
     std::size_t end = 0;
   };
 
   [[nodiscard]] Regions regions(const BackwardCall& call) const;
   [[nodiscard]] int heads_per_item(const fj::Problem& problem) const;
-  /// Has `p` sum dQ in the workspace. Returns the end of what must be zeros before the launch.
-  std::size_t begin_dq_sums(fj::BackwardParameters& p, const Regions& r, char* base) const;
   /// Runs `job`, and gives `lse` the residuals that it lacks if a forward pass can find them.
   void prepare(fj::PrepareCall job, const BackwardCall& call, const Regions& r, char* base,
                fj::LseRows& lse, Stream stream) const;
-  void launch(const PersistentKernel& kernel, fj::BackwardParameters& p, const BackwardCall& call,
-              void* workspace, Stream stream) const;
 
   std::shared_ptr<Gpu> gpu_;
   PersistentKernel keys_;

@@ -15,8 +15,10 @@ constexpr int kInvariantSplits = 8;
 
 /// Each item costs about a microsecond, so: the fewest that keep enough blocks busy to use all of
 /// the memory's bandwidth, or else the most that are worth having.
-int choose_splits(int items, int tiles, int blocks) {
+int choose_splits(std::int64_t all_items, int tiles, int blocks) {
   constexpr double kEnough = 0.85;
+  const auto items =
+      static_cast<int>(std::clamp<std::int64_t>(all_items, 1, kItemsPerBlock * blocks));
   const int most = std::min(kItemsPerBlock * blocks / items, tiles / kLeastTilesInSplit);
   int splits = std::max(std::min(blocks / items, most), 1);
   const auto busy_share = [&] {
@@ -50,10 +52,9 @@ ItemShape DecodePass::item_shape(const DecodeCall& call) const {
   while (group % item.heads != 0) --item.heads;
 
   // Packed requests have spare slots, which cost nothing and so must not count.
-  const int slots = kernel_.q_slots(call.problem, item);
   const int spare = call.problem.q.cu_seqlens == nullptr ? 0 : fj::kPaddingSequences;
-  const auto items = static_cast<int>(std::max<std::int64_t>(
-      kernel_.num_items(call.problem, item) / std::max(slots, 1) * (slots - spare), 1));
+  const std::int64_t items =
+      kernel_.num_streams(call.problem, item) * (kernel_.q_slots(call.problem, item) - spare);
   item.splits =
       fixed_splits(call) != 0
           ? fixed_splits(call)
@@ -88,24 +89,16 @@ void DecodePass::run(const DecodeCall& call, void* workspace, Stream stream) con
   const fj::Problem& problem = call.problem;
   const ItemShape item = item_shape(call);
   char* const base = static_cast<char*>(workspace);
-  const bool paged = call.cache.page_table != nullptr;
-  fj::ForwardParameters p{
-      .q_map = {},
-      .k_map = {},
-      .v_map = {},
-      .out_map = {},
-      .only_if = {},
-      .walk = kernel_.walk(problem, item, workspace),
-      .q = call.q,
-      .k = call.k,
-      .v = call.v,
-      .out = call.out,
-      .previous_out = {},
-      .lse = call.lse,
-      .previous_lse = {},
-      .sinks = call.sinks,
-      .box_rows = paged ? std::min(1 << call.cache.page_shift, config.tile_keys) : config.tile_keys,
-      .batons = nullptr};
+  fj::ForwardParameters p{.only_if = {},
+                          .walk = kernel_.walk(problem, item, workspace),
+                          .q = call.q,
+                          .k = call.k,
+                          .v = call.v,
+                          .out = call.out,
+                          .previous_out = {},
+                          .lse = call.lse,
+                          .previous_lse = {},
+                          .sinks = call.sinks};
   p.walk.descales = call.descales;
   p.walk.cache = call.cache;
   if (call.rotary.cos != nullptr) {
@@ -126,10 +119,7 @@ void DecodePass::run(const DecodeCall& call, void* workspace, Stream stream) con
              contiguous_rows(lse + fp32_bytes(numbers), numbers, fj::FloatType::fp32)};
     p.sinks = {};
   }
-  const bool empty = call.cache.entries == 0 || call.cache.capacity == 0;
-  kernel_.map(p.k_map, p.k, empty, config.head_dim, p.box_rows, workspace);
-  kernel_.map(p.v_map, p.v, empty, config.value_dim, p.box_rows, workspace);
-  kernel_.launch(&p, p.walk, call.bindings, stream);
+  kernel_.launch(p, call.bindings, workspace, nullptr, stream);
   if (item.splits > 1)
     rows_.join_splits({out, item.splits, p.out, call.out, p.lse, call.lse, call.sinks}, stream);
 }

@@ -19,7 +19,7 @@ class ForwardPass {
            const fj::IfLarge& only_if = {}) const;
 
  private:
-  /// Where a row-major copy of V starts, after the kernel's scratch and its batons.
+  /// Where a row-major copy of V starts, after the kernel's scratch and its family's.
   [[nodiscard]] std::size_t values_offset(const ForwardCall& call) const;
 
   std::shared_ptr<Gpu> gpu_;

@@ -11,7 +11,6 @@ namespace {
 
 constexpr std::size_t kCounterBytes = 256;
 constexpr int kMaxCount = 1 << 30;  // of items or cells, which the kernels number in 32 bits
-constexpr int kSwizzleBytes = 128;
 constexpr int kWarpThreads = 32;
 constexpr int kWavesInLastSection = 2;
 
@@ -36,13 +35,11 @@ PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, std::shared_ptr<con
       summaries_(config.kind == KernelKind::decode ? std::vector<Summary>{}
                                                    : analysis.tiles.summaries),
       packed_(analysis.variant.layout() == Layout::thd),
-      masked_(analysis.has_mask()),
-      max_blocks_((gpu_->num_multiprocessors() - sm_margin) *
-                  config.resources.blocks_per_multiprocessor),
+      max_blocks_((gpu_->num_multiprocessors() - sm_margin) * config.blocks_per_multiprocessor),
       l2_bytes_(gpu_->l2_bytes()),
-      attention_(module_->kernel(std::string(name_of(config.kind)).c_str(),
-                                 config.resources.threads, config.resources.shared_bytes)) {
-  attention_.starts_early = true;  // both families wait for the previous kernel themselves
+      attention_(module_->kernel(std::string(name_of(config.kind)).c_str(), config.threads,
+                                 config.shared_bytes)) {
+  attention_.starts_early = true;  // it waits for the previous kernel itself
   if (!summaries_.empty()) summarise_ = module_->kernel("summarise", fj::kRowThreads, 0);
 }
 
@@ -58,10 +55,14 @@ int PersistentKernel::kv_slots(const fj::Problem& problem) const {
   return count_slots(problem.kv, config_.tile_keys, packed_, problem.batch);
 }
 
+std::int64_t PersistentKernel::num_streams(const fj::Problem& problem, ItemShape item) const {
+  return std::int64_t{packed_ ? 1 : problem.batch} * (problem.heads / item.heads);
+}
+
 std::int64_t PersistentKernel::num_items(const fj::Problem& problem, ItemShape item) const {
-  const int runs = problem.heads / item.heads;
   const int slots = config_.keys_outer() ? kv_slots(problem) : q_slots(problem, item);
-  return checked_count((packed_ ? 1.0 : problem.batch) * runs * slots * item.splits, "tiles");
+  return checked_count(static_cast<double>(num_streams(problem, item)) * slots * item.splits,
+                       "tiles");
 }
 
 fj::SummaryTable PersistentKernel::summary_table(const fj::Problem& problem) const {
@@ -86,7 +87,7 @@ int PersistentKernel::section_streams(const fj::Problem& problem, ItemShape item
   // Items of equal length need no sorting, and are best kept together by what they read, unless
   // they wait on one another.
   if (config_.kind == KernelKind::decode) return packed_ ? kMaxCount : 1;
-  if (!masked_ && !packed_ && !config_.ordered_dq()) return 1;
+  if (!config_.masked && !packed_ && !config_.ordered_dq()) return 1;
   const fj::Side& walked = config_.keys_outer() ? problem.q : problem.kv;
   const int rows = packed_ ? walked.rows / std::max(problem.batch, 1) : walked.rows;
   const int row_bytes =
@@ -106,12 +107,6 @@ int PersistentKernel::section_streams(const fj::Problem& problem, ItemShape item
   return static_cast<int>(std::min<std::int64_t>(resident * sharing, kMaxCount));
 }
 
-// No first leg may be in the first wave: that is not drawn, so its block might not have started.
-// A mask could leave a first leg nothing to see, and the second would then round differently.
-bool PersistentKernel::relays(std::int64_t items) const {
-  return config_.relay != 0 && !masked_ && items > std::int64_t{2} * max_blocks_;
-}
-
 fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void* scratch) const {
   fj::Walk walk{problem, {}, summary_table(problem), {}, {}, gpu_->faults()};
   walk.summaries.cells = static_cast<char*>(scratch) + kCounterBytes;
@@ -121,15 +116,15 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
   if (order.num_items > max_blocks_ || config_.ordered_dq()) {
     order.counter = static_cast<fj::u64*>(scratch);
   }
-  order.num_streams = (packed_ ? 1 : problem.batch) * (problem.heads / item.heads);
+  order.num_streams = static_cast<int>(num_streams(problem, item));
   const int section = std::min(section_streams(problem, item), order.num_streams);
   int last_section = section;
-  if (config_.kind != KernelKind::decode && (masked_ || packed_)) {
+  if (config_.kind != KernelKind::decode && (config_.masked || packed_)) {
     // Its longest items must start early enough for the others to fill in round them.
     const int stream_items = order.num_items / order.num_streams;
     const int enough = (kWavesInLastSection * max_blocks_ + stream_items / 2) / stream_items;
     // Sorting delays each block's start, and only the backward's items are long enough to repay it.
-    order.sorts_sequences = packed_ && masked_ && config_.keys_outer() &&
+    order.sorts_sequences = packed_ && config_.masked && config_.keys_outer() &&
                             order.num_items > kWavesInLastSection * max_blocks_ &&
                             stream_items <= fj::kMaxSortedSlots &&
                             problem.batch + fj::kPaddingSequences <= kWarpThreads;
@@ -141,12 +136,6 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
   order.last_section_streams = fj::Divisor(last_section);
   order.streams_per_entry = fj::Divisor(problem.heads / item.heads);
   order.streams_per_kv_head = fj::Divisor(problem.heads / problem.kv_heads / item.heads);
-  if (relays(order.num_items)) {
-    // As late as can be, since blocks that are in step share their reads of L2.
-    order.first_relayed = (order.num_items / max_blocks_ - 1) * max_blocks_;
-    order.relayed_items = max_blocks_;
-    order.num_items += order.relayed_items;
-  }
   order.heads_per_item = item.heads;
   order.tile_queries = tile_queries(item);
   order.splits = fj::Divisor(item.splits);
@@ -155,30 +144,14 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
   return walk;
 }
 
-void PersistentKernel::map(fj::TensorMap& map, const fj::Rows& tensor, bool empty, int width,
-                           int box_rows, void* stand_in) const {
-  if (!config_.resources.tensor_maps) return;
-  const std::uint32_t element_bytes = fj::bytes_of(tensor.type);
-  constexpr std::uint64_t kOffsets = 1ULL << fj::kMapOffsetBits;
-  const auto rows = static_cast<std::uint32_t>(box_rows);
-  gpu_->encode(&map,
-               {.element = static_cast<TensorMapSpec::Element>(element_bytes / 2),
-                .base = empty ? stand_in : tensor.data,
-                .extents = {static_cast<std::uint64_t>(width), rows, kOffsets, kOffsets, 1},
-                .strides_bytes = {static_cast<std::uint64_t>(tensor.row_stride) * element_bytes,
-                                  fj::kMapUnitBytes, fj::kMapUnitBytes * kOffsets, 16},
-                .box = {kSwizzleBytes / element_bytes, rows, 1, 1, 1}});
-}
-
-void PersistentKernel::launch(void* parameters, fj::Walk& walk, const Bindings& bindings,
-                              Stream stream) const {
-  if (walk.order.num_items == 0) return;
-  std::array<void*, 2> arguments{&walk, const_cast<Bindings*>(&bindings)};
+void PersistentKernel::enqueue(const void* parameters, const fj::Walk& walk,
+                               const Bindings& bindings, Stream stream) const {
+  std::array<void*, 2> arguments{const_cast<fj::Walk*>(&walk), const_cast<Bindings*>(&bindings)};
   if (const int cells = walk.summaries.first_cell[summaries_.size()]; cells > 0) {
     gpu_->launch(summarise_, (cells - 1) / (fj::kRowThreads / kWarpThreads) + 1, arguments.data(),
                  stream);
   }
-  arguments[0] = parameters;
+  arguments[0] = const_cast<void*>(parameters);
   gpu_->launch(attention_, std::min(walk.order.num_items, max_blocks_), arguments.data(), stream);
 }
 

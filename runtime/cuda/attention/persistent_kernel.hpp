@@ -1,13 +1,14 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <vector>
 
 #include "generator/config.hpp"
+#include "generator/launcher.hpp"
 #include "runtime/backend/call.hpp"
 #include "runtime/cuda/gpu.hpp"
-#include "templates/common/parameters.cuh"
 
 namespace flashjit::detail {
 
@@ -27,7 +28,7 @@ class PersistentKernel {
   [[nodiscard]] int max_blocks() const { return max_blocks_; }
   /// As if there were no margin. What orders a sum goes by this, so that a margin changes no bit.
   [[nodiscard]] int card_blocks() const {
-    return gpu_->num_multiprocessors() * config_.resources.blocks_per_multiprocessor;
+    return gpu_->num_multiprocessors() * config_.blocks_per_multiprocessor;
   }
   [[nodiscard]] RowExtents q_extents(const fj::Problem& problem, int width) const {
     return {packed_ ? 1 : problem.batch, problem.q.rows, problem.heads, width};
@@ -36,22 +37,27 @@ class PersistentKernel {
     return {packed_ ? 1 : problem.batch, problem.kv.rows, problem.kv_heads, width};
   }
   [[nodiscard]] int q_slots(const fj::Problem& problem, ItemShape item = {}) const;
+  [[nodiscard]] std::int64_t num_streams(const fj::Problem& problem, ItemShape item = {}) const;
   [[nodiscard]] std::int64_t num_items(const fj::Problem& problem, ItemShape item) const;
-  [[nodiscard]] bool relays(std::int64_t items) const;
   /// For the ticket counter and the summaries. It is at least one counter's.
   [[nodiscard]] std::size_t scratch_bytes(const fj::Problem& problem) const;
 
   [[nodiscard]] fj::Walk walk(const fj::Problem& problem, ItemShape item, void* scratch) const;
 
-  /// Describes `tensor` for copies of `box_rows` rows. An empty one is never read, but the driver
-  /// still wants an address: `stand_in`. Does nothing for a kernel that takes no maps.
-  void map(fj::TensorMap& map, const fj::Rows& tensor, bool empty, int width, int box_rows,
-           void* stand_in) const;
-
-  /// `parameters` is the struct that holds `walk`.
-  void launch(void* parameters, fj::Walk& walk, const Bindings& bindings, Stream stream) const;
+  /// `own` is the family's part of the workspace; see Launch.
+  template <class Parameters>
+  void launch(const Parameters& p, const Bindings& bindings, void* workspace, char* own,
+              Stream stream) const {
+    if (p.walk.order.num_items == 0) return;
+    const auto encode = [&](void* map, const TensorMapSpec& spec) { gpu_->encode(map, spec); };
+    const auto run = [&](const void* whole) { enqueue(whole, p.walk, bindings, stream); };
+    // By reference, so that nothing is allocated.
+    config_.launcher->start(p, {max_blocks_, workspace, own, std::cref(encode), std::cref(run)});
+  }
 
  private:
+  void enqueue(const void* parameters, const fj::Walk& walk, const Bindings& bindings,
+               Stream stream) const;
   [[nodiscard]] int tile_queries(ItemShape item) const;
   [[nodiscard]] int kv_slots(const fj::Problem& problem) const;
   [[nodiscard]] int section_streams(const fj::Problem& problem, ItemShape item) const;
@@ -62,7 +68,6 @@ class PersistentKernel {
   KernelConfig config_;
   std::vector<Summary> summaries_;
   bool packed_;
-  bool masked_;
   int max_blocks_;
   std::int64_t l2_bytes_;
   Kernel attention_;

@@ -1,9 +1,10 @@
 #pragma once
 
-#include "common/parameters.cuh"
 #include "ptx/barrier.cuh"
 
 namespace fj {
+
+struct TensorMap;
 
 struct Coordinates {
   int at[5];

@@ -1,0 +1,70 @@
+// templates/hopper/: TMA, `wgmma` and warps with roles, for sm_90a only.
+#include <fmt/core.h>
+
+#include "generator/hopper/rules.hpp"
+#include "support/fail.hpp"
+#include "templates/hopper/parameters.cuh"
+
+namespace flashjit::detail {
+namespace hopper {
+namespace {
+
+Algorithm locate(const Config& c) {
+  const auto at = [&](std::string_view header, std::string_view type) -> Algorithm {
+    return {fmt::format("hopper/{}.cuh", header), fmt::format("run_roles<fj::{}>", type),
+            c.attends() ? "HopperForward" : "HopperBackward",
+            static_cast<int>(c.attends() ? sizeof(fj::HopperForward) : sizeof(fj::HopperBackward))};
+  };
+  if (c.kind == KernelKind::forward) return at("forward", "Forward");
+  if (c.kind == KernelKind::decode) return at("forward", "Decode");
+  if (c.kind == KernelKind::backward_dq) return at("backward_dq", "BackwardDq");
+  return at(is_wide(c) ? "backward_wide" : "backward_narrow", "Backward");
+}
+
+Algorithm algorithm_of(const Config& c) {
+  Algorithm algorithm = locate(c);
+  Constants& constants = algorithm.constants;
+  if (c.keys_outer()) {
+    constants.flag("kSumsRawDq", sums_raw_dq(c));
+    constants.number("kHeldKeyStages", held_key_stages(c));
+  }
+  constants.flag("kHeadsInTurn", c.heads_in_turn());
+  constants.number("kScoreGroups", 1);
+  constants.number("kStepsInFlight", steps_in_flight(c));
+  constants.number("kQueueDepth", queue_depth(c));
+  constants.number("kLoaderWarps", c.kind == KernelKind::decode && !c.values_in_keys ? 2 : 1);
+  constants.number("kAssistantWarps", assistant_warps(c));
+  constants.number("kAssistantRegisters", kAssistantRegisters);
+  constants.number("kConsumers", consumers(c));
+  constants.number("kConsumerRegisters", consumer_registers(c));
+  algorithm.generated_headers["ptx/wgmma_shapes.cuh"] = emit_wgmma_shapes(c);
+  return algorithm;
+}
+
+KernelConfig configure(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
+  Config c = default_config(spec, work, options);
+  const std::vector<Setting> table = override_table<Settings>(c, c.kind, options.config);
+  if (!fits(c)) {
+    fail(
+        "config: the {} kernel would need {} bytes of shared memory and {} registers a thread, "
+        "but has {} and {}; choose smaller tiles or fewer stages (in decoding tile_keys is a power "
+        "of two, and values wider than 256 need tile_queries 64)",
+        name_of(c.kind), shared_bytes(c), matrix_registers(c) + kAddressRegisters, kMaxSharedBytes,
+        consumer_registers(c));
+  }
+  const Geometry geometry{.tile_queries = c.tile_queries,
+                          .tile_keys = c.tile_keys,
+                          .section_megabytes = c.section_megabytes,
+                          .threads = warpgroups(c) * kGroupThreads,
+                          .shared_bytes = shared_bytes(c),
+                          .dq_turns = consumers(c)};
+  return {c, geometry, table, algorithm_of(c), make_launcher(c)};
+}
+
+}  // namespace
+}  // namespace hopper
+
+extern const Family kHopperFamily{rows_of<hopper::Settings>, hopper::suitability, hopper::fuses,
+                                  hopper::configure};
+
+}  // namespace flashjit::detail

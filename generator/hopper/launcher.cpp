@@ -1,0 +1,109 @@
+// Hopper's own launch parameters: tensor maps, the relay and the clearing of dQ.
+#include "generator/launcher.hpp"
+
+#include <algorithm>
+
+#include "generator/hopper/rules.hpp"
+#include "templates/hopper/parameters.cuh"
+
+namespace flashjit::detail::hopper {
+namespace {
+
+/// Describes `tensor` for copies of `box_rows` rows. An empty one is never read, but the driver
+/// still wants an address.
+void encode(const Launch& launch, fj::TensorMap& map, const fj::Rows& tensor, bool empty, int width,
+            int box_rows) {
+  constexpr int kSwizzleBytes = 128;
+  constexpr std::uint64_t kOffsets = 1ULL << fj::kMapOffsetBits;
+  const std::uint32_t element_bytes = fj::bytes_of(tensor.type);
+  const auto rows = static_cast<std::uint32_t>(box_rows);
+  launch.encode(&map,
+                {.element = static_cast<TensorMapSpec::Element>(element_bytes / 2),
+                 .base = empty ? launch.workspace : tensor.data,
+                 .extents = {static_cast<std::uint64_t>(width), rows, kOffsets, kOffsets, 1},
+                 .strides_bytes = {static_cast<std::uint64_t>(tensor.row_stride) * element_bytes,
+                                   fj::kMapUnitBytes, fj::kMapUnitBytes * kOffsets, 16},
+                 .box = {kSwizzleBytes / element_bytes, rows, 1, 1, 1}});
+}
+
+class HopperLauncher final : public Launcher {
+ public:
+  explicit HopperLauncher(Config config) : c_(std::move(config)) {}
+
+  [[nodiscard]] std::size_t forward_bytes(std::int64_t items, int blocks) const override {
+    const std::size_t warps = relays(items, blocks) ? c_.tile_queries / fj::kOutBoxRows : 0;
+    return warps * blocks * fj::baton_bytes(round_up(c_.value_dim, 16));
+  }
+
+  [[nodiscard]] std::size_t dq_bytes(std::size_t streams) const override {
+    return c_.clear_dq_ahead != 0 ? sizeof(int) * streams : 0;
+  }
+
+  [[nodiscard]] DqSums dq_sums(const fj::WorkOrder& order, int blocks) const override {
+    if (c_.clear_dq_ahead == 0 || order.num_items == 0) return {order.num_streams, sums_raw_dq(c_)};
+    // An item must find its stream cleared by the tickets before its own, less each block's first.
+    const int widest = std::max(order.section_streams.value(), order.last_section_streams.value());
+    return {widest + (blocks - 1) / order.kv_slots.value() + 1, sums_raw_dq(c_)};
+  }
+
+  void start(const fj::ForwardParameters& common, const Launch& launch) const override {
+    fj::HopperForward p{{}, common};
+    const fj::CacheIndex& cache = p.walk.cache;
+    const bool decodes = c_.kind == KernelKind::decode;
+    const bool no_keys =
+        decodes ? cache.entries == 0 || cache.capacity == 0 : p.walk.problem.kv.rows == 0;
+    p.box_rows = c_.tile_keys;
+    if (cache.page_table != nullptr) p.box_rows = std::min(1 << cache.page_shift, p.box_rows);
+    if (!decodes) encode(launch, p.q_map, p.q, false, c_.head_dim, kGroupRows);
+    encode(launch, p.k_map, p.k, no_keys, c_.head_dim, p.box_rows);
+    encode(launch, p.v_map, p.v, no_keys, c_.value_dim, p.box_rows);
+    if (c_.staged_output != 0 && p.out.type != fj::FloatType::fp32) {
+      encode(launch, p.out_map, p.out, false, c_.value_dim, fj::kOutBoxRows);
+    }
+    int& items = p.walk.order.num_items;
+    if (const int blocks = launch.max_blocks; relays(items, blocks)) {
+      // As late as can be, since blocks that are in step share their reads of L2.
+      p.relay = {(items / blocks - 1) * blocks, blocks, launch.own};
+      items += blocks;
+    }
+    launch.run(&p);
+  }
+
+  void start(const fj::BackwardParameters& common, const Launch& launch) const override {
+    fj::HopperBackward p{{}, common};
+    const bool no_queries = p.walk.problem.q.rows == 0;
+    const bool no_keys = p.walk.problem.kv.rows == 0;
+    const int q_box = c_.keys_outer() ? c_.tile_queries.value : kGroupRows;
+    encode(launch, p.q_map, p.q, no_queries, c_.head_dim, q_box);
+    encode(launch, p.dout_map, p.dout, no_queries, c_.value_dim, q_box);
+    encode(launch, p.k_map, p.k, no_keys, c_.head_dim, c_.tile_keys);
+    encode(launch, p.v_map, p.v, no_keys, c_.value_dim, c_.tile_keys);
+    if (c_.fused) encode(launch, p.dq_map, p.dq, no_queries, c_.head_dim, kGroupRows);
+    if (launch.own != nullptr) {
+      const DqSums sums = dq_sums(p.walk.order, launch.max_blocks);
+      p.dq_is_raw = sums.raw;
+      p.cleared_streams = sums.cleared_streams;
+      if (p.cleared_streams < p.walk.order.num_streams) {
+        p.cleared_shares = reinterpret_cast<int*>(launch.own);
+      }
+    }
+    launch.run(&p);
+  }
+
+ private:
+  // No first leg may be in the first wave: that is not drawn, so its block might not have started.
+  // A mask could leave a first leg nothing to see, and the second would then round differently.
+  [[nodiscard]] bool relays(std::int64_t items, int blocks) const {
+    return c_.relay != 0 && !c_.masked && items > std::int64_t{2} * blocks;
+  }
+
+  Config c_;
+};
+
+}  // namespace
+
+std::shared_ptr<const Launcher> make_launcher(const Config& c) {
+  return std::make_shared<HopperLauncher>(c);
+}
+
+}  // namespace flashjit::detail::hopper

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+#include "templates/common/parameters.cuh"
+
+/// How a family adds its own launch parameters to those that the runtime fills in.
+namespace flashjit::detail {
+
+/// A tensor of 1-, 2- or 4-byte elements for TMA: five axes, innermost first, tiles in the 128-byte
+/// swizzle, zeros read outside the extents.
+struct TensorMapSpec {
+  enum class Element : std::uint8_t { bits8, bits16, fp32 };
+  Element element;
+  void* base;
+  std::array<std::uint64_t, 5> extents;
+  std::array<std::uint64_t, 4> strides_bytes;
+  std::array<std::uint32_t, 5> box;
+};
+
+/// The runtime's side of one launch, which has at least one work item.
+struct Launch {
+  int max_blocks;
+  void* workspace;
+  /// The family's part of it: `forward_bytes`, or `dq_bytes` of zeros if dQ is summed there too.
+  char* own;
+  std::function<void(void* map, const TensorMapSpec&)> encode;
+  std::function<void(const void* parameters)> run;  ///< those that Algorithm::parameters names
+};
+
+/// What a fused backward kernel does with fp32 sums of dQ in the workspace.
+struct DqSums {
+  int cleared_streams;  ///< so many must be zeros at the launch; it clears the others itself
+  bool raw = false;     ///< see fj::Move
+};
+
+/// The family's side. As it stands, it is for kernels that take only the common parameters.
+struct Launcher {
+  virtual ~Launcher() = default;
+  [[nodiscard]] virtual std::size_t forward_bytes(std::int64_t /*items*/, int /*blocks*/) const {
+    return 0;
+  }
+  [[nodiscard]] virtual std::size_t dq_bytes(std::size_t /*streams*/) const { return 0; }
+  [[nodiscard]] virtual DqSums dq_sums(const fj::WorkOrder& order, int /*blocks*/) const {
+    return {order.num_streams};
+  }
+  virtual void start(const fj::ForwardParameters& p, const Launch& launch) const { launch.run(&p); }
+  virtual void start(const fj::BackwardParameters& p, const Launch& launch) const {
+    launch.run(&p);
+  }
+};
+
+}  // namespace flashjit::detail

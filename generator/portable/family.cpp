@@ -1,0 +1,59 @@
+// templates/portable/: `cp.async`, `ldmatrix` and `mma.sync`, for sm_80 and all since.
+#include "generator/launcher.hpp"
+#include "generator/portable/rules.hpp"
+#include "support/fail.hpp"
+
+namespace flashjit::detail {
+namespace portable {
+namespace {
+
+Algorithm locate(const Config& c) {
+  if (c.attends()) {
+    return {"portable/forward.cuh", "run_steps<fj::Forward>", "ForwardParameters",
+            sizeof(fj::ForwardParameters)};
+  }
+  return {c.keys_outer() ? "portable/backward.cuh" : "portable/backward_dq.cuh",
+          c.keys_outer() ? "run_steps<fj::Backward>" : "run_steps<fj::BackwardDq>",
+          "BackwardParameters", sizeof(fj::BackwardParameters)};
+}
+
+Algorithm algorithm_of(const Config& c) {
+  Algorithm algorithm = locate(c);
+  Constants& constants = algorithm.constants;
+  constants.flag("kTf32", c.tf32);
+  constants.number("kRowGroups", row_groups(c));
+  if (c.keys_outer()) {
+    constants.flag("kExchangesScores", exchanges_scores(c));
+    constants.number("kDqRowGroups", dq_division(c).row_groups);
+    constants.number("kDqColumnGroups", dq_division(c).column_groups);
+  }
+  return algorithm;
+}
+
+bool fuses(const KernelSpec& /*spec*/, const Workload& /*work*/, const PlanOptions& options) {
+  return options.backward_form == BackwardForm::fused || !options.deterministic;
+}
+
+KernelConfig configure(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
+  Config c = default_config(spec, work, options);
+  const std::vector<Setting> table = override_table<Settings>(c, c.kind, options.config);
+  if (const std::string reason = obstacle(c, kAddressRegisters); !reason.empty()) {
+    fail("config: the {} kernel {}; choose other tiles, warps, blocks or stages", name_of(c.kind),
+         reason);
+  }
+  const Geometry geometry{.tile_queries = c.tile_queries,
+                          .tile_keys = c.tile_keys,
+                          .section_megabytes = c.section_megabytes,
+                          .threads = c.warps * kWarpThreads,
+                          .shared_bytes = shared_bytes(c),
+                          .blocks_per_multiprocessor = c.blocks};
+  return {c, geometry, table, algorithm_of(c), std::make_shared<Launcher>()};
+}
+
+}  // namespace
+}  // namespace portable
+
+extern const Family kPortableFamily{rows_of<portable::Settings>, nullptr, portable::fuses,
+                                    portable::configure};
+
+}  // namespace flashjit::detail

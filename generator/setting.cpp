@@ -1,0 +1,58 @@
+#include "generator/setting.hpp"
+
+#include <algorithm>
+
+#include "support/fail.hpp"
+
+namespace flashjit::detail {
+namespace {
+
+/// Programs, manifests and tuning databases may still name these.
+constexpr std::array<std::string_view, 0> kRetired{};
+
+Allowed allowed_in(KernelKind kind, const Setting& row) {
+  const auto& [forward, backward, backward_dq, decode] = row.allowed;
+  return std::array{forward, backward, backward_dq, decode}[static_cast<int>(kind)];
+}
+
+}  // namespace
+
+std::string_view name_of(KernelKind kind) {
+  return std::array{"forward", "backward", "backward_dq", "decode"}[static_cast<int>(kind)];
+}
+
+std::vector<KernelSetting> settings_of(KernelKind kind, std::span<const Setting> rows) {
+  std::vector<KernelSetting> settings;
+  for (const Setting& row : rows) {
+    const Allowed allowed = allowed_in(kind, row);
+    if (allowed.min > allowed.max) continue;
+    settings.push_back({allowed, fmt::format("{}.{}", name_of(kind), row.name), row.value});
+  }
+  return settings;
+}
+
+void override_rows(std::span<Setting> rows, KernelKind kind, const Overrides& overrides) {
+  for (Setting& row : rows) {
+    const auto [min, max, step] = allowed_in(kind, row);
+    const auto found = overrides.find(fmt::format("{}.{}", name_of(kind), row.name));
+    if (found == overrides.end() || min > max) continue;
+    const auto& [name, value] = *found;
+    if (value < min || value > max || (value - min) % step != 0) {
+      fail("config: {} is {}; expected {} to {} in steps of {}", name, value, min, max, step);
+    }
+    row = value;
+  }
+}
+
+const std::string* find_unknown(const Overrides& overrides, std::span<const KernelSetting> settings,
+                                std::string_view prefix) {
+  for (const auto& [name, value] : overrides) {
+    if (name.starts_with(prefix) && std::ranges::count(kRetired, name) == 0 &&
+        std::ranges::count(settings, name, &KernelSetting::name) == 0) {
+      return &name;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace flashjit::detail

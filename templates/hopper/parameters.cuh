@@ -1,0 +1,51 @@
+// What Hopper's kernels are launched with, beyond the common parameters. The host includes it too.
+#pragma once
+
+#include "common/parameters.cuh"
+
+namespace fj {
+
+// TMA's description of a tensor, which only the driver can write.
+struct alignas(128) TensorMap {
+  u64 opaque[16];
+};
+
+// A map's last two axes are not the tensor's: they spell any offset from its start in units of 16
+// bytes, 30 bits each. hopper/tile.cuh says why.
+constexpr int kMapUnitBytes = 16;
+constexpr int kMapOffsetBits = 30;
+
+constexpr int kOutBoxRows = 16;  // a warp's
+
+// See hopper/relay.cuh. WorkOrder::num_items counts each of these items twice.
+struct Relay {
+  int first_item;
+  int num_items;
+  char* batons;  // [relayed item][consumer warp]
+};
+
+// What a warp hands on with an unfinished item: its 16 rows in fp32, and their softmax.
+constexpr int baton_bytes(int width) { return 16 * 4 * width + 1024; }
+
+struct ForwardMaps {
+  TensorMap q_map, k_map, v_map, out_map;
+};
+struct BackwardMaps {
+  TensorMap q_map, k_map, v_map, dout_map, dq_map;
+};
+
+struct HopperForward : ForwardMaps, ForwardParameters {
+  static constexpr int kMaps = 4;  // side by side, from q_map on
+  int box_rows = 0;  // of k_map and v_map in decoding: a tile, or a page if that is smaller
+  Relay relay{};
+};
+
+struct HopperBackward : BackwardMaps, BackwardParameters {
+  static constexpr int kMaps = 5;
+  bool dq_is_raw = false;  // see Move
+  // See hopper/dq_clearing.cuh.
+  int cleared_streams = 0;        // before the launch
+  int* cleared_shares = nullptr;  // for each stream; null if the kernel has nothing to clear
+};
+
+}  // namespace fj
