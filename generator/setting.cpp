@@ -7,13 +7,9 @@
 namespace flashjit::detail {
 namespace {
 
-/// Programs, manifests and tuning databases may still name these.
-constexpr std::array<std::string_view, 0> kRetired{};
-
-Allowed allowed_in(KernelKind kind, const Setting& row) {
-  const auto& [forward, backward, backward_dq, decode] = row.allowed;
-  return std::array{forward, backward, backward_dq, decode}[static_cast<int>(kind)];
-}
+/// Programs, manifests and tuning databases may name these where the family no longer has them.
+constexpr std::string_view kRetired[] = {"forward.queries_in_registers",
+                                         "forward.skip_blind_warps"};
 
 }  // namespace
 
@@ -24,7 +20,7 @@ std::string_view name_of(KernelKind kind) {
 std::vector<KernelSetting> settings_of(KernelKind kind, std::span<const Setting> rows) {
   std::vector<KernelSetting> settings;
   for (const Setting& row : rows) {
-    const Allowed allowed = allowed_in(kind, row);
+    const Allowed allowed = row.allowed[static_cast<int>(kind)];
     if (allowed.min > allowed.max) continue;
     settings.push_back({allowed, fmt::format("{}.{}", name_of(kind), row.name), row.value});
   }
@@ -33,7 +29,7 @@ std::vector<KernelSetting> settings_of(KernelKind kind, std::span<const Setting>
 
 void override_rows(std::span<Setting> rows, KernelKind kind, const Overrides& overrides) {
   for (Setting& row : rows) {
-    const auto [min, max, step] = allowed_in(kind, row);
+    const auto [min, max, step] = row.allowed[static_cast<int>(kind)];
     const auto found = overrides.find(fmt::format("{}.{}", name_of(kind), row.name));
     if (found == overrides.end() || min > max) continue;
     const auto& [name, value] = *found;

@@ -27,19 +27,16 @@ using Overrides = std::map<std::string, int>;
 struct Allowed {
   int min = 0, max = -1, step = 1;
 };
-constexpr Allowed kSwitch{0, 1};
 
 /// A row of a family's table, which is a struct of nothing else. The host uses it as an `int`, and
 /// the templates have `tile_keys` as `Config::kTileKeys`.
 struct Setting {
   std::string_view name;
   int value;
-  struct {
-    Allowed forward{}, backward{}, backward_dq{}, decode{};
-  } allowed;
+  Allowed allowed[4];  ///< by KernelKind
   bool only_on_host = false;
 
-  operator int() const { return value; }  // NOLINT(google-explicit-constructor)
+  operator int() const { return value; }
   Setting& operator=(int changed) {
     value = changed;
     return *this;

@@ -42,7 +42,6 @@ Config choose_forward(Config config, const Workload& work) {
     // The softmax is the limit, and a third consumer hides it.
     config.tile_queries = 192;
     config.producer_registers = 32;
-    config.skip_blind_warps = is_narrow ? 1 : 0;
   } else if (has_room && widens && !is_short) {
     config.tile_keys = 176;
   } else if (has_room && is_long) {
@@ -50,24 +49,20 @@ Config choose_forward(Config config, const Workload& work) {
     config.tile_keys = work.packed ? 176 : 192;
     if (!work.packed) config.producer_registers = 24;
     config.early_weights = work.packed ? 0 : 1;
-  } else if (has_room) {
-    config.queries_in_registers = 1;
-    config.skip_blind_warps = config.masked ? 1 : 0;
   } else if (widest > 192 && is_short) {
     config.tile_keys = kGroupRows;  // the diagonal then cuts fewer tiles
   }
+  const bool has_usual_tile = config.tile_queries == 128 && config.tile_keys == 128;
   fit_tile_keys(config, work);
   // It must repay two more ends of items for each block; three consumers lack the registers.
   config.relay = !config.masked && is_long && !work.busy && config.tile_queries == 128 ? 1 : 0;
   // Short items gain from a staged output, but not enough to pay for smaller tiles.
-  if (has_room && (is_one_tile || is_narrow || config.queries_in_registers != 0)) {
+  if (has_room && (is_one_tile || is_narrow || has_usual_tile)) {
     try_setting(config, &Config::staged_output, 1);
   }
   // With a softmax or a widening this slow, a single buffer of queries is refilled in time.
   const bool has_slack = is_narrow ? config.tile_queries == 192 : widens && config.tile_keys == 176;
-  if (config.queries_in_registers == 0 && !has_slack) {
-    try_setting(config, &Config::item_stages, 2);
-  }
+  if (!has_slack) try_setting(config, &Config::item_stages, 2);
   // Scores this slow release each tile of V late in the step. With a mere bias it is a loss.
   if (work.capped) try_setting(config, &Config::value_stages, 3);
   return config;
@@ -75,8 +70,6 @@ Config choose_forward(Config config, const Workload& work) {
 
 Config choose_decode(Config config, const Workload& work, bool batch_invariant) {
   config.guess_peaks = work.busy ? 0 : 1;
-  // Warps without rows then leave their time to those that widen the cache.
-  config.skip_blind_warps = size_of(config.types.key) == 1 ? 1 : 0;
   // A second consumer halves the passes over the cache, if there are rows for it.
   const bool many_rows = work.packed_rows > kGroupRows && !batch_invariant;
   const int widest = std::max(config.head_dim, config.value_dim);

@@ -85,10 +85,7 @@ int shared_bytes(const Config& c) {
 int matrix_registers(const Config& c) {
   const int keys = accumulators(c.head_dim);
   const int values = accumulators(c.value_dim);
-  if (c.attends()) {
-    return values / column_groups(c) + c.tile_keys * 3 / 4 +
-           c.queries_in_registers * keys * static_cast<int>(size_of(c.types.score)) / 4;
-  }
+  if (c.attends()) return values / column_groups(c) + c.tile_keys * 3 / 4;
   if (!c.keys_outer()) return keys + c.tile_keys;
   return (is_wide(c) ? std::max(keys, values) : keys + values) + c.tile_queries;
 }

@@ -14,25 +14,18 @@ constexpr int kAddressRegisters = 26;  // the least that a consumer needs beside
 
 /// docs/tuning.md says what each does.
 struct Settings {
-  Setting tile_queries{"tile_queries",
-                       128,
-                       {.forward{128, 192, 64}, .backward_dq{128, 192, 64}, .decode{64, 128, 64}}};
-  Setting tile_keys{
-      "tile_keys", 128, {.forward{32, 240, 16}, .backward_dq{32, 240, 16}, .decode{32, 128, 32}}};
-  Setting stages{"stages", 2, {.forward{2, 4}, .backward{2, 4}, .backward_dq{2, 4}, .decode{2, 6}}};
-  Setting value_stages{
-      "value_stages", 2, {.forward{2, 4}, .backward{2, 4}, .backward_dq{1, 4}, .decode{2, 6}}};
-  Setting item_stages{"item_stages", 1, {.forward{1, 2}, .backward{1, 2}, .backward_dq{1, 2}}};
-  Setting queries_in_registers{"queries_in_registers", 0, {.forward = kSwitch}};
-  Setting guess_peaks{"guess_peaks", 0, {.forward = kSwitch}};
-  Setting early_weights{"early_weights", 0, {.forward = kSwitch}};
-  Setting staged_output{"staged_output", 0, {.forward = kSwitch}};
-  Setting skip_blind_warps{"skip_blind_warps", 0, {.forward = kSwitch}};
-  Setting relay{"relay", 0, {.forward = kSwitch}};
-  Setting clear_dq_ahead{"clear_dq_ahead", 0, {.backward = kSwitch}};
-  Setting producer_registers{"producer_registers",
-                             40,
-                             {.forward{24, 56, 8}, .backward{24, 56, 8}, .backward_dq{24, 56, 8}}};
+  // Name, default, and {min, max, step} in forward, backward, backward_dq and decode.
+  Setting tile_queries{"tile_queries", 128, {{128, 192, 64}, {}, {128, 192, 64}, {64, 128, 64}}};
+  Setting tile_keys{"tile_keys", 128, {{32, 240, 16}, {}, {32, 240, 16}, {32, 128, 32}}};
+  Setting stages{"stages", 2, {{2, 4}, {2, 4}, {2, 4}, {2, 6}}};
+  Setting value_stages{"value_stages", 2, {{2, 4}, {2, 4}, {1, 4}, {2, 6}}};
+  Setting item_stages{"item_stages", 1, {{1, 2}, {1, 2}, {1, 2}}};
+  Setting guess_peaks{"guess_peaks", 0, {{0, 1}}};
+  Setting early_weights{"early_weights", 0, {{0, 1}}};
+  Setting staged_output{"staged_output", 0, {{0, 1}}};
+  Setting relay{"relay", 0, {{0, 1}}};
+  Setting clear_dq_ahead{"clear_dq_ahead", 0, {{}, {0, 1}}};
+  Setting producer_registers{"producer_registers", 40, {{24, 56, 8}, {24, 56, 8}, {24, 56, 8}}};
   Setting section_megabytes = kSectionMegabytes;
 };
 

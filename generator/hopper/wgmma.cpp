@@ -23,13 +23,12 @@ std::set<Instruction> instructions_of(const Config& c) {
   const int head = round_up(c.head_dim, 16);
   const int value = round_up(c.value_dim, 16);
   const DType type = c.types.score;
-  const Left queries = c.queries_in_registers != 0 ? Left::registers : Left::shared;
   if (c.attends()) {
-    return {{c.tile_keys, queries, false, type},
+    return {{c.tile_keys, Left::shared, false, type},
             {value / column_groups(c), Left::registers, true, c.types.weight}};
   }
   if (!c.keys_outer())
-    return {{c.tile_keys, queries, false, type}, {head, Left::registers, true, type}};
+    return {{c.tile_keys, Left::shared, false, type}, {head, Left::registers, true, type}};
   std::set<Instruction> used{{c.tile_queries, Left::shared, false, type},
                              {value, Left::registers, true, type},
                              {head, Left::registers, true, type}};

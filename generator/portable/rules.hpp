@@ -13,25 +13,16 @@ constexpr int kAddressRegisters = 32;  // the least that a thread needs beside i
 
 /// docs/tuning.md says what each does.
 struct Settings {
-  Setting tile_queries{"tile_queries",
-                       128,
-                       {.forward{16, 256, 16},
-                        .backward{16, 128, 16},
-                        .backward_dq{16, 256, 16},
-                        .decode{16, 128, 16}}};
-  Setting tile_keys{"tile_keys",
-                    128,
-                    {.forward{16, 128, 16},
-                     .backward{16, 256, 16},
-                     .backward_dq{16, 128, 16},
-                     .decode{16, 256, 16}}};
-  Setting warps{
-      "warps", 4, {.forward{1, 8}, .backward{4, 16, 4}, .backward_dq{1, 8}, .decode{1, 8}}};
-  Setting score_groups{"score_groups", 1, {.backward{1, 4}, .decode{1, 8}}};
-  Setting column_groups{"column_groups", 1, {.backward{1, 8}}};
-  Setting blocks{"blocks", 1, {.forward{1, 4}, .backward{1, 4}, .backward_dq{1, 4}, .decode{1, 4}}};
-  Setting stages{"stages", 2, {.forward{1, 3}, .backward{1, 2}, .backward_dq{1, 2}, .decode{2, 6}}};
-  Setting queries_in_registers{"queries_in_registers", 0, {.forward = kSwitch, .decode = kSwitch}};
+  // Name, default, and {min, max, step} in forward, backward, backward_dq and decode.
+  Setting tile_queries{
+      "tile_queries", 128, {{16, 256, 16}, {16, 128, 16}, {16, 256, 16}, {16, 128, 16}}};
+  Setting tile_keys{"tile_keys", 128, {{16, 128, 16}, {16, 256, 16}, {16, 128, 16}, {16, 256, 16}}};
+  Setting warps{"warps", 4, {{1, 8}, {4, 16, 4}, {1, 8}, {1, 8}}};
+  Setting score_groups{"score_groups", 1, {{}, {1, 4}, {}, {1, 8}}};
+  Setting column_groups{"column_groups", 1, {{}, {1, 8}}};
+  Setting blocks{"blocks", 1, {{1, 4}, {1, 4}, {1, 4}, {1, 4}}};
+  Setting stages{"stages", 2, {{1, 3}, {1, 2}, {1, 2}, {2, 6}}};
+  Setting queries_in_registers{"queries_in_registers", 0, {{0, 1}, {}, {}, {0, 1}}};
   Setting section_megabytes = kSectionMegabytes;
 };
 

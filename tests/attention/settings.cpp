@@ -10,10 +10,7 @@ namespace {
 
 using Settings = std::map<std::string, int>;
 
-Settings shortcuts() {
-  return {
-      {"forward.staged_output", 1}, {"forward.skip_blind_warps", 1}, {"forward.early_weights", 1}};
-}
+Settings shortcuts() { return {{"forward.staged_output", 1}, {"forward.early_weights", 1}}; }
 
 void verify_with(const Settings& settings, const Variant& variant, Description description) {
   description.backward = false;
@@ -55,9 +52,7 @@ TEST_SUITE("small" * doctest::skip(!on_hopper_kernels())) {
 TEST_SUITE("wide" * doctest::skip(!on_hopper_kernels())) {
   TEST_CASE("the forward shortcuts with three consumers, odd heads and fp8") {
     Settings three = shortcuts();
-    three.insert({{"forward.tile_queries", 192},
-                  {"forward.producer_registers", 32},
-                  {"forward.queries_in_registers", 0}});
+    three.insert({{"forward.tile_queries", 192}, {"forward.producer_registers", 32}});
     verify_with(three, shared::causal().head_dim(64), ragged());
     verify_with(shortcuts(), shared::full().dtype(fp16).head_dim(72), ragged());
     verify_with(shortcuts(), shared::fp8_causal(), ragged());
@@ -93,7 +88,7 @@ TEST_SUITE("wide" * doctest::skip(!on_hopper_kernels())) {
 
   TEST_CASE("fp8 forward in its other orders and tiles") {
     for (const Settings& settings :
-         {Settings{{"forward.queries_in_registers", 0}},
+         {Settings{{"forward.item_stages", 1}},
           Settings{{"forward.tile_keys", 96}, {"forward.guess_peaks", 0}}}) {
       verify_with(settings, shared::fp8_causal(), ragged());
     }

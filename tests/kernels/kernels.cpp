@@ -223,6 +223,36 @@ TEST_CASE("an override that is unknown or does not fit is refused") {
                        InvalidArgument);
 }
 
+TEST_CASE("a retired setting is dropped, but only where the family lacks it") {
+  const auto forward = [](const std::map<std::string, int>& config, const std::string& arch) {
+    return emit(Variant().head_dim(64), {1, 1, 1, 512}, {.config = config}, arch).at(0);
+  };
+  CHECK(forward({{"forward.tile_keys", 64}}, "sm_90a").source ==
+        forward({{"forward.tile_keys", 64},
+                 {"forward.queries_in_registers", 1},
+                 {"forward.skip_blind_warps", 1}},
+                "sm_90a")
+            .source);
+  for (const int held : {0, 1}) {
+    const KernelSource unit = forward({{"forward.queries_in_registers", held}}, "sm_80");
+    CHECK(unit.config.at("forward.queries_in_registers") == held);
+  }
+}
+
+TEST_CASE("Hopper's backward is split for wide heads, whichever form is asked for") {
+  for (const Variant& variant :
+       {Variant().head_dim(256), Variant().head_dim(64).value_head_dim(128)}) {
+    for (const bool deterministic : {false, true}) {
+      Sample sample{"", variant, {.forward = false, .backward = true}};
+      sample.options.deterministic = deterministic;
+      sample.options.backward_form = BackwardForm::fused;
+      const std::vector<KernelSource> units = sample.units();
+      REQUIRE(units.size() == 2);
+      CHECK(units[1].name == "backward_dq");
+    }
+  }
+}
+
 TEST_CASE("the inspection finds each kind of flaw, and overlooks spills outside the products") {
   const std::string product = "/*0100*/ HGMMA.64x128x16.F32.BF16 R24, gdesc[UR4], R24 ;\n";
   const std::string spill = "/*0110*/ @P0 LDL.64 R2, [R1+0x8] ;\n";

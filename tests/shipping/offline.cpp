@@ -189,6 +189,30 @@ TEST_CASE("a choice that this release does not accept is reported, passed over a
   CHECK(inspect_cache(sandbox.path()).problems.size() == 2);
 }
 
+TEST_CASE("stored files that name retired settings stay in force, without a warning") {
+  const Sandbox sandbox;
+  const Warnings warnings;
+  const std::string plan = R"({"passes": ["forward"], "config": {"forward.tile_keys": 64,
+      "forward.queries_in_registers": 1, "forward.skip_blind_warps": 1}})";
+  const std::string path = tuning_path(sandbox.path());
+  overwrite(path, R"({"version": 1, "entries": [{"gpu": "H100", "architecture": "sm_90a",
+      "shape": {"batch": 2, "heads": 8, "kv_heads": 2, "seq_q": 4096, "seq_k": 4096},
+      "seconds": 1, "default_seconds": 2, "plan": )" +
+                      plan + "}]}");
+  const KernelSource unit =
+      emit({}, kShape, {.config = {{"forward.tile_keys", 64}}}, "sm_90a").at(0);
+  CHECK(emit({}, kShape, tuned_options(path, "H100", {}, kShape), "sm_90a").at(0).source ==
+        unit.source);
+  CHECK(inspect_cache(sandbox.path()).problems.empty());
+
+  // A warmed folder lists its variants in a manifest.
+  const Store store(sandbox.path());
+  overwrite(warmed_path(store),
+            R"({"version": 1, "architectures": ["sm_90a"], "variants": [)" + plan + "]}");
+  CHECK(kernels_of(read_warmed(store), {}).contains(nvrtc::key_of(unit, "sm_90a")));
+  CHECK(warnings.text.empty());
+}
+
 TEST_CASE("a damaged tuning database is reported, kept and not overwritten") {
   for (const char* damaged :
        {"", R"({"version": 1, "entr)", "[]", R"({"version": 2, "entries": []})"}) {

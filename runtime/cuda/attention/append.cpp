@@ -1,24 +1,11 @@
 #include "runtime/cuda/attention/append.hpp"
 
-#include <limits>
 #include <utility>
 
-#include "support/fail.hpp"
+#include "runtime/cuda/attention/rows.hpp"
 #include "templates/common/append_call.cuh"
 
 namespace flashjit::detail {
-namespace {
-
-int blocks_for(const RowExtents& extents) {
-  const double rows = 1.0 * extents.batch * extents.rows * extents.heads;
-  if (rows > std::numeric_limits<int>::max()) {
-    fail("requests x new rows x heads is {}; the GPU takes less than 2^31", rows);
-  }
-  constexpr int kRowsPerBlock = fj::kRowThreads / fj::kLanesPerRow;
-  return static_cast<int>((static_cast<std::int64_t>(rows) + kRowsPerBlock - 1) / kRowsPerBlock);
-}
-
-}  // namespace
 
 AppendKernel::AppendKernel(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Module> module)
     : gpu_(std::move(gpu)),
@@ -34,7 +21,7 @@ void AppendKernel::run(const DecodeCall& call, int head_dim, int value_dim,
   const auto part = [&](bool wanted, RowExtents extents, const fj::Rows& source,
                         const fj::Rows& target, const fj::Descale& descale) {
     const fj::AppendPart result{extents, source, target, descale, blocks};
-    if (wanted) blocks += blocks_for(extents);
+    if (wanted) blocks += row_blocks(extents);
     return result;
   };
   const int fresh = call.cache.fresh.rows;

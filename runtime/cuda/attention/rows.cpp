@@ -21,6 +21,11 @@ std::int64_t count_rows(const RowExtents& extents) {
 
 }  // namespace
 
+int row_blocks(const RowExtents& extents) {
+  constexpr int kBlockRows = fj::kRowThreads / fj::kLanesPerRow;
+  return static_cast<int>((count_rows(extents) + kBlockRows - 1) / kBlockRows);
+}
+
 RowKernels::RowKernels(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Module> module)
     : gpu_(std::move(gpu)),
       module_(std::move(module)),
@@ -47,11 +52,8 @@ void RowKernels::move(const MoveCall& call, Stream stream) const {
 }
 
 void RowKernels::move_all(fj::MoveCalls calls, Stream stream) const {
-  constexpr int kBlockRows = fj::kRowThreads / fj::kLanesPerRow;
   for (int i = 0; i < calls.count; ++i) {
-    const std::int64_t blocks =
-        (count_rows(calls.at[i].call.extents) + kBlockRows - 1) / kBlockRows;
-    calls.first_block[i + 1] = calls.first_block[i] + static_cast<fj::u32>(blocks);
+    calls.first_block[i + 1] = calls.first_block[i] + row_blocks(calls.at[i].call.extents);
   }
   launch(move_, std::int64_t{calls.first_block[calls.count]} * fj::kRowThreads, &calls, stream);
 }

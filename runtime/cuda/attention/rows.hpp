@@ -8,6 +8,9 @@
 
 namespace flashjit::detail {
 
+/// Of a kernel that gives each row its lanes.
+int row_blocks(const RowExtents& extents);
+
 /// Launches the kernels of templates/common/rows.cuh.
 class RowKernels final : public RowOperations {
  public:
