@@ -75,10 +75,10 @@ class Constants {
 
 /// A family's part of a kernel's source.
 struct Algorithm {
-  std::string header;      ///< the template that holds it
-  std::string entry;       ///< the function that the entry point calls
-  std::string parameters;  ///< the type of its first argument
-  int parameter_bytes;
+  std::string header;        ///< the template that holds it
+  std::string entry;         ///< the function that the entry point calls
+  std::string parameters{};  ///< the type of its first argument
+  int parameter_bytes = 0;
   Constants constants{};  ///< beside the settings
   std::map<std::string, std::string> generated_headers{};
 };

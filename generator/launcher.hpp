@@ -40,17 +40,11 @@ struct DqSums {
 /// The family's side. As it stands, it is for kernels that take only the common parameters.
 struct Launcher {
   virtual ~Launcher() = default;
-  [[nodiscard]] virtual std::size_t forward_bytes(std::int64_t /*items*/, int /*blocks*/) const {
-    return 0;
-  }
-  [[nodiscard]] virtual std::size_t dq_bytes(std::size_t /*streams*/) const { return 0; }
-  [[nodiscard]] virtual DqSums dq_sums(const fj::WorkOrder& order, int /*blocks*/) const {
-    return {order.num_streams};
-  }
-  virtual void start(const fj::ForwardParameters& p, const Launch& launch) const { launch.run(&p); }
-  virtual void start(const fj::BackwardParameters& p, const Launch& launch) const {
-    launch.run(&p);
-  }
+  virtual std::size_t forward_bytes(std::int64_t /*items*/, int /*blocks*/) const { return 0; }
+  virtual std::size_t dq_bytes(std::size_t /*streams*/) const { return 0; }
+  virtual DqSums dq_sums(const fj::WorkOrder& o, int /*blocks*/) const { return {o.num_streams}; }
+  virtual void start(const fj::ForwardParameters& p, const Launch& by) const { by.run(&p); }
+  virtual void start(const fj::BackwardParameters& p, const Launch& by) const { by.run(&p); }
 };
 
 }  // namespace flashjit::detail

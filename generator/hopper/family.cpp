@@ -1,6 +1,4 @@
 // templates/hopper/: TMA, `wgmma` and warps with roles, for sm_90a only.
-#include <fmt/core.h>
-
 #include "generator/hopper/rules.hpp"
 #include "support/fail.hpp"
 #include "templates/hopper/parameters.cuh"
@@ -10,10 +8,8 @@ namespace hopper {
 namespace {
 
 Algorithm locate(const Config& c) {
-  const auto at = [&](std::string_view header, std::string_view type) -> Algorithm {
-    return {fmt::format("hopper/{}.cuh", header), fmt::format("run_roles<fj::{}>", type),
-            c.attends() ? "HopperForward" : "HopperBackward",
-            static_cast<int>(c.attends() ? sizeof(fj::HopperForward) : sizeof(fj::HopperBackward))};
+  const auto at = [](std::string_view header, std::string_view type) -> Algorithm {
+    return {fmt::format("hopper/{}.cuh", header), fmt::format("run_roles<fj::{}>", type)};
   };
   if (c.kind == KernelKind::forward) return at("forward", "Forward");
   if (c.kind == KernelKind::decode) return at("forward", "Decode");
@@ -23,6 +19,8 @@ Algorithm locate(const Config& c) {
 
 Algorithm algorithm_of(const Config& c) {
   Algorithm algorithm = locate(c);
+  algorithm.parameters = c.attends() ? "HopperForward" : "HopperBackward";
+  algorithm.parameter_bytes = c.attends() ? sizeof(fj::HopperForward) : sizeof(fj::HopperBackward);
   Constants& constants = algorithm.constants;
   if (c.keys_outer()) {
     constants.flag("kSumsRawDq", sums_raw_dq(c));

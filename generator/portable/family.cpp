@@ -7,18 +7,13 @@ namespace flashjit::detail {
 namespace portable {
 namespace {
 
-Algorithm locate(const Config& c) {
-  if (c.attends()) {
-    return {"portable/forward.cuh", "run_steps<fj::Forward>", "ForwardParameters",
-            sizeof(fj::ForwardParameters)};
-  }
-  return {c.keys_outer() ? "portable/backward.cuh" : "portable/backward_dq.cuh",
-          c.keys_outer() ? "run_steps<fj::Backward>" : "run_steps<fj::BackwardDq>",
-          "BackwardParameters", sizeof(fj::BackwardParameters)};
-}
-
 Algorithm algorithm_of(const Config& c) {
-  Algorithm algorithm = locate(c);
+  Algorithm algorithm{"portable/backward_dq.cuh", "run_steps<fj::BackwardDq>"};
+  if (c.attends()) algorithm = {"portable/forward.cuh", "run_steps<fj::Forward>"};
+  if (c.keys_outer()) algorithm = {"portable/backward.cuh", "run_steps<fj::Backward>"};
+  algorithm.parameters = c.attends() ? "ForwardParameters" : "BackwardParameters";
+  algorithm.parameter_bytes =
+      c.attends() ? sizeof(fj::ForwardParameters) : sizeof(fj::BackwardParameters);
   Constants& constants = algorithm.constants;
   constants.flag("kTf32", c.tf32);
   constants.number("kRowGroups", row_groups(c));

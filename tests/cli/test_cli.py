@@ -312,7 +312,7 @@ def test_emit_and_explain_show_the_kernel_that_decodes() -> None:
 
 
 def test_emit_gives_the_source_of_the_pass_asked_for() -> None:
-    assert "ForwardParameters" in flashjit("emit", "--causal", "--arch", "sm_90a").stdout
+    assert "HopperForward" in flashjit("emit", "--causal", "--arch", "sm_90a").stdout
     units = report("emit", "--pass", "backward", "--backward-form", "split", "--output", "to")
     names = {unit["name"] for unit in units["units"]}
     assert {"backward", "backward_dq"} <= names

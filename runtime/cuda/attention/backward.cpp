@@ -25,10 +25,10 @@ BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
       dq_(std::move(dq)),
       rows_(std::move(rows)),
       forward_(std::move(forward)),
-      gradient_inputs_(analysis.gradient_inputs),
-      packed_(analysis.variant.layout() == Layout::thd) {
+      gradient_inputs_(analysis.gradient_inputs) {
+  const bool packed = analysis.variant.layout() == Layout::thd;
   const std::int64_t tiles = shape.seq_k / keys_.config().tile_keys + 1;
-  const std::int64_t items = (packed_ ? 1 : shape.batch) * shape.kv_heads * tiles;
+  const std::int64_t items = (packed ? 1 : shape.batch) * shape.kv_heads * tiles;
   splits_heads_ =
       shape.heads > shape.kv_heads && items < std::int64_t{kItemsPerBlock} * keys_.card_blocks();
 }

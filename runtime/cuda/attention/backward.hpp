@@ -44,7 +44,6 @@ class BackwardPass {
   RowKernels rows_;
   std::optional<ForwardPass> forward_;  ///< finds the residuals that a call is not given
   std::vector<int> gradient_inputs_;
-  bool packed_;
   /// Too few tiles of keys to fill the GPU: a KV head's query heads go to several blocks.
   bool splits_heads_ = false;
 };

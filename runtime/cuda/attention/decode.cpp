@@ -4,6 +4,7 @@
 
 #include "generator/expr/node.hpp"
 #include "runtime/cuda/attention/layout.hpp"
+#include "templates/common/append_call.cuh"
 
 namespace flashjit::detail {
 namespace {
@@ -32,11 +33,13 @@ int choose_splits(std::int64_t all_items, int tiles, int blocks) {
 }  // namespace
 
 DecodePass::DecodePass(std::shared_ptr<Gpu> gpu, PersistentKernel kernel, RowKernels rows,
-                       AppendKernel append, const Analysis& analysis, bool batch_invariant)
+                       std::shared_ptr<const Module> append, const Analysis& analysis,
+                       bool batch_invariant)
     : gpu_(std::move(gpu)),
       kernel_(std::move(kernel)),
       rows_(std::move(rows)),
-      append_(std::move(append)),
+      append_module_(std::move(append)),
+      append_(append_module_->kernel("append_rows", fj::kRowThreads, 0)),
       mask_reads_head_(depends_on(analysis.variant.mask(), Variable::head)),
       batch_invariant_(batch_invariant) {}
 
@@ -83,29 +86,54 @@ std::size_t DecodePass::workspace_bytes(const DecodeCall& call) const {
   return parts_offset(call) + part_rows * (config.value_dim + 2) * sizeof(float);
 }
 
+void DecodePass::append(const DecodeCall& call, const fj::Rows& rotated_q, Stream stream) const {
+  const fj::Problem& problem = call.problem;
+  if (problem.batch == 0) return;
+  const int head_dim = kernel_.config().head_dim;
+  const int value_dim = kernel_.config().values_in_keys ? 0 : kernel_.config().value_dim;
+  const int entries = problem.q.cu_seqlens != nullptr ? 1 : problem.batch;
+  int blocks = 0;
+  const auto part = [&](bool wanted, RowExtents extents, const fj::Rows& source,
+                        const fj::Rows& target, const fj::Descale& descale) {
+    const fj::AppendPart result{extents, source, target, descale, blocks};
+    if (wanted) blocks += row_blocks(extents);
+    return result;
+  };
+  const int fresh = call.cache.fresh.rows;
+  fj::AppendCall parameters{
+      part(call.k_new.data != nullptr, {entries, fresh, problem.kv_heads, head_dim}, call.k_new,
+           call.k, call.descales.k),
+      part(call.v_new.data != nullptr, {entries, fresh, problem.kv_heads, value_dim}, call.v_new,
+           call.v, call.descales.v),
+      part(call.rotary.cos != nullptr, {entries, problem.q.rows, problem.heads, head_dim}, call.q,
+           rotated_q, {}),
+      call.cache,
+      problem.q,
+      problem.batch,
+      call.rotary,
+      gpu_->faults()};
+  if (blocks == 0) return;
+  void* parameter = &parameters;
+  gpu_->launch(append_, blocks, &parameter, stream);
+}
+
 void DecodePass::run(const DecodeCall& call, void* workspace, Stream stream) const {
   const Gpu::Scope scope(*gpu_);
   const KernelConfig& config = kernel_.config();
   const fj::Problem& problem = call.problem;
   const ItemShape item = item_shape(call);
   char* const base = static_cast<char*>(workspace);
-  fj::ForwardParameters p{.only_if = {},
-                          .walk = kernel_.walk(problem, item, workspace),
-                          .q = call.q,
-                          .k = call.k,
-                          .v = call.v,
-                          .out = call.out,
-                          .previous_out = {},
-                          .lse = call.lse,
-                          .previous_lse = {},
-                          .sinks = call.sinks};
+  fj::ForwardParameters p{};
+  p.walk = kernel_.walk(problem, item, workspace);
+  p.q = call.q, p.k = call.k, p.v = call.v, p.sinks = call.sinks;
+  p.out = call.out, p.lse = call.lse;
   p.walk.descales = call.descales;
   p.walk.cache = call.cache;
   if (call.rotary.cos != nullptr) {
     p.q = contiguous_rows(base + aligned(kernel_.scratch_bytes(problem)),
                           kernel_.q_extents(problem, config.head_dim), call.q.type);
   }
-  append_.run(call, config.head_dim, config.values_in_keys ? 0 : config.value_dim, p.q, stream);
+  append(call, p.q, stream);
   if (problem.q.rows == 0 || p.walk.order.num_items == 0) return;
 
   const RowExtents out = kernel_.q_extents(problem, config.value_dim);

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "runtime/cuda/attention/append.hpp"
 #include "runtime/cuda/attention/persistent_kernel.hpp"
 #include "runtime/cuda/attention/rows.hpp"
 
@@ -10,7 +9,7 @@ namespace flashjit::detail {
 class DecodePass {
  public:
   DecodePass(std::shared_ptr<Gpu> gpu, PersistentKernel kernel, RowKernels rows,
-             AppendKernel append, const Analysis& analysis, bool batch_invariant);
+             std::shared_ptr<const Module> append, const Analysis& analysis, bool batch_invariant);
 
   [[nodiscard]] std::size_t workspace_bytes(const DecodeCall& call) const;
   void run(const DecodeCall& call, void* workspace, Stream stream) const;
@@ -21,11 +20,15 @@ class DecodePass {
   [[nodiscard]] ItemShape item_shape(const DecodeCall& call) const;
   /// Where the splits' results start, after the kernel's scratch and the rotated queries.
   [[nodiscard]] std::size_t parts_offset(const DecodeCall& call) const;
+  /// Writes the call's new rows to its cache, and with a rotary embedding its rotated queries to
+  /// `rotated_q`, in q's type. Launches nothing if there is neither.
+  void append(const DecodeCall& call, const fj::Rows& rotated_q, Stream stream) const;
 
   std::shared_ptr<Gpu> gpu_;
   PersistentKernel kernel_;
   RowKernels rows_;
-  AppendKernel append_;
+  std::shared_ptr<const Module> append_module_;
+  Kernel append_;
   bool mask_reads_head_;
   bool batch_invariant_;
 };

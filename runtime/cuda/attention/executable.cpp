@@ -70,8 +70,7 @@ std::shared_ptr<const Executable> compile_attention(const std::shared_ptr<Gpu>& 
                                       rows.value(), executable->forward_pass, analysis, shape);
   }
   if (auto decode = kernel(KernelKind::decode)) {
-    executable->decode_pass.emplace(gpu, std::move(*decode), rows.value(),
-                                    AppendKernel(gpu, modules.back()), analysis,
+    executable->decode_pass.emplace(gpu, std::move(*decode), rows.value(), modules.back(), analysis,
                                     options.batch_invariant);
   }
   return executable;

@@ -18,16 +18,12 @@ std::size_t ForwardPass::workspace_bytes(const ForwardCall& call) const {
 void ForwardPass::run(const ForwardCall& call, void* workspace, Stream stream,
                       const fj::IfLarge& only_if) const {
   char* const base = static_cast<char*>(workspace);
-  fj::ForwardParameters p{.only_if = only_if,
-                          .walk = kernel_.walk(call.problem, {}, workspace),
-                          .q = call.q,
-                          .k = call.k,
-                          .v = call.v,
-                          .out = call.out,
-                          .previous_out = call.previous_out,
-                          .lse = call.lse,
-                          .previous_lse = call.previous_lse,
-                          .sinks = call.sinks};
+  fj::ForwardParameters p{};
+  p.only_if = only_if;
+  p.walk = kernel_.walk(call.problem, {}, workspace);
+  p.q = call.q, p.k = call.k, p.v = call.v, p.sinks = call.sinks;
+  p.out = call.out, p.lse = call.lse;
+  p.previous_out = call.previous_out, p.previous_lse = call.previous_lse;
   if (call.problem.q.rows == 0 || p.walk.order.num_items == 0) return;
   p.walk.descales = call.descales;
   const Gpu::Scope scope(*gpu_);
