@@ -79,7 +79,8 @@ struct Algorithm {
   std::string entry;         ///< the function that the entry point calls
   std::string parameters{};  ///< the type of its first argument
   int parameter_bytes = 0;
-  Constants constants{};  ///< beside the settings
+  std::string layout = "common/mma_layout.cuh";  ///< the template with its fragments' trait
+  Constants constants{};                         ///< beside the settings
   std::map<std::string, std::string> generated_headers{};
 };
 

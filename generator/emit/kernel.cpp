@@ -78,6 +78,7 @@ namespace fj {{
 {variant}
 }}  // namespace fj
 
+#include "{layout}"
 #include "{header}"
 
 FJ_RESIDENT_KERNEL({threads}, {blocks})
@@ -128,9 +129,9 @@ KernelSource emit_kernel(const Analysis& planned, const KernelConfig& config) {
       kKernelUnit, fmt::arg("inputs", analysis.inputs.size()),
       fmt::arg("config", emit_config(analysis, config)),
       fmt::arg("variant", emit_variant(analysis, !config.attends(), config.keys_outer())),
-      fmt::arg("header", algorithm.header), fmt::arg("threads", config.threads),
-      fmt::arg("blocks", config.blocks_per_multiprocessor), fmt::arg("name", unit.name),
-      fmt::arg("parameters", algorithm.parameters),
+      fmt::arg("layout", algorithm.layout), fmt::arg("header", algorithm.header),
+      fmt::arg("threads", config.threads), fmt::arg("blocks", config.blocks_per_multiprocessor),
+      fmt::arg("name", unit.name), fmt::arg("parameters", algorithm.parameters),
       fmt::arg("condition", config.attends() ? "if (fj::is_needed(p)) " : ""),
       fmt::arg("entry", algorithm.entry));
   if (!analysis.tiles.summaries.empty()) unit.source += kSummariseEntry;

@@ -26,8 +26,6 @@ Algorithm algorithm_of(const Config& c) {
     constants.flag("kSumsRawDq", sums_raw_dq(c));
     constants.number("kHeldKeyStages", held_key_stages(c));
   }
-  constants.flag("kQueriesInRegisters", false);
-  constants.flag("kSkipBlindWarps", false);
   constants.flag("kHeadsInTurn", c.heads_in_turn());
   constants.number("kScoreGroups", 1);
   constants.number("kStepsInFlight", steps_in_flight(c));

@@ -18,6 +18,18 @@ FJ_DEVICE int clamped(int x, int low, int high) { return least(greatest(x, low),
 
 constexpr int round_up(int x, int multiple) { return (x + multiple - 1) / multiple * multiple; }
 
+template <bool Condition, class Then, class Else>
+struct Choice {
+  using Type = Then;
+};
+template <class Then, class Else>
+struct Choice<false, Then, Else> {
+  using Type = Else;
+};
+// std::conditional_t, without its header.
+template <bool Condition, class Then, class Else>
+using If = typename Choice<Condition, Then, Else>::Type;
+
 // Both ends are included.
 struct Interval {
   int min;

@@ -22,10 +22,10 @@ FJ_DEVICE bool is_needed(const ForwardParameters& p) {
 class Epilogue {
  public:
   FJ_DEVICE Epilogue(const auto& p, const Destination& to, const auto& softmax, float value_scale)
-      : p_(p), to_(to), rows_{softmax.result(0), softmax.result(1)} {
+      : p_(p), to_(to), rows_(for_rows([&](int row) { return softmax.result(row); })) {
     const float factor = value_scale * (Config::kDropout ? p.walk.problem.dropout.keep_scale : 1);
     FJ_UNROLL
-    for (Merged& row : rows_) row.weight_a *= factor;
+    for (Merged& row : rows_.at) row.weight_a *= factor;
   }
 
   // Normalises the rows, merges in the previous result and the sink, and stores them: the
@@ -33,12 +33,12 @@ class Epilogue {
   template <int Width, int N, class Store>
   FJ_DEVICE void finish(float (&out)[N], Store store) {
     if (continues() | has_sinks()) merge_rows();
-    scale_rows(out, {rows_[0].weight_a, rows_[1].weight_a});
+    scale_rows(out, for_rows([&](int row) { return rows_[row].weight_a; }));
     if (continues()) {
       for_each_pair<Width>(p_.previous_out, to_, [&](const float* pair, int i) {
         const Floats2 previous = *reinterpret_cast<const Floats2*>(pair);
-        out[i] += previous.at[0] * rows_[half_of(i)].weight_b;
-        out[i + 1] += previous.at[1] * rows_[half_of(i)].weight_b;
+        out[i] += previous.at[0] * rows_[Layout::row_of(i)].weight_b;
+        out[i + 1] += previous.at[1] * rows_[Layout::row_of(i)].weight_b;
       });
       sync_warp();  // the previous result may lie where this one goes
     }
@@ -47,37 +47,36 @@ class Epilogue {
   }
 
  private:
-  // A lane for each row, so that one instruction serves both.
+  // A lane for each row, so that one instruction serves all.
   FJ_DEVICE void store_log_sum_exps() const {
-    const u32 lane = opaque(thread_index()) % 4;  // or it would keep a register all the time
-    const int row = lane == 0 ? to_.rows[0] : to_.rows[1];
-    const int head = lane == 0 ? to_.heads[0] : to_.heads[1];
-    const LogSumExp lse{lane == 0 ? rows_[0].lse.rounded : rows_[1].lse.rounded,
-                        lane == 0 ? rows_[0].lse.residual : rows_[1].lse.residual};
-    if ((row < to_.end_row) & (lane < 2) & (to_.from_column == 0)) {
-      lse.store(p_.lse, to_.batch, row, head);
+    const u32 lane = opaque(thread_index()) % Layout::kLanesInRow;  // or it would keep a register
+    const int row = to_.rows.pick(lane);
+    const LogSumExp lse{for_rows([&](int r) { return rows_[r].lse.rounded; }).pick(lane),
+                        for_rows([&](int r) { return rows_[r].lse.residual; }).pick(lane)};
+    if ((row < to_.end_row) & (lane < Layout::kRows) & (to_.from_column == 0)) {
+      lse.store(p_.lse, to_.batch, row, to_.heads.pick(lane));
     }
   }
 
   FJ_DEVICE void merge_rows() {
     FJ_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      Merged& row = rows_[half];
-      if (continues() && to_.exists(half)) {
+    for (int r = 0; r < Layout::kRows; ++r) {
+      Merged& row = rows_[r];
+      if (continues() && to_.exists(r)) {
         const LogSumExp previous =
-            LogSumExp::load(p_.previous_lse, to_.batch, to_.rows[half], to_.heads[half]);
+            LogSumExp::load(p_.previous_lse, to_.batch, to_.rows[r], to_.heads[r]);
         const Merged both = merge(row.lse, previous);
         if (p_.previous_lse.residual.data == nullptr &&
             is_finite_from(kNeedsResidual, previous.rounded) &&
             both.weight_a * both.weight_b != 0) {
           raise_fault(p_.walk.faults,
-                      {FaultKind::previous_residual, to_.heads[half],
-                       static_cast<int>(bits_of(previous.rounded)), 0, to_.rows[half]});
+                      {FaultKind::previous_residual, to_.heads[r],
+                       static_cast<int>(bits_of(previous.rounded)), 0, to_.rows[r]});
         }
         row = {both.lse, row.weight_a * both.weight_a, both.weight_b};
       }
       if (has_sinks()) {
-        const int head = to_.heads[half] + p_.walk.problem.head_offset;
+        const int head = to_.heads[r] + p_.walk.problem.head_offset;
         const Merged all = merge(row.lse, {read_number(p_.sinks, head)});
         row = {all.lse, row.weight_a * all.weight_a, row.weight_b * all.weight_a};
       }
@@ -89,15 +88,7 @@ class Epilogue {
 
   const ForwardParameters& p_;
   const Destination to_;
-  Merged rows_[2];
+  PerRow<Merged> rows_;
 };
-
-template <int Width, int N>
-FJ_DEVICE void store_output(const auto& p, const Destination& to, float (&out)[N],
-                            const auto& softmax, float value_scale) {
-  Epilogue(p, to, softmax, value_scale).finish<Width>(out, [&] {
-    store_rows<Width>(p.out, to, out, false);
-  });
-}
 
 }  // namespace fj

@@ -18,16 +18,16 @@ FJ_DEVICE float weight_origin(float lse) {
   return lse == -infinity() ? infinity() : origin_of(lse);
 }
 
-// Of a thread's two queries. Making them only starts the loads, which `settle` then waits for.
+// Of a thread's queries. Making them only starts the loads, which `settle` then waits for.
 class RowStatistics {
  public:
   RowStatistics() = default;
   FJ_DEVICE RowStatistics(const BackwardParameters& p, const Step& step, const ThreadRows& rows) {
     const Destination from = rows.in(step.batch_entry, step.head, step.rows.row, step.rows.loaded);
     FJ_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      origins_[half] = from.exists(half) ? from.number(p.lse.rounded, half) : -infinity();
-      deltas_[half] = from.exists(half) ? from.number(p.delta, half) : 0;
+    for (int r = 0; r < Layout::kRows; ++r) {
+      origins_[r] = from.exists(r) ? from.number(p.lse.rounded, r) : -infinity();
+      deltas_[r] = from.exists(r) ? from.number(p.delta, r) : 0;
     }
     FJ_UNROLL
     for (int i = 0; i < kAgreeingRows / kWarpThreads; ++i) {
@@ -41,14 +41,14 @@ class RowStatistics {
 
   FJ_DEVICE void settle() {
     FJ_UNROLL
-    for (float& origin : origins_) origin = weight_origin(origin);
+    for (float& origin : origins_.at) origin = weight_origin(origin);
     has_large_ = any_lane(is_large(others_[0]) | is_large(others_[1]));
   }
 
   FJ_DEVICE bool has_large() const { return has_large_; }
   FJ_DEVICE void fetch_deltas() {}
-  FJ_DEVICE float origin(int i) const { return origins_[half_of(i)]; }
-  FJ_DEVICE float delta(int i) const { return deltas_[half_of(i)]; }
+  FJ_DEVICE float origin(int i) const { return origins_[Layout::row_of(i)]; }
+  FJ_DEVICE float delta(int i) const { return deltas_[Layout::row_of(i)]; }
 
  private:
   // The warps of a warpgroup must come to the same waits, so each looks at all of its rows.
@@ -56,8 +56,8 @@ class RowStatistics {
 
   float others_[kAgreeingRows / kWarpThreads];
   bool has_large_;
-  float origins_[2];
-  float deltas_[2];
+  PerRow<float> origins_;
+  PerRow<float> deltas_;
 };
 
 // Neighbouring scores often read the same element of an input (a slope, a bucket of a table), so
@@ -111,7 +111,6 @@ class ScoreGradient {
       : p_(p),
         step_(step),
         rows_(rows),
-        flags_(step.flags),
         places_(step, bindings, rows),
         statistics_(statistics),
         has_large_(statistics.has_large()) {}
@@ -141,19 +140,18 @@ class ScoreGradient {
       take_out_residuals(s);
     }
     statistics_.fetch_deltas();
-    if ((flags_ & Step::kPartial) == 0) return;
-    if (kWeightsFirst && kOnlyEndCuts) {
-      places_.replace_beyond_end(s, 0);
+    if (!places_.is_partial()) return;
+    if (kWeightsFirst) {
+      places_.hide(s, 0);
     } else {
-      visible_ = places_.visibility(flags_);
-      if (kWeightsFirst) visible_.replace_hidden(s, 0);
+      visible_ = places_.visibility();
     }
   }
 
   // In place of `begin`, for a thread that is handed what another's `begin` left in `s`.
   FJ_DEVICE void resume() {
     statistics_.fetch_deltas();
-    if (!kWeightsFirst && (flags_ & Step::kPartial) != 0) visible_ = places_.visibility(flags_);
+    if (!kWeightsFirst && places_.is_partial()) visible_ = places_.visibility();
   }
 
   // In place of `finish`, for a thread that needs only P.
@@ -213,7 +211,7 @@ class ScoreGradient {
     Differential<Variant::kNumLoads> score;
     FJ_NO_UNROLL
     for (u32 n = 0; n < kScores; ++n) {
-      const int i = element_at(n / kScoresInRow, n % kScoresInRow);
+      const int i = Layout::element_at(n / kScoresInRow, n % kScoresInRow);
       score = Variant::differentiate(places_.context(i), products[i] * scale(), places_.q(i),
                                      places_.kv(i));
       FJ_UNROLL
@@ -253,24 +251,23 @@ class ScoreGradient {
       LogSumExp own;
       FJ_UNROLL
       for (int place = 0; place < kScoresInRow; ++place) {
-        const int column = column_at(place);
+        const int column = Layout::column_at(place);
         if (column % kWarpThreads == 0) own = load(rows_.warp_column + column + lane);
-        const int owner = column % kWarpThreads + lane % 4 * 2;
+        const int owner = column % kWarpThreads + Layout::first_column(lane);
         const LogSumExp lse{shuffle(own.rounded, owner), shuffle(own.residual, owner)};
-        visit(element_at(0, place), lse);
-        visit(element_at(1, place), lse);
+        FJ_UNROLL
+        for (int row = 0; row < Layout::kRows; ++row) visit(Layout::element_at(row, place), lse);
       }
     } else {
-      const LogSumExp rows[] = {load(rows_.positions[0]), load(rows_.positions[1])};
+      const auto rows = for_rows([&](int row) { return load(rows_.positions[row]); });
       FJ_UNROLL
-      for (int i = 0; i < kScores; ++i) visit(i, rows[half_of(i)]);
+      for (int i = 0; i < kScores; ++i) visit(i, rows[Layout::row_of(i)]);
     }
   }
 
   const BackwardParameters& p_;
   const Step& step_;
   const ThreadRows rows_;
-  const u32 flags_;
   const ScorePlaces places_;
   Statistics statistics_;
   const bool has_large_;
@@ -286,13 +283,6 @@ FJ_DEVICE float value_gradient_factor(const Problem& problem) {
 FJ_DEVICE int* dq_turns_of(const BackwardParameters& p, const Step& step, int count) {
   const i64 stream = step.batch_entry * p.walk.problem.heads + step.head;
   return p.dq_turns + (stream * p.walk.order.q_slots.value() + step.column_slot) * count;
-}
-
-template <int Width, int Stripes = 1, int N>
-FJ_DEVICE void store_gradient(const Rows& tensor, const Destination& to, float (&values)[N],
-                              float factor, bool add) {
-  scale_rows(values, {factor, factor});
-  store_rows<Width, Stripes>(tensor, to, values, add);
 }
 
 }  // namespace fj

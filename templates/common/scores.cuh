@@ -8,55 +8,47 @@ namespace fj {
 
 // Warps with the same rows may share a step's columns.
 constexpr int kWarpColumns = kTileColumns / Config::kScoreGroups;
-constexpr int kScores = kWarpColumns / 2;
-constexpr int kScoresInRow = kScores / 2;
+constexpr int kScoresInRow = kWarpColumns / Layout::kLanesInRow;
+constexpr int kScores = Layout::kRows * kScoresInRow;
 // Whether all that a step can hide is the keys beyond the last.
 constexpr bool kOnlyEndCuts = !Variant::kHasMask && !Config::kKeysOuter;
 
 // A bit for each score.
 struct Visibility {
   static_assert(kScoresInRow < 64);
-  static constexpr auto kAll = [] {
-    if constexpr (kScoresInRow <= 32) {
-      return ~0U;
-    } else {
-      return ~0ULL;
-    }
-  }();
-  using Bits = decltype(+kAll);
-  Bits rows[2] = {kAll, kAll};
+  using Bits = If<kScoresInRow <= 32, u32, u64>;
+  PerRow<Bits> rows = for_rows([](int) { return ~Bits{}; });
 
-  FJ_DEVICE bool any() const { return (rows[0] | rows[1]) != 0; }
-  FJ_DEVICE bool operator[](int i) const { return (rows[half_of(i)] >> place_of(i) & 1) != 0; }
+  FJ_DEVICE bool operator[](int i) const {
+    return (rows[Layout::row_of(i)] >> Layout::place_of(i) & 1) != 0;
+  }
 
   FJ_DEVICE void replace_hidden(float (&values)[kScores], float filler) const {
     // In the order of the bits, which become predicates seven at a time.
     FJ_UNROLL
     for (int bit = 0; bit < kScores; ++bit) {
-      const int i = element_at(bit / kScoresInRow, bit % kScoresInRow);
+      const int i = Layout::element_at(bit / kScoresInRow, bit % kScoresInRow);
       values[i] = (*this)[i] ? values[i] : filler;
     }
   }
 };
 
-// Where a thread's two rows lie in an item. In decoding a tile has a row for each head of each
-// query; otherwise its rows are positions of one head.
+// Where a thread's rows lie in an item. In decoding a tile has a row for each head of each query;
+// otherwise its rows are positions of one head.
 struct ThreadRows {
-  int positions[2];
-  int heads[2];
+  PerRow<int> positions;
+  PerRow<int> heads;
   int warp_column;  // the first that its warp has of a step's
 
   // `tile_row` is the thread's first row within the tile.
   FJ_DEVICE explicit ThreadRows(int tile_row, int packed_heads = 1, int warp_column = 0)
-      : positions{tile_row / packed_heads, (tile_row + 8) / packed_heads},
-        heads{tile_row % packed_heads, (tile_row + 8) % packed_heads},
+      : positions(for_rows([&](int r) { return (tile_row + Layout::row_at(r)) / packed_heads; })),
+        heads(for_rows([&](int r) { return (tile_row + Layout::row_at(r)) % packed_heads; })),
         warp_column(warp_column) {}
 
   FJ_DEVICE Destination in(int batch, int head, int row, int count) const {
-    return {batch,
-            {row + positions[0], row + positions[1]},
-            {head + heads[0], head + heads[1]},
-            row + count};
+    return {batch, for_rows([&](int r) { return row + positions[r]; }),
+            for_rows([&](int r) { return head + heads[r]; }), row + count};
   }
   // Of the rows that the step's item holds.
   FJ_DEVICE Destination in(const Step& step) const {
@@ -69,111 +61,122 @@ class ScorePlaces {
  public:
   FJ_DEVICE ScorePlaces(const Step& step, const Bindings& bindings, const ThreadRows& rows)
       : step_(step),
+        flags_(step.flags),
         context_(step.context(bindings)),
         dropout_(step.dropout),
         rows_(rows),
         first_row_(step.rows.position),
-        column_(step.columns.position + rows.warp_column + first_column()) {}
+        column_(step.columns.position + rows.warp_column + Layout::first_column()) {}
+
+  FJ_DEVICE u32 flags() const { return flags_; }
+  FJ_DEVICE bool is_partial() const { return (flags_ & Step::kPartial) != 0; }
 
   FJ_DEVICE Context context(int i) const {
     Context at = context_;
-    at.head += half_of(i) == 0 ? rows_.heads[0] : rows_.heads[1];
+    at.head += rows_.heads.pick(Layout::row_of(i));
     return at;
   }
   FJ_DEVICE int q(int i) const {
-    return Config::kKeysOuter ? column(place_of(i)) : row(half_of(i));
+    return Config::kKeysOuter ? column(Layout::place_of(i)) : row(Layout::row_of(i));
   }
   FJ_DEVICE int kv(int i) const {
-    return Config::kKeysOuter ? row(half_of(i)) : column(place_of(i));
+    return Config::kKeysOuter ? row(Layout::row_of(i)) : column(Layout::place_of(i));
   }
 
   FJ_DEVICE bool survives_dropout(const Problem& problem, int i) const {
     return !Config::kDropout || dropout_.keeps(problem.dropout, q(i), kv(i));
   }
 
-  // A shortcut for kOnlyEndCuts, which costs by how many keys are hidden.
-  FJ_DEVICE void replace_beyond_end(float (&values)[kScores], float filler) const {
-    constexpr int kPlacesAtOnce = kScoresInRow % 4 == 0 ? 4 : 2;
-    const int in_warp = step_.columns.loaded - rows_.warp_column;
-    const int in_lane = in_warp - first_column();
-    FJ_UNROLL
-    for (int first = kScoresInRow - kPlacesAtOnce; first >= 0; first -= kPlacesAtOnce) {
-      FJ_UNROLL
-      for (int i = 2 * first; i < 2 * (first + kPlacesAtOnce); ++i) {
-        values[i] = column_at(place_of(i)) < in_lane ? values[i] : filler;
-      }
-      if (column_at(first) <= in_warp) break;
-    }
+  // For a partial step. The shortcut takes registers that not every kernel has.
+  template <bool MayTakeShortcut = true>
+  FJ_DEVICE void hide(float (&values)[kScores], float filler) const {
+    if (kOnlyEndCuts && MayTakeShortcut) return replace_beyond_end(values, filler);
+    visibility().replace_hidden(values, filler);
   }
 
-  FJ_DEVICE Visibility visibility(u32 flags) const {
+  FJ_DEVICE Visibility visibility() const {
     Visibility visible;
     if (kOnlyEndCuts) {
       // As in replace_beyond_end. Hiding the rows that are never stored would move their
       // neighbours' maxima, and so change bits.
-      visible.rows[0] = visible.rows[1] =
-          places_before(step_.columns.position + step_.columns.loaded);
-      return visible;
+      const auto before_end = places_before(step_.columns.position + step_.columns.loaded);
+      return {for_rows([&](int) { return before_end; })};
     }
     const Limits limits = step_.limits;
     FJ_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int at = row(half);
+    for (int r = 0; r < Layout::kRows; ++r) {
+      const int at = row(r);
       const bool is_live = (limits.rows.min <= at) & (at <= limits.rows.max);
       const int first = greatest(limits.columns.min, at + limits.offsets.min);
       const int last = least(limits.columns.max, at + limits.offsets.max);
       const Visibility::Bits band = places_before(last + 1) & ~places_before(first);
-      visible.rows[half] = is_live ? band : 0;
+      visible.rows[r] = is_live ? band : 0;
     }
-    if (Variant::kHasResidual && (flags & Step::kCutByResidual) != 0) apply_residual(visible);
+    if (Variant::kHasResidual && (flags_ & Step::kCutByResidual) != 0) apply_residual(visible);
     return visible;
   }
 
  private:
-  FJ_DEVICE int row(int half) const {
-    return first_row_ + (half == 0 ? rows_.positions[0] : rows_.positions[1]);
-  }
-  FJ_DEVICE int column(int place) const { return column_ + column_at(place); }
+  FJ_DEVICE int row(int r) const { return first_row_ + rows_.positions.pick(r); }
+  FJ_DEVICE int column(int place) const { return column_ + Layout::column_at(place); }
 
-  // Of every 8 columns from its first, a lane has two.
   FJ_DEVICE Visibility::Bits places_before(int position) const {
     const u32 columns = clamped(position - column_, 0, kWarpColumns);
-    return static_cast<Visibility::Bits>(~(~0ULL << ((columns + 7) / 8 + (columns + 6) / 8)));
+    return static_cast<Visibility::Bits>(~(~0ULL << Layout::places_before(columns)));
+  }
+
+  // A shortcut for kOnlyEndCuts, which costs by how many keys are hidden.
+  FJ_DEVICE void replace_beyond_end(float (&values)[kScores], float filler) const {
+    constexpr int kPlacesAtOnce = kScoresInRow % 4 == 0 ? 4 : 2;
+    const int in_warp = step_.columns.loaded - rows_.warp_column;
+    const int in_lane = in_warp - Layout::first_column();
+    FJ_UNROLL
+    for (int first = kScoresInRow - kPlacesAtOnce; first >= 0; first -= kPlacesAtOnce) {
+      FJ_UNROLL
+      for (int n = 0; n < Layout::kRows * kPlacesAtOnce; ++n) {
+        const int i = Layout::element_at(n % Layout::kRows, first + n / Layout::kRows);
+        values[i] = Layout::column_at(Layout::place_of(i)) < in_lane ? values[i] : filler;
+      }
+      if (Layout::column_at(first) <= in_warp) break;
+    }
   }
 
   // A few places at a time: unrolled whole, the mask's loads would push the accumulators out. The
-  // eight lanes with the same columns divide what is read for a column, so it all comes at once.
+  // lanes with the same columns divide what is read for a column, so it all comes at once.
   FJ_DEVICE void apply_residual(Visibility& visible) const {
-    constexpr int kShare = kScoresInRow <= 16 ? 2 : kScoresInRow <= 32 ? 4 : 8;
+    constexpr int kLanes = Layout::kLanesInRow;
+    constexpr int kShare = kWarpColumns <= 64 ? 2 : kWarpColumns <= 128 ? 4 : 8;
     constexpr int kBatch = kScoresInRow % 8 == 0 || kShare == 8 ? 8 : 4;
     Variant::ColumnReads own[kShare];
     FJ_UNROLL
     for (int place = 0; place < kShare; ++place) {
-      own[place] = Variant::read_column(context_, column(place) + lane_index() / 4 * 4 * kShare);
+      own[place] = Variant::read_column(
+          context_, column(place) + lane_index() / kLanes * Layout::column_at(kShare));
     }
     FJ_NO_UNROLL
     for (int first = 0; first < kScoresInRow; first += kBatch) {
-      u32 hidden[2] = {};
+      PerRow<u32> hidden = {};
       FJ_UNROLL
       for (int place = 0; place < kBatch; ++place) {
-        const int owner = (first / kShare + place / kShare) * 4 + lane_index() % 4;
+        const int owner = (first / kShare + place / kShare) * kLanes + lane_index() % kLanes;
         const auto reads = own[place % kShare].map([&](auto x) { return shuffle(x, owner); });
-        const int other = column(place) + 4 * first;
+        const int other = column(place) + first * (Layout::column_at(kBatch) / kBatch);
         FJ_UNROLL
-        for (int half = 0; half < 2; ++half) {
-          const Context at = context(element_at(half, 0));
-          const bool shown = Config::kKeysOuter ? Variant::visible(at, other, row(half), reads)
-                                                : Variant::visible(at, row(half), other, reads);
-          hidden[half] |= shown ? 0 : 1U << place;
+        for (int r = 0; r < Layout::kRows; ++r) {
+          const Context at = context(Layout::element_at(r, 0));
+          const bool shown = Config::kKeysOuter ? Variant::visible(at, other, row(r), reads)
+                                                : Variant::visible(at, row(r), other, reads);
+          hidden[r] |= shown ? 0 : 1U << place;
         }
       }
       FJ_UNROLL
-      for (int half = 0; half < 2; ++half)
-        visible.rows[half] &= ~(Visibility::Bits{hidden[half]} << first);
+      for (int r = 0; r < Layout::kRows; ++r)
+        visible.rows[r] &= ~(Visibility::Bits{hidden[r]} << first);
     }
   }
 
   const Step& step_;
+  const u32 flags_;
   const Context context_;
   const DropoutPattern dropout_;
   const ThreadRows rows_;

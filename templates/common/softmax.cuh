@@ -1,4 +1,4 @@
-// The online softmax of a thread's two rows.
+// The online softmax of a thread's rows.
 #pragma once
 
 #include "common/exponent.cuh"
@@ -11,12 +11,10 @@ namespace fj {
 // before the maximum.
 FJ_DEVICE bool scale_is_deferred(float scale) { return Config::kFoldsScale && scale > 0; }
 
-// Turns products into scores, and masks them. False only if this lane is left with none.
+// Turns products into scores, and masks them.
 template <bool MayTakeShortcut = false>
-FJ_DEVICE bool finish_scores(float (&scores)[kScores], const ScorePlaces& places, u32 flags,
-                             float scale) {
-  const bool is_partial = (flags & Step::kPartial) != 0;
-  if (Config::kFoldsScale && !(is_partial | !scale_is_deferred(scale))) return true;
+FJ_DEVICE void score_and_mask(float (&scores)[kScores], const ScorePlaces& places, float scale) {
+  if (Config::kFoldsScale && !(places.is_partial() | !scale_is_deferred(scale))) return;
   if (!scale_is_deferred(scale)) {
     float results[kScores];
     for_each_score(scores, [&](int i, float product) {
@@ -25,14 +23,7 @@ FJ_DEVICE bool finish_scores(float (&scores)[kScores], const ScorePlaces& places
     FJ_UNROLL
     for (int i = 0; i < kScores; ++i) scores[i] = results[i];
   }
-  if (!is_partial) return true;
-  if (kOnlyEndCuts && MayTakeShortcut) {
-    places.replace_beyond_end(scores, -infinity());
-    return true;
-  }
-  const Visibility visible = places.visibility(flags);
-  visible.replace_hidden(scores, -infinity());
-  return visible.any();
+  if (places.is_partial()) places.hide<MayTakeShortcut>(scores, -infinity());
 }
 
 // Weights are taken relative to a stale maximum, that of some earlier step, which saves rescaling.
@@ -40,38 +31,38 @@ FJ_DEVICE bool finish_scores(float (&scores)[kScores], const ScorePlaces& places
 // its row would show. So the maximum is updated before any weight passes kMaxWeight.
 class Softmax {
  public:
-  struct Pair {
-    float at[2];
-  };
-
   FJ_DEVICE explicit Softmax(float scale) : unit_(scale_is_deferred(scale) ? scale : 1) {}
 
-  FJ_DEVICE Softmax(float scale, const Pair& maxima) : Softmax(scale) {
-    raise(0, maxima);
-    raise(1, maxima);
+  FJ_DEVICE Softmax(float scale, const PerRow<float>& maxima) : Softmax(scale) {
+    FJ_UNROLL
+    for (int row = 0; row < Layout::kRows; ++row) raise(row, maxima);
   }
 
-  FJ_DEVICE static Pair maxima_of(const float (&scores)[kScores]) {
-    float chains[4] = {scores[0], scores[1], scores[2], scores[3]};
+  FJ_DEVICE static PerRow<float> maxima_of(const float (&scores)[kScores]) {
+    float chains[Layout::kRows][2];
     FJ_UNROLL
-    for (int i = 4; i < kScores; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
-    return {{row_max(fmaxf(chains[0], chains[1])), row_max(fmaxf(chains[2], chains[3]))}};
+    for (int i = 0; i < kScores; ++i) {
+      float& chain = chains[Layout::row_of(i)][Layout::place_of(i) % 2];
+      chain = Layout::place_of(i) < 2 ? scores[i] : fmaxf(chain, scores[i]);
+    }
+    return for_rows([&](int row) { return row_max(fmaxf(chains[row][0], chains[row][1])); });
   }
 
   // This and the other questions have one answer for the whole warp.
-  FJ_DEVICE bool must_update(const Pair& maxima) const {
-    const float growth = fmaxf(maxima.at[0] - max_[0], maxima.at[1] - max_[1]);
-    return any_lane((growth * factor() > kMaxExponent) | is_shifted(0) | is_shifted(1));
+  FJ_DEVICE bool must_update(const PerRow<float>& maxima) const {
+    return any_row([&](int row) {
+      return ((maxima[row] - max_[row]) * factor() > kMaxExponent) | is_shifted(row);
+    });
   }
   // Whether the next weights cannot be found without their step's maxima.
   FJ_DEVICE bool needs_maxima() const {
-    return any_lane((fminf(max_[0], max_[1]) == -infinity()) | is_shifted(0) | is_shifted(1));
+    return any_row([&](int row) { return (max_[row] == -infinity()) | is_shifted(row); });
   }
   // For weights that were found without them. True whenever `must_update` would have been.
   template <int N>
-  FJ_DEVICE static bool may_be_too_large(const u32 (&weights)[N], const Pair& sums) {
+  FJ_DEVICE static bool may_be_too_large(const u32 (&weights)[N], const PerRow<float>& sums) {
     // The sums rule most steps out, and only they count the weights that were dropped.
-    if (!any_lane(fmaxf(sums.at[0], sums.at[1]) > kMaxWeight - 1)) return false;
+    if (!any_row([&](int row) { return sums[row] > kMaxWeight - 1; })) return false;
     if (Config::kDropout) return true;
     u32 most = weights[0];  // positive floats are ordered as their bits
     FJ_UNROLL
@@ -83,14 +74,14 @@ class Softmax {
   }
 
   // Returns what the output so far must be multiplied by.
-  FJ_DEVICE Pair update(const Pair& maxima) {
-    Pair shrink;
+  FJ_DEVICE PerRow<float> update(const PerRow<float>& maxima) {
+    PerRow<float> shrink;
     FJ_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const float old = exact_multiply(max_[half], unit_);
-      raise(half, maxima);
-      shrink.at[half] = fast_exp2(exact_add(old, -scaled_max(half)) * kLog2E);
-      sums_[half] *= shrink.at[half];
+    for (int row = 0; row < Layout::kRows; ++row) {
+      const float old = exact_multiply(max_[row], unit_);
+      raise(row, maxima);
+      shrink[row] = fast_exp2(exact_add(old, -scaled_max(row)) * kLog2E);
+      sums_[row] *= shrink[row];
     }
     return shrink;
   }
@@ -98,38 +89,41 @@ class Softmax {
   // Must follow `update` and the constructor. The folded exponent would round a large maximum by
   // too much, so such a row's scores are scaled and have it subtracted beforehand.
   FJ_DEVICE void shift_large_rows(float (&scores)[kScores]) const {
-    if (!Config::kFoldsScale || !any_lane(is_shifted(0) | is_shifted(1))) return;
+    if (!Config::kFoldsScale || !any_row([&](int row) { return is_shifted(row); })) return;
     const float inverse = fast_divide(1, unit_);
     FJ_UNROLL
     for (int i = 0; i < kScores; ++i) {
-      const float below = exact_add(exact_multiply(scores[i], unit_), -scaled_max(half_of(i)));
-      if (is_shifted(half_of(i))) scores[i] = below * inverse;
+      const float below =
+          exact_add(exact_multiply(scores[i], unit_), -scaled_max(Layout::row_of(i)));
+      if (is_shifted(Layout::row_of(i))) scores[i] = below * inverse;
     }
   }
 
   // Gives the unnormalised weights of scores [From, To) for which `keep(i)` holds. Returns the sums
   // of all of them, going on from the `sums` of those before.
   template <int From, int To, class Keep>
-  FJ_DEVICE Pair weigh(u32* weights, const float* scores, Keep keep, Pair sums = {}) const {
+  FJ_DEVICE PerRow<float> weigh(u32* weights, const float* scores, Keep keep,
+                                PerRow<float> sums = {}) const {
     FJ_UNROLL
     for (int i = From; i < To; i += 2) {
-      const float a = weight(scores[i], half_of(i));
-      const float b = weight(scores[i + 1], half_of(i));
-      sums.at[half_of(i)] = i < 4 ? a + b : sums.at[half_of(i)] + (a + b);
+      const float a = weight(scores[i], Layout::row_of(i));
+      const float b = weight(scores[i + 1], Layout::row_of(i));
+      sums[Layout::row_of(i)] =
+          Layout::place_of(i) == 0 ? a + b : sums[Layout::row_of(i)] + (a + b);
       set_pair<Config::kWeightType>(weights, i, keep(i) ? a : 0, keep(i + 1) ? b : 0);
     }
     return sums;
   }
 
-  FJ_DEVICE void add(const Pair& sums) {
-    sums_[0] += sums.at[0];
-    sums_[1] += sums.at[1];
+  FJ_DEVICE void add(const PerRow<float>& sums) {
+    FJ_UNROLL
+    for (int row = 0; row < Layout::kRows; ++row) sums_[row] += sums[row];
   }
 
   // The row's log-sum-exp, and in weight_a what normalises its output.
-  FJ_DEVICE Merged result(int half) const {
-    const float sum = row_sum(sums_[half]);
-    return {LogSumExp::of(scaled_max(half), sum), sum == 0 ? 0 : fast_divide(1, sum), 0};
+  FJ_DEVICE Merged result(int row) const {
+    const float sum = row_sum(sums_[row]);
+    return {LogSumExp::of(scaled_max(row), sum), sum == 0 ? 0 : fast_divide(1, sum), 0};
   }
 
  private:
@@ -138,29 +132,29 @@ class Softmax {
   static constexpr int kMaxExponent = 6;
   static constexpr float kMaxWeight = 1 << kMaxExponent;
 
-  FJ_DEVICE void raise(int half, const Pair& maxima) {
-    max_[half] = fmaxf(max_[half], maxima.at[half]);
-    origins_[half] = origin_of(scaled_max(half));
+  FJ_DEVICE void raise(int row, const PerRow<float>& maxima) {
+    max_[row] = fmaxf(max_[row], maxima[row]);
+    origins_[row] = origin_of(scaled_max(row));
   }
 
-  FJ_DEVICE float scaled_max(int half) const {
-    return max_[half] == -infinity() ? 0 : exact_multiply(max_[half], unit_);
+  FJ_DEVICE float scaled_max(int row) const {
+    return max_[row] == -infinity() ? 0 : exact_multiply(max_[row], unit_);
   }
-  FJ_DEVICE bool is_shifted(int half) const {
-    return Config::kFoldsScale && is_large_origin(origins_[half]);
+  FJ_DEVICE bool is_shifted(int row) const {
+    return Config::kFoldsScale && is_large_origin(origins_[row]);
   }
 
-  FJ_DEVICE float weight(float score, int half) const {
-    return unnormalised_weight(score, factor(), origins_[half]);
+  FJ_DEVICE float weight(float score, int row) const {
+    return unnormalised_weight(score, factor(), origins_[row]);
   }
 
   // From a score to a base-2 exponent.
   FJ_DEVICE float factor() const { return unit_ * kLog2E; }
 
   float unit_;  // the scale, unless the scores have it already
-  float max_[2] = {-infinity(), -infinity()};
-  float origins_[2] = {0, 0};
-  float sums_[2] = {0, 0};  // of this lane's columns only
+  PerRow<float> max_ = for_rows([](int) { return -infinity(); });
+  PerRow<float> origins_{};
+  PerRow<float> sums_{};  // of this lane's columns only
 };
 
 }  // namespace fj

@@ -1,26 +1,16 @@
-// Finds the tiles of a work item that are not empty, and describes them as steps. A whole warp
-// calls each function. Each family of kernels drives it in its own way.
+// Describes the tiles that its source gives a work item as steps. A whole warp calls each function.
+// Each family of kernels drives it in its own way.
 #pragma once
 
-#include "common/step.cuh"
-#include "common/summary.cuh"
 #include "common/tickets.cuh"
+#include "common/tile_source.cuh"
 
 namespace fj {
 
-// In shared memory, because the walk has few registers.
-struct Draft {
-  Step step;  // what the steps of the current item and head have in common
-  Sequence sequence;
-  int split;
-};
-
-class TileWalk {
+class TileWalk : protected TileSource {
  protected:
-  static constexpr u32 kEmpty = ~0U;
-
   FJ_DEVICE TileWalk(const Walk& walk, const Bindings& bindings, Draft& draft)
-      : walk_(walk), bindings_(bindings), item_(draft), draft_(draft.step) {}
+      : TileSource(walk, bindings, draft) {}
 
   template <class Change>
   FJ_DEVICE static void edit(Change change) {
@@ -75,45 +65,15 @@ class TileWalk {
     return {first_head, end_head - 1};
   }
 
-  // The tiles that the band leaves to the item for this head.
+  // The source's entries for this head of the item.
   FJ_DEVICE Interval begin_columns(int head) {
     edit([&] { begin_head(head); });
-    return share_of_split(column_tiles(draft_.row_tile));
+    return share_of_split(entries());
   }
 
-  // Bit i says that the ith group of 32 tiles from the last one down may have something visible.
-  FJ_DEVICE u32 promising_groups(Interval tiles) const {
-    const int last = tiles.max - lane_index() * kWarpThreads;
-    bool promising = last >= tiles.min;
-    if (Variant::kHasResidual && promising && tiles.max - tiles.min >= 2 * kWarpThreads) {
-      promising = judge({greatest(last - kWarpThreads + 1, tiles.min), last}).maybe_visible;
-    }
-    return ballot(promising);
-  }
-
-  // A tile's flags, or kEmpty. This and the next two are for a single lane.
-  FJ_DEVICE u32 classify(int tile) const {
-    u32 flags = 0;
-    if (Variant::kHasResidual) {
-      const Verdict verdict = judge({tile, tile});
-      if (!verdict.maybe_visible) return kEmpty;
-      if (!verdict.all_visible) flags = Step::kCutByResidual;
-    }
-    // Rows that are never stored need no mask, unless they are keys and so add to dQ.
-    const int height = Config::kKeysOuter ? kTileRows : draft_.stored_rows;
-    const int left = column_side().position + tile * kTileColumns;
-    if (!draft_.limits.covers({draft_.rows.position, draft_.rows.position + height - 1},
-                              {left, left + kTileColumns - 1})) {
-      flags |= Step::kCutByBand;
-    }
-    if (Config::kOrderedDq && column_tiles(draft_.row_tile - 1).contains(tile)) {
-      flags |= Step::kFollows;
-    }
-    return flags;
-  }
-
-  // `step` is a copy of the draft.
-  FJ_DEVICE void place(Step& step, int tile, u32 flags) const {
+  // This and the next are for a single lane. `step` is a copy of the draft.
+  FJ_DEVICE void place(Step& step, int entry, u32 flags) const {
+    const int tile = tile_at(entry);
     const Segment& side = column_side();
     const int position = side.position + tile * kTileColumns;
     step.flags = flags;
@@ -130,20 +90,7 @@ class TileWalk {
     step.scale = step.value_scale = 1;
   }
 
-  const Walk& walk_;
-  const Bindings& bindings_;
-  Draft& item_;
-  Step& draft_;
-
  private:
-  FJ_DEVICE static const Segment& row_side(const Sequence& sequence) {
-    return Config::kKeysOuter ? sequence.kv : sequence.q;
-  }
-  FJ_DEVICE const Segment& row_side() const { return row_side(item_.sequence); }
-  FJ_DEVICE const Segment& column_side() const {
-    return Config::kKeysOuter ? item_.sequence.q : item_.sequence.kv;
-  }
-
   FJ_DEVICE PackedSlot find_packed(const Item& item) const {
     const Problem& problem = walk_.problem;
     const WorkOrder& order = walk_.order;
@@ -153,11 +100,6 @@ class TileWalk {
       return longest_first(side, tile_rows(), item.slot, problem.batch);
     }
     return {sequence_of_slot(side, tile_rows(), item.slot, problem.batch), item.slot};
-  }
-
-  FJ_DEVICE int tile_rows() const { return Config::kKeysOuter ? kTileRows : tile_queries(walk_); }
-  FJ_DEVICE Interval row_positions(int tile) const {
-    return row_side().positions(tile_rows(), tile, tile);
   }
 
   FJ_DEVICE Limits limits_of(int head) const {
@@ -204,33 +146,12 @@ class TileWalk {
         .data[item_.sequence.index * factors.batch_stride + draft_.kv_head * factors.head_stride];
   }
 
-  // The tiles of columns in which the band leaves something to this tile of rows.
-  FJ_DEVICE Interval column_tiles(int row_tile) const {
-    const Interval seen = draft_.limits.seen_by_any(row_positions(row_tile));
-    if (seen.empty()) return {0, -1};
-    const int origin = column_side().position;
-    return {(seen.min - origin) / kTileColumns, (seen.max - origin) / kTileColumns};
-  }
-
-  FJ_DEVICE Interval share_of_split(Interval tiles) const {
-    if (!Config::kDecode) return tiles;
+  FJ_DEVICE Interval share_of_split(Interval all) const {
+    if (!Config::kDecode) return all;
     const Divisor& splits = walk_.order.splits;
-    const int share = splits.quotient(tiles.max - tiles.min + splits.value());
-    const int first = tiles.min + item_.split * share;
-    return tiles & Interval{first, first + share - 1};
-  }
-
-  FJ_DEVICE Verdict judge(Interval tiles) const {
-    const Sequence& sequence = item_.sequence;
-    const Interval own{draft_.row_tile, draft_.row_tile};
-    const Interval q_tiles = Config::kKeysOuter ? tiles : own;
-    const Interval kv_tiles = Config::kKeysOuter ? own : tiles;
-    const Interval q = sequence.q.positions(tile_queries(walk_), q_tiles.min, q_tiles.max);
-    const Interval kv = sequence.kv.positions(Config::kTileKeys, kv_tiles.min, kv_tiles.max);
-    return Variant::verdict(
-        draft_.context(bindings_), q.min, q.max, kv.min, kv.max, [&]<class Summary>(Summary) {
-          return SummaryCells<Summary>{walk_}.bounds(sequence, draft_.head, q_tiles, kv_tiles);
-        });
+    const int share = splits.quotient(all.max - all.min + splits.value());
+    const int first = all.min + item_.split * share;
+    return all & Interval{first, first + share - 1};
   }
 };
 

@@ -7,7 +7,8 @@
 
 namespace fj {
 
-struct BackwardDq {
+class BackwardDq {
+ public:
   using QueryTile = Tile<kGroupRows, Config::kHeadDim>;
   using DoutTile = Tile<kGroupRows, Config::kValueDim>;
 
@@ -53,54 +54,72 @@ struct BackwardDq {
 
   FJ_DEVICE static void consume(const HopperBackward& p, const Bindings& bindings, Storage& shared,
                                 int group) {
-    const StepQueue& steps = shared.schedule.steps;
-    const ThreadRows rows(group * kGroupRows + first_row());
-    const Turns turns(group);
-    for (u32 n = 0, item = 0;; ++item) {
-      shared.k_ring.wait(n);
-      if ((steps[n].flags & Step::kEnd) != 0) return;
-      RowStatistics statistics(p, steps[n], rows);
-      float dq[accumulators(Config::kHeadDim)] = {};
-      shared.item_ring[group].wait(item);
-
-      for (u32 flags = 0; (flags & Step::kLast) == 0; ++n) {
-        const auto& keys = shared.k[n % Config::kStages];
-        float s[kScores];
-        float dp[kScores];
-        shared.k_ring.wait(n);
-        flags = steps[n].flags;
-        turns.take();
-        multiply(s, AlongColumns(shared.q[group][item % Config::kItemStages]), AlongColumns(keys),
-                 false);
-        if ((flags & Step::kFirst) != 0) statistics.settle();
-        ScoreGradient gradient(p, bindings, steps[n], rows, statistics);
-        gradient.shift_large_rows(s, [&] { await_products<0>(s); });
-        shared.v_ring.wait(n);
-        multiply(dp, AlongColumns(shared.dout[group][item % Config::kItemStages]),
-                 AlongColumns(shared.v[n % Config::kValueStages]), false);
-        turns.pass();
-        await_products<1>(s);
-        gradient.begin(s);
-        pin(s);
-        await_products<0>(dp);
-        shared.v_ring.release(n);
-        if ((flags & Step::kLast) != 0) shared.item_ring[group].release(item);
-        gradient.finish(s, dp);
-
-        u32 ds[kScores / 2];
-        to_operand(ds, dp);
-        pin(ds);
-        pin(dq);
-        multiply(dq, ds, DownRows(keys), true);
-        await_products<0>(dq, ds);
-        shared.k_ring.release(n);
-      }
-      store_gradient<Config::kHeadDim>(p.dq, rows.in(steps[n - 1]), dq, p.walk.problem.scale,
-                                       p.add_dq);
-    }
+    BackwardDq consumer(p, bindings, shared, group);
+    for (; consumer.item_begins(); ++consumer.item_) consumer.run_item();
   }
 
  private:
+  FJ_DEVICE BackwardDq(const HopperBackward& p, const Bindings& bindings, Storage& shared,
+                       int group)
+      : p_(p),
+        bindings_(bindings),
+        shared_(shared),
+        group_(group),
+        rows_(group * kGroupRows + Layout::first_row()),
+        turns_(group) {}
+
+  FJ_DEVICE const Step& step(u32 n) const { return shared_.schedule.steps[n]; }
+  FJ_DEVICE const auto& queries() const { return shared_.q[group_][item_ % Config::kItemStages]; }
+  FJ_DEVICE const auto& dout() const { return shared_.dout[group_][item_ % Config::kItemStages]; }
+  FJ_DEVICE const auto& keys() const { return shared_.k[n_ % Config::kStages]; }
+  FJ_DEVICE const auto& values() const { return shared_.v[n_ % Config::kValueStages]; }
+
+  FJ_DEVICE bool item_begins() const {
+    shared_.k_ring.wait(n_);
+    return (step(n_).flags & Step::kEnd) == 0;
+  }
+
+  FJ_DEVICE void run_item() {
+    RowStatistics statistics(p_, step(n_), rows_);
+    float dq[accumulators(Config::kHeadDim)] = {};
+    shared_.item_ring[group_].wait(item_);
+    for (u32 flags = 0; (flags & Step::kLast) == 0; ++n_) {
+      shared_.k_ring.wait(n_);
+      flags = step(n_).flags;
+      u32 ds[kScores / 2];
+      find_score_gradient(ds, statistics, flags);
+      pin(dq);
+      multiply(dq, ds, DownRows(keys()), true);
+      await_products<0>(dq, ds);
+      shared_.k_ring.release(n_);
+    }
+    store_gradient<Config::kHeadDim>(p_.dq, rows_.in(step(n_ - 1)), dq, p_.walk.problem.scale,
+                                     p_.add_dq);
+  }
+
+  FJ_DEVICE void find_score_gradient(u32 (&ds)[kScores / 2], RowStatistics& statistics,
+                                     u32 flags) const {
+    float s[kScores];
+    float dp[kScores];
+    turns_.take();
+    multiply(s, AlongColumns(queries()), AlongColumns(keys()), false);
+    if ((flags & Step::kFirst) != 0) statistics.settle();
+    ScoreGradient gradient(p_, bindings_, step(n_), rows_, statistics);
+    gradient.shift_large_rows(s, [&] { await_products<0>(s); });
+    shared_.v_ring.wait(n_);
+    multiply(dp, AlongColumns(dout()), AlongColumns(values()), false);
+    turns_.pass();
+    await_products<1>(s);
+    gradient.begin(s);
+    pin(s);
+    await_products<0>(dp);
+    shared_.v_ring.release(n_);
+    if ((flags & Step::kLast) != 0) shared_.item_ring[group_].release(item_);
+    gradient.finish(s, dp);
+    to_operand(ds, dp);
+    pin(ds);
+  }
+
   FJ_DEVICE static void load_item(const HopperBackward& p, Storage& shared, const Step& step,
                                   u32 item) {
     FJ_NO_UNROLL
@@ -112,6 +131,15 @@ struct BackwardDq {
       shared.dout[group][stage].load(p.dout_map, p.dout, step.batch_entry, step.head, rows, full);
     }
   }
+
+  const HopperBackward& p_;
+  const Bindings& bindings_;
+  Storage& shared_;
+  const int group_;
+  const ThreadRows rows_;
+  const Turns turns_;
+  u32 n_ = 0;
+  u32 item_ = 0;
 };
 
 }  // namespace fj

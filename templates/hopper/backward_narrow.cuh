@@ -62,7 +62,9 @@ class NarrowBackward {
                            int group)
       : p_(p), bindings_(bindings), shared_(shared), group_(group), turns_(group) {}
 
-  FJ_DEVICE ThreadRows rows() const { return ThreadRows(group_ * kGroupRows + first_row()); }
+  FJ_DEVICE ThreadRows rows() const {
+    return ThreadRows(group_ * kGroupRows + Layout::first_row());
+  }
   FJ_DEVICE const auto& keys() const { return shared_.k[item_ % Config::kHeldKeyStages]; }
   FJ_DEVICE const auto& values() const { return shared_.v[item_ % Config::kItemStages]; }
   FJ_DEVICE const auto& queries() const { return shared_.q[n_ % Config::kStages]; }

@@ -67,7 +67,7 @@ class Backward {
   FJ_DEVICE const auto& dout(u32 n) const { return shared_.dout[n % Config::kValueStages]; }
   FJ_DEVICE Handover& handover() const { return shared_.exchange[n_ % kHandovers]; }
   FJ_DEVICE auto score_gradient() const {
-    return ScoreGradient(p_, bindings_, step(n_), ThreadRows(first_row()),
+    return ScoreGradient(p_, bindings_, step(n_), ThreadRows(Layout::first_row()),
                          ColumnStatistics(shared_.statistics[n_ % Config::kStages], step(n_)));
   }
 
@@ -109,7 +109,7 @@ class Backward {
     shared_.k_ring.release(item_);
     await_products<0>(dv, weights);
     shared_.dout_ring.release(n_);
-    store_gradient<Config::kValueDim>(p_.dv, ThreadRows(first_row()).in(step(n_++)), dv,
+    store_gradient<Config::kValueDim>(p_.dv, ThreadRows(Layout::first_row()).in(step(n_++)), dv,
                                       value_gradient_factor(p_.walk.problem), p_.add_dkv);
   }
 
@@ -143,7 +143,7 @@ class Backward {
       await_products<0>(dk, ds);
       shared_.q_ring.release(n_);
     }
-    store_gradient<Config::kHeadDim>(p_.dk, ThreadRows(first_row()).in(step(n_ - 1)), dk,
+    store_gradient<Config::kHeadDim>(p_.dk, ThreadRows(Layout::first_row()).in(step(n_ - 1)), dk,
                                      p_.walk.problem.scale, p_.add_dkv);
   }
 

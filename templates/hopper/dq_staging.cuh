@@ -57,7 +57,7 @@ struct DqBlock {
     FJ_UNROLL
     for (int i = 0; i < 32; ++i) {
       // The next query and the column 8 further each flip bits that the other leaves alone.
-      const u32 place = first ^ i % 2 * (kSlabRowBytes + 16) ^ half_of(i) * 32;
+      const u32 place = first ^ i % 2 * (kSlabRowBytes + 16) ^ Layout::row_of(i) * 32;
       store_shared(place + i / 4 * 8 * kSlabRowBytes, dq[i] * factor);
     }
   }

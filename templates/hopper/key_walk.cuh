@@ -30,7 +30,7 @@ class StatisticsInFlight {
     const float* number = row_of<float>(source, batch, queries.row + first, head);
     FJ_UNROLL
     for (int i = 0; i < 4 * StepStatistics::kFoursPerLane; ++i) {
-      const int column = i / 4 * 64 + column_at(i % 4);
+      const int column = i / 4 * 64 + Layout::column_at(i % 4);
       fours_[i / 4].at[i % 4] =
           first + column < queries.loaded ? number[column * source.row_stride] : 0;
     }
@@ -73,12 +73,12 @@ class ColumnStatistics {
 
   FJ_DEVICE bool has_large() const { return has_large_; }
   FJ_DEVICE float origin(int i) const {
-    const int four = place_of(i) / 4;
-    return (four < kAhead ? origins_[four] : shared_.origins(four)).at[place_of(i) % 4];
+    const int four = Layout::place_of(i) / 4;
+    return (four < kAhead ? origins_[four] : shared_.origins(four)).at[Layout::place_of(i) % 4];
   }
   FJ_DEVICE float delta(int i) const {
-    const int four = place_of(i) / 4;
-    return (four < kAhead ? deltas_[four] : shared_.deltas(four)).at[place_of(i) % 4];
+    const int four = Layout::place_of(i) / 4;
+    return (four < kAhead ? deltas_[four] : shared_.deltas(four)).at[Layout::place_of(i) % 4];
   }
 
  private:

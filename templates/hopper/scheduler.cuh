@@ -126,23 +126,23 @@ class Scheduler : TileWalk {
     schedule_.steps.publish(count_ - 1, Step::kLast);
   }
 
-  // From the last tile down, coarse to fine: a lane judges 32 tiles together, then one.
-  FJ_DEVICE void walk_columns(Interval tiles) {
-    for (int top = tiles.max; top >= tiles.min; top -= kWarpThreads * kWarpThreads) {
-      for (u32 groups = promising_groups({tiles.min, top}); groups != 0; groups &= groups - 1) {
-        walk_group(top - lowest_bit(groups) * kWarpThreads, tiles.min);
+  // From the last entry down, coarse to fine: a lane judges 32 entries together, then one.
+  FJ_DEVICE void walk_columns(Interval entries) {
+    for (int top = entries.max; top >= entries.min; top -= kWarpThreads * kWarpThreads) {
+      for (u32 groups = promising_groups({entries.min, top}); groups != 0; groups &= groups - 1) {
+        walk_group(top - lowest_bit(groups) * kWarpThreads, entries.min);
       }
     }
   }
 
   FJ_DEVICE void walk_group(int top, int bottom) {
-    const int tile = top - lane_index();
-    const u32 flags = tile >= bottom ? classify(tile) : kEmpty;
+    const int entry = top - lane_index();
+    const u32 flags = entry >= bottom ? classify(entry) : kEmpty;
     for (u32 live = ballot(flags != kEmpty); live != 0; live &= live - 1) {
       const int lane = lowest_bit(live);
-      const u32 tile_flags = shuffle(flags, lane);
+      const u32 own_flags = shuffle(flags, lane);
       FJ_NO_UNROLL
-      for (int head = 0; head < heads_in_turn(); ++head) push(top - lane, tile_flags, head);
+      for (int head = 0; head < heads_in_turn(); ++head) push(top - lane, own_flags, head);
     }
   }
 
@@ -157,11 +157,11 @@ class Scheduler : TileWalk {
     return step;
   }
 
-  FJ_DEVICE void push(int tile, u32 flags, int heads_on) {
+  FJ_DEVICE void push(int entry, u32 flags, int heads_on) {
     if (count_ == item_start_) flags |= Step::kFirst;
     Step& step = copy_draft();
     edit([&] {
-      place(step, tile, flags);
+      place(step, entry, flags);
       if (!Config::kHeadsInTurn) return;
       step.head += heads_on;
       step.global_head += heads_on;

@@ -1,7 +1,7 @@
 // Tiles of 8- or 16-bit numbers in shared memory: how they get there, and the products on them.
 #pragma once
 
-#include "common/fragment.cuh"
+#include "common/mma_store.cuh"
 #include "hopper/pipeline.cuh"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
@@ -72,13 +72,7 @@ struct Tile {
     }
   }
 
-  // Between 64 rows of the tile and a left operand in registers.
-  template <int N>
-  FJ_DEVICE void read(u32 (&operand)[N]) const {
-    const u32 first = first_matrix_row(0);
-    FJ_UNROLL
-    for (int i = 0; i < N / 4; ++i) load_matrices(operand + 4 * i, matrix_row(first, i));
-  }
+  // From a left operand in registers to 64 rows of the tile.
   template <int N>
   FJ_DEVICE void write(int from_row, const u32 (&operand)[N]) {
     const u32 first = first_matrix_row(from_row);

@@ -27,11 +27,12 @@ FJ_DEVICE void add_slab(const Rows& tensor, Destination to, float (&sums)[N]) {
   const u32 lane = lane_bits();
   trade<kVectors ? 4 : 1>(sums, kVectors ? 1 : 4);
   if (!kVectors) to.rows[0] -= lane / 4 % 2;
-  to.from_column += kVectors ? lane % 2 * 8 + lane % 4 / 2 * 4 : first_column() + lane / 4 % 2;
+  to.from_column +=
+      kVectors ? lane % 2 * 8 + lane % 4 / 2 * 4 : Layout::first_column() + lane / 4 % 2;
   float* const first = to.in<float>(tensor, 0);
   FJ_UNROLL
   for (int i = 0; i < 4; i += kVectors ? 2 : 1) {
-    const int row = half_of(i) * 8 + i % 2;
+    const int row = Layout::row_of(i) * 8 + i % 2;
     if (to.rows[0] + row >= to.end_row) continue;
     FJ_UNROLL
     for (int j = 0; j < N; j += kVectors ? 8 : 4) {

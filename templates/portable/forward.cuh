@@ -56,7 +56,6 @@ class Forward {
 
   FJ_DEVICE void compute(u32 n, bool is_first, bool is_last) {
     const float scale = Config::kDescaled ? step(n).scale : p_.walk.problem.scale;
-    const u32 flags = step(n).flags;
     if (kOneStage) fetch(n, false, true);
     if (Config::kDecode) fetch(n + kLead, true, true);
     float scores[kSlabs][kScores];
@@ -75,7 +74,7 @@ class Forward {
 
     FJ_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
-      finish_scores(scores[slab], places(n, slab), flags, scale);
+      score_and_mask(scores[slab], places(n, slab), scale);
     }
     update_maxima(scores, is_first, scale);
     multiply<kWarpColumns, Config::kWeightType>(
@@ -145,7 +144,7 @@ class Forward {
 
   // One branch for all slabs, which leaves the exponentials and P V to be interleaved.
   FJ_DEVICE void update_maxima(float (&scores)[kSlabs][kScores], bool is_first, float scale) {
-    Softmax::Pair maxima[kSlabs];
+    PerRow<float> maxima[kSlabs];
     bool must_update = is_first;
     FJ_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -157,7 +156,7 @@ class Forward {
     for (int slab = 0; slab < kSlabs; ++slab) {
       Softmax& softmax = slabs_[slab].softmax;
       if (is_first) softmax = Softmax(scale);
-      scale_rows(out_[slab], softmax.update(maxima[slab]).at);
+      scale_rows(out_[slab], softmax.update(maxima[slab]));
       softmax.shift_large_rows(scores[slab]);
     }
   }
@@ -180,7 +179,9 @@ class Forward {
     Destination to = slabs_[slab].rows.in(step(n));
     to.from_column = out_column();
     if (bytes_of(Config::kValueType) == 1) restore_columns(out_[slab]);
-    store_output<kOutWidth>(p_, to, out_[slab], rows, Config::kDescaled ? step(n).value_scale : 1);
+    Epilogue(p_, to, rows, Config::kDescaled ? step(n).value_scale : 1)
+        .finish<kOutWidth>(out_[slab],
+                           [&] { store_rows<kOutWidth>(p_.out, to, out_[slab], false); });
   }
 
   const ForwardParameters& p_;

@@ -11,7 +11,7 @@ namespace fj {
 struct MergedRows {
   Merged rows[2];
 
-  FJ_DEVICE Merged result(int half) const { return rows[half]; }
+  FJ_DEVICE Merged result(int r) const { return rows[r]; }
 };
 
 // A warp's partial result on its way through shared memory.
@@ -26,29 +26,29 @@ struct Partial {
       sums[i / 4][lane_index()] = {out[i], out[i + 1], out[i + 2], out[i + 3]};
     }
     FJ_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const Merged& row = own.rows[half];
+    for (int r = 0; r < Layout::kRows; ++r) {
+      const Merged& row = own.rows[r];
       if (lane_index() % 4 != 0) continue;
-      rows[half][lane_index() / 4] = {row.lse.rounded, row.lse.residual, row.weight_a};
+      rows[r][lane_index() / 4] = {row.lse.rounded, row.lse.residual, row.weight_a};
     }
   }
 
   FJ_DEVICE void merge_into(float (&out)[N], MergedRows& own) const {
     Merged both[2];
     FJ_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const Floats4 other = rows[half][lane_index() / 4];
-      both[half] = merge(own.rows[half].lse, {other.at[0], other.at[1]});
-      both[half].weight_a *= own.rows[half].weight_a;
-      both[half].weight_b *= other.at[2];
-      own.rows[half] = {both[half].lse, 1, 0};
+    for (int r = 0; r < Layout::kRows; ++r) {
+      const Floats4 other = rows[r][lane_index() / 4];
+      both[r] = merge(own.rows[r].lse, {other.at[0], other.at[1]});
+      both[r].weight_a *= own.rows[r].weight_a;
+      both[r].weight_b *= other.at[2];
+      own.rows[r] = {both[r].lse, 1, 0};
     }
     FJ_UNROLL
     for (int four = 0; four < N / 4; ++four) {
       const Floats4 part = sums[four][lane_index()];
       FJ_UNROLL
       for (int i = 0; i < 4; ++i) {
-        const Merged& row = both[half_of(i)];
+        const Merged& row = both[Layout::row_of(i)];
         out[4 * four + i] = out[4 * four + i] * row.weight_a + part.at[i] * row.weight_b;
       }
     }

@@ -85,7 +85,7 @@ FJ_DEVICE void restore_columns(float (&sums)[N]) {
     FJ_UNROLL
     for (int i = 0; i < 8; ++i) {
       const int owner = lane / 4 * 4 + i / 4 * 2 + lane % 4 / 2;
-      const float* pair = &sums[block + i % 2 * 4 + half_of(i) * 2];
+      const float* pair = &sums[block + i % 2 * 4 + Layout::row_of(i) * 2];
       const float first = shuffle(pair[0], owner);
       const float second = shuffle(pair[1], owner);
       restored[i] = lane % 2 == 0 ? first : second;

@@ -14,7 +14,7 @@ constexpr int kLead = Config::kStages > 1 ? Config::kStages - 1 : 1;
 // Where the walk goes on. Its steps have no kLast: an item ends where the next has kFirst.
 struct Cursor {
   int count = 0;  // steps so far
-  Interval tiles = {0, -1};
+  Interval entries = {0, -1};
   Interval heads = {0, -1};
   u32 next_flags = 0;  // kFirst while the item has no step
   int draws = 0;
@@ -39,10 +39,10 @@ class Refill : TileWalk {
   // for.
   FJ_DEVICE void up_to(int count) {
     while (at_.count < count) {
-      if (!at_.tiles.empty()) {
-        queue_tiles();
+      if (!at_.entries.empty()) {
+        queue_entries();
       } else if (!at_.heads.empty()) {
-        at_.tiles = begin_columns(at_.heads.min++);
+        at_.entries = begin_columns(at_.heads.min++);
       } else if (at_.next_flags != 0) {
         edit([&] { make_blank(schedule_[at_.count] = draft_, at_.next_flags); });
         ++at_.count;
@@ -71,23 +71,24 @@ class Refill : TileWalk {
     }
   }
 
-  // From the last tile down, a lane for each.
-  FJ_DEVICE void queue_tiles() {
-    const int tile = at_.tiles.max - lane_index();
-    const u32 flags = tile >= at_.tiles.min ? classify(tile) : kEmpty;
+  // From the last entry down, a lane for each.
+  FJ_DEVICE void queue_entries() {
+    const int entry = at_.entries.max - lane_index();
+    const u32 flags = entry >= at_.entries.min ? classify(entry) : kEmpty;
     const u32 live = ballot(flags != kEmpty);
     const int rank = count_bits(live & ((1U << lane_index()) - 1));
     if (flags != kEmpty && rank < kBatch) {
-      place(schedule_[at_.count + rank] = draft_, tile, rank == 0 ? flags | at_.next_flags : flags);
+      place(schedule_[at_.count + rank] = draft_, entry,
+            rank == 0 ? flags | at_.next_flags : flags);
     }
     const u32 left_over = ballot(flags != kEmpty && rank >= kBatch);
-    at_.tiles.max -= left_over != 0 ? lowest_bit(left_over) : kWarpThreads;
+    at_.entries.max -= left_over != 0 ? lowest_bit(left_over) : kWarpThreads;
     at_.count += least(count_bits(live), kBatch);
     if (live != 0) {
       at_.next_flags = 0;
     } else if (Variant::kHasResidual) {
-      const u32 groups = promising_groups(at_.tiles);
-      at_.tiles.max -= (groups != 0 ? lowest_bit(groups) : kWarpThreads) * kWarpThreads;
+      const u32 groups = promising_groups(at_.entries);
+      at_.entries.max -= (groups != 0 ? lowest_bit(groups) : kWarpThreads) * kWarpThreads;
     }
   }
 

@@ -1,6 +1,7 @@
 // How a block's warps share a step's scores: in groups of rows, and within those by columns.
 #pragma once
 
+#include "common/mma_store.cuh"
 #include "common/scores.cuh"
 #include "portable/product.cuh"
 

@@ -1,0 +1,80 @@
+// A forward consumer's two products, with their waits on the buffers and on each other.
+#pragma once
+
+#include "hopper/forward_storage.cuh"
+
+namespace fj {
+
+// P V is issued as two groups if `EarlyScores` is not 0. Once the first has ended, that many new
+// weights can take its registers while the second runs.
+template <class Storage, int EarlyScores>
+class ForwardMma {
+ public:
+  FJ_DEVICE ForwardMma(const HopperForward& parameters, Storage& shared, int group)
+      : parameters_(parameters), shared_(shared), group_(group), turns_(group) {}
+
+  FJ_DEVICE u32 n() const { return n_; }
+  FJ_DEVICE void advance() { ++n_; }
+
+  // For its keys, and for the queries of an item that it begins.
+  FJ_DEVICE const Step& wait_for_step(bool begins_item) {
+    const Step& step = shared_.schedule.steps[n_];
+    // Behind a block's first keys its gathered queries would take microseconds.
+    const bool queries_lead = Config::kDecode && n_ == 0;
+    if (queries_lead) {
+      shared_.schedule.steps.wait_for_first();
+    } else {
+      shared_.wait_for_keys(n_, keys_are_in_);
+    }
+    if (begins_item) shared_.queries.begin(shared_.q, parameters_, step, group_, ++item_);
+    if (queries_lead) shared_.wait_for_keys(0, false);
+    return step;
+  }
+
+  FJ_DEVICE void issue_qk_and_previous_pv(float (&s)[kScores], bool adds_to_o) {
+    const bool values_are_in = shared_.values_are_in(n_);
+    const auto keys = shared_.keys(n_);
+    turns_.take();
+    multiply(s, AlongColumns(shared_.q[group_ / kColumnGroups][item_ % Config::kItemStages]), keys,
+             false);
+    shared_.wait_for_values(n_, values_are_in);
+    pin(o);
+    pin(p);
+    const auto values = shared_.values(n_, group_);
+    wgmma_fence();
+    if constexpr (kEarlySteps > 0) issue<0, kEarlySteps>(o, p, values, adds_to_o);
+    issue<kEarlySteps>(o, p, values, adds_to_o);
+    turns_.pass();
+  }
+
+  FJ_DEVICE void wait_for_qk(float (&s)[kScores], u32 flags) {
+    await_products<(kEarlySteps > 0 ? 2 : 1)>(s);
+    shared_.release_keys(n_);
+    shared_.queries.release_if((flags & Step::kLast) != 0, group_, item_);
+  }
+  FJ_DEVICE void wait_for_early_pv() {
+    await_products<1>(*reinterpret_cast<u32(*)[EarlyScores / 2]>(p));
+  }
+  FJ_DEVICE void wait_for_pv() { await_products<0>(o, p); }
+  // Once in each step, after `wait_for_pv`.
+  FJ_DEVICE void release_values() {
+    shared_.release_values(n_);
+    keys_are_in_ = shared_.keys_are_in(n_ + 1);
+  }
+
+  float o[accumulators(kGroupValueDim)] = {};
+  u32 p[kScores / 2] = {};
+
+ private:
+  static constexpr int kEarlySteps = 2 * EarlyScores / kProductDepth;
+
+  const HopperForward& parameters_;
+  Storage& shared_;
+  const int group_;
+  const Turns turns_;
+  u32 n_ = 0;
+  u32 item_ = ~0U;
+  bool keys_are_in_ = false;
+};
+
+}  // namespace fj

@@ -1,0 +1,59 @@
+// The forward loop's policy for how an item's O leaves: from registers, through shared memory, or
+// unfinished to the block that goes on with it.
+#pragma once
+
+#include "common/epilogue.cuh"
+#include "hopper/forward_storage.cuh"
+
+namespace fj {
+
+template <class Storage>
+class ForwardOutput {
+ public:
+  FJ_DEVICE ForwardOutput(const HopperForward& p, Storage& shared, const ThreadRows& rows,
+                          int group)
+      : p_(p), shared_(shared), rows_(rows), group_(group) {}
+
+  // What needs no O comes ahead of any branch, so that its shuffles and loads overlap those of the
+  // next item's maxima, and the last product.
+  FJ_DEVICE void store_previous_item(auto& mma, const Softmax& softmax) const {
+    const Step& last = shared_.schedule.steps[mma.n() - 1];
+    Destination to = rows_.in(last);
+    to.from_column = group_ % kColumnGroups * kGroupValueDim;
+    Epilogue epilogue(p_, to, softmax, Config::kDescaled ? last.value_scale : 1);
+    mma.wait_for_pv();
+    if (mma.n() == 0) return;
+    if (Config::kRelay && last.leg > 0) return baton(last).give(mma.o, softmax);
+    epilogue.finish<kGroupValueDim>(mma.o, [&] {
+      if (Config::kStagedOutput && p_.out.type != FloatType::fp32) {
+        shared_.staging(group_).store(mma.o, p_, last, group_);
+      } else {
+        store_rows<kGroupValueDim>(p_.out, to, mma.o, false);
+      }
+    });
+  }
+
+  // True if another block has begun the item.
+  FJ_DEVICE bool resume_item(auto& mma, Softmax& softmax) const {
+    const Step& step = shared_.schedule.steps[mma.n()];
+    if (!Config::kRelay || step.leg >= 0) return false;
+    baton(step).take(mma.o, softmax);
+    return true;
+  }
+
+  FJ_DEVICE void finish() const {
+    if (Config::kStagedOutput) OutputStaging::finish();
+  }
+
+ private:
+  FJ_DEVICE auto& baton(const Step& step) const {
+    return Baton<accumulators(kGroupValueDim), Softmax>::of(p_, step);
+  }
+
+  const HopperForward& p_;
+  Storage& shared_;
+  const ThreadRows& rows_;
+  const int group_;
+};
+
+}  // namespace fj
