@@ -41,7 +41,7 @@ struct KernelSpec {
   [[nodiscard]] bool keys_outer() const { return kind == KernelKind::backward; }
   [[nodiscard]] bool ordered_dq() const { return fused && deterministic; }
   /// An item takes each tile of queries for all its heads before the next.
-  [[nodiscard]] bool heads_in_turn() const { return ordered_dq() && heads_share_steps; }
+  [[nodiscard]] bool interleaves_heads() const { return ordered_dq() && heads_share_steps; }
   /// Inputs' gradients are summed in integers, for fixed bits or for fp32's accuracy.
   [[nodiscard]] bool exact_sums() const { return deterministic || types.query == fp32; }
   [[nodiscard]] bool attends() const {
@@ -57,7 +57,7 @@ struct Geometry {
   int threads;
   int shared_bytes;
   int blocks_per_multiprocessor = 1;
-  int dq_turns = 1;  ///< counters for each tile of queries, if additions to dQ are ordered
+  int dq_semaphores = 1;  ///< counters for each tile of queries, if additions to dQ are ordered
 };
 
 /// The members of a kernel's `struct Config`.

@@ -26,7 +26,7 @@ Algorithm algorithm_of(const Config& c) {
     constants.flag("kSumsRawDq", sums_raw_dq(c));
     constants.number("kHeldKeyStages", held_key_stages(c));
   }
-  constants.flag("kHeadsInTurn", c.heads_in_turn());
+  constants.flag("kInterleavesHeads", c.interleaves_heads());
   constants.number("kScoreGroups", 1);
   constants.number("kStepsInFlight", steps_in_flight(c));
   constants.number("kQueueDepth", queue_depth(c));
@@ -55,7 +55,7 @@ KernelConfig configure(const KernelSpec& spec, const Workload& work, const PlanO
                           .section_megabytes = c.section_megabytes,
                           .threads = warpgroups(c) * kGroupThreads,
                           .shared_bytes = shared_bytes(c),
-                          .dq_turns = consumers(c)};
+                          .dq_semaphores = consumers(c)};
   return {c, geometry, table, algorithm_of(c), make_launcher(c)};
 }
 

@@ -1,4 +1,4 @@
-// Hopper's own launch parameters: tensor maps, the relay and the clearing of dQ.
+// Hopper's own launch parameters: tensor maps, stream-K and the clearing of dQ.
 #include "generator/launcher.hpp"
 
 #include <algorithm>
@@ -31,8 +31,8 @@ class HopperLauncher final : public Launcher {
   explicit HopperLauncher(Config config) : c_(std::move(config)) {}
 
   [[nodiscard]] std::size_t forward_bytes(std::int64_t items, int blocks) const override {
-    const std::size_t warps = relays(items, blocks) ? c_.tile_queries / fj::kOutBoxRows : 0;
-    return warps * blocks * fj::baton_bytes(round_up(c_.value_dim, 16));
+    const std::size_t warps = uses_stream_k(items, blocks) ? c_.tile_queries / fj::kOutBoxRows : 0;
+    return warps * blocks * fj::handoff_bytes(round_up(c_.value_dim, 16));
   }
 
   [[nodiscard]] std::size_t dq_bytes(std::size_t streams) const override {
@@ -40,9 +40,11 @@ class HopperLauncher final : public Launcher {
   }
 
   [[nodiscard]] DqSums dq_sums(const fj::WorkOrder& order, int blocks) const override {
-    if (c_.clear_dq_ahead == 0 || order.num_items == 0) return {order.num_streams, sums_raw_dq(c_)};
-    // An item must find its stream cleared by the tickets before its own, less each block's first.
-    const int widest = std::max(order.section_streams.value(), order.last_section_streams.value());
+    if (c_.clear_dq_ahead == 0 || order.num_items == 0)
+      return {order.num_batch_heads, sums_raw_dq(c_)};
+    // An item must find its (batch, head) cleared by the work indices before its own, less each
+    // block's first.
+    const int widest = std::max(order.swizzle_size.value(), order.last_swizzle_size.value());
     return {widest + (blocks - 1) / order.kv_slots.value() + 1, sums_raw_dq(c_)};
   }
 
@@ -61,9 +63,9 @@ class HopperLauncher final : public Launcher {
       encode(launch, p.out_map, p.out, false, c_.value_dim, fj::kOutBoxRows);
     }
     int& items = p.walk.order.num_items;
-    if (const int blocks = launch.max_blocks; relays(items, blocks)) {
+    if (const int blocks = launch.max_blocks; uses_stream_k(items, blocks)) {
       // As late as can be, since blocks that are in step share their reads of L2.
-      p.relay = {(items / blocks - 1) * blocks, blocks, launch.own};
+      p.stream_k = {(items / blocks - 1) * blocks, blocks, launch.own};
       items += blocks;
     }
     launch.run(&p);
@@ -82,8 +84,8 @@ class HopperLauncher final : public Launcher {
     if (launch.own != nullptr) {
       const DqSums sums = dq_sums(p.walk.order, launch.max_blocks);
       p.dq_is_raw = sums.raw;
-      p.cleared_streams = sums.cleared_streams;
-      if (p.cleared_streams < p.walk.order.num_streams) {
+      p.cleared_batch_heads = sums.cleared_batch_heads;
+      if (p.cleared_batch_heads < p.walk.order.num_batch_heads) {
         p.cleared_shares = reinterpret_cast<int*>(launch.own);
       }
     }
@@ -91,9 +93,9 @@ class HopperLauncher final : public Launcher {
   }
 
  private:
-  // No first leg may be in the first wave: that is not drawn, so its block might not have started.
-  // A mask could leave a first leg nothing to see, and the second would then round differently.
-  [[nodiscard]] bool relays(std::int64_t items, int blocks) const {
+  // No first part may be in the first wave: that is not drawn, so its block might not have started.
+  // A mask could leave a first part nothing to see, and the second would then round differently.
+  [[nodiscard]] bool uses_stream_k(std::int64_t items, int blocks) const {
     return c_.relay != 0 && !c_.masked && items > std::int64_t{2} * blocks;
   }
 

@@ -13,7 +13,7 @@ constexpr int kMaxRegisters = 240;
 constexpr int kWideStages = 2;
 
 int tile_bytes(int rows, int width, DType type = bf16) {
-  return rows * round_up(width * static_cast<int>(size_of(type)), 2 * kSlabColumns);
+  return rows * round_up(width * static_cast<int>(size_of(type)), 2 * kAtomColumns);
 }
 
 /// Of the buffers for a walked tensor, and those that it is widened into.
@@ -26,7 +26,7 @@ int accumulators(int width) { return round_up(width, 16) / 2; }
 
 /// What the consumers of a kernel that holds keys pass on, and the queries' statistics.
 int exchange_bytes(const Config& c) {
-  constexpr int kFloatBlock = kGroupRows * kSlabColumns * 4;
+  constexpr int kFloatBlock = kGroupRows * kAtomColumns * 4;
   const int ds = tile_bytes(c.tile_keys, c.tile_queries);
   const int statistics = c.stages * c.tile_queries * 2 * 4;
   if (is_wide(c)) return statistics + 2 * kFloatBlock;
@@ -36,7 +36,7 @@ int exchange_bytes(const Config& c) {
 }  // namespace
 
 bool is_wide(const KernelSpec& c) {
-  const int padded = round_up(c.head_dim, kSlabColumns);
+  const int padded = round_up(c.head_dim, kAtomColumns);
   return c.keys_outer() && (padded > 128 || c.value_dim > padded);
 }
 

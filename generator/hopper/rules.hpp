@@ -5,7 +5,7 @@
 /// What the Hopper templates can do, as against what is fastest.
 namespace flashjit::detail::hopper {
 
-constexpr int kSlabColumns = 64;
+constexpr int kAtomColumns = 64;
 constexpr int kGroupRows = 64;
 constexpr int kAssistantRegisters = 56;
 constexpr int kMaxSharedBytes = 232448;

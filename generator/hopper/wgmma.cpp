@@ -32,7 +32,7 @@ std::set<Instruction> instructions_of(const Config& c) {
   std::set<Instruction> used{{c.tile_queries, Left::shared, false, type},
                              {value, Left::registers, true, type},
                              {head, Left::registers, true, type}};
-  if (c.fused) used.insert({kSlabColumns, Left::shared_transposed, true, type});
+  if (c.fused) used.insert({kAtomColumns, Left::shared_transposed, true, type});
   return used;
 }
 

@@ -53,7 +53,7 @@ Layouts decode_layouts(const Config& c, bool many_rows) {
       (c.head_dim + (c.values_in_keys ? 0 : c.value_dim)) * static_cast<int>(size_of(c.types.key));
   Layouts layouts;
   const auto add = [&](int rows, int keys, int score_groups) {
-    const int warps = rows / kSlabRows * score_groups * groups;
+    const int warps = rows / kMTileRows * score_groups * groups;
     for (const auto& [stages, blocks] : {std::pair{3, 2}, {2, 2}, {4, 1}, {3, 1}, {2, 1}}) {
       // Timed on 16-bit caches, a third stage made memory slower.
       if (stages > 2 && blocks > 1 && !c.types.has_fp8() && keys * row_bytes >= 32 << 10) continue;
@@ -64,8 +64,9 @@ Layouts decode_layouts(const Config& c, bool many_rows) {
     add(64, 64, 1);
     add(64, 32, 1);
   }
-  if (row_bytes <= 256) add(kSlabRows, 128, 4);
-  for (int keys = 64 / groups; keys >= kSlabRows; keys /= 2) add(kSlabRows, keys, keys / kSlabRows);
+  if (row_bytes <= 256) add(kMTileRows, 128, 4);
+  for (int keys = 64 / groups; keys >= kMTileRows; keys /= 2)
+    add(kMTileRows, keys, keys / kMTileRows);
   return layouts;
 }
 
@@ -73,7 +74,7 @@ Layouts layouts_for(const Config& c, const Workload& work, const PlanOptions& op
   if (c.kind == KernelKind::forward) return forward_layouts();
   if (c.kind != KernelKind::decode) return c.keys_outer() ? backward_layouts(c) : dq_layouts();
   return decode_layouts(c,
-                        options.batch_invariant ? c.values_in_keys : work.packed_rows > kSlabRows);
+                        options.batch_invariant ? c.values_in_keys : work.packed_rows > kMTileRows);
 }
 
 }  // namespace

@@ -61,19 +61,20 @@ std::string_view broken_rule(const Config& c) {
     return "warps, score_groups and column_groups to be powers of two";
   }
   if (row_groups(c) == 0 || c.column_groups > c.warps) return "at least as many warps as groups";
-  if (held_rows(c) % (kSlabRows * row_groups(c)) != 0 ||
-      walked_rows(c) % (kSlabRows * c.score_groups) != 0 || walked_rows(c) > 128 * c.score_groups) {
+  if (held_rows(c) % (kMTileRows * row_groups(c)) != 0 ||
+      walked_rows(c) % (kMTileRows * c.score_groups) != 0 ||
+      walked_rows(c) > 128 * c.score_groups) {
     return "each warp's share of the scores to be a multiple of 16 each way, and at most 128 wide";
   }
   if (c.keys_outer() && (!is_power_of_two(c.tile_queries) || !is_power_of_two(c.tile_keys) ||
-                         c.tile_keys * c.column_groups < kSlabRows * c.warps)) {
+                         c.tile_keys * c.column_groups < kMTileRows * c.warps)) {
     return "tiles that are powers of two, with 16 keys or more for each of warps / column_groups";
   }
   if (c.kind != KernelKind::decode) return {};
   if (!is_power_of_two(c.tile_keys) || c.tile_keys < 4 * c.warps || c.tile_keys > 32 * c.warps) {
     return "tile_keys to be a power of two, from 4 to 32 for each warp";
   }
-  const int partial_bytes = (kSlabRows * round_up(c.value_dim / c.column_groups, 16) + 128) * 4;
+  const int partial_bytes = (kMTileRows * round_up(c.value_dim / c.column_groups, 16) + 128) * 4;
   if (c.score_groups > 1 && partial_bytes * c.warps / c.score_groups > stage_bytes(c)) {
     return "a tile of K and V to have room for one score group's results";
   }
@@ -84,7 +85,7 @@ std::string_view broken_rule(const Config& c) {
 
 int row_groups(const Config& c) {
   // A small tile of keys leaves some warps out of the scores, but not out of dK and dV.
-  if (c.keys_outer()) return std::min(c.warps / c.score_groups, c.tile_keys / kSlabRows);
+  if (c.keys_outer()) return std::min(c.warps / c.score_groups, c.tile_keys / kMTileRows);
   return c.warps / c.score_groups / c.column_groups;
 }
 
@@ -92,11 +93,11 @@ Division dq_division(const Config& c) {
   Division best{};
   int least_cost = std::numeric_limits<int>::max();
   for (int groups = 1; groups <= c.warps; groups *= 2) {
-    const Division division{std::min(c.warps / groups, c.tile_queries / kSlabRows), groups};
-    const int slabs = c.tile_queries / kSlabRows / division.row_groups;
+    const Division division{std::min(c.warps / groups, c.tile_queries / kMTileRows), groups};
+    const int m_tiles = c.tile_queries / kMTileRows / division.row_groups;
     const int blocks = striped_width(c.head_dim, groups) / 16;
     // A warp's products and loads in each round.
-    if (const int cost = 2 * slabs * blocks + slabs + blocks; cost < least_cost) {
+    if (const int cost = 2 * m_tiles * blocks + m_tiles + blocks; cost < least_cost) {
       least_cost = cost;
       best = division;
     }

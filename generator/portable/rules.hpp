@@ -7,7 +7,7 @@
 /// What the portable templates can do, as against what is fastest.
 namespace flashjit::detail::portable {
 
-constexpr int kSlabRows = 16;
+constexpr int kMTileRows = 16;
 constexpr int kWarpThreads = 32;
 constexpr int kAddressRegisters = 32;  // the least that a thread needs beside its matrices
 

@@ -14,19 +14,19 @@ constexpr int kPaddingSequences = 2;
 // hardly counts, and what the mixed sequences read would not fit in L2.
 constexpr int kMaxSortedSlots = 512;
 
-// A work item is one slot of the outer side for one stream: a batch entry's head or run of heads.
-// Items are handed out a section of streams at a time, longest first within it, so that what they
-// reread stays in L2 and the last ones are short.
+// A work item is one slot of the outer side for one (batch, head), which may be a run of heads.
+// Items are handed out a swizzle group of them at a time, longest first within it, so that what
+// they reread stays in L2 and the last ones are short.
 struct WorkOrder {
   u64* counter;  // null if each block has one item at most
   int num_items;
-  int num_streams;
-  // What does not fill a section goes first: last, it would leave a ragged tail.
-  Divisor first_section_streams;
-  Divisor section_streams;
-  Divisor last_section_streams;
-  Divisor streams_per_entry;
-  Divisor streams_per_kv_head;
+  int num_batch_heads;
+  // What does not fill a swizzle group goes first: last, it would leave a ragged tail.
+  Divisor first_swizzle_size;
+  Divisor swizzle_size;
+  Divisor last_swizzle_size;
+  Divisor runs_per_entry;
+  Divisor runs_per_kv_head;
   int heads_per_item;
   Divisor q_slots;
   Divisor kv_slots;
@@ -34,7 +34,7 @@ struct WorkOrder {
   // share the keys.
   int tile_queries;
   Divisor splits;
-  bool sorts_sequences;  // packed ones, in the last section; see longest_first()
+  bool sorts_sequences;  // packed ones, in the last swizzle group; see longest_first()
 };
 
 constexpr int kMaxSummaries = 32;
@@ -74,11 +74,11 @@ struct ForwardParameters {
 };
 
 // In deterministic mode each element of an input's gradient is summed in this many integers.
-constexpr int kLimbs = 3;
+constexpr int kFixedPointWords = 3;
 
 struct InputGradient {
   float* values;
-  u64* limbs;
+  u64* fixed_point;
 };
 
 // Where several items share a KV head, each writes dk and dv to a run of batch entries of its own.
@@ -88,7 +88,7 @@ struct BackwardParameters {
   LseRows lse;
   bool add_dq;  // else overwritten; the fused form always adds
   bool add_dkv;
-  int* dq_turns;  // [batch][head][slot][warpgroup]: the key tile that may add next
+  int* dq_semaphores;  // [batch][head][slot][warpgroup]: the key tile that may add next
   InputGradient dinputs[kMaxInputs];
 };
 
@@ -152,7 +152,7 @@ struct TransposeCall {
   i64 column_stride;
 };
 
-struct LimbSumCall {
+struct FixedPointSumCall {
   InputGradient gradient;
   i64 num_elements;
 };

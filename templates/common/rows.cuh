@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/chunk.cuh"
-#include "common/limbs.cuh"
+#include "common/fixed_point.cuh"
 #include "common/merge.cuh"
 #include "common/raise.cuh"
 #include "common/tensor.cuh"
@@ -330,10 +330,10 @@ FJ_DEVICE void transpose_bytes(const TransposeCall& call) {
   }
 }
 
-FJ_DEVICE void add_limb_sums(const LimbSumCall& call) {
+FJ_DEVICE void add_fixed_point_sums(const FixedPointSumCall& call) {
   const i64 element = i64{block_index()} * kRowThreads + thread_index();
   if (element < call.num_elements)
-    call.gradient.values[element] += sum_of_limbs(call.gradient, element);
+    call.gradient.values[element] += fixed_point_sum(call.gradient, element);
 }
 
 }  // namespace fj

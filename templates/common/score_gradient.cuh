@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/exponent.cuh"
-#include "common/limbs.cuh"
+#include "common/fixed_point.cuh"
 #include "common/merge.cuh"
 #include "common/parameters.cuh"
 #include "common/scores.cuh"
@@ -84,7 +84,7 @@ class GradientRun {
   FJ_DEVICE void flush(const InputGradient& gradient) {
     if (sum_ == 0) return;
     if (Config::kExactSums) {
-      add_to_limbs(gradient, element_, sum_);
+      add_fixed_point(gradient, element_, sum_);
     } else {
       reduce_add(gradient.values + element_, sum_);
     }
@@ -280,9 +280,9 @@ FJ_DEVICE float value_gradient_factor(const Problem& problem) {
 }
 
 // The `count` counters that say which tile of keys may next add to the dQ of a step's queries.
-FJ_DEVICE int* dq_turns_of(const BackwardParameters& p, const Step& step, int count) {
-  const i64 stream = step.batch_entry * p.walk.problem.heads + step.head;
-  return p.dq_turns + (stream * p.walk.order.q_slots.value() + step.column_slot) * count;
+FJ_DEVICE int* dq_semaphores_of(const BackwardParameters& p, const Step& step, int count) {
+  const i64 batch_head = step.batch_entry * p.walk.problem.heads + step.head;
+  return p.dq_semaphores + (batch_head * p.walk.order.q_slots.value() + step.column_slot) * count;
 }
 
 }  // namespace fj

@@ -46,7 +46,8 @@ struct alignas(16) Step {
   static constexpr u32 kCutByBand = 8;
   static constexpr u32 kCutByResidual = 16;
   static constexpr u32 kPartial = kCutByBand | kCutByResidual;
-  static constexpr u32 kFollows = 32;      // the previous item of the stream has these columns too
+  static constexpr u32 kFollows =
+      32;  // the previous item of the (batch, head) has these columns too
   static constexpr u32 kHasLargeLse = 64;  // set by whoever loads the queries' statistics
 
   u32 flags;
@@ -62,7 +63,7 @@ struct alignas(16) Step {
   int global_batch, global_head, q_len, kv_len, q_start, kv_start;
   DropoutPattern dropout;
   int out_entry;  // the batch entry of the item's result, which may be a part of the whole
-  int leg;        // of a relay: n for the first of item n - 1, and -n for the second
+  int part;       // in stream-K: n for the first of item n - 1, and -n for the second
   float scale;    // with fp8: these two have the descales in them
   float value_scale;
 

@@ -2,7 +2,7 @@
 // Each family of kernels drives it in its own way.
 #pragma once
 
-#include "common/tickets.cuh"
+#include "common/tile_counter.cuh"
 #include "common/tile_source.cuh"
 
 namespace fj {
@@ -20,11 +20,11 @@ class TileWalk : protected TileSource {
   }
 
   // False for an unused slot.
-  FJ_DEVICE bool begin_item(int ticket) {
+  FJ_DEVICE bool begin_item(int work_index) {
     const Problem& problem = walk_.problem;
     const WorkOrder& order = walk_.order;
-    const Item item = Item::of_ticket(order, ticket);
-    const int entry = order.streams_per_entry.quotient(item.stream);
+    const Item item = Item::at(order, work_index);
+    const int entry = order.runs_per_entry.quotient(item.batch_head);
     const auto [index, slot] = Config::kPacked ? find_packed(item) : PackedSlot{entry, item.slot};
     const Sequence sequence = Sequence::at(walk_, index);
     const Segment& side = row_side(sequence);
@@ -32,15 +32,16 @@ class TileWalk : protected TileSource {
     const int skipped = tile * tile_rows();
     if (tile < 0 || skipped >= side.rows) return false;
 
-    const u32 run = Config::kPacked ? item.stream : order.streams_per_entry.remainder(item.stream);
-    const int part = Config::kKeysOuter ? order.streams_per_kv_head.remainder(run) : item.split;
+    const u32 run =
+        Config::kPacked ? item.batch_head : order.runs_per_entry.remainder(item.batch_head);
+    const int part = Config::kKeysOuter ? order.runs_per_kv_head.remainder(run) : item.split;
     edit([&] {
       item_.sequence = sequence;
       item_.split = item.split;
       draft_.batch_entry = sequence.batch_entry();
       draft_.out_entry = draft_.batch_entry + part * (Config::kPacked ? 1 : problem.batch);
       draft_.head = run * order.heads_per_item;
-      draft_.kv_head = order.streams_per_kv_head.quotient(run);
+      draft_.kv_head = order.runs_per_kv_head.quotient(run);
       draft_.rows = {side.row + skipped, side.position + skipped, 0};
       draft_.stored_rows = least(side.rows - skipped, tile_rows());
       draft_.row_tile = tile;
@@ -96,7 +97,7 @@ class TileWalk : protected TileSource {
     const WorkOrder& order = walk_.order;
     const Side& side = Config::kKeysOuter ? problem.kv : problem.q;
     if (Config::kKeysOuter && order.sorts_sequences &&
-        item.stream >= order.num_streams - order.last_section_streams.value()) {
+        item.batch_head >= order.num_batch_heads - order.last_swizzle_size.value()) {
       return longest_first(side, tile_rows(), item.slot, problem.batch);
     }
     return {sequence_of_slot(side, tile_rows(), item.slot, problem.batch), item.slot};

@@ -66,7 +66,7 @@ class BackwardDq {
         shared_(shared),
         group_(group),
         rows_(group * kGroupRows + Layout::first_row()),
-        turns_(group) {}
+        ping_pong_(group) {}
 
   FJ_DEVICE const Step& step(u32 n) const { return shared_.schedule.steps[n]; }
   FJ_DEVICE const auto& queries() const { return shared_.q[group_][item_ % Config::kItemStages]; }
@@ -101,14 +101,14 @@ class BackwardDq {
                                      u32 flags) const {
     float s[kScores];
     float dp[kScores];
-    turns_.take();
+    ping_pong_.take();
     multiply(s, AlongColumns(queries()), AlongColumns(keys()), false);
     if ((flags & Step::kFirst) != 0) statistics.settle();
     ScoreGradient gradient(p_, bindings_, step(n_), rows_, statistics);
     gradient.shift_large_rows(s, [&] { await_products<0>(s); });
     shared_.v_ring.wait(n_);
     multiply(dp, AlongColumns(dout()), AlongColumns(values()), false);
-    turns_.pass();
+    ping_pong_.pass();
     await_products<1>(s);
     gradient.begin(s);
     pin(s);
@@ -137,7 +137,7 @@ class BackwardDq {
   Storage& shared_;
   const int group_;
   const ThreadRows rows_;
-  const Turns turns_;
+  const PingPong ping_pong_;
   u32 n_ = 0;
   u32 item_ = 0;
 };

@@ -34,8 +34,8 @@ class NarrowBackward {
     }
   };
 
-  FJ_DEVICE static void on_draw(const HopperBackward& p, int ticket, const Step*) {
-    if (Fused && Config::kClearDqAhead) DqClearing(p, ticket).run();
+  FJ_DEVICE static void on_draw(const HopperBackward& p, int work_index, const Step*) {
+    if (Fused && Config::kClearDqAhead) DqClearing(p, work_index).run();
   }
 
   FJ_DEVICE static void load(const HopperBackward& p, const Bindings&, Storage& shared) {
@@ -60,7 +60,7 @@ class NarrowBackward {
  private:
   FJ_DEVICE NarrowBackward(const HopperBackward& p, const Bindings& bindings, Storage& shared,
                            int group)
-      : p_(p), bindings_(bindings), shared_(shared), group_(group), turns_(group) {}
+      : p_(p), bindings_(bindings), shared_(shared), group_(group), ping_pong_(group) {}
 
   FJ_DEVICE ThreadRows rows() const {
     return ThreadRows(group_ * kGroupRows + Layout::first_row());
@@ -145,7 +145,7 @@ class NarrowBackward {
     pin(dk_);
     pin(dv_);
     const bool staging_is_free = WithDq && shared_.dq_channel[group_].is_free(n_ - 1);
-    turns_.take();
+    ping_pong_.take();
     wgmma_fence();
     if constexpr (WithDq) issue_previous_dq(dq, dq_item);
     issue(dv_, weights_, DownRows(dout()), true);
@@ -153,7 +153,7 @@ class NarrowBackward {
     issue(dk_, ds_, DownRows(queries()), true);
     if (Fused) fence_async_proxy();
     if constexpr (WithDq) await_products<2>(dq);
-    turns_.pass();
+    ping_pong_.pass();
     queries_are_in_ = shared_.q_ring.is_full(n_ + 1);
     dout_is_in_ = shared_.dout_ring.is_full(n_ + 1);
     if constexpr (WithDq) send_previous_dq(dq, staging_is_free);
@@ -165,11 +165,11 @@ class NarrowBackward {
 
   FJ_DEVICE void finish_dq(u32 item) const {
     float dq[32];
-    turns_.take();
+    ping_pong_.take();
     wgmma_fence();
     issue_previous_dq(dq, item);
     await_products<0>(dq);
-    turns_.pass();
+    ping_pong_.pass();
     shared_.k_ring.release(item);
     send_previous_dq(dq, false);
   }
@@ -191,7 +191,7 @@ class NarrowBackward {
   const Bindings& bindings_;
   Storage& shared_;
   const int group_;
-  const Turns turns_;
+  const PingPong ping_pong_;
   u32 n_ = 0;
   u32 item_ = 0;
   bool queries_are_in_ = false;

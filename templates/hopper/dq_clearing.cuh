@@ -7,19 +7,20 @@
 
 namespace fj {
 
-// Each ticket after the first wave clears a share of a later stream, whose sums are contiguous. An
-// item waits only for the shares of tickets up to its own, and their blocks clear before they wait.
+// Each work index after the first wave clears a share of a later (batch, head), whose sums are
+// contiguous. An item waits only for the shares of work indices up to its own, and their blocks
+// clear before they wait.
 class DqClearing {
  public:
-  FJ_DEVICE DqClearing(const HopperBackward& p, int ticket) : p_(p), ticket_(ticket) {}
+  FJ_DEVICE DqClearing(const HopperBackward& p, int work_index) : p_(p), work_index_(work_index) {}
 
   // The whole warp calls.
   FJ_DEVICE void run() const {
-    if (p_.cleared_shares == nullptr || ticket_ < num_blocks()) return;
+    if (p_.cleared_shares == nullptr || work_index_ < num_blocks()) return;
     clear_share();
-    const int stream = Item::of_ticket(p_.walk.order, ticket_).stream;
-    if (stream < p_.cleared_streams) return;
-    while (load_acquire(p_.cleared_shares + stream) != shares().value()) pause();
+    const int batch_head = Item::at(p_.walk.order, work_index_).batch_head;
+    if (batch_head < p_.cleared_batch_heads) return;
+    while (load_acquire(p_.cleared_shares + batch_head) != shares().value()) pause();
     fence_async_proxy_global();
   }
 
@@ -28,21 +29,22 @@ class DqClearing {
 
   FJ_DEVICE void clear_share() const {
     constexpr int kQuadsInRow = Config::kHeadDim / 4;
-    const u32 number = ticket_ - num_blocks();
-    const int stream = p_.cleared_streams + shares().quotient(number);
-    if (stream >= p_.walk.order.num_streams) return;
+    const u32 number = work_index_ - num_blocks();
+    const int batch_head = p_.cleared_batch_heads + shares().quotient(number);
+    if (batch_head >= p_.walk.order.num_batch_heads) return;
     const int rows = p_.walk.order.heads_per_item * p_.walk.problem.q.rows;
     const int share_rows = shares().quotient(rows + shares().value() - 1);
     const int first = least(shares().remainder(number) * share_rows, rows);
-    Words4* quad = static_cast<Words4*>(p_.dq.data) + (i64{stream} * rows + first) * kQuadsInRow;
+    Words4* quad =
+        static_cast<Words4*>(p_.dq.data) + (i64{batch_head} * rows + first) * kQuadsInRow;
     const Words4* const end = quad + i64{least(share_rows, rows - first)} * kQuadsInRow;
     for (quad += lane_index(); quad < end; quad += kWarpThreads) *quad = {};
     sync_warp();
-    if (lane_index() == 0) add_release(p_.cleared_shares + stream, 1);
+    if (lane_index() == 0) add_release(p_.cleared_shares + batch_head, 1);
   }
 
   const HopperBackward& p_;
-  const int ticket_;
+  const int work_index_;
 };
 
 }  // namespace fj

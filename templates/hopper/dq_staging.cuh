@@ -1,5 +1,5 @@
 // Adds a consumer's 64 x 64 share of a step's dQ to global memory: the consumer leaves it in shared
-// memory, and a storing warp has the copy engine add it, if need be in a fixed order.
+// memory, and a storing warp has TMA add it, if need be in a fixed order.
 #pragma once
 
 #include "common/score_gradient.cuh"
@@ -10,7 +10,7 @@ namespace fj {
 // Two boxes of [64 queries][32 floats] in the 128-byte swizzle.
 struct DqBlock {
   static constexpr int kBoxColumns = 32;
-  static constexpr int kBoxBytes = kGroupRows * kSlabRowBytes;
+  static constexpr int kBoxBytes = kGroupRows * kAtomRowBytes;
   char bytes[2 * kBoxBytes];
 
   FJ_DEVICE static bool is_raw(const HopperBackward& p) {
@@ -35,7 +35,7 @@ struct DqBlock {
   // lanes, which is why raw sums have the even columns first.
   FJ_DEVICE u32 raw_address(u32 thread) const {
     const u32 query = thread / 16 * 8 + thread % 8;
-    return shared_address(bytes) + query * kSlabRowBytes + (thread / 8 % 2 ^ thread % 8) * 16;
+    return shared_address(bytes) + query * kAtomRowBytes + (thread / 8 % 2 ^ thread % 8) * 16;
   }
   FJ_DEVICE static void write_raw(u32 first, const float (&dq)[32]) {
     FJ_UNROLL
@@ -50,15 +50,15 @@ struct DqBlock {
   FJ_DEVICE u32 transposed_address(u32 thread) const {
     const u32 column = thread / kWarpThreads * 16 + thread / 4 % 8;
     const u32 query = thread % 4 * 2;
-    return shared_address(bytes) + column / kBoxColumns * kBoxBytes + query * kSlabRowBytes +
+    return shared_address(bytes) + column / kBoxColumns * kBoxBytes + query * kAtomRowBytes +
            (column % kBoxColumns * 4 ^ query * 16);
   }
   FJ_DEVICE static void write_transposed(u32 first, const float (&dq)[32], float factor) {
     FJ_UNROLL
     for (int i = 0; i < 32; ++i) {
       // The next query and the column 8 further each flip bits that the other leaves alone.
-      const u32 place = first ^ i % 2 * (kSlabRowBytes + 16) ^ Layout::row_of(i) * 32;
-      store_shared(place + i / 4 * 8 * kSlabRowBytes, dq[i] * factor);
+      const u32 place = first ^ i % 2 * (kAtomRowBytes + 16) ^ Layout::row_of(i) * 32;
+      store_shared(place + i / 4 * 8 * kAtomRowBytes, dq[i] * factor);
     }
   }
 };
@@ -93,14 +93,15 @@ class DqChannel {
       const int count = least(step.columns.loaded - skipped, kGroupRows);
       const bool follows = (step.flags & Step::kFollows) != 0;
       const int key_tile = step.row_tile;
-      int* turn = Config::kOrderedDq ? dq_turns_of(p, step, Config::kConsumers) + group : nullptr;
+      int* semaphore =
+          Config::kOrderedDq ? dq_semaphores_of(p, step, Config::kConsumers) + group : nullptr;
       if (count > 0 && elect_one()) {
         Coordinates box = box_at<FloatType::fp32>(p.dq, kGroupRows, step.batch_entry, step.head,
                                                   step.columns.row + skipped, count);
-        box.at[0] = kSplitsQueries ? 0 : group * kSlabColumns;
+        box.at[0] = kSplitsQueries ? 0 : group * kAtomColumns;
         fence_async_proxy();  // for the consumer's writes, which spares it the wait
         if (Config::kOrderedDq && follows) {
-          while (load_acquire(turn) != key_tile) pause();
+          while (load_acquire(semaphore) != key_tile) pause();
           fence_async_proxy_global();  // acquiring orders only the generic proxy's accesses
         }
         add(p.dq_map, box, block);
@@ -108,7 +109,7 @@ class DqChannel {
       ring_.release(n);
       if (Config::kOrderedDq && count > 0 && elect_one()) {
         tma_wait_written();  // which has a proxy fence of its own
-        add_release(turn, follows ? 1 : key_tile + 1);
+        add_release(semaphore, follows ? 1 : key_tile + 1);
       }
     }
     if (elect_one()) tma_wait_written();

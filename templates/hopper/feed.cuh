@@ -1,4 +1,4 @@
-// How tiles of K or V reach the consumers of the forward pass: the copy engine lands them, from a
+// How tiles of K or V reach the consumers of the forward pass: TMA lands them, from a
 // tensor or from a cache's pages, and if they are fp8 but used as 16-bit, the assistants widen
 // them.
 #pragma once

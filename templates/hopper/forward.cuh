@@ -14,8 +14,8 @@ template <class Queries>
 struct ForwardKernel {
   using Storage = ForwardStorage<Queries>;
 
-  FJ_DEVICE static void on_draw(const HopperForward& p, int ticket, const Step* item) {
-    const bool is_read_at_once = Config::kDecode && ticket < num_blocks();
+  FJ_DEVICE static void on_draw(const HopperForward& p, int work_index, const Step* item) {
+    const bool is_read_at_once = Config::kDecode && work_index < num_blocks();
     if (item != nullptr && !is_read_at_once) Queries::prefetch(p, *item);
   }
   FJ_DEVICE static void load(const HopperForward& p, const Bindings& bindings, Storage& shared) {

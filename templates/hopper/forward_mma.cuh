@@ -11,7 +11,7 @@ template <class Storage, int EarlyScores>
 class ForwardMma {
  public:
   FJ_DEVICE ForwardMma(const HopperForward& parameters, Storage& shared, int group)
-      : parameters_(parameters), shared_(shared), group_(group), turns_(group) {}
+      : parameters_(parameters), shared_(shared), group_(group), ping_pong_(group) {}
 
   FJ_DEVICE u32 n() const { return n_; }
   FJ_DEVICE void advance() { ++n_; }
@@ -34,7 +34,7 @@ class ForwardMma {
   FJ_DEVICE void issue_qk_and_previous_pv(float (&s)[kScores], bool adds_to_o) {
     const bool values_are_in = shared_.values_are_in(n_);
     const auto keys = shared_.keys(n_);
-    turns_.take();
+    ping_pong_.take();
     multiply(s, AlongColumns(shared_.q[group_ / kColumnGroups][item_ % Config::kItemStages]), keys,
              false);
     shared_.wait_for_values(n_, values_are_in);
@@ -44,7 +44,7 @@ class ForwardMma {
     wgmma_fence();
     if constexpr (kEarlySteps > 0) issue<0, kEarlySteps>(o, p, values, adds_to_o);
     issue<kEarlySteps>(o, p, values, adds_to_o);
-    turns_.pass();
+    ping_pong_.pass();
   }
 
   FJ_DEVICE void wait_for_qk(float (&s)[kScores], u32 flags) {
@@ -71,7 +71,7 @@ class ForwardMma {
   const HopperForward& parameters_;
   Storage& shared_;
   const int group_;
-  const Turns turns_;
+  const PingPong ping_pong_;
   u32 n_ = 0;
   u32 item_ = ~0U;
   bool keys_are_in_ = false;

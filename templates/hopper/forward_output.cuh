@@ -23,7 +23,7 @@ class ForwardOutput {
     Epilogue epilogue(p_, to, softmax, Config::kDescaled ? last.value_scale : 1);
     mma.wait_for_pv();
     if (mma.n() == 0) return;
-    if (Config::kRelay && last.leg > 0) return baton(last).give(mma.o, softmax);
+    if (Config::kRelay && last.part > 0) return handoff(last).give(mma.o, softmax);
     epilogue.finish<kGroupValueDim>(mma.o, [&] {
       if (Config::kStagedOutput && p_.out.type != FloatType::fp32) {
         shared_.staging(group_).store(mma.o, p_, last, group_);
@@ -36,8 +36,8 @@ class ForwardOutput {
   // True if another block has begun the item.
   FJ_DEVICE bool resume_item(auto& mma, Softmax& softmax) const {
     const Step& step = shared_.schedule.steps[mma.n()];
-    if (!Config::kRelay || step.leg >= 0) return false;
-    baton(step).take(mma.o, softmax);
+    if (!Config::kRelay || step.part >= 0) return false;
+    handoff(step).take(mma.o, softmax);
     return true;
   }
 
@@ -46,8 +46,8 @@ class ForwardOutput {
   }
 
  private:
-  FJ_DEVICE auto& baton(const Step& step) const {
-    return Baton<accumulators(kGroupValueDim), Softmax>::of(p_, step);
+  FJ_DEVICE auto& handoff(const Step& step) const {
+    return Handoff<accumulators(kGroupValueDim), Softmax>::of(p_, step);
   }
 
   const HopperForward& p_;

@@ -62,8 +62,8 @@ class ForwardStorage {
   FJ_DEVICE void wait_for_values(u32 n, bool were_in) { v.ring().wait(n, were_in); }
   FJ_DEVICE auto values(u32 n, int group) {
     if constexpr (kShared) {
-      const int slab = group % kColumnGroups * kGroupValueDim / kSlabColumns;
-      return DownRows(Keys::operand(tiles, n > 0 ? n - 1 : 0), slab);
+      const int atom = group % kColumnGroups * kGroupValueDim / kAtomColumns;
+      return DownRows(Keys::operand(tiles, n > 0 ? n - 1 : 0), atom);
     } else {
       return DownRows(Values::operand(value_tiles(), n));
     }

@@ -20,7 +20,7 @@ struct StepStatistics {
 };
 
 // A lane's share of a step's statistics on their way to shared memory. They start at any row, which
-// the copy engine could not do. Half of the warp carries the origins, and half the deltas.
+// TMA could not do. Half of the warp carries the origins, and half the deltas.
 class StatisticsInFlight {
  public:
   FJ_DEVICE StatisticsInFlight(const HopperBackward& p, int batch, int head, TileSide queries) {

@@ -42,8 +42,8 @@ class OutputStaging {
     sync_warp();
     if (elect_one() && count > 0) {
       FJ_UNROLL
-      for (int slab = 0; slab < Staged::kSlabs; ++slab, box.at[0] += kSlabColumns) {
-        tma_store(p.out_map, box, tile_.address(tile_row, slab));
+      for (int atom = 0; atom < Staged::kAtoms; ++atom, box.at[0] += kAtomColumns) {
+        tma_store(p.out_map, box, tile_.address(tile_row, atom));
       }
       tma_commit();
     }

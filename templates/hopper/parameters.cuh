@@ -17,15 +17,15 @@ constexpr int kMapOffsetBits = 30;
 
 constexpr int kOutBoxRows = 16;  // a warp's
 
-// See hopper/relay.cuh. WorkOrder::num_items counts each of these items twice.
-struct Relay {
+// See hopper/stream_k.cuh. WorkOrder::num_items counts each of these items twice.
+struct StreamK {
   int first_item;
   int num_items;
-  char* batons;  // [relayed item][consumer warp]
+  char* handoffs;  // [divided item][consumer warp]
 };
 
 // What a warp hands on with an unfinished item: its 16 rows in fp32, and their softmax.
-constexpr int baton_bytes(int width) { return 16 * 4 * width + 1024; }
+constexpr int handoff_bytes(int width) { return 16 * 4 * width + 1024; }
 
 struct ForwardMaps {
   TensorMap q_map, k_map, v_map, out_map;
@@ -37,15 +37,15 @@ struct BackwardMaps {
 struct HopperForward : ForwardMaps, ForwardParameters {
   static constexpr int kMaps = 4;  // side by side, from q_map on
   int box_rows = 0;  // of k_map and v_map in decoding: a tile, or a page if that is smaller
-  Relay relay{};
+  StreamK stream_k{};
 };
 
 struct HopperBackward : BackwardMaps, BackwardParameters {
   static constexpr int kMaps = 5;
   bool dq_is_raw = false;  // see Move
   // See hopper/dq_clearing.cuh.
-  int cleared_streams = 0;        // before the launch
-  int* cleared_shares = nullptr;  // for each stream; null if the kernel has nothing to clear
+  int cleared_batch_heads = 0;    // before the launch
+  int* cleared_shares = nullptr;  // for each (batch, head); null if the kernel has nothing to clear
 };
 
 }  // namespace fj

@@ -56,9 +56,9 @@ class Ring {
 
 // Has the consumers issue their products one after another, so that the tensor cores serve one
 // while the others are at their exponentials.
-class Turns {
+class PingPong {
  public:
-  FJ_DEVICE explicit Turns(int group) : group_(group) {
+  FJ_DEVICE explicit PingPong(int group) : group_(group) {
     if (group + 1 == Config::kConsumers) pass();
   }
 
@@ -101,8 +101,8 @@ FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
   if (group < 0) {
     if (kMovesRegisters) shrink_registers<Config::kProducerRegisters>();
     if (warp == 0) {
-      Scheduler(p, bindings, shared.schedule).run([&](int ticket, const Step* item) {
-        if constexpr (requires { Kernel::on_draw; }) Kernel::on_draw(p, ticket, item);
+      Scheduler(p, bindings, shared.schedule).run([&](int work_index, const Step* item) {
+        if constexpr (requires { Kernel::on_draw; }) Kernel::on_draw(p, work_index, item);
       });
       // Any sooner, and its blocks would sit on the multiprocessors that are left free for NCCL.
       let_next_kernel_start();

@@ -11,7 +11,7 @@ constexpr int kRowGroups = Config::kTileQueries / kGroupRows;
 constexpr int kColumnGroups = Config::kConsumers / kRowGroups;
 using QueryTiles = QueryTile[kRowGroups][Config::kItemStages];
 
-// Rows of one head, which the copy engine brings.
+// Rows of one head, which TMA brings.
 class CopiedQueries {
  public:
   FJ_DEVICE void init() {

@@ -4,7 +4,7 @@
 
 #include "common/tile_walk.cuh"
 #include "common/walk_checks.cuh"
-#include "hopper/relay.cuh"
+#include "hopper/stream_k.cuh"
 #include "ptx/barrier.cuh"
 
 namespace fj {
@@ -70,10 +70,12 @@ struct Schedule {
 class Scheduler : TileWalk {
  public:
   FJ_DEVICE Scheduler(const auto& p, const Bindings& bindings, Schedule& schedule)
-      : TileWalk(p.walk, bindings, schedule.draft), relay_(relay_of(p)), schedule_(schedule) {}
+      : TileWalk(p.walk, bindings, schedule.draft),
+        stream_k_(stream_k_of(p)),
+        schedule_(schedule) {}
 
-  // Calls on_draw(ticket, item) ahead of an item's steps. `item` is a step that has its rows, or
-  // null for an unused slot.
+  // Calls on_draw(work index, item) ahead of an item's steps. `item` is a step that has its rows,
+  // or null for an unused slot.
   template <class OnDraw>
   FJ_DEVICE void run(OnDraw on_draw) {
     // Ordered items of sequences that overlap could wait for their turns for ever.
@@ -88,18 +90,18 @@ class Scheduler : TileWalk {
  private:
   template <class OnDraw>
   FJ_DEVICE void walk_items(OnDraw on_draw) {
-    const Tickets<Config::kOrderedDq> tickets(walk_.order);
-    if (Config::kOrderedDq) tickets.open();
+    const TileCounter<Config::kOrderedDq> counter(walk_.order);
+    if (Config::kOrderedDq) counter.open();
     clear_draft();
     for (bool is_first = true;; is_first = false) {
-      const int ticket = tickets.next(is_first);
-      if (ticket >= walk_.order.num_items) break;
-      const Leg leg(walk_.order, relay_, ticket);
-      const bool is_used = begin_item(leg.item());
-      if (Config::kRelay) edit([&] { draft_.leg = leg.number(); });
-      on_draw(ticket, is_used ? &draft_ : nullptr);
+      const int work_index = counter.next(is_first);
+      if (work_index >= walk_.order.num_items) break;
+      const StreamKPart part(walk_.order, stream_k_, work_index);
+      const bool is_used = begin_item(part.item());
+      if (Config::kRelay) edit([&] { draft_.part = part.number(); });
+      on_draw(work_index, is_used ? &draft_ : nullptr);
       if (is_used) walk_item();
-      if (is_first && !Config::kOrderedDq) tickets.open();
+      if (is_first && !Config::kOrderedDq) counter.open();
     }
   }
 
@@ -109,8 +111,8 @@ class Scheduler : TileWalk {
 
   // An item's heads may take each tile in turn. Where additions to dQ are ordered, it then follows
   // the previous item closely, and does not wait for it to finish a longer walk with each head.
-  FJ_DEVICE int heads_in_turn() const {
-    return Config::kHeadsInTurn ? walk_.order.heads_per_item : 1;
+  FJ_DEVICE int interleaved_heads() const {
+    return Config::kInterleavesHeads ? walk_.order.heads_per_item : 1;
   }
 
   FJ_DEVICE void walk_item() {
@@ -118,8 +120,8 @@ class Scheduler : TileWalk {
     if (has_columns()) {
       const Interval heads = begin_heads();
       FJ_NO_UNROLL
-      for (int head = heads.min; head <= heads.max; head += heads_in_turn()) {
-        walk_columns(Leg::share(relay_, draft_.leg, begin_columns(head)));
+      for (int head = heads.min; head <= heads.max; head += interleaved_heads()) {
+        walk_columns(StreamKPart::share(stream_k_, draft_.part, begin_columns(head)));
       }
     }
     if (count_ == item_start_) push_blank(0);
@@ -142,7 +144,7 @@ class Scheduler : TileWalk {
       const int lane = lowest_bit(live);
       const u32 own_flags = shuffle(flags, lane);
       FJ_NO_UNROLL
-      for (int head = 0; head < heads_in_turn(); ++head) push(top - lane, own_flags, head);
+      for (int head = 0; head < interleaved_heads(); ++head) push(top - lane, own_flags, head);
     }
   }
 
@@ -162,7 +164,7 @@ class Scheduler : TileWalk {
     Step& step = copy_draft();
     edit([&] {
       place(step, entry, flags);
-      if (!Config::kHeadsInTurn) return;
+      if (!Config::kInterleavesHeads) return;
       step.head += heads_on;
       step.global_head += heads_on;
     });
@@ -173,13 +175,13 @@ class Scheduler : TileWalk {
     Step& step = copy_draft();
     edit([&] {
       make_blank(step, flags);
-      if (!Config::kRelay || step.leg == 0 || !has_columns()) return;
-      step.scale = draft_.scale;  // the other leg may see something
+      if (!Config::kRelay || step.part == 0 || !has_columns()) return;
+      step.scale = draft_.scale;  // the other part may see something
       step.value_scale = draft_.value_scale;
     });
   }
 
-  const Relay* const relay_;
+  const StreamK* const stream_k_;
   Schedule& schedule_;
   u32 count_ = 0;       // steps so far
   u32 item_start_ = 0;  // the current item's first

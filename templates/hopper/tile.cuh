@@ -8,14 +8,14 @@
 
 namespace fj {
 
-constexpr int kSlabColumns = 64;  // of 16-bit numbers
-constexpr int kSlabRowBytes = 128;
+constexpr int kAtomColumns = 64;  // of 16-bit numbers
+constexpr int kAtomRowBytes = 128;
 constexpr int kProductDepth = 16;  // likewise; it is 32 bytes for any type
 
 // The registers that a thread needs for a result of 64 rows and this many columns.
 constexpr int accumulators(int width) { return round_up(width, kProductDepth) / 2; }
 
-// The copy engine moves whole boxes, but the rows after a sequence's last belong to another and may
+// TMA moves whole boxes, but the rows after a sequence's last belong to another and may
 // hold NaN, which a zero weight does not cancel. So a map's row axis is only one box long, and we
 // slide the box off its end until just `count` rows are inside: the engine makes the rest zeros,
 // and never touches them in memory. The last two axes move that window to any address, modulo 2^64.
@@ -30,19 +30,19 @@ FJ_DEVICE Coordinates box_at(const Rows& tensor, int box_rows, int batch, int he
            static_cast<int>(units >> kMapOffsetBits & kMask)}};
 }
 
-// Slabs of [Height][128 bytes] in the 128-byte swizzle; the columns past `Width` are zeros.
+// Swizzle atoms of [Height][128 bytes] in the 128-byte swizzle; the columns past `Width` are zeros.
 template <int Height, int Width, FloatType Type = Config::kScoreType>
 struct Tile {
   static constexpr FloatType kType = Type;
   static constexpr int kRows = Height;
   static constexpr int kRowBytes = Width * bytes_of(Type);
-  static constexpr int kSlabs = round_up(kRowBytes, kSlabRowBytes) / kSlabRowBytes;
-  static constexpr int kSlabBytes = kRows * kSlabRowBytes;
+  static constexpr int kAtoms = round_up(kRowBytes, kAtomRowBytes) / kAtomRowBytes;
+  static constexpr int kAtomBytes = kRows * kAtomRowBytes;
 
-  char bytes[kSlabs * kSlabBytes];
+  char bytes[kAtoms * kAtomBytes];
 
-  FJ_DEVICE u32 address(int row = 0, int slab = 0) const {
-    return shared_address(bytes) + slab * kSlabBytes + row * kSlabRowBytes;
+  FJ_DEVICE u32 address(int row = 0, int atom = 0) const {
+    return shared_address(bytes) + atom * kAtomBytes + row * kAtomRowBytes;
   }
   // Of a row's 16 bytes with this number.
   FJ_DEVICE u32 chunk_address(u32 row, u32 chunk) const {
@@ -57,8 +57,8 @@ struct Tile {
   }
   FJ_DEVICE void load_box(int to_row, const TensorMap& map, Coordinates box, Barrier& full) {
     FJ_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab, box.at[0] += kSlabRowBytes / bytes_of(Type)) {
-      tma_load(address(to_row, slab), map, box, full);
+    for (int atom = 0; atom < kAtoms; ++atom, box.at[0] += kAtomRowBytes / bytes_of(Type)) {
+      tma_load(address(to_row, atom), map, box, full);
     }
   }
 
@@ -67,7 +67,7 @@ struct Tile {
                                  TileSide rows) {
     Coordinates box = box_at<Type>(tensor, kRows, batch, head, rows.row, rows.loaded);
     FJ_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab, box.at[0] += kSlabRowBytes / bytes_of(Type)) {
+    for (int atom = 0; atom < kAtoms; ++atom, box.at[0] += kAtomRowBytes / bytes_of(Type)) {
       tma_prefetch(map, box);
     }
   }
@@ -80,7 +80,7 @@ struct Tile {
     for (int i = 0; i < N / 4; ++i) store_matrices(matrix_row(first, i), operand + 4 * i);
   }
   FJ_DEVICE static u32 matrix_row(u32 first, int depth_step) {
-    return (first ^ depth_step % 4 * 32) + depth_step / 4 * kSlabBytes;
+    return (first ^ depth_step % 4 * 32) + depth_step / 4 * kAtomBytes;
   }
 
  private:
@@ -100,7 +100,7 @@ struct AlongColumns {
   FJ_DEVICE explicit AlongColumns(const TileType& tile, int from_row = 0)
       : first_(opaque(tile.address(from_row) / 16 | 1 << 16)) {}
   FJ_DEVICE u32 operator[](int step) const {
-    return first_ + (step / 4 * TileType::kSlabBytes + step % 4 * 32) / 16;
+    return first_ + (step / 4 * TileType::kAtomBytes + step % 4 * 32) / 16;
   }
 
  private:
@@ -114,10 +114,10 @@ struct DownRows {
   static constexpr FloatType kType = TileType::kType;
   static constexpr int kSteps = TileType::kRows / kProductDepth;
 
-  FJ_DEVICE explicit DownRows(const TileType& tile, int from_slab = 0)
-      : first_(opaque(tile.address(0, from_slab) / 16 | TileType::kSlabBytes / 16 << 16)) {}
+  FJ_DEVICE explicit DownRows(const TileType& tile, int from_atom = 0)
+      : first_(opaque(tile.address(0, from_atom) / 16 | TileType::kAtomBytes / 16 << 16)) {}
   FJ_DEVICE u32 operator[](int step) const {
-    return first_ + step * kProductDepth * kSlabRowBytes / 16;
+    return first_ + step * kProductDepth * kAtomRowBytes / 16;
   }
 
   // For a result of 64 x 64, whose transpose takes the same operands the other way round.

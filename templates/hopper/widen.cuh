@@ -28,7 +28,7 @@ template <class Wide, class Narrow>
 FJ_DEVICE void widen_tile(Wide& target, const Narrow& source, int warp) {
   constexpr int kRowsAtOnce = 8 * Config::kAssistantWarps;
   constexpr int kChunks = Narrow::kRowBytes / 16;
-  constexpr int kTurnBytes = kRowsAtOnce * kSlabRowBytes;
+  constexpr int kTurnBytes = kRowsAtOnce * kAtomRowBytes;
   constexpr int kTurns = Narrow::kRows / kRowsAtOnce;
   constexpr int kLoads = (kChunks + 3) / 4 * kTurns;
   // Shared memory answers slowly, so as many loads are in flight as the registers allow.
@@ -46,15 +46,15 @@ FJ_DEVICE void widen_tile(Wide& target, const Narrow& source, int warp) {
   FJ_UNROLL
   for (int i = 0; i < kLoads + kAhead; ++i) {
     if (const int load = i - kAhead; load >= 0 && exists(load)) {
-      const u32 offset = load / kTurns * Wide::kSlabBytes + load % kTurns * kTurnBytes;
+      const u32 offset = load / kTurns * Wide::kAtomBytes + load % kTurns * kTurnBytes;
       store_shared(to + offset,
                    widen<Narrow::kType, Wide::kType>(words[load][0], words[load][1]).at);
       store_shared((to ^ 16) + offset,
                    widen<Narrow::kType, Wide::kType>(words[load][2], words[load][3]).at);
     }
     if (i < kLoads) {
-      const int half_slab = i / kTurns;
-      load_shared(words[i], (from ^ half_slab % 2 * 64) + half_slab / 2 * Narrow::kSlabBytes +
+      const int half_atom = i / kTurns;
+      load_shared(words[i], (from ^ half_atom % 2 * 64) + half_atom / 2 * Narrow::kAtomBytes +
                                 i % kTurns * kTurnBytes);
     }
   }

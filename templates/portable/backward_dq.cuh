@@ -27,15 +27,15 @@ class BackwardDq {
     const Step& step = shared_.schedule[n];
     const auto& keys = shared_.keys[n % Config::kStages];
     FJ_UNROLL
-    for (int slab = 0; is_first && slab < kSlabs; ++slab) {
-      statistics_[slab] = RowStatistics(p_, step, score_rows(slab));
-      statistics_[slab].settle();
+    for (int m_tile = 0; is_first && m_tile < kMTiles; ++m_tile) {
+      statistics_[m_tile] = RowStatistics(p_, step, score_rows(m_tile));
+      statistics_[m_tile].settle();
     }
     ScoreOperand weights;
     ScoreOperand ds;
     find_score_gradient(
         weights, ds, p_, bindings_, step, shared_.queries, keys,
-        [&](int slab) { return statistics_[slab]; }, [&] { fetch_keys(n + 1); });
+        [&](int m_tile) { return statistics_[m_tile]; }, [&] { fetch_keys(n + 1); });
     dq_.add(in_registers(ds), keys.head);
     if (Config::kStages == 1 || is_last) sync_block();
     if (Config::kStages == 1) fetch_keys(n + 1);
@@ -54,7 +54,7 @@ class BackwardDq {
   const BackwardParameters& p_;
   const Bindings& bindings_;
   Storage& shared_;
-  RowStatistics statistics_[kSlabs] = {};
+  RowStatistics statistics_[kMTiles] = {};
   Share<kTileRows, Config::kHeadDim, kRowGroups, 1> dq_;
 };
 

@@ -21,7 +21,7 @@ FJ_DEVICE void trade(float (&sums)[N], int lane_bit) {
 
 // Since sm_90 a lane adds four neighbours at once. Before that, eight lanes fill a sector.
 template <int Stripes, int N>
-FJ_DEVICE void add_slab(const Rows& tensor, Destination to, float (&sums)[N]) {
+FJ_DEVICE void add_m_tile(const Rows& tensor, Destination to, float (&sums)[N]) {
   constexpr int kWidth = Config::kHeadDim;
   constexpr bool kVectors = kCapability >= 90;
   const u32 lane = lane_bits();
@@ -61,18 +61,19 @@ FJ_DEVICE void add_dq(const BackwardParameters& p, const Step& step, const Gradi
   const int batch = step.batch_entry;
   const int head = step.head;
   const bool follows = (step.flags & Step::kFollows) != 0;
-  int* const turn = Config::kOrderedDq ? dq_turns_of(p, step, 1) : nullptr;
-  while (Config::kOrderedDq && follows && load_acquire(turn) != step.row_tile) pause();
+  int* const semaphore = Config::kOrderedDq ? dq_semaphores_of(p, step, 1) : nullptr;
+  while (Config::kOrderedDq && follows && load_acquire(semaphore) != step.row_tile) pause();
   FJ_UNROLL
-  for (int slab = 0; Dq::exists() && slab < Dq::kShareSlabs; ++slab) {
-    Destination to = Dq::rows(slab).in(batch, head, queries.row, queries.loaded);
+  for (int m_tile = 0; Dq::exists() && m_tile < Dq::kShareMTiles; ++m_tile) {
+    Destination to = Dq::rows(m_tile).in(batch, head, queries.row, queries.loaded);
     to.from_column = Dq::column();
-    scale_rows(dq.sums[slab], {p.walk.problem.scale, p.walk.problem.scale});
-    add_slab<Config::kDqColumnGroups>(p.dq, to, dq.sums[slab]);
+    scale_rows(dq.sums[m_tile], {p.walk.problem.scale, p.walk.problem.scale});
+    add_m_tile<Config::kDqColumnGroups>(p.dq, to, dq.sums[m_tile]);
   }
   if (!Config::kOrderedDq) return;
   sync_block();
-  if (thread_index() == 0 && queries.loaded > 0) add_release(turn, follows ? 1 : step.row_tile + 1);
+  if (thread_index() == 0 && queries.loaded > 0)
+    add_release(semaphore, follows ? 1 : step.row_tile + 1);
 }
 
 }  // namespace fj

@@ -39,8 +39,8 @@ class Forward {
   FJ_DEVICE Forward(const ForwardParameters& p, const Bindings& bindings, Storage& shared)
       : p_(p), bindings_(bindings), shared_(shared), queries_(shared.q) {
     FJ_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      slabs_[slab].rows = score_rows(slab, Config::kDecode ? p.walk.order.heads_per_item : 1);
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      m_tiles_[m_tile].rows = score_rows(m_tile, Config::kDecode ? p.walk.order.heads_per_item : 1);
     }
   }
 
@@ -58,7 +58,7 @@ class Forward {
     const float scale = Config::kDescaled ? step(n).scale : p_.walk.problem.scale;
     if (kOneStage) fetch(n, false, true);
     if (Config::kDecode) fetch(n + kLead, true, true);
-    float scores[kSlabs][kScores];
+    float scores[kMTiles][kScores];
     queries_.meet(scores, RightRows(stage(n).k, warp_column()), is_first);
     if (kOneStage) {
       await_copies<0>();
@@ -73,8 +73,8 @@ class Forward {
     }
 
     FJ_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      score_and_mask(scores[slab], places(n, slab), scale);
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      score_and_mask(scores[m_tile], places(n, m_tile), scale);
     }
     update_maxima(scores, is_first, scale);
     multiply<kWarpColumns, Config::kWeightType>(
@@ -88,7 +88,7 @@ class Forward {
   // Values wider than 256 are split between warps that all compute the scores.
   static constexpr int kOutWidth = Config::kValueDim / Config::kColumnGroups;
 
-  struct Slab {
+  struct MTile {
     ThreadRows rows{0};
     Softmax softmax{1};
   };
@@ -98,19 +98,19 @@ class Forward {
     static constexpr int kCount = 16 / bytes_of(Config::kWeightType);
 
     Forward& kernel;
-    const float (&scores)[kSlabs][kScores];
+    const float (&scores)[kMTiles][kScores];
     u32 n;
 
-    FJ_DEVICE void load(Fragment& a, int slab, int round) const {
-      const ScorePlaces places = kernel.places(n, slab);
+    FJ_DEVICE void load(Fragment& a, int m_tile, int round) const {
+      const ScorePlaces places = kernel.places(n, m_tile);
       const auto survives = [&](int i) {
         return places.survives_dropout(kernel.p_.walk.problem, kCount * round + i);
       };
       float some[kCount];
       FJ_UNROLL
-      for (int i = 0; i < kCount; ++i) some[i] = scores[slab][kCount * round + i];
+      for (int i = 0; i < kCount; ++i) some[i] = scores[m_tile][kCount * round + i];
       u32 words[1][4];
-      Softmax& softmax = kernel.slabs_[slab].softmax;
+      Softmax& softmax = kernel.m_tiles_[m_tile].softmax;
       softmax.add(softmax.weigh<0, kCount>(words[0], some, survives));
       in_registers(words).load(a, 0, 0);
     }
@@ -121,8 +121,8 @@ class Forward {
   }
   FJ_DEVICE const Step& step(u32 n) const { return shared_.schedule[n]; }
   FJ_DEVICE Stage& stage(u32 n) const { return shared_.stages[n % Config::kStages]; }
-  FJ_DEVICE ScorePlaces places(u32 n, int slab) const {
-    return {step(n), bindings_, slabs_[slab].rows};
+  FJ_DEVICE ScorePlaces places(u32 n, int m_tile) const {
+    return {step(n), bindings_, m_tiles_[m_tile].rows};
   }
 
   FJ_DEVICE void fetch(u32 n, bool keys, bool values) {
@@ -142,54 +142,54 @@ class Forward {
     commit_copies();
   }
 
-  // One branch for all slabs, which leaves the exponentials and P V to be interleaved.
-  FJ_DEVICE void update_maxima(float (&scores)[kSlabs][kScores], bool is_first, float scale) {
-    PerRow<float> maxima[kSlabs];
+  // One branch for all M tiles, which leaves the exponentials and P V to be interleaved.
+  FJ_DEVICE void update_maxima(float (&scores)[kMTiles][kScores], bool is_first, float scale) {
+    PerRow<float> maxima[kMTiles];
     bool must_update = is_first;
     FJ_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      maxima[slab] = Softmax::maxima_of(scores[slab]);
-      must_update |= slabs_[slab].softmax.must_update(maxima[slab]);
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      maxima[m_tile] = Softmax::maxima_of(scores[m_tile]);
+      must_update |= m_tiles_[m_tile].softmax.must_update(maxima[m_tile]);
     }
     if (!must_update) return;
     FJ_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      Softmax& softmax = slabs_[slab].softmax;
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+      Softmax& softmax = m_tiles_[m_tile].softmax;
       if (is_first) softmax = Softmax(scale);
-      scale_rows(out_[slab], softmax.update(maxima[slab]));
-      softmax.shift_large_rows(scores[slab]);
+      scale_rows(out_[m_tile], softmax.update(maxima[m_tile]));
+      softmax.shift_large_rows(scores[m_tile]);
     }
   }
 
   FJ_DEVICE void store_item(u32 n) {
     FJ_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) {
+    for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
       if constexpr (Config::kScoreGroups > 1) {
-        store_slab(n, slab, merge_key_groups(out_[slab], slabs_[slab].softmax, stage(n)));
+        store_m_tile(n, m_tile, merge_key_groups(out_[m_tile], m_tiles_[m_tile].softmax, stage(n)));
       } else {
-        store_slab(n, slab, slabs_[slab].softmax);
+        store_m_tile(n, m_tile, m_tiles_[m_tile].softmax);
       }
     }
     clear(out_);
   }
 
   template <class Normaliser>
-  FJ_DEVICE void store_slab(u32 n, int slab, const Normaliser& rows) {
+  FJ_DEVICE void store_m_tile(u32 n, int m_tile, const Normaliser& rows) {
     if (score_group() != 0) return;
-    Destination to = slabs_[slab].rows.in(step(n));
+    Destination to = m_tiles_[m_tile].rows.in(step(n));
     to.from_column = out_column();
-    if (bytes_of(Config::kValueType) == 1) restore_columns(out_[slab]);
+    if (bytes_of(Config::kValueType) == 1) restore_columns(out_[m_tile]);
     Epilogue(p_, to, rows, Config::kDescaled ? step(n).value_scale : 1)
-        .finish<kOutWidth>(out_[slab],
-                           [&] { store_rows<kOutWidth>(p_.out, to, out_[slab], false); });
+        .finish<kOutWidth>(out_[m_tile],
+                           [&] { store_rows<kOutWidth>(p_.out, to, out_[m_tile], false); });
   }
 
   const ForwardParameters& p_;
   const Bindings& bindings_;
   Storage& shared_;
   Queries queries_;
-  Slab slabs_[kSlabs];
-  float out_[kSlabs][round_up(kOutWidth, 16) / 2] = {};
+  MTile m_tiles_[kMTiles];
+  float out_[kMTiles][round_up(kOutWidth, 16) / 2] = {};
 };
 
 }  // namespace fj

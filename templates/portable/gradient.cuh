@@ -27,45 +27,45 @@ struct TilePair {
   }
 };
 
-// `statistics(slab)` is as ScoreGradient wants it. `prefetch()` runs after the first product, which
-// then hides the arithmetic of its addresses.
+// `statistics(m_tile)` is as ScoreGradient wants it. `prefetch()` runs after the first product,
+// which then hides the arithmetic of its addresses.
 template <class Statistics, class Prefetch>
 FJ_DEVICE void find_score_gradient(ScoreOperand& weights, ScoreOperand& ds,
                                    const BackwardParameters& p, const Bindings& bindings,
                                    const Step& step, const TilePair<kTileRows>& held,
                                    const TilePair<kTileColumns>& walked, Statistics statistics,
                                    Prefetch prefetch) {
-  float s[kSlabs][kScores] = {};
-  float dp[kSlabs][kScores] = {};
+  float s[kMTiles][kScores] = {};
+  float dp[kMTiles][kScores] = {};
   multiply<Config::kHeadDim>(s, LeftRows(held.head, warp_row()),
                              RightRows(walked.head, warp_column()));
   if (Config::kStages > 1) prefetch();
   multiply<Config::kValueDim>(dp, LeftRows(held.value, warp_row()),
                               RightRows(walked.value, warp_column()));
   FJ_UNROLL
-  for (int slab = 0; slab < kSlabs; ++slab) {
-    ScoreGradient gradient(p, bindings, step, score_rows(slab), statistics(slab));
-    gradient.shift_large_rows(s[slab], [] {});
-    gradient.begin(s[slab]);
-    gradient.finish(s[slab], dp[slab]);
-    to_operand(weights[slab], s[slab]);
-    to_operand(ds[slab], dp[slab]);
+  for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
+    ScoreGradient gradient(p, bindings, step, score_rows(m_tile), statistics(m_tile));
+    gradient.shift_large_rows(s[m_tile], [] {});
+    gradient.begin(s[m_tile]);
+    gradient.finish(s[m_tile], dp[m_tile]);
+    to_operand(weights[m_tile], s[m_tile]);
+    to_operand(ds[m_tile], dp[m_tile]);
   }
 }
 
 // A warp's share of a result of `Height` rows and `Width` columns.
 template <int Height, int Width, int RowGroups, int ColumnGroups>
 struct Share {
-  static constexpr int kShareSlabs = Height / 16 / RowGroups;
+  static constexpr int kShareMTiles = Height / 16 / RowGroups;
   static constexpr int kColumns = round_up(striped_width(Width, ColumnGroups), 16);
 
   FJ_DEVICE static bool exists() {
     return RowGroups * ColumnGroups == Config::kWarps || warp_index() < RowGroups * ColumnGroups;
   }
-  FJ_DEVICE static u32 row() { return warp_index() % RowGroups * kShareSlabs * 16; }
+  FJ_DEVICE static u32 row() { return warp_index() % RowGroups * kShareMTiles * 16; }
   FJ_DEVICE static u32 column() { return warp_index() / RowGroups % ColumnGroups * kStripe; }
-  FJ_DEVICE static ThreadRows rows(int slab) {
-    return ThreadRows(row() + 16 * slab + lane_bits() / 4);
+  FJ_DEVICE static ThreadRows rows(int m_tile) {
+    return ThreadRows(row() + 16 * m_tile + lane_bits() / 4);
   }
 
   template <class Left, class TileType>
@@ -76,15 +76,15 @@ struct Share {
   // To the rows that the step's item holds. The sums start again from zero.
   FJ_DEVICE void store(const Rows& tensor, const Step& step, float factor, bool add) {
     FJ_UNROLL
-    for (int slab = 0; slab < kShareSlabs; ++slab) {
-      Destination to = rows(slab).in(step);
+    for (int m_tile = 0; m_tile < kShareMTiles; ++m_tile) {
+      Destination to = rows(m_tile).in(step);
       to.from_column = column();
-      store_gradient<Width, ColumnGroups>(tensor, to, sums[slab], factor, add);
+      store_gradient<Width, ColumnGroups>(tensor, to, sums[m_tile], factor, add);
     }
     clear(sums);
   }
 
-  float sums[kShareSlabs][kColumns / 2] = {};
+  float sums[kShareMTiles][kColumns / 2] = {};
 };
 
 }  // namespace fj

@@ -1,5 +1,6 @@
 // The ways in which a warp reads the operands of a product. A product goes in rounds of 32 bytes of
-// depth. A left operand gives a slab of 16 rows at a time, and a right one a block of 16 columns.
+// depth. A left operand gives an M tile of 16 rows at a time, and a right one a block of 16
+// columns.
 //
 // Two types lie in another order than the tensor cores expect, which does no harm as long as both
 // operands agree. Where fp32 has its depth down a tile's rows, the even places come before the odd
@@ -35,21 +36,21 @@ FJ_DEVICE void widen_word(u32 word, u32& low, u32& high) {
 }
 
 // Left: an earlier result, or fragments that were read before.
-template <FloatType Type, int Slabs, int Words>
+template <FloatType Type, int MTiles, int Words>
 struct LeftInRegisters {
-  const u32 (&words)[Slabs][Words];
+  const u32 (&words)[MTiles][Words];
 
-  FJ_DEVICE void load(Fragment& a, int slab, int round) const {
+  FJ_DEVICE void load(Fragment& a, int m_tile, int round) const {
     FJ_UNROLL
     for (int i = 0; i < 4; ++i) {
-      a[i] = words[slab][4 * round + (Type == FloatType::fp32 ? i % 2 * 2 + i / 2 : i)];
+      a[i] = words[m_tile][4 * round + (Type == FloatType::fp32 ? i % 2 * 2 + i / 2 : i)];
     }
   }
 };
 
-template <FloatType Type = Config::kWeightType, int Slabs, int Words>
-FJ_DEVICE auto in_registers(const u32 (&words)[Slabs][Words]) {
-  return LeftInRegisters<Type, Slabs, Words>{words};
+template <FloatType Type = Config::kWeightType, int MTiles, int Words>
+FJ_DEVICE auto in_registers(const u32 (&words)[MTiles][Words]) {
+  return LeftInRegisters<Type, MTiles, Words>{words};
 }
 
 // Left: a tile's rows.
@@ -58,8 +59,8 @@ class LeftRows {
  public:
   FJ_DEVICE LeftRows(const TileType& tile, u32 row) : address_(down_then_across(tile, row, 0)) {}
 
-  FJ_DEVICE void load(Fragment& a, int slab, int round) const {
-    load_matrices(a, TileType::moved(address_, 16 * slab, 2 * round));
+  FJ_DEVICE void load(Fragment& a, int m_tile, int round) const {
+    load_matrices(a, TileType::moved(address_, 16 * m_tile, 2 * round));
   }
 
  private:
@@ -79,14 +80,15 @@ class LeftColumns {
                      : across_then_down(tile, 0, chunk);
   }
 
-  FJ_DEVICE void load(Fragment& a, int slab, int round) const {
+  FJ_DEVICE void load(Fragment& a, int m_tile, int round) const {
     if constexpr (kFp32) {
       FJ_UNROLL
       for (int i = 0; i < 4; ++i) {
-        a[i] = load_shared_word(TileType::moved(address_, 8 * round + i / 2, 4 * slab + i % 2 * 2));
+        a[i] =
+            load_shared_word(TileType::moved(address_, 8 * round + i / 2, 4 * m_tile + i % 2 * 2));
       }
     } else {
-      load_transposed_matrices(a, TileType::moved(address_, 16 * round, 2 * slab));
+      load_transposed_matrices(a, TileType::moved(address_, 16 * round, 2 * m_tile));
     }
   }
 
@@ -170,26 +172,26 @@ class RightColumns {
 };
 
 // Leaves a warp's part of a left operand in a tile, for LeftRows or LeftColumns.
-template <class TileType, int Slabs, int Words>
+template <class TileType, int MTiles, int Words>
 FJ_DEVICE void write_operand(TileType& tile, u32 row, u32 column,
-                             const u32 (&words)[Slabs][Words]) {
+                             const u32 (&words)[MTiles][Words]) {
   constexpr bool kStoresMatrices = kCapability >= 90;
   const u32 chunk = TileType::chunk_of(column);
   const u32 first = kStoresMatrices
                         ? down_then_across(tile, row, chunk)
                         : opaque(tile.address(row + lane_bits() / 4, chunk) + lane_bits() % 4 * 4);
   FJ_UNROLL
-  for (int n = 0; n < Slabs * Words / 4; ++n) {
-    const int slab = n / (Words / 4);
+  for (int n = 0; n < MTiles * Words / 4; ++n) {
+    const int m_tile = n / (Words / 4);
     const int round = n % (Words / 4);
     Fragment a;
-    in_registers(words).load(a, slab, round);
+    in_registers(words).load(a, m_tile, round);
     if constexpr (kStoresMatrices) {
-      store_matrices(TileType::moved(first, 16 * slab, 2 * round), a);
+      store_matrices(TileType::moved(first, 16 * m_tile, 2 * round), a);
     } else {
       FJ_UNROLL
       for (int i = 0; i < 4; ++i) {
-        store_shared(TileType::moved(first, 16 * slab + i % 2 * 8, 2 * round + i / 2),
+        store_shared(TileType::moved(first, 16 * m_tile + i % 2 * 8, 2 * round + i / 2),
                      float_from_bits(a[i]));
       }
     }

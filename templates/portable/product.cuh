@@ -1,4 +1,4 @@
-// A warp's matrix product. Each slab of the result lies as common/fragment.cuh says.
+// A warp's matrix product. Each M tile of the result lies as common/mma_layout.cuh says.
 #pragma once
 
 #include "common/fragment.cuh"
@@ -45,15 +45,16 @@ constexpr int rounds_for(int depth, FloatType type) {
 }
 
 // sums += left x right
-template <int Depth, FloatType Type = Config::kScoreType, int Slabs, int N, class Left, class Right>
-FJ_DEVICE void multiply(float (&sums)[Slabs][N], const Left& left, const Right& right) {
+template <int Depth, FloatType Type = Config::kScoreType, int MTiles, int N, class Left,
+          class Right>
+FJ_DEVICE void multiply(float (&sums)[MTiles][N], const Left& left, const Right& right) {
   FJ_UNROLL
   for (int round = 0; round < rounds_for(Depth, Type); ++round) {
-    Terms<Type> a[Slabs];
+    Terms<Type> a[MTiles];
     FJ_UNROLL
-    for (int slab = 0; slab < Slabs; ++slab) {
-      left.load(a[slab].large, slab, round);
-      a[slab].prepare();
+    for (int m_tile = 0; m_tile < MTiles; ++m_tile) {
+      left.load(a[m_tile].large, m_tile, round);
+      a[m_tile].prepare();
     }
     FJ_UNROLL
     for (int block = 0; block < N / 8; ++block) {
@@ -62,17 +63,17 @@ FJ_DEVICE void multiply(float (&sums)[Slabs][N], const Left& left, const Right& 
       right.load(b.large, block, round);
       b.prepare();
       FJ_UNROLL
-      for (int i = 0; i < 2 * Slabs; ++i) {
+      for (int i = 0; i < 2 * MTiles; ++i) {
         add_product(&sums[i / 2][8 * block + i % 2 * 4], a[i / 2], b, i % 2);
       }
     }
   }
 }
 
-template <int Slabs, int N>
-FJ_DEVICE void clear(float (&sums)[Slabs][N]) {
+template <int MTiles, int N>
+FJ_DEVICE void clear(float (&sums)[MTiles][N]) {
   FJ_UNROLL
-  for (int i = 0; i < Slabs * N; ++i) sums[i / N][i % N] = 0;
+  for (int i = 0; i < MTiles * N; ++i) sums[i / N][i % N] = 0;
 }
 
 // After a product with RightColumns of fp8, which leaves a lane four neighbours of each block.

@@ -38,12 +38,12 @@ class Queries {
 
   // scores = Q K'
   template <class Keys>
-  FJ_DEVICE void meet(float (&scores)[kSlabs][kScores], const Keys& keys, bool is_first) {
+  FJ_DEVICE void meet(float (&scores)[kMTiles][kScores], const Keys& keys, bool is_first) {
     const LeftRows rows(shared_.tile, warp_row());
     clear(scores);
     if constexpr (Config::kQueriesInRegisters) {
       FJ_UNROLL
-      for (int i = 0; is_first && i < kSlabs * kRounds; ++i) {
+      for (int i = 0; is_first && i < kMTiles * kRounds; ++i) {
         rows.load(held_.fragments[i / kRounds][i % kRounds], i / kRounds, i % kRounds);
       }
       multiply<Config::kHeadDim>(scores, held_, keys);
@@ -51,9 +51,9 @@ class Queries {
       multiply<Config::kHeadDim>(scores, rows, keys);
     }
     FJ_UNROLL
-    for (int slab = 0; kScalesRows && slab < kSlabs; ++slab) {
-      const float* factors = shared_.factors + warp_row() + 16 * slab + lane_bits() / 4;
-      scale_rows(scores[slab], {factors[0], factors[8]});
+    for (int m_tile = 0; kScalesRows && m_tile < kMTiles; ++m_tile) {
+      const float* factors = shared_.factors + warp_row() + 16 * m_tile + lane_bits() / 4;
+      scale_rows(scores[m_tile], {factors[0], factors[8]});
     }
   }
 
@@ -62,11 +62,11 @@ class Queries {
   static constexpr int kRounds = rounds_for(Config::kHeadDim, Config::kScoreType);
 
   struct Held {
-    Fragment fragments[kSlabs][kRounds];
+    Fragment fragments[kMTiles][kRounds];
 
-    FJ_DEVICE void load(Fragment& a, int slab, int round) const {
+    FJ_DEVICE void load(Fragment& a, int m_tile, int round) const {
       FJ_UNROLL
-      for (int i = 0; i < 4; ++i) a[i] = fragments[slab][round][i];
+      for (int i = 0; i < 4; ++i) a[i] = fragments[m_tile][round][i];
     }
   };
 

@@ -59,13 +59,13 @@ class Refill : TileWalk {
   static constexpr int kBatch = Schedule::kDepth - kLead - 2;
 
   FJ_DEVICE void draw_item() {
-    const Tickets<Config::kOrderedDq> tickets(walk_.order);
-    if (at_.draws == (Config::kOrderedDq ? 0 : 1)) tickets.open();
-    const int ticket = tickets.next(at_.draws++ == 0);
-    if (ticket >= walk_.order.num_items) {
+    const TileCounter<Config::kOrderedDq> counter(walk_.order);
+    if (at_.draws == (Config::kOrderedDq ? 0 : 1)) counter.open();
+    const int work_index = counter.next(at_.draws++ == 0);
+    if (work_index >= walk_.order.num_items) {
       at_.next_flags = Step::kEnd;
       let_next_kernel_start();
-    } else if (begin_item(ticket)) {
+    } else if (begin_item(work_index)) {
       at_.next_flags = Step::kFirst;
       if (has_columns()) at_.heads = begin_heads();
     }

@@ -24,7 +24,7 @@ FJ_DEVICE void named_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to the copy engine and the tensor cores.
+// Makes this thread's writes to shared memory visible to TMA and the tensor cores.
 FJ_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 // The same for the writes to global memory that this thread has made or acquired.
 FJ_DEVICE void fence_async_proxy_global() {

@@ -1,4 +1,4 @@
-// The bulk tensor copy engine, on tensor maps of five axes. One thread makes each call.
+// TMA, on tensor maps of five axes. One thread makes each call.
 #pragma once
 
 #include "ptx/barrier.cuh"

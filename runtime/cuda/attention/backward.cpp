@@ -36,7 +36,7 @@ BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
 BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
   const fj::Problem& problem = call.problem;
   const KernelConfig& config = keys_.config();
-  const std::size_t streams = keys_.num_streams(problem);
+  const std::size_t streams = keys_.num_batch_heads(problem);
   Regions r;
   const auto take = [&](std::size_t bytes) {
     const std::size_t start = r.end;
@@ -62,11 +62,12 @@ BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
   }
   r.cleared = r.end;
   if (config.ordered_dq()) {
-    r.turns = take(sizeof(int) * streams * keys_.q_slots(problem) * config.dq_turns);
+    r.semaphores = take(sizeof(int) * streams * keys_.q_slots(problem) * config.dq_semaphores);
   }
   for (const int input : gradient_inputs_) {
     if (!config.exact_sums()) break;
-    r.limbs[input] = take(sizeof(fj::u64) * fj::kLimbs * call.dinputs[input].num_elements);
+    r.fixed_point[input] =
+        take(sizeof(fj::u64) * fj::kFixedPointWords * call.dinputs[input].num_elements);
   }
   if (config.fused && !is_fp32(call.dq)) {
     r.own = take(config.launcher->dq_bytes(streams));
@@ -119,7 +120,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   p.q = call.q, p.k = call.k, p.v = call.v, p.dout = call.dout, p.lse = call.lse;
   p.delta = call.delta, p.dq = call.dq, p.dk = call.dk, p.dv = call.dv;
   p.add_dq = call.accumulate.dq, p.add_dkv = call.accumulate.dkv;
-  p.dq_turns = reinterpret_cast<int*>(base + r.turns);
+  p.dq_semaphores = reinterpret_cast<int*>(base + r.semaphores);
 
   RowExtents summed = keys_.q_extents(problem, config.value_dim);
   if (r.delta != 0) {
@@ -132,8 +133,8 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   if (r.dq != 0) {
     p.dq = contiguous_rows(base + r.dq, dq_extents, fj::FloatType::fp32);
     const DqSums sums = config.launcher->dq_sums(p.walk.order, keys_.max_blocks());
-    if (const int streams = p.walk.order.num_streams; sums.cleared_streams < streams) {
-      zeros_end = r.dq + fp32_bytes(dq_extents) / streams * sums.cleared_streams;
+    if (const int streams = p.walk.order.num_batch_heads; sums.cleared_batch_heads < streams) {
+      zeros_end = r.dq + fp32_bytes(dq_extents) / streams * sums.cleared_batch_heads;
     }
     endings.at[endings.count++] = {
         .call = {dq_extents, p.dq, call.dq, false}, .is_raw_dq = sums.raw, .scale = problem.scale};
@@ -144,7 +145,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
           call, r, base, p.lse, stream);
   for (const int input : gradient_inputs_) {
     const GradientView& gradient = call.dinputs[input];
-    p.dinputs[input] = {gradient.data, reinterpret_cast<fj::u64*>(base + r.limbs[input])};
+    p.dinputs[input] = {gradient.data, reinterpret_cast<fj::u64*>(base + r.fixed_point[input])};
     if (!call.accumulate.inputs)
       gpu_->clear(gradient.data, sizeof(float) * gradient.num_elements, stream);
   }
@@ -175,7 +176,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   rows_.move_all(endings, stream);
   for (const int input : gradient_inputs_) {
     if (config.exact_sums())
-      rows_.add_limb_sums({p.dinputs[input], call.dinputs[input].num_elements}, stream);
+      rows_.add_fixed_point_sums({p.dinputs[input], call.dinputs[input].num_elements}, stream);
   }
 }
 

@@ -26,8 +26,8 @@ class BackwardPass {
     std::size_t residuals = 0, large_row = 0, discarded = 0;
     std::size_t delta = 0, dk = 0, dv = 0;
     std::size_t cleared = 0;  ///< all from here on starts as zeros
-    std::size_t turns = 0;
-    std::array<std::size_t, fj::kMaxInputs> limbs{};
+    std::size_t semaphores = 0;
+    std::array<std::size_t, fj::kMaxInputs> fixed_point{};
     std::size_t own = 0, dq = 0;  ///< the family's part, and the sums
     std::size_t end = 0;
   };

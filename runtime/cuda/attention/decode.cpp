@@ -57,7 +57,7 @@ ItemShape DecodePass::item_shape(const DecodeCall& call) const {
   // Packed requests have spare slots, which cost nothing and so must not count.
   const int spare = call.problem.q.cu_seqlens == nullptr ? 0 : fj::kPaddingSequences;
   const std::int64_t items =
-      kernel_.num_streams(call.problem, item) * (kernel_.q_slots(call.problem, item) - spare);
+      kernel_.num_batch_heads(call.problem, item) * (kernel_.q_slots(call.problem, item) - spare);
   item.splits =
       fixed_splits(call) != 0
           ? fixed_splits(call)

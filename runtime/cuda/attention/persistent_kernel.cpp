@@ -12,7 +12,7 @@ namespace {
 constexpr std::size_t kCounterBytes = 256;
 constexpr int kMaxCount = 1 << 30;  // of items or cells, which the kernels number in 32 bits
 constexpr int kWarpThreads = 32;
-constexpr int kWavesInLastSection = 2;
+constexpr int kWavesInLastGroup = 2;
 
 int count_slots(const fj::Side& side, int tile_rows, bool packed, int sequences) {
   return packed ? side.rows / tile_rows + sequences + fj::kPaddingSequences
@@ -55,13 +55,13 @@ int PersistentKernel::kv_slots(const fj::Problem& problem) const {
   return count_slots(problem.kv, config_.tile_keys, packed_, problem.batch);
 }
 
-std::int64_t PersistentKernel::num_streams(const fj::Problem& problem, ItemShape item) const {
+std::int64_t PersistentKernel::num_batch_heads(const fj::Problem& problem, ItemShape item) const {
   return std::int64_t{packed_ ? 1 : problem.batch} * (problem.heads / item.heads);
 }
 
 std::int64_t PersistentKernel::num_items(const fj::Problem& problem, ItemShape item) const {
   const int slots = config_.keys_outer() ? kv_slots(problem) : q_slots(problem, item);
-  return checked_count(static_cast<double>(num_streams(problem, item)) * slots * item.splits,
+  return checked_count(static_cast<double>(num_batch_heads(problem, item)) * slots * item.splits,
                        "tiles");
 }
 
@@ -83,7 +83,7 @@ std::size_t PersistentKernel::scratch_bytes(const fj::Problem& problem) const {
   return kCounterBytes + cells * fj::kSummaryCellBytes;
 }
 
-int PersistentKernel::section_streams(const fj::Problem& problem, ItemShape item) const {
+int PersistentKernel::swizzle_size(const fj::Problem& problem, ItemShape item) const {
   // Items of equal length need no sorting, and are best kept together by what they read, unless
   // they wait on one another.
   if (config_.kind == KernelKind::decode) return packed_ ? kMaxCount : 1;
@@ -94,15 +94,14 @@ int PersistentKernel::section_streams(const fj::Problem& problem, ItemShape item
       (config_.types.key == fp32 ? 4 : 2) * (config_.head_dim + config_.value_dim) +
       (config_.fused ? 4 * config_.head_dim : 0);
   // Packed items differ so much in length that they are soon at different heads.
-  const int heads_at_once = config_.heads_in_turn() || packed_ ? item.heads : 1;
-  const std::int64_t stream_bytes = std::int64_t{std::max(rows, 1)} * row_bytes * heads_at_once;
+  const int heads_at_once = config_.interleaves_heads() || packed_ ? item.heads : 1;
+  const std::int64_t head_bytes = std::int64_t{std::max(rows, 1)} * row_bytes * heads_at_once;
   // L2 is two halves, and each keeps its own copy of what all multiprocessors read. Ordered items
-  // want more streams, so that fewer of them wait on one another.
+  // want more heads, so that fewer of them wait on one another.
   const std::int64_t usual = config_.ordered_dq() ? l2_bytes_ * 2 / 5 : l2_bytes_ / 4;
   const std::int64_t budget =
       config_.section_megabytes != 0 ? std::int64_t{config_.section_megabytes} << 20 : usual;
-  const std::int64_t resident =
-      std::max<std::int64_t>((budget + stream_bytes / 2) / stream_bytes, 1);
+  const std::int64_t resident = std::max<std::int64_t>((budget + head_bytes / 2) / head_bytes, 1);
   const int sharing = config_.keys_outer() ? 1 : problem.heads / problem.kv_heads;
   return static_cast<int>(std::min<std::int64_t>(resident * sharing, kMaxCount));
 }
@@ -116,26 +115,27 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
   if (order.num_items > max_blocks_ || config_.ordered_dq()) {
     order.counter = static_cast<fj::u64*>(scratch);
   }
-  order.num_streams = static_cast<int>(num_streams(problem, item));
-  const int section = std::min(section_streams(problem, item), order.num_streams);
-  int last_section = section;
+  order.num_batch_heads = static_cast<int>(num_batch_heads(problem, item));
+  const int group = std::min(swizzle_size(problem, item), order.num_batch_heads);
+  int last_group = group;
   if (config_.kind != KernelKind::decode && (config_.masked || packed_)) {
     // Its longest items must start early enough for the others to fill in round them.
-    const int stream_items = order.num_items / order.num_streams;
-    const int enough = (kWavesInLastSection * max_blocks_ + stream_items / 2) / stream_items;
+    const int head_items = order.num_items / order.num_batch_heads;
+    const int enough = (kWavesInLastGroup * max_blocks_ + head_items / 2) / head_items;
     // Sorting delays each block's start, and only the backward's items are long enough to repay it.
     order.sorts_sequences = packed_ && config_.masked && config_.keys_outer() &&
-                            order.num_items > kWavesInLastSection * max_blocks_ &&
-                            stream_items <= fj::kMaxSortedSlots &&
+                            order.num_items > kWavesInLastGroup * max_blocks_ &&
+                            head_items <= fj::kMaxSortedSlots &&
                             problem.batch + fj::kPaddingSequences <= kWarpThreads;
-    // Sorted items read all sequences at once, so then the section is no larger than it must be.
-    last_section = std::clamp(enough, order.sorts_sequences ? 1 : section, order.num_streams);
+    // Sorted items read all sequences at once, so then the swizzle group is no larger than it must
+    // be.
+    last_group = std::clamp(enough, order.sorts_sequences ? 1 : group, order.num_batch_heads);
   }
-  order.first_section_streams = fj::Divisor((order.num_streams - last_section) % section);
-  order.section_streams = fj::Divisor(section);
-  order.last_section_streams = fj::Divisor(last_section);
-  order.streams_per_entry = fj::Divisor(problem.heads / item.heads);
-  order.streams_per_kv_head = fj::Divisor(problem.heads / problem.kv_heads / item.heads);
+  order.first_swizzle_size = fj::Divisor((order.num_batch_heads - last_group) % group);
+  order.swizzle_size = fj::Divisor(group);
+  order.last_swizzle_size = fj::Divisor(last_group);
+  order.runs_per_entry = fj::Divisor(problem.heads / item.heads);
+  order.runs_per_kv_head = fj::Divisor(problem.heads / problem.kv_heads / item.heads);
   order.heads_per_item = item.heads;
   order.tile_queries = tile_queries(item);
   order.splits = fj::Divisor(item.splits);

@@ -37,9 +37,9 @@ class PersistentKernel {
     return {packed_ ? 1 : problem.batch, problem.kv.rows, problem.kv_heads, width};
   }
   [[nodiscard]] int q_slots(const fj::Problem& problem, ItemShape item = {}) const;
-  [[nodiscard]] std::int64_t num_streams(const fj::Problem& problem, ItemShape item = {}) const;
+  [[nodiscard]] std::int64_t num_batch_heads(const fj::Problem& problem, ItemShape item = {}) const;
   [[nodiscard]] std::int64_t num_items(const fj::Problem& problem, ItemShape item) const;
-  /// For the ticket counter and the summaries. It is at least one counter's.
+  /// For the tile counter and the summaries. It is at least one counter's.
   [[nodiscard]] std::size_t scratch_bytes(const fj::Problem& problem) const;
 
   [[nodiscard]] fj::Walk walk(const fj::Problem& problem, ItemShape item, void* scratch) const;
@@ -60,7 +60,7 @@ class PersistentKernel {
                Stream stream) const;
   [[nodiscard]] int tile_queries(ItemShape item) const;
   [[nodiscard]] int kv_slots(const fj::Problem& problem) const;
-  [[nodiscard]] int section_streams(const fj::Problem& problem, ItemShape item) const;
+  [[nodiscard]] int swizzle_size(const fj::Problem& problem, ItemShape item) const;
   [[nodiscard]] fj::SummaryTable summary_table(const fj::Problem& problem) const;
 
   std::shared_ptr<Gpu> gpu_;

@@ -35,7 +35,7 @@ RowKernels::RowKernels(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Module> m
       sum_sink_gradient_(load("sum_sink_gradient", fj::kRowThreads * sizeof(float))),
       join_splits_(load("join_splits")),
       transpose_bytes_(load("transpose_bytes")),
-      add_limb_sums_(load("add_limb_sums")) {}
+      add_fixed_point_sums_(load("add_fixed_point_sums")) {}
 
 Kernel RowKernels::load(const char* entry, int shared_bytes) const {
   Kernel kernel = module_->kernel(entry, fj::kRowThreads, shared_bytes);
@@ -90,8 +90,8 @@ void RowKernels::transpose_bytes(const fj::TransposeCall& call, Stream stream) c
   launch(transpose_bytes_, count_rows(tiles) * fj::kRowThreads, &call, stream);
 }
 
-void RowKernels::add_limb_sums(const fj::LimbSumCall& call, Stream stream) const {
-  launch(add_limb_sums_, call.num_elements, &call, stream);
+void RowKernels::add_fixed_point_sums(const fj::FixedPointSumCall& call, Stream stream) const {
+  launch(add_fixed_point_sums_, call.num_elements, &call, stream);
 }
 
 void RowKernels::launch(const Kernel& kernel, std::int64_t threads, const void* call,

@@ -24,7 +24,7 @@ class RowKernels final : public RowOperations {
   void sum_sink_gradient(const fj::SinkGradientCall& call, Stream stream) const;
   void join_splits(fj::JoinCall call, Stream stream) const;
   void transpose_bytes(const fj::TransposeCall& call, Stream stream) const;
-  void add_limb_sums(const fj::LimbSumCall& call, Stream stream) const;
+  void add_fixed_point_sums(const fj::FixedPointSumCall& call, Stream stream) const;
 
  private:
   [[nodiscard]] Kernel load(const char* entry, int shared_bytes = 0) const;
@@ -33,7 +33,7 @@ class RowKernels final : public RowOperations {
   std::shared_ptr<Gpu> gpu_;
   std::shared_ptr<const Module> module_;
   Kernel merge_, move_, prepare_backward_, sum_sink_gradient_, join_splits_, transpose_bytes_,
-      add_limb_sums_;
+      add_fixed_point_sums_;
 };
 
 }  // namespace flashjit::detail

@@ -1,42 +1,43 @@
 // Items of equal length leave multiprocessors idle in the last wave. So in the last full one each
-// block runs only a first leg, which is part of an item's keys, and no two legs are equally long.
-// That spreads the blocks evenly in time, and the second legs, drawn last and longest first, bring
+// block runs only a first part, which is part of an item's keys, and no two parts are equally long.
+// That spreads the blocks evenly in time, and the second parts, drawn last and longest first, bring
 // them all to the end together.
 //
-// A second leg goes on from the first's very registers, so the results keep their bits.
+// A second part goes on from the first's very registers, so the results keep their bits.
 #pragma once
 
 #include "common/step.cuh"
 #include "common/tensor.cuh"
-#include "common/tickets.cuh"
+#include "common/tile_counter.cuh"
 #include "hopper/parameters.cuh"
 
 namespace fj {
 
-FJ_DEVICE const Relay* relay_of(const HopperForward& p) { return &p.relay; }
-FJ_DEVICE const Relay* relay_of(const HopperBackward&) { return nullptr; }
+FJ_DEVICE const StreamK* stream_k_of(const HopperForward& p) { return &p.stream_k; }
+FJ_DEVICE const StreamK* stream_k_of(const HopperBackward&) { return nullptr; }
 
-class Leg {
+class StreamKPart {
  public:
-  FJ_DEVICE Leg(const WorkOrder& order, const Relay* relay, int ticket) : item_(ticket) {
+  FJ_DEVICE StreamKPart(const WorkOrder& order, const StreamK* stream_k, int work_index)
+      : item_(work_index) {
     if (!Config::kRelay) return;
-    const int items = order.num_items - relay->num_items;
-    if (ticket >= items) item_ += relay->first_item - items;
-    const int rank = item_ - relay->first_item + 1;
-    if (rank > 0 && rank <= relay->num_items) number_ = ticket < items ? rank : -rank;
+    const int items = order.num_items - stream_k->num_items;
+    if (work_index >= items) item_ += stream_k->first_item - items;
+    const int rank = item_ - stream_k->first_item + 1;
+    if (rank > 0 && rank <= stream_k->num_items) number_ = work_index < items ? rank : -rank;
   }
 
   FJ_DEVICE int item() const { return item_; }
-  // As Step::leg has it.
+  // As Step::part has it.
   FJ_DEVICE int number() const { return number_; }
 
   // Of an item's tiles, which are walked from the last one down.
-  FJ_DEVICE static Interval share(const Relay* relay, int number, Interval tiles) {
+  FJ_DEVICE static Interval share(const StreamK* stream_k, int number, Interval tiles) {
     if (!Config::kRelay || number == 0) return tiles;
     const u32 rank = number > 0 ? number : -number;
-    const u32 parts = relay->num_items + 1;
-    const int first_leg = (u32(tiles.max + 1 - tiles.min) * rank + parts - 1) / parts;
-    const int last_of_second = tiles.max - first_leg;
+    const u32 parts = stream_k->num_items + 1;
+    const int first_part = (u32(tiles.max + 1 - tiles.min) * rank + parts - 1) / parts;
+    const int last_of_second = tiles.max - first_part;
     return number > 0 ? Interval{last_of_second + 1, tiles.max}
                       : Interval{tiles.min, last_of_second};
   }
@@ -46,16 +47,16 @@ class Leg {
   int number_ = 0;
 };
 
-// A consumer warp's state between the legs, in the workspace. The whole warp calls.
+// A consumer warp's state between the parts, in the workspace. The whole warp calls.
 template <int N, class State>
-class Baton {
+class Handoff {
  public:
-  FJ_DEVICE static Baton& of(const HopperForward& p, const Step& step) {
-    static_assert(sizeof(Baton) <= baton_bytes(2 * N));
+  FJ_DEVICE static Handoff& of(const HopperForward& p, const Step& step) {
+    static_assert(sizeof(Handoff) <= handoff_bytes(2 * N));
     constexpr int kWarps = Config::kTileQueries / kOutBoxRows;
-    const int item = (step.leg > 0 ? step.leg : -step.leg) - 1;
+    const int item = (step.part > 0 ? step.part : -step.part) - 1;
     const int place = item * kWarps + thread() / kWarpThreads % kWarps;
-    return *reinterpret_cast<Baton*>(p.relay.batons + place * baton_bytes(2 * N));
+    return *reinterpret_cast<Handoff*>(p.stream_k.handoffs + place * handoff_bytes(2 * N));
   }
 
   FJ_DEVICE void give(const float (&out)[N], const State& state) {
@@ -83,7 +84,7 @@ class Baton {
   }
 
  private:
-  // The workspace may hold anything, but no call leaves this in it; see Tickets.
+  // The workspace may hold anything, but no call leaves this in it; see TileCounter.
   static constexpr u64 kGiven = 0xff93'7fa5'ffb2'7fa9ULL;
 
   // Or the addresses would be kept in registers all through the loop.

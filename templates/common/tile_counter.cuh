@@ -8,30 +8,30 @@
 
 namespace fj {
 
-// What a ticket stands for; see WorkOrder.
+// What a work index stands for; see WorkOrder.
 struct Item {
-  u32 stream;
+  u32 batch_head;
   int slot;
   int split;
 
-  FJ_DEVICE static Item of_ticket(const WorkOrder& order, u32 ticket) {
-    const u32 number = Config::kDecode ? order.splits.quotient(ticket) : ticket;
+  FJ_DEVICE static Item at(const WorkOrder& order, u32 work_index) {
+    const u32 number = Config::kDecode ? order.splits.quotient(work_index) : work_index;
     const Divisor& slots = Config::kKeysOuter ? order.kv_slots : order.q_slots;
-    const u32 after_first = order.first_section_streams.value();
-    const u32 before_last = order.num_streams - order.last_section_streams.value();
+    const u32 after_first = order.first_swizzle_size.value();
+    const u32 before_last = order.num_batch_heads - order.last_swizzle_size.value();
     const bool in_first = number < after_first * slots.value();
     const bool in_last = number >= before_last * slots.value();
     const u32 first = in_last ? before_last : in_first ? 0 : after_first;
-    const Divisor& width = in_last    ? order.last_section_streams
-                           : in_first ? order.first_section_streams
-                                      : order.section_streams;
+    const Divisor& width = in_last    ? order.last_swizzle_size
+                           : in_first ? order.first_swizzle_size
+                                      : order.swizzle_size;
     const u32 place = number - first * slots.value();
     const u32 line = width.quotient(place);
     const int slot = slots.remainder(line);
     // Under a causal mask the last queries and the first keys have most to do.
     return {first + slots.quotient(line) * width.value() + width.remainder(place),
             Config::kKeysOuter ? slot : slots.value() - 1 - slot,
-            Config::kDecode ? static_cast<int>(order.splits.remainder(ticket)) : 0};
+            Config::kDecode ? static_cast<int>(order.splits.remainder(work_index)) : 0};
   }
 };
 
@@ -41,9 +41,9 @@ struct Item {
 // If blocks wait for each other's items (`Ordered`), every item is drawn: a block that is not yet
 // resident then holds none. Otherwise each block starts at once on the item of its own number.
 template <bool Ordered>
-class Tickets {
+class TileCounter {
  public:
-  FJ_DEVICE explicit Tickets(const WorkOrder& order) : order_(order) {}
+  FJ_DEVICE explicit TileCounter(const WorkOrder& order) : order_(order) {}
 
   // The whole warp calls. Each block must go on until it gets `num_items` or more.
   FJ_DEVICE int next(bool is_first) const {
