@@ -36,7 +36,7 @@ struct Setting {
   Allowed allowed[4];  ///< by KernelKind
   bool only_on_host = false;
 
-  operator int() const { return value; }
+  operator int() const { return value; }  // NOLINT(google-explicit-constructor)
   Setting& operator=(int changed) {
     value = changed;
     return *this;
