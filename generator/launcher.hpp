@@ -33,16 +33,18 @@ struct Launch {
 
 /// What a fused backward kernel does with fp32 sums of dQ in the workspace.
 struct DqSums {
-  int cleared_streams;  ///< so many must be zeros at the launch; it clears the others itself
-  bool raw = false;     ///< see fj::Move
+  int cleared_batch_heads;  ///< so many must be zeros at the launch; it clears the others itself
+  bool raw = false;         ///< see fj::Move
 };
 
 /// The family's side. As it stands, it is for kernels that take only the common parameters.
 struct Launcher {
   virtual ~Launcher() = default;
   virtual std::size_t forward_bytes(std::int64_t /*items*/, int /*blocks*/) const { return 0; }
-  virtual std::size_t dq_bytes(std::size_t /*streams*/) const { return 0; }
-  virtual DqSums dq_sums(const fj::WorkOrder& o, int /*blocks*/) const { return {o.num_streams}; }
+  virtual std::size_t dq_bytes(std::size_t /*batch_heads*/) const { return 0; }
+  virtual DqSums dq_sums(const fj::WorkOrder& o, int /*blocks*/) const {
+    return {o.num_batch_heads};
+  }
   virtual void start(const fj::ForwardParameters& p, const Launch& by) const { by.run(&p); }
   virtual void start(const fj::BackwardParameters& p, const Launch& by) const { by.run(&p); }
 };

@@ -35,8 +35,8 @@ class HopperLauncher final : public Launcher {
     return warps * blocks * fj::handoff_bytes(round_up(c_.value_dim, 16));
   }
 
-  [[nodiscard]] std::size_t dq_bytes(std::size_t streams) const override {
-    return c_.clear_dq_ahead != 0 ? sizeof(int) * streams : 0;
+  [[nodiscard]] std::size_t dq_bytes(std::size_t batch_heads) const override {
+    return c_.clear_dq_ahead != 0 ? sizeof(int) * batch_heads : 0;
   }
 
   [[nodiscard]] DqSums dq_sums(const fj::WorkOrder& order, int blocks) const override {

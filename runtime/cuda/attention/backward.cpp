@@ -36,7 +36,7 @@ BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
 BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
   const fj::Problem& problem = call.problem;
   const KernelConfig& config = keys_.config();
-  const std::size_t streams = keys_.num_batch_heads(problem);
+  const std::size_t batch_heads = keys_.num_batch_heads(problem);
   Regions r;
   const auto take = [&](std::size_t bytes) {
     const std::size_t start = r.end;
@@ -62,7 +62,7 @@ BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
   }
   r.cleared = r.end;
   if (config.ordered_dq()) {
-    r.semaphores = take(sizeof(int) * streams * keys_.q_slots(problem) * config.dq_semaphores);
+    r.semaphores = take(sizeof(int) * batch_heads * keys_.q_slots(problem) * config.dq_semaphores);
   }
   for (const int input : gradient_inputs_) {
     if (!config.exact_sums()) break;
@@ -70,7 +70,7 @@ BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
         take(sizeof(fj::u64) * fj::kFixedPointWords * call.dinputs[input].num_elements);
   }
   if (config.fused && !is_fp32(call.dq)) {
-    r.own = take(config.launcher->dq_bytes(streams));
+    r.own = take(config.launcher->dq_bytes(batch_heads));
     r.dq = take(fp32_bytes(keys_.q_extents(problem, config.head_dim)));
   }
   return r;
@@ -133,8 +133,9 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   if (r.dq != 0) {
     p.dq = contiguous_rows(base + r.dq, dq_extents, fj::FloatType::fp32);
     const DqSums sums = config.launcher->dq_sums(p.walk.order, keys_.max_blocks());
-    if (const int streams = p.walk.order.num_batch_heads; sums.cleared_batch_heads < streams) {
-      zeros_end = r.dq + fp32_bytes(dq_extents) / streams * sums.cleared_batch_heads;
+    if (const int batch_heads = p.walk.order.num_batch_heads;
+        sums.cleared_batch_heads < batch_heads) {
+      zeros_end = r.dq + fp32_bytes(dq_extents) / batch_heads * sums.cleared_batch_heads;
     }
     endings.at[endings.count++] = {
         .call = {dq_extents, p.dq, call.dq, false}, .is_raw_dq = sums.raw, .scale = problem.scale};
