@@ -1,4 +1,4 @@
-"""Rows whose log-sum-exp is too large for float32 to hold the logarithm of their sum."""
+"""Scores at their extremes: a dominant key, huge scores, and rows that a finite number hides."""
 
 import pytest
 import torch
@@ -6,6 +6,28 @@ import torch
 import flashjit
 
 HIDING = [torch.finfo(torch.float32).min, -1e9]
+
+
+def test_a_dominant_key_loses_nothing_to_rounding(device):
+    q, k, v = torch.zeros(3, 1, 64, 1, 64, dtype=torch.bfloat16, device=device)
+    q[0, :, 0, 0] = 12 + torch.arange(64, device=device) / 24
+    k[0, 60, 0, 0], v[0, 60] = 12, 1.875
+    out = flashjit.attention(q.requires_grad_(), k, v)
+    out.sum().backward()
+    assert out.eq(1.875).all()
+    assert q.grad.abs().max() < 1e-3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_huge_scores_pick_one_key(device, dtype):
+    q, k, v, dout = torch.randn(4, 1, 200, 1, 64, device=device).to(dtype)
+    chosen = (q[0, :, 0].double() @ k[0, :, 0].double().T).argmax(dim=1)
+    expected = torch.zeros_like(v[0], dtype=torch.float32).index_add(0, chosen, dout[0].float())
+    for exponent in (20, 24, 28, 32):
+        out = flashjit.attention(q, k, v.requires_grad_(), scale=0.09 * 2**exponent)
+        (dv,) = torch.autograd.grad(out, v, dout)
+        assert torch.equal(out[0], v[0, chosen])
+        torch.testing.assert_close(dv[0], expected.to(dtype))
 
 
 def hidden_row(keys, bias, device, dtype=torch.bfloat16):
