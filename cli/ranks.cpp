@@ -53,7 +53,8 @@ Played play(const Engine& engine, const Problem& problem, const Runner& runner,
   if (operands.contains("cu_seqlens_q") &&
       operands.at("cu_seqlens_q").data != operands.at("cu_seqlens_k").data) {
     refuse(
-        "--ranks spreads packed sequences only for self-attention; expected cu_seqlens_k to equal "
+        "--ranks distributes packed sequences only for self-attention; expected cu_seqlens_k to "
+        "equal "
         "cu_seqlens_q");
   }
   const int ranks = flags.count().value_or(1);

@@ -10,7 +10,7 @@
 
 namespace flashjit::cli {
 
-/// The flags that spread a problem over ranks.
+/// The flags that distribute a problem over ranks.
 struct RankFlags {
   void declare(Flags& flags, const char* ranks_help);
   /// Refuses the other flags without --ranks.

@@ -70,7 +70,8 @@ class Run final : public Command {
               "Gets out, lse, and gradients or a changed cache");
     flags.add("--json", json_, "Report as JSON");
     device_.declare(flags);
-    ranks_.declare(flags, "Spread the tokens over this many ranks, all played on the one device");
+    ranks_.declare(flags,
+                   "Distribute the tokens over this many ranks, all played on the one device");
     problem_.declare(flags);
   }
 

@@ -11,13 +11,13 @@
 #include "flashjit/distributed_schedule.hpp"
 #include "flashjit/engine.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 class Transport;
 struct RankPlan;
 struct RehearsalState;
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail
 
-/// Attention over one sequence that is spread over several ranks. See docs/distributed.md.
+/// Attention over one sequence that is distributed over several ranks. See docs/distributed.md.
 namespace flashjit::distributed {
 
 /// An `ncclUniqueId`. One rank makes it and hands it to the others.
@@ -59,7 +59,7 @@ class FLASHJIT_API Communicator {
   [[nodiscard]] static Communicator over(const Engine& engine, Exchange exchange, int rank,
                                          int ranks, const CommunicatorOptions& options = {});
 
-  explicit Communicator(std::shared_ptr<detail::spreading::Transport> transport);
+  explicit Communicator(std::shared_ptr<detail::Transport> transport);
 
   [[nodiscard]] int rank() const;
   [[nodiscard]] int ranks() const;
@@ -69,12 +69,10 @@ class FLASHJIT_API Communicator {
   [[nodiscard]] std::vector<std::int64_t> all_gather(std::span<const std::int64_t> values) const;
 
   /// For the library's own use.
-  [[nodiscard]] const std::shared_ptr<detail::spreading::Transport>& state() const {
-    return transport_;
-  }
+  [[nodiscard]] const std::shared_ptr<detail::Transport>& state() const { return transport_; }
 
  private:
-  std::shared_ptr<detail::spreading::Transport> transport_;
+  std::shared_ptr<detail::Transport> transport_;
 };
 
 /// One rank's part of a problem of exactly one shape. Planning and calls are collective, and throw
@@ -103,10 +101,10 @@ class FLASHJIT_API Plan {
   [[nodiscard]] std::vector<StepRecord> steps(Pass pass) const;
 
   /// For the library's own use.
-  [[nodiscard]] const detail::spreading::RankPlan& state() const { return *state_; }
+  [[nodiscard]] const detail::RankPlan& state() const { return *state_; }
 
  private:
-  std::shared_ptr<detail::spreading::RankPlan> state_;
+  std::shared_ptr<detail::RankPlan> state_;
 };
 
 /// Copy `tokens`, which lie along `axis`, from a whole tensor to a rank's and back. Both tensors
@@ -131,7 +129,7 @@ class FLASHJIT_API Rehearsal {
   [[nodiscard]] const Plan& plan(int rank) const;
 
  private:
-  std::shared_ptr<detail::spreading::RehearsalState> state_;
+  std::shared_ptr<detail::RehearsalState> state_;
 };
 
 }  // namespace flashjit::distributed

@@ -10,11 +10,11 @@
 
 #include "flashjit/plan.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 struct SimulationState;
 }
 
-/// How one sequence is spread over several ranks. Nothing here needs a device.
+/// How one sequence is distributed over several ranks. Nothing here needs a device.
 namespace flashjit::distributed {
 
 enum class Schedule : std::uint8_t {
@@ -105,7 +105,7 @@ class FLASHJIT_API Simulation {
   [[nodiscard]] std::int64_t bytes_sent() const;
 
  private:
-  std::shared_ptr<const detail::spreading::SimulationState> state_;
+  std::shared_ptr<const detail::SimulationState> state_;
 };
 
 }  // namespace flashjit::distributed

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
-Binding::Binding(const SpreadProblem& problem, const RankProgram& program, int rank, bool packed,
+Binding::Binding(const Problem& problem, const RankProgram& program, int rank, bool packed,
                  const Tensors& tensors, void* workspace)
     : problem_(problem),
       program_(program),
@@ -13,7 +13,7 @@ Binding::Binding(const SpreadProblem& problem, const RankProgram& program, int r
       tensors_(tensors),
       workspace_(static_cast<std::byte*>(workspace)),
       input_type_(callers(TensorName::q).type) {
-  if (program.format.pass != distributed::Pass::backward) return;
+  if (program.format.pass != Pass::backward) return;
   tensors_[static_cast<int>(TensorName::delta)] = packed_rows(
       {TensorName::delta, 1, sizeof(float)}, Store::caller, 0, problem.dimensions.heads);
 }
@@ -35,12 +35,12 @@ fj::Rows Binding::rows(Payload payload, TensorName name, const Region& region, P
   if (!is_home(place.store))
     return packed_rows(field, place.store, place.cell, region.heads.size());
 
-  const Axis axis = axis_of(payload);
+  const Side side = side_of(payload);
   fj::Rows home = place.store == Store::caller
                       ? callers(name)
-                      : packed_rows(field, place.store, 0, problem_.dimensions.heads_on(axis));
+                      : packed_rows(field, place.store, 0, problem_.dimensions.heads_on(side));
   if (home.data == nullptr) return home;
-  const fj::i64 first = problem_.on(axis).row_of(rank_, region.tokens.begin) * home.row_stride +
+  const fj::i64 first = problem_.on(side).row_of(rank_, region.tokens.begin) * home.row_stride +
                         region.heads.begin * home.head_stride;
   home.data = static_cast<std::byte*>(home.data) + first * field.element_bytes;
   return home;
@@ -54,8 +54,8 @@ bool Binding::needs_no_staging(const Field& field, const Region& region) const {
          (problem_.dimensions.batch == 1 || given.batch_stride == wanted.batch_stride);
 }
 
-std::vector<distributed::Message> Binding::messages(const std::vector<Transfer>& transfers) const {
-  std::vector<distributed::Message> messages;
+std::vector<Message> Binding::messages(const std::vector<Transfer>& transfers) const {
+  std::vector<Message> messages;
   for (const Transfer& transfer : transfers) {
     for (const Field& field : program_.format.fields(transfer.payload, transfer.place.store)) {
       const bool direct =
@@ -70,4 +70,4 @@ std::vector<distributed::Message> Binding::messages(const std::vector<Transfer>&
   return messages;
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

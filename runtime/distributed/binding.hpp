@@ -8,7 +8,7 @@
 #include "runtime/backend/call.hpp"
 #include "runtime/distributed/schedule/buffers.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 /// One rank's steps of one pass.
 struct RankProgram {
@@ -22,7 +22,7 @@ class Binding {
  public:
   using Tensors = std::array<fj::Rows, kNumTensorNames>;  ///< the caller's, by TensorName
 
-  Binding(const SpreadProblem& problem, const RankProgram& program, int rank, bool packed,
+  Binding(const Problem& problem, const RankProgram& program, int rank, bool packed,
           const Tensors& tensors, void* workspace);
 
   /// Absent if it is the caller's and the caller has not given it.
@@ -30,8 +30,7 @@ class Binding {
                               Place place) const;
   /// Whether the caller's tensor already lies as it would in staging, and is sent from there.
   [[nodiscard]] bool needs_no_staging(const Field& field, const Region& region) const;
-  [[nodiscard]] std::vector<distributed::Message> messages(
-      const std::vector<Transfer>& transfers) const;
+  [[nodiscard]] std::vector<Message> messages(const std::vector<Transfer>& transfers) const;
   [[nodiscard]] const fj::Rows& callers(TensorName name) const {
     return tensors_[static_cast<int>(name)];
   }
@@ -40,7 +39,7 @@ class Binding {
   [[nodiscard]] fj::Rows packed_rows(const Field& field, Store store, std::int64_t cell,
                                      int heads) const;
 
-  const SpreadProblem& problem_;
+  const Problem& problem_;
   const RankProgram& program_;
   int rank_;
   bool packed_;
@@ -49,4 +48,4 @@ class Binding {
   fj::FloatType input_type_;
 };
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

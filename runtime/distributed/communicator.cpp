@@ -6,20 +6,17 @@
 
 namespace flashjit::distributed {
 
-namespace spreading = detail::spreading;
-
 namespace {
 
 using detail::fail;
 
-class CallbackTransport final : public spreading::Transport {
+class CallbackTransport final : public detail::Transport {
  public:
   CallbackTransport(const Engine& engine, Exchange exchange, int rank, int ranks,
                     const CommunicatorOptions& options)
       : Transport(engine, rank, ranks, options), exchange_(std::move(exchange)) {}
 
-  void exchange(spreading::Messages sends, spreading::Messages receives,
-                Stream /*stream*/) override {
+  void exchange(detail::Messages sends, detail::Messages receives, Stream /*stream*/) override {
     exchange_(sends, receives, timeout_seconds());
   }
 
@@ -37,25 +34,25 @@ void require_gpu(const Engine& engine) {
 
 }  // namespace
 
-Communicator::Communicator(std::shared_ptr<spreading::Transport> transport)
+Communicator::Communicator(std::shared_ptr<detail::Transport> transport)
     : transport_(std::move(transport)) {}
 
 Communicator Communicator::nccl(const Engine& engine, const UniqueId& id, int rank, int ranks,
                                 const CommunicatorOptions& options) {
   require_gpu(engine);
-  return Communicator(spreading::make_nccl_transport(engine, id, rank, ranks, options));
+  return Communicator(detail::make_nccl_transport(engine, id, rank, ranks, options));
 }
 
 Communicator Communicator::nccl(const Engine& engine, void* communicator,
                                 const CommunicatorOptions& options) {
   require_gpu(engine);
-  return Communicator(spreading::make_nccl_transport(engine, communicator, options));
+  return Communicator(detail::make_nccl_transport(engine, communicator, options));
 }
 
 std::vector<Communicator> Communicator::in_process(const Engine& engine, int ranks,
                                                    const CommunicatorOptions& options) {
   std::vector<Communicator> communicators;
-  for (auto& transport : spreading::make_in_process_transports(engine, ranks, options)) {
+  for (auto& transport : detail::make_in_process_transports(engine, ranks, options)) {
     communicators.emplace_back(std::move(transport));
   }
   return communicators;
@@ -82,8 +79,8 @@ void Communicator::set_timeout(double seconds) const {
 
 std::vector<std::int64_t> Communicator::all_gather(std::span<const std::int64_t> values) const {
   const auto lock = transport_->acquire();
-  spreading::agree(*transport_, [&] {
-    spreading::Intent intent("all_gather");
+  detail::agree(*transport_, [&] {
+    detail::Intent intent("all_gather");
     intent.add("the number of values", std::ssize(values));
     return intent;
   });
@@ -93,7 +90,7 @@ std::vector<std::int64_t> Communicator::all_gather(std::span<const std::int64_t>
   transport_->guard([&] {
     const std::string mine(reinterpret_cast<const char*>(values.data()), values.size_bytes());
     std::int64_t* next = all.data();
-    for (const std::string& text : spreading::gather_texts(*transport_, mine)) {
+    for (const std::string& text : detail::gather_texts(*transport_, mine)) {
       std::memcpy(next, text.data(), values.size_bytes());
       next += values.size();
     }

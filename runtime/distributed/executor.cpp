@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
 
 /// How many steps the host may run ahead of the messages. Without a limit, a dead peer would fill
@@ -93,15 +93,15 @@ void Executor::await_transfers(int index) {
       fmt::format("the messages of step {} with {}", index, peers_of(program_.steps[index])));
 }
 
-std::vector<distributed::StepRecord> Executor::records() {
-  std::vector<distributed::StepRecord> records;
+std::vector<StepRecord> Executor::records() {
+  std::vector<StepRecord> records;
   if (!has_run_) return records;
   const int num_steps = static_cast<int>(program_.steps.size());
   transport_.await([&] { return end_of_kernels_before(num_steps).reached(); }, "its own kernels");
   for (int index = 0; index < num_steps; ++index) {
     const Step& step = program_.steps[index];
     const Markers& markers = markers_[index];
-    distributed::StepRecord& record = records.emplace_back();
+    StepRecord& record = records.emplace_back();
     record.bytes_sent = bytes_of(program_.format, step.sends);
     record.bytes_received = bytes_of(program_.format, step.receives);
     record.compute_start = markers.kernels_begin.seconds_since(start_);
@@ -115,4 +115,4 @@ std::vector<distributed::StepRecord> Executor::records() {
   return records;
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

@@ -5,7 +5,7 @@
 #include "runtime/distributed/kernels.hpp"
 #include "runtime/distributed/transport/transport.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 /// Runs any rank's steps over any transport, and keeps the times of its latest run.
 class Executor {
@@ -17,7 +17,7 @@ class Executor {
   void connect();
   /// Returns when the last message has arrived.
   void run(const StepKernels& kernels, Stream stream);
-  [[nodiscard]] std::vector<distributed::StepRecord> records();
+  [[nodiscard]] std::vector<StepRecord> records();
 
  private:
   struct Markers {
@@ -45,4 +45,4 @@ class Executor {
   bool has_run_ = false;
 };
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

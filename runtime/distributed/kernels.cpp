@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <tuple>
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
 
-constexpr int kQueries = static_cast<int>(Axis::queries);
-constexpr int kKeys = static_cast<int>(Axis::keys);
+constexpr int kQueries = static_cast<int>(Side::queries);
+constexpr int kKeys = static_cast<int>(Side::keys);
 
 template <class Call>
 bool is_packed(const Call& call) {
@@ -56,8 +56,8 @@ void StepKernels::move_fields(const Move& move) const {
 
 template <class Call>
 void StepKernels::aim(Call& call, const Compute& compute) const {
-  const Region queries = size_.region_of(compute.block, Axis::queries);
-  const Region keys = size_.region_of(compute.block, Axis::keys);
+  const Region queries = size_.region_of(compute.block, Side::queries);
+  const Region keys = size_.region_of(compute.block, Side::keys);
   fj::Problem& problem = call.problem;
   problem.q.start = queries.tokens.begin;
   problem.q.rows = queries.tokens.size();
@@ -71,7 +71,7 @@ void StepKernels::aim(Call& call, const Compute& compute) const {
   call.v = binding_.rows(Payload::keys, TensorName::v, keys, compute.inputs[kKeys]);
 }
 
-ForwardKernels::ForwardKernels(const SpreadProblem& problem, const RankProgram& program, int rank,
+ForwardKernels::ForwardKernels(const Problem& problem, const RankProgram& program, int rank,
                                const ForwardCall& call, void* buffers, const Launcher& launcher,
                                float* nothing)
     : StepKernels(
@@ -123,7 +123,7 @@ void ForwardKernels::move_results(const Move& move) const {
 ForwardCall ForwardKernels::call_for(const Compute& compute) const {
   ForwardCall call = call_;
   aim(call, compute);
-  const Region queries = size_.region_of(compute.block, Axis::queries);
+  const Region queries = size_.region_of(compute.block, Side::queries);
   const Output& output = compute.results[kQueries];
   std::tie(call.out, call.lse) = partial(queries, output.place);
   if (output.continues) std::tie(call.previous_out, call.previous_lse) = earlier(queries, output);
@@ -145,7 +145,7 @@ std::size_t ForwardKernels::workspace_bytes() const {
   return most;
 }
 
-BackwardKernels::BackwardKernels(const SpreadProblem& problem, const RankProgram& program, int rank,
+BackwardKernels::BackwardKernels(const Problem& problem, const RankProgram& program, int rank,
                                  const BackwardCall& call, void* buffers, const Launcher& launcher)
     : StepKernels(problem, program,
                   Binding(problem, program, rank, is_packed(call),
@@ -212,8 +212,8 @@ BackwardCall BackwardKernels::call_for_sinks(Extent tokens) const {
 BackwardCall BackwardKernels::call_for(const Compute& compute) const {
   BackwardCall call = with_delta();
   aim(call, compute);
-  const Region queries = size_.region_of(compute.block, Axis::queries);
-  const Region keys = size_.region_of(compute.block, Axis::keys);
+  const Region queries = size_.region_of(compute.block, Side::queries);
+  const Region keys = size_.region_of(compute.block, Side::keys);
   const auto& [dq, dkv] = compute.results;
   aim_gradients(call, queries, compute.inputs[kQueries], dq.place);
   call.dk = binding_.rows(Payload::key_results, TensorName::dk, keys, dkv.place);
@@ -243,4 +243,4 @@ std::size_t BackwardKernels::workspace_bytes() const {
   return most;
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

@@ -3,7 +3,7 @@
 #include "runtime/backend/device.hpp"
 #include "runtime/distributed/binding.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 /// What a rank launches kernels with.
 struct Launcher {
@@ -28,7 +28,7 @@ class StepKernels {
   [[nodiscard]] virtual std::size_t workspace_bytes() const = 0;
 
  protected:
-  StepKernels(const SpreadProblem& problem, const RankProgram& program, const Binding& binding,
+  StepKernels(const Problem& problem, const RankProgram& program, const Binding& binding,
               const Launcher& launcher)
       : size_(problem.dimensions), program_(program), binding_(binding), launcher_(launcher) {}
 
@@ -57,7 +57,7 @@ class StepKernels {
 class ForwardKernels final : public StepKernels {
  public:
   /// `nothing` is the result over no keys, for one row: on the device, zeros and minus infinity.
-  ForwardKernels(const SpreadProblem& problem, const RankProgram& program, int rank,
+  ForwardKernels(const Problem& problem, const RankProgram& program, int rank,
                  const ForwardCall& call, void* buffers, const Launcher& launcher, float* nothing);
 
   [[nodiscard]] std::size_t workspace_bytes() const override;
@@ -77,7 +77,7 @@ class ForwardKernels final : public StepKernels {
 
 class BackwardKernels final : public StepKernels {
  public:
-  BackwardKernels(const SpreadProblem& problem, const RankProgram& program, int rank,
+  BackwardKernels(const Problem& problem, const RankProgram& program, int rank,
                   const BackwardCall& call, void* buffers, const Launcher& launcher);
 
   void prepare() const override;
@@ -99,4 +99,4 @@ class BackwardKernels final : public StepKernels {
 void move_numbers(const RowOperations& rows, float* source, float* target, fj::i64 target_stride,
                   std::int64_t count, bool add, Stream stream);
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

@@ -2,20 +2,20 @@
 #include <bit>
 #include <type_traits>
 
+#include <fmt/ranges.h>
+
 #include "runtime/arguments/check_cache.hpp"
 #include "runtime/distributed/rank_plan.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::distributed {
 
-namespace spreading = detail::spreading;
-
 namespace {
 
 using detail::fail;
-using spreading::Axis;
-using spreading::PlannedPass;
-using spreading::RankPlan;
+using detail::PlannedPass;
+using detail::RankPlan;
+using detail::Side;
 
 std::string_view name_of(Pass pass) { return pass == Pass::forward ? "forward" : "backward"; }
 
@@ -38,25 +38,26 @@ void refuse_composition(const BackwardArguments& arguments) {
   }
 }
 
-void check_own_tokens(const RankPlan& plan, Axis axis, const fj::Side& side, int heads) {
-  const char* name = axis == Axis::queries ? "q" : "k";
+void check_own_tokens(const RankPlan& plan, Side side, const fj::Side& given, int heads) {
+  const char* name = side == Side::queries ? "q" : "k";
   const int rank = plan.transport->rank();
-  const spreading::Sharding& sharding = plan.problem.on(axis);
-  if (side.rows != sharding.rows(rank)) {
+  const detail::Sharding& sharding = plan.problem.on(side);
+  if (given.rows != sharding.rows(rank)) {
     fail("{} has {} tokens; expected {}, rank {}'s share of {} under the schedule {}", name,
-         side.rows, sharding.rows(rank), rank, sharding.length(), name_of(plan.problem.schedule));
+         given.rows, sharding.rows(rank), rank, sharding.length(), name_of(plan.problem.schedule));
   }
-  if (const int expected = plan.problem.dimensions.heads_on(axis); heads != expected) {
+  if (const int expected = plan.problem.dimensions.heads_on(side); heads != expected) {
     fail("{} has {} heads; expected {}, as planned", name, heads, expected);
   }
 }
 
 void check_problem(const RankPlan& plan, const fj::Problem& problem) {
-  check_own_tokens(plan, Axis::queries, problem.q, problem.heads);
-  check_own_tokens(plan, Axis::keys, problem.kv, problem.kv_heads);
+  check_own_tokens(plan, Side::queries, problem.q, problem.heads);
+  check_own_tokens(plan, Side::keys, problem.kv, problem.kv_heads);
   if (problem.q.cu_seqlens != problem.kv.cu_seqlens) {
     fail(
-        "cu_seqlens_k is not the same tensor as cu_seqlens_q; packed sequences are spread over "
+        "cu_seqlens_k is not the same tensor as cu_seqlens_q; packed sequences are distributed "
+        "over "
         "ranks only for self-attention");
   }
   if (problem.q.cu_seqlens == nullptr && problem.batch != plan.problem.dimensions.batch) {
@@ -75,7 +76,7 @@ void check_scalars(const RankPlan& plan, const detail::Bindings& bindings) {
     fail(
         "the mask's scalar '{}' is {}, but the schedule skips blocks for {}; plan with the value "
         "in Options::scalars",
-        name, spreading::scalar_text(type, given), spreading::scalar_text(type, assumed));
+        name, detail::scalar_text(type, given), detail::scalar_text(type, assumed));
   }
 }
 
@@ -111,8 +112,8 @@ auto translate(const RankPlan& plan, const Arguments& arguments) {
 }
 
 template <class Call>
-spreading::Intent intent_of(const RankPlan& plan, Pass pass, const Call& call) {
-  spreading::Intent intent(name_of(pass));
+detail::Intent intent_of(const RankPlan& plan, Pass pass, const Call& call) {
+  detail::Intent intent(name_of(pass));
   intent.extend(plan.intent);
   intent.add("the call's scale", fmt::format("{}", call.problem.scale));
   intent.add("the number of sequences", call.problem.batch);
@@ -121,14 +122,12 @@ spreading::Intent intent_of(const RankPlan& plan, Pass pass, const Call& call) {
   const detail::Analysis& analysis = plan.local->state().analysis;
   for (std::size_t i = 0; i < analysis.scalars.size(); ++i) {
     intent.add(fmt::format("the scalar '{}'", analysis.scalars[i].name()),
-               spreading::scalar_text(analysis.scalars[i].type(), call.bindings.scalars[i]));
+               detail::scalar_text(analysis.scalars[i].type(), call.bindings.scalars[i]));
   }
   for (std::size_t i = 0; i < analysis.inputs.size(); ++i) {
-    std::string sizes;
-    for (int axis = 0; axis < analysis.inputs[i].rank(); ++axis) {
-      sizes += fmt::format("{}{}", axis > 0 ? ", " : "", call.bindings.inputs[i].sizes[axis]);
-    }
-    intent.add(fmt::format("the shape of '{}'", analysis.inputs[i].name()), "[" + sizes + "]");
+    const auto sizes = std::span(call.bindings.inputs[i].sizes).first(analysis.inputs[i].rank());
+    intent.add(fmt::format("the shape of '{}'", analysis.inputs[i].name()),
+               fmt::format("{}", sizes));
   }
   return intent;
 }
@@ -137,20 +136,19 @@ spreading::Intent intent_of(const RankPlan& plan, Pass pass, const Call& call) {
 template <class Kernels, class Arguments, class... Extra>
 void run(const RankPlan& plan, Pass pass, const Arguments& arguments, Workspace workspace,
          Stream stream, Extra... extra) {
-  spreading::Transport& transport = *plan.transport;
+  detail::Transport& transport = *plan.transport;
   const auto lock = transport.acquire();
   std::optional<Kernels> kernels;
-  spreading::agree(transport, [&] {
+  detail::agree(transport, [&] {
     // Here, so that all ranks refuse together and the communicator stays in use.
     transport.device().report_faults();
-    const spreading::RankProgram& program = planned(plan, pass).program;
+    const detail::RankProgram& program = planned(plan, pass).program;
     const auto call = translate(plan, arguments);
     if (transport.device().kind() == DeviceKind::cpu) detail::check_sequences(call.problem);
     const std::size_t buffer_bytes = program.buffers.bytes();
     detail::check_workspace(workspace, buffer_bytes + planned(plan, pass).kernel_bytes);
-    const spreading::Launcher launcher{*plan.local->state().executable, *plan.rows,
-                                       static_cast<std::byte*>(workspace.data) + buffer_bytes,
-                                       stream};
+    const detail::Launcher launcher{*plan.local->state().executable, *plan.rows,
+                                    static_cast<std::byte*>(workspace.data) + buffer_bytes, stream};
     kernels.emplace(plan.problem, program, transport.rank(), call, workspace.data, launcher,
                     extra...);
     detail::check_workspace(workspace, buffer_bytes + kernels->workspace_bytes());
@@ -159,8 +157,8 @@ void run(const RankPlan& plan, Pass pass, const Arguments& arguments, Workspace 
   transport.guard([&] { planned(plan, pass).executor.run(*kernels, stream); });
 }
 
-std::vector<TokenRange> own_tokens(const RankPlan& plan, Axis axis) {
-  return tokens_of(plan.problem.schedule, plan.problem.on(axis).length(), plan.problem.ranks,
+std::vector<TokenRange> own_tokens(const RankPlan& plan, Side side) {
+  return tokens_of(plan.problem.schedule, plan.problem.on(side).length(), plan.problem.ranks,
                    plan.transport->rank());
 }
 
@@ -168,22 +166,22 @@ std::vector<TokenRange> own_tokens(const RankPlan& plan, Axis axis) {
 
 Plan::Plan(const Communicator& communicator, const Variant& variant, const Shape& shape,
            const Options& options)
-    : state_(spreading::plan_rank(communicator.state(), variant, shape, options)) {}
+    : state_(detail::plan_rank(communicator.state(), variant, shape, options)) {}
 
 void Plan::forward(const ForwardArguments& arguments, Workspace workspace, Stream stream) const {
-  run<spreading::ForwardKernels>(*state_, Pass::forward, arguments, workspace, stream,
-                                 static_cast<float*>(state_->nothing.data()));
+  run<detail::ForwardKernels>(*state_, Pass::forward, arguments, workspace, stream,
+                              static_cast<float*>(state_->nothing.data()));
 }
 
 void Plan::backward(const BackwardArguments& arguments, Workspace workspace, Stream stream) const {
-  run<spreading::BackwardKernels>(*state_, Pass::backward, arguments, workspace, stream);
+  run<detail::BackwardKernels>(*state_, Pass::backward, arguments, workspace, stream);
 }
 
 Schedule Plan::schedule() const { return state_->problem.schedule; }
 
-std::vector<TokenRange> Plan::query_tokens() const { return own_tokens(*state_, Axis::queries); }
+std::vector<TokenRange> Plan::query_tokens() const { return own_tokens(*state_, Side::queries); }
 
-std::vector<TokenRange> Plan::key_tokens() const { return own_tokens(*state_, Axis::keys); }
+std::vector<TokenRange> Plan::key_tokens() const { return own_tokens(*state_, Side::keys); }
 
 std::size_t Plan::workspace_bytes() const {
   std::size_t most = 0;

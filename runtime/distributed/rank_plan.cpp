@@ -3,21 +3,18 @@
 #include <algorithm>
 #include <limits>
 
-#include "runtime/distributed/schedule/spread.hpp"
 #include "support/fail.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
-
-using distributed::Pass;
 
 /// Changes whenever ranks of two releases could no longer work together.
 constexpr int kProtocolVersion = 1;
 
 std::string_view yes_or_no(bool value) { return value ? "on" : "off"; }
 
-Intent intent_of(const Variant& variant, const Shape& shape, const SpreadProblem& problem,
-                 const distributed::Options& options) {
+Intent intent_of(const Variant& variant, const Shape& shape, const Problem& problem,
+                 const Options& options) {
   const Dimensions& size = problem.dimensions;
   Intent intent("planning");
   intent.add("the protocol's version", kProtocolVersion);
@@ -57,7 +54,7 @@ Intent intent_of(const Variant& variant, const Shape& shape, const SpreadProblem
 
 Shape shape_of(const RankPlan& plan, const Block& block) {
   return {plan.shape.batch, block.heads.size(),
-          plan.problem.dimensions.region_of(block, Axis::keys).heads.size(), block.q.size(),
+          plan.problem.dimensions.region_of(block, Side::keys).heads.size(), block.q.size(),
           block.kv.size()};
 }
 
@@ -106,7 +103,7 @@ std::size_t kernel_bytes(const RankPlan& plan, const RankProgram& program) {
 }
 
 /// Loads every kernel now: a load may wait for running kernels, such as a pending receive.
-void load(RankPlan& plan, const Variant& variant, const distributed::Options& options) {
+void load(RankPlan& plan, const Variant& variant, const Options& options) {
   Transport& transport = *plan.transport;
   for (const Pass pass : {Pass::forward, Pass::backward}) {
     if (pass == Pass::forward ? !options.plan.forward : !options.plan.backward) continue;
@@ -138,11 +135,11 @@ std::string scalar_text(ValueType type, fj::ScalarValue value) {
 
 std::shared_ptr<RankPlan> plan_rank(const std::shared_ptr<Transport>& transport,
                                     const Variant& variant, const Shape& shape,
-                                    const distributed::Options& options) {
+                                    const Options& options) {
   const auto lock = transport->acquire();
   std::shared_ptr<RankPlan> plan;
   agree(*transport, [&] {
-    SpreadProblem problem = spread(variant, shape, transport->ranks(), options);
+    Problem problem = distribute(variant, shape, transport->ranks(), options);
     Intent intent = intent_of(variant, shape, problem, options);
     plan = std::make_shared<RankPlan>(RankPlan{transport, shape, std::move(problem), intent});
     return intent;
@@ -159,4 +156,4 @@ std::shared_ptr<RankPlan> plan_rank(const std::shared_ptr<Transport>& transport,
   return plan;
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

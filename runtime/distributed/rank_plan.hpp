@@ -8,7 +8,7 @@
 #include "runtime/distributed/executor.hpp"
 #include "runtime/distributed/transport/agreement.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 /// One pass, ready to run.
 struct PlannedPass {
@@ -20,13 +20,13 @@ struct PlannedPass {
   std::size_t kernel_bytes = 0;  ///< the workspace has these after the program's buffers
 };
 
-/// All that a distributed::Plan holds. The transport's lock guards the executors.
+/// All that a distributed Plan holds. The transport's lock guards the executors.
 struct RankPlan {
   std::shared_ptr<Transport> transport;
   Shape shape;
-  SpreadProblem problem;
+  Problem problem;
   Intent intent;
-  std::optional<Plan> local{};  ///< for the rank's typical block
+  std::optional<flashjit::Plan> local{};  ///< for the rank's typical block
   std::shared_ptr<const RowOperations> rows{};
   Buffer nothing{};                                      ///< see ForwardKernels
   std::array<std::unique_ptr<PlannedPass>, 2> passes{};  ///< by Pass
@@ -37,6 +37,6 @@ std::string scalar_text(ValueType type, fj::ScalarValue value);
 /// Collective.
 std::shared_ptr<RankPlan> plan_rank(const std::shared_ptr<Transport>& transport,
                                     const Variant& variant, const Shape& shape,
-                                    const distributed::Options& options);
+                                    const Options& options);
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

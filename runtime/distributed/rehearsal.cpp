@@ -2,15 +2,14 @@
 #include <thread>
 
 #include "runtime/distributed/rank_plan.hpp"
-#include "runtime/distributed/schedule/spread.hpp"
 #include "support/fail.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 struct RehearsalState {
   Engine engine;
   Layout layout;
-  std::vector<distributed::Plan> plans{};
+  std::vector<Plan> plans{};
   std::vector<Buffer> workspaces{};
   std::mutex mutex{};  ///< for the workspaces
 };
@@ -49,7 +48,7 @@ class Shards {
   void input(Kind kind, Tensor& tensor) {
     if (!tensor.given()) return;
     const Part part = cut(kind, tensor);
-    distributed::shard(state_.engine, part.tokens, part.axis, part.whole, part.local, stream_);
+    shard(state_.engine, part.tokens, part.axis, part.whole, part.local, stream_);
   }
   void output(Kind kind, Tensor& tensor) {
     if (tensor.given()) outputs_.push_back(cut(kind, tensor));
@@ -64,7 +63,7 @@ class Shards {
 
   void gather() const {
     for (const Part& part : outputs_) {
-      distributed::unshard(state_.engine, part.tokens, part.axis, part.local, part.whole, stream_);
+      unshard(state_.engine, part.tokens, part.axis, part.local, part.whole, stream_);
     }
     for (const auto& [own, whole] : shares_) {
       move_numbers(*plan_.state().rows, static_cast<float*>(own.data),
@@ -75,7 +74,7 @@ class Shards {
 
  private:
   struct Part {
-    std::vector<distributed::TokenRange> tokens;
+    std::vector<TokenRange> tokens;
     int axis;
     Tensor whole;
     Tensor local;
@@ -100,7 +99,7 @@ class Shards {
   }
 
   const RehearsalState& state_;
-  const distributed::Plan& plan_;
+  const Plan& plan_;
   Stream stream_;
   std::vector<Buffer> buffers_;
   std::vector<Part> outputs_;
@@ -132,7 +131,7 @@ void cut_up(Shards& shards, int rank, BackwardArguments& arguments) {
 
 template <class Arguments>
 void rehearse(RehearsalState& state, const Arguments& whole, Stream stream,
-              void (distributed::Plan::*call)(const Arguments&, Workspace, Stream) const) {
+              void (Plan::*call)(const Arguments&, Workspace, Stream) const) {
   const std::scoped_lock lock(state.mutex);
   const RankPlan& first = state.plans.front().state();
   const fj::Problem problem = first.local->state().translator.translate(whole).problem;
@@ -159,23 +158,21 @@ void rehearse(RehearsalState& state, const Arguments& whole, Stream stream,
 }
 
 }  // namespace
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail
 
 namespace flashjit::distributed {
 
-namespace spreading = detail::spreading;
-
 Rehearsal::Rehearsal(const Engine& engine, const Variant& variant, const Shape& shape, int ranks,
                      const Options& options)
-    : state_(std::make_shared<spreading::RehearsalState>(engine, variant.layout())) {
+    : state_(std::make_shared<detail::RehearsalState>(engine, variant.layout())) {
   Options chosen = options;
-  chosen.schedule = spreading::spread(variant, shape, ranks, options).schedule;
+  chosen.schedule = detail::distribute(variant, shape, ranks, options).schedule;
   // The ranks take turns on one device, so a wait may last as long as the whole problem.
   constexpr double kWeekSeconds = 7 * 24 * 3600;
   const std::vector<Communicator> communicators =
       Communicator::in_process(engine, ranks, {.timeout_seconds = kWeekSeconds});
   std::vector<std::optional<Plan>> plans(ranks);
-  spreading::on_every_rank(
+  detail::on_every_rank(
       ranks, [&](int rank) { plans[rank].emplace(communicators[rank], variant, shape, chosen); });
   for (const std::optional<Plan>& plan : plans) {
     state_->plans.push_back(plan.value());
@@ -184,15 +181,15 @@ Rehearsal::Rehearsal(const Engine& engine, const Variant& variant, const Shape& 
 }
 
 void Rehearsal::forward(const ForwardArguments& arguments, Stream stream) const {
-  spreading::rehearse(*state_, arguments, stream, &Plan::forward);
+  detail::rehearse(*state_, arguments, stream, &Plan::forward);
 }
 
 void Rehearsal::backward(const BackwardArguments& arguments, Stream stream) const {
-  spreading::rehearse(*state_, arguments, stream, &Plan::backward);
+  detail::rehearse(*state_, arguments, stream, &Plan::backward);
 }
 
 const Plan& Rehearsal::plan(int rank) const {
-  spreading::check_rank(rank, static_cast<int>(state_->plans.size()));
+  detail::check_rank(rank, static_cast<int>(state_->plans.size()));
   return state_->plans[rank];
 }
 

@@ -3,7 +3,7 @@
 #include "flashjit/distributed.hpp"
 #include "runtime/arguments/views.hpp"
 #include "runtime/backend/device.hpp"
-#include "support/fail.hpp"
+#include "runtime/distributed/detail.hpp"
 
 namespace flashjit::distributed {
 namespace {

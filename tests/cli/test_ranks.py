@@ -27,7 +27,7 @@ def test_run_on_ranks_passes_the_check(schedule: str) -> None:
     assert result["ranks"]["backward_bytes_sent"] > result["ranks"]["forward_bytes_sent"] > 0
 
 
-def test_run_spreads_packed_documents() -> None:
+def test_run_distributes_packed_documents() -> None:
     words = ("--lengths", "9,8,8,12,8,12", "--head-dim", "16", "--causal", "--backward", "--check")
     assert "2 under" in flashjit(*RUN, *words, "--ranks", "2", "--sync").stdout
 

@@ -10,7 +10,7 @@
 
 #include "tests/support/decoding.hpp"
 #include "tests/support/peaks.hpp"
-#include "tests/support/spreading.hpp"
+#include "tests/support/ranks.hpp"
 
 namespace flashjit::test::differential {
 namespace {
@@ -178,7 +178,7 @@ void run_alone(Problem& p, const Case& c) {
   });
 }
 
-void run_spread(Problem& p, Case& c, Random& random) {
+void run_distributed(Problem& p, Case& c, Random& random) {
   using enum distributed::Schedule;
   const int ranks = random.between(2, 7);
   const distributed::Options options{.schedule = random.pick({lightseq, ring, zigzag, ulysses}),
@@ -228,7 +228,7 @@ Comparisons run_attention(Case& c, Random& random) {
   for (const InputGradient& gradient : c.subject.options.input_gradients) {
     p.differentiate(gradient.name);
   }
-  c.kind == Kind::schedule ? run_spread(p, c, random) : run_alone(p, c);
+  c.kind == Kind::schedule ? run_distributed(p, c, random) : run_alone(p, c);
   return compare(p, p.reference(1));
 }
 

@@ -1,5 +1,5 @@
 #include "tests/distributed/helpers.hpp"
-#include "tests/support/spreading.hpp"
+#include "tests/support/ranks.hpp"
 
 namespace flashjit::test {
 namespace {
@@ -7,7 +7,8 @@ namespace {
 const Variant kCausal = Variant{}.head_dim(64).mask(dsl::causal());
 
 /// Runs both passes on `ranks` ranks, and leaves the results in the problem's arrays.
-distributed::Rehearsal spread(Problem& problem, int ranks, const distributed::Options& options) {
+distributed::Rehearsal distribute(Problem& problem, int ranks,
+                                  const distributed::Options& options) {
   const distributed::Rehearsal rehearsal = plan_ranks(problem, ranks, options);
   run_ranks(problem, rehearsal);
   return rehearsal;
@@ -18,7 +19,7 @@ void verify(Problem& problem, std::initializer_list<int> rank_counts) {
   for (const Schedule schedule : kSchedules) {
     for (const int ranks : rank_counts) {
       INFO(name_of(schedule), " on ", ranks, " ranks");
-      spread(problem, ranks, {.schedule = schedule});
+      distribute(problem, ranks, {.schedule = schedule});
       problem.check_results(reference);
     }
   }
@@ -51,14 +52,14 @@ TEST_CASE("every schedule is right on rows that a finite number hides") {
   const check::Reference reference = problem.reference();
   bias.fill(-1e9);
   const auto without_residuals = [&] {
-    spread(problem, 2, {.schedule = Schedule::ring});
+    distribute(problem, 2, {.schedule = Schedule::ring});
     problem.engine.synchronize();
   };
   CHECK_THROWS_WITH(without_residuals(), doctest::Contains("give lse_residual"));
   problem.keep_residuals();
   for (const Schedule schedule : kSchedules) {
     for (const int ranks : {2, 5}) {
-      spread(problem, ranks, {.schedule = schedule});
+      distribute(problem, ranks, {.schedule = schedule});
       for (const auto& [name, array] : problem.results()) {
         INFO(name, " of ", name_of(schedule), " on ", ranks, " ranks");
         if (name != "lse") CHECK(reference.compare(name, array.host()).passed());
@@ -77,7 +78,7 @@ TEST_CASE("errors do not grow with the number of ranks" * doctest::test_suite("l
     alone[name] = reference.compare(name, array.host()).error;
   for (const Schedule schedule : kSchedules) {
     for (const int ranks : {1, 2, 4, 8, 16}) {
-      spread(problem, ranks, {.schedule = schedule});
+      distribute(problem, ranks, {.schedule = schedule});
       for (const auto& result : problem.results()) {
         INFO(result.first, " of ", name_of(schedule), " on ", ranks, " ranks");
         // The log-sum-exp is not rounded to 16 bits, so all its error is that of fp32 sums.
@@ -172,11 +173,11 @@ TEST_CASE("deterministic mode gives the same bits in every run, with and without
   problem.options().deterministic = true;
   const check::Reference reference = problem.reference();
   for (const Schedule schedule : kSchedules) {
-    spread(problem, 3, {.schedule = schedule});
+    distribute(problem, 3, {.schedule = schedule});
     problem.check_results(reference);
     std::map<std::string, std::vector<double>> first;
     for (const auto& [name, array] : problem.results()) first[name] = array.values();
-    spread(problem, 3, {.schedule = schedule, .overlap = false});
+    distribute(problem, 3, {.schedule = schedule, .overlap = false});
     for (const auto& result : problem.results()) {
       CHECK_MESSAGE((result.second.values() == first[result.first]), result.first, " of ",
                     name_of(schedule));
@@ -186,7 +187,7 @@ TEST_CASE("deterministic mode gives the same bits in every run, with and without
 
 TEST_CASE("a call reports the bytes of each step that the simulation predicts") {
   Problem problem(kCausal, {.heads = 4, .seq_q = 90});
-  const distributed::Rehearsal rehearsal = spread(problem, 3, {.schedule = Schedule::lightseq});
+  const distributed::Rehearsal rehearsal = distribute(problem, 3, {.schedule = Schedule::lightseq});
   for (const Pass pass : kPasses) {
     const distributed::Simulation simulation(kCausal, {1, 4, 4, 90}, 3, pass,
                                              {.schedule = Schedule::lightseq});

@@ -2,19 +2,17 @@
 #include <set>
 
 #include "runtime/distributed/schedule/checker.hpp"
-#include "runtime/distributed/schedule/spread.hpp"
 #include "tests/distributed/helpers.hpp"
 
 namespace flashjit::test {
 
-namespace spreading = detail::spreading;
+namespace internal = distributed::detail;
 
 namespace {
 
 using distributed::Simulation;
-using spreading::Program;
-using spreading::SpreadProblem;
-using spreading::Step;
+using internal::Program;
+using internal::Step;
 
 const Variant kCausal = Variant{}.mask(dsl::causal());
 
@@ -75,8 +73,8 @@ TEST_CASE("the checker accepts other masks, unequal lengths and fewer tokens tha
 }
 
 TEST_CASE("the checker rejects schedules that are broken on purpose") {
-  const SpreadProblem problem =
-      spreading::spread(kCausal, {1, 4, 2, 500}, 5, {.schedule = Schedule::lightseq});
+  const internal::Problem problem =
+      internal::distribute(kCausal, {1, 4, 2, 500}, 5, {.schedule = Schedule::lightseq});
   const auto verdict = [&](Pass pass, const std::function<void(Program&)>& damage) {
     Program program = build_program(problem, pass);
     damage(program);
@@ -111,7 +109,7 @@ TEST_CASE("the checker rejects schedules that are broken on purpose") {
         "while it is still arriving");
     check_mentions(verdict(pass,
                            [](Program& p) {
-                             p.steps[4][2].receives[0].place.store = spreading::Store::inbox_1;
+                             p.steps[4][2].receives[0].place.store = internal::Store::inbox_1;
                            }),
                    "does not hold it");
     check_mentions(verdict(pass, [](Program& p) { p.steps[4][2].computes[0].inputs[1] = {}; }),
@@ -123,8 +121,8 @@ TEST_CASE("the checker rejects schedules that are broken on purpose") {
 }
 
 TEST_CASE("lightseq on 8 ranks is DistFlashAttn's table") {
-  const SpreadProblem problem =
-      spreading::spread(kCausal, {1, 1, 1, 80}, 8, {.schedule = Schedule::lightseq});
+  const internal::Problem problem =
+      internal::distribute(kCausal, {1, 1, 1, 80}, 8, {.schedule = Schedule::lightseq});
   const Program program = build_program(problem, Pass::forward);
   std::vector<std::string> table;
   for (std::size_t step = 1; step <= 5; ++step) {
@@ -187,8 +185,8 @@ TEST_CASE("bounds that are no band skip blocks too") {
 TEST_CASE("trimming and counting agree with brute force") {
   for (int least = -9; least <= 9; least += 2) {
     for (int width = 0; width <= 12; width += 3) {
-      const spreading::Visibility band{.diagonals = {least, least + width}};
-      const spreading::Block whole{{3, 9}, {5, 12}, {0, 1}};
+      const internal::Visibility band{.diagonals = {least, least + width}};
+      const internal::Block whole{{3, 9}, {5, 12}, {0, 1}};
       std::set<int> queries;
       std::set<int> keys;
       int pairs = 0;

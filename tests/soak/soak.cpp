@@ -9,7 +9,7 @@
 #include "tests/soak/meters.hpp"
 #include "tests/support/decoding.hpp"
 #include "tests/support/random.hpp"
-#include "tests/support/spreading.hpp"
+#include "tests/support/ranks.hpp"
 
 namespace flashjit::test {
 namespace {
@@ -42,7 +42,7 @@ class Traffic {
     for (int call = 0; call < calls; ++call) {
       if (call % 100 == 0) plan_anew();
       if (call % 100 == 1) be_refused();
-      if (call % 2000 == 2) spread();
+      if (call % 2000 == 2) distribute();
       call % 3 == 2 ? decode() : train(call % 3 == 1);
     }
   }
@@ -72,7 +72,7 @@ class Traffic {
     CHECK_THROWS_AS(training_.plan().forward(wrong, workspace_), InvalidArgument);
   }
 
-  void spread() {
+  void distribute() {
     const auto schedule = distributed::Schedule::zigzag;
     plan_ranks(training_, 2, {.schedule = schedule}).forward(training_.forward_arguments());
   }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
 
 /// Joins blocks that are adjacent along `along` and equal along `across`: fewer, larger calls.
@@ -52,4 +52,4 @@ Assignment Assigner::finish() {
   return {std::move(rounds_)};
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

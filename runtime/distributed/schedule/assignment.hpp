@@ -4,7 +4,7 @@
 
 #include "runtime/distributed/schedule/problem.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 /// Who computes which blocks, and when. This is all that tells one schedule from another: the
 /// messages and merges follow from it. The blocks of one rank in one round have the same heads.
@@ -21,7 +21,7 @@ struct Assignment {
 /// rounds are left out.
 class Assigner {
  public:
-  explicit Assigner(const SpreadProblem& problem) : problem_(problem) {}
+  explicit Assigner(const Problem& problem) : problem_(problem) {}
 
   void add(int round, int rank, const Block& whole);
   /// All heads of one rank's queries against another's keys.
@@ -29,8 +29,8 @@ class Assigner {
   Assignment finish();
 
  private:
-  const SpreadProblem& problem_;
+  const Problem& problem_;
   std::vector<Assignment::Round> rounds_;
 };
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

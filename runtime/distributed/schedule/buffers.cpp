@@ -1,6 +1,6 @@
 #include "runtime/distributed/schedule/buffers.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
 
 constexpr std::size_t kAlignment = 256;
@@ -8,15 +8,15 @@ constexpr std::size_t kAlignment = 256;
 /// The cells that each store must hold, by Payload and Store.
 using Capacities = std::array<std::array<std::int64_t, kNumStores>, kNumPayloads>;
 
-Capacities capacities_of(const SpreadProblem& problem, const Format& format, int rank,
+Capacities capacities_of(const Problem& problem, const Format& format, int rank,
                          const std::vector<Step>& steps) {
   Capacities capacities{};
   const auto reach = [&](Payload payload, const Region& region, Place place) {
     if (place.store == Store::caller) return;
-    const Axis axis = axis_of(payload);
+    const Side side = side_of(payload);
     const std::int64_t end =
         place.store == Store::accumulator
-            ? std::int64_t{problem.on(axis).rows(rank)} * format.dimensions.heads_on(axis)
+            ? std::int64_t{problem.on(side).rows(rank)} * format.dimensions.heads_on(side)
             : place.cell + region.cells();
     std::int64_t& capacity = capacities[static_cast<int>(payload)][static_cast<int>(place.store)];
     capacity = std::max(capacity, end);
@@ -26,9 +26,9 @@ Capacities capacities_of(const SpreadProblem& problem, const Format& format, int
     for (const Move& move : step.moves) reach(move.payload, move.region, move.to.place);
     for (const Transfer& in : step.receives) reach(in.payload, in.region, in.place);
     for (const Compute& compute : step.computes) {
-      for (const Axis axis : {Axis::queries, Axis::keys}) {
-        reach(results_on(axis), format.dimensions.region_of(compute.block, axis),
-              compute.results[static_cast<int>(axis)].place);
+      for (const Side side : {Side::queries, Side::keys}) {
+        reach(results_on(side), format.dimensions.region_of(compute.block, side),
+              compute.results[static_cast<int>(side)].place);
       }
     }
   }
@@ -37,7 +37,7 @@ Capacities capacities_of(const SpreadProblem& problem, const Format& format, int
 
 }  // namespace
 
-BufferLayout::BufferLayout(const SpreadProblem& problem, const Format& format, int rank,
+BufferLayout::BufferLayout(const Problem& problem, const Format& format, int rank,
                            const std::vector<Step>& steps) {
   const Dimensions& size = format.dimensions;
   const Capacities capacities = capacities_of(problem, format, rank, steps);
@@ -60,4 +60,4 @@ void BufferLayout::add(const Field& field, Store store, std::int64_t vectors) {
   bytes_ += (bytes + kAlignment - 1) / kAlignment * kAlignment;
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

@@ -6,13 +6,13 @@
 
 #include "runtime/distributed/schedule/program.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 /// Where one rank's buffers lie in its workspace. Each tensor of each store has an array of its
 /// own.
 class BufferLayout {
  public:
-  BufferLayout(const SpreadProblem& problem, const Format& format, int rank,
+  BufferLayout(const Problem& problem, const Format& format, int rank,
                const std::vector<Step>& steps);
 
   /// Of the caller's store, only `delta` lies in the workspace.
@@ -29,4 +29,4 @@ class BufferLayout {
   std::size_t bytes_ = 0;
 };
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

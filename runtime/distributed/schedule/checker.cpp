@@ -6,10 +6,10 @@
 
 #include "support/fail.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
 
-/// What a result has summed so far: tokens of the other axis, by query head.
+/// What a result has summed so far: tokens of the other side, by query head.
 using Terms = std::vector<Region>;
 
 /// The content of one atom: a region so small that no action of the program splits it.
@@ -30,7 +30,7 @@ using Memory = std::map<std::int64_t, Holding>;
 
 class Checker {
  public:
-  Checker(const SpreadProblem& problem, const Program& program)
+  Checker(const Problem& problem, const Program& program)
       : problem_(problem), program_(program), size_(problem.dimensions), memory_(problem.ranks) {}
 
   void run() {
@@ -41,8 +41,8 @@ class Checker {
       for (rank_ = 0; rank_ < problem_.ranks; ++rank_) run_kernels();
     }
     for (rank_ = 0; rank_ < problem_.ranks; ++rank_) {
-      for (const Axis axis : {Axis::queries, Axis::keys}) {
-        if (program_.format.has_results(axis)) check_results(axis);
+      for (const Side side : {Side::queries, Side::keys}) {
+        if (program_.format.has_results(side)) check_results(side);
       }
     }
   }
@@ -60,25 +60,25 @@ class Checker {
   }
 
   void find_cuts() {
-    const auto cut = [&](Axis axis, const Region& region) {
-      token_cuts_[static_cast<int>(axis)].insert({region.tokens.begin, region.tokens.end});
-      head_cuts_[static_cast<int>(axis)].insert({region.heads.begin, region.heads.end});
+    const auto cut = [&](Side side, const Region& region) {
+      token_cuts_[static_cast<int>(side)].insert({region.tokens.begin, region.tokens.end});
+      head_cuts_[static_cast<int>(side)].insert({region.heads.begin, region.heads.end});
     };
     for (rank_ = 0; rank_ < problem_.ranks; ++rank_) {
       if (program_.steps[rank_].size() != program_.steps.front().size()) {
         reject("its steps are not as many as rank 0's");
       }
-      for (const Axis axis : {Axis::queries, Axis::keys}) {
-        for (const Extent chunk : problem_.on(axis).chunks(rank_)) {
-          cut(axis, {chunk, {0, size_.heads_on(axis)}});
+      for (const Side side : {Side::queries, Side::keys}) {
+        for (const Extent chunk : problem_.on(side).chunks(rank_)) {
+          cut(side, {chunk, {0, size_.heads_on(side)}});
         }
       }
       for (const Step& each : program_.steps[rank_]) {
-        for (const Move& move : each.moves) cut(axis_of(move.payload), move.region);
-        for (const Transfer& send : each.sends) cut(axis_of(send.payload), send.region);
+        for (const Move& move : each.moves) cut(side_of(move.payload), move.region);
+        for (const Transfer& send : each.sends) cut(side_of(send.payload), send.region);
         for (const Compute& compute : each.computes) {
-          cut(Axis::queries, size_.region_of(compute.block, Axis::queries));
-          cut(Axis::keys, size_.region_of(compute.block, Axis::keys));
+          cut(Side::queries, size_.region_of(compute.block, Side::queries));
+          cut(Side::keys, size_.region_of(compute.block, Side::keys));
         }
       }
     }
@@ -93,10 +93,10 @@ class Checker {
     return parts;
   }
 
-  [[nodiscard]] std::vector<Content> atoms(Axis axis, const Region& region) const {
+  [[nodiscard]] std::vector<Content> atoms(Side side, const Region& region) const {
     std::vector<Content> atoms;
-    for (const Extent tokens : split(token_cuts_[static_cast<int>(axis)], region.tokens)) {
-      for (const Extent heads : split(head_cuts_[static_cast<int>(axis)], region.heads)) {
+    for (const Extent tokens : split(token_cuts_[static_cast<int>(side)], region.tokens)) {
+      for (const Extent heads : split(head_cuts_[static_cast<int>(side)], region.heads)) {
         atoms.push_back({{tokens, heads}, {}});
       }
     }
@@ -106,11 +106,11 @@ class Checker {
   /// The region whose packing starts at `place.cell`.
   [[nodiscard]] Region frame_of(Payload payload, const Region& region, Place place) const {
     if (!is_home(place.store)) return region;
-    const Axis axis = axis_of(payload);
-    if (!problem_.on(axis).holds(rank_, region.tokens)) {
+    const Side side = side_of(payload);
+    if (!problem_.on(side).holds(rank_, region.tokens)) {
       reject(text(payload, region) + " belongs to another rank");
     }
-    return {{0, problem_.on(axis).length()}, {0, size_.heads_on(axis)}};
+    return {{0, problem_.on(side).length()}, {0, size_.heads_on(side)}};
   }
 
   /// Permutes the cells of each run of tokens, so that an atom is an interval.
@@ -121,7 +121,7 @@ class Checker {
 
   std::vector<Content> read(Payload payload, const Region& region, Place place) {
     const Region frame = frame_of(payload, region, place);
-    std::vector<Content> contents = atoms(axis_of(payload), region);
+    std::vector<Content> contents = atoms(side_of(payload), region);
     if (place.store == Store::caller && !is_result(payload)) return contents;
     const Memory& store = memory(payload, place.store);
     for (Content& content : contents) {
@@ -240,43 +240,43 @@ class Checker {
       }
       contribute(move.payload, move.region, move.to,
                  move.from ? read(move.payload, move.region, *move.from)
-                           : atoms(axis_of(move.payload), move.region));
+                           : atoms(side_of(move.payload), move.region));
     }
     for (const Compute& compute : step().computes) {
       const Block& block = compute.block;
-      for (const Axis axis : {Axis::queries, Axis::keys}) {
-        const Region region = size_.region_of(block, axis);
+      for (const Side side : {Side::queries, Side::keys}) {
+        const Region region = size_.region_of(block, side);
         std::vector<Content> contents =
-            read(inputs_on(axis), region, compute.inputs[static_cast<int>(axis)]);
-        if (!program_.format.has_results(axis)) continue;
+            read(inputs_on(side), region, compute.inputs[static_cast<int>(side)]);
+        if (!program_.format.has_results(side)) continue;
         for (Content& content : contents) {
-          content.terms = {{axis == Axis::queries ? block.kv : block.q,
-                            block.heads & query_heads(axis, content.atom.heads)}};
+          content.terms = {{side == Side::queries ? block.kv : block.q,
+                            block.heads & query_heads(side, content.atom.heads)}};
         }
-        contribute(results_on(axis), region, compute.results[static_cast<int>(axis)],
+        contribute(results_on(side), region, compute.results[static_cast<int>(side)],
                    std::move(contents));
       }
     }
   }
 
-  [[nodiscard]] Extent query_heads(Axis axis, Extent heads) const {
-    if (axis == Axis::queries) return heads;
+  [[nodiscard]] Extent query_heads(Side side, Extent heads) const {
+    if (side == Side::queries) return heads;
     return {heads.begin * size_.group(), heads.end * size_.group()};
   }
 
-  void check_results(Axis axis) {
-    const Payload payload = results_on(axis);
-    const Extent others{0, axis == Axis::queries ? size_.seq_k : size_.seq_q};
-    for (const Extent tokens : problem_.on(axis).held(rank_)) {
-      for (const Content& result : read(payload, {tokens, {0, size_.heads_on(axis)}}, {})) {
-        std::vector<Region> missing{{others, query_heads(axis, result.atom.heads)}};
+  void check_results(Side side) {
+    const Payload payload = results_on(side);
+    const Extent others{0, side == Side::queries ? size_.seq_k : size_.seq_q};
+    for (const Extent tokens : problem_.on(side).held(rank_)) {
+      for (const Content& result : read(payload, {tokens, {0, size_.heads_on(side)}}, {})) {
+        std::vector<Region> missing{{others, query_heads(side, result.atom.heads)}};
         for (const Region& term : result.terms) {
           if (cells_in(take(missing, term)) != term.cells()) {
             reject(fmt::format("{} counts {} twice", text(payload, result.atom), to_text(term)));
           }
         }
         for (const Region& gap : missing) {
-          if (!is_hidden(axis, result.atom.tokens, gap.tokens)) {
+          if (!is_hidden(side, result.atom.tokens, gap.tokens)) {
             reject(fmt::format("{} lacks {}", text(payload, result.atom), to_text(gap)));
           }
         }
@@ -285,17 +285,17 @@ class Checker {
   }
 
   /// Bounds that prove each part of a box empty may fail to prove it of the whole.
-  [[nodiscard]] bool is_hidden(Axis axis, Extent own, Extent others) const {
-    const bool by_query = axis == Axis::queries;
+  [[nodiscard]] bool is_hidden(Side side, Extent own, Extent others) const {
+    const bool by_query = side == Side::queries;
     const auto hidden = [&](Extent part) {
       const Block block{by_query ? own : part, by_query ? part : own, {0, size_.heads}};
       return problem_.visibility.trim(block).empty();
     };
-    const auto& cuts = token_cuts_[static_cast<int>(by_query ? Axis::keys : Axis::queries)];
+    const auto& cuts = token_cuts_[static_cast<int>(by_query ? Side::keys : Side::queries)];
     return hidden(others) || std::ranges::all_of(split(cuts, others), hidden);
   }
 
-  const SpreadProblem& problem_;
+  const Problem& problem_;
   const Program& program_;
   const Dimensions& size_;
   std::array<std::set<int>, 2> token_cuts_;
@@ -307,8 +307,8 @@ class Checker {
 
 }  // namespace
 
-void check_program(const SpreadProblem& problem, const Program& program) {
+void check_program(const Problem& problem, const Program& program) {
   Checker(problem, program).run();
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

@@ -2,19 +2,15 @@
 
 #include <algorithm>
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
-
-using distributed::Machine;
-using distributed::Pass;
-using distributed::StepRecord;
 
 constexpr double kLaunchSeconds = 5e-6;
 constexpr double kBackwardOverForward = 2.5;
 constexpr double kGiga = 1e9;
 constexpr double kTera = 1e12;
 
-double flops_of(const SpreadProblem& problem, Pass pass, const Step& step) {
+double flops_of(const Problem& problem, Pass pass, const Step& step) {
   const Dimensions& size = problem.dimensions;
   double pairs = 0;
   for (const Compute& compute : step.computes) {
@@ -37,9 +33,9 @@ double memory_traffic(const Format& format, const Step& step) {
     write(move.payload, move.region, move.to);
   }
   for (const Compute& compute : step.computes) {
-    for (const Axis axis : {Axis::queries, Axis::keys}) {
-      write(results_on(axis), format.dimensions.region_of(compute.block, axis),
-            compute.results[static_cast<int>(axis)]);
+    for (const Side side : {Side::queries, Side::keys}) {
+      write(results_on(side), format.dimensions.region_of(compute.block, side),
+            compute.results[static_cast<int>(side)]);
     }
   }
   return static_cast<double>(bytes);
@@ -72,7 +68,7 @@ double transfer_end(const Format& format, const Machine& machine, int rank, cons
 
 }  // namespace
 
-Prediction predict(const SpreadProblem& problem, const Program& program, const Machine& machine,
+Prediction predict(const Problem& problem, const Program& program, const Machine& machine,
                    bool overlap) {
   const Format& format = program.format;
   const std::size_t num_steps = program.steps.front().size();
@@ -107,4 +103,4 @@ Prediction predict(const SpreadProblem& problem, const Program& program, const M
   return result;
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

@@ -4,16 +4,16 @@
 
 #include "runtime/distributed/schedule/program.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 /// What the cost model expects of a program.
 struct Prediction {
-  std::vector<std::vector<distributed::StepRecord>> steps;  ///< by rank
-  std::vector<double> flops;                                ///< by rank
+  std::vector<std::vector<StepRecord>> steps;  ///< by rank
+  std::vector<double> flops;                   ///< by rank
   double seconds = 0;
 };
 
-Prediction predict(const SpreadProblem& problem, const Program& program,
-                   const distributed::Machine& machine, bool overlap);
+Prediction predict(const Problem& problem, const Program& program, const Machine& machine,
+                   bool overlap);
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

@@ -9,7 +9,7 @@
 #include "runtime/distributed/schedule/schedules.hpp"
 #include "support/fail.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
 
 constexpr int kStepsBeforeCompute = 2;
@@ -70,8 +70,7 @@ std::vector<Region> begin_or_continue(std::vector<Region>& untouched, const Regi
 
 class Lowering {
  public:
-  Lowering(const SpreadProblem& problem, distributed::Pass pass)
-      : problem_(problem), size_(problem.dimensions) {
+  Lowering(const Problem& problem, Pass pass) : problem_(problem), size_(problem.dimensions) {
     Assignment assignment = rules_of(problem.schedule).assign(problem, pass);
     program_.format = {pass, size_, {assignment.sole_queries, assignment.sole_keys}};
     const int num_rounds = static_cast<int>(assignment.rounds.size());
@@ -83,9 +82,9 @@ class Lowering {
       lower_round(round, std::exchange(assignment.rounds[round], {}));
     }
     for (int rank = 0; rank < problem.ranks; ++rank) {
-      for (const Axis axis : {Axis::queries, Axis::keys}) {
-        stage_inputs(rank, axis);
-        if (program_.format.has_results(axis)) settle_results(rank, axis);
+      for (const Side side : {Side::queries, Side::keys}) {
+        stage_inputs(rank, side);
+        if (program_.format.has_results(side)) settle_results(rank, side);
       }
     }
     drop_idle_steps();
@@ -110,42 +109,42 @@ class Lowering {
       for (const Block& block : blocks[rank])
         step(rank, round, 0).computes.push_back({block, {}, {}});
     }
-    for (const Axis axis : {Axis::queries, Axis::keys}) {
+    for (const Side side : {Side::queries, Side::keys}) {
       returned_cells_.assign(problem_.ranks, 0);
-      for (int rank = 0; rank < problem_.ranks; ++rank) place_operands(rank, round, axis);
+      for (int rank = 0; rank < problem_.ranks; ++rank) place_operands(rank, round, side);
     }
   }
 
   /// Brings the round's foreign queries or keys to the rank, and takes their results back.
-  void place_operands(int rank, int round, Axis axis) {
+  void place_operands(int rank, int round, Side side) {
     Step& now = step(rank, round, 0);
-    const bool has_results = program_.format.has_results(axis);
+    const bool has_results = program_.format.has_results(side);
     std::vector<Region> foreign;
     for (const Compute& compute : now.computes) {
-      const Region region = size_.region_of(compute.block, axis);
-      if (!problem_.on(axis).holds(rank, region.tokens)) foreign.push_back(region);
+      const Region region = size_.region_of(compute.block, side);
+      if (!problem_.on(side).holds(rank, region.tokens)) foreign.push_back(region);
     }
     const std::vector<Span> spans = lay_out(foreign);
     std::vector<Region> untouched;
     for (const Span& span : spans) {
       untouched.push_back(span.region);
-      for (const Sharding::Piece& piece : problem_.on(axis).pieces(span.region.tokens)) {
+      for (const Sharding::Piece& piece : problem_.on(side).pieces(span.region.tokens)) {
         const Span part{{piece.tokens, span.region.heads}, span.cell_of(piece.tokens.begin)};
-        fetch(rank, round, inputs_on(axis), piece.owner, part);
-        if (has_results) give_back(rank, round, results_on(axis), piece.owner, part);
+        fetch(rank, round, inputs_on(side), piece.owner, part);
+        if (has_results) give_back(rank, round, results_on(side), piece.owner, part);
       }
     }
     const Store outbox = in_turn(Store::outbox_0, round);
     for (Compute& compute : now.computes) {
-      const Region region = size_.region_of(compute.block, axis);
-      if (problem_.on(axis).holds(rank, region.tokens)) continue;
+      const Region region = size_.region_of(compute.block, side);
+      if (problem_.on(side).holds(rank, region.tokens)) continue;
       const std::int64_t cell = cell_of(spans, region.tokens);
-      compute.inputs[static_cast<int>(axis)] = at(in_turn(Store::inbox_0, round), cell);
+      compute.inputs[static_cast<int>(side)] = at(in_turn(Store::inbox_0, round), cell);
       if (!has_results) continue;
-      Output& output = compute.results[static_cast<int>(axis)];
+      Output& output = compute.results[static_cast<int>(side)];
       output.place = at(outbox, cell);
       for (const Region& gap : begin_or_continue(untouched, region, output)) {
-        now.moves.push_back({results_on(axis), gap, {}, {at(outbox, cell_of(spans, gap.tokens))}});
+        now.moves.push_back({results_on(side), gap, {}, {at(outbox, cell_of(spans, gap.tokens))}});
       }
     }
   }
@@ -174,11 +173,11 @@ class Lowering {
   }
 
   /// Packs what the rank sends of its inputs once, however many ranks it goes to.
-  void stage_inputs(int rank, Axis axis) {
+  void stage_inputs(int rank, Side side) {
     std::map<Extent, std::vector<Transfer*>> by_heads;
     for (Step& each : program_.steps[rank]) {
       for (Transfer& send : each.sends) {
-        if (send.payload == inputs_on(axis)) by_heads[send.region.heads].push_back(&send);
+        if (send.payload == inputs_on(side)) by_heads[send.region.heads].push_back(&send);
       }
     }
     std::int64_t base = 0;
@@ -188,7 +187,7 @@ class Lowering {
       const std::vector<Span> spans = lay_out(std::move(regions));
       for (const Span& span : spans) {
         program_.steps[rank].front().moves.push_back(
-            {inputs_on(axis), span.region, Place{}, {at(Store::staging, base + span.first_cell)}});
+            {inputs_on(side), span.region, Place{}, {at(Store::staging, base + span.first_cell)}});
       }
       for (Transfer* send : sends) {
         send->place = at(Store::staging, base + cell_of(spans, send->region.tokens));
@@ -198,19 +197,19 @@ class Lowering {
   }
 
   /// Everything that adds to the rank's own results, in the order in which it runs.
-  std::vector<Contribution> contributions(int rank, Axis axis) {
+  std::vector<Contribution> contributions(int rank, Side side) {
     std::vector<Contribution> list;
     int index = 0;
     for (Step& each : program_.steps[rank]) {
       for (Move& move : each.moves) {
-        if (move.payload == results_on(axis) && is_home(move.to.place.store)) {
+        if (move.payload == results_on(side) && is_home(move.to.place.store)) {
           list.push_back({move.region, &move.to, index});
         }
       }
       for (Compute& compute : each.computes) {
-        Output& output = compute.results[static_cast<int>(axis)];
+        Output& output = compute.results[static_cast<int>(side)];
         if (is_home(output.place.store)) {
-          list.push_back({size_.region_of(compute.block, axis), &output, index});
+          list.push_back({size_.region_of(compute.block, side), &output, index});
         }
       }
       ++index;
@@ -219,15 +218,15 @@ class Lowering {
   }
 
   /// Sends each contribution to the accumulator, or, where nothing follows it, to the caller.
-  void settle_results(int rank, Axis axis) {
-    const Payload payload = results_on(axis);
+  void settle_results(int rank, Side side) {
+    const Payload payload = results_on(side);
     std::vector<Region> untouched;
-    for (const Extent tokens : problem_.on(axis).held(rank)) {
-      untouched.push_back({tokens, {0, size_.heads_on(axis)}});
+    for (const Extent tokens : problem_.on(side).held(rank)) {
+      untouched.push_back({tokens, {0, size_.heads_on(side)}});
     }
     std::vector<Region> nothing_later = untouched;
     std::vector<Region> unfinished = untouched;
-    const std::vector<Contribution> list = contributions(rank, axis);
+    const std::vector<Contribution> list = contributions(rank, side);
 
     std::vector<std::pair<int, Region>> gaps;
     for (const Contribution& each : list) {
@@ -238,8 +237,7 @@ class Lowering {
     for (auto each = list.rbegin(); each != list.rend(); ++each) {
       const bool last = cells_in(take(nothing_later, each->region)) == each->region.cells();
       // Forward can continue from one tensor into another; gradients are added in place, in fp32.
-      const bool can_finish =
-          program_.format.pass == distributed::Pass::forward || !each->output->continues;
+      const bool can_finish = program_.format.pass == Pass::forward || !each->output->continues;
       each->output->place.store = last && can_finish ? Store::caller : Store::accumulator;
       if (last && can_finish) take(unfinished, each->region);
     }
@@ -268,7 +266,7 @@ class Lowering {
     }
   }
 
-  const SpreadProblem& problem_;
+  const Problem& problem_;
   const Dimensions& size_;
   Program program_;
   std::vector<std::int64_t> returned_cells_;  ///< how full each rank's inbox of results is
@@ -276,8 +274,8 @@ class Lowering {
 
 }  // namespace
 
-Program build_program(const SpreadProblem& problem, distributed::Pass pass) {
+Program build_program(const Problem& problem, Pass pass) {
   return Lowering(problem, pass).take_program();
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

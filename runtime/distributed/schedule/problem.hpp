@@ -5,9 +5,10 @@
 #include "runtime/distributed/schedule/sharding.hpp"
 #include "runtime/distributed/schedule/visibility.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
-enum class Axis : std::uint8_t { queries, keys };
+/// The two sides of attention: q and its results, or k, v and theirs.
+enum class Side : std::uint8_t { queries, keys };
 
 /// The sizes of the whole problem.
 struct Dimensions {
@@ -21,18 +22,17 @@ struct Dimensions {
   int element_bytes = 2;
 
   [[nodiscard]] int group() const { return heads / kv_heads; }
-  [[nodiscard]] int heads_on(Axis axis) const { return axis == Axis::queries ? heads : kv_heads; }
+  [[nodiscard]] int heads_on(Side side) const { return side == Side::queries ? heads : kv_heads; }
   /// The queries or the keys that a block reads.
-  [[nodiscard]] Region region_of(const Block& block, Axis axis) const {
-    if (axis == Axis::queries) return {block.q, block.heads};
+  [[nodiscard]] Region region_of(const Block& block, Side side) const {
+    if (side == Side::queries) return {block.q, block.heads};
     return {block.kv, {block.heads.begin / group(), (block.heads.end - 1) / group() + 1}};
   }
 };
 
 /// All that a schedule is a function of.
-struct SpreadProblem {
-  SpreadProblem(distributed::Schedule schedule, int ranks, const Dimensions& dimensions,
-                Visibility visibility)
+struct Problem {
+  Problem(Schedule schedule, int ranks, const Dimensions& dimensions, Visibility visibility)
       : schedule(schedule),
         ranks(ranks),
         dimensions(dimensions),
@@ -40,11 +40,11 @@ struct SpreadProblem {
         queries(schedule, dimensions.seq_q, ranks),
         keys(schedule, dimensions.seq_k, ranks) {}
 
-  [[nodiscard]] const Sharding& on(Axis axis) const {
-    return axis == Axis::queries ? queries : keys;
+  [[nodiscard]] const Sharding& on(Side side) const {
+    return side == Side::queries ? queries : keys;
   }
 
-  distributed::Schedule schedule;
+  Schedule schedule;
   int ranks;
   Dimensions dimensions;
   Visibility visibility;
@@ -52,4 +52,8 @@ struct SpreadProblem {
   Sharding keys;
 };
 
-}  // namespace flashjit::detail::spreading
+/// The problem under the schedule that the options name, or else under the one that is predicted
+/// to be fastest over the passes asked for. Refuses what no schedule can take.
+Problem distribute(const Variant& variant, const Shape& shape, int ranks, const Options& options);
+
+}  // namespace flashjit::distributed::detail

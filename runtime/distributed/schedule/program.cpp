@@ -2,13 +2,11 @@
 
 #include <fmt/core.h>
 
-namespace flashjit::detail::spreading {
-
-using distributed::Pass;
+namespace flashjit::distributed::detail {
 
 bool Format::is_final(Payload payload, Store store) const {
   if (is_home(store)) return store == Store::caller;
-  return final_results[static_cast<int>(axis_of(payload))];
+  return final_results[static_cast<int>(side_of(payload))];
 }
 
 std::vector<Field> Format::fields(Payload payload, Store store) const {
@@ -83,7 +81,7 @@ std::string heads_note(Extent heads, int all) {
 std::vector<std::string> describe(const Format& format, const Step& step) {
   const auto what = [&](Payload payload, const Region& region) {
     return fmt::format("{} {}{}", format.name(payload), to_text(region.tokens),
-                       heads_note(region.heads, format.dimensions.heads_on(axis_of(payload))));
+                       heads_note(region.heads, format.dimensions.heads_on(side_of(payload))));
   };
   std::vector<std::string> actions;
   for (const Move& move : step.moves) {
@@ -103,4 +101,4 @@ std::vector<std::string> describe(const Format& format, const Step& step) {
   return actions;
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

@@ -8,7 +8,7 @@
 
 #include "runtime/distributed/schedule/problem.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 /// Tensors that always travel together.
 enum class Payload : std::uint8_t {
@@ -19,16 +19,16 @@ enum class Payload : std::uint8_t {
 };
 inline constexpr int kNumPayloads = 4;
 
-constexpr Axis axis_of(Payload payload) {
-  return payload == Payload::queries || payload == Payload::query_results ? Axis::queries
-                                                                          : Axis::keys;
+constexpr Side side_of(Payload payload) {
+  return payload == Payload::queries || payload == Payload::query_results ? Side::queries
+                                                                          : Side::keys;
 }
 constexpr bool is_result(Payload payload) { return payload >= Payload::query_results; }
-constexpr Payload inputs_on(Axis axis) {
-  return axis == Axis::queries ? Payload::queries : Payload::keys;
+constexpr Payload inputs_on(Side side) {
+  return side == Side::queries ? Payload::queries : Payload::keys;
 }
-constexpr Payload results_on(Axis axis) {
-  return axis == Axis::queries ? Payload::query_results : Payload::key_results;
+constexpr Payload results_on(Side side) {
+  return side == Side::queries ? Payload::query_results : Payload::key_results;
 }
 
 /// Where a rank keeps a payload. Inboxes and outboxes come in pairs that the rounds take in turn.
@@ -68,7 +68,7 @@ struct Move {
   Output to;
 };
 
-/// One kernel call. The arrays go by Axis; forward has no results for the keys.
+/// One kernel call. The arrays go by Side; forward has no results for the keys.
 struct Compute {
   Block block;
   std::array<Place, 2> inputs;
@@ -107,13 +107,13 @@ struct Field {
 
 /// What the payloads of one pass consist of.
 struct Format {
-  distributed::Pass pass = distributed::Pass::forward;
+  Pass pass = Pass::forward;
   Dimensions dimensions;
-  /// By Axis: results travel finished and in the variant's type, not partial and in fp32.
+  /// By Side: results travel finished and in the variant's type, not partial and in fp32.
   std::array<bool, 2> final_results{};
 
-  [[nodiscard]] bool has_results(Axis axis) const {
-    return axis == Axis::queries || pass == distributed::Pass::backward;
+  [[nodiscard]] bool has_results(Side side) const {
+    return side == Side::queries || pass == Pass::backward;
   }
   [[nodiscard]] bool is_final(Payload payload, Store store) const;
   [[nodiscard]] std::vector<Field> fields(Payload payload, Store store) const;
@@ -128,9 +128,9 @@ struct Program {
 };
 
 /// Derives the messages, buffers and merges that the schedule's blocks need.
-Program build_program(const SpreadProblem& problem, distributed::Pass pass);
+Program build_program(const Problem& problem, Pass pass);
 
 std::int64_t bytes_of(const Format& format, const std::vector<Transfer>& transfers);
 std::vector<std::string> describe(const Format& format, const Step& step);
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

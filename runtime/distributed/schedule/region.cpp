@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 Extent part_of(int length, int parts, int index) {
   const auto start = [&](int part) {
@@ -49,4 +49,4 @@ std::string to_text(const Region& region) {
   return fmt::format("tokens {} of heads {}", to_text(region.tokens), to_text(region.heads));
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

@@ -5,7 +5,9 @@
 #include <string>
 #include <vector>
 
-namespace flashjit::detail::spreading {
+#include "runtime/distributed/detail.hpp"
+
+namespace flashjit::distributed::detail {
 
 /// [begin, end) of tokens or of heads.
 struct Extent {
@@ -58,4 +60,4 @@ struct Block {
 std::string to_text(Extent extent);
 std::string to_text(const Region& region);
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

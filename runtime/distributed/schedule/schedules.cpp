@@ -1,4 +1,4 @@
-// A new schedule is a value of distributed::Schedule, a function here and its row in kSchedules.
+// A new schedule is a value of Schedule, a function here and its row in kSchedules.
 
 #include "runtime/distributed/schedule/schedules.hpp"
 
@@ -9,15 +9,12 @@
 #include "support/quote.hpp"
 #include "support/text.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
-
-using distributed::Pass;
-using distributed::Schedule;
 
 /// Round t covers the block diagonals t and P - t: the owners of the queries take the long one,
 /// and the owners of the keys, who have run out of work, the short one.
-Assignment lightseq(const SpreadProblem& problem, Pass) {
+Assignment lightseq(const Problem& problem, Pass) {
   Assigner assigner(problem);
   const int ranks = problem.ranks;
   for (int rank = 0; rank < ranks; ++rank) assigner.add_chunks(0, rank, rank, rank);
@@ -36,7 +33,7 @@ Assignment lightseq(const SpreadProblem& problem, Pass) {
 }
 
 /// Backward keeps some local work for the end, to hide the return of the last dk and dv.
-void add_own_chunks(Assigner& assigner, const SpreadProblem& problem, int rank, Pass pass) {
+void add_own_chunks(Assigner& assigner, const Problem& problem, int rank, Pass pass) {
   const std::vector<Extent> q = problem.queries.chunks(rank);
   const std::vector<Extent> kv = problem.keys.chunks(rank);
   for (std::size_t i = 0; i < q.size(); ++i) {
@@ -47,7 +44,7 @@ void add_own_chunks(Assigner& assigner, const SpreadProblem& problem, int rank, 
   }
 }
 
-Assignment ring(const SpreadProblem& problem, Pass pass) {
+Assignment ring(const Problem& problem, Pass pass) {
   Assigner assigner(problem);
   const int ranks = problem.ranks;
   for (int rank = 0; rank < ranks; ++rank) {
@@ -64,7 +61,7 @@ Assignment ring(const SpreadProblem& problem, Pass pass) {
 
 /// A call takes whole groups of query heads or part of one group. Whole groups come in two
 /// halves, so that one half's messages overlap the other's kernels.
-std::vector<Extent> cut_at_groups(const SpreadProblem& problem, Extent heads) {
+std::vector<Extent> cut_at_groups(const Problem& problem, Extent heads) {
   const int group = problem.dimensions.group();
   const int first = (heads.begin + group - 1) / group;
   const int last = heads.end / group;
@@ -76,7 +73,7 @@ std::vector<Extent> cut_at_groups(const SpreadProblem& problem, Extent heads) {
           {last * group, heads.end}};
 }
 
-Assignment ulysses(const SpreadProblem& problem, Pass) {
+Assignment ulysses(const Problem& problem, Pass) {
   Assigner assigner(problem);
   const Dimensions& size = problem.dimensions;
   bool whole_groups = true;
@@ -114,19 +111,19 @@ const ScheduleRules& rules_of(Schedule schedule) {
   return *found;
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail
 
 namespace flashjit::distributed {
 
 std::string_view name_of(Schedule schedule) {
-  return schedule == Schedule::automatic ? "auto" : detail::spreading::rules_of(schedule).name;
+  return schedule == Schedule::automatic ? "auto" : detail::rules_of(schedule).name;
 }
 
 Schedule parse_schedule(std::string_view name) {
   const std::string word = detail::lower_case(name);
   std::vector known{name_of(Schedule::automatic)};
   if (word == known.front()) return Schedule::automatic;
-  for (const detail::spreading::ScheduleRules& rules : detail::spreading::schedules()) {
+  for (const detail::ScheduleRules& rules : detail::schedules()) {
     if (word == rules.name) return rules.schedule;
     known.push_back(rules.name);
   }

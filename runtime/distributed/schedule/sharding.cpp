@@ -3,23 +3,23 @@
 #include "runtime/distributed/schedule/schedules.hpp"
 #include "support/fail.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
 
-bool folds_tokens(distributed::Schedule schedule) {
-  return schedule != distributed::Schedule::automatic && rules_of(schedule).folds_tokens;
+bool folds_tokens(Schedule schedule) {
+  return schedule != Schedule::automatic && rules_of(schedule).folds_tokens;
 }
 
 }  // namespace
 
 void check_rank(int rank, int ranks) {
-  constexpr int kMost = distributed::Simulation::kMaxRanks;
+  constexpr int kMost = Simulation::kMaxRanks;
   if (ranks < 1 || ranks > kMost)
     fail("the number of ranks is {}; it must be from 1 to {}", ranks, kMost);
   if (rank < 0 || rank >= ranks) fail("the rank is {}; it must be from 0 to {}", rank, ranks - 1);
 }
 
-Sharding::Sharding(distributed::Schedule schedule, int length, int ranks)
+Sharding::Sharding(Schedule schedule, int length, int ranks)
     : length_(length), ranks_(ranks), num_chunks_(folds_tokens(schedule) ? 2 * ranks : ranks) {}
 
 std::vector<Extent> Sharding::chunks(int rank) const {
@@ -84,4 +84,4 @@ int Sharding::chunk_of(int token) const {
 
 int Sharding::owner_of(int chunk) const { return chunk < ranks_ ? chunk : num_chunks_ - 1 - chunk; }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

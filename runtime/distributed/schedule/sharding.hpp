@@ -5,12 +5,12 @@
 #include "flashjit/distributed_schedule.hpp"
 #include "runtime/distributed/schedule/region.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 /// Refuses a group of no ranks or too many, and a rank outside it.
 void check_rank(int rank, int ranks);
 
-/// Which rank holds which tokens of one axis.
+/// Which rank holds which tokens of one side.
 class Sharding {
  public:
   struct Piece {
@@ -18,7 +18,7 @@ class Sharding {
     Extent tokens;
   };
 
-  Sharding(distributed::Schedule schedule, int length, int ranks);
+  Sharding(Schedule schedule, int length, int ranks);
 
   [[nodiscard]] int length() const { return length_; }
   /// The rank's one or two chunks, in the order of its rows. A chunk may be empty.
@@ -42,4 +42,4 @@ class Sharding {
   int num_chunks_;
 };
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

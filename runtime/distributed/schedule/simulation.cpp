@@ -3,21 +3,20 @@
 #include "runtime/distributed/schedule/buffers.hpp"
 #include "runtime/distributed/schedule/checker.hpp"
 #include "runtime/distributed/schedule/cost.hpp"
-#include "runtime/distributed/schedule/spread.hpp"
 #include "support/fail.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 struct SimulationState {
-  SpreadProblem problem;
+  Problem problem;
   Program program;
   Prediction prediction;
 };
 
 namespace {
 
-std::shared_ptr<const SimulationState> simulate(SpreadProblem problem, distributed::Pass pass,
-                                                const distributed::Options& options) {
+std::shared_ptr<const SimulationState> simulate(Problem problem, Pass pass,
+                                                const Options& options) {
   Program program = build_program(problem, pass);
   Prediction prediction = predict(problem, program, options.machine, options.overlap);
   return std::make_shared<SimulationState>(
@@ -25,14 +24,12 @@ std::shared_ptr<const SimulationState> simulate(SpreadProblem problem, distribut
 }
 
 }  // namespace
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail
 
 namespace flashjit::distributed {
 
-namespace spreading = detail::spreading;
-
+using detail::check_rank;
 using detail::fail;
-using spreading::check_rank;
 
 std::vector<TokenRange> tokens_of(Schedule schedule, std::int64_t length, int ranks, int rank) {
   check_rank(rank, ranks);
@@ -40,8 +37,8 @@ std::vector<TokenRange> tokens_of(Schedule schedule, std::int64_t length, int ra
     fail("the length is {}; it must be from 0 to {}", length, fj::kMaxLength);
   }
   std::vector<TokenRange> tokens;
-  for (const spreading::Extent run :
-       spreading::Sharding(schedule, static_cast<int>(length), ranks).held(rank)) {
+  for (const detail::Extent run :
+       detail::Sharding(schedule, static_cast<int>(length), ranks).held(rank)) {
     tokens.push_back({run.begin, run.end});
   }
   return tokens;
@@ -49,12 +46,11 @@ std::vector<TokenRange> tokens_of(Schedule schedule, std::int64_t length, int ra
 
 Simulation::Simulation(const Variant& variant, const Shape& shape, int ranks, Pass pass,
                        const Options& options)
-    : state_(
-          spreading::simulate(spreading::spread(variant, shape, ranks, options), pass, options)) {}
+    : state_(detail::simulate(detail::distribute(variant, shape, ranks, options), pass, options)) {}
 
 Schedule Simulation::schedule() const { return state_->problem.schedule; }
 
-void Simulation::check() const { spreading::check_program(state_->problem, state_->program); }
+void Simulation::check() const { detail::check_program(state_->problem, state_->program); }
 
 std::span<const StepRecord> Simulation::steps(int rank) const {
   check_rank(rank, state_->problem.ranks);
@@ -65,7 +61,7 @@ std::vector<std::string> Simulation::describe(int rank, int step) const {
   if (step < 0 || step >= std::ssize(steps(rank))) {
     fail("there is no step {}; the schedule has {} steps", step, steps(rank).size());
   }
-  return spreading::describe(state_->program.format, state_->program.steps[rank][step]);
+  return detail::describe(state_->program.format, state_->program.steps[rank][step]);
 }
 
 double Simulation::flops(int rank) const {
@@ -75,8 +71,8 @@ double Simulation::flops(int rank) const {
 
 std::size_t Simulation::buffer_bytes(int rank) const {
   check_rank(rank, state_->problem.ranks);
-  return spreading::BufferLayout(state_->problem, state_->program.format, rank,
-                                 state_->program.steps[rank])
+  return detail::BufferLayout(state_->problem, state_->program.format, rank,
+                              state_->program.steps[rank])
       .bytes();
 }
 

@@ -8,7 +8,7 @@
 #include "runtime/arguments/binder.hpp"
 #include "support/fail.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
 
 /// The mask for sequences whose queries are their keys, in which kv_len - q_len cancels.
@@ -137,4 +137,4 @@ Visibility visibility_of(const Variant& variant, const Shape& shape,
   return visibility;
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

@@ -11,7 +11,7 @@
 #include "runtime/distributed/schedule/region.hpp"
 #include "templates/common/problem.cuh"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 /// What the host can prove about a mask, for all batch entries and heads at once, in tokens.
 /// It may call a hidden pair visible, but never the reverse.
@@ -37,4 +37,4 @@ struct Visibility {
 Visibility visibility_of(const Variant& variant, const Shape& shape,
                          std::span<const ScalarBinding> scalars);
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

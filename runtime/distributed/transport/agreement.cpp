@@ -6,7 +6,7 @@
 
 #include "support/fail.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
 
 /// Ends each name and each value. Neither is a C string with this in it.
@@ -127,4 +127,4 @@ void agree(Transport& transport, const std::function<Intent()>& prepare) {
   fail("the ranks disagree: {}", differences(all));
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

@@ -7,7 +7,7 @@
 
 #include "runtime/distributed/transport/transport.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 /// What a rank is about to do, as named values that must be the same on every rank.
 class Intent {
@@ -33,4 +33,4 @@ void agree(Transport& transport, const std::function<Intent()>& prepare);
 /// Every rank's bytes, of any length, in order. The ranks must have agreed to call it.
 std::vector<std::string> gather_texts(Transport& transport, const std::string& mine);
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

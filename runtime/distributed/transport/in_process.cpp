@@ -9,11 +9,11 @@
 #include "runtime/distributed/transport/transport.hpp"
 #include "support/fail.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
 
 struct Offer {
-  distributed::Message message;
+  Message message;
   const Marker* ready;  ///< null in host memory
   Stream stream;
 };
@@ -31,8 +31,7 @@ struct Meeting {
 
 class InProcessTransport final : public Transport {
  public:
-  InProcessTransport(const Engine& engine, int rank, int ranks,
-                     const distributed::CommunicatorOptions& options,
+  InProcessTransport(const Engine& engine, int rank, int ranks, const CommunicatorOptions& options,
                      std::shared_ptr<Meeting> meeting)
       : Transport(engine, rank, ranks, options),
         meeting_(std::move(meeting)),
@@ -76,11 +75,11 @@ class InProcessTransport final : public Transport {
   void meet(Messages sends, Messages receives, const Marker* ready, Stream stream) {
     Lock lock(meeting_->mutex);
     try {
-      for (const distributed::Message& send : sends) {
+      for (const Message& send : sends) {
         meeting_->offers[{rank(), send.peer}].push_back({send, ready, stream});
       }
       meeting_->changed.notify_all();
-      for (const distributed::Message& receive : receives) {
+      for (const Message& receive : receives) {
         std::deque<Offer>& offers = meeting_->offers[{receive.peer, rank()}];
         wait_for(lock, receive.peer, [&] { return !offers.empty(); });
         if (!meeting_->failure.empty()) report_failure();
@@ -88,7 +87,7 @@ class InProcessTransport final : public Transport {
         offers.pop_front();
       }
       meeting_->changed.notify_all();
-      for (const distributed::Message& send : sends) {
+      for (const Message& send : sends) {
         wait_for(lock, send.peer, [&] { return meeting_->offers[{rank(), send.peer}].empty(); });
       }
     } catch (const std::exception& error) {
@@ -112,8 +111,7 @@ class InProcessTransport final : public Transport {
     fail<PlatformError>("another rank gave up: {}", meeting_->failure);
   }
 
-  void accept(const Offer& offer, const distributed::Message& receive, bool on_device,
-              Stream stream) {
+  void accept(const Offer& offer, const Message& receive, bool on_device, Stream stream) {
     if (offer.message.bytes != receive.bytes || (offer.ready != nullptr) != on_device) {
       fail<InternalError>("rank {} expects {} bytes, but rank {} sends {}", rank(), receive.bytes,
                           receive.peer, offer.message.bytes);
@@ -137,7 +135,7 @@ class InProcessTransport final : public Transport {
 }  // namespace
 
 std::vector<std::shared_ptr<Transport>> make_in_process_transports(
-    const Engine& engine, int ranks, const distributed::CommunicatorOptions& options) {
+    const Engine& engine, int ranks, const CommunicatorOptions& options) {
   check_rank(0, ranks);
   const auto meeting = std::make_shared<Meeting>(ranks);
   std::vector<std::shared_ptr<Transport>> transports;
@@ -149,4 +147,4 @@ std::vector<std::shared_ptr<Transport>> make_in_process_transports(
   return transports;
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

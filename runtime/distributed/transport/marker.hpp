@@ -5,8 +5,9 @@
 
 #include "runtime/backend/device.hpp"
 #include "runtime/backend/streams.hpp"
+#include "runtime/distributed/detail.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
 /// A point in a stream's work. On a device without streams, where work is done when its call
 /// returns, it is a reading of the host's clock.
@@ -41,4 +42,4 @@ class Marker {
   std::chrono::steady_clock::time_point time_;
 };
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

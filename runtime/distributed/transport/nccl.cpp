@@ -12,7 +12,7 @@
 #include "support/fail.hpp"
 #include "support/log.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
 
 using Seconds = std::chrono::duration<double>;
@@ -52,8 +52,7 @@ bool call_within(Seconds limit, const Engine& engine, std::function<void()> call
 
 class NcclTransport final : public Transport {
  public:
-  NcclTransport(const Engine& engine, int rank, int ranks,
-                const distributed::CommunicatorOptions& options)
+  NcclTransport(const Engine& engine, int rank, int ranks, const CommunicatorOptions& options)
       : Transport(engine, rank, ranks, options),
         api_(nccl::api()),
         multiprocessors_(options.multiprocessors),
@@ -85,7 +84,7 @@ class NcclTransport final : public Transport {
     release(api_.abort);
   }
 
-  void open(const distributed::UniqueId& id) {
+  void open(const UniqueId& id) {
     guard([&] {
       const ContextScope scope(device());
       nccl::Config config;
@@ -99,20 +98,19 @@ class NcclTransport final : public Transport {
 
   /// Rank 0's id, by way of the caller's communicator, which may be a blocking one. If this
   /// throws, the transport must not be destroyed.
-  distributed::UniqueId share_id(nccl::Comm borrowed) {
-    const distributed::UniqueId mine =
-        rank() == 0 ? distributed::make_unique_id() : distributed::UniqueId{};
+  UniqueId share_id(nccl::Comm borrowed) {
+    const UniqueId mine = rank() == 0 ? make_unique_id() : UniqueId{};
     upload(mine.data(), mine.size());
     const auto gather = [this, borrowed] {
-      nccl::check(api_.all_gather(slot(-1), slot(0), sizeof(distributed::UniqueId), nccl::kUint8,
-                                  borrowed, stream()),
-                  "sharing an id over the caller's communicator");
+      nccl::check(
+          api_.all_gather(slot(-1), slot(0), sizeof(UniqueId), nccl::kUint8, borrowed, stream()),
+          "sharing an id over the caller's communicator");
     };
     if (!call_within(Seconds(timeout_seconds()), engine(), gather)) time_out("all ranks to join");
     await([&] { return nccl::settled(borrowed); }, "all ranks to join");
     done_.record(stream());
     await([&] { return nccl::settled(borrowed) && done_.reached(); }, "all ranks to join");
-    distributed::UniqueId id{};
+    UniqueId id{};
     download(id.data(), id.size());
     return id;
   }
@@ -147,8 +145,8 @@ class NcclTransport final : public Transport {
 
   /// NCCL connects two ranks, and allocates for it, at their first message.
   void connect(std::span<const int> targets, std::span<const int> sources) override {
-    std::vector<distributed::Message> sends;
-    std::vector<distributed::Message> receives;
+    std::vector<Message> sends;
+    std::vector<Message> receives;
     for (const int peer : targets) sends.push_back({peer, slot(-1), kGreetingBytes});
     for (const int peer : sources) receives.push_back({peer, slot(peer), kGreetingBytes});
     if (sends.empty() && receives.empty()) return;
@@ -232,23 +230,22 @@ void abandon(std::shared_ptr<Transport> transport) {
 
 }  // namespace
 
-std::shared_ptr<Transport> make_nccl_transport(const Engine& engine,
-                                               const distributed::UniqueId& id, int rank, int ranks,
-                                               const distributed::CommunicatorOptions& options) {
+std::shared_ptr<Transport> make_nccl_transport(const Engine& engine, const UniqueId& id, int rank,
+                                               int ranks, const CommunicatorOptions& options) {
   const auto transport = std::make_shared<NcclTransport>(engine, rank, ranks, options);
   transport->open(id);
   return transport;
 }
 
 std::shared_ptr<Transport> make_nccl_transport(const Engine& engine, void* borrowed,
-                                               const distributed::CommunicatorOptions& options) {
+                                               const CommunicatorOptions& options) {
   if (borrowed == nullptr) fail("the NCCL communicator is null");
   int rank = 0;
   int ranks = 0;
   nccl::check(nccl::api().user_rank(borrowed, &rank), "asking for the caller's rank");
   nccl::check(nccl::api().count(borrowed, &ranks), "asking for the number of ranks");
   const auto transport = std::make_shared<NcclTransport>(engine, rank, ranks, options);
-  distributed::UniqueId id{};
+  UniqueId id{};
   try {
     id = transport->share_id(borrowed);
   } catch (const std::exception&) {
@@ -260,4 +257,4 @@ std::shared_ptr<Transport> make_nccl_transport(const Engine& engine, void* borro
   return transport;
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

@@ -69,8 +69,9 @@ bool settled(Comm comm) {
 namespace flashjit::distributed {
 
 UniqueId make_unique_id() {
-  detail::nccl::Id id{};
-  detail::nccl::check(detail::nccl::api().get_unique_id(&id), "making an id");
+  namespace nccl = flashjit::detail::nccl;
+  nccl::Id id{};
+  nccl::check(nccl::api().get_unique_id(&id), "making an id");
   return id.bytes;
 }
 

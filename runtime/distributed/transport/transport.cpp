@@ -6,7 +6,7 @@
 #include "runtime/distributed/schedule/sharding.hpp"
 #include "support/fail.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
 
 using Clock = std::chrono::steady_clock;
@@ -18,8 +18,7 @@ constexpr std::chrono::microseconds kPollInterval{50};
 
 }  // namespace
 
-Transport::Transport(const Engine& engine, int rank, int ranks,
-                     const distributed::CommunicatorOptions& options)
+Transport::Transport(const Engine& engine, int rank, int ranks, const CommunicatorOptions& options)
     : engine_(engine), rank_(rank), ranks_(ranks) {
   check_rank(rank, ranks);
   set_timeout(options.timeout_seconds);
@@ -74,8 +73,8 @@ void Transport::await(const std::function<bool()>& done, std::string_view what) 
 void Transport::all_gather(const void* mine, void* all, std::size_t bytes) {
   const auto slot = [&](int rank) { return static_cast<std::byte*>(all) + rank * bytes; };
   std::memcpy(slot(rank_), mine, bytes);
-  std::vector<distributed::Message> sends;
-  std::vector<distributed::Message> receives;
+  std::vector<Message> sends;
+  std::vector<Message> receives;
   for (int peer = 0; peer < ranks_; ++peer) {
     if (peer == rank_) continue;
     sends.push_back({peer, slot(rank_), bytes});
@@ -96,4 +95,4 @@ void Transport::time_out(std::string_view what) const {
       rank_, ranks_, timeout_seconds_, what);
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

@@ -11,17 +11,16 @@
 #include "flashjit/distributed.hpp"
 #include "runtime/distributed/transport/marker.hpp"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 
-using Messages = std::span<const distributed::Message>;
+using Messages = std::span<const Message>;
 
 /// How one rank's bytes reach the others. No wait in it outlasts the timeout.
 class Transport {
  public:
   static constexpr std::size_t kMaxGatherBytes = 4096;
 
-  Transport(const Engine& engine, int rank, int ranks,
-            const distributed::CommunicatorOptions& options);
+  Transport(const Engine& engine, int rank, int ranks, const CommunicatorOptions& options);
   Transport(const Transport&) = delete;
   Transport& operator=(const Transport&) = delete;
   virtual ~Transport() = default;
@@ -77,13 +76,12 @@ class Transport {
 };
 
 std::vector<std::shared_ptr<Transport>> make_in_process_transports(
-    const Engine& engine, int ranks, const distributed::CommunicatorOptions& options);
+    const Engine& engine, int ranks, const CommunicatorOptions& options);
 
 /// Both take any device, although the real library needs a GPU.
-std::shared_ptr<Transport> make_nccl_transport(const Engine& engine,
-                                               const distributed::UniqueId& id, int rank, int ranks,
-                                               const distributed::CommunicatorOptions& options);
+std::shared_ptr<Transport> make_nccl_transport(const Engine& engine, const UniqueId& id, int rank,
+                                               int ranks, const CommunicatorOptions& options);
 std::shared_ptr<Transport> make_nccl_transport(const Engine& engine, void* borrowed,
-                                               const distributed::CommunicatorOptions& options);
+                                               const CommunicatorOptions& options);
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail

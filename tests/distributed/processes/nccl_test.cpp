@@ -12,7 +12,7 @@
 
 namespace flashjit::test {
 
-namespace spreading = detail::spreading;
+namespace internal = distributed::detail;
 
 namespace {
 
@@ -35,7 +35,7 @@ std::string id_file(const std::string& name) {
 /// The mock library works on host memory, which Communicator::nccl would refuse.
 Communicator join(const std::string& name) {
   const launch::SharedId id(id_file(name), kProcess.rank);
-  return Communicator(spreading::make_nccl_transport(
+  return Communicator(internal::make_nccl_transport(
       engine(), id.get(), kProcess.rank, kProcess.ranks, {.timeout_seconds = kPatientSeconds}));
 }
 
@@ -72,7 +72,7 @@ TEST_CASE("the odd and the even ranks work apart, each from a communicator of th
   }
   {
     const Communicator half(
-        spreading::make_nccl_transport(engine(), callers, {.timeout_seconds = kPatientSeconds}));
+        internal::make_nccl_transport(engine(), callers, {.timeout_seconds = kPatientSeconds}));
     CHECK(half.rank() == rank);
     Description own = description();
     own.seed += parity;
@@ -91,18 +91,18 @@ TEST_CASE("a silent peer becomes an error after the timeout, and the device goes
   meet(patient);
   if (kProcess.rank != 0) {
     // Past the ranks' agreement, so that the wait is for the messages of a step.
-    const spreading::RankPlan& plan = rank.plan.state();
-    spreading::PlannedPass& pass = *plan.passes.front();
+    const internal::RankPlan& plan = rank.plan.state();
+    internal::PlannedPass& pass = *plan.passes.front();
     const Buffer workspace = engine().allocate(rank.plan.workspace_bytes());
-    const spreading::Launcher launcher{
+    const internal::Launcher launcher{
         *plan.local->state().executable, *plan.rows,
         static_cast<std::byte*>(workspace.data()) + pass.program.buffers.bytes(), nullptr};
     detail::ForwardCall call =
         plan.local->state().translator.translate(rank.own.forward_arguments());
     call.problem.q.total = call.problem.kv.total = plan.problem.dimensions.seq_q;
-    const spreading::ForwardKernels kernels(plan.problem, pass.program, kProcess.rank, call,
-                                            workspace.data(), launcher,
-                                            static_cast<float*>(plan.nothing.data()));
+    const internal::ForwardKernels kernels(plan.problem, pass.program, kProcess.rank, call,
+                                           workspace.data(), launcher,
+                                           static_cast<float*>(plan.nothing.data()));
     const Clock::time_point start = Clock::now();
     const std::string error = error_of<PlatformError>(
         [&] { plan.transport->guard([&] { pass.executor.run(kernels, nullptr); }); });

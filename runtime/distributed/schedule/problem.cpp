@@ -1,4 +1,4 @@
-#include "runtime/distributed/schedule/spread.hpp"
+#include "runtime/distributed/schedule/problem.hpp"
 
 #include <cmath>
 #include <limits>
@@ -10,12 +10,8 @@
 #include "support/within.hpp"
 #include "templates/common/problem.cuh"
 
-namespace flashjit::detail::spreading {
+namespace flashjit::distributed::detail {
 namespace {
-
-using distributed::Machine;
-using distributed::Pass;
-using distributed::Schedule;
 
 void require_positive(const char* name, double value) {
   if (!std::isfinite(value) || value <= 0) fail("{} is {}; it must be above 0", name, value);
@@ -45,7 +41,7 @@ Dimensions dimensions_of(const Variant& variant, const Shape& shape) {
   if (variant.layout() == Layout::thd) {
     if (size.seq_q != size.seq_k) {
       fail(
-          "seq_q is {} and seq_k is {}; packed sequences are spread over ranks only for "
+          "seq_q is {} and seq_k is {}; packed sequences are distributed over ranks only for "
           "self-attention, where the two are equal",
           size.seq_q, size.seq_k);
     }
@@ -57,7 +53,7 @@ Dimensions dimensions_of(const Variant& variant, const Shape& shape) {
   return size;
 }
 
-double seconds_of_passes(const SpreadProblem& problem, const distributed::Options& options) {
+double seconds_of_passes(const Problem& problem, const Options& options) {
   double seconds = 0;
   for (const Pass pass : {Pass::forward, Pass::backward}) {
     if (pass == Pass::forward ? !options.plan.forward : !options.plan.backward) continue;
@@ -69,8 +65,7 @@ double seconds_of_passes(const SpreadProblem& problem, const distributed::Option
 
 }  // namespace
 
-SpreadProblem spread(const Variant& variant, const Shape& given, int ranks,
-                     const distributed::Options& options) {
+Problem distribute(const Variant& variant, const Shape& given, int ranks, const Options& options) {
   check_rank(0, ranks);
   check_machine(options.machine);
   if (options.plan.decode)
@@ -100,4 +95,4 @@ SpreadProblem spread(const Variant& variant, const Shape& given, int ranks,
   return {best, ranks, size, visibility};
 }
 
-}  // namespace flashjit::detail::spreading
+}  // namespace flashjit::distributed::detail
