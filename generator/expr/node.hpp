@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "flashjit/expr.hpp"
+#include "support/internals.hpp"
 
 namespace flashjit::detail {
 
@@ -102,6 +103,8 @@ struct Node {
   DType storage = DType::fp32;          ///< an input's
   std::optional<Number> fallback;       ///< a scalar's
 };
+
+inline const Node& node_of(const Expr& expr) { return Internals::node(expr); }
 
 /// Adds the conversions that `op` needs, folds constants, and refuses operands of the wrong type.
 Expr make(Op op, std::vector<Expr> operands);

@@ -72,6 +72,7 @@ class FLASHJIT_API Communicator {
   [[nodiscard]] const std::shared_ptr<detail::Transport>& state() const { return transport_; }
 
  private:
+  friend struct flashjit::detail::Internals;
   std::shared_ptr<detail::Transport> transport_;
 };
 
@@ -104,6 +105,7 @@ class FLASHJIT_API Plan {
   [[nodiscard]] const detail::RankPlan& state() const { return *state_; }
 
  private:
+  friend struct flashjit::detail::Internals;
   std::shared_ptr<detail::RankPlan> state_;
 };
 

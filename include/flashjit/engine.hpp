@@ -82,6 +82,7 @@ class FLASHJIT_API Engine {
   [[nodiscard]] const std::shared_ptr<detail::Device>& state() const { return device_; }
 
  private:
+  friend struct detail::Internals;
   std::shared_ptr<detail::Device> device_;
 };
 

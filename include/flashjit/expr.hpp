@@ -16,8 +16,9 @@
 namespace flashjit {
 
 namespace detail {
+struct Internals;
 struct Node;
-}
+}  // namespace detail
 
 /// What an expression computes: a truth value, a 64-bit integer, or a float of 32 or 64 bits.
 enum class ValueType : std::uint8_t { boolean, integer, real, real64 };
@@ -39,6 +40,8 @@ class FLASHJIT_API Expr {
   [[nodiscard]] const detail::Node& node() const { return *node_; }
 
  private:
+  friend struct detail::Internals;
+
   template <class T>
   static Expr constant(T value) {
     if constexpr (std::same_as<T, bool>) {

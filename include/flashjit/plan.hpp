@@ -13,8 +13,9 @@
 namespace flashjit {
 
 namespace detail {
+struct Internals;
 struct PlanState;
-}
+}  // namespace detail
 
 /// The largest problem that a plan is meant for. It picks the tile sizes and sizes the workspace.
 struct Shape {
@@ -87,6 +88,7 @@ class FLASHJIT_API Plan {
   [[nodiscard]] const detail::PlanState& state() const { return *state_; }
 
  private:
+  friend struct detail::Internals;
   std::shared_ptr<const detail::PlanState> state_;
 };
 

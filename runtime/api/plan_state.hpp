@@ -19,6 +19,8 @@ struct PlanState {
   std::size_t workspace_bytes = 0;
 };
 
+inline const PlanState& state_of(const Plan& plan) { return Internals::state(plan); }
+
 /// A plan with just these options, whatever has been tuned. `shape` has its defaults filled in.
 Plan plan_untuned(const std::shared_ptr<Device>& device, const Variant& variant, const Shape& shape,
                   const PlanOptions& options);

@@ -9,6 +9,7 @@
 #include "flashjit/engine.hpp"
 #include "generator/analysis/analysis.hpp"
 #include "runtime/backend/call.hpp"
+#include "support/internals.hpp"
 
 namespace flashjit::detail {
 
@@ -81,6 +82,10 @@ class Device {
  protected:
   static constexpr std::size_t kPlaceholderBytes = 4096;
 };
+
+inline const std::shared_ptr<Device>& device_of(const Engine& engine) {
+  return Internals::device(engine);
+}
 
 std::shared_ptr<Device> open_cuda_device(const EngineOptions& options);
 std::shared_ptr<Device> open_cpu_device(const EngineOptions& options);
