@@ -53,7 +53,7 @@ const Family& family_of(const KernelSpec& spec, const Workload& work, const Plan
 
 bool has_tanh(const Expr& expr) {
   return std::ranges::any_of(topological_order({&expr, 1}),
-                             [](const Expr& part) { return part.node().op == Op::tanh; });
+                             [](const Expr& part) { return node_of(part).op == Op::tanh; });
 }
 
 Workload workload_of(const Analysis& analysis, const Shape& shape) {

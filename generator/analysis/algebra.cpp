@@ -6,7 +6,7 @@ namespace {
 /// Whether the integer `x` is `base` moved one way: by `step` with an amount that is never
 /// negative, or by `extremum` with anything.
 bool moved_from(Ranges& ranges, const Expr& x, const Expr& base, Op step, Op extremum) {
-  const Node& node = x.node();
+  const Node& node = node_of(x);
   if (node.op == extremum) return same(node.operands[0], base) || same(node.operands[1], base);
   return node.op == step && same(node.operands[0], base) && ranges(node.operands[1]).min >= 0 &&
          !ranges(x).wraps;
@@ -22,7 +22,7 @@ bool never_above(Ranges& ranges, const Expr& a, const Expr& b) {
 }  // namespace
 
 std::optional<std::int64_t> integer_constant(const Expr& expr) {
-  const Node& node = expr.node();
+  const Node& node = node_of(expr);
   if (node.op != Op::constant || is_real(node.type)) return std::nullopt;
   return node.integer;
 }
@@ -46,7 +46,7 @@ Expr choose(const Expr& condition, const Expr& then, const Expr& otherwise) {
 }
 
 bool is_converted_integer(const Expr& real) {
-  return real.node().op == Op::convert && !is_real(real.node().operands[0].type());
+  return node_of(real).op == Op::convert && !is_real(node_of(real).operands[0].type());
 }
 
 Expr is_nan(const Expr& real) {

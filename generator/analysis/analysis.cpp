@@ -34,7 +34,7 @@ std::string list_inputs(const Analysis& analysis) {
 
 bool reads_input(const Expr& expr, const std::string& name) {
   return std::ranges::any_of(topological_order({&expr, 1}), [&](const Expr& part) {
-    return part.node().op == Op::load && part.node().name == name;
+    return node_of(part).op == Op::load && node_of(part).name == name;
   });
 }
 

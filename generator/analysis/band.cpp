@@ -23,8 +23,9 @@ class Narrowing {
   Narrowing(Ranges& ranges, Uses& uses) : ranges_(ranges), uses_(uses) {}
 
   Expr copy(const Expr& expr) {
-    if (const auto found = copies_.find(&expr.node()); found != copies_.end()) return found->second;
-    return copies_.emplace(&expr.node(), rebuild(expr)).first->second;
+    if (const auto found = copies_.find(&node_of(expr)); found != copies_.end())
+      return found->second;
+    return copies_.emplace(&node_of(expr), rebuild(expr)).first->second;
   }
   [[nodiscard]] const Expr& unchanged() const { return unchanged_; }
 
@@ -34,8 +35,8 @@ class Narrowing {
   Expr rebuild(const Expr& expr) {
     if (expr.type() != ValueType::integer) return expr;
     if (uses_.any(expr, kUsesPosition)) {
-      if (expr.node().op == Op::load) return expr;
-      Node node = expr.node();
+      if (node_of(expr).op == Op::load) return expr;
+      Node node = node_of(expr);
       for (Expr& operand : node.operands) operand = copy(operand);
       return intern(std::move(node));
     }
@@ -54,7 +55,7 @@ class Splitter {
  public:
   /// The region where `condition` has the value `wanted`.
   Region region(const Expr& condition, bool wanted) {
-    const std::pair key{&condition.node(), wanted};
+    const std::pair key{&node_of(condition), wanted};
     if (const auto found = known_.find(key); found != known_.end()) return found->second;
     return known_.emplace(key, derive(condition, wanted)).first->second;
   }
@@ -69,7 +70,7 @@ class Splitter {
   Region derive(const Expr& condition, bool wanted) {
     const Expr whole = literal(condition, wanted);
     if (uniform(condition)) return {all_or_nothing(whole)};
-    const Node& node = condition.node();
+    const Node& node = node_of(condition);
     const Expr& a = node.operands.front();
     const Expr& b = node.operands.back();
     switch (node.op) {
@@ -131,8 +132,8 @@ class Splitter {
       return wanted ? at_most(a, b, gap) : at_most(b, a, 1 - gap);
     }
     if ((op == Op::equal) != wanted) return {};
-    const Node& left = a.node();
-    const Node& right = b.node();
+    const Node& left = node_of(a);
+    const Node& right = node_of(b);
     if (left.op == Op::floor_divide && right.op == Op::floor_divide &&
         same(left.operands[1], right.operands[1]) && uniform(left.operands[1])) {
       return {same_chunk(left.operands[0], right.operands[0], left.operands[1]), false};

@@ -60,7 +60,8 @@ class Slope {
 
   void include(const Expr& value, bool divides) {
     if (factors_.size() + divisors_.size() >= kMaxApart) *this = Slope(product(), live_);
-    if (const Node& node = value.node(); node.op == Op::constant && node.type == ValueType::real) {
+    if (const Node& node = node_of(value);
+        node.op == Op::constant && node.type == ValueType::real) {
       const double folded = divides ? coefficient_ / node.real : coefficient_ * node.real;
       if (std::abs(folded) > 0x1p-100 && std::abs(folded) < 0x1p100) {
         coefficient_ = folded;
@@ -102,12 +103,12 @@ class Differentiator {
   Differentiator(const Expr& function, const Expr& by) {
     for (const Expr& expr : topological_order({&function, 1})) {
       Slope slope = same(expr, by) ? Slope() : chain(expr);
-      if (!slope.is_zero()) slopes_.emplace(&expr.node(), std::move(slope));
+      if (!slope.is_zero()) slopes_.emplace(&node_of(expr), std::move(slope));
     }
   }
 
   [[nodiscard]] Slope operator()(const Expr& expr) const {
-    const auto found = slopes_.find(&expr.node());
+    const auto found = slopes_.find(&node_of(expr));
     return found == slopes_.end() ? Slope::zero() : found->second;
   }
 
@@ -123,7 +124,7 @@ class Differentiator {
   [[nodiscard]] Slope extremum(const Node& node) const {
     const Expr& a = node.operands[0];
     const Expr& b = node.operands[1];
-    if (const Node& inner = a.node(); node.op == Op::min && inner.op == Op::max) {
+    if (const Node& inner = node_of(a); node.op == Op::min && inner.op == Op::max) {
       const Slope raised =
           selection(first_is_taken(inner), (*this)(inner.operands[0]), (*this)(inner.operands[1]));
       return selection(first_is_taken(node), raised, (*this)(b));
@@ -135,8 +136,8 @@ class Differentiator {
   }
 
   [[nodiscard]] Slope chain(const Expr& result) const {
-    const Node& node = result.node();
-    const auto varies = [&](const Expr& operand) { return slopes_.contains(&operand.node()); };
+    const Node& node = node_of(result);
+    const auto varies = [&](const Expr& operand) { return slopes_.contains(&node_of(operand)); };
     if (!is_real(node.type) || std::ranges::none_of(node.operands, varies)) {
       return Slope::zero();
     }
@@ -223,7 +224,7 @@ Derivative differentiate(const Analysis& analysis) {
     const std::string& name = analysis.inputs[input].name();
     const std::size_t before = derivative.by_loads.size();
     for (const Expr& expr : nodes) {
-      if (expr.node().op != Op::load || expr.node().name != name) continue;
+      if (node_of(expr).op != Op::load || node_of(expr).name != name) continue;
       if (++loads > kMaxDifferentiatedLoads) {
         fail("no gradient for '{}': inputs that get one are read in more than {} places", name,
              kMaxDifferentiatedLoads);

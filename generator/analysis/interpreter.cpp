@@ -131,18 +131,18 @@ void ValueBounds::include(const Value& value) {
 Interpreter::Interpreter(const Analysis& analysis, std::span<const Expr> roots) {
   std::unordered_map<const Node*, std::size_t> places;
   for (const Expr& expr : topological_order(roots)) {
-    const Node& node = expr.node();
+    const Node& node = node_of(expr);
     Step step{expr, 0, {}};
     if (node.op == Op::scalar) {
       step.binding = analysis.scalar_index(node.name);
     } else if (!node.name.empty()) {
       step.binding = analysis.input_index(node.name);
     }
-    for (const Expr& operand : node.operands) step.operands.push_back(places.at(&operand.node()));
+    for (const Expr& operand : node.operands) step.operands.push_back(places.at(&node_of(operand)));
     places.emplace(&node, steps_.size());
     steps_.push_back(std::move(step));
   }
-  for (const Expr& root : roots) roots_.push_back(places.at(&root.node()));
+  for (const Expr& root : roots) roots_.push_back(places.at(&node_of(root)));
   values_.resize(steps_.size());
   results_.resize(roots_.size());
 }
@@ -160,7 +160,7 @@ std::span<const Value> Interpreter::run(const Environment& environment) {
 
 Value Interpreter::evaluate(const Step& step, std::span<const Value> operands,
                             const Environment& environment) {
-  const Node& node = step.expr.node();
+  const Node& node = node_of(step.expr);
   const auto input = [&]() -> const fj::InputView& {
     return environment.bindings->inputs[step.binding];
   };

@@ -41,7 +41,7 @@ Interval negated_truth(const Interval& x) { return {negation(x.max), negation(x.
 /// The rule for one node. Each is written for operands that are known; `apply` adds the rest.
 class Rule {
  public:
-  Rule(Ranges& ranges, const Expr& expr) : ranges_(ranges), expr_(expr), op_(expr.node().op) {}
+  Rule(Ranges& ranges, const Expr& expr) : ranges_(ranges), expr_(expr), op_(node_of(expr).op) {}
 
   Interval apply(std::span<const Interval> operands) {
     if (op_ == Op::select) return selection(operands[0], operands[1], operands[2]);
@@ -71,8 +71,8 @@ class Rule {
 
   /// The trend of a product whose other factor is `x`.
   Trend sign(const Interval& x) {
-    if (x.is_point() && x.min.node().op == Op::constant && is_real(x.min.type())) {
-      return x.min.node().real < 0 ? Trend::falling : Trend::rising;
+    if (x.is_point() && node_of(x.min).op == Op::constant && is_real(x.min.type())) {
+      return node_of(x.min).real < 0 ? Trend::falling : Trend::rising;
     }
     if (range(x).min >= 0) return Trend::rising;
     return range(x).max <= 0 ? Trend::falling : Trend::either;
@@ -108,7 +108,7 @@ class Rule {
       case Op::max: return corners(a, Trend::rising, b, Trend::rising);
       case Op::subtract: return corners(a, Trend::rising, b, Trend::falling);
       case Op::multiply: {
-        if (!same(expr_.node().operands[0], expr_.node().operands[1])) {
+        if (!same(node_of(expr_).operands[0], node_of(expr_).operands[1])) {
           return corners(a, sign(b), b, sign(a));
         }
         const Interval size = magnitude(a);
@@ -149,7 +149,7 @@ class Rule {
     if (expr_.type() == ValueType::integer) {
       return op_ == Op::convert ? converted(a, ValueType::integer) : integer_operation(a, b);
     }
-    const std::vector<Expr>& operands = expr_.node().operands;
+    const std::vector<Expr>& operands = node_of(expr_).operands;
     // The test for NaN, which a known interval does not hold.
     if (op_ == Op::not_equal && same(operands[0], operands[1])) return {false, false};
     switch (op_) {
@@ -225,7 +225,7 @@ class Rule {
   }
 
   Interval power(const Interval& base, const Interval& exponent) {
-    const Node& constant = exponent.min.node();
+    const Node& constant = node_of(exponent.min);
     if (!exponent.is_point() || constant.op != Op::constant || !(constant.real > 0)) {
       return anything();
     }

@@ -139,7 +139,7 @@ class Solver {
 
   Solution solve(std::vector<Addend> terms) {
     const auto compound = std::ranges::find_if(terms, [&](const Addend& term) {
-      return term.value.node().op != Op::variable && uses_.any(term.value, kUsesPosition);
+      return node_of(term.value).op != Op::variable && uses_.any(term.value, kUsesPosition);
     });
     if (compound == terms.end()) {
       LinearForm form;
@@ -161,7 +161,7 @@ class Solver {
       next.insert(next.erase(next.begin() + place), parts);
       return solve(std::move(next));
     };
-    const Node& node = terms[place].value.node();
+    const Node& node = node_of(terms[place].value);
     const std::int64_t factor = terms[place].factor;
     const Expr& a = node.operands.front();
     const Expr& b = node.operands.back();

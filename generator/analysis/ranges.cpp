@@ -112,11 +112,11 @@ Range result_range(Op op, std::span<const Range> operands) {
 }
 
 Range Ranges::operator()(const Expr& expr) {
-  if (const auto found = known_.find(&expr.node()); found != known_.end()) {
+  if (const auto found = known_.find(&node_of(expr)); found != known_.end()) {
     return found->second.second;
   }
-  const Range range = compute(expr.node());
-  known_.emplace(&expr.node(), std::pair{expr, range});
+  const Range range = compute(node_of(expr));
+  known_.emplace(&node_of(expr), std::pair{expr, range});
   return range;
 }
 

@@ -22,7 +22,7 @@ constexpr UseSet kUsesScalar = 1U << 31U;
 class Uses {
  public:
   UseSet operator()(const Expr& expr) {
-    const Node& node = expr.node();
+    const Node& node = node_of(expr);
     if (const auto found = known_.find(&node); found != known_.end()) return found->second.second;
     UseSet uses = 0;
     if (node.op == Op::variable) uses = use_of(node.variable);

@@ -37,13 +37,13 @@ class BoxBounds {
         ranges_(tiles) {}
 
   Interval operator()(const Expr& expr) {
-    if (const auto found = known_.find(&expr.node()); found != known_.end()) return found->second;
-    return known_.emplace(&expr.node(), derive(expr)).first->second;
+    if (const auto found = known_.find(&node_of(expr)); found != known_.end()) return found->second;
+    return known_.emplace(&node_of(expr), derive(expr)).first->second;
   }
 
  private:
   Interval derive(const Expr& expr) {
-    const Node& node = expr.node();
+    const Node& node = node_of(expr);
     if (!uses_.any(expr, kUsesPosition | hidden_)) return point_interval(expr);
     if (same(expr, variable(Variable::q))) {
       return {variable(Variable::q_first), variable(Variable::q_last)};
@@ -67,7 +67,7 @@ class BoxBounds {
   /// Whether an index is a position plus or minus something fixed.
   bool follows(const Expr& index, Variable position) {
     if (same(index, variable(position))) return true;
-    const Node& node = index.node();
+    const Node& node = node_of(index);
     if (node.op != Op::add && node.op != Op::subtract) return false;
     const bool first_varies = uses_.any(node.operands[0], kUsesPosition);
     return first_varies != uses_.any(node.operands[1], kUsesPosition) &&
@@ -76,7 +76,7 @@ class BoxBounds {
 
   /// The box's ends decide `kv < prefix[batch]` as well as a pass over the keys would.
   bool is_threshold(const Expr& expr) {
-    const Node& node = expr.node();
+    const Node& node = node_of(expr);
     if (node.op != Op::less && node.op != Op::less_equal) return is_shifted(expr);
     return std::ranges::all_of(node.operands, [&](const Expr& side) {
       return !uses_.any(side, kUsesPosition) || is_shifted(side);
@@ -89,10 +89,10 @@ class BoxBounds {
     if (!uses_.any(expr, kUsesInput) || is_threshold(expr)) return false;
     if ((uses_(expr) & kUsesPosition) != kUsesPosition) return true;
     const auto has_axis = [&](Variable position) {
-      return std::ranges::any_of(expr.node().operands,
+      return std::ranges::any_of(node_of(expr).operands,
                                  [&](const Expr& index) { return follows(index, position); });
     };
-    return expr.node().op == Op::load && has_axis(Variable::q) && has_axis(Variable::kv);
+    return node_of(expr).op == Op::load && has_axis(Variable::q) && has_axis(Variable::kv);
   }
 
   std::optional<Interval> summary(const Expr& expr) {
@@ -140,7 +140,7 @@ void bound_residual(TileAnalysis& tiles, std::size_t max_summaries) {
 std::vector<Summary> summaries_in_use(const TileAnalysis& tiles) {
   std::vector<bool> used(tiles.summaries.size());
   for (const Expr& expr : topological_order(std::array{tiles.maybe_visible, tiles.all_visible})) {
-    const Node& node = expr.node();
+    const Node& node = node_of(expr);
     if (node.op == Op::summary_min || node.op == Op::summary_max) used[node.integer] = true;
   }
   std::vector<Summary> summaries;

@@ -98,15 +98,15 @@ bool is_step(const Node& node) {
 /// `score` are left out, since its last bit is not reproducible anyway.
 NodeSet exact_reals(const Analysis& analysis, std::span<const Expr> roots) {
   NodeSet exact;
-  for (const Summary& summary : analysis.tiles.summaries) exact.insert(&summary.value.node());
+  for (const Summary& summary : analysis.tiles.summaries) exact.insert(&node_of(summary.value));
   for (const Expr& root : roots) {
-    if (!is_real(root.type())) exact.insert(&root.node());
+    if (!is_real(root.type())) exact.insert(&node_of(root));
   }
   const std::vector<Expr> order = topological_order(roots);
   for (const Expr& expr : std::views::reverse(order)) {
-    if (!is_step(expr.node()) && !exact.contains(&expr.node())) continue;
-    for (const Expr& operand : expr.node().operands) {
-      if (!depends_on(operand, Variable::score)) exact.insert(&operand.node());
+    if (!is_step(node_of(expr)) && !exact.contains(&node_of(expr))) continue;
+    for (const Expr& operand : node_of(expr).operands) {
+      if (!depends_on(operand, Variable::score)) exact.insert(&node_of(operand));
     }
   }
   return exact;
@@ -153,8 +153,8 @@ std::optional<Factors> fast_factors(const Node& node, const std::string& a, cons
   }
   if (node.op != Op::divide) return std::nullopt;
   const Expr& divisor = node.operands[1];
-  if (divisor.node().op == Op::constant) {
-    const float reciprocal = 1 / static_cast<float>(divisor.node().real);
+  if (node_of(divisor).op == Op::constant) {
+    const float reciprocal = 1 / static_cast<float>(node_of(divisor).real);
     if (!std::isnormal(reciprocal)) return std::nullopt;
     return Factors{a, real_literal(reciprocal)};
   }
@@ -176,7 +176,7 @@ class Emitter {
       : analysis_(analysis), ranges_(analysis.tiles) {
     for (std::size_t i = 0; i < read_already.size(); ++i) {
       const Expr& load = read_already[i];
-      values_.emplace(&load.node(), declare(type(load), format("reads.value_{}", i)));
+      values_.emplace(&node_of(load), declare(type(load), format("reads.value_{}", i)));
     }
     const std::vector<Expr> order = topological_order(roots);
     // What a derivative compares must not change how the score function itself is rounded.
@@ -185,8 +185,8 @@ class Emitter {
     exact_ = exact_reals(analysis, has_score ? roots.first(1) : roots);
     const NodeSet needed = needed_nodes(roots, order);
     for (const Expr& expr : order) {
-      if (needed.contains(&expr.node()) && !values_.contains(&expr.node()))
-        values_.emplace(&expr.node(), emit(expr));
+      if (needed.contains(&node_of(expr)) && !values_.contains(&node_of(expr)))
+        values_.emplace(&node_of(expr), emit(expr));
     }
     for (const Expr& root : roots) statements_.values.push_back(value(root));
   }
@@ -198,24 +198,24 @@ class Emitter {
   const Expr* converted_distance(const Node& node) {
     if (node.op != Op::convert || node.type != ValueType::real) return nullptr;
     const Expr& operand = node.operands[0];
-    const bool distance = operand.node().op == Op::abs && !ranges_(operand).wraps;
-    return distance ? operand.node().operands.data() : nullptr;
+    const bool distance = node_of(operand).op == Op::abs && !ranges_(operand).wraps;
+    return distance ? node_of(operand).operands.data() : nullptr;
   }
 
   NodeSet needed_nodes(std::span<const Expr> roots, const std::vector<Expr>& order) {
     NodeSet needed;
-    for (const Expr& root : roots) needed.insert(&root.node());
+    for (const Expr& root : roots) needed.insert(&node_of(root));
     for (const Expr& expr : std::views::reverse(order)) {
-      if (!needed.contains(&expr.node()) || values_.contains(&expr.node())) continue;
-      const Expr* const inner = converted_distance(expr.node());
-      for (const Expr& operand : expr.node().operands) {
-        needed.insert(inner != nullptr ? &inner->node() : &operand.node());
+      if (!needed.contains(&node_of(expr)) || values_.contains(&node_of(expr))) continue;
+      const Expr* const inner = converted_distance(node_of(expr));
+      for (const Expr& operand : node_of(expr).operands) {
+        needed.insert(inner != nullptr ? &node_of(*inner) : &node_of(operand));
       }
     }
     return needed;
   }
 
-  const std::string& value(const Expr& expr) const { return values_.at(&expr.node()); }
+  const std::string& value(const Expr& expr) const { return values_.at(&node_of(expr)); }
 
   std::string_view type(const Expr& expr) {
     if (expr.type() == ValueType::integer) return ranges_(expr).fits_32_bits() ? "int" : "i64";
@@ -229,7 +229,7 @@ class Emitter {
   }
 
   std::string emit(const Expr& expr) {
-    const Node& node = expr.node();
+    const Node& node = node_of(expr);
     switch (node.op) {
       case Op::constant: return literal(node);
       case Op::variable: return variable_text(node.variable);
@@ -256,7 +256,7 @@ class Emitter {
 
   /// One scan gives both bounds.
   std::string scan(const Expr& expr) {
-    const Node& node = expr.node();
+    const Node& node = node_of(expr);
     const std::string input = input_text(analysis_, node);
     std::string call = format("scan_elements<storage::{}>({}", storage_name(node), input);
     for (std::size_t axis = 0; axis < node.operands.size() / 2; ++axis) {
@@ -269,7 +269,7 @@ class Emitter {
   }
 
   std::string computation(const Expr& expr) {
-    const Node& node = expr.node();
+    const Node& node = node_of(expr);
     if (const Expr* inner = converted_distance(node)) {
       return format("fabsf(float({}))", value(*inner));
     }
@@ -303,7 +303,7 @@ class Emitter {
       case Op::add:
       case Op::subtract: return fast_sum(node, a, b);
       case Op::divide:
-        if (node.operands[1].node().op == Op::constant) break;
+        if (node_of(node.operands[1]).op == Op::constant) break;
         return format("fast_divide({}, {})", a, b);
       case Op::exp:
         return format("fast_exp2({} * {})", a, real_literal(std::numbers::log2e_v<float>));
@@ -322,10 +322,10 @@ class Emitter {
   /// the forward pass and another in the backward pass.
   std::string fast_sum(const Node& node, const std::string& a, const std::string& b) {
     const std::string_view sign = node.op == Op::subtract ? "-" : "";
-    if (const auto right = products_.find(&node.operands[1].node()); right != products_.end()) {
+    if (const auto right = products_.find(&node_of(node.operands[1])); right != products_.end()) {
       return format("fmaf({}{}, {}, {})", sign, right->second.first, right->second.second, a);
     }
-    if (const auto left = products_.find(&node.operands[0].node()); left != products_.end()) {
+    if (const auto left = products_.find(&node_of(node.operands[0])); left != products_.end()) {
       return format("fmaf({}, {}, {}{})", left->second.first, left->second.second, sign, b);
     }
     return plain_real(node, a, b);
@@ -333,8 +333,8 @@ class Emitter {
 
   /// Computes in `int` if the operands and the result all fit one.
   std::string integer(const Expr& expr) {
-    const Expr& left = expr.node().operands.front();
-    const Expr& right = expr.node().operands.back();
+    const Expr& left = node_of(expr).operands.front();
+    const Expr& right = node_of(expr).operands.back();
     const bool narrow = type(expr) == "int" && type(left) == "int" && type(right) == "int";
     const auto operand = [&](const Expr& x) {
       return narrow || type(x) == "i64" ? value(x) : format("i64({})", value(x));
@@ -345,10 +345,10 @@ class Emitter {
 
   std::string integer_operation(const Expr& expr, const std::string& a, const std::string& b,
                                 bool narrow) {
-    const Op op = expr.node().op;
+    const Op op = node_of(expr).op;
     switch (op) {
       case Op::floor_divide:
-      case Op::modulo: return division(expr.node(), a, b, narrow);
+      case Op::modulo: return division(node_of(expr), a, b, narrow);
       case Op::shift_left: return format("shift_left({}, {})", a, b);
       case Op::shift_right: return format("shift_right({}, {})", a, b);
       case Op::min: return format("{0} < {1} ? {0} : {1}", a, b);
@@ -395,7 +395,7 @@ Statements emit_statements(const Analysis& analysis, std::span<const Expr> roots
 
 std::string emit_gradient_offset(const Analysis& analysis, const Expr& load,
                                  std::span<const std::string> index_values) {
-  const Node& node = load.node();
+  const Node& node = node_of(load);
   if (node.op != Op::load || node.operands.size() != index_values.size()) {
     fail<InternalError>("a gradient's offset needs a load and one value for each of its indices");
   }

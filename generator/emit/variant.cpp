@@ -41,7 +41,8 @@ int cost_of(const Node& node) {
     case Op::load: return 4 * static_cast<int>(node.operands.size());
     case Op::floor_divide:
     case Op::modulo:
-      return node.type == ValueType::integer && node.operands[1].node().op == Op::constant ? 6 : 40;
+      return node.type == ValueType::integer && node_of(node.operands[1]).op == Op::constant ? 6
+                                                                                             : 40;
     case Op::divide: return depends_on(node.operands[0], Variable::score) ? 2 : 30;
     case Op::expm1:
     case Op::log10:
@@ -67,7 +68,7 @@ bool is_bulky(const Expr& score) {
   for (const Expr& term : topological_order(std::array{score})) {
     const auto reads = [&](Variable variable) { return depends_on(term, variable); };
     if (reads(Variable::score) || reads(Variable::q) || reads(Variable::kv))
-      cost += cost_of(term.node());
+      cost += cost_of(node_of(term));
     if (cost > kMostInstructions) return true;
   }
   return false;
@@ -105,15 +106,15 @@ std::vector<Expr> column_loads(const Expr& residual, bool keys_outer) {
   const Variable row = keys_outer ? Variable::kv : Variable::q;
   const Variable column = keys_outer ? Variable::q : Variable::kv;
   const std::vector<Expr> order = topological_order(std::array{residual});
-  std::unordered_set<const Node*> needed{&residual.node()};
+  std::unordered_set<const Node*> needed{&node_of(residual)};
   std::vector<Expr> loads;
   for (const Expr& term : std::views::reverse(order)) {
-    if (!needed.contains(&term.node())) continue;
-    if (term.node().op == Op::load && depends_on(term, column) && !depends_on(term, row) &&
+    if (!needed.contains(&node_of(term))) continue;
+    if (node_of(term).op == Op::load && depends_on(term, column) && !depends_on(term, row) &&
         loads.size() < kMostLoads) {
       loads.push_back(term);
     } else {
-      for (const Expr& operand : term.node().operands) needed.insert(&operand.node());
+      for (const Expr& operand : node_of(term).operands) needed.insert(&node_of(operand));
     }
   }
   return loads;
@@ -170,14 +171,14 @@ std::string emit_derivative(const Analysis& analysis, const Derivative& derivati
   std::vector<Expr> roots{analysis.variant.score(), derivative.by_score};
   for (const LoadDerivative& load : derivative.by_loads) {
     roots.push_back(load.factor);
-    const std::vector<Expr>& indices = load.load.node().operands;
+    const std::vector<Expr>& indices = node_of(load.load).operands;
     roots.insert(roots.end(), indices.begin(), indices.end());
   }
   const Statements code = emit_statements(analysis, roots);
   std::string loads;
   std::span<const std::string> rest = std::span(code.values).subspan(2);
   for (const LoadDerivative& load : derivative.by_loads) {
-    const std::size_t rank = load.load.node().operands.size();
+    const std::size_t rank = node_of(load.load).operands.size();
     loads += fmt::format("{}{{{}, {}, {}}}", loads.empty() ? "" : ", ", load.input,
                          emit_gradient_offset(analysis, load.load, rest.subspan(1, rank)), rest[0]);
     rest = rest.subspan(1 + rank);

@@ -14,8 +14,8 @@ using detail::make;
 using detail::Op;
 
 std::optional<std::int64_t> constant_count(const Expr& count) {
-  if (count.node().op != Op::constant) return std::nullopt;
-  return count.node().integer;
+  if (detail::node_of(count).op != Op::constant) return std::nullopt;
+  return detail::node_of(count).integer;
 }
 
 const Expr& require_count(const Expr& count, std::string_view what) {
@@ -134,8 +134,9 @@ Expr key_padding(const Input& lengths) {
 
 Expr softcap(const Expr& cap, const Expr& base) {
   const Expr limit = at_least_float(cap);
-  if (limit.node().op == Op::constant && !(limit.node().real > 0 && limit.node().real < inf)) {
-    fail("softcap: the cap is {}; expected a finite number above 0", limit.node().real);
+  if (detail::node_of(limit).op == Op::constant &&
+      !(detail::node_of(limit).real > 0 && detail::node_of(limit).real < inf)) {
+    fail("softcap: the cap is {}; expected a finite number above 0", detail::node_of(limit).real);
   }
   return limit * tanh(base / limit);
 }

@@ -117,8 +117,8 @@ Expr Input::at(std::span<const Expr> indices) const {
 Scalar::Scalar(const std::string& name, ValueType type, std::optional<Number> fallback)
     : Expr(scalar_node(name, type, fallback)) {}
 
-const std::string& Scalar::name() const { return node().name; }
-std::optional<Number> Scalar::fallback() const { return node().fallback; }
+const std::string& Scalar::name() const { return detail::node_of(*this).name; }
+std::optional<Number> Scalar::fallback() const { return detail::node_of(*this).fallback; }
 
 Expr operator+(const Expr& a, const Expr& b) { return make(Op::add, {a, b}); }
 Expr operator-(const Expr& a, const Expr& b) { return make(Op::subtract, {a, b}); }

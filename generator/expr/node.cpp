@@ -24,7 +24,7 @@ struct Interned : Node {
   Interned* next_to_delete = nullptr;
 };
 
-const Interned& interned(const Expr& expr) { return static_cast<const Interned&>(expr.node()); }
+const Interned& interned(const Expr& expr) { return static_cast<const Interned&>(node_of(expr)); }
 
 std::uint32_t bit_of(Variable variable) { return 1U << static_cast<unsigned>(variable); }
 
@@ -145,13 +145,13 @@ std::vector<Expr> topological_order(std::span<const Expr> roots) {
   std::vector<Visit> path;
   std::unordered_set<const Node*> seen;
   const auto enter = [&](const Expr& expr) {
-    if (seen.insert(&expr.node()).second) path.push_back({&expr, 0});
+    if (seen.insert(&node_of(expr)).second) path.push_back({&expr, 0});
   };
   for (const Expr& root : roots) {
     enter(root);
     while (!path.empty()) {
       Visit& visit = path.back();
-      const std::vector<Expr>& operands = visit.expr->node().operands;
+      const std::vector<Expr>& operands = node_of(*visit.expr).operands;
       if (visit.next_operand < operands.size()) {
         enter(operands[visit.next_operand++]);
       } else {

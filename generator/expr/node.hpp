@@ -119,7 +119,7 @@ Expr real64_constant(double value);
 /// A float of either width.
 constexpr bool is_real(ValueType type) { return type >= ValueType::real; }
 
-inline bool same(const Expr& a, const Expr& b) { return &a.node() == &b.node(); }
+inline bool same(const Expr& a, const Expr& b) { return &node_of(a) == &node_of(b); }
 
 /// Every node under `roots` once, operands first, in an order that only the graph decides.
 std::vector<Expr> topological_order(std::span<const Expr> roots);

@@ -71,11 +71,11 @@ static_assert(std::ranges::all_of(kOperations,
                                   }),
               "the table follows the order of Op");
 
-bool is_constant(const Expr& expr) { return expr.node().op == Op::constant; }
+bool is_constant(const Expr& expr) { return node_of(expr).op == Op::constant; }
 
 /// Whether `expr` is the constant `value`; -0.0 is not 0.
 bool is(const Expr& expr, int value) {
-  const Node& node = expr.node();
+  const Node& node = node_of(expr);
   if (node.op != Op::constant) return false;
   if (!is_real(node.type)) return node.integer == value;
   return node.real == value && std::signbit(node.real) == (value < 0);
@@ -100,7 +100,7 @@ std::optional<Expr> kept_exact(Op op, const std::vector<Expr>& operands) {
   if (is_real(operands[0].type())) return std::nullopt;
   if (op == Op::floor || op == Op::ceil) return convert(operands[0], ValueType::integer);
   if (op != Op::pow) return std::nullopt;
-  const Node& exponent = operands[1].node();
+  const Node& exponent = node_of(operands[1]);
   if (exponent.op != Op::constant || is_real(exponent.type) || exponent.integer < 0) {
     return std::nullopt;
   }
@@ -147,7 +147,7 @@ std::optional<Expr> simplified(const Node& node) {
     case Op::bit_xor: return without_constant(node, 0, {});
     case Op::negate:
     case Op::bit_not:
-      return a.node().op == node.op ? std::optional(a.node().operands[0]) : std::nullopt;
+      return node_of(a).op == node.op ? std::optional(node_of(a).operands[0]) : std::nullopt;
     case Op::select:
       return is(a, 1) ? node.operands[1] : when(is(a, 0) || same(node.operands[1], b), b);
     default: return std::nullopt;
@@ -158,7 +158,7 @@ Expr folded(const Node& node) {
   std::vector<Value> values;
   values.reserve(node.operands.size());
   for (const Expr& operand : node.operands) {
-    values.push_back({operand.node().integer, operand.node().real});
+    values.push_back({node_of(operand).integer, node_of(operand).real});
   }
   const Value value = detail::apply(node, values);
   Node constant;
@@ -216,9 +216,9 @@ Expr convert(const Expr& value, ValueType type) {
 }
 
 Expr promote(const Expr& value, ValueType type) {
-  const bool has_more_bits = value.node().op == Op::load && value.node().storage == DType::fp64;
+  const bool has_more_bits = node_of(value).op == Op::load && node_of(value).storage == DType::fp64;
   if (type != ValueType::real64 || !has_more_bits) return convert(value, type);
-  Node load = value.node();
+  Node load = node_of(value);
   load.type = type;
   return intern(std::move(load));
 }

@@ -124,19 +124,19 @@ std::string print_expression(const Expr& expr) {
   std::unordered_map<const Node*, int> uses;
   std::unordered_set<std::string_view> taken;
   for (const Expr& part : order) {
-    taken.insert(part.node().name);
-    for (const Expr& operand : part.node().operands) ++uses[&operand.node()];
+    taken.insert(node_of(part).name);
+    for (const Expr& operand : node_of(part).operands) ++uses[&node_of(operand)];
   }
 
   std::unordered_map<const Node*, Printed> printed;
   std::string bindings;
   int next_name = 0;
   for (const Expr& part : order) {
-    const Node& node = part.node();
+    const Node& node = node_of(part);
     std::vector<Printed> operands;
     int height = 0;
     for (const Expr& operand : node.operands) {
-      operands.push_back(printed.at(&operand.node()));
+      operands.push_back(printed.at(&node_of(operand)));
       height = std::max(height, operands.back().height + 1);
     }
     Printed result = node_text(node, operands);
@@ -149,7 +149,7 @@ std::string print_expression(const Expr& expr) {
     }
     printed.emplace(&node, std::move(result));
   }
-  return bindings + printed.at(&expr.node()).text;
+  return bindings + printed.at(&node_of(expr)).text;
 }
 
 }  // namespace flashjit::detail

@@ -75,7 +75,7 @@ void Symbols::add(const Symbols& others) {
 
 void Symbols::add_those_in(const Expr& expr) {
   for (const Expr& part : topological_order({&expr, 1})) {
-    const Node& node = part.node();
+    const Node& node = node_of(part);
     if (node.op == Op::load) {
       add(Input(node.name, node.storage, static_cast<int>(node.operands.size())));
     } else if (node.op == Op::scalar) {

@@ -131,12 +131,12 @@ class NodeCount {
  public:
   /// `expr` must outlive this object.
   void include(const Expr& expr) {
-    if (!seen_.insert(&expr.node()).second) return;
+    if (!seen_.insert(&node_of(expr)).second) return;
     if (seen_.size() > kMaxDerivedNodes) {
       fail("up to here the text has more than {} distinct terms; at most {} are supported",
            kMaxDerivedNodes, kMaxExpressionNodes);
     }
-    for (const Expr& operand : expr.node().operands) include(operand);
+    for (const Expr& operand : node_of(expr).operands) include(operand);
   }
 
  private:

@@ -67,7 +67,7 @@ void check_problem(const RankPlan& plan, const fj::Problem& problem) {
 }
 
 void check_scalars(const RankPlan& plan, const detail::Bindings& bindings) {
-  const detail::Analysis& analysis = plan.local->state().analysis;
+  const detail::Analysis& analysis = detail::state_of(*plan.local).analysis;
   for (const auto& [name, assumed] : plan.problem.visibility.assumed) {
     const int index = analysis.scalar_index(name);
     const fj::ScalarValue given = bindings.scalars[index];
@@ -96,7 +96,7 @@ auto translate(const RankPlan& plan, const Arguments& arguments) {
       placement.kv.total) {
     fail("the schedule places the tokens; expected placement.q and placement.kv to be left out");
   }
-  auto call = plan.local->state().translator.translate(arguments);
+  auto call = detail::state_of(*plan.local).translator.translate(arguments);
   call.problem.q.total = plan.problem.dimensions.seq_q;
   call.problem.kv.total = plan.problem.dimensions.seq_k;
   check_problem(plan, call.problem);
@@ -119,7 +119,7 @@ detail::Intent intent_of(const RankPlan& plan, Pass pass, const Call& call) {
   intent.add("the number of sequences", call.problem.batch);
   intent.add("placement.batch_offset", call.problem.batch_offset);
   intent.add("placement.head_offset", call.problem.head_offset);
-  const detail::Analysis& analysis = plan.local->state().analysis;
+  const detail::Analysis& analysis = detail::state_of(*plan.local).analysis;
   for (std::size_t i = 0; i < analysis.scalars.size(); ++i) {
     intent.add(fmt::format("the scalar '{}'", analysis.scalars[i].name()),
                detail::scalar_text(analysis.scalars[i].type(), call.bindings.scalars[i]));
@@ -147,7 +147,7 @@ void run(const RankPlan& plan, Pass pass, const Arguments& arguments, Workspace 
     if (transport.device().kind() == DeviceKind::cpu) detail::check_sequences(call.problem);
     const std::size_t buffer_bytes = program.buffers.bytes();
     detail::check_workspace(workspace, buffer_bytes + planned(plan, pass).kernel_bytes);
-    const detail::Launcher launcher{*plan.local->state().executable, *plan.rows,
+    const detail::Launcher launcher{*detail::state_of(*plan.local).executable, *plan.rows,
                                     static_cast<std::byte*>(workspace.data) + buffer_bytes, stream};
     kernels.emplace(plan.problem, program, transport.rank(), call, workspace.data, launcher,
                     extra...);
@@ -166,7 +166,8 @@ std::vector<TokenRange> own_tokens(const RankPlan& plan, Side side) {
 
 Plan::Plan(const Communicator& communicator, const Variant& variant, const Shape& shape,
            const Options& options)
-    : state_(detail::plan_rank(communicator.state(), variant, shape, options)) {}
+    : state_(
+          detail::plan_rank(detail::Internals::transport(communicator), variant, shape, options)) {}
 
 void Plan::forward(const ForwardArguments& arguments, Workspace workspace, Stream stream) const {
   run<detail::ForwardKernels>(*state_, Pass::forward, arguments, workspace, stream,

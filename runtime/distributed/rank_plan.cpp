@@ -91,7 +91,7 @@ Shape typical_call(const RankPlan& plan) {
 }
 
 std::size_t kernel_bytes(const RankPlan& plan, const RankProgram& program) {
-  const PlanState& local = plan.local->state();
+  const PlanState& local = state_of(*plan.local);
   std::size_t most = 0;
   for (const Shape& shape : call_shapes(plan, program, local.analysis.variant.sinks())) {
     most = std::max(

@@ -66,7 +66,7 @@ class Shards {
       unshard(state_.engine, part.tokens, part.axis, part.local, part.whole, stream_);
     }
     for (const auto& [own, whole] : shares_) {
-      move_numbers(*plan_.state().rows, static_cast<float*>(own.data),
+      move_numbers(*Internals::state(plan_).rows, static_cast<float*>(own.data),
                    static_cast<float*>(whole.data), whole.rank == 1 ? whole.strides[0] : 1,
                    whole.num_elements(), true, stream_);
     }
@@ -133,8 +133,8 @@ template <class Arguments>
 void rehearse(RehearsalState& state, const Arguments& whole, Stream stream,
               void (Plan::*call)(const Arguments&, Workspace, Stream) const) {
   const std::scoped_lock lock(state.mutex);
-  const RankPlan& first = state.plans.front().state();
-  const fj::Problem problem = first.local->state().translator.translate(whole).problem;
+  const RankPlan& first = Internals::state(state.plans.front());
+  const fj::Problem problem = state_of(*first.local).translator.translate(whole).problem;
   const Dimensions& size = first.problem.dimensions;
   if (problem.q.rows != size.seq_q || problem.kv.rows != size.seq_k) {
     fail("q and k have {} and {} tokens; expected {} and {}, as planned", problem.q.rows,

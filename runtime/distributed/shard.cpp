@@ -94,7 +94,7 @@ void copy_tokens(const Engine& engine, std::span<const TokenRange> tokens, int a
   for (const auto& [begin, end] : tokens) {
     const Tensor there = whole.slice(axis, begin, end - begin);
     const Tensor here = local.slice(axis, row, end - begin);
-    copy(*engine.state(), to_local ? there : here, to_local ? here : there, stream);
+    copy(*detail::device_of(engine), to_local ? there : here, to_local ? here : there, stream);
     row += end - begin;
   }
 }

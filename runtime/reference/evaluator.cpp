@@ -305,13 +305,13 @@ Evaluator::Evaluator(const Expr& expr, std::span<const InputBinding> inputs,
   std::map<const Node*, const Step*> step_of;
   for (std::size_t i = 0; i < order.size(); ++i) {
     Step& step = steps_[i];
-    step.node = &order[i].node();
+    step.node = &node_of(order[i]);
     step.single = single;
     step.uses_score = reads(step, Variable::score);
     step.varies = step.uses_score || reads(step, Variable::kv);
     step_of[step.node] = &step;
     for (const Expr& operand : step.node->operands) {
-      step.operands.push_back(step_of.at(&operand.node()));
+      step.operands.push_back(step_of.at(&node_of(operand)));
       step.varies = step.varies || step.operands.back()->varies;
       step.uses_score = step.uses_score || step.operands.back()->uses_score;
     }

@@ -92,7 +92,7 @@ void Trial::launch(const Plan& plan) const {
 // Without the clearing, a kernel that wrote nothing would pass with its forerunner's results.
 void Trial::run_afresh(const Plan& plan) {
   make_room(plan);
-  const Gpu& gpu = engine_.state()->streams()->gpu();
+  const Gpu& gpu = device_of(engine_)->streams()->gpu();
   const Gpu::Scope scope(gpu);
   for (const Result& result : results_) {
     const Tensor& tensor = result.tensor;
@@ -112,9 +112,9 @@ std::vector<double> Trial::sample(const Tensor& tensor) const {
   std::vector<char> bytes(windows * length * element);
   for (std::int64_t i = 0; i < windows; ++i) {
     const std::int64_t start = i * (total - length) / (kWindows - 1);
-    engine_.state()->download(&bytes[i * length * element],
-                              static_cast<const char*>(tensor.data) + start * element,
-                              length * element);
+    device_of(engine_)->download(&bytes[i * length * element],
+                                 static_cast<const char*>(tensor.data) + start * element,
+                                 length * element);
   }
   return check::read({bytes.data(), tensor.dtype, {windows * length}});
 }

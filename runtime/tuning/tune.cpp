@@ -64,17 +64,18 @@ class Search {
          const TuneOptions& options)
       : engine_(engine),
         options_(options),
-        choice_{engine.device_name(), engine.state()->streams()->gpu().arch(), request, shape},
+        choice_{engine.device_name(), detail::device_of(engine)->streams()->gpu().arch(), request,
+                shape},
         space_(request.variant, shape, choice_.arch),
         trial_(engine, request.variant, call),
         pool_(options.threads),
         default_(enter(space_.pinned(request.options))),
         leader_(default_),
-        report_{.database = tuning_path(engine.state()->cache_directory())} {}
+        report_{.database = tuning_path(detail::device_of(engine)->cache_directory())} {}
 
   TuneReport run() {
     const Choices stored = read_choices(report_.database);
-    Store(engine_.state()->cache_directory()).check_writable();
+    Store(detail::device_of(engine_)->cache_directory()).check_writable();
     start();
     const Choice* earlier =
         stored.find(choice_.gpu, choice_.pass(), choice_.request, choice_.shape);
@@ -100,8 +101,8 @@ class Search {
     return entry_text({choice_.request.variant, options});
   }
   [[nodiscard]] Entrant enter(const PlanOptions& options) const {
-    return {options,
-            plan_untuned(engine_.state(), choice_.request.variant, choice_.shape, options)};
+    return {options, plan_untuned(detail::device_of(engine_), choice_.request.variant,
+                                  choice_.shape, options)};
   }
 
   void tell() {
@@ -111,7 +112,7 @@ class Search {
 
   /// Without a warning of a slowdown, since most candidates never run.
   [[nodiscard]] Flaws flaws_of(const PlanOptions& options) const {
-    Cache cache(engine_.state()->cache_directory());
+    Cache cache(detail::device_of(engine_)->cache_directory());
     Flaws flaws;
     for (const KernelSource& unit : space_.units(options)) {
       const nvrtc::Report report(

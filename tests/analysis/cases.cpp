@@ -63,7 +63,8 @@ std::string case_body(const EmitCase& test) {
                    statements.values[place]);
   }
   for (const detail::LoadDerivative& term : test.analysis.derivative->by_loads) {
-    const auto indices = detail::emit_statements(test.analysis, term.load.node().operands);
+    const auto indices =
+        detail::emit_statements(test.analysis, detail::node_of(term.load).operands);
     text += format("{{\n{}results[{}].integer = {};\n}}\n", indices.text, place++,
                    detail::emit_gradient_offset(test.analysis, term.load, indices.values));
   }

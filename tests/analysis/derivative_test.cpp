@@ -61,15 +61,16 @@ double operation_in_double(const detail::Node& node, const std::vector<double>& 
 
 double in_double(const Expr& root, Point values) {
   for (const Expr& expr : detail::topological_order({&root, 1})) {
-    const detail::Node& node = expr.node();
+    const detail::Node& node = detail::node_of(expr);
     if (values.contains(&node)) continue;
     std::vector<double> operands;
-    for (const Expr& operand : node.operands) operands.push_back(values.at(&operand.node()));
+    for (const Expr& operand : node.operands)
+      operands.push_back(values.at(&detail::node_of(operand)));
     const double leaf =
         node.type == ValueType::real ? node.real : static_cast<double>(node.integer);
     values[&node] = operands.empty() ? leaf : operation_in_double(node, operands);
   }
-  return values.at(&root.node());
+  return values.at(&detail::node_of(root));
 }
 
 detail::Derivative derive(const Expr& function, const Names& gradients = {}) {
@@ -77,7 +78,7 @@ detail::Derivative derive(const Expr& function, const Names& gradients = {}) {
 }
 
 double slope_at(const Expr& function, double value) {
-  return in_double(derive(function).by_score, {{&score.node(), value}});
+  return in_double(derive(function).by_score, {{&detail::node_of(score), value}});
 }
 
 Expr random_function(Random& random, int depth) {
@@ -105,14 +106,14 @@ std::optional<double> finite_difference(const Expr& function, Point point, const
   constexpr double kStep = 1e-6;
   for (const Expr& part : detail::topological_order({&function, 1})) {
     if (!(std::abs(in_double(part, point)) < 1e3)) return std::nullopt;
-    const detail::Node& node = part.node();
+    const detail::Node& node = detail::node_of(part);
     const bool root = node.op == Op::pow || node.op == Op::sqrt;
     if (root && in_double(node.operands[0], point) == 0) return std::nullopt;
   }
   const double middle = in_double(function, point);
-  point[&by.node()] += kStep;
+  point[&detail::node_of(by)] += kStep;
   const double after = (in_double(function, point) - middle) / kStep;
-  point[&by.node()] -= 2 * kStep;
+  point[&detail::node_of(by)] -= 2 * kStep;
   const double before = (middle - in_double(function, point)) / kStep;
   if (!(std::abs(after - before) < 1e-3)) return std::nullopt;
   return (after + before) / 2;
@@ -126,7 +127,7 @@ TEST_CASE("the derivatives of random score functions match finite differences") 
     const detail::Derivative derivative = derive(function, {"bias"});
     Point point;
     for (const Expr& leaf : {score, bias(dsl::q), bias(dsl::kv)}) {
-      point[&leaf.node()] = random.between(-10000, 25000) / 10007.0;
+      point[&detail::node_of(leaf)] = random.between(-10000, 25000) / 10007.0;
     }
     for (const Expr& by : {score, bias(dsl::q), bias(dsl::kv)}) {
       Expr slope = detail::same(by, score) ? derivative.by_score : 0.0;

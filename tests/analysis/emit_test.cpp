@@ -65,7 +65,7 @@ std::string first_difference(const EmitCase& test, std::span<const fj::ProbeValu
   for (std::size_t i = 0; i < test.nodes.size(); ++i) {
     const double a = emitted[i].real;
     const double b = expected[i].real;
-    const Op op = test.nodes[i].node().op;
+    const Op op = detail::node_of(test.nodes[i]).op;
     // Nothing can be compared downstream of a last bit, or a zero's sign, that is left open.
     if (detail::is_transcendental(op) && test.nodes[i].type() == ValueType::real && !fast &&
         a != b && !std::isnan(a) && close(a, b, 3e-7F, 0x1p-149)) {
@@ -85,7 +85,7 @@ std::string first_difference(const EmitCase& test, std::span<const fj::ProbeValu
 std::int64_t element_offset(const detail::Analysis& analysis, const detail::LoadDerivative& term,
                             const Environment& at) {
   const fj::InputView& input = at.bindings->inputs[term.input];
-  detail::Interpreter interpreter(analysis, term.load.node().operands);
+  detail::Interpreter interpreter(analysis, detail::node_of(term.load).operands);
   std::int64_t offset = 0;
   int axis = 0;
   for (const Value& index : interpreter.run(at)) {

@@ -31,7 +31,7 @@ void check_values(const std::vector<Expr>& computed, const std::vector<Expr>& fo
   REQUIRE(computed.size() == folded.size());
   for (std::size_t i = 0; i < computed.size(); ++i) {
     CAPTURE(computed[i].str());
-    REQUIRE(folded[i].node().op == detail::Op::constant);
+    REQUIRE(detail::node_of(folded[i]).op == detail::Op::constant);
     CHECK(Sample(folded[i], 0).value == Approx(Sample(computed[i], 0.625).value));
   }
 }

@@ -247,7 +247,7 @@ TEST_CASE("fault: on a GPU the next call reports it instead of running" *
       [&] { engine.check_faults(); }};
   for (const auto& call : later_calls) {
     wrong.plan().decode(wrong.arguments(), workspace);
-    engine.state()->synchronize(nullptr);  // as a user's own would, this reports nothing
+    detail::device_of(engine)->synchronize(nullptr);  // as a user's own would, this reports nothing
     CHECK_THROWS_WITH_AS(
         call(), Contains("earlier call on this GPU gave wrong results: request 2: cache.lengths"),
         InvalidArgument);

@@ -121,7 +121,8 @@ TEST_CASE("texts longer than one message are gathered whole") {
     return std::string(std::size_t{5000} * rank, static_cast<char>('a' + rank));
   };
   on_ranks(3, [&](const Communicator& communicator) {
-    CHECK(distributed::detail::gather_texts(*communicator.state(), text_of(communicator.rank())) ==
+    CHECK(distributed::detail::gather_texts(*detail::Internals::transport(communicator),
+                                            text_of(communicator.rank())) ==
           std::vector{text_of(0), text_of(1), text_of(2)});
   });
 }

@@ -27,10 +27,11 @@ detail::Value evaluate(const Expr& expr, const std::map<std::string_view, int>& 
                        const std::vector<int>& table = {}) {
   std::map<const detail::Node*, detail::Value> values;
   for (const Expr& part : detail::topological_order({&expr, 1})) {
-    const detail::Node& node = part.node();
+    const detail::Node& node = detail::node_of(part);
     std::vector<detail::Value> operands;
     operands.reserve(node.operands.size());
-    for (const Expr& operand : node.operands) operands.push_back(values.at(&operand.node()));
+    for (const Expr& operand : node.operands)
+      operands.push_back(values.at(&detail::node_of(operand)));
     if (node.op == detail::Op::variable) {
       const auto found = variables.find(detail::variable_name(node.variable));
       const int value = found == variables.end() ? 0 : found->second;
@@ -41,7 +42,7 @@ detail::Value evaluate(const Expr& expr, const std::map<std::string_view, int>& 
       values[&node] = detail::apply(node, operands);
     }
   }
-  return values.at(&expr.node());
+  return values.at(&detail::node_of(expr));
 }
 
 /// A row for each query, with '#' for the keys that it sees.
@@ -131,10 +132,10 @@ TEST_CASE("only exact simplifications are made") {
   check_same(score - 0, score);
   check_same(!!(q < kv), q < kv);
   check_same(q > kv, kv < q);
-  CHECK((score * 0).node().op == detail::Op::multiply);
-  CHECK((score + 0).node().op == detail::Op::add);
-  CHECK((score - -0.0).node().op == detail::Op::subtract);
-  CHECK((score == score).node().op == detail::Op::equal);
+  CHECK(detail::node_of(score * 0).op == detail::Op::multiply);
+  CHECK(detail::node_of(score + 0).op == detail::Op::add);
+  CHECK(detail::node_of(score - -0.0).op == detail::Op::subtract);
+  CHECK(detail::node_of(score == score).op == detail::Op::equal);
 }
 
 TEST_CASE("the library's masks") {

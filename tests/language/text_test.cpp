@@ -102,7 +102,7 @@ TEST_CASE("only what meets a double keeps more than the bits of fp32") {
   const auto time = input<double>("time");
   const Expr difference = to_double(time(q)) - to_double(time(kv));
   CHECK(time(q).type() == ValueType::real);
-  CHECK(difference.node().operands[0].node().op == detail::Op::load);
+  CHECK(detail::node_of(detail::node_of(difference).operands[0]).op == detail::Op::load);
   check_same(mask_of("input time: fp64; double(time[q]) - time[kv] < double(0.1)"),
              difference < to_double(0.1));
   check_same(score_of("double(1700000001.0) - double(1700000000)"), 1.0);

@@ -70,7 +70,7 @@ TEST_SUITE("gpu" * doctest::skip()) {
     detail::DriverGpu gpu(0, "");
     const auto run = [&] {
       const Buffer sum = engine.allocate(sizeof(int));
-      const auto stream = engine.state()->streams()->create_stream(false);
+      const auto stream = detail::device_of(engine)->streams()->create_stream(false);
       const auto modules = gpu.load(std::array{adding(3), adding(40)});
       {
         const Gpu::Scope scope(gpu);
@@ -98,7 +98,7 @@ TEST_SUITE("gpu" * doctest::skip()) {
 
   TEST_CASE("a copy on one stream waits for an event on another") {
     const Engine engine = gpu_engine();
-    const detail::Streams& streams = *engine.state()->streams();
+    const detail::Streams& streams = *detail::device_of(engine)->streams();
     const std::vector<char> sent(1 << 20, 'x');
     const std::array buffers{engine.allocate(sent.size()), engine.allocate(sent.size()),
                              engine.allocate(sent.size())};

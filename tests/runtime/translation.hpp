@@ -26,7 +26,7 @@ inline Tensor tensor(int number, DType dtype, std::initializer_list<std::int64_t
 
 inline detail::Device& cpu_device() {
   static const Engine engine({.device = DeviceKind::cpu, .cpu_threads = 1});
-  return *engine.state();
+  return *detail::device_of(engine);
 }
 
 inline detail::Translator translator_for(const Variant& variant,

@@ -146,7 +146,7 @@ TEST_SUITE("gpu" * doctest::skip()) {
         {{fresh.device_name(), "sm_90a", {causal_variant(), chosen}, shape, 1, 2}});
     Problem problem(causal_variant(), {.seq_q = 40, .backward = false}, fresh);
     problem.verify();
-    CHECK(problem.plan().state().options.config == chosen.config);
+    CHECK(detail::state_of(problem.plan()).options.config == chosen.config);
 
     setenv("FLASHJIT_NO_COMPILE", "1", 1);
     CHECK_THROWS_WITH_AS(

@@ -55,7 +55,7 @@ std::int64_t gpu_bytes() {
   const auto ask = reinterpret_cast<Result (*)(std::size_t*, std::size_t*)>(
       dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuMemGetInfo_v2"));
   REQUIRE((ask != nullptr));
-  const detail::Gpu::Scope scope(engine().state()->streams()->gpu());
+  const detail::Gpu::Scope scope(detail::device_of(engine())->streams()->gpu());
   std::size_t unused = 0;
   std::size_t total = 0;
   REQUIRE(ask(&unused, &total) == detail::cuda::kSuccess);

@@ -40,8 +40,10 @@ const Engine& engine() {
   return shared;
 }
 
-std::string gpu_architecture() { return engine().state()->streams()->gpu().arch(); }
+std::string gpu_architecture() { return detail::device_of(engine())->streams()->gpu().arch(); }
 
-int multiprocessors() { return engine().state()->streams()->gpu().num_multiprocessors(); }
+int multiprocessors() {
+  return detail::device_of(engine())->streams()->gpu().num_multiprocessors();
+}
 
 }  // namespace flashjit::test

@@ -98,12 +98,12 @@ class TileExpressions {
   }
 
   [[nodiscard]] Term vector_of(const Expr& expr) const {
-    return broadcast(values_.at(&expr.node()), loops_.floats().lanes);
+    return broadcast(values_.at(&node_of(expr)), loops_.floats().lanes);
   }
 
   /// Of the element that `read` reads, in a contiguous tensor of its input's shape.
   Term element_number(const Expr& read) {
-    const Node& node = read.node();
+    const Node& node = node_of(read);
     Term number = place_.assembler->integer(0);
     for (std::size_t axis = 0; axis < node.operands.size(); ++axis) {
       number = number * resize(input_of(node).sizes[axis], i64) + index(node, axis);
@@ -115,7 +115,7 @@ class TileExpressions {
   void write_level(const std::vector<Expr>& order, Level level) {
     for (const Expr& expr : order) {
       if (level_of(expr) != level) continue;
-      values_[&expr.node()] = write_conversion(write_node(expr), element_of(expr));
+      values_[&node_of(expr)] = write_conversion(write_node(expr), element_of(expr));
     }
   }
 
@@ -128,7 +128,7 @@ class TileExpressions {
   /// The caller converts the result to the node's own type.
   Term write_node(const Expr& expr) {
     Assembler& a = *place_.assembler;
-    const Node& node = expr.node();
+    const Node& node = node_of(expr);
     const Element element = element_of(expr);
     switch (node.op) {
       case Op::constant:
@@ -139,18 +139,18 @@ class TileExpressions {
                       offsetof(Bindings, scalars) +
                           analysis_.scalar_index(node.name) * sizeof(fj::ScalarValue));
       case Op::load: return write_load(node);
-      case Op::convert: return values_.at(&node.operands[0].node());
+      case Op::convert: return values_.at(&node_of(node.operands[0]));
       default: return write_operation(node.op, operands_of(expr), transcendentals_);
     }
   }
 
   std::vector<Term> operands_of(const Expr& expr) {
-    const std::vector<Expr>& operands = expr.node().operands;
+    const std::vector<Expr>& operands = node_of(expr).operands;
     const auto wide = [&](const Expr& part) { return element_of(part) == i64; };
     const bool widen = wide(expr) || std::ranges::any_of(operands, wide);
     std::vector<Term> values;
     for (const Expr& operand : operands) {
-      const Term& value = values_.at(&operand.node());
+      const Term& value = values_.at(&node_of(operand));
       values.push_back(widen && value.type.element == i32 ? resize(value, i64) : value);
     }
     return values;
@@ -181,7 +181,7 @@ class TileExpressions {
   /// Counted from the end if negative, and then clamped.
   Term index(const Node& read, std::size_t axis) {
     const Expr& operand = read.operands[axis];
-    Term given = values_.at(&operand.node());
+    Term given = values_.at(&node_of(operand));
     const Term size = resize(input_of(read).sizes[axis], given.type.element);
     if (ranges_(operand).min < 0) {
       const Term zero = place_.assembler->integer(0, given.type.element);

@@ -15,13 +15,13 @@ namespace {
 Expr for_self_attention(const Expr& mask) {
   std::unordered_map<const Node*, Expr> rebuilt;
   for (const Expr& expr : topological_order({&mask, 1})) {
-    Node node = expr.node();
+    Node node = node_of(expr);
     if (node.op == Op::variable && node.variable == Variable::kv_len)
       node.variable = Variable::q_len;
-    for (Expr& operand : node.operands) operand = rebuilt.at(&operand.node());
-    rebuilt.emplace(&expr.node(), intern(std::move(node)));
+    for (Expr& operand : node.operands) operand = rebuilt.at(&node_of(operand));
+    rebuilt.emplace(&node_of(expr), intern(std::move(node)));
   }
-  return rebuilt.at(&mask.node());
+  return rebuilt.at(&node_of(mask));
 }
 
 /// The mask's scalars, if each has a value.

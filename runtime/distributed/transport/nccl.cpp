@@ -36,7 +36,7 @@ class ContextScope {
 /// False if `call` has not returned in time. What it uses must then stay alive.
 bool call_within(Seconds limit, const Engine& engine, std::function<void()> call) {
   std::packaged_task<void()> task([engine, call = std::move(call)] {
-    const ContextScope scope(*engine.state());
+    const ContextScope scope(*device_of(engine));
     call();
   });
   std::future<void> result = task.get_future();

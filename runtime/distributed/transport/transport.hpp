@@ -26,7 +26,7 @@ class Transport {
   virtual ~Transport() = default;
 
   [[nodiscard]] const Engine& engine() const { return engine_; }
-  [[nodiscard]] Device& device() const { return *engine_.state(); }
+  [[nodiscard]] Device& device() const { return *device_of(engine_); }
   [[nodiscard]] int rank() const { return rank_; }
   [[nodiscard]] int ranks() const { return ranks_; }
   /// The stream for messages that overlap with kernels.

@@ -62,7 +62,7 @@ TEST_CASE("the odd and the even ranks work apart, each from a communicator of th
   const int ranks = (kProcess.ranks + 1 - parity) / 2;
   const detail::nccl::Api& nccl = detail::nccl::api();
   std::optional<detail::Gpu::Scope> scope;
-  if (on_gpu()) scope.emplace(engine().state()->streams()->gpu());
+  if (on_gpu()) scope.emplace(detail::device_of(engine())->streams()->gpu());
   detail::nccl::Comm callers = nullptr;
   {
     const launch::SharedId id(id_file("half" + std::to_string(parity)), rank);
@@ -91,14 +91,14 @@ TEST_CASE("a silent peer becomes an error after the timeout, and the device goes
   meet(patient);
   if (kProcess.rank != 0) {
     // Past the ranks' agreement, so that the wait is for the messages of a step.
-    const internal::RankPlan& plan = rank.plan.state();
+    const internal::RankPlan& plan = detail::Internals::state(rank.plan);
     internal::PlannedPass& pass = *plan.passes.front();
     const Buffer workspace = engine().allocate(rank.plan.workspace_bytes());
     const internal::Launcher launcher{
-        *plan.local->state().executable, *plan.rows,
+        *detail::state_of(*plan.local).executable, *plan.rows,
         static_cast<std::byte*>(workspace.data()) + pass.program.buffers.bytes(), nullptr};
     detail::ForwardCall call =
-        plan.local->state().translator.translate(rank.own.forward_arguments());
+        detail::state_of(*plan.local).translator.translate(rank.own.forward_arguments());
     call.problem.q.total = call.problem.kv.total = plan.problem.dimensions.seq_q;
     const internal::ForwardKernels kernels(plan.problem, pass.program, kProcess.rank, call,
                                            workspace.data(), launcher,
