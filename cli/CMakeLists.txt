@@ -1,7 +1,9 @@
 find_package(CLI11 REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-add_executable(flashjit_cli ${sources})
+# The shared library does not export support/.
+add_executable(flashjit_cli ${sources} ../support/file.cpp ../support/text.cpp)
+target_include_directories(flashjit_cli PRIVATE ..)
 set_target_properties(flashjit_cli PROPERTIES OUTPUT_NAME flashjit)
 target_link_libraries(flashjit_cli
   PRIVATE flashjit::flashjit CLI11::CLI11 ${fmt_target} nlohmann_json::nlohmann_json Threads::Threads)

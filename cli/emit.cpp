@@ -3,15 +3,16 @@
 #include <nlohmann/json.hpp>
 
 #include "command.hpp"
-#include "flashjit/platform.hpp"
+#include "flashjit/inspect.hpp"
 #include "report.hpp"
+#include "support/file.hpp"
 
 namespace flashjit::cli {
 namespace {
 
 void save(const std::filesystem::path& path, std::string_view text) {
   std::filesystem::create_directories(path.parent_path());
-  write_file(path, {&text, 1});
+  detail::write_text(path, text);
 }
 
 class Emit final : public Command {

@@ -10,7 +10,7 @@
 
 #include "files.hpp"
 #include "flags.hpp"
-#include "flashjit/platform.hpp"
+#include "support/file.hpp"
 
 namespace flashjit::cli {
 namespace {
@@ -180,7 +180,7 @@ void write_safetensors(const std::string& path, const Tensors& tensors) {
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(std::uint64_t{header.size()});
   pieces[0] = {length.data(), length.size()};
   pieces[1] = header;
-  write_file(path, pieces);
+  detail::write_file(path, pieces);
 }
 
 }  // namespace flashjit::cli

@@ -5,9 +5,9 @@
 
 #include "command.hpp"
 #include "files.hpp"
-#include "flashjit/platform.hpp"
 #include "ranks.hpp"
 #include "report.hpp"
+#include "support/file.hpp"
 #include "timeline.hpp"
 
 namespace flashjit::cli {
@@ -84,8 +84,6 @@ void print_summary(const Simulation& simulation, int ranks) {
                                     bytes_text(static_cast<std::int64_t>(most.buffer_bytes))));
 }
 
-void write_text(const std::string& path, std::string_view text) { write_file(path, {&text, 1}); }
-
 class ScheduleCommand final : public Command {
  public:
   void declare(Flags& flags) override {
@@ -120,8 +118,8 @@ class ScheduleCommand final : public Command {
     const Simulation simulation(problem.variant, problem.shape, *ranks,
                                 problem_.backward ? Pass::backward : Pass::forward, options);
     simulation.check();
-    if (svg_) write_text(*svg_, timeline_svg(simulation, *ranks));
-    if (trace_) write_text(*trace_, timeline_trace(simulation, *ranks));
+    if (svg_) detail::write_text(*svg_, timeline_svg(simulation, *ranks));
+    if (trace_) detail::write_text(*trace_, timeline_trace(simulation, *ranks));
     if (json_) {
       report_json(problem, simulation, *ranks);
     } else {

@@ -4,7 +4,6 @@
 
 #include <flashjit/distributed.hpp>
 #include <flashjit/error.hpp>
-#include <flashjit/platform.hpp>
 
 #include <chrono>
 #include <cstdio>
@@ -61,8 +60,10 @@ class SharedId {
     if (std::ifstream(path))
       throw flashjit::InvalidArgument(path + " exists; the id needs a new file");
     id_ = flashjit::distributed::make_unique_id();
-    const std::string_view content(bytes(), id_.size());
-    flashjit::write_file(path, {&content, 1});
+    if (!std::ofstream(path, std::ios::binary).write(bytes(), std::ssize(id_)).flush()) {
+      std::remove(path.c_str());
+      throw flashjit::PlatformError("cannot write the id to " + path);
+    }
     published_ = path;
   }
 

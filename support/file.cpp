@@ -16,7 +16,6 @@
 #include <system_error>
 #include <utility>
 
-#include "flashjit/platform.hpp"
 #include "support/fail.hpp"
 #include "support/stopwatch.hpp"
 
@@ -156,6 +155,22 @@ void replace_file(const std::string& path, std::span<const std::string_view> pie
   }
 }
 
+void write_file(const std::string& path, std::span<const std::string_view> pieces) {
+  if (path.empty()) fail("the name of the file to write is empty");
+  struct stat status{};
+  const bool exists = stat(path.c_str(), &status) == 0;
+  if (exists && !S_ISREG(status.st_mode)) {
+    Descriptor file(::open(path.c_str(), O_WRONLY | O_CLOEXEC));
+    if (file.number() < 0 || !write_all(file, pieces) || !file.close()) {
+      fail_on("write", path, errno);
+    }
+    return;
+  }
+  // A rename would replace a file that its owner has made read-only.
+  if (exists && access(path.c_str(), W_OK) != 0) fail_on("write", path, errno);
+  replace_file(follow_links(path), pieces);
+}
+
 std::optional<std::string> read_if_present(const std::string& path) {
   // In this order, since the file may appear between the two.
   if (access(path.c_str(), F_OK) != 0) return std::nullopt;
@@ -170,8 +185,7 @@ void update_file(const std::string& path,
   // A folder that needs no change may be read-only, and then cannot hold the lock.
   if (const auto current = read_if_present(path); current == change(current)) return;
   const Lock lock(follow_links(path) + ".lock");
-  const std::string changed = change(read_if_present(path));
-  write_file(path, std::array{std::string_view(changed)});
+  write_text(path, change(read_if_present(path)));
 }
 
 void make_directories(const std::string& path, unsigned mode) {
@@ -207,20 +221,3 @@ std::string parent_of(const std::string& path) {
 }
 
 }  // namespace flashjit::detail
-
-void flashjit::write_file(const std::string& path, std::span<const std::string_view> pieces) {
-  using namespace detail;
-  if (path.empty()) fail("the name of the file to write is empty");
-  struct stat status{};
-  const bool exists = stat(path.c_str(), &status) == 0;
-  if (exists && !S_ISREG(status.st_mode)) {
-    Descriptor file(::open(path.c_str(), O_WRONLY | O_CLOEXEC));
-    if (file.number() < 0 || !write_all(file, pieces) || !file.close()) {
-      fail_on("write", path, errno);
-    }
-    return;
-  }
-  // A rename would replace a file that its owner has made read-only.
-  if (exists && access(path.c_str(), W_OK) != 0) fail_on("write", path, errno);
-  replace_file(follow_links(path), pieces);
-}

@@ -19,6 +19,12 @@ std::optional<std::string> read_file(const std::string& path);
 /// Throws PlatformError and leaves nothing behind if any step fails.
 void replace_file(const std::string& path, std::span<const std::string_view> pieces);
 
+/// The same for a file that a user has named, which may be a link, a device or a pipe.
+void write_file(const std::string& path, std::span<const std::string_view> pieces);
+inline void write_text(const std::string& path, std::string_view text) {
+  write_file(path, {&text, 1});
+}
+
 /// Replaces a file by what `change` makes of its content, or of nothing if it is absent. Writers
 /// take turns, so none loses another's change; readers never wait. `change` may be called twice.
 void update_file(const std::string& path,

@@ -118,7 +118,7 @@ Expr intern(Node node) {
     candidate->variables |= interned(operand).variables;
     candidate->depth = std::max(candidate->depth, interned(operand).depth + 1);
   }
-  return Expr(NodeTable::instance().share(candidate));
+  return Internals::make<Expr>(NodeTable::instance().share(candidate));
 }
 
 Expr variable(Variable which) {

@@ -1,17 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "flashjit/arguments.hpp"
 #include "flashjit/variant.hpp"
-
-namespace flashjit::detail::reference {
-struct Problem;
-}
 
 /// Checks results against attention in float64. Every tensor here is in host memory.
 namespace flashjit::check {
@@ -56,16 +52,8 @@ class FLASHJIT_API Reference {
   [[nodiscard]] Tensor exact(const std::string& name) const;
 
  private:
-  struct Result {
-    std::vector<std::int64_t> shape;
-    std::vector<double> values;
-    double plain_error = 0;
-    std::vector<bool> written{};       // for a cache: which elements the call changes
-    std::vector<double> allowances{};  // for all other results
-  };
-  void compute(const detail::reference::Problem& problem, int threads);
-
-  std::map<std::string, Result> results_;
+  struct Results;
+  std::shared_ptr<const Results> results_;
 };
 
 }  // namespace flashjit::check

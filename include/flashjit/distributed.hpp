@@ -59,8 +59,6 @@ class FLASHJIT_API Communicator {
   [[nodiscard]] static Communicator over(const Engine& engine, Exchange exchange, int rank,
                                          int ranks, const CommunicatorOptions& options = {});
 
-  explicit Communicator(std::shared_ptr<detail::Transport> transport);
-
   [[nodiscard]] int rank() const;
   [[nodiscard]] int ranks() const;
   /// For this rank's later waits.
@@ -68,11 +66,10 @@ class FLASHJIT_API Communicator {
   /// Every rank's `values`, one rank after another. They lie in host memory.
   [[nodiscard]] std::vector<std::int64_t> all_gather(std::span<const std::int64_t> values) const;
 
-  /// For the library's own use.
-  [[nodiscard]] const std::shared_ptr<detail::Transport>& state() const { return transport_; }
-
  private:
   friend struct flashjit::detail::Internals;
+  explicit Communicator(std::shared_ptr<detail::Transport> transport);
+
   std::shared_ptr<detail::Transport> transport_;
 };
 
@@ -100,9 +97,6 @@ class FLASHJIT_API Plan {
   [[nodiscard]] std::size_t workspace_bytes(Pass pass) const;
   /// What the latest call of `pass` measured; empty before the first. Waits for its kernels.
   [[nodiscard]] std::vector<StepRecord> steps(Pass pass) const;
-
-  /// For the library's own use.
-  [[nodiscard]] const detail::RankPlan& state() const { return *state_; }
 
  private:
   friend struct flashjit::detail::Internals;

@@ -39,7 +39,6 @@ struct CacheStatistics {
 class FLASHJIT_API Buffer {
  public:
   Buffer() = default;
-  Buffer(std::shared_ptr<detail::Device> device, std::size_t bytes);
 
   [[nodiscard]] void* data() const { return memory_.get(); }
   [[nodiscard]] std::size_t bytes() const { return bytes_; }
@@ -50,6 +49,9 @@ class FLASHJIT_API Buffer {
   void download(void* host, std::size_t bytes, std::size_t offset = 0) const;
 
  private:
+  friend class Engine;
+  Buffer(std::shared_ptr<detail::Device> device, std::size_t bytes);
+
   std::shared_ptr<detail::Device> device_;
   std::shared_ptr<void> memory_;
   std::size_t bytes_ = 0;
@@ -77,9 +79,6 @@ class FLASHJIT_API Engine {
   void check_faults() const;
   /// The seconds that the device spends on what `work` puts on `stream`.
   [[nodiscard]] double time(const std::function<void()>& work, Stream stream = {}) const;
-
-  /// For the library's own use.
-  [[nodiscard]] const std::shared_ptr<detail::Device>& state() const { return device_; }
 
  private:
   friend struct detail::Internals;

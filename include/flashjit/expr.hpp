@@ -31,16 +31,13 @@ class FLASHJIT_API Expr {
     requires std::integral<T> || std::floating_point<T>
   Expr(T value) : Expr(constant(value)) {}  // NOLINT(google-explicit-constructor)
 
-  explicit Expr(std::shared_ptr<const detail::Node> node) : node_(std::move(node)) {}
-
   [[nodiscard]] ValueType type() const;
   /// The text form, which parses back to the same graph.
   [[nodiscard]] std::string str() const;
-  /// The graph itself, for the library's own use.
-  [[nodiscard]] const detail::Node& node() const { return *node_; }
 
  private:
   friend struct detail::Internals;
+  explicit Expr(std::shared_ptr<const detail::Node> node) : node_(std::move(node)) {}
 
   template <class T>
   static Expr constant(T value) {

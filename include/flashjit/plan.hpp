@@ -66,8 +66,6 @@ struct PlanOptions {
 /// see Engine::check_faults.
 class FLASHJIT_API Plan {
  public:
-  explicit Plan(std::shared_ptr<const detail::PlanState> state);
-
   void forward(const ForwardArguments& arguments, Workspace workspace, Stream stream = {}) const;
   void backward(const BackwardArguments& arguments, Workspace workspace, Stream stream = {}) const;
   void decode(const DecodeArguments& arguments, Workspace workspace, Stream stream = {}) const;
@@ -84,11 +82,11 @@ class FLASHJIT_API Plan {
   [[nodiscard]] std::size_t workspace_bytes(const DecodeArguments& arguments) const;
 
   [[nodiscard]] const Variant& variant() const;
-  /// For the library's own use.
-  [[nodiscard]] const detail::PlanState& state() const { return *state_; }
 
  private:
   friend struct detail::Internals;
+  explicit Plan(std::shared_ptr<const detail::PlanState> state);
+
   std::shared_ptr<const detail::PlanState> state_;
 };
 

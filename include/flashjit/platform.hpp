@@ -1,6 +1,5 @@
 #pragma once
 
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -33,9 +32,5 @@ struct CompiledKernel {
 /// Compiles `unit` for `arch`, such as "sm_90a", through the cache that engines use.
 FLASHJIT_API CompiledKernel compile(const KernelSource& unit, std::string_view arch,
                                     const std::string& cache_dir = {});
-
-/// Writes `pieces` one after another, whole or not at all: after a failure, which throws
-/// PlatformError, `path` is as it was. A link is followed; a device or a pipe is simply written to.
-FLASHJIT_API void write_file(const std::string& path, std::span<const std::string_view> pieces);
 
 }  // namespace flashjit

@@ -91,7 +91,7 @@ Plan detail::plan_untuned(const std::shared_ptr<Device>& device, const Variant& 
       PlanState{device, std::move(analysis), shape, options, std::move(translator), nullptr});
   state->executable = device->compile(state->analysis, state->shape, state->options);
   state->workspace_bytes = largest_workspace(*state);
-  return Plan(state);
+  return Internals::make<Plan>(state);
 }
 
 Plan Engine::plan(const Variant& variant, const Shape& shape, const PlanOptions& options) const {

@@ -53,7 +53,7 @@ std::vector<Communicator> Communicator::in_process(const Engine& engine, int ran
                                                    const CommunicatorOptions& options) {
   std::vector<Communicator> communicators;
   for (auto& transport : detail::make_in_process_transports(engine, ranks, options)) {
-    communicators.emplace_back(std::move(transport));
+    communicators.push_back(Communicator(std::move(transport)));
   }
   return communicators;
 }

@@ -95,7 +95,37 @@ void require_whole(const Placement& placement, bool in_parts) {
   }
 }
 
+struct Result {
+  std::vector<std::int64_t> shape;
+  std::vector<double> values;
+  double plain_error = 0;
+  std::vector<bool> written{};       // for a cache: which elements the call changes
+  std::vector<double> allowances{};  // for all other results
+};
+using Judged = std::map<std::string, Result>;
+
+Judged compute(const Problem& problem, int threads) {
+  if (threads < 0) fail("threads is {}; expected 0 or more", threads);
+  detail::ThreadPool pool(threads);
+  const auto plain = plain_attention(problem, pool);
+  const DType dtype = problem.variant.output_dtype();
+  auto [values, variances] = exact_attention(problem, pool);
+  Judged results;
+  for (auto& [name, exact] : values) {
+    Result& result = results[name];
+    result.plain_error = plain_error(plain.at(name), exact, dtype);
+    result.allowances =
+        allowances(exact, std::move(variances.at(name)), plain_allowance(name, result.plain_error),
+                   worst_case_factor(problem, name), name == "lse" ? fp32 : dtype);
+    result.shape = exact.shape;
+    result.values = std::move(exact.values);
+  }
+  return results;
+}
+
 }  // namespace
+
+struct Reference::Results : Judged {};
 
 std::string Comparison::str() const {
   std::string text = fmt::format("{}: error {:.3g}, plain {:.3g}, allowed {:.3g}", tensor, error,
@@ -116,51 +146,35 @@ Reference::Reference(const Variant& variant, const ForwardArguments& arguments, 
                                .inputs = arguments.inputs,
                                .scalars = arguments.scalars,
                                .scale = arguments.scale};
-  compute({variant, call, arguments.descales}, threads);
+  results_.reset(new Results{compute({variant, call, arguments.descales}, threads)});
 }
 
 Reference::Reference(const Variant& variant, const BackwardArguments& arguments, int threads) {
   const Accumulate& adds = arguments.accumulate;
   require_whole(arguments.placement, adds.dq || adds.dkv || adds.inputs);
   if (!arguments.dout.given()) fail("dout is missing; a backward call needs it");
-  compute({variant, arguments, {}}, threads);
+  results_.reset(new Results{compute({variant, arguments, {}}, threads)});
 }
 
 Reference::Reference(const Variant& variant, const DecodeArguments& arguments, int threads) {
   Decoding decoding(variant, arguments);
-  compute(decoding.problem(), threads);
+  Judged results = compute(decoding.problem(), threads);
   if (arguments.q.rank == kGroupedRank) {
-    results_.at("out").shape = shape_of(arguments.q);
-    results_.at("out").shape.back() = variant.value_head_dim();
+    results.at("out").shape = shape_of(arguments.q);
+    results.at("out").shape.back() = variant.value_head_dim();
   }
   for (auto& [name, cache] : decoding.caches) {
-    results_[name] = {cache.array.shape, std::move(cache.array.values), cache.rounding_error,
-                      std::move(cache.written)};
+    results[name] = {cache.array.shape, std::move(cache.array.values), cache.rounding_error,
+                     std::move(cache.written)};
   }
-}
-
-void Reference::compute(const Problem& problem, int threads) {
-  if (threads < 0) fail("threads is {}; expected 0 or more", threads);
-  detail::ThreadPool pool(threads);
-  const Results plain = plain_attention(problem, pool);
-  const DType dtype = problem.variant.output_dtype();
-  auto [values, variances] = exact_attention(problem, pool);
-  for (auto& [name, exact] : values) {
-    Result& result = results_[name];
-    result.plain_error = plain_error(plain.at(name), exact, dtype);
-    result.allowances =
-        allowances(exact, std::move(variances.at(name)), plain_allowance(name, result.plain_error),
-                   worst_case_factor(problem, name), name == "lse" ? fp32 : dtype);
-    result.shape = exact.shape;
-    result.values = std::move(exact.values);
-  }
+  results_.reset(new Results{std::move(results)});
 }
 
 Tensor Reference::exact(const std::string& name) const {
-  const auto found = results_.find(name);
-  if (found == results_.end()) {
+  const auto found = results_->find(name);
+  if (found == results_->end()) {
     std::vector<std::string> known;
-    for (const auto& result : results_) known.push_back(result.first);
+    for (const auto& result : *results_) known.push_back(result.first);
     fail("the reference has no result '{}'; it has {}", name, fmt::join(known, ", "));
   }
   return {found->second.values.data(), DType::fp64, found->second.shape};
@@ -168,7 +182,7 @@ Tensor Reference::exact(const std::string& name) const {
 
 Comparison Reference::compare(const std::string& name, const Tensor& actual) const {
   const Tensor expected = exact(name);
-  const Result& result = results_.at(name);
+  const Result& result = results_->at(name);
   if (actual.rank != expected.rank ||
       !std::equal(result.shape.begin(), result.shape.end(), actual.shape.begin())) {
     fail("{} must have the shape {}", name, result.shape);

@@ -90,7 +90,7 @@ TEST_CASE("the diagnosis covers every component and says how to mend a cache") {
   CHECK(finding(findings, "cache").usable);
   CHECK(detail::matching_paths(sandbox.path(), "/*/*").empty());
 
-  write_file(sandbox.path() + "/file", {});
+  detail::write_file(sandbox.path() + "/file", {});
   const Finding blocked = finding(diagnose(sandbox.path() + "/file"), "cache");
   CHECK_FALSE(blocked.usable);
   CHECK(contains(blocked.detail, "set FLASHJIT_CACHE_DIR"));
@@ -137,12 +137,12 @@ TEST_CASE("a file is written whole or not at all") {
   const Sandbox sandbox;
   const std::string path = sandbox.path() + "/out";
   using Pieces = std::array<std::string_view, 2>;
-  write_file(path, Pieces{"old ", "text"});
+  detail::write_file(path, Pieces{"old ", "text"});
   REQUIRE(chmod(path.c_str(), 0600) == 0);
   const std::string printed = Child([&] {
                                 limit_file_size(10);
                                 try {
-                                  write_file(path, Pieces{"far too ", "much text"});
+                                  detail::write_file(path, Pieces{"far too ", "much text"});
                                 } catch (const PlatformError& error) {
                                   return std::fputs(error.what(), stderr) >= 0;
                                 }
@@ -155,15 +155,15 @@ TEST_CASE("a file is written whole or not at all") {
   SUBCASE("through a link, keeping its permissions") {
     const std::string link = sandbox.path() + "/link";
     REQUIRE(symlink("out", link.c_str()) == 0);
-    write_file(link, Pieces{"new ", "text"});
+    detail::write_file(link, Pieces{"new ", "text"});
     CHECK(detail::read_file(path).value() == "new text");
     struct stat status{};
     REQUIRE(stat(path.c_str(), &status) == 0);
     CHECK((status.st_mode & 0777) == 0600);
   }
   SUBCASE("not into a missing folder, nor over a folder") {
-    CHECK_THROWS_WITH(write_file(sandbox.path() + "/no/out", {}), Contains("No such file"));
-    CHECK_THROWS_WITH(write_file(sandbox.path(), {}), Contains("Is a directory"));
+    CHECK_THROWS_WITH(detail::write_file(sandbox.path() + "/no/out", {}), Contains("No such file"));
+    CHECK_THROWS_WITH(detail::write_file(sandbox.path(), {}), Contains("Is a directory"));
   }
 }
 

@@ -31,7 +31,7 @@ MAY_USE = {
     "templates/common/": DEVICE,
     "templates/hopper/": DEVICE,
     "templates/portable/": DEVICE,
-    "cli/": ("include/",),
+    "cli/": SUPPORT,
     "examples/": ("include/",),
     "benchmarks/": ("include/", "examples/"),
 }

@@ -15,6 +15,7 @@
 #include "flashjit/flashjit.hpp"
 #include "flashjit/inspect.hpp"
 #include "flashjit/platform.hpp"
+#include "support/file.hpp"
 #include "tests/harness/mock/process.hpp"
 
 namespace flashjit {
@@ -146,7 +147,7 @@ Lines inspect(const KernelSource& unit, const std::string& arch, std::size_t num
   const CompiledKernel compiled = compile(unit, arch);
   const std::string path = fmt::format("kernel-{}-{}.cubin", getpid(), number);
   const std::string_view bytes = compiled.cubin;
-  write_file(path, {&bytes, 1});
+  detail::write_text(path, bytes);
   const auto [succeeded, output] = fj::harness::run_process({nvdisasm(), "-c", "-ndf", path});
   std::remove(path.c_str());
   return succeeded ? flaws_of(compiled.log, output) : Lines{output};

@@ -35,7 +35,7 @@ std::string id_file(const std::string& name) {
 /// The mock library works on host memory, which Communicator::nccl would refuse.
 Communicator join(const std::string& name) {
   const launch::SharedId id(id_file(name), kProcess.rank);
-  return Communicator(internal::make_nccl_transport(
+  return detail::Internals::make<Communicator>(internal::make_nccl_transport(
       engine(), id.get(), kProcess.rank, kProcess.ranks, {.timeout_seconds = kPatientSeconds}));
 }
 
@@ -71,7 +71,7 @@ TEST_CASE("the odd and the even ranks work apart, each from a communicator of th
     REQUIRE(nccl.init(&callers, ranks, {id.get()}, rank, &blocking) == detail::nccl::kSuccess);
   }
   {
-    const Communicator half(
+    const auto half = detail::Internals::make<Communicator>(
         internal::make_nccl_transport(engine(), callers, {.timeout_seconds = kPatientSeconds}));
     CHECK(half.rank() == rank);
     Description own = description();
