@@ -67,7 +67,6 @@ class Bench final : public Command {
     flags.add("--decode", problem_.decode, "Time decoding instead");
     flags.add("--seconds", seconds_, "Of trials for each pass of each case; default: 0.3");
     flags.add("--no-plan-times", no_plan_times_, "Do not time a cold plan and one from disk");
-    flags.add("--json", json_, "Report as JSON");
     device_.declare(flags);
     problem_.declare(flags);
   }
@@ -75,7 +74,7 @@ class Bench final : public Command {
   int run() override {
     const double budget = seconds_.value_or(0.3);
     if (!(budget > 0 && budget <= 3600))
-      refuse("--seconds is {}; expected above 0, up to 3600", budget);
+      fail("--seconds is {}; expected above 0, up to 3600", budget);
     const std::vector<BenchCase> cases = chosen_cases();
     std::optional<Engine> engine;
     for (const BenchCase& entry : cases) {
@@ -98,14 +97,14 @@ class Bench final : public Command {
 
  private:
   [[nodiscard]] std::vector<BenchCase> chosen_cases() const {
-    if (!grid_ && filter_) refuse("--filter chooses among the cases of a grid; add --grid");
+    if (!grid_ && filter_) fail("--filter chooses among the cases of a grid; add --grid");
     if (!grid_) return {{"given", problem_}};
     std::vector<BenchCase> cases = grid_cases(*grid_, problem_);
     std::erase_if(cases, [&](const BenchCase& entry) {
       return entry.name.find(filter_.value_or("")) == std::string::npos;
     });
     if (cases.empty())
-      refuse("no case has '{}' in its name; --list shows them", filter_.value_or(""));
+      fail("no case has '{}' in its name; --list shows them", filter_.value_or(""));
     return cases;
   }
 
@@ -169,7 +168,6 @@ class Bench final : public Command {
   std::optional<double> seconds_;
   bool list_ = false;
   bool no_plan_times_ = false;
-  bool json_ = false;
 
   Json report_;
   std::map<std::string, std::vector<double>> log_rates_;

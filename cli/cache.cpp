@@ -22,14 +22,13 @@ class CacheCommand final : public Command {
     flags.add("--cache-dir", "FOLDER", folder_, "Default: FLASHJIT_CACHE_DIR, else the user's");
     flags.add("--max-size", "SIZE", max_size_, "For prune: 500M; default: FLASHJIT_CACHE_LIMIT");
     flags.add("--older-than", days_, "For prune: also remove what was unused for so many days");
-    flags.add("--json", json_, "Report as JSON");
   }
 
   int run() override {
     const auto action = static_cast<Action>(
         parse_choice("the action", action_.value_or(""), {"list", "verify", "prune", "clear"}));
     if (action != Action::prune && (max_size_ || days_)) {
-      refuse("{} is for `flashjit cache prune`", max_size_ ? "--max-size" : "--older-than");
+      fail("{} is for `flashjit cache prune`", max_size_ ? "--max-size" : "--older-than");
     }
     const std::string folder = folder_.value_or("");
     if (action == Action::clear) return report(clear_cache(folder));
@@ -89,7 +88,6 @@ class CacheCommand final : public Command {
 
   std::optional<std::string> action_, folder_, max_size_;
   std::optional<double> days_;
-  bool json_ = false;
 };
 
 }  // namespace

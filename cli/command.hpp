@@ -1,8 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <string>
-#include <vector>
 
 #include "flags.hpp"
 
@@ -12,24 +10,26 @@ constexpr int kSuccess = 0;
 constexpr int kFailure = 1;  ///< a failed check, or a fault of the platform
 constexpr int kBadInput = 2;
 
-/// One word after `flashjit`. To add one, write its file and list it in commands.cpp.
+/// One word after `flashjit`. To add one, write its file and list it in main.cpp.
 class Command {
  public:
   virtual ~Command() = default;
 
-  /// Binds the command's flags to its members.
-  virtual void declare(Flags& flags) = 0;
+  /// Those that set the command's members.
+  Flags flags() {
+    Flags all;
+    all.add("--json", json_, "Report as JSON");
+    declare(all);
+    return all;
+  }
   /// Returns the exit status. InvalidArgument becomes kBadInput, any other exception kFailure.
   virtual int run() = 0;
-};
 
-struct Registration {
-  std::string name;
-  std::string summary;
-  std::unique_ptr<Command> (*make)();
-};
+ protected:
+  virtual void declare(Flags& /*flags*/) {}
 
-std::vector<Registration> commands();
+  bool json_ = false;
+};
 
 std::unique_ptr<Command> make_run();
 std::unique_ptr<Command> make_emit();

@@ -17,12 +17,12 @@ Layout cache_layout(Layout layout) { return layout == Layout::bhsd ? layout : La
 
 /// Any integer type will do in a file.
 HostTensor as_int32(const std::string& name, const HostTensor& given) {
-  if (is_floating(given.dtype)) refuse("{} is {}; expected integers", name, name_of(given.dtype));
+  if (is_floating(given.dtype)) fail("{} is {}; expected integers", name, name_of(given.dtype));
   const std::vector<double> values = check::read(given.view());
   using Limits = std::numeric_limits<int>;
   for (const double value : values) {
     if (value < Limits::min() || value > Limits::max()) {
-      refuse("{} holds {}; expected numbers that fit 32 bits", name, value);
+      fail("{} holds {}; expected numbers that fit 32 bits", name, value);
     }
   }
   return tensor_of(DType::int32, given.shape, values);
@@ -32,8 +32,8 @@ Shape shape_of(const Tensors& tensors, Layout layout) {
   const Extents& q = tensors.at("q").shape;
   const Extents& k = tensors.at("k_cache").shape;
   if (q.size() != (layout == Layout::thd ? 3 : 4) || k.size() != 4) {
-    refuse("q and k_cache have the shapes {} and {}; expected 4 axes each, or with thd 3 for q",
-           text_of(q), text_of(k));
+    fail("q and k_cache have the shapes {} and {}; expected 4 axes each, or with thd 3 for q",
+         text_of(q), text_of(k));
   }
   const bool heads_first = layout == Layout::bhsd;
   Shape shape{q[0], q[heads_first ? 1 : q.size() - 2], k[heads_first ? 1 : 2],
@@ -42,7 +42,7 @@ Shape shape_of(const Tensors& tensors, Layout layout) {
   if (const auto table = tensors.find("page_table"); table != tensors.end()) {
     const Extents& pages = table->second.shape;
     if (pages.size() != 2 || pages[1] > kMaxLength || shape.seq_k > kMaxLength) {
-      refuse("page_table has the shape {}; expected [requests, pages for each]", text_of(pages));
+      fail("page_table has the shape {}; expected [requests, pages for each]", text_of(pages));
     }
     shape.seq_k *= pages[1];
   }
@@ -51,9 +51,9 @@ Shape shape_of(const Tensors& tensors, Layout layout) {
 
 Operands from_file(const ProblemFlags& flags, const Variant& variant, Tensors& file) {
   if (flags.page_size || flags.cache_lengths || flags.append) {
-    refuse("{} is for random data; --input has the cache", flags.page_size ? "--page-size"
-                                                           : flags.append  ? "--append"
-                                                                           : "--cache-lengths");
+    fail("{} is for random data; --input has the cache", flags.page_size ? "--page-size"
+                                                         : flags.append  ? "--append"
+                                                                         : "--cache-lengths");
   }
   Tensors tensors;
   for (const char* name : {"q", "k_cache"}) tensors[name] = take(file, name, "decoding");
@@ -83,8 +83,7 @@ Extents keys_from(const ProblemFlags& flags, Int requests) {
   }
   Extents keys = parse_lengths("--cache-lengths", *flags.cache_lengths);
   if (flags.seq_k || std::ssize(keys) != requests) {
-    refuse("--cache-lengths replaces --seq-k, and needs a number for each of {} requests",
-           requests);
+    fail("--cache-lengths replaces --seq-k, and needs a number for each of {} requests", requests);
   }
   return keys;
 }
@@ -109,7 +108,7 @@ HostTensor lengths_before(const ProblemFlags& flags, const Operands& queries, co
   for (std::size_t i = 0; flags.append && i < keys.size(); ++i) {
     const double fresh = starts.empty() ? double(queries.shape.seq_q) : starts[i + 1] - starts[i];
     if (fresh > lengths[i]) {
-      refuse("--append adds {} keys to request {}, which is to have {} in all", fresh, i, keys[i]);
+      fail("--append adds {} keys to request {}, which is to have {} in all", fresh, i, keys[i]);
     }
     lengths[i] -= fresh;
   }
@@ -139,8 +138,8 @@ void add_rotary_tables(Tensors& tensors, Int positions, int head_dim) {
 }
 
 Operands from_flags(const ProblemFlags& flags, const Variant& variant, Tensors& file) {
-  if (flags.rotary && !flags.append) refuse("--rotary needs new keys; add --append");
-  if (flags.hold_queries && !flags.rotary) refuse("--hold-queries needs --rotary");
+  if (flags.rotary && !flags.append) fail("--rotary needs new keys; add --append");
+  if (flags.hold_queries && !flags.rotary) fail("--hold-queries needs --rotary");
   const Layout layout = variant.layout();
   Operands result = queries_from(flags, layout);
   Shape& shape = result.shape;
@@ -150,7 +149,7 @@ Operands from_flags(const ProblemFlags& flags, const Variant& variant, Tensors& 
   const Int longest = std::max<Int>(std::ranges::max(keys), 1);
   const Int rows = within("--page-size", flags.page_size.value_or(longest), 1, kMaxLength);
   if (flags.page_size && (rows & (rows - 1)) != 0) {
-    refuse("--page-size is {}; expected a power of two", rows);
+    fail("--page-size is {}; expected a power of two", rows);
   }
   const Int pages = (longest + rows - 1) / rows;
   shape.seq_k = pages * rows;

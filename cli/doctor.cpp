@@ -23,8 +23,6 @@ std::vector<std::string> working_devices(const std::vector<Finding>& findings) {
 
 class Doctor final : public Command {
  public:
-  void declare(Flags& flags) override { flags.add("--json", json_, "Report as JSON"); }
-
   int run() override {
     const std::vector<Finding> findings = diagnose();
     const std::vector<std::string> devices = working_devices(findings);
@@ -44,9 +42,6 @@ class Doctor final : public Command {
     }
     return devices.empty() ? kFailure : kSuccess;
   }
-
- private:
-  bool json_ = false;
 };
 
 }  // namespace

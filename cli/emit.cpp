@@ -21,7 +21,6 @@ class Emit final : public Command {
     flags.add("--arch", "ARCH", arch_, "Default: sm_90a");
     flags.add("--pass", "forward|backward|decode", pass_, "Default: forward");
     flags.add("--output", "FOLDER", output_, "Write each unit with all its headers, to compile");
-    flags.add("--json", json_, "Print the units, their headers and configurations as JSON");
     problem_.declare(flags);
   }
 
@@ -64,7 +63,6 @@ class Emit final : public Command {
 
   ProblemFlags problem_;
   std::optional<std::string> arch_, pass_, output_;
-  bool json_ = false;
 };
 
 }  // namespace

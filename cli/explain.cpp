@@ -172,7 +172,6 @@ class Explain final : public Command {
     flags.add("--backward", problem_.backward, "Also show the backward kernels");
     flags.add("--decode", problem_.decode, "Show the kernels that decode instead");
     flags.add("--arch", "ARCH", arch_, "Default: sm_90a");
-    flags.add("--json", json_, "Report as JSON");
     problem_.declare(flags);
   }
 
@@ -203,7 +202,6 @@ class Explain final : public Command {
  private:
   ProblemFlags problem_;
   std::optional<std::string> arch_;
-  bool json_ = false;
 };
 
 }  // namespace

@@ -11,7 +11,7 @@
 namespace flashjit::cli {
 
 InputFile::InputFile(const std::string& path) : file_(std::fopen(path.c_str(), "rb")) {
-  if (!file_) refuse("{}", std::generic_category().message(errno));
+  if (!file_) fail("{}", std::generic_category().message(errno));
 }
 
 std::vector<char> InputFile::take(std::size_t count) {
@@ -21,7 +21,7 @@ std::vector<char> InputFile::take(std::size_t count) {
     const std::size_t had = bytes.size();
     bytes.resize(had + std::min(count - had, kChunk));
     bytes.resize(had + std::fread(&bytes[had], 1, bytes.size() - had, file_.get()));
-    if (std::ferror(file_.get()) != 0) refuse("{}", std::generic_category().message(errno));
+    if (std::ferror(file_.get()) != 0) fail("{}", std::generic_category().message(errno));
   }
   return bytes;
 }
@@ -29,11 +29,11 @@ std::vector<char> InputFile::take(std::size_t count) {
 std::string read_json_file(const std::string& path) try {
   const std::vector<char> bytes = InputFile(path).take(kMaxJsonBytes + 1);
   if (bytes.size() > kMaxJsonBytes) {
-    refuse("it has more than {} MiB; expected JSON of at most that", kMaxJsonBytes >> 20);
+    fail("it has more than {} MiB; expected JSON of at most that", kMaxJsonBytes >> 20);
   }
   return {bytes.begin(), bytes.end()};
 } catch (const InvalidArgument& error) {
-  refuse("cannot read {}: {}", path, error.what());
+  fail("cannot read {}: {}", path, error.what());
 }
 
 void refuse_overwriting(std::string_view flag, const std::string& output,
@@ -42,7 +42,7 @@ void refuse_overwriting(std::string_view flag, const std::string& output,
   struct stat b{};
   if (source && stat(output.c_str(), &a) == 0 && stat(source->c_str(), &b) == 0 &&
       a.st_dev == b.st_dev && a.st_ino == b.st_ino) {
-    refuse("{} would replace {}, which is read; expected another file", flag, *source);
+    fail("{} would replace {}, which is read; expected another file", flag, *source);
   }
 }
 

@@ -1,10 +1,11 @@
 #include "flags.hpp"
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 
 #include <fmt/format.h>
+
+#include "support/text.hpp"
 
 namespace flashjit::cli {
 namespace {
@@ -22,7 +23,7 @@ Number parse_number(std::string_view what, std::string_view text, std::string_vi
   Number value{};
   const char* end = digits.data() + digits.size();
   const auto [stop, error] = std::from_chars(digits.data(), end, value);
-  if (error != std::errc() || stop != end) refuse("{} is '{}'; expected {}", what, text, expected);
+  if (error != std::errc() || stop != end) fail("{} is '{}'; expected {}", what, text, expected);
   return value;
 }
 
@@ -45,7 +46,7 @@ void Flags::add(const char* name, std::optional<double>& target, const char* hel
 void Flags::add(const char* name, const char* placeholder, std::optional<std::string>& target,
                 const char* help) {
   const auto set = [name, placeholder, &target](const std::string& text) {
-    if (text.empty()) refuse("{} is empty; expected {}", name, placeholder);
+    if (text.empty()) fail("{} is empty; expected {}", name, placeholder);
     target = text;
   };
   flags_.push_back({name, placeholder, help, group_, false, set});
@@ -67,11 +68,9 @@ double parse_real(std::string_view what, std::string_view text) {
 
 std::size_t parse_choice(std::string_view what, std::string_view text,
                          std::initializer_list<std::string_view> choices) {
-  std::string word(trimmed(text));
-  for (char& c : word) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  const auto* found = std::ranges::find(choices, word);
+  const auto* found = std::ranges::find(choices, detail::lower_case(trimmed(text)));
   if (found == choices.end()) {
-    refuse("{} is '{}'; expected one of {}", what, text, fmt::join(choices, ", "));
+    fail("{} is '{}'; expected one of {}", what, text, fmt::join(choices, ", "));
   }
   return found - choices.begin();
 }
@@ -81,22 +80,14 @@ std::vector<std::pair<std::string, std::string>> parse_assignments(
   std::vector<std::pair<std::string, std::string>> pairs;
   for (const std::string_view text : texts) {
     const std::size_t sign = text.find('=');
-    if (sign == std::string_view::npos) refuse("{} is '{}'; expected NAME=VALUE", what, text);
+    if (sign == std::string_view::npos) fail("{} is '{}'; expected NAME=VALUE", what, text);
     const std::string name(trimmed(text.substr(0, sign)));
     for (const auto& earlier : pairs) {
-      if (earlier.first == name) refuse("{} sets '{}' twice; expected it once", what, name);
+      if (earlier.first == name) fail("{} sets '{}' twice; expected it once", what, name);
     }
     pairs.emplace_back(name, trimmed(text.substr(sign + 1)));
   }
   return pairs;
-}
-
-std::int64_t within(std::string_view what, std::int64_t value, std::int64_t least,
-                    std::int64_t greatest) {
-  if (value < least || value > greatest) {
-    refuse("{} is {}; expected from {} to {}", what, value, least, greatest);
-  }
-  return value;
 }
 
 std::vector<std::string> split(std::string_view text, char separator) {

@@ -9,17 +9,13 @@
 #include <utility>
 #include <vector>
 
-#include <fmt/core.h>
-
-#include "flashjit/error.hpp"
+#include "support/fail.hpp"
+#include "support/within.hpp"
 
 namespace flashjit::cli {
 
-/// Throws InvalidArgument.
-template <class... Values>
-[[noreturn]] void refuse(fmt::format_string<Values...> message, Values&&... values) {
-  throw InvalidArgument(fmt::format(message, std::forward<Values>(values)...));
-}
+using detail::fail;
+using detail::within;
 
 struct Flag {
   std::string name;         ///< with its dashes
@@ -62,8 +58,6 @@ std::size_t parse_choice(std::string_view what, std::string_view text,
 std::vector<std::pair<std::string, std::string>> parse_assignments(
     std::string_view what, const std::vector<std::string>& texts);
 
-std::int64_t within(std::string_view what, std::int64_t value, std::int64_t least,
-                    std::int64_t greatest);
 std::vector<std::string> split(std::string_view text, char separator);
 
 }  // namespace flashjit::cli

@@ -121,7 +121,7 @@ void refuse_decided(const ProblemFlags& f) {
   if (f.variant || f.layout || f.mask || f.score || f.head_dim || f.value_head_dim || f.causal ||
       f.batch || f.heads || f.kv_heads || f.seq_q || f.seq_k || f.lengths || f.cache_lengths ||
       f.values_in_keys || f.input || !f.fills.empty() || !f.scalars.empty()) {
-    refuse("--grid decides the shapes, head sizes, expressions and data; leave out their flags");
+    fail("--grid decides the shapes, head sizes, expressions and data; leave out their flags");
   }
 }
 

@@ -10,7 +10,7 @@ namespace flashjit::cli {
 std::size_t HostTensor::bytes() const {
   constexpr std::int64_t kMaxElements = std::int64_t{1} << 48;
   const std::int64_t count = at(nullptr).num_elements();
-  if (count > kMaxElements) refuse("a tensor of shape {} is too large", text_of(shape));
+  if (count > kMaxElements) fail("a tensor of shape {} is too large", text_of(shape));
   return count * size_of(dtype);
 }
 
@@ -20,8 +20,6 @@ HostTensor tensor_of(DType dtype, const Extents& shape, const std::vector<double
   check::write(values, tensor.view());
   return tensor;
 }
-
-bool is_fp8(DType dtype) { return dtype == e4m3 || dtype == e5m2; }
 
 bool is_floating(DType dtype) {
   return dtype == fp16 || dtype == bf16 || dtype == fp32 || dtype == DType::fp64 || is_fp8(dtype);

@@ -5,9 +5,11 @@
 #include <string>
 #include <vector>
 
-#include "flashjit/tensor.hpp"
+#include "support/dtype.hpp"
 
 namespace flashjit::cli {
+
+using detail::is_fp8;
 
 using Extents = std::vector<std::int64_t>;
 
@@ -28,7 +30,6 @@ struct HostTensor {
 using Tensors = std::map<std::string, HostTensor>;
 
 HostTensor tensor_of(DType dtype, const Extents& shape, const std::vector<double>& values);
-bool is_fp8(DType dtype);
 bool is_floating(DType dtype);
 std::string text_of(const Extents& shape);
 

@@ -9,6 +9,24 @@
 namespace flashjit::cli {
 namespace {
 
+struct Registration {
+  const char* name;
+  const char* summary;
+  std::unique_ptr<Command> (*make)();
+};
+
+constexpr Registration kCommands[] = {
+    {"run", "Run attention on a safetensors file or on random data", make_run},
+    {"emit", "Print the CUDA source of a variant", make_emit},
+    {"explain", "Show a variant's derivative, tiles and kernel configuration", make_explain},
+    {"bench", "Time a shape or a named grid of shapes", make_bench},
+    {"warm", "Compile a manifest or a variant into a cache, with no GPU", make_warm},
+    {"tune", "Search configurations on this GPU and store the winners", make_tune},
+    {"schedule", "Print, check and simulate a distributed schedule", make_schedule},
+    {"cache", "List, verify, prune or clear the kernel cache", make_cache},
+    {"doctor", "Report what this machine has, and how to mend what it lacks", make_doctor},
+};
+
 void add_flag(CLI::App& parser, const Flag& flag) {
   if (flag.placeholder.empty()) {
     parser.add_flag_callback(
@@ -34,10 +52,9 @@ int dispatch(int argc, char** argv) {
   app.require_subcommand(0, 1);
   app.get_formatter()->column_width(36);
   std::map<const CLI::App*, std::unique_ptr<Command>> by_parser;
-  for (const Registration& entry : commands()) {
+  for (const Registration& entry : kCommands) {
     CLI::App* parser = app.add_subcommand(entry.name, entry.summary);
-    Flags flags;
-    (by_parser[parser] = entry.make())->declare(flags);
+    const Flags flags = (by_parser[parser] = entry.make())->flags();
     for (const Flag& flag : flags.all()) add_flag(*parser, flag);
   }
   try {

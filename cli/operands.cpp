@@ -29,8 +29,8 @@ void take_boundaries(Tensors& file, Operands& result) {
   result.tensors["cu_seqlens_q"] = checked_boundaries("cu_seqlens_q", queries, result.shape.seq_q);
   result.tensors["cu_seqlens_k"] = checked_boundaries("cu_seqlens_k", keys, result.shape.seq_k);
   if (keys.shape != queries.shape) {
-    refuse("cu_seqlens_k has {} entries; expected {}, as cu_seqlens_q has", keys.shape[0],
-           queries.shape[0]);
+    fail("cu_seqlens_k has {} entries; expected {}, as cu_seqlens_q has", keys.shape[0],
+         queries.shape[0]);
   }
   result.shape.batch = queries.shape[0] - 1;
 }
@@ -40,7 +40,7 @@ Operands shape_from_file(const ProblemFlags& flags, Layout layout, Tensors& file
   for (const char* name : {"q", "k", "v"}) {
     const Extents& shape = (result.tensors[name] = take(file, name, "attention")).shape;
     if (shape.size() != (layout == Layout::thd ? 3 : 4)) {
-      refuse(
+      fail(
           "{} has the shape {}, but the layout is {}; thd has 3 axes and needs cu_seqlens_q, "
           "and the others have 4",
           name, text_of(shape), name_of(layout));
@@ -52,8 +52,8 @@ Operands shape_from_file(const ProblemFlags& flags, Layout layout, Tensors& file
   const std::size_t rows = layout == Layout::thd ? 0 : 3 - heads;
   result.shape = {q[0], q[heads], k[heads], q[rows], k[rows]};
   if (q[heads] == 0 || k[heads] == 0 || q[heads] % k[heads] != 0) {
-    refuse("in the layout {}, k has {} heads; expected a divisor of the {} heads of q",
-           name_of(layout), k[heads], q[heads]);
+    fail("in the layout {}, k has {} heads; expected a divisor of the {} heads of q",
+         name_of(layout), k[heads], q[heads]);
   }
   if (layout == Layout::thd) take_boundaries(file, result);
   check_shape_flags(flags, result.shape);
@@ -79,8 +79,8 @@ Tensors expected_operands(const Variant& variant, const Shape& shape, bool backw
 void check_like(const std::string& name, const HostTensor& given, const HostTensor& expected) {
   const bool any_float = name == "sinks" && (given.dtype == fp16 || given.dtype == bf16);
   if (given.shape == expected.shape && (given.dtype == expected.dtype || any_float)) return;
-  refuse("{} is {} {}; expected {} {}", name, name_of(given.dtype), text_of(given.shape),
-         name_of(expected.dtype), text_of(expected.shape));
+  fail("{} is {} {}; expected {} {}", name, name_of(given.dtype), text_of(given.shape),
+       name_of(expected.dtype), text_of(expected.shape));
 }
 
 }  // namespace
@@ -94,7 +94,7 @@ Extents extents(Layout layout, std::int64_t batch, std::int64_t rows, std::int64
 
 HostTensor take(Tensors& file, const std::string& name, std::string_view needed_by) {
   auto node = file.extract(name);
-  if (node.empty()) refuse("--input has no tensor '{}', which {} needs", name, needed_by);
+  if (node.empty()) fail("--input has no tensor '{}', which {} needs", name, needed_by);
   return std::move(node.mapped());
 }
 
@@ -113,14 +113,14 @@ Extents parse_lengths(std::string_view flag, std::string_view text) {
 
 HostTensor checked_boundaries(std::string_view name, const HostTensor& given, std::int64_t rows) {
   if (is_floating(given.dtype) || given.shape.size() != 1 || given.shape[0] == 0) {
-    refuse("{} is {} {}; expected integers, one more than there are sequences", name,
-           name_of(given.dtype), text_of(given.shape));
+    fail("{} is {} {}; expected integers, one more than there are sequences", name,
+         name_of(given.dtype), text_of(given.shape));
   }
   const std::vector<double> values = check::read(given.view());
   for (std::size_t i = 0; i < values.size(); ++i) {
     const double least = i == 0 ? 0 : values[i - 1];
     if (values[i] < least || values[i] > double(rows)) {
-      refuse("{}[{}] is {}; expected from {} to the {} rows", name, i, values[i], least, rows);
+      fail("{}[{}] is {}; expected from {} to the {} rows", name, i, values[i], least, rows);
     }
   }
   return tensor_of(DType::int32, given.shape, values);
@@ -135,10 +135,10 @@ Operands shape_from_flags(const ProblemFlags& flags, Layout layout) {
   shape.seq_q = within("--seq-q", flags.seq_q.value_or(1024), 1, kMaxLength);
   shape.seq_k = within("--seq-k", flags.seq_k.value_or(shape.seq_q), 1, kMaxLength);
   if (shape.heads % shape.kv_heads != 0) {
-    refuse("--kv-heads is {}; expected a divisor of the {} heads", shape.kv_heads, shape.heads);
+    fail("--kv-heads is {}; expected a divisor of the {} heads", shape.kv_heads, shape.heads);
   }
   if (flags.lengths && (layout != Layout::thd || flags.batch || flags.seq_q || flags.seq_k)) {
-    refuse("--lengths needs the layout thd, and replaces --batch, --seq-q and --seq-k");
+    fail("--lengths needs the layout thd, and replaces --batch, --seq-q and --seq-k");
   }
   if (layout != Layout::thd) return result;
 
@@ -155,14 +155,14 @@ void check_shape_flags(const ProblemFlags& flags, const Shape& shape) {
   const auto agree = [](std::string_view flag, std::optional<std::int64_t> wanted,
                         std::string_view tensor, std::int64_t found) {
     if (wanted.value_or(found) == found) return;
-    refuse("{} is {}, but {} in --input has {}; leave the flag out", flag, *wanted, tensor, found);
+    fail("{} is {}, but {} in --input has {}; leave the flag out", flag, *wanted, tensor, found);
   };
   agree("--batch", flags.batch, "q", shape.batch);
   agree("--heads", flags.heads, "q", shape.heads);
   agree("--seq-q", flags.seq_q, "q", shape.seq_q);
   agree("--kv-heads", flags.kv_heads, "k", shape.kv_heads);
   agree("--seq-k", flags.seq_k, "k", shape.seq_k);
-  if (flags.lengths) refuse("--lengths is for random data; put cu_seqlens_q into --input");
+  if (flags.lengths) fail("--lengths is for random data; put cu_seqlens_q into --input");
 }
 
 Extents query_extents(Layout layout, const Shape& shape, std::int64_t width) {
@@ -177,7 +177,7 @@ Extents lse_extents(Layout layout, const Shape& shape) {
 Operands operands_from(const ProblemFlags& flags, const Variant& variant, Tensors& file) {
   const Layout layout = variant.layout();
   if (file.contains("k_cache") && !file.contains("k")) {
-    refuse("--input has k_cache, which is for decoding; add --decode (for emit, --pass decode)");
+    fail("--input has k_cache, which is for decoding; add --decode (for emit, --pass decode)");
   }
   const bool given = file.contains("q") || file.contains("k") || file.contains("v") ||
                      file.contains("cu_seqlens_q");

@@ -20,8 +20,8 @@ Tensors inputs_from(const ProblemFlags& flags, const Variant& variant, const Ten
   }
   for (const auto& [name, rule] : parse_assignments("--fill", flags.fills)) {
     const auto input = std::ranges::find(used, name, &Input::name);
-    if (input == used.end()) refuse("--fill makes '{}', which no expression uses", name);
-    if (inputs.contains(name)) refuse("both --input and --fill give '{}'; expected one", name);
+    if (input == used.end()) fail("--fill makes '{}', which no expression uses", name);
+    if (inputs.contains(name)) fail("both --input and --fill give '{}'; expected one", name);
     inputs[name] = tensor_by_rule(*input, rule, seed);
   }
   return inputs;
@@ -32,7 +32,7 @@ Variant with_types_of(const Tensors& inputs, Variant variant) {
     try {
       variant = variant.declare(Input(name, tensor.dtype, static_cast<int>(tensor.shape.size())));
     } catch (const InvalidArgument& error) {
-      refuse("{} is {} {}: {}", name, name_of(tensor.dtype), text_of(tensor.shape), error.what());
+      fail("{} is {} {}: {}", name, name_of(tensor.dtype), text_of(tensor.shape), error.what());
     }
   }
   return variant;
@@ -74,8 +74,8 @@ Problem::Problem(const ProblemFlags& flags) : seed(flags.seed.value_or(0)) {
   if (flags.causal) variant = variant.mask(dsl::causal() && variant.mask());
   const bool fp8_cache = is_fp8(variant.key_dtype()) && !is_fp8(variant.dtype());
   if ((fp8_cache || variant.values_in_keys()) && !flags.decode) {
-    refuse("a variant with {} needs --decode (for emit, --pass decode)",
-           fp8_cache ? "16-bit queries and fp8 keys" : "values in its keys");
+    fail("a variant with {} needs --decode (for emit, --pass decode)",
+         fp8_cache ? "16-bit queries and fp8 keys" : "values in its keys");
   }
   scalars = scalars_from(flags, variant);
   options = options_from(flags, inputs);
@@ -92,22 +92,22 @@ Problem::Problem(const ProblemFlags& flags) : seed(flags.seed.value_or(0)) {
     if (!inputs.contains(entry.first)) unused.push_back(entry.first);
   }
   if (flags.input && unused.size() == in_file) {
-    refuse("{} has none of q, k, v and the expressions' inputs; names are case-sensitive",
-           *flags.input);
+    fail("{} has none of q, k, v and the expressions' inputs; names are case-sensitive",
+         *flags.input);
   }
 }
 
 void Problem::complete() {
   for (const Input& input : variant.inputs()) {
     if (inputs.contains(input.name())) continue;
-    refuse("the input '{0}' has no values; put a tensor '{0}' into --input, or use --fill {0}=RULE",
-           input.name());
+    fail("the input '{0}' has no values; put a tensor '{0}' into --input, or use --fill {0}=RULE",
+         input.name());
   }
   for (const Scalar& scalar : variant.scalars()) {
     if (scalar.fallback() || std::ranges::count(scalars, scalar.name(), &ScalarBinding::name) > 0) {
       continue;
     }
-    refuse("the scalar '{0}' has no value; use --scalar {0}=X", scalar.name());
+    fail("the scalar '{0}' has no value; use --scalar {0}=X", scalar.name());
   }
   for (auto& [name, tensor] : operands) {
     if (tensor.data.size() != tensor.bytes()) fill_random(tensor, name, seed);
@@ -126,10 +126,9 @@ Tensors Problem::results() const {
   }
   if (variant.sinks()) all["dsinks"] = {fp32, {shape.heads}};
   for (const InputGradient& wanted : options.input_gradients) {
-    if (!inputs.contains(wanted.name)) refuse("--grad names '{}', which is no input", wanted.name);
+    if (!inputs.contains(wanted.name)) fail("--grad names '{}', which is no input", wanted.name);
     if (!all.emplace("d" + wanted.name, HostTensor{fp32, inputs.at(wanted.name).shape}).second) {
-      refuse("--grad {0} would give a second tensor 'd{0}'; expected a name of its own",
-             wanted.name);
+      fail("--grad {0} would give a second tensor 'd{0}'; expected a name of its own", wanted.name);
     }
   }
   return all;

@@ -62,7 +62,7 @@ void DeviceFlags::declare(Flags& flags) {
 EngineOptions DeviceFlags::options() const {
   const auto kind = parse_choice("--device", device.value_or("auto"), {"auto", "cuda", "cpu"});
   return {.device = static_cast<DeviceKind>(kind),
-          .cpu_threads = threads ? static_cast<int>(within("--threads", *threads, 1, 4096)) : 0};
+          .cpu_threads = threads ? within("--threads", *threads, 1, 4096) : 0};
 }
 
 }  // namespace flashjit::cli

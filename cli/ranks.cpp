@@ -33,9 +33,8 @@ void RankFlags::declare(Flags& flags, const char* ranks_help) {
 }
 
 std::optional<int> RankFlags::count() const {
-  if (ranks)
-    return static_cast<int>(within("--ranks", *ranks, 1, distributed::Simulation::kMaxRanks));
-  if (schedule || sync) refuse("{} needs --ranks", schedule ? "--schedule" : "--sync");
+  if (ranks) return within("--ranks", *ranks, 1, distributed::Simulation::kMaxRanks);
+  if (schedule || sync) fail("{} needs --ranks", schedule ? "--schedule" : "--sync");
   return std::nullopt;
 }
 
@@ -52,7 +51,7 @@ Played play(const Engine& engine, const Problem& problem, const Runner& runner,
   const Tensors& operands = problem.operands;
   if (operands.contains("cu_seqlens_q") &&
       operands.at("cu_seqlens_q").data != operands.at("cu_seqlens_k").data) {
-    refuse(
+    fail(
         "--ranks distributes packed sequences only for self-attention; expected cu_seqlens_k to "
         "equal "
         "cu_seqlens_q");

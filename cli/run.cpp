@@ -68,7 +68,6 @@ class Run final : public Command {
     flags.add("--check", check_, "Compare with the float64 reference; exit with 1 if that fails");
     flags.add("--output", "FILE.safetensors", output_,
               "Gets out, lse, and gradients or a changed cache");
-    flags.add("--json", json_, "Report as JSON");
     device_.declare(flags);
     ranks_.declare(flags,
                    "Distribute the tokens over this many ranks, all played on the one device");
@@ -78,7 +77,7 @@ class Run final : public Command {
   int run() override {
     if (output_) refuse_overwriting("--output", *output_, problem_.input);
     if (output_) refuse_overwriting("--output", *output_, problem_.variant);
-    if (problem_.decode && ranks_.count()) refuse("decoding runs on one rank; leave out --ranks");
+    if (problem_.decode && ranks_.count()) fail("decoding runs on one rank; leave out --ranks");
     Problem problem(problem_);
     problem.complete();
     note_unused(problem);
@@ -136,7 +135,6 @@ class Run final : public Command {
   RankFlags ranks_;
   std::optional<std::string> output_;
   bool check_ = false;
-  bool json_ = false;
 };
 
 }  // namespace

@@ -2,21 +2,17 @@
 
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <cmath>
 #include <numeric>
 
 #include "flashjit/check.hpp"
 #include "flashjit/dsl.hpp"
+#include "support/stopwatch.hpp"
 
 namespace flashjit::cli {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
+using detail::Stopwatch;
 
 HostTensor downloaded(HostTensor tensor, const Buffer& buffer) {
   tensor.allocate();
@@ -74,9 +70,9 @@ check::Reference reference_of(const Problem& problem, int threads) {
 
 TimedPlan timed_plan(const Engine& engine, const Problem& problem) {
   const CacheStatistics before = engine.cache_statistics();
-  const Clock::time_point start = Clock::now();
+  const Stopwatch watch;
   const Plan plan = engine.plan(problem.variant, problem.shape, problem.options);
-  const double seconds = seconds_since(start);
+  const double seconds = watch.seconds();
   const CacheStatistics after = engine.cache_statistics();
   return {plan,
           seconds,
@@ -181,9 +177,9 @@ std::vector<check::Comparison> compare(const Problem& problem, const Tensors& re
 }
 
 double device_seconds(const Engine& engine, const std::function<void()>& launch, double budget) {
-  const Clock::time_point start = Clock::now();
+  const Stopwatch watch;
   const double first = engine.time(launch);
-  if (seconds_since(start) > budget) return first;
+  if (watch.seconds() > budget) return first;
 
   std::array<double, 5> trials{};
   const double once = std::max(engine.time(launch), 1e-6);
@@ -202,9 +198,9 @@ double host_seconds(const Engine& engine, const std::function<void()>& launch) {
   std::array<double, 5> trials{};
   for (double& trial : trials) {
     engine.synchronize();
-    const Clock::time_point start = Clock::now();
+    const Stopwatch watch;
     for (int i = 0; i < kLaunches; ++i) launch();
-    trial = seconds_since(start);
+    trial = watch.seconds();
   }
   engine.synchronize();
   std::ranges::sort(trials);

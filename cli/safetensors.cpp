@@ -54,37 +54,37 @@ json parse_header(const std::vector<char>& text) {
   std::size_t values = 0;
   // The parser searches a container each time an object in it ends, so few objects are let in.
   const auto watch = [&](int depth, Event event, const json& value) {
-    if (event == Event::array_start && depth == 0) refuse("{}", kNoObject);
+    if (event == Event::array_start && depth == 0) fail("{}", kNoObject);
     if (depth > 3 || (event == Event::object_start && depth > 1)) {
-      refuse("the header is nested too deeply for safetensors");
+      fail("the header is nested too deeply for safetensors");
     }
-    if (++values > kMaxValues) refuse("the header has more than {} values", kMaxValues);
+    if (++values > kMaxValues) fail("the header has more than {} values", kMaxValues);
     if (event != Event::key) return true;
     if (depth == 1) fields.clear();
     if (!(depth == 1 ? names : fields).insert(value).second) {
-      refuse("the header has the key {} twice", shown(value));
+      fail("the header has the key {} twice", shown(value));
     }
-    if (names.size() > kMaxTensors) refuse("the header has more than {} tensors", kMaxTensors);
+    if (names.size() > kMaxTensors) fail("the header has more than {} tensors", kMaxTensors);
     return true;
   };
   json header = json::parse(text, watch, /*allow_exceptions=*/false);
-  if (!header.is_object()) refuse("{}", kNoObject);
+  if (!header.is_object()) fail("{}", kNoObject);
   return header;
 }
 
 json read_header(InputFile& file) {
   const std::vector<char> prefix = file.take(kLengthBytes);
-  if (prefix.size() < kLengthBytes) refuse("it has {} bytes; expected safetensors", prefix.size());
+  if (prefix.size() < kLengthBytes) fail("it has {} bytes; expected safetensors", prefix.size());
   std::uint64_t length = 0;
   std::memcpy(&length, prefix.data(), kLengthBytes);
   if (length > kMaxJsonBytes) {
-    refuse("its header claims {} bytes; expected safetensors with a header of at most {} MiB",
-           length, kMaxJsonBytes >> 20);
+    fail("its header claims {} bytes; expected safetensors with a header of at most {} MiB", length,
+         kMaxJsonBytes >> 20);
   }
   const std::vector<char> text = file.take(length);
   if (text.size() < length) {
-    refuse("its header claims {} bytes, but only {} follow; it is cut short or not safetensors",
-           length, text.size());
+    fail("its header claims {} bytes, but only {} follow; it is cut short or not safetensors",
+         length, text.size());
   }
   return parse_header(text);
 }
@@ -95,7 +95,7 @@ Extents counts(const json& fields, const char* key) {
   };
   const json list = fields.is_object() ? fields.value(key, json()) : json();
   if (!list.is_array() || !std::all_of(list.begin(), list.end(), is_count)) {
-    refuse("its {} is {}; expected a list of integers from 0 up", key, shown(list));
+    fail("its {} is {}; expected a list of integers from 0 up", key, shown(list));
   }
   return list.get<Extents>();
 }
@@ -107,7 +107,7 @@ Entry read_entry(const std::string& name, const json& fields) try {
   const auto* found =
       std::ranges::find(kTypeNames, type.is_string() ? type.get<std::string>() : "");
   if (found == kTypeNames.end()) {
-    refuse(
+    fail(
         "its dtype is {}; expected BF16, F16, F32, F64, F8_E4M3, F8_E5M2, I8, U8, I16, I32, I64 or "
         "BOOL",
         shown(type));
@@ -115,12 +115,12 @@ Entry read_entry(const std::string& name, const json& fields) try {
   const HostTensor tensor{static_cast<DType>(found - kTypeNames.begin()), shape};
   const std::size_t bytes = tensor.bytes();
   if (offsets.size() != 2 || std::cmp_not_equal(offsets[1] - offsets[0], bytes)) {
-    refuse("its data_offsets are {}, but {} {} takes {} bytes", shown(offsets), *found,
-           text_of(shape), bytes);
+    fail("its data_offsets are {}, but {} {} takes {} bytes", shown(offsets), *found,
+         text_of(shape), bytes);
   }
   return {name, tensor, std::size_t(offsets[0]), std::size_t(offsets[1])};
 } catch (const InvalidArgument& error) {
-  refuse("{}: {}", tensor_named(name), error.what());
+  fail("{}: {}", tensor_named(name), error.what());
 }
 
 /// In the order of their data, which they cover without a gap.
@@ -133,8 +133,8 @@ std::vector<Entry> entries_in(const json& header) {
   std::size_t used = 0;
   for (const Entry& entry : entries) {
     if (entry.begin != used) {
-      refuse("{} starts at byte {} of the data; expected {}, with no gap or overlap",
-             tensor_named(entry.name), entry.begin, used);
+      fail("{} starts at byte {} of the data; expected {}, with no gap or overlap",
+           tensor_named(entry.name), entry.begin, used);
     }
     used = entry.end;
   }
@@ -149,15 +149,15 @@ Tensors read_safetensors(const std::string& path) try {
   for (Entry& entry : entries_in(read_header(file))) {
     entry.tensor.data = file.take(entry.end - entry.begin);
     if (const std::size_t end = entry.begin + entry.tensor.data.size(); end < entry.end) {
-      refuse("{} ends at byte {} of the data, but the file has only {}; it may be cut short",
-             tensor_named(entry.name), entry.end, end);
+      fail("{} ends at byte {} of the data, but the file has only {}; it may be cut short",
+           tensor_named(entry.name), entry.end, end);
     }
     tensors[entry.name] = std::move(entry.tensor);
   }
-  if (!file.take(1).empty()) refuse("more bytes follow the last tensor");
+  if (!file.take(1).empty()) fail("more bytes follow the last tensor");
   return tensors;
 } catch (const InvalidArgument& error) {
-  refuse("cannot read {}: {}", path, error.what());
+  fail("cannot read {}: {}", path, error.what());
 }
 
 void write_safetensors(const std::string& path, const Tensors& tensors) {

@@ -91,7 +91,6 @@ class ScheduleCommand final : public Command {
     flags.add("--steps", steps_, "List the steps even for more than 16 ranks");
     flags.add("--svg", "FILE.svg", svg_, "Gets the predicted timeline as a picture");
     flags.add("--trace", "FILE.json", trace_, "Gets it as a Chrome trace");
-    flags.add("--json", json_, "Report as JSON");
     ranks_.declare(flags, "From 1 to 1024; required");
     flags.group("The machine to predict for");
     flags.add("--tflops", tflops_, "What the kernels sustain; default: 600");
@@ -105,8 +104,8 @@ class ScheduleCommand final : public Command {
 
   int run() override {
     const std::optional<int> ranks = ranks_.count();
-    if (!ranks) refuse("schedule needs --ranks");
-    if (svg_ && svg_ == trace_) refuse("--svg and --trace name one file; expected two");
+    if (!ranks) fail("schedule needs --ranks");
+    if (svg_ && svg_ == trace_) fail("--svg and --trace name one file; expected two");
     for (const auto& source : {problem_.input, problem_.variant}) {
       if (svg_) refuse_overwriting("--svg", *svg_, source);
       if (trace_) refuse_overwriting("--trace", *trace_, source);
@@ -131,17 +130,16 @@ class ScheduleCommand final : public Command {
  private:
   [[nodiscard]] distributed::Machine machine() const {
     const auto rate = [](const char* flag, std::optional<double> given, double fallback) {
-      if (given && *given <= 0) refuse("{} is {}; expected a number above 0", flag, *given);
+      if (given && *given <= 0) fail("{} is {}; expected a number above 0", flag, *given);
       return given.value_or(fallback);
     };
-    if (latency_ && *latency_ < 0) refuse("--latency is {}; expected 0 or more", *latency_);
+    if (latency_ && *latency_ < 0) fail("--latency is {}; expected 0 or more", *latency_);
     const distributed::Machine usual;
     return {rate("--tflops", tflops_, usual.tflops),
             rate("--memory", memory_, usual.memory_gb_per_s),
             rate("--link", link_, usual.link_gb_per_s),
             rate("--network", network_, usual.network_gb_per_s),
-            static_cast<int>(
-                within("--node", node_.value_or(usual.ranks_per_node), 1, Simulation::kMaxRanks)),
+            within("--node", node_.value_or(usual.ranks_per_node), 1, Simulation::kMaxRanks),
             latency_ ? *latency_ * 1e-6 : usual.latency_seconds};
   }
 
@@ -177,7 +175,6 @@ class ScheduleCommand final : public Command {
   std::optional<std::int64_t> node_;
   std::optional<std::string> svg_, trace_;
   bool steps_ = false;
-  bool json_ = false;
 };
 
 }  // namespace

@@ -1,7 +1,6 @@
 #include "flashjit/tune.hpp"
 
 #include <algorithm>
-#include <chrono>
 
 #include <nlohmann/json.hpp>
 
@@ -10,6 +9,7 @@
 #include "pass_flags.hpp"
 #include "progress.hpp"
 #include "report.hpp"
+#include "support/stopwatch.hpp"
 
 namespace flashjit::cli {
 namespace {
@@ -101,7 +101,6 @@ class Tune final : public Command {
     flags.add("--seconds", seconds_, "The budget for all passes together; default: 30");
     flags.add("--cache-dir", "FOLDER", folder_, "Holds the database; default: the user's cache");
     flags.add("--threads", threads_, "For compiling; default: one for each core");
-    flags.add("--json", json_, "Report as JSON");
     passes_.declare(flags);
     problem_.declare(flags);
   }
@@ -109,14 +108,14 @@ class Tune final : public Command {
   int run() override {
     budget_ = seconds_.value_or(30);
     if (!(budget_ > 0 && budget_ <= 86400))
-      refuse("--seconds is {}; expected above 0, up to 86400", budget_);
+      fail("--seconds is {}; expected above 0, up to 86400", budget_);
     within("--threads", threads_.value_or(1), 1, 4096);
     const std::vector<std::string> passes = passes_.apply(problem_);
     if (passes.size() > 1 && passes.back() == "decode") {
-      refuse("decoding has shapes of its own; tune it in a separate run");
+      fail("decoding has shapes of its own; tune it in a separate run");
     }
     if (!problem_.config.empty() || problem_.backward_form || problem_.splits) {
-      refuse("tune chooses --config, --backward-form and --splits itself; leave them out");
+      fail("tune chooses --config, --backward-form and --splits itself; leave them out");
     }
     Problem problem(problem_);
     note_unused(problem);
@@ -134,7 +133,7 @@ class Tune final : public Command {
     int wrong = 0;
     for (std::size_t i = 0; i < passes.size(); ++i) {
       runner.forward();
-      const double share = (budget_ - elapsed()) / static_cast<double>(passes.size() - i);
+      const double share = (budget_ - watch_.seconds()) / static_cast<double>(passes.size() - i);
       const TuneReport result = search(engine, problem, sample, call_of(runner, passes[i]), share);
       wrong += result.wrong;
       if (!json_) print_table(passes[i], result);
@@ -144,17 +143,13 @@ class Tune final : public Command {
                            {"pruned", result.pruned},          {"wrong", result.wrong},
                            {"untried", result.untried}};
     }
-    report["seconds"] = elapsed();
+    report["seconds"] = watch_.seconds();
     if (json_) print_json(report);
-    if (!json_) print_line("total", duration_text(elapsed()));
+    if (!json_) print_line("total", duration_text(watch_.seconds()));
     return wrong == 0 ? kSuccess : kFailure;
   }
 
  private:
-  [[nodiscard]] double elapsed() const {
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
-  }
-
   static TunedCall call_of(const Runner& runner, const std::string& pass) {
     if (pass == "forward") return runner.forward_arguments();
     if (pass == "backward") return runner.backward_arguments();
@@ -167,7 +162,7 @@ class Tune final : public Command {
     Progress bar;
     const auto show = [&](const TuneReport& now) {
       if (json_) return;
-      bar.show(elapsed() / budget_,
+      bar.show(watch_.seconds() / budget_,
                fmt::format("{} timed; {}, from {}", now.timed, duration_text(now.after.seconds),
                            duration_text(now.before.seconds)));
     };
@@ -186,10 +181,9 @@ class Tune final : public Command {
   std::optional<double> seconds_;
   std::optional<std::string> folder_;
   std::optional<std::int64_t> threads_;
-  bool json_ = false;
 
   double budget_ = 0;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  detail::Stopwatch watch_;
 };
 
 }  // namespace

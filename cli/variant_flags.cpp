@@ -11,7 +11,7 @@ namespace {
 
 int narrow(std::string_view what, std::int64_t value) {
   using Limits = std::numeric_limits<int>;
-  return static_cast<int>(within(what, value, Limits::min(), Limits::max()));
+  return within(what, value, Limits::min(), Limits::max());
 }
 
 /// Applies `change` for a tensor that the file may hold, and blames that tensor for a refusal.
@@ -22,11 +22,11 @@ void follow(const Tensors& file, const std::string& name, Change change) {
   const HostTensor& tensor = found->second;
   try {
     if (tensor.shape.size() != 3 && tensor.shape.size() != 4) {
-      refuse("expected 4 axes, or 3 for packed sequences");
+      fail("expected 4 axes, or 3 for packed sequences");
     }
     change(tensor, narrow("the head size", tensor.shape.back()));
   } catch (const InvalidArgument& error) {
-    refuse("{} is {} {}: {}", name, name_of(tensor.dtype), text_of(tensor.shape), error.what());
+    fail("{} is {} {}: {}", name, name_of(tensor.dtype), text_of(tensor.shape), error.what());
   }
 }
 
@@ -51,14 +51,14 @@ Variant read_variant(const std::string& path, const Variant& defaults) {
   try {
     return Variant::from_json(text, defaults);
   } catch (const InvalidArgument& error) {
-    refuse("{}: {}", path, error.what());
+    fail("{}: {}", path, error.what());
   }
 }
 
 void check_decoding_flags(const ProblemFlags& flags) {
-  if (flags.decode && flags.backward) refuse("decoding has no backward pass; leave out --backward");
+  if (flags.decode && flags.backward) fail("decoding has no backward pass; leave out --backward");
   const auto require_decode = [&](std::string_view flag, bool given) {
-    if (given && !flags.decode) refuse("{} needs --decode (for emit, --pass decode)", flag);
+    if (given && !flags.decode) fail("{} needs --decode (for emit, --pass decode)", flag);
   };
   require_decode("--page-size", flags.page_size.has_value());
   require_decode("--cache-lengths", flags.cache_lengths.has_value());
@@ -100,7 +100,7 @@ std::vector<ScalarBinding> scalars_from(const ProblemFlags& flags, const Variant
   std::vector<ScalarBinding> bindings;
   for (const auto& [name, text] : parse_assignments("--scalar", flags.scalars)) {
     const auto scalar = std::ranges::find(declared, name, &Scalar::name);
-    if (scalar == declared.end()) refuse("--scalar sets '{}', which no expression uses", name);
+    if (scalar == declared.end()) fail("--scalar sets '{}', which no expression uses", name);
     const std::string what = "--scalar " + name;
     if (scalar->type() == ValueType::real) {
       bindings.emplace_back(name, parse_real(what, text));
@@ -113,23 +113,22 @@ std::vector<ScalarBinding> scalars_from(const ProblemFlags& flags, const Variant
 
 PlanOptions options_from(const ProblemFlags& flags, const Tensors& inputs) {
   if (!flags.backward && (flags.backward_form || !flags.gradients.empty())) {
-    refuse("{} needs the backward pass; add --backward (for emit, --pass backward)",
-           flags.backward_form ? "--backward-form" : "--grad");
+    fail("{} needs the backward pass; add --backward (for emit, --pass backward)",
+         flags.backward_form ? "--backward-form" : "--grad");
   }
   check_decoding_flags(flags);
   const auto form = parse_choice("--backward-form", flags.backward_form.value_or("auto"),
                                  {"auto", "fused", "split"});
-  PlanOptions options{
-      .forward = !flags.decode,
-      .backward = flags.backward,
-      .backward_form = static_cast<BackwardForm>(form),
-      .deterministic = flags.deterministic,
-      .decode = flags.decode,
-      .num_splits = static_cast<int>(within("--splits", flags.splits.value_or(0), 0, 256)),
-      .batch_invariant = flags.batch_invariant,
-      .kernels = static_cast<Kernels>(
-          parse_choice("--kernels", flags.kernels.value_or("auto"), {"auto", "portable"})),
-      .allow_tf32 = flags.allow_tf32};
+  PlanOptions options{.forward = !flags.decode,
+                      .backward = flags.backward,
+                      .backward_form = static_cast<BackwardForm>(form),
+                      .deterministic = flags.deterministic,
+                      .decode = flags.decode,
+                      .num_splits = within("--splits", flags.splits.value_or(0), 0, 256),
+                      .batch_invariant = flags.batch_invariant,
+                      .kernels = static_cast<Kernels>(parse_choice(
+                          "--kernels", flags.kernels.value_or("auto"), {"auto", "portable"})),
+                      .allow_tf32 = flags.allow_tf32};
   for (const std::string& name : flags.gradients) {
     const auto input = inputs.find(name);
     const std::int64_t elements = input == inputs.end() ? 0 : input->second.view().num_elements();

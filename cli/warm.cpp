@@ -1,5 +1,4 @@
 #include <array>
-#include <chrono>
 
 #include <nlohmann/json.hpp>
 
@@ -9,6 +8,7 @@
 #include "pass_flags.hpp"
 #include "progress.hpp"
 #include "report.hpp"
+#include "support/stopwatch.hpp"
 
 namespace flashjit::cli {
 namespace {
@@ -39,28 +39,27 @@ class Warm final : public Command {
     flags.add("--arch", "ARCH,...", architectures_, "Default: the manifest's, else sm_90a");
     flags.add("--tuning", "FILE.json", tuning_, "A tuning database; default: the user's");
     flags.add("--threads", threads_, "Default: one for each core");
-    flags.add("--json", json_, "Report as JSON");
     passes_.declare(flags);
     problem_.declare(flags);
   }
 
   int run() override {
     const std::string text = manifest_text();
-    const auto start = std::chrono::steady_clock::now();
+    const detail::Stopwatch watch;
     const WarmReport report = compile(text);
-    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+    const double seconds = watch.seconds();
     if (json_) {
       print_json({{"directory", report.directory},
                   {"kernels", report.kernels},
                   {"compiled", report.compiled},
                   {"cached", report.cached},
                   {"tuned", report.tuned},
-                  {"seconds", time.count()}});
+                  {"seconds", seconds}});
       return kSuccess;
     }
     print_line("cache", report.directory);
     print_line("kernels", fmt::format("{} compiled, {} cached; {}", report.compiled, report.cached,
-                                      duration_text(time.count())));
+                                      duration_text(seconds)));
     if (report.tuned > 0) print_line("tuned", fmt::format("{} configurations", report.tuned));
     return kSuccess;
   }
@@ -71,7 +70,7 @@ class Warm final : public Command {
     const Json entry = entry_of(Problem(problem_), passes);
     if (!manifest_) return Json{{"variants", Json::array({entry})}}.dump();
     if (passes_.given() || entry != entry_of(Problem({}), passes)) {
-      refuse("{} gives the variants and their passes; expected no flag for those", *manifest_);
+      fail("{} gives the variants and their passes; expected no flag for those", *manifest_);
     }
     return read_json_file(*manifest_);
   }
@@ -87,7 +86,7 @@ class Warm final : public Command {
                        .manifest_name = manifest_.value_or("the command line"),
                        .architectures = split_all(architectures_),
                        .tuning_file = tuning_.value_or(""),
-                       .threads = threads_ ? int(within("--threads", *threads_, 1, 4096)) : 0,
+                       .threads = threads_ ? within("--threads", *threads_, 1, 4096) : 0,
                        .progress = show});
   }
 
@@ -96,7 +95,6 @@ class Warm final : public Command {
   std::optional<std::string> manifest_, folder_, tuning_;
   std::vector<std::string> architectures_;
   std::optional<std::int64_t> threads_;
-  bool json_ = false;
 };
 
 }  // namespace
