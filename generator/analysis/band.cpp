@@ -1,7 +1,6 @@
 #include "generator/analysis/band.hpp"
 
-#include <map>
-#include <unordered_map>
+#include <array>
 #include <utility>
 
 #include "generator/analysis/algebra.hpp"
@@ -23,9 +22,8 @@ class Narrowing {
   Narrowing(Ranges& ranges, Uses& uses) : ranges_(ranges), uses_(uses) {}
 
   Expr copy(const Expr& expr) {
-    if (const auto found = copies_.find(&node_of(expr)); found != copies_.end())
-      return found->second;
-    return copies_.emplace(&node_of(expr), rebuild(expr)).first->second;
+    if (const auto found = copies_.find(expr); found != copies_.end()) return found->second;
+    return copies_.emplace(expr, rebuild(expr)).first->second;
   }
   [[nodiscard]] const Expr& unchanged() const { return unchanged_; }
 
@@ -47,7 +45,7 @@ class Narrowing {
 
   Ranges& ranges_;
   Uses& uses_;
-  std::unordered_map<const Node*, Expr> copies_;
+  ExprMap<Expr> copies_;
   Expr unchanged_ = true;
 };
 
@@ -55,9 +53,9 @@ class Splitter {
  public:
   /// The region where `condition` has the value `wanted`.
   Region region(const Expr& condition, bool wanted) {
-    const std::pair key{&node_of(condition), wanted};
-    if (const auto found = known_.find(key); found != known_.end()) return found->second;
-    return known_.emplace(key, derive(condition, wanted)).first->second;
+    ExprMap<Region>& known = known_[wanted];
+    if (const auto found = known.find(condition); found != known.end()) return found->second;
+    return known.emplace(condition, derive(condition, wanted)).first->second;
   }
 
  private:
@@ -161,7 +159,7 @@ class Splitter {
 
   Ranges ranges_;
   Uses uses_;
-  std::map<std::pair<const Node*, bool>, Region> known_;
+  std::array<ExprMap<Region>, 2> known_;  // by the value wanted
 };
 
 }  // namespace

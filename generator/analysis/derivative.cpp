@@ -4,7 +4,6 @@
 #include <cmath>
 #include <numbers>
 #include <optional>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -103,12 +102,12 @@ class Differentiator {
   Differentiator(const Expr& function, const Expr& by) {
     for (const Expr& expr : topological_order({&function, 1})) {
       Slope slope = same(expr, by) ? Slope() : chain(expr);
-      if (!slope.is_zero()) slopes_.emplace(&node_of(expr), std::move(slope));
+      if (!slope.is_zero()) slopes_.emplace(expr, std::move(slope));
     }
   }
 
   [[nodiscard]] Slope operator()(const Expr& expr) const {
-    const auto found = slopes_.find(&node_of(expr));
+    const auto found = slopes_.find(expr);
     return found == slopes_.end() ? Slope::zero() : found->second;
   }
 
@@ -137,7 +136,7 @@ class Differentiator {
 
   [[nodiscard]] Slope chain(const Expr& result) const {
     const Node& node = node_of(result);
-    const auto varies = [&](const Expr& operand) { return slopes_.contains(&node_of(operand)); };
+    const auto varies = [&](const Expr& operand) { return slopes_.contains(operand); };
     if (!is_real(node.type) || std::ranges::none_of(node.operands, varies)) {
       return Slope::zero();
     }
@@ -186,7 +185,7 @@ class Differentiator {
     }
   }
 
-  std::unordered_map<const Node*, Slope> slopes_;
+  ExprMap<Slope> slopes_;
 };
 
 std::optional<Expr> derivative_of(const Expr& function, const Expr& by) {

@@ -6,7 +6,6 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
-#include <unordered_map>
 
 #include "generator/analysis/ranges.hpp"
 #include "generator/analysis/verdict.hpp"
@@ -129,7 +128,7 @@ void ValueBounds::include(const Value& value) {
 }
 
 Interpreter::Interpreter(const Analysis& analysis, std::span<const Expr> roots) {
-  std::unordered_map<const Node*, std::size_t> places;
+  ExprMap<std::size_t> places;
   for (const Expr& expr : topological_order(roots)) {
     const Node& node = node_of(expr);
     Step step{expr, 0, {}};
@@ -138,11 +137,11 @@ Interpreter::Interpreter(const Analysis& analysis, std::span<const Expr> roots) 
     } else if (!node.name.empty()) {
       step.binding = analysis.input_index(node.name);
     }
-    for (const Expr& operand : node.operands) step.operands.push_back(places.at(&node_of(operand)));
-    places.emplace(&node, steps_.size());
+    for (const Expr& operand : node.operands) step.operands.push_back(places.at(operand));
+    places.emplace(expr, steps_.size());
     steps_.push_back(std::move(step));
   }
-  for (const Expr& root : roots) roots_.push_back(places.at(&node_of(root)));
+  for (const Expr& root : roots) roots_.push_back(places.at(root));
   values_.resize(steps_.size());
   results_.resize(roots_.size());
 }

@@ -112,12 +112,8 @@ Range result_range(Op op, std::span<const Range> operands) {
 }
 
 Range Ranges::operator()(const Expr& expr) {
-  if (const auto found = known_.find(&node_of(expr)); found != known_.end()) {
-    return found->second.second;
-  }
-  const Range range = compute(node_of(expr));
-  known_.emplace(&node_of(expr), std::pair{expr, range});
-  return range;
+  if (const auto found = known_.find(expr); found != known_.end()) return found->second;
+  return known_.emplace(expr, compute(node_of(expr))).first->second;
 }
 
 Range Ranges::compute(const Node& node) {

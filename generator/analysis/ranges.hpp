@@ -3,8 +3,6 @@
 #include <cstdint>
 #include <limits>
 #include <span>
-#include <unordered_map>
-#include <utility>
 
 #include "generator/analysis/analysis.hpp"
 #include "generator/expr/node.hpp"
@@ -51,8 +49,7 @@ class Ranges {
   Range compute(const Node& node);
 
   const TileAnalysis* tiles_ = nullptr;
-  // Holding the expression keeps its address from being used again.
-  std::unordered_map<const Node*, std::pair<Expr, Range>> known_;
+  ExprMap<Range> known_;
 };
 
 }  // namespace flashjit::detail

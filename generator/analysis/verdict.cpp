@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <optional>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -37,8 +36,8 @@ class BoxBounds {
         ranges_(tiles) {}
 
   Interval operator()(const Expr& expr) {
-    if (const auto found = known_.find(&node_of(expr)); found != known_.end()) return found->second;
-    return known_.emplace(&node_of(expr), derive(expr)).first->second;
+    if (const auto found = known_.find(expr); found != known_.end()) return found->second;
+    return known_.emplace(expr, derive(expr)).first->second;
   }
 
  private:
@@ -128,7 +127,7 @@ class BoxBounds {
   std::size_t max_summaries_;
   Ranges ranges_;
   Uses uses_;
-  std::unordered_map<const Node*, Interval> known_;
+  ExprMap<Interval> known_;
 };
 
 void bound_residual(TileAnalysis& tiles, std::size_t max_summaries) {

@@ -9,7 +9,6 @@
 #include <optional>
 #include <ranges>
 #include <unordered_map>
-#include <unordered_set>
 #include <utility>
 
 #include <fmt/core.h>
@@ -23,7 +22,6 @@ namespace flashjit::detail {
 namespace {
 
 using fmt::format;
-using NodeSet = std::unordered_set<const Node*>;
 
 std::string integer_literal(std::int64_t value) {
   // The magnitude of a type's least number does not fit the type.
@@ -96,17 +94,17 @@ bool is_step(const Node& node) {
 
 /// The reals whose last bit can flip a comparison, an index or a verdict. Those that depend on
 /// `score` are left out, since its last bit is not reproducible anyway.
-NodeSet exact_reals(const Analysis& analysis, std::span<const Expr> roots) {
-  NodeSet exact;
-  for (const Summary& summary : analysis.tiles.summaries) exact.insert(&node_of(summary.value));
+ExprSet exact_reals(const Analysis& analysis, std::span<const Expr> roots) {
+  ExprSet exact;
+  for (const Summary& summary : analysis.tiles.summaries) exact.insert(summary.value);
   for (const Expr& root : roots) {
-    if (!is_real(root.type())) exact.insert(&node_of(root));
+    if (!is_real(root.type())) exact.insert(root);
   }
   const std::vector<Expr> order = topological_order(roots);
   for (const Expr& expr : std::views::reverse(order)) {
-    if (!is_step(node_of(expr)) && !exact.contains(&node_of(expr))) continue;
+    if (!is_step(node_of(expr)) && !exact.contains(expr)) continue;
     for (const Expr& operand : node_of(expr).operands) {
-      if (!depends_on(operand, Variable::score)) exact.insert(&node_of(operand));
+      if (!depends_on(operand, Variable::score)) exact.insert(operand);
     }
   }
   return exact;
@@ -176,17 +174,16 @@ class Emitter {
       : analysis_(analysis), ranges_(analysis.tiles) {
     for (std::size_t i = 0; i < read_already.size(); ++i) {
       const Expr& load = read_already[i];
-      values_.emplace(&node_of(load), declare(type(load), format("reads.value_{}", i)));
+      values_.emplace(load, declare(type(load), format("reads.value_{}", i)));
     }
     const std::vector<Expr> order = topological_order(roots);
     // What a derivative compares must not change how the score function itself is rounded.
     const bool has_score = !roots.empty() && analysis.has_score_function() &&
                            same(roots.front(), analysis.variant.score());
     exact_ = exact_reals(analysis, has_score ? roots.first(1) : roots);
-    const NodeSet needed = needed_nodes(roots, order);
+    const ExprSet needed = needed_nodes(roots, order);
     for (const Expr& expr : order) {
-      if (needed.contains(&node_of(expr)) && !values_.contains(&node_of(expr)))
-        values_.emplace(&node_of(expr), emit(expr));
+      if (needed.contains(expr) && !values_.contains(expr)) values_.emplace(expr, emit(expr));
     }
     for (const Expr& root : roots) statements_.values.push_back(value(root));
   }
@@ -202,20 +199,20 @@ class Emitter {
     return distance ? node_of(operand).operands.data() : nullptr;
   }
 
-  NodeSet needed_nodes(std::span<const Expr> roots, const std::vector<Expr>& order) {
-    NodeSet needed;
-    for (const Expr& root : roots) needed.insert(&node_of(root));
+  ExprSet needed_nodes(std::span<const Expr> roots, const std::vector<Expr>& order) {
+    ExprSet needed;
+    for (const Expr& root : roots) needed.insert(root);
     for (const Expr& expr : std::views::reverse(order)) {
-      if (!needed.contains(&node_of(expr)) || values_.contains(&node_of(expr))) continue;
+      if (!needed.contains(expr) || values_.contains(expr)) continue;
       const Expr* const inner = converted_distance(node_of(expr));
       for (const Expr& operand : node_of(expr).operands) {
-        needed.insert(inner != nullptr ? &node_of(*inner) : &node_of(operand));
+        needed.insert(inner != nullptr ? *inner : operand);
       }
     }
     return needed;
   }
 
-  const std::string& value(const Expr& expr) const { return values_.at(&node_of(expr)); }
+  const std::string& value(const Expr& expr) const { return values_.at(expr); }
 
   std::string_view type(const Expr& expr) {
     if (expr.type() == ValueType::integer) return ranges_(expr).fits_32_bits() ? "int" : "i64";
@@ -282,7 +279,7 @@ class Emitter {
     }
     if (node.type == ValueType::real64) return plain_real(node, a, b);
     if (node.type == ValueType::real) {
-      return exact_.contains(&node) ? exact_real(node, a, b) : fast_real(node, a, b);
+      return exact_.contains(expr) ? exact_real(node, a, b) : fast_real(expr, a, b);
     }
     if (node.type == ValueType::integer) return integer(expr);
     switch (node.op) {
@@ -294,9 +291,10 @@ class Emitter {
     }
   }
 
-  std::string fast_real(const Node& node, const std::string& a, const std::string& b) {
+  std::string fast_real(const Expr& expr, const std::string& a, const std::string& b) {
+    const Node& node = node_of(expr);
     if (const std::optional<Factors> factors = fast_factors(node, a, b)) {
-      products_.emplace(&node, *factors);
+      products_.emplace(expr, *factors);
       return format("exact_multiply({}, {})", factors->first, factors->second);
     }
     switch (node.op) {
@@ -322,10 +320,10 @@ class Emitter {
   /// the forward pass and another in the backward pass.
   std::string fast_sum(const Node& node, const std::string& a, const std::string& b) {
     const std::string_view sign = node.op == Op::subtract ? "-" : "";
-    if (const auto right = products_.find(&node_of(node.operands[1])); right != products_.end()) {
+    if (const auto right = products_.find(node.operands[1]); right != products_.end()) {
       return format("fmaf({}{}, {}, {})", sign, right->second.first, right->second.second, a);
     }
-    if (const auto left = products_.find(&node_of(node.operands[0])); left != products_.end()) {
+    if (const auto left = products_.find(node.operands[0]); left != products_.end()) {
       return format("fmaf({}, {}, {}{})", left->second.first, left->second.second, sign, b);
     }
     return plain_real(node, a, b);
@@ -378,9 +376,9 @@ class Emitter {
 
   const Analysis& analysis_;
   Ranges ranges_;
-  NodeSet exact_;
-  std::unordered_map<const Node*, Factors> products_;
-  std::unordered_map<const Node*, std::string> values_;
+  ExprSet exact_;
+  ExprMap<Factors> products_;
+  ExprMap<std::string> values_;
   std::unordered_map<std::string, std::string> scans_;
   Statements statements_;
   int num_temporaries_ = 0;

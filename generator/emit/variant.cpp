@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <array>
 #include <ranges>
-#include <unordered_set>
 
 #include "generator/emit/expression.hpp"
 #include "generator/emit/kernel.hpp"
@@ -106,15 +105,15 @@ std::vector<Expr> column_loads(const Expr& residual, bool keys_outer) {
   const Variable row = keys_outer ? Variable::kv : Variable::q;
   const Variable column = keys_outer ? Variable::q : Variable::kv;
   const std::vector<Expr> order = topological_order(std::array{residual});
-  std::unordered_set<const Node*> needed{&node_of(residual)};
+  ExprSet needed{residual};
   std::vector<Expr> loads;
   for (const Expr& term : std::views::reverse(order)) {
-    if (!needed.contains(&node_of(term))) continue;
+    if (!needed.contains(term)) continue;
     if (node_of(term).op == Op::load && depends_on(term, column) && !depends_on(term, row) &&
         loads.size() < kMostLoads) {
       loads.push_back(term);
     } else {
-      for (const Expr& operand : node_of(term).operands) needed.insert(&node_of(operand));
+      for (const Expr& operand : node_of(term).operands) needed.insert(operand);
     }
   }
   return loads;

@@ -6,6 +6,8 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "flashjit/expr.hpp"
@@ -120,6 +122,17 @@ Expr real64_constant(double value);
 constexpr bool is_real(ValueType type) { return type >= ValueType::real; }
 
 inline bool same(const Expr& a, const Expr& b) { return &node_of(a) == &node_of(b); }
+
+/// Hashes and compares by `same`, since `==` would build an expression.
+struct BySameNode {
+  std::size_t operator()(const Expr& expr) const {
+    return std::hash<const Node*>{}(&node_of(expr));
+  }
+  bool operator()(const Expr& a, const Expr& b) const { return same(a, b); }
+};
+template <class Value>
+using ExprMap = std::unordered_map<Expr, Value, BySameNode, BySameNode>;
+using ExprSet = std::unordered_set<Expr, BySameNode, BySameNode>;
 
 /// Every node under `roots` once, operands first, in an order that only the graph decides.
 std::vector<Expr> topological_order(std::span<const Expr> roots);

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <unordered_map>
 #include <unordered_set>
 
 #include <fmt/core.h>
@@ -121,14 +120,14 @@ std::string declarations(const Expr& expr) {
 
 std::string print_expression(const Expr& expr) {
   const std::vector<Expr> order = topological_order({&expr, 1});
-  std::unordered_map<const Node*, int> uses;
+  ExprMap<int> uses;
   std::unordered_set<std::string_view> taken;
   for (const Expr& part : order) {
     taken.insert(node_of(part).name);
-    for (const Expr& operand : node_of(part).operands) ++uses[&node_of(operand)];
+    for (const Expr& operand : node_of(part).operands) ++uses[operand];
   }
 
-  std::unordered_map<const Node*, Printed> printed;
+  ExprMap<Printed> printed;
   std::string bindings;
   int next_name = 0;
   for (const Expr& part : order) {
@@ -136,20 +135,20 @@ std::string print_expression(const Expr& expr) {
     std::vector<Printed> operands;
     int height = 0;
     for (const Expr& operand : node.operands) {
-      operands.push_back(printed.at(&node_of(operand)));
+      operands.push_back(printed.at(operand));
       height = std::max(height, operands.back().height + 1);
     }
     Printed result = node_text(node, operands);
     result.height = height;
-    if (height > 0 && !same(part, expr) && (uses[&node] > 1 || height >= kMaxHeight)) {
+    if (height > 0 && !same(part, expr) && (uses[part] > 1 || height >= kMaxHeight)) {
       std::string name;
       while (name.empty() || taken.contains(name)) name = fmt::format("t{}", next_name++);
       bindings += fmt::format("let {} = {}; ", name, result.text);
       result = {name};
     }
-    printed.emplace(&node, std::move(result));
+    printed.emplace(part, std::move(result));
   }
-  return bindings + printed.at(&node_of(expr)).text;
+  return bindings + printed.at(expr).text;
 }
 
 }  // namespace flashjit::detail

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <unordered_set>
 
 #include "generator/expr/names.hpp"
 #include "generator/expr/syntax.hpp"
@@ -129,9 +128,8 @@ Expr build_term(const Term& term, const Syntax& syntax, const Symbols& symbols,
 /// Counts nodes as they are made. `x ** n` makes up to 126, so a text can stand for millions.
 class NodeCount {
  public:
-  /// `expr` must outlive this object.
   void include(const Expr& expr) {
-    if (!seen_.insert(&node_of(expr)).second) return;
+    if (!seen_.insert(expr).second) return;
     if (seen_.size() > kMaxDerivedNodes) {
       fail("up to here the text has more than {} distinct terms; at most {} are supported",
            kMaxDerivedNodes, kMaxExpressionNodes);
@@ -140,7 +138,7 @@ class NodeCount {
   }
 
  private:
-  std::unordered_set<const Node*> seen_;
+  ExprSet seen_;
 };
 
 }  // namespace

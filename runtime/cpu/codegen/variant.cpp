@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <cstddef>
 #include <functional>
-#include <unordered_map>
 #include <vector>
 
 #include "generator/analysis/ranges.hpp"
@@ -98,7 +97,7 @@ class TileExpressions {
   }
 
   [[nodiscard]] Term vector_of(const Expr& expr) const {
-    return broadcast(values_.at(&node_of(expr)), loops_.floats().lanes);
+    return broadcast(values_.at(expr), loops_.floats().lanes);
   }
 
   /// Of the element that `read` reads, in a contiguous tensor of its input's shape.
@@ -115,7 +114,7 @@ class TileExpressions {
   void write_level(const std::vector<Expr>& order, Level level) {
     for (const Expr& expr : order) {
       if (level_of(expr) != level) continue;
-      values_[&node_of(expr)] = write_conversion(write_node(expr), element_of(expr));
+      values_[expr] = write_conversion(write_node(expr), element_of(expr));
     }
   }
 
@@ -139,7 +138,7 @@ class TileExpressions {
                       offsetof(Bindings, scalars) +
                           analysis_.scalar_index(node.name) * sizeof(fj::ScalarValue));
       case Op::load: return write_load(node);
-      case Op::convert: return values_.at(&node_of(node.operands[0]));
+      case Op::convert: return values_.at(node.operands[0]);
       default: return write_operation(node.op, operands_of(expr), transcendentals_);
     }
   }
@@ -150,7 +149,7 @@ class TileExpressions {
     const bool widen = wide(expr) || std::ranges::any_of(operands, wide);
     std::vector<Term> values;
     for (const Expr& operand : operands) {
-      const Term& value = values_.at(&node_of(operand));
+      const Term& value = values_.at(operand);
       values.push_back(widen && value.type.element == i32 ? resize(value, i64) : value);
     }
     return values;
@@ -181,7 +180,7 @@ class TileExpressions {
   /// Counted from the end if negative, and then clamped.
   Term index(const Node& read, std::size_t axis) {
     const Expr& operand = read.operands[axis];
-    Term given = values_.at(&node_of(operand));
+    Term given = values_.at(operand);
     const Term size = resize(input_of(read).sizes[axis], given.type.element);
     if (ranges_(operand).min < 0) {
       const Term zero = place_.assembler->integer(0, given.type.element);
@@ -206,7 +205,7 @@ class TileExpressions {
   Transcendentals transcendentals_;
   Ranges ranges_;
   std::vector<InputValues> inputs_;
-  std::unordered_map<const Node*, Term> values_;
+  ExprMap<Term> values_;
   Term q_, kv_, score_;
 };
 

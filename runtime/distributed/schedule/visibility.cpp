@@ -1,7 +1,6 @@
 #include "runtime/distributed/schedule/visibility.hpp"
 
 #include <algorithm>
-#include <unordered_map>
 
 #include "generator/analysis/interpreter.hpp"
 #include "generator/analysis/uses.hpp"
@@ -13,15 +12,15 @@ namespace {
 
 /// The mask for sequences whose queries are their keys, in which kv_len - q_len cancels.
 Expr for_self_attention(const Expr& mask) {
-  std::unordered_map<const Node*, Expr> rebuilt;
+  ExprMap<Expr> rebuilt;
   for (const Expr& expr : topological_order({&mask, 1})) {
     Node node = node_of(expr);
     if (node.op == Op::variable && node.variable == Variable::kv_len)
       node.variable = Variable::q_len;
-    for (Expr& operand : node.operands) operand = rebuilt.at(&node_of(operand));
-    rebuilt.emplace(&node_of(expr), intern(std::move(node)));
+    for (Expr& operand : node.operands) operand = rebuilt.at(operand);
+    rebuilt.emplace(expr, intern(std::move(node)));
   }
-  return rebuilt.at(&node_of(mask));
+  return rebuilt.at(mask);
 }
 
 /// The mask's scalars, if each has a value.
