@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "flashjit/variant.hpp"
+#include "generator/analysis/axis.hpp"
 
 namespace flashjit::detail {
 
@@ -27,8 +28,7 @@ struct Band {
 /// Truth values count as the integers 0 and 1; a NaN anywhere makes both bounds NaN.
 struct Summary {
   Expr value;
-  bool along_q = false;
-  bool along_kv = false;
+  Axis axis = Axis::none;
   bool per_batch = false;  ///< also true if it reads a length or a start
   bool per_head = false;
 };

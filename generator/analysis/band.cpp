@@ -19,7 +19,7 @@ struct Region {
 /// overflow. A copy equals its original whenever `unchanged()` holds.
 class Narrowing {
  public:
-  Narrowing(Ranges& ranges, Uses& uses) : ranges_(ranges), uses_(uses) {}
+  explicit Narrowing(Ranges& ranges) : ranges_(ranges) {}
 
   Expr copy(const Expr& expr) {
     if (const auto found = copies_.find(expr); found != copies_.end()) return found->second;
@@ -32,7 +32,7 @@ class Narrowing {
 
   Expr rebuild(const Expr& expr) {
     if (expr.type() != ValueType::integer) return expr;
-    if (uses_.any(expr, kUsesPosition)) {
+    if (!is_uniform(expr)) {
       if (node_of(expr).op == Op::load) return expr;
       Node node = node_of(expr);
       for (Expr& operand : node.operands) operand = copy(operand);
@@ -44,7 +44,6 @@ class Narrowing {
   }
 
   Ranges& ranges_;
-  Uses& uses_;
   ExprMap<Expr> copies_;
   Expr unchanged_ = true;
 };
@@ -59,15 +58,13 @@ class Splitter {
   }
 
  private:
-  bool uniform(const Expr& expr) { return !uses_.any(expr, kUsesPosition); }
-
   static Expr literal(const Expr& condition, bool wanted) {
     return wanted ? condition : negation(condition);
   }
 
   Region derive(const Expr& condition, bool wanted) {
     const Expr whole = literal(condition, wanted);
-    if (uniform(condition)) return {all_or_nothing(whole)};
+    if (is_uniform(condition)) return {all_or_nothing(whole)};
     const Node& node = node_of(condition);
     const Expr& a = node.operands.front();
     const Expr& b = node.operands.back();
@@ -81,8 +78,8 @@ class Splitter {
           return {intersection(ranges_, left.limits, right.limits),
                   both(left.residual, right.residual)};
         }
-        if (uniform(a)) return switched(literal(a, wanted), {}, right);
-        if (uniform(b)) return switched(literal(b, wanted), {}, left);
+        if (is_uniform(a)) return switched(literal(a, wanted), {}, right);
+        if (is_uniform(b)) return switched(literal(b, wanted), {}, left);
         // Where one side's band holds the other's it is the enclosure, and needs no second test.
         const auto rest = [&](const Expr& side, const Region& own, const Region& other) {
           return choose(lies_within(ranges_, other.limits, own.limits), own.residual,
@@ -94,7 +91,7 @@ class Splitter {
       case Op::select: {
         const Region then = region(node.operands[1], wanted);
         const Region otherwise = region(b, wanted);
-        if (uniform(a)) return switched(a, then, otherwise);
+        if (is_uniform(a)) return switched(a, then, otherwise);
         return {enclosure(ranges_, then.limits, otherwise.limits), whole};
       }
       case Op::less:
@@ -116,7 +113,7 @@ class Splitter {
     const Solution plain = solve(node.op, wanted, node.operands[0], node.operands[1]);
     if (plain.exact) return {plain.limits};
     // `kv <= q + shift[batch]` with a 64-bit shift is a band for every shift of sensible size.
-    Narrowing narrowing(ranges_, uses_);
+    Narrowing narrowing(ranges_);
     const Expr a = narrowing.copy(node.operands[0]);
     const Expr b = narrowing.copy(node.operands[1]);
     const Solution narrow = solve(node.op, wanted, a, b);
@@ -133,7 +130,7 @@ class Splitter {
     const Node& left = node_of(a);
     const Node& right = node_of(b);
     if (left.op == Op::floor_divide && right.op == Op::floor_divide &&
-        same(left.operands[1], right.operands[1]) && uniform(left.operands[1])) {
+        same(left.operands[1], right.operands[1]) && is_uniform(left.operands[1])) {
       return {same_chunk(left.operands[0], right.operands[0], left.operands[1]), false};
     }
     return near(a, b, 0);
@@ -141,7 +138,7 @@ class Splitter {
 
   /// a + gap <= b
   Solution at_most(const Expr& a, const Expr& b, const Expr& gap) {
-    return solve_inequality(ranges_, uses_, {{a, 1}, {b, -1}, {gap, 1}});
+    return solve_inequality(ranges_, {{a, 1}, {b, -1}, {gap, 1}});
   }
 
   /// |a - b| <= -gap
@@ -158,7 +155,6 @@ class Splitter {
   }
 
   Ranges ranges_;
-  Uses uses_;
   std::array<ExprMap<Region>, 2> known_;  // by the value wanted
 };
 

@@ -56,17 +56,17 @@ ValueBounds TileClassifier::summarise(Summariser& summariser, const Box& box) co
     at.q = box.q_first;
     at.kv = box.kv_first;
     ValueBounds bounds = ValueBounds::of(summariser.interpreter.run(at)[0]);
-    for (; at.q <= (summary.along_q ? box.q_last : box.q_first); ++at.q) {
-      for (at.kv = box.kv_first; at.kv <= (summary.along_kv ? box.kv_last : box.kv_first);
+    for (; at.q <= (along_q(summary.axis) ? box.q_last : box.q_first); ++at.q) {
+      for (at.kv = box.kv_first; at.kv <= (along_kv(summary.axis) ? box.kv_last : box.kv_first);
            ++at.kv) {
         bounds.include(summariser.interpreter.run(at)[0]);
       }
     }
     return bounds;
   };
-  if (summary.along_q && summary.along_kv) return compute();
-  const std::pair span =
-      summary.along_q ? std::pair{box.q_first, box.q_last} : std::pair{box.kv_first, box.kv_last};
+  if (along_both(summary.axis)) return compute();
+  const std::pair span = along_q(summary.axis) ? std::pair{box.q_first, box.q_last}
+                                               : std::pair{box.kv_first, box.kv_last};
   const auto found = summariser.known.find(span);
   return found != summariser.known.end() ? found->second : summariser.known[span] = compute();
 }

@@ -135,11 +135,11 @@ Solution solve_linear(Ranges& ranges, LinearForm form) {
 /// Expands terms until they are linear, with one case for each arm of a min, max, abs or where.
 class Solver {
  public:
-  Solver(Ranges& ranges, Uses& uses) : ranges_(ranges), uses_(uses) {}
+  explicit Solver(Ranges& ranges) : ranges_(ranges) {}
 
   Solution solve(std::vector<Addend> terms) {
     const auto compound = std::ranges::find_if(terms, [&](const Addend& term) {
-      return node_of(term.value).op != Op::variable && uses_.any(term.value, kUsesPosition);
+      return node_of(term.value).op != Op::variable && !is_uniform(term.value);
     });
     if (compound == terms.end()) {
       LinearForm form;
@@ -187,7 +187,7 @@ class Solver {
       case Op::select: {
         const Solution then = with({{node.operands[1], factor}});
         const Solution otherwise = with({{b, factor}});
-        if (uses_.any(a, kUsesPosition)) return {enclose(then, otherwise), false};
+        if (!is_uniform(a)) return {enclose(then, otherwise), false};
         return {choose(a, then.limits, otherwise.limits), then.exact && otherwise.exact};
       }
       default: return {};
@@ -199,7 +199,6 @@ class Solver {
   }
 
   Ranges& ranges_;
-  Uses& uses_;
   int steps_ = 0;
 };
 
@@ -261,8 +260,8 @@ Limits choose(const Expr& condition, const Limits& then, const Limits& otherwise
   return result;
 }
 
-Solution solve_inequality(Ranges& ranges, Uses& uses, std::vector<Addend> terms) {
-  return Solver(ranges, uses).solve(std::move(terms));
+Solution solve_inequality(Ranges& ranges, std::vector<Addend> terms) {
+  return Solver(ranges).solve(std::move(terms));
 }
 
 }  // namespace flashjit::detail

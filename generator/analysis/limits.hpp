@@ -7,7 +7,6 @@
 
 #include "generator/analysis/analysis.hpp"
 #include "generator/analysis/ranges.hpp"
-#include "generator/analysis/uses.hpp"
 
 /// The sides of a band, how they combine, and how a linear inequality becomes one.
 namespace flashjit::detail {
@@ -44,6 +43,6 @@ struct Solution {
 };
 
 /// Solves `sum of the integer terms <= 0`, where the sum itself never overflows.
-Solution solve_inequality(Ranges& ranges, Uses& uses, std::vector<Addend> terms);
+Solution solve_inequality(Ranges& ranges, std::vector<Addend> terms);
 
 }  // namespace flashjit::detail

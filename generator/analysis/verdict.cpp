@@ -7,7 +7,6 @@
 
 #include "generator/analysis/algebra.hpp"
 #include "generator/analysis/intervals.hpp"
-#include "generator/analysis/uses.hpp"
 
 namespace flashjit::detail {
 namespace {
@@ -28,12 +27,14 @@ Interval leaf_pair(Node node, Op lower, Op upper) {
 /// Turns an expression over q and kv into its interval on the box q_first to kv_last.
 class BoxBounds {
  public:
-  /// Nothing in `hidden` is read. Adds summaries to `tiles` until it has `max_summaries`.
+  /// Bounds `tiles.residual` and its parts. Nothing in `hidden` is read. Adds summaries to `tiles`
+  /// until it has `max_summaries`.
   BoxBounds(TileAnalysis& tiles, UseSet hidden, std::size_t max_summaries)
       : summaries_(tiles.summaries),
         hidden_(hidden),
         max_summaries_(max_summaries),
-        ranges_(tiles) {}
+        ranges_(tiles),
+        axes_({&tiles.residual, 1}) {}
 
   Interval operator()(const Expr& expr) {
     if (const auto found = known_.find(expr); found != known_.end()) return found->second;
@@ -43,7 +44,7 @@ class BoxBounds {
  private:
   Interval derive(const Expr& expr) {
     const Node& node = node_of(expr);
-    if (!uses_.any(expr, kUsesPosition | hidden_)) return point_interval(expr);
+    if (is_uniform(expr) && !depends_on(expr, hidden_)) return point_interval(expr);
     if (same(expr, variable(Variable::q))) {
       return {variable(Variable::q_first), variable(Variable::q_last)};
     }
@@ -68,8 +69,8 @@ class BoxBounds {
     if (same(index, variable(position))) return true;
     const Node& node = node_of(index);
     if (node.op != Op::add && node.op != Op::subtract) return false;
-    const bool first_varies = uses_.any(node.operands[0], kUsesPosition);
-    return first_varies != uses_.any(node.operands[1], kUsesPosition) &&
+    const bool first_varies = !is_uniform(node.operands[0]);
+    return first_varies == is_uniform(node.operands[1]) &&
            follows(node.operands[first_varies ? 0 : 1], position);
   }
 
@@ -77,16 +78,15 @@ class BoxBounds {
   bool is_threshold(const Expr& expr) {
     const Node& node = node_of(expr);
     if (node.op != Op::less && node.op != Op::less_equal) return is_shifted(expr);
-    return std::ranges::all_of(node.operands, [&](const Expr& side) {
-      return !uses_.any(side, kUsesPosition) || is_shifted(side);
-    });
+    return std::ranges::all_of(
+        node.operands, [&](const Expr& side) { return is_uniform(side) || is_shifted(side); });
   }
 
   bool is_shifted(const Expr& x) { return follows(x, Variable::q) || follows(x, Variable::kv); }
 
   bool deserves_summary(const Expr& expr) {
-    if (!uses_.any(expr, kUsesInput) || is_threshold(expr)) return false;
-    if ((uses_(expr) & kUsesPosition) != kUsesPosition) return true;
+    if (!depends_on(expr, kUsesInput) || is_threshold(expr)) return false;
+    if (!along_both(axes_(expr))) return true;
     const auto has_axis = [&](Variable position) {
       return std::ranges::any_of(node_of(expr).operands,
                                  [&](const Expr& index) { return follows(index, position); });
@@ -103,10 +103,9 @@ class BoxBounds {
     if (found == summaries_.end()) {
       if (summaries_.size() >= max_summaries_) return std::nullopt;
       summaries_.push_back({.value = expr,
-                            .along_q = uses_.any(expr, kUsesQ),
-                            .along_kv = uses_.any(expr, kUsesKv),
-                            .per_batch = uses_.any(expr, kUsesSequence),
-                            .per_head = uses_.any(expr, use_of(Variable::head))});
+                            .axis = axes_(expr),
+                            .per_batch = depends_on(expr, kUsesSequence),
+                            .per_head = depends_on(expr, Variable::head)});
     }
     const Interval bounds = leaf_pair(std::move(node), Op::summary_min, Op::summary_max);
     return Interval{convert(bounds.min, expr.type()), convert(bounds.max, expr.type()),
@@ -126,7 +125,7 @@ class BoxBounds {
   UseSet hidden_;
   std::size_t max_summaries_;
   Ranges ranges_;
-  Uses uses_;
+  Axes axes_;
   ExprMap<Interval> known_;
 };
 
@@ -170,8 +169,9 @@ void derive_verdicts(TileAnalysis& tiles) {
 std::array<Expr, 2> conservative_verdicts(const Expr& mask, bool scalars_known) {
   const UseSet hidden = kUsesInput | use_of(Variable::batch) | use_of(Variable::head) |
                         (scalars_known ? 0 : kUsesScalar);
-  TileAnalysis none;
-  const Interval visible = BoxBounds(none, hidden, 0)(mask);
+  TileAnalysis whole;
+  whole.residual = mask;
+  const Interval visible = BoxBounds(whole, hidden, 0)(mask);
   return {visible.max, visible.min};
 }
 

@@ -156,9 +156,7 @@ std::optional<Factors> fast_factors(const Node& node, const std::string& a, cons
     if (!std::isnormal(reciprocal)) return std::nullopt;
     return Factors{a, real_literal(reciprocal)};
   }
-  const bool varies = depends_on(divisor, Variable::score) || depends_on(divisor, Variable::q) ||
-                      depends_on(divisor, Variable::kv);
-  if (varies) return std::nullopt;
+  if (!is_uniform(divisor)) return std::nullopt;
   return Factors{a, format("fast_divide(1.0f, {})", b)};
 }
 

@@ -65,9 +65,7 @@ bool is_bulky(const Expr& score) {
   constexpr int kMostInstructions = 64;
   int cost = 0;
   for (const Expr& term : topological_order(std::array{score})) {
-    const auto reads = [&](Variable variable) { return depends_on(term, variable); };
-    if (reads(Variable::score) || reads(Variable::q) || reads(Variable::kv))
-      cost += cost_of(node_of(term));
+    if (!is_uniform(term)) cost += cost_of(node_of(term));
     if (cost > kMostInstructions) return true;
   }
   return false;
@@ -81,8 +79,8 @@ std::string emit_summary(const Analysis& analysis, std::size_t index) {
       "  static constexpr int kIndex = {0};\n"
       "  static constexpr bool kAlongQ = {2}, kAlongKv = {3}, kPerBatch = {4}, kPerHead = {5};\n"
       "{6}}};\n\n",
-      index, holding_type(summary.value), summary.along_q, summary.along_kv, summary.per_batch,
-      summary.per_head,
+      index, holding_type(summary.value), along_q(summary.axis), along_kv(summary.axis),
+      summary.per_batch, summary.per_head,
       function_of(analysis, "Type value(const Context& at, int q, int kv)", summary.value));
 }
 
@@ -102,15 +100,14 @@ std::string emit_band(const Analysis& analysis) {
 /// The first few loads of the residual that vary along a step's columns but not down its rows.
 std::vector<Expr> column_loads(const Expr& residual, bool keys_outer) {
   constexpr std::size_t kMostLoads = 2;  // each takes registers in a loop that has few
-  const Variable row = keys_outer ? Variable::kv : Variable::q;
-  const Variable column = keys_outer ? Variable::q : Variable::kv;
-  const std::vector<Expr> order = topological_order(std::array{residual});
+  const Axis column = keys_outer ? Axis::query : Axis::key;
+  const Axes axes({&residual, 1});
+  const std::vector<Expr> order = topological_order({&residual, 1});
   ExprSet needed{residual};
   std::vector<Expr> loads;
   for (const Expr& term : std::views::reverse(order)) {
     if (!needed.contains(term)) continue;
-    if (node_of(term).op == Op::load && depends_on(term, column) && !depends_on(term, row) &&
-        loads.size() < kMostLoads) {
+    if (node_of(term).op == Op::load && axes(term) == column && loads.size() < kMostLoads) {
       loads.push_back(term);
     } else {
       for (const Expr& operand : node_of(term).operands) needed.insert(operand);

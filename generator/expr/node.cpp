@@ -6,8 +6,6 @@
 #include <cmath>
 #include <limits>
 #include <mutex>
-#include <unordered_map>
-#include <unordered_set>
 
 #include "support/fork.hpp"
 
@@ -20,13 +18,11 @@ struct Interned : Node {
 
   std::size_t hash = 0;
   std::size_t depth = 1;
-  std::uint32_t variables = 0;  // a bit for each Variable under the node
+  UseSet uses = 0;
   Interned* next_to_delete = nullptr;
 };
 
 const Interned& interned(const Expr& expr) { return static_cast<const Interned&>(node_of(expr)); }
-
-std::uint32_t bit_of(Variable variable) { return 1U << static_cast<unsigned>(variable); }
 
 /// Reals compare by their bits here, which tells 0 from -0 and lets a NaN equal itself.
 std::pair<int, std::int64_t> bits_of(const std::optional<Number>& number) {
@@ -113,9 +109,11 @@ Expr intern(Node node) {
   if (std::isnan(node.real)) node.real = std::numeric_limits<double>::quiet_NaN();
   const std::shared_ptr<Interned> candidate(new Interned(std::move(node)), release);
   candidate->hash = hash_of(*candidate);
-  if (candidate->op == Op::variable) candidate->variables = bit_of(candidate->variable);
+  if (candidate->op == Op::variable) candidate->uses = use_of(candidate->variable);
+  if (candidate->op == Op::scalar) candidate->uses = kUsesScalar;
+  if (candidate->op == Op::load) candidate->uses = kUsesInput;
   for (const Expr& operand : candidate->operands) {
-    candidate->variables |= interned(operand).variables;
+    candidate->uses |= interned(operand).uses;
     candidate->depth = std::max(candidate->depth, interned(operand).depth + 1);
   }
   return Internals::make<Expr>(NodeTable::instance().share(candidate));
@@ -163,9 +161,7 @@ std::vector<Expr> topological_order(std::span<const Expr> roots) {
   return order;
 }
 
-bool depends_on(const Expr& expr, Variable variable) {
-  return (interned(expr).variables & bit_of(variable)) != 0;
-}
+bool depends_on(const Expr& expr, UseSet set) { return (interned(expr).uses & set) != 0; }
 
 std::size_t depth_of(const Expr& expr) { return interned(expr).depth; }
 

@@ -136,8 +136,18 @@ using ExprSet = std::unordered_set<Expr, BySameNode, BySameNode>;
 
 /// Every node under `roots` once, operands first, in an order that only the graph decides.
 std::vector<Expr> topological_order(std::span<const Expr> roots);
-/// Takes constant time.
-bool depends_on(const Expr& expr, Variable variable);
+
+/// Things that an expression may read, as a set of bits.
+using UseSet = std::uint32_t;
+constexpr UseSet use_of(Variable variable) { return 1U << static_cast<unsigned>(variable); }
+constexpr UseSet kUsesInput = 1U << 30U;
+constexpr UseSet kUsesScalar = 1U << 31U;
+
+/// On any of `set`. Takes constant time.
+bool depends_on(const Expr& expr, UseSet set);
+inline bool depends_on(const Expr& expr, Variable variable) {
+  return depends_on(expr, use_of(variable));
+}
 /// The number of nodes on the longest path to a leaf. Takes constant time.
 std::size_t depth_of(const Expr& expr);
 

@@ -59,7 +59,7 @@ int choose_lanes(const PlanOptions& options) {
 
 Skipping choose_skipping(const Analysis& analysis) {
   if (!analysis.has_residual()) return Skipping::band;
-  const auto dense = [](const Summary& summary) { return summary.along_q && summary.along_kv; };
+  const auto dense = [](const Summary& summary) { return along_both(summary.axis); };
   return std::ranges::any_of(analysis.tiles.summaries, dense) ? Skipping::dense
                                                               : Skipping::summaries;
 }

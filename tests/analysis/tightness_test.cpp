@@ -166,7 +166,8 @@ TEST_CASE("summaries are maximal, shared, and say what they vary with") {
   REQUIRE(summaries.size() == 2);
   CHECK(detail::same(summaries[0].value, of_q));
   const auto axes = [](const detail::Summary& summary) {
-    return std::array{summary.along_q, summary.along_kv, summary.per_batch, summary.per_head};
+    return std::array{along_q(summary.axis), along_kv(summary.axis), summary.per_batch,
+                      summary.per_head};
   };
   CHECK(axes(summaries[0]) == std::array{true, false, true, false});
   CHECK(axes(summaries[1]) == std::array{false, true, false, true});

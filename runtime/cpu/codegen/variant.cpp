@@ -19,9 +19,9 @@ using Parameters = Assembler::Parameters;
 /// The outermost place in the loops where a node can be computed.
 enum class Level : std::uint8_t { tile, column, cell };
 
-Level level_of(const Expr& expr) {
-  if (depends_on(expr, Variable::kv) || depends_on(expr, Variable::score)) return Level::cell;
-  return depends_on(expr, Variable::q) ? Level::column : Level::tile;
+Level level_of(Axis axis) {
+  if (along_kv(axis)) return Level::cell;
+  return along_q(axis) ? Level::column : Level::tile;
 }
 
 /// An fj::InputView in registers.
@@ -83,14 +83,21 @@ class TileExpressions {
   void evaluate(const std::vector<Expr>& roots, const Term* scores,
                 const std::function<void(const Term& cell)>& use) {
     const std::vector<Expr> order = topological_order(roots);
-    write_level(order, Level::tile);
+    const Axes axes(roots);
+    const auto write_level = [&](Level level) {
+      for (const Expr& expr : order) {
+        if (level_of(axes(expr)) != level) continue;
+        values_[expr] = write_conversion(write_node(expr), element_of(expr));
+      }
+    };
+    write_level(Level::tile);
     loops_.each_column([&](const Term& column) {
       q_ = loops_.queries(column);
-      write_level(order, Level::column);
+      write_level(Level::column);
       loops_.each_key(column, [&](const Term& cell, const Term& kv) {
         kv_ = kv;
         if (scores != nullptr) score_ = load(loops_.floats(), *scores, cell);
-        write_level(order, Level::cell);
+        write_level(Level::cell);
         use(cell);
       });
     });
@@ -111,13 +118,6 @@ class TileExpressions {
   }
 
  private:
-  void write_level(const std::vector<Expr>& order, Level level) {
-    for (const Expr& expr : order) {
-      if (level_of(expr) != level) continue;
-      values_[expr] = write_conversion(write_node(expr), element_of(expr));
-    }
-  }
-
   Element element_of(const Expr& expr) {
     if (expr.type() == ValueType::integer) return ranges_(expr).fits_32_bits() ? i32 : i64;
     if (expr.type() == ValueType::real64) return f64;

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "generator/analysis/interpreter.hpp"
-#include "generator/analysis/uses.hpp"
 #include "runtime/arguments/binder.hpp"
 #include "support/fail.hpp"
 
@@ -57,7 +56,7 @@ class BandReader {
 
  private:
   int limit(const Expr& expr, int open) {
-    if (uses_.any(expr, unknown_)) {
+    if (depends_on(expr, unknown_)) {
       exact_ = false;
       return open;
     }
@@ -67,7 +66,6 @@ class BandReader {
   const Analysis& analysis_;
   Environment environment_;
   UseSet unknown_;
-  Uses uses_;
   bool exact_ = true;
 };
 
