@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "generator/analysis/interpreter.hpp"
-#include "generator/analysis/uses.hpp"
 #include "runtime/arguments/faults.hpp"
 #include "support/fail.hpp"
 #include "templates/common/index_rules.cuh"
@@ -35,7 +34,7 @@ class Sight {
         classifier_(analysis, &call.bindings),
         heads_(depends_on(analysis.variant.mask(), Variable::head) ? call.problem.heads : 1) {
     const Expr mask = analysis.variant.mask();
-    if (inputs_on_host || !Uses().any(mask, kUsesInput))
+    if (inputs_on_host || !depends_on(mask, kUsesInput))
       mask_.emplace(analysis, std::span(&mask, 1));
   }
 

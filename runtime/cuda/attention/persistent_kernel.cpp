@@ -71,8 +71,8 @@ fj::SummaryTable PersistentKernel::summary_table(const fj::Problem& problem) con
     const Summary& summary = summaries_[i];
     const double cells = (summary.per_batch && !packed_ ? problem.batch : 1.0) *
                          (summary.per_head ? problem.heads : 1) *
-                         (summary.along_q ? q_slots(problem) : 1) *
-                         (summary.along_kv ? kv_slots(problem) : 1);
+                         (along_q(summary.axis) ? q_slots(problem) : 1) *
+                         (along_kv(summary.axis) ? kv_slots(problem) : 1);
     table.first_cell[i + 1] = checked_count(table.first_cell[i] + cells, "tiles of mask inputs");
   }
   return table;
