@@ -2,10 +2,12 @@
 #include <array>
 #include <ranges>
 
+#include <fmt/core.h>
+
+#include "generator/analysis/verdict.hpp"
 #include "generator/emit/expression.hpp"
 #include "generator/emit/kernel.hpp"
 #include "generator/expr/operations.hpp"
-#include "support/fail.hpp"
 #include "templates/common/parameters.cuh"
 
 namespace flashjit::detail {
@@ -191,13 +193,10 @@ std::string emit_derivative(const Analysis& analysis, const Derivative& derivati
 }  // namespace
 
 std::string emit_variant(const Analysis& analysis, bool with_derivative, bool keys_outer) {
-  const std::size_t summaries = analysis.tiles.summaries.size();
-  if (summaries > fj::kMaxSummaries) {
-    fail("mask: it reads its inputs in {} different ways; at most {} are supported", summaries,
-         fj::kMaxSummaries);
-  }
+  static_assert(kMaxSummaries <= fj::kMaxSummaries);
   std::string text;
-  for (std::size_t i = 0; i < summaries; ++i) text += emit_summary(analysis, i);
+  for (std::size_t i = 0; i < analysis.tiles.summaries.size(); ++i)
+    text += emit_summary(analysis, i);
   text += fmt::format(
       "struct Variant {{\n"
       "  static constexpr bool kHasMask = {};\n"

@@ -81,10 +81,9 @@ std::string probe_nccl() try {
 }
 
 std::string probe_llvm() {
-  const CpuModuleStatus status = cpu_module_status();
-  if (!status.available) throw PlatformError(status.problem);
-  return fmt::format("version {} in {}, compiling for {}", status.llvm_version, status.path,
-                     status.target);
+  const auto& [jit, path, problem] = cpu_module();
+  if (jit == nullptr) throw PlatformError(problem);
+  return fmt::format("version {} in {}, compiling for {}", jit->llvm_version, path, jit->processor);
 }
 
 std::string probe_cache(const std::string& cache_dir) {

@@ -1,15 +1,14 @@
 #include "runtime/backend/device.hpp"
 
 #include <algorithm>
-#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <utility>
 
 #include "runtime/arguments/check_cache.hpp"
-#include "runtime/cpu/codegen/units.hpp"
 #include "runtime/cpu/program.hpp"
 #include "support/fail.hpp"
+#include "support/stopwatch.hpp"
 
 namespace flashjit::detail {
 namespace cpu {
@@ -89,7 +88,9 @@ class CpuDevice final : public Device {
     const int lanes = choose_lanes(options);
     const TileKernels tile = tile_kernels(lanes, counts_);
     std::vector<int> reads;
-    for (const LoadDerivative& read : differentiated_loads(analysis)) reads.push_back(read.input);
+    if (analysis.derivative) {
+      for (const LoadDerivative& read : analysis.derivative->by_loads) reads.push_back(read.input);
+    }
     return std::make_shared<CpuExecutable>(
         analysis, Program{
                       .head_dim = analysis.variant.head_dim(),
@@ -131,9 +132,9 @@ class CpuDevice final : public Device {
   void synchronize(Stream /*stream*/) override {}
 
   double time(const std::function<void()>& work, Stream /*stream*/) override {
-    const auto start = std::chrono::steady_clock::now();
+    const Stopwatch watch;
     work();
-    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return watch.seconds();
   }
 
  private:
@@ -145,11 +146,6 @@ class CpuDevice final : public Device {
 }  // namespace cpu
 
 std::shared_ptr<Device> open_cpu_device(const EngineOptions& options) {
-  if (options.cpu_threads < 0) {
-    fail("cpu_threads is {}; it must be positive, or 0 for one on each core", options.cpu_threads);
-  }
-  if (options.device_index != 0)
-    fail("device_index is {}; on the CPU it must be 0", options.device_index);
   return std::make_shared<cpu::CpuDevice>(options.cpu_threads);
 }
 

@@ -9,7 +9,6 @@
 #include <cstdlib>
 #include <vector>
 
-#include "runtime/cpu/llvm/interface.hpp"
 #include "support/fail.hpp"
 #include "support/fork.hpp"
 
@@ -39,9 +38,7 @@ const std::string& own_folder() {
 [[gnu::constructor]] void remember_own_folder() { own_folder(); }
 
 CpuModule unavailable(const std::string& reason) {
-  CpuModule module;
-  module.status.problem = fmt::format("{}. {}", reason, kRemedy);
-  return module;
+  return {.problem = fmt::format("{}. {}", reason, kRemedy)};
 }
 
 CpuModule open_module(const std::string& path) {
@@ -58,18 +55,7 @@ CpuModule open_module(const std::string& path) {
   if (jit->version != JitInterface::kVersion) {
     return unavailable(fmt::format("{} belongs to another release of flashjit", path));
   }
-  return {{true, jit->llvm_version, path, jit->processor, ""}, jit};
-}
-
-const CpuModule& process_module() {
-  return once([] {
-    const std::string& folder = own_folder();
-    if (folder.empty()) return unavailable("cannot tell which folder flashjit was loaded from");
-    const std::string parent = folder.substr(0, folder.rfind('/'));
-    std::vector<std::string> folders{folder};
-    if (folder != parent + "/lib") folders.push_back(parent + "/lib");
-    return load_cpu_module(folders);
-  });
+  return {jit, path};
 }
 
 }  // namespace
@@ -84,12 +70,21 @@ CpuModule load_cpu_module(std::span<const std::string> folders) {
   return unavailable(fmt::format("there is no {} in {}", kModuleName, searched));
 }
 
-CpuModuleStatus cpu_module_status() { return process_module().status; }
+const CpuModule& cpu_module() {
+  return once([] {
+    const std::string& folder = own_folder();
+    if (folder.empty()) return unavailable("cannot tell which folder flashjit was loaded from");
+    const std::string parent = folder.substr(0, folder.rfind('/'));
+    std::vector<std::string> folders{folder};
+    if (folder != parent + "/lib") folders.push_back(parent + "/lib");
+    return load_cpu_module(folders);
+  });
+}
 
 const JitInterface& host_jit() {
-  const CpuModule& module = process_module();
+  const CpuModule& module = cpu_module();
   if (module.jit == nullptr) {
-    fail<PlatformError>("the CPU back end is not available: {}", module.status.problem);
+    fail<PlatformError>("the CPU back end is not available: {}", module.problem);
   }
   return *module.jit;
 }

@@ -168,7 +168,7 @@ class Worker {
   /// accuracy rule would then allow any result.
   void round_weights_to_fp8() {
     const DType type = problem_.variant.value_dtype();
-    if (!is_eight_bit(type) || !is_eight_bit(problem_.variant.dtype()) || weights_.empty()) return;
+    if (!is_fp8(type) || !is_fp8(problem_.variant.dtype()) || weights_.empty()) return;
     const double unit = std::ranges::max(weights_) / 256;
     if (unit == 0) return;
     for (double& weight : weights_) weight = round_to(type, weight / unit) * unit;

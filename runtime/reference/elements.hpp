@@ -7,19 +7,19 @@
 #include <limits>
 
 #include "flashjit/tensor.hpp"
+#include "support/dtype.hpp"
 
 /// Single elements of host tensors.
 namespace flashjit::detail::reference {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
-inline bool is_eight_bit(DType dtype) { return dtype == e4m3 || dtype == e5m2; }
 /// The nearest finite value of e4m3 or e5m2, ties to even. NaN stays.
 double round_to_fp8(DType dtype, double x);
 
 /// The nearest value of a float type, ties to even. Other types leave `x` as it is.
 inline double round_to(DType dtype, double x) {
-  if (is_eight_bit(dtype)) return round_to_fp8(dtype, x);
+  if (is_fp8(dtype)) return round_to_fp8(dtype, x);
   if (dtype == fp32) return static_cast<float>(x);
   if ((dtype != fp16 && dtype != bf16) || !std::isfinite(x)) return x;
   const bool half = dtype == fp16;

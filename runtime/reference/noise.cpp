@@ -125,8 +125,8 @@ double Noise::forward(const Row& row, const Softmax& softmax, Evaluator& score) 
   numbers.keys = row.keys;
   numbers.forward.assign(count, 0);
 
-  const bool is_fp8 = is_eight_bit(problem_.variant.dtype());
-  const double unit = is_fp8 ? kFp8Sum : kFp32;
+  const bool in_fp8 = is_fp8(problem_.variant.dtype());
+  const double unit = in_fp8 ? kFp8Sum : kFp32;
   // A rotated element that lies at a tie may be stored as the other neighbour.
   const double of_tie =
       problem_.rotated ? 12 * relative_rounding(type_) / square(static_cast<double>(q2_.width)) : 0;
@@ -135,7 +135,7 @@ double Noise::forward(const Row& row, const Softmax& softmax, Evaluator& score) 
     const double norms = q_norms_[row.index] * k_norms_[row.keys[i]];
     of_scores_[i] =
         square(scale_) * (dot_variance(unit, row.forward[i], norms, q2_.width) + of_tie * norms);
-    if (is_fp8) of_scores_[i] += truncation_variance(scale_ * row.forward[i], q2_.width);
+    if (in_fp8) of_scores_[i] += truncation_variance(scale_ * row.forward[i], q2_.width);
   }
   const Column<double>& changed =
       score.variance(of_scores_, kFp32, type_ == fp32 ? kFp32 : kFastTanh);

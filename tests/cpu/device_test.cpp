@@ -211,9 +211,9 @@ TEST_CASE("the child of a fork has threads of its own") {
 }
 
 TEST_CASE("a missing or damaged LLVM module is reported with its remedy") {
-  const detail::CpuModuleStatus found = detail::cpu_module_status();
-  REQUIRE_MESSAGE(found.available, found.problem);
-  CHECK(std::stoi(found.llvm_version) >= 15);
+  const detail::CpuModule& found = detail::cpu_module();
+  REQUIRE_MESSAGE(found.jit != nullptr, found.problem);
+  CHECK(std::stoi(found.jit->llvm_version) >= 15);
 
   std::string folder = detail::parent_of(found.path) + "/empty-XXXXXX";
   REQUIRE(mkdtemp(folder.data()) != nullptr);
@@ -224,11 +224,11 @@ TEST_CASE("a missing or damaged LLVM module is reported with its remedy") {
   unlink(path.c_str());
   rmdir(folder.c_str());
 
-  CHECK(missing.status.problem.starts_with("there is no libflashjit_llvm.so in " + folder));
-  CHECK(damaged.status.problem.starts_with("cannot load " + path));
+  CHECK(missing.problem.starts_with("there is no libflashjit_llvm.so in " + folder));
+  CHECK(damaged.problem.starts_with("cannot load " + path));
   for (const detail::CpuModule& module : {missing, damaged}) {
-    CHECK_FALSE(module.status.available);
-    CHECK(module.status.problem.ends_with("Install LLVM (llvm-19-dev) and build flashjit again"));
+    CHECK(module.jit == nullptr);
+    CHECK(module.problem.ends_with("Install LLVM (llvm-19-dev) and build flashjit again"));
   }
 }
 

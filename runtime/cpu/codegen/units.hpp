@@ -1,7 +1,5 @@
 #pragma once
 
-#include <vector>
-
 #include "generator/analysis/analysis.hpp"
 #include "runtime/cpu/codegen/assembler.hpp"
 
@@ -15,8 +13,5 @@ void write_softmax(Assembler& a, int lanes);
 void write_movement(Assembler& a);
 /// `mask`, `score` and `derive`, as far as the variant needs them.
 void write_variant(Assembler& a, const Analysis& analysis, int lanes);
-
-/// The reads whose derivatives `derive` gives, in its order.
-std::vector<LoadDerivative> differentiated_loads(const Analysis& analysis);
 
 }  // namespace flashjit::detail::cpu

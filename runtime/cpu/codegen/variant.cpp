@@ -232,10 +232,10 @@ void write_score(Assembler& a, const Analysis& analysis, int lanes) {
   });
 }
 
-void write_derive(Assembler& a, const Analysis& analysis, const Expr& slope, int lanes) {
+void write_derive(Assembler& a, const Analysis& analysis, const Derivative& derivative, int lanes) {
   const Expr score = analysis.variant.score();
-  const std::vector<LoadDerivative> reads = differentiated_loads(analysis);
-  std::vector<Expr> roots{score, slope};
+  const auto& reads = derivative.by_loads;
+  std::vector<Expr> roots{score, derivative.by_score};
   for (const LoadDerivative& read : reads) roots.insert(roots.end(), {read.load, read.factor});
 
   a.function("derive", {pointer, pointer, pointer, pointer, pointer, pointer},
@@ -243,7 +243,7 @@ void write_derive(Assembler& a, const Analysis& analysis, const Expr& slope, int
                TileExpressions tile(analysis, p, lanes, Transcendentals::vectorised);
                tile.evaluate(roots, &p[2], [&](Term cell) {
                  store(tile.vector_of(score), p[2], cell);
-                 store(tile.vector_of(slope), p[3], cell);
+                 store(tile.vector_of(derivative.by_score), p[3], cell);
                  for (const LoadDerivative& read : reads) {
                    store(tile.vector_of(read.factor), p[4], cell);
                    store(tile.element_number(read.load), p[5], cell);
@@ -255,20 +255,11 @@ void write_derive(Assembler& a, const Analysis& analysis, const Expr& slope, int
 
 }  // namespace
 
-std::vector<LoadDerivative> differentiated_loads(const Analysis& analysis) {
-  if (!analysis.derivative) return {};
-  std::vector<LoadDerivative> reads = analysis.derivative->by_loads;
-  std::erase_if(reads, [&](const LoadDerivative& read) {
-    return std::ranges::count(analysis.gradient_inputs, read.input) == 0;
-  });
-  return reads;
-}
-
 void write_variant(Assembler& a, const Analysis& analysis, int lanes) {
   if (analysis.has_mask()) write_mask(a, analysis, lanes);
   if (!analysis.has_score_function()) return;
   write_score(a, analysis, lanes);
-  if (analysis.derivative) write_derive(a, analysis, analysis.derivative->by_score, lanes);
+  if (analysis.derivative) write_derive(a, analysis, *analysis.derivative, lanes);
 }
 
 }  // namespace flashjit::detail::cpu
