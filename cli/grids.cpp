@@ -1,120 +1,88 @@
 #include "grids.hpp"
 
-#include <array>
+#include <algorithm>
 #include <cmath>
-#include <random>
+
+#include <fmt/format.h>
 
 namespace flashjit::cli {
 namespace {
 
-using Cases = std::vector<BenchCase>;
+/// grids.csv, which benchmarks/peers.py reads too.
+constexpr std::string_view kTable =
+#include "grids.inc"
+    ;
 
-struct Size {
-  int batch, heads, kv_heads, seq_q, seq_k;
-  bool causal;
+enum Column : std::uint8_t {
+  kGrid,
+  kBatch,
+  kHeads,
+  kKvHeads,
+  kSeqQ,
+  kSeqK,
+  kHeadDim,
+  kVariant,
+  kLengths
 };
+using Row = std::vector<std::string>;
 
-BenchCase sized(ProblemFlags flags, const Size& size, int head_dim = 128) {
-  flags.batch = size.batch;
-  flags.heads = size.heads;
-  flags.kv_heads = size.kv_heads;
-  flags.seq_q = size.seq_q;
-  flags.seq_k = size.seq_k;
-  flags.causal = size.causal;
-  flags.head_dim = head_dim;
-  return {fmt::format("d{} b{} h{}/{} {}x{} {}", head_dim, size.batch, size.heads, size.kv_heads,
-                      size.seq_q, size.seq_k, size.causal ? "causal" : "full"),
-          flags};
+/// Of the packed sequences, or of the documents.
+std::string lengths_of(const Row& row) {
+  std::string lengths = row[kLengths];
+  std::ranges::replace(lengths, ' ', ',');
+  return lengths;
 }
 
-Cases dense(const ProblemFlags& base) {
-  Cases cases;
-  for (const int head_dim : {64, 128, 256}) {
-    const int heads = 2048 / head_dim;
-    for (const bool causal : {false, true}) {
-      for (const int length : {1024, 4096, 16384}) {
-        cases.push_back(
-            sized(base, {16384 / length, heads, heads, length, length, causal}, head_dim));
-      }
-    }
+BenchCase with_variant(ProblemFlags flags, const Row& row) {
+  const std::string& variant = row[kVariant];
+  if (variant == "causal") return {variant, flags};
+  if (variant == "window1024") {
+    flags.mask = "window(1023, 0)";
+    return {"window", flags};
   }
-  return cases;
-}
-
-Cases odd(const ProblemFlags& base) {
-  return {sized(base, {2, 32, 8, 8192, 8192, true}),   sized(base, {1, 4, 1, 8192, 8192, true}),
-          sized(base, {2, 48, 48, 1021, 1021, false}), sized(base, {4, 16, 16, 4097, 4097, true}),
-          sized(base, {2, 8, 8, 1989, 15344, false}),  sized(base, {4, 16, 16, 4097, 163, false})};
-}
-
-Cases varlen(const ProblemFlags& base) {
-  constexpr std::array<std::array<int, 4>, 6> kSizes{{{2, 16, 4, 1024},
-                                                      {8, 16, 2, 2048},
-                                                      {2, 16, 8, 16384},
-                                                      {2, 48, 12, 1024},
-                                                      {4, 64, 8, 4096},
-                                                      {4, 128, 16, 16384}}};
-  std::mt19937 random(0);  // NOLINT(cert-msc51-cpp,cert-msc32-c): every run times the same lengths
-  Cases cases;
-  for (const auto& [batch, heads, kv_heads, longest] : kSizes) {
-    ProblemFlags flags = base;
-    flags.heads = heads;
-    flags.kv_heads = kv_heads;
-    flags.causal = true;
-    std::string lengths;
-    for (int i = 0; i < batch; ++i) {
-      lengths += fmt::format("{}{}", i == 0 ? "" : ",", 1 + random() % longest);
-    }
-    flags.lengths = lengths;
-    cases.push_back(
-        {fmt::format("d128 b{} h{}/{} up to {}", batch, heads, kv_heads, longest), flags});
+  if (variant == "document") {
+    flags.mask = "document[q] == document[kv]";
+    flags.fills = {"document=runs:" + lengths_of(row)};
+    return {"documents", flags};
   }
-  return cases;
-}
-
-Cases variants(const ProblemFlags& base) {
-  constexpr int kHeads = 16;
-  Cases cases;
-  const auto add = [&](const char* name) -> ProblemFlags& {
-    cases.push_back({name, sized(base, {2, kHeads, kHeads, 8192, 8192, true}).flags});
-    return cases.back().flags;
-  };
-  add("causal");
-  add("window").mask = "window(1023, 0)";
-  ProblemFlags& documents = add("documents");
-  documents.mask = "document[q] == document[kv]";
-  documents.fills = {"document=runs:3000,211,1900,640,2300,141"};
-  ProblemFlags& prefix = add("prefix");
-  prefix.mask = "prefix(2048)";
-  prefix.causal = false;
-  ProblemFlags& alibi = add("alibi");
-  alibi.score = "alibi(slopes[head])";
-  alibi.fills = {"slopes=values:"};
-  for (int head = 0; head < kHeads; ++head) {
-    alibi.fills[0] +=
-        fmt::format("{}{}", head == 0 ? "" : ",", std::exp2(-8.0 * (head + 1) / kHeads));
+  if (variant == "prefix2048") {
+    flags.mask = "prefix(2048)";
+    flags.causal = false;
+    return {"prefix", flags};
   }
-  add("softcap").score = "softcap(50)";
-  return cases;
-}
-
-Cases fp8(const ProblemFlags& given) {
-  ProblemFlags base = given;
-  base.dtype = base.dtype.value_or("e4m3");
-  Cases cases;
-  for (const bool causal : {false, true}) {
-    for (const int length : {4096, 16384}) {
-      cases.push_back(sized(base, {16384 / length, 16, 16, length, length, causal}));
-    }
+  if (variant == "softcap50") {
+    flags.score = "softcap(50)";
+    return {"softcap", flags};
   }
-  return cases;
+  if (variant != "alibi") fail<InternalError>("grids.csv has the unknown variant {}", variant);
+  std::vector<double> slopes;
+  const auto heads = static_cast<double>(*flags.heads);
+  for (int head = 1; head <= heads; ++head) slopes.push_back(std::exp2(-8 * head / heads));
+  flags.score = "alibi(slopes[head])";
+  flags.fills = {fmt::format("slopes=values:{}", fmt::join(slopes, ","))};
+  return {variant, flags};
 }
 
-Cases decode(const ProblemFlags& given) {
-  ProblemFlags base = given;
-  base.decode = true;
-  return {sized(base, {64, 32, 8, 1, 8192, false}), sized(base, {8, 32, 8, 1, 8192, false}),
-          sized(base, {1, 32, 8, 1, 131072, false}), sized(base, {16, 28, 4, 1, 32768, false})};
+BenchCase case_of(ProblemFlags flags, const Row& row) {
+  const auto number = [&](Column column) { return parse_integer("grids.csv", row[column]); };
+  const std::string& grid = row[kGrid];
+  const std::string size =
+      fmt::format("d{} b{} h{}/{}", row[kHeadDim], row[kBatch], row[kHeads], row[kKvHeads]);
+  flags.heads = number(kHeads);
+  flags.kv_heads = number(kKvHeads);
+  flags.head_dim = number(kHeadDim);
+  flags.causal = row[kVariant] != "full";
+  if (grid == "varlen") {
+    flags.lengths = lengths_of(row);
+    return {fmt::format("{} up to {}", size, row[kSeqQ]), flags};
+  }
+  flags.batch = number(kBatch);
+  flags.seq_q = number(kSeqQ);
+  flags.seq_k = number(kSeqK);
+  if (grid == "variants") return with_variant(flags, row);
+  if (grid == "fp8") flags.dtype = flags.dtype.value_or("e4m3");
+  if (grid == "decode") flags.decode = true;
+  return {fmt::format("{} {}x{} {}", size, row[kSeqQ], row[kSeqK], row[kVariant]), flags};
 }
 
 void refuse_decided(const ProblemFlags& f) {
@@ -128,11 +96,18 @@ void refuse_decided(const ProblemFlags& f) {
 }  // namespace
 
 std::vector<BenchCase> grid_cases(std::string_view grid, const ProblemFlags& base) {
-  constexpr std::array kGrids{dense, odd, varlen, variants, fp8, decode};
-  const std::size_t index =
-      parse_choice("--grid", grid, {"dense", "odd", "varlen", "variants", "fp8", "decode"});
+  const std::initializer_list<std::string_view> names{"dense",    "odd", "varlen",
+                                                      "variants", "fp8", "decode"};
+  const std::string_view name = names.begin()[parse_choice("--grid", grid, names)];
   refuse_decided(base);
-  return kGrids.at(index)(base);
+  std::vector<BenchCase> cases;
+  for (const std::string& line : split(kTable, '\n')) {
+    const Row row = split(line, ',');
+    // Only Python can write a mask by hand.
+    if (row[kGrid] == name && row[kVariant] != "causal_by_hand")
+      cases.push_back(case_of(base, row));
+  }
+  return cases;
 }
 
 }  // namespace flashjit::cli

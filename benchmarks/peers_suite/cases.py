@@ -1,10 +1,12 @@
 """The shapes and variants that are timed, and their data."""
 
+import csv
 import functools
 import itertools
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,16 +18,13 @@ from peers_suite.peaks import ALL_PEAKS, SHARPER_PEAKS, Peaks
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PASSES = ("fwd", "bwd", "det")  # det is the deterministic backward pass
 MLA_HEAD_DIMS = (576, 512)
-DOCUMENTS = (3000, 211, 1900, 640, 2300, 141)
-VARIANTS = (
-    "causal",
-    "causal_by_hand",
-    "window1024",
-    "document",
-    "prefix2048",
-    "alibi",
-    "softcap50",
+# The grids that `flashjit bench` has too.
+_TABLE = list(
+    csv.DictReader((Path(__file__).parents[2] / "cli/grids.csv").read_text().splitlines())
 )
+_VARIANT_ROWS = {row["variant"]: row for row in _TABLE if row["grid"] == "variants"}
+VARIANTS = tuple(_VARIANT_ROWS)
+DOCUMENTS = tuple(map(int, _VARIANT_ROWS["document"]["lengths"].split()))
 
 
 @dataclass(frozen=True)
@@ -100,48 +99,30 @@ def case_of_layer(layer: Layer) -> Case:
     return Case(batch, heads, k.shape[2], tokens, tokens, dim, dtype=dtype, scores=layer)
 
 
+def _tabled(row: dict[str, str]) -> Case:
+    sizes = ("batch", "heads", "kv_heads", "seq_q", "seq_k", "head_dim")
+    batch, heads, kv_heads, seq_q, seq_k, dim = (int(row[name]) for name in sizes)
+    case = Case(batch, heads, kv_heads, seq_q, seq_k, dim, row["variant"])
+    if row["grid"] == "varlen":
+        return replace(case, layout="thd", given_lengths=tuple(map(int, row["lengths"].split())))
+    return replace(case, kind=row["grid"]) if row["grid"] in ("decode", "fp8") else case
+
+
 _PEAKED = (
     (1000, "causal", "bf16", ALL_PEAKS),
     (4096, "causal", "bf16", ALL_PEAKS),
     (4096, "full", "bf16", SHARPER_PEAKS),
     (1000, "causal", "fp16", SHARPER_PEAKS),
 )
-_VARLEN = (
-    (2, 16, 4, 1024),
-    (8, 16, 2, 2048),
-    (2, 16, 8, 16384),
-    (2, 48, 12, 1024),
-    (4, 64, 8, 4096),
-    (4, 128, 16, 16384),
-)
-_DECODE = ((64, 32, 8, 8192), (8, 32, 8, 8192), (1, 32, 8, 131072), (16, 28, 4, 32768))
 _MLA = ((16, 1, "full"), (128, 1, "full"), (128, 2, "causal"))
 GRIDS: dict[str, list[Case]] = {
-    "dense": [
-        Case(16384 // length, 2048 // dim, 2048 // dim, length, length, dim, variant)
-        for dim in (64, 128, 256)
-        for variant in ("full", "causal")
-        for length in (1024, 4096, 16384)
-    ],
-    "odd": [
-        Case(2, 32, 8, 8192, 8192, 128),
-        Case(1, 4, 1, 8192, 8192, 128),
-        Case(2, 48, 48, 1021, 1021, 128, "full"),
-        Case(4, 16, 16, 4097, 4097, 128),
-        Case(2, 8, 8, 1989, 15344, 128, "full"),
-        Case(4, 16, 16, 4097, 163, 128, "full"),
-    ],
-    "varlen": [Case(b, h, kv, most, most, 128, layout="thd") for b, h, kv, most in _VARLEN],
-    "variants": [Case(2, 16, 16, 8192, 8192, 128, variant) for variant in VARIANTS],
-    "decode": [Case(b, h, kv, 1, keys, 128, "full", kind="decode") for b, h, kv, keys in _DECODE],
+    **{
+        grid: [_tabled(row) for row in _TABLE if row["grid"] == grid]
+        for grid in dict.fromkeys(row["grid"] for row in _TABLE)
+    },
     "mla": [
         Case(128, heads, 1, queries, 4096, MLA_HEAD_DIMS[0], variant, kind="decode", page_size=64)
         for heads, queries, variant in _MLA
-    ],
-    "fp8": [
-        Case(16384 // length, 16, 16, length, length, 128, variant, kind="fp8")
-        for variant in ("full", "causal")
-        for length in (4096, 16384)
     ],
     "peaked": [
         _peaked(length, dim, variant, dtype, peaks)
