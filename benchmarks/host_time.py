@@ -62,9 +62,8 @@ def cases(device: str, length: int, compiled: bool) -> Iterator[tuple[str, Call,
     step = partial(decode, token, k, v, layout="bhsd", lengths=lengths)
     yield "decode", step, partial(sdpa, token, k, v)
     yield "decode with an append", partial(step, k_new=token, v_new=token), None
-    if hasattr(flashjit, "scaled_dot_product_attention"):
-        drop_in = partial(flashjit.scaled_dot_product_attention, q, k, v, is_causal=True)
-        yield "causal, as SDPA", drop_in, partial(sdpa, q, k, v, is_causal=True)
+    drop_in = partial(flashjit.scaled_dot_product_attention, q, k, v, is_causal=True)
+    yield "causal, as SDPA", drop_in, partial(sdpa, q, k, v, is_causal=True)
     if compiled:
         ours = torch.compile(lambda *x: attention(*x, layout="bhsd", causal=True), fullgraph=True)
         other = torch.compile(lambda q, k, v: sdpa(q, k, v, is_causal=True), fullgraph=True)

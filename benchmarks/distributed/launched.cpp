@@ -56,7 +56,8 @@ void time_schedule(const flashjit::Engine& engine, const fd::Communicator& commu
   const fd::Plan plan(communicator, settings.variant, shape, options);
   std::int64_t tokens = 0;
   for (const auto& [begin, end] : plan.query_tokens()) tokens += end - begin;
-  const Workload workload(engine, settings.variant, shape, tokens);
+  const Workload workload(engine, settings.variant,
+                          {1, shape.heads, shape.kv_heads, tokens, tokens});
   const flashjit::Buffer workspace = engine.allocate(plan.workspace_bytes());
   for (const fd::Pass pass : kPasses) {
     std::vector<Figures> best;

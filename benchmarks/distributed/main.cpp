@@ -1,9 +1,6 @@
-#include <algorithm>
-#include <charconv>
 #include <cstdio>
-#include <set>
 
-#include <fmt/core.h>
+#include <CLI/CLI.hpp>
 
 #include "flashjit/flashjit.hpp"
 #include "launch.hpp"
@@ -14,98 +11,51 @@ namespace {
 using bench::Settings;
 using flashjit::InvalidArgument;
 
-constexpr const char* kUsage =
+constexpr const char* kSummary =
     R"(Times distributed attention in bf16 with a head size of 128, forward and backward.
 
   bench_distributed [FLAGS]                              plays all ranks on one device
   mpirun -n 8 bench_distributed --id-file FILE [FLAGS]   runs one rank on each GPU, over NCCL
-
-  --id-file FILE     a new file that all ranks can see
-  --lengths N,...    default: 131072
-  --heads N          default: 32
-  --kv-heads N,...   default: 32,8
-  --schedules A,...  default: zigzag,lightseq,ring,ulysses
-  --mask EXPR        default: causal
-  --repeats N        the fastest counts; default: 2
-  --ranks N,...      when playing; default: 8
-  --margins N,...    when playing: the multiprocessors left free; default: 0,8
-  --grid long        lengths from 4096 to 262144, and when playing 1, 2, 4 and 8 ranks
 )";
 
-std::vector<std::string_view> items_of(std::string_view list) {
-  std::vector<std::string_view> items;
-  for (std::size_t start = 0; start <= list.size(); start += items.back().size() + 1) {
-    items.push_back(list.substr(start, list.find(',', start) - start));
-  }
-  return items;
-}
-
-std::int64_t number_of(std::string_view flag, std::string_view text, int least) {
-  int value = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), value);
-  if (error != std::errc{} || end != text.end() || value < least) {
-    throw InvalidArgument(
-        fmt::format("{} has '{}'; expected a whole number from {}", flag, text, least));
-  }
-  return value;
-}
-
-std::vector<std::int64_t> numbers_of(std::string_view flag, std::string_view list, int least = 1) {
-  std::vector<std::int64_t> numbers;
-  for (const std::string_view item : items_of(list))
-    numbers.push_back(number_of(flag, item, least));
-  return numbers;
-}
-
-void set(Settings& settings, std::string_view flag, std::string_view value) {
-  if (flag == "--id-file") {
-    settings.id_file = value;
-  } else if (flag == "--lengths") {
-    settings.lengths = numbers_of(flag, value);
-  } else if (flag == "--heads") {
-    settings.heads = number_of(flag, value, 1);
-  } else if (flag == "--kv-heads") {
-    settings.kv_heads = numbers_of(flag, value);
-  } else if (flag == "--ranks") {
-    settings.ranks = numbers_of(flag, value);
-  } else if (flag == "--margins") {
-    settings.margins = numbers_of(flag, value, 0);
-  } else if (flag == "--repeats") {
-    settings.repeats = number_of(flag, value, 1);
-  } else if (flag == "--mask") {
-    settings.variant = settings.variant.mask(value);
-  } else if (flag == "--schedules") {
+void declare(CLI::App& app, Settings& settings) {
+  const auto numbers = [&](const char* flag, auto& target, const char* help, int least = 1) {
+    CLI::Option* option = app.add_option(flag, target, help);
+    return option->delimiter(',')->check(CLI::Range(least, 1 << 28))->capture_default_str();
+  };
+  const auto set_mask = [&](const std::string& text) {
+    settings.variant = settings.variant.mask(text);
+  };
+  const auto set_schedules = [&](const std::vector<std::string>& names) {
     settings.schedules.clear();
-    for (const std::string_view name : items_of(value))
-      settings.schedules.push_back(bench::fd::parse_schedule(name));
-  } else if (flag == "--grid" && value == "long") {
+    for (const auto& name : names) settings.schedules.push_back(bench::fd::parse_schedule(name));
+  };
+  const auto set_long_grid = [&](const std::string&) {
     settings.lengths = {4096, 8192, 16384, 32768, 65536, 131072, 262144};
     settings.ranks = {1, 2, 4, 8};
-  } else {
-    throw InvalidArgument(fmt::format("'{} {}' is not understood; see --help", flag, value));
-  }
+  };
+  // First, since the options take effect in this order.
+  app.add_option_function<std::string>(
+         "--grid", set_long_grid, "Lengths from 4096 to 262144; when playing, 1, 2, 4 and 8 ranks")
+      ->check(CLI::IsMember({"long"}));
+  CLI::Option* id = app.add_option("--id-file", settings.id_file, "A new file that all ranks see");
+  numbers("--lengths", settings.lengths, "Tokens");
+  numbers("--heads", settings.heads, "Query heads");
+  numbers("--kv-heads", settings.kv_heads, "Key and value heads");
+  numbers("--repeats", settings.repeats, "The fastest counts");
+  numbers("--ranks", settings.ranks, "When playing")->excludes(id);
+  numbers("--margins", settings.margins, "When playing: multiprocessors left free", 0)
+      ->excludes(id);
+  app.add_option_function<std::string>("--mask", set_mask, "Default: causal");
+  app.add_option_function<std::vector<std::string>>("--schedules", set_schedules,
+                                                    "Default: zigzag,lightseq,ring,ulysses")
+      ->delimiter(',');
 }
 
-Settings parse(const std::vector<std::string_view>& words, const launch::Process& process) {
-  Settings settings{flashjit::Variant{}.mask(flashjit::dsl::causal())};
-  std::set<std::string_view> given;
-  for (std::size_t i = 0; i < words.size(); i += 2) {
-    if (i + 1 == words.size()) throw InvalidArgument(fmt::format("{} needs a value", words[i]));
-    set(settings, words[i], words[i + 1]);
-    given.insert(words[i]);
-  }
-  if (settings.id_file.empty() && process.ranks > 1)
-    throw InvalidArgument("several processes need --id-file");
-  if (!settings.id_file.empty() && (given.contains("--ranks") || given.contains("--margins"))) {
-    throw InvalidArgument("--ranks and --margins are for playing; expected no --id-file with them");
-  }
-  return settings;
-}
-
-void run(const std::vector<std::string_view>& words) {
+void run(const Settings& settings) {
   const launch::Process process;
-  const Settings settings = parse(words, process);
   if (settings.id_file.empty()) {
+    if (process.ranks > 1) throw InvalidArgument("several processes need --id-file");
     bench::play(flashjit::Engine(), settings);
     return;
   }
@@ -120,14 +70,15 @@ void run(const std::vector<std::string_view>& words) {
 }  // namespace
 
 int main(int argc, char** argv) {
+  CLI::App app(kSummary);
   try {
-    const std::vector<std::string_view> words(argv + 1, argv + argc);
-    if (std::ranges::count(words, "--help") > 0) {
-      std::fputs(kUsage, stdout);
-    } else {
-      run(words);
-    }
+    Settings settings{flashjit::Variant{}.mask(flashjit::dsl::causal())};
+    declare(app, settings);
+    app.parse(argc, argv);
+    run(settings);
     return 0;
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "bench_distributed: %s\n", error.what());
     return dynamic_cast<const InvalidArgument*>(&error) != nullptr ? 2 : 1;

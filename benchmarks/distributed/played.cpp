@@ -23,7 +23,7 @@ class Stage {
       : engine_(engine),
         settings_(settings),
         shape_(shape),
-        workload_(engine, settings.variant, shape, shape.seq_q) {}
+        workload_(engine, settings.variant, shape) {}
 
   void time_undivided() {
     const flashjit::Plan plan = engine_.plan(settings_.variant, shape_, {.backward = true});
@@ -118,7 +118,7 @@ void play_shape(const flashjit::Engine& engine, const Settings& settings,
 void play(const flashjit::Engine& engine, const Settings& settings) {
   for (const std::int64_t kv_heads : settings.kv_heads) {
     for (const std::int64_t length : settings.lengths)
-      play_shape(engine, settings, {1, settings.heads, kv_heads, length});
+      play_shape(engine, settings, {1, settings.heads, kv_heads, length, length});
   }
 }
 

@@ -23,24 +23,26 @@ void fill(const flashjit::Buffer& buffer, flashjit::DType dtype, std::uint64_t s
 }  // namespace
 
 Workload::Workload(const flashjit::Engine& engine, const flashjit::Variant& variant,
-                   const flashjit::Shape& shape, std::int64_t tokens) {
-  const auto vectors = [&](std::int64_t heads, bool random) {
-    flashjit::Tensor tensor(nullptr, variant.dtype(), {1, tokens, heads, variant.head_dim()});
+                   const flashjit::Shape& shape) {
+  const auto vectors = [&](std::int64_t tokens, std::int64_t heads, bool random) {
+    flashjit::Tensor tensor(nullptr, variant.dtype(),
+                            {shape.batch, tokens, heads, variant.head_dim()});
     buffers_.push_back(engine.allocate(tensor.num_elements() * size_of(tensor.dtype)));
     if (random) fill(buffers_.back(), tensor.dtype, buffers_.size());
     tensor.data = buffers_.back().data();
     return tensor;
   };
-  backward_.q = forward_.q = vectors(shape.heads, true);
-  backward_.k = forward_.k = vectors(shape.kv_heads, true);
-  backward_.v = forward_.v = vectors(shape.kv_heads, true);
-  backward_.out = forward_.out = vectors(shape.heads, false);
-  backward_.dout = vectors(shape.heads, true);
-  backward_.dq = vectors(shape.heads, false);
-  backward_.dk = vectors(shape.kv_heads, false);
-  backward_.dv = vectors(shape.kv_heads, false);
-  buffers_.push_back(engine.allocate(shape.heads * tokens * sizeof(float)));
-  backward_.lse = forward_.lse = {buffers_.back().data(), flashjit::fp32, {1, shape.heads, tokens}};
+  backward.q = forward.q = vectors(shape.seq_q, shape.heads, true);
+  backward.k = forward.k = vectors(shape.seq_k, shape.kv_heads, true);
+  backward.v = forward.v = vectors(shape.seq_k, shape.kv_heads, true);
+  backward.out = forward.out = vectors(shape.seq_q, shape.heads, false);
+  backward.dout = vectors(shape.seq_q, shape.heads, true);
+  backward.dq = vectors(shape.seq_q, shape.heads, false);
+  backward.dk = vectors(shape.seq_k, shape.kv_heads, false);
+  backward.dv = vectors(shape.seq_k, shape.kv_heads, false);
+  buffers_.push_back(engine.allocate(shape.batch * shape.heads * shape.seq_q * sizeof(float)));
+  backward.lse = forward.lse = {
+      buffers_.back().data(), flashjit::fp32, {shape.batch, shape.heads, shape.seq_q}};
 }
 
 std::size_t Workload::bytes() const {

@@ -26,27 +26,28 @@ struct Settings {
   std::string id_file{};
 };
 
-/// The tensors of both passes for `tokens` tokens, with normal random inputs.
+/// The tensors of both passes for a shape with its defaults filled in, with normal random inputs.
 class Workload {
  public:
   Workload(const flashjit::Engine& engine, const flashjit::Variant& variant,
-           const flashjit::Shape& shape, std::int64_t tokens);
+           const flashjit::Shape& shape);
 
   /// Calls one pass of any kind of plan.
   template <class Plan, class... Rest>
   void run(const Plan& plan, fd::Pass pass, const Rest&... rest) const {
     if (pass == fd::Pass::forward) {
-      plan.forward(forward_, rest...);
+      plan.forward(forward, rest...);
     } else {
-      plan.backward(backward_, rest...);
+      plan.backward(backward, rest...);
     }
   }
   [[nodiscard]] std::size_t bytes() const;
 
+  flashjit::ForwardArguments forward;
+  flashjit::BackwardArguments backward;
+
  private:
   std::vector<flashjit::Buffer> buffers_;
-  flashjit::ForwardArguments forward_;
-  flashjit::BackwardArguments backward_;
 };
 
 /// One rank's steps, added up.

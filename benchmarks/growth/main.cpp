@@ -10,8 +10,8 @@
 
 #include <fmt/core.h>
 
+#include "../distributed/workload.hpp"
 #include "flashjit/cache.hpp"
-#include "flashjit/check.hpp"
 #include "flashjit/flashjit.hpp"
 
 namespace {
@@ -19,8 +19,6 @@ namespace {
 using namespace flashjit;
 namespace fs = std::filesystem;
 using Int = std::int64_t;
-
-constexpr Int kHeadDim = 128;
 
 struct Cost {
   double seconds, bytes;
@@ -46,17 +44,6 @@ void print_row(const std::string& label, double job, const Cost& usual, const Co
   std::fflush(stdout);
 }
 
-/// Memory with normal bf16 values that repeat.
-Buffer normal_buffer(const Engine& engine, Int elements) {
-  std::vector<std::uint16_t> pattern(1 << 20);
-  check::fill_normal({pattern.data(), bf16, {std::ssize(pattern)}}, elements);
-  const Buffer buffer = engine.allocate(2 * elements);
-  for (Int done = 0; done < elements; done += std::ssize(pattern)) {
-    buffer.upload(pattern.data(), 2 * std::min(std::ssize(pattern), elements - done), 2 * done);
-  }
-  return buffer;
-}
-
 struct Job {
   std::string name;
   const char* mask;
@@ -67,39 +54,22 @@ struct Job {
 /// The time of the job's last pass, and its workspace.
 Cost cost_of(const Engine& engine, const Job& job, const Shape& s) {
   const Plan plan = engine.plan(Variant().mask(job.mask), s, job.options);
-  std::vector<Buffer> memory;
-  const auto vectors = [&](Int rows, Int heads) {
-    memory.push_back(normal_buffer(engine, s.batch * rows * heads * kHeadDim + std::ssize(memory)));
-    return Tensor(memory.back().data(), bf16, {s.batch, rows, heads, kHeadDim});
-  };
-  const auto queries = [&] { return vectors(s.seq_q, s.heads); };
-  const auto keys = [&] { return vectors(s.seq_k, s.kv_heads); };
+  bench::Workload workload(engine, plan.variant(), s);
+  const ForwardArguments& call = workload.forward;
   const Buffer workspace = engine.allocate(plan.workspace_bytes());
-  const Buffer lse = engine.allocate(4 * s.batch * s.heads * s.seq_q);
-  ForwardArguments call{queries(), keys(), keys(), queries(),
-                        Tensor(lse.data(), fp32, {s.batch, s.heads, s.seq_q})};
+  const Buffer documents = engine.allocate(4 * s.seq_k);
   if (!plan.variant().inputs().empty()) {
     std::vector<int> ids(s.seq_k);
     for (int token = 0; token < s.seq_k; ++token) ids[token] = token / 400;
-    memory.push_back(engine.allocate(4 * s.seq_k));
-    memory.back().upload(ids.data(), 4 * s.seq_k);
-    call.inputs = {{"ids", Tensor(memory.back().data(), DType::int32, {s.seq_k})}};
+    documents.upload(ids.data(), documents.bytes());
+    workload.forward.inputs = {{"ids", Tensor(documents.data(), DType::int32, {s.seq_k})}};
+    workload.backward.inputs = call.inputs;
   }
 
   std::function<void()> work = [&] { plan.forward(call, workspace); };
   if (job.options.backward) {
     work();
-    const BackwardArguments back{.q = call.q,
-                                 .k = call.k,
-                                 .v = call.v,
-                                 .out = call.out,
-                                 .lse = call.lse,
-                                 .dout = queries(),
-                                 .dq = queries(),
-                                 .dk = keys(),
-                                 .dv = keys(),
-                                 .inputs = call.inputs};
-    work = [&, back] { plan.backward(back, workspace); };
+    work = [&] { plan.backward(workload.backward, workspace); };
   } else if (job.options.decode) {
     work = [&] {
       plan.decode({.q = call.q, .cache = {call.k, call.v}, .out = call.out}, workspace);

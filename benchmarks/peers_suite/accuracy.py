@@ -3,11 +3,10 @@
 import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
-from peers_suite.cases import Case, Data, define
-from peers_suite.checking import by_name
+from peers_suite.cases import Case, Data
+from peers_suite.checking import by_name, reference
 from peers_suite.contenders import PEERS, Peer
 
 # Beyond this multiple a result is wrong, not merely inaccurate. A limit on the relative error
@@ -23,21 +22,9 @@ def baseline(case: Case) -> Peer:
 
 def _reference(case: Case, data: Data) -> list[Tensor]:
     """out, dq, dk and dv of the first sequence, which all the others repeat."""
-    q, k, v, dout = (x.detach()[0].transpose(0, 1).double() for x in data[:4])
-    q, k, v = (x.requires_grad_() for x in (q, k, v))
-    mask_mod, group = define(case).mask_mod, case.heads // case.kv_heads
-    positions = torch.arange(case.seq_q, device=q.device)
-    outs = []
-    for rows in positions.split(max(_CHUNK_SCORES // (case.heads * case.seq_k), 1)):
-        keys, values = (x.repeat_interleave(group, dim=0) for x in (k, v))
-        scores = (q[:, rows] * case.head_dim**-0.5) @ keys.transpose(1, 2)
-        if mask_mod:
-            scores = scores.masked_fill(~mask_mod(0, 0, rows[:, None], positions), -math.inf)
-        out = scores.softmax(-1) @ values
-        out.backward(dout[:, rows])
-        outs.append(out.detach())
-    gradients = (x.grad for x in (q, k, v) if x.grad is not None)
-    return [x.transpose(0, 1) for x in (torch.cat(outs, dim=1), *gradients)]
+    first = [x.detach()[0].transpose(0, 1).double() for x in data[:4]]
+    chunk = max(_CHUNK_SCORES // (case.heads * case.seq_k), 1)
+    return [x.transpose(0, 1) for x in reference(case, first, True, chunk)]
 
 
 def _ratio(ours: float, theirs: float) -> float:

@@ -30,45 +30,40 @@ def _sample(case: Case, tensor: Tensor) -> Tensor:
     return rows[:, -(rows.shape[1] // case.kv_heads) :].detach().transpose(0, 1).float()
 
 
-def _reference(case: Case, data: Data, backward: bool) -> list[Tensor]:
-    """out, and perhaps dq, dk and dv, on the sample: plain fp32, a chunk of rows at a time."""
+def _attend(case: Case, rows: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Plain attention of some rows of the last sequence's last heads, as [head, row, dim]."""
     _, mask_mod, score_mod = define(case)
-    q, k, v = (_sample(case, x).clone().requires_grad_(backward) for x in data[:3])
-    dout = _sample(case, data.dout)
+    k, v = (x.repeat_interleave(len(q) // len(x), dim=0) if len(x) > 1 else x for x in (k, v))
     heads = torch.arange(case.heads - len(q), case.heads, device=q.device)[:, None, None]
-    keys = torch.arange(k.shape[1], device=q.device)
+    indices = (case.batch - 1, heads, rows[:, None], torch.arange(k.shape[1], device=q.device))
+    scores: Tensor = (q[:, rows] * case.head_dim**-0.5) @ k.transpose(1, 2)
+    if score_mod:
+        scores = score_mod(scores, *indices)
+    if not mask_mod:
+        return scores.softmax(-1) @ v
+    visible: Tensor = mask_mod(*indices)
+    sees_any = visible.any(-1, keepdim=True)
+    return scores.masked_fill(~visible & sees_any, -math.inf).softmax(-1) @ v * sees_any
+
+
+def reference(case: Case, tensors: Sequence[Tensor], backward: bool, chunk: int) -> list[Tensor]:
+    """From q, k, v and dout to out, and perhaps dq, dk and dv, `chunk` rows at a time."""
+    q, k, v = (x.clone().requires_grad_(backward) for x in tensors[:3])
     outs = []
-    for rows in torch.arange(q.shape[1], device=q.device).split(_CHUNK_ROWS):
-        indices = (case.batch - 1, heads, rows[:, None], keys)
-        scores = (q[:, rows] * case.head_dim**-0.5) @ k.transpose(1, 2)
-        if score_mod:
-            scores = score_mod(scores, *indices)
-        if mask_mod:
-            visible = mask_mod(*indices)
-            sees_any = visible.any(-1, keepdim=True)
-            out = scores.masked_fill(~visible & sees_any, -math.inf).softmax(-1) @ v * sees_any
-        else:
-            out = scores.softmax(-1) @ v
+    for rows in torch.arange(q.shape[1], device=q.device).split(chunk):
+        out = _attend(case, rows, q, k, v)
         if backward:
-            out.backward(dout[:, rows])
+            out.backward(tensors[3][:, rows])
         outs.append(out.detach())
     return [torch.cat(outs, dim=1), *(x.grad for x in (q, k, v) if x.grad is not None)]
 
 
 def relative_error(case: Case, qkv: Sequence[Tensor], out: Tensor) -> float:
     """The root mean square of sampled rows' relative errors, against float64 on these inputs."""
-    _, mask_mod, score_mod = define(case)
     q, k, v, actual = (_sample(case, x).double() for x in (*qkv, out))
     step = max(q.shape[1] // _ERROR_ROWS, 1)
     rows = torch.arange(q.shape[1] - 1, -1, -step, device=q.device)
-    heads = torch.arange(case.heads - len(q), case.heads, device=q.device)[:, None, None]
-    indices = (case.batch - 1, heads, rows[:, None], torch.arange(k.shape[1], device=q.device))
-    scores = (q[:, rows] * case.head_dim**-0.5) @ k.transpose(1, 2)
-    if score_mod:
-        scores = score_mod(scores, *indices)
-    if mask_mod:
-        scores = scores.masked_fill(~mask_mod(*indices), -math.inf)
-    expected = scores.softmax(-1).nan_to_num(0) @ v  # a row that sees no key gives 0
+    expected = _attend(case, rows, q, k, v)
     errors = (actual[:, rows] - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-30)
     return float(errors.square().mean().sqrt())
 
@@ -78,7 +73,8 @@ class Checker:
 
     def __init__(self, case: Case, data: Data, backward: bool) -> None:
         self._case = case
-        self._expected = by_name(_reference(case, data, backward))
+        sample = [_sample(case, x) for x in data[:4]]
+        self._expected = by_name(reference(case, sample, backward, _CHUNK_ROWS))
         self._accepted: dict[str, tuple[str, Tensor]] = {}
 
     def fault(self, contender: str, results: tuple[Tensor, ...], fp8: bool = False) -> str | None:
