@@ -139,7 +139,7 @@ class Backward {
   /// Only packed tensors, which have one batch entry, have such rows.
   void clear_unowned(const fj::Rows& gradient, const fj::Side& side, int heads, int width,
                      bool add) const {
-    for (const Span rows : unowned_rows(problem_, side, {0, side.rows})) {
+    for (const Extent rows : unowned_rows(problem_, side, {0, side.rows})) {
       for (int head = 0; head < heads; ++head) {
         program_.access.deliver(gradient, {0, rows.begin, head}, rows.size(), width, {}, add);
       }
@@ -151,7 +151,7 @@ class Backward {
     if (head < 0 || head >= problem_.heads) return 0;
     const double sink = program_.access.number(call_.sinks, global_head);
     if (sink == -kInfinity) return 0;
-    const Span rows = owned_rows(problem_, problem_.q);
+    const Extent rows = owned_rows(problem_, problem_.q);
     double sum = 0;
     for (int entry = 0; entry < query_blocks_.entries; ++entry) {
       for (int row = rows.begin; row < rows.end; ++row) {

@@ -45,10 +45,10 @@ void BackwardWorker::run_fused(int sequence_number, int kv_head, const GradientT
 void BackwardWorker::run_queries(const RowBlock& block, const GradientTargets& dinputs) {
   dinputs_ = &dinputs;
   wants_keys_ = false;
-  const Span sequences = sequences_in(call_.problem, call_.problem.q, block.entry, block.rows);
+  const Extent sequences = sequences_in(call_.problem, call_.problem.q, block.entry, block.rows);
   for (int number = sequences.begin; number < sequences.end; ++number) {
     const CallSequence sequence = sequence_of(call_.problem, number);
-    const Span queries = sequence.q.positions_in(block.rows);
+    const Extent queries = sequence.q.positions_in(block.rows);
     if (queries.empty()) continue;
     walker_.start(sequence, block.head);
     walk_block(queries, sequence.kv.held);
@@ -58,15 +58,15 @@ void BackwardWorker::run_queries(const RowBlock& block, const GradientTargets& d
 void BackwardWorker::run_keys(const RowBlock& block) {
   dinputs_ = nullptr;
   wants_keys_ = true;
-  const Span sequences = sequences_in(call_.problem, call_.problem.kv, block.entry, block.rows);
+  const Extent sequences = sequences_in(call_.problem, call_.problem.kv, block.entry, block.rows);
   for (int number = sequences.begin; number < sequences.end; ++number) {
     const CallSequence sequence = sequence_of(call_.problem, number);
-    const Span keys = sequence.kv.positions_in(block.rows);
+    const Extent keys = sequence.kv.positions_in(block.rows);
     if (!keys.empty()) sum_keys(sequence, block.head, keys);
   }
 }
 
-void BackwardWorker::sum_keys(const CallSequence& sequence, int kv_head, Span keys) {
+void BackwardWorker::sum_keys(const CallSequence& sequence, int kv_head, Extent keys) {
   const fj::Problem& problem = call_.problem;
   key_sums_offset_ = (Index{sequence.entry} * problem.kv_heads + kv_head) * problem.kv.rows +
                      sequence.kv.row_offset;
@@ -76,7 +76,7 @@ void BackwardWorker::sum_keys(const CallSequence& sequence, int kv_head, Span ke
       std::fill_n(sums[first_sum], keys.size() * sums.stride, 0.0F);
   }
 
-  const Span rows = sequence.q.held.shifted(sequence.q.row_offset);
+  const Extent rows = sequence.q.held.shifted(sequence.q.row_offset);
   const int group = problem.heads / problem.kv_heads;
   for (int head = kv_head * group; head < (kv_head + 1) * group && !rows.empty(); ++head) {
     walker_.start(sequence, head);
@@ -96,13 +96,13 @@ void BackwardWorker::sum_keys(const CallSequence& sequence, int kv_head, Span ke
                           state_.dv.below(first_sum), add);
 }
 
-void BackwardWorker::walk_block(Span queries, Span keys) {
+void BackwardWorker::walk_block(Extent queries, Extent keys) {
   for (QueryState& state : scratch_.states) state.started = false;
   walker_.walk(queries, keys, *this);
   if (dinputs_ == nullptr) return;
   for (int number = 0; number < queries.num_pieces(kTileQueries); ++number) {
     const QueryState& state = scratch_.states[number];
-    const Span own = queries.piece(number, kTileQueries);
+    const Extent own = queries.piece(number, kTileQueries);
     const Matrix dq =
         state.started ? walker_.to_rows(state.dq_columns, own, program_.head_dim) : Matrix{};
     program_.access.deliver(call_.dq, walker_.query_row(own.begin), own.size(), program_.head_dim,
@@ -111,11 +111,11 @@ void BackwardWorker::walk_block(Span queries, Span keys) {
   if (!program_.differentiated_reads.empty()) scratch_.cache.flush();
 }
 
-void BackwardWorker::begin(QueryState& state, Span queries) {
+void BackwardWorker::begin(QueryState& state, Extent queries) {
   walker_.read_queries(call_.q, queries, program_.head_dim, state.q, state.q_columns);
   walker_.read_queries(call_.dout, queries, program_.value_head_dim, state.dout,
                        state.dout_columns);
-  const Span real = queries.within(walker_.banded_queries());
+  const Extent real = queries.within(walker_.banded_queries());
   const auto read = [&](const fj::Rows& numbers, float* target, float otherwise) {
     std::fill_n(target, kTileQueries, otherwise);
     if (numbers.data == nullptr) return;

@@ -52,9 +52,9 @@ class BackwardWorker final : TileVisitor {
   void run_keys(const RowBlock& block);
 
  private:
-  void sum_keys(const CallSequence& sequence, int kv_head, Span keys);
-  void walk_block(Span queries, Span keys);
-  void begin(QueryState& state, Span queries);
+  void sum_keys(const CallSequence& sequence, int kv_head, Extent keys);
+  void walk_block(Extent queries, Extent keys);
+  void begin(QueryState& state, Extent queries);
   void visit(const Tile& tile) override;
   void add_to_keys(const Tile& tile, const float* weights, Matrix rows, int width, float alpha,
                    Matrix sums) const;

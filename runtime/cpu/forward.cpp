@@ -18,11 +18,11 @@ struct QueryState {
 
 /// A sequence is cut into blocks from its own first row, so that its sums do not depend on where
 /// it is packed. A task takes the one that starts among its rows.
-Span queries_starting_in(const SequenceSide& side, Span rows) {
-  const Span positions = side.positions_in(rows);
-  const Span before{side.held.begin, positions.begin};
-  const Span block = side.held.piece(before.num_pieces(kBlockQueries), kBlockQueries);
-  return block.begin < positions.end ? block : Span{};
+Extent queries_starting_in(const SequenceSide& side, Extent rows) {
+  const Extent positions = side.positions_in(rows);
+  const Extent before{side.held.begin, positions.begin};
+  const Extent block = side.held.piece(before.num_pieces(kBlockQueries), kBlockQueries);
+  return block.begin < positions.end ? block : Extent{};
 }
 
 class ForwardWorker final : TileVisitor {
@@ -57,11 +57,11 @@ class ForwardWorker final : TileVisitor {
 
   void run(const RowBlock& block) {
     const fj::Problem& problem = call_.problem;
-    const Span sequences = sequences_in(problem, problem.q, block.entry, block.rows);
+    const Extent sequences = sequences_in(problem, problem.q, block.entry, block.rows);
     for (int number = sequences.begin; number < sequences.end; ++number) {
       CallSequence sequence = sequence_of(problem, number);
       if (cache_ != nullptr) sequence.kv = cached_keys(*cache_, number);
-      const Span queries = queries_starting_in(sequence.q, block.rows);
+      const Extent queries = queries_starting_in(sequence.q, block.rows);
       if (queries.empty()) continue;
       walker_.start(sequence, block.head);
       const auto descale = [&](const fj::Descale& factors) {
@@ -98,7 +98,7 @@ class ForwardWorker final : TileVisitor {
     state.started = true;
   }
 
-  void finish(QueryState& state, Span queries) {
+  void finish(QueryState& state, Extent queries) {
     const int width = program_.value_head_dim;
     const Matrix rows = state.started ? walker_.to_rows(state.out, queries, width) : Matrix{};
     for (int i = 0; i < queries.size(); ++i) {
@@ -114,7 +114,7 @@ class ForwardWorker final : TileVisitor {
   void finish_unowned(const RowBlock& block) const {
     RowResult result = result_;
     result.other_out = {};
-    for (const Span rows : unowned_rows(call_.problem, call_.problem.q, block.rows)) {
+    for (const Extent rows : unowned_rows(call_.problem, call_.problem.q, block.rows)) {
       for (int row = rows.begin; row < rows.end; ++row) {
         program_.access.finish(result, {block.entry, row, block.head}, program_.value_head_dim, {},
                                {});

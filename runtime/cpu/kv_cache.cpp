@@ -11,7 +11,7 @@ namespace {
 constexpr int kMaxHeadSize = 576;
 using Vector = std::array<float, kMaxHeadSize>;
 
-Span rows_of_request(const fj::Side& side, int request) {
+Extent rows_of_request(const fj::Side& side, int request) {
   if (side.cu_seqlens == nullptr) return {0, side.rows};
   return {side.cu_seqlens[request], side.cu_seqlens[request + 1]};
 }
@@ -80,7 +80,7 @@ void carry_row(const RowAccess& access, const Part& part, RowIndex from, RowInde
 template <class Body>
 void for_each_vector(const fj::Side& side, int requests, int heads, const Body& body) {
   for (int request = 0; request < requests; ++request) {
-    const Span rows = rows_of_request(side, request);
+    const Extent rows = rows_of_request(side, request);
     const int entry = side.cu_seqlens != nullptr ? 0 : request;
     for (int row = rows.begin; row < rows.end; ++row) {
       for (int head = 0; head < heads; ++head) body(request, {entry, row, head}, row - rows.begin);
@@ -99,7 +99,7 @@ SequenceSide cached_keys(const fj::CacheIndex& cache, int request) {
 }
 
 void read_cached(const RowAccess& access, const fj::CacheIndex& cache, const fj::Rows& tensor,
-                 int request, Span rows, int head, int width, Matrix target) {
+                 int request, Extent rows, int head, int width, Matrix target) {
   for (int i = 0; i < rows.size(); ++i) {
     if (const auto place = place_of(cache, request, rows.begin + i, head)) {
       access.read(tensor, *place, 1, width, target.below(i));

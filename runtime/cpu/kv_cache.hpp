@@ -10,7 +10,7 @@ SequenceSide cached_keys(const fj::CacheIndex& cache, int request);
 
 /// Reads `rows` of one of a request's heads from the cache's K or V.
 void read_cached(const RowAccess& access, const fj::CacheIndex& cache, const fj::Rows& tensor,
-                 int request, Span rows, int head, int width, Matrix target);
+                 int request, Extent rows, int head, int width, Matrix target);
 
 /// Writes the call's new rows to its cache, and with a rotary embedding its rotated queries to
 /// `rotated_q`. The cu_seqlens must have been checked.

@@ -16,17 +16,17 @@ constexpr int kGroupKeys = 16 * kTileKeys;
 /// length.
 constexpr int kPreciseDepth = 32;
 
-Box box_of(Span queries, Span keys) {
+Box box_of(Extent queries, Extent keys) {
   return {queries.begin, queries.end - 1, keys.begin, keys.end - 1};
 }
 
 /// Calls `body` with each cell of a grid that `keys` touches. The grid starts at the sequence's
 /// first key, so the classifier meets the same spans again and sums do not depend on the task.
 template <class Body>
-void for_each_cell(Span keys, int size, const Body& body) {
+void for_each_cell(Extent keys, int size, const Body& body) {
   if (keys.empty()) return;
   for (int begin = keys.begin / size * size; begin < keys.end; begin += size)
-    body(Span{begin, begin + size});
+    body(Extent{begin, begin + size});
 }
 
 }  // namespace
@@ -52,11 +52,11 @@ void TileWalker::start(const CallSequence& sequence, int head) {
   }
 }
 
-Span TileWalker::banded_queries() const {
+Extent TileWalker::banded_queries() const {
   return {classifier_.band().q_min, classifier_.band().q_max + 1};
 }
 
-Span TileWalker::banded_keys(Span queries, Span keys) const {
+Extent TileWalker::banded_keys(Extent queries, Extent keys) const {
   const BandLimits& band = classifier_.band();
   queries = queries.within(banded_queries());
   if (queries.empty()) return {};
@@ -68,23 +68,23 @@ RowIndex TileWalker::query_row(int position) const {
   return {sequence_.entry, position + sequence_.q.row_offset, head_};
 }
 
-int TileWalker::columns_for(Span queries) const {
+int TileWalker::columns_for(Extent queries) const {
   return static_cast<int>(round_up(queries.size(), std::max(program_.lanes, kHeadGranule)));
 }
 
-void TileWalker::walk(Span queries, Span keys, TileVisitor& visitor) {
+void TileWalker::walk(Extent queries, Extent keys, TileVisitor& visitor) {
   keys = banded_keys(queries, keys);
   const bool by_groups = program_.skipping == Skipping::summaries && keys.size() > kGroupKeys;
-  for_each_cell(keys, kGroupKeys, [&](Span group) {
+  for_each_cell(keys, kGroupKeys, [&](Extent group) {
     const Box box = box_of(queries, group.within(sequence_.kv.held));
     if (by_groups && classifier_.classify(box) == Verdict::empty) return;
-    for_each_cell(keys.within(group), kTileKeys, [&](Span cell) {
+    for_each_cell(keys.within(group), kTileKeys, [&](Extent cell) {
       walk_key_tile(queries, keys.within(cell), cell.within(sequence_.kv.held), visitor);
     });
   });
 }
 
-Verdict TileWalker::classify(Span queries, Span keys, Span whole_tile) {
+Verdict TileWalker::classify(Extent queries, Extent keys, Extent whole_tile) {
   if (program_.skipping == Skipping::summaries)
     return classifier_.classify(box_of(queries, whole_tile));
   const Verdict verdict = classifier_.band().classify(box_of(queries, keys));
@@ -98,9 +98,9 @@ bool TileWalker::evaluate_mask(const TilePlace& place) {
   return any != decltype(any){};
 }
 
-void TileWalker::fetch(Span keys) const {
+void TileWalker::fetch(Extent keys) const {
   const RowAccess& access = program_.access;
-  const Span rows = keys.shifted(sequence_.kv.row_offset);
+  const Extent rows = keys.shifted(sequence_.kv.row_offset);
   const auto read = [&](const fj::Rows& tensor, Index column_stride, int width, Matrix target) {
     const RowIndex first{sequence_.entry, rows.begin, kv_head()};
     if (layout_.cache != nullptr) {
@@ -115,11 +115,12 @@ void TileWalker::fetch(Span keys) const {
   read(v_, layout_.v_column_stride, program_.value_head_dim, scratch_.v);
 }
 
-void TileWalker::walk_key_tile(Span queries, Span keys, Span whole_tile, TileVisitor& visitor) {
+void TileWalker::walk_key_tile(Extent queries, Extent keys, Extent whole_tile,
+                               TileVisitor& visitor) {
   bool fetched = false;
   for (int number = 0; number < queries.num_pieces(kTileQueries); ++number) {
-    const Span own_queries = queries.piece(number, kTileQueries);
-    const Span own_keys = banded_keys(own_queries, keys);
+    const Extent own_queries = queries.piece(number, kTileQueries);
+    const Extent own_keys = banded_keys(own_queries, keys);
     if (own_keys.empty()) continue;
     const Verdict verdict = classify(own_queries, own_keys, whole_tile);
     const bool partial = verdict == Verdict::partial;
@@ -134,9 +135,9 @@ void TileWalker::walk_key_tile(Span queries, Span keys, Span whole_tile, TileVis
   }
 }
 
-void TileWalker::read_queries(const fj::Rows& tensor, Span queries, int width, Matrix rows,
+void TileWalker::read_queries(const fj::Rows& tensor, Extent queries, int width, Matrix rows,
                               float* columns) const {
-  const Span real = queries.within(banded_queries());
+  const Extent real = queries.within(banded_queries());
   const int count = columns_for(queries);
   if (real.size() < count) std::fill_n(rows.data, count * rows.stride, 0.0F);
   program_.access.read(tensor, query_row(real.begin), real.size(), width,
@@ -144,7 +145,7 @@ void TileWalker::read_queries(const fj::Rows& tensor, Span queries, int width, M
   program_.tile.transpose(rows.data, rows.stride, columns, kTileStride, count, width);
 }
 
-Matrix TileWalker::to_rows(const float* columns, Span queries, int width) const {
+Matrix TileWalker::to_rows(const float* columns, Extent queries, int width) const {
   const Matrix rows = scratch_.staging;
   program_.tile.transpose(columns, kTileStride, rows.data, rows.stride, width,
                           columns_for(queries));

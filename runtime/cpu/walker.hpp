@@ -19,8 +19,8 @@ inline constexpr std::array<float, kMaxWidth> kKeepAll = [] {
 /// A tile in which some score may be visible.
 struct Tile {
   int number;  ///< of its queries' tile within the block
-  Span queries;
-  Span keys;
+  Extent queries;
+  Extent keys;
   TilePlace place;
   bool partial;
   Matrix k, v;  ///< its keys and values in fp32
@@ -63,19 +63,19 @@ class TileWalker {
   /// Comes before the other calls. `head` is a query head of the call.
   void start(const CallSequence& sequence, int head);
   /// `queries` are at most kBlockQueries positions. Keys outside the band are never read.
-  void walk(Span queries, Span keys, TileVisitor& visitor);
+  void walk(Extent queries, Extent keys, TileVisitor& visitor);
 
   /// The queries that the band does not rule out.
-  [[nodiscard]] Span banded_queries() const;
+  [[nodiscard]] Extent banded_queries() const;
   [[nodiscard]] int kv_head() const { return head_ / (problem_.heads / problem_.kv_heads); }
   [[nodiscard]] RowIndex query_row(int position) const;
 
   /// Reads the rows of `queries` into `rows` and, transposed, into `columns`. Those outside the
   /// band, which may be padding, become zeros.
-  void read_queries(const fj::Rows& tensor, Span queries, int width, Matrix rows,
+  void read_queries(const fj::Rows& tensor, Extent queries, int width, Matrix rows,
                     float* columns) const;
   /// The other way; the result is valid until the staging matrix is next used.
-  [[nodiscard]] Matrix to_rows(const float* columns, Span queries, int width) const;
+  [[nodiscard]] Matrix to_rows(const float* columns, Extent queries, int width) const;
 
   /// scores = alpha * rows . columns, where `rows` are the tile's keys or values.
   void product(const Tile& tile, Matrix rows, const float* columns, int width, float alpha,
@@ -88,12 +88,12 @@ class TileWalker {
   void drop(const Tile& tile, float* weights) const;
 
  private:
-  [[nodiscard]] int columns_for(Span queries) const;
-  [[nodiscard]] Span banded_keys(Span queries, Span keys) const;
-  Verdict classify(Span queries, Span keys, Span whole_tile);
+  [[nodiscard]] int columns_for(Extent queries) const;
+  [[nodiscard]] Extent banded_keys(Extent queries, Extent keys) const;
+  Verdict classify(Extent queries, Extent keys, Extent whole_tile);
   bool evaluate_mask(const TilePlace& place);
-  void fetch(Span keys) const;
-  void walk_key_tile(Span queries, Span keys, Span whole_tile, TileVisitor& visitor);
+  void fetch(Extent keys) const;
+  void walk_key_tile(Extent queries, Extent keys, Extent whole_tile, TileVisitor& visitor);
 
   const Program& program_;
   const fj::Problem& problem_;

@@ -251,7 +251,7 @@ class Checker {
         if (!program_.format.has_results(side)) continue;
         for (Content& content : contents) {
           content.terms = {{side == Side::queries ? block.kv : block.q,
-                            block.heads & query_heads(side, content.atom.heads)}};
+                            block.heads.within(query_heads(side, content.atom.heads))}};
         }
         contribute(results_on(side), region, compute.results[static_cast<int>(side)],
                    std::move(contents));

@@ -1,32 +1,13 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
 
 #include "runtime/distributed/detail.hpp"
+#include "support/extent.hpp"
 
 namespace flashjit::distributed::detail {
-
-/// [begin, end) of tokens or of heads.
-struct Extent {
-  int begin = 0;
-  int end = 0;
-
-  [[nodiscard]] int size() const { return std::max(end - begin, 0); }
-  [[nodiscard]] bool empty() const { return end <= begin; }
-  [[nodiscard]] bool contains(Extent other) const {
-    return begin <= other.begin && other.end <= end;
-  }
-  [[nodiscard]] Extent operator&(Extent other) const {
-    return {std::max(begin, other.begin), std::min(end, other.end)};
-  }
-  [[nodiscard]] Extent hull(Extent other) const {
-    return {std::min(begin, other.begin), std::max(end, other.end)};
-  }
-  auto operator<=>(const Extent&) const = default;
-};
 
 /// Part `index` of `length` cut into `parts`; the first `length % parts` are one longer.
 Extent part_of(int length, int parts, int index);
@@ -39,7 +20,7 @@ struct Region {
   [[nodiscard]] std::int64_t cells() const { return std::int64_t{tokens.size()} * heads.size(); }
   [[nodiscard]] bool empty() const { return tokens.empty() || heads.empty(); }
   [[nodiscard]] Region operator&(const Region& other) const {
-    return {tokens & other.tokens, heads & other.heads};
+    return {tokens.within(other.tokens), heads.within(other.heads)};
   }
   bool operator==(const Region&) const = default;
 };

@@ -65,7 +65,7 @@ std::vector<Sharding::Piece> Sharding::pieces(Extent tokens) const {
   std::vector<Piece> pieces;
   if (tokens.empty()) return pieces;
   for (int chunk = chunk_of(tokens.begin); chunk <= chunk_of(tokens.end - 1); ++chunk) {
-    const Extent part = tokens & part_of(length_, num_chunks_, chunk);
+    const Extent part = tokens.within(part_of(length_, num_chunks_, chunk));
     if (!pieces.empty() && pieces.back().owner == owner_of(chunk)) {
       pieces.back().tokens.end = part.end;
     } else {

@@ -75,11 +75,11 @@ std::int64_t triangle(std::int64_t n) { return n > 0 ? n * (n + 1) / 2 : 0; }
 }  // namespace
 
 Block Visibility::trim(Block block) const {
-  block.q = block.q & q;
-  block.kv = block.kv & kv;
+  block.q = block.q.within(q);
+  block.kv = block.kv.within(kv);
   if (block.empty() || diagonals.empty()) return {};
-  block.kv = block.kv & Extent{block.q.begin + diagonals.begin, block.q.end - 1 + diagonals.end};
-  block.q = block.q & Extent{block.kv.begin - diagonals.end + 1, block.kv.end - diagonals.begin};
+  block.kv = block.kv.within({block.q.begin + diagonals.begin, block.q.end - 1 + diagonals.end});
+  block.q = block.q.within({block.kv.begin - diagonals.end + 1, block.kv.end - diagonals.begin});
   if (block.empty() || (may_see && !may_see(block.q, block.kv))) return {};
   return block;
 }
