@@ -10,11 +10,7 @@
 namespace flashjit::cli {
 namespace {
 
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
-  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
-  return text.substr(0, text.find_last_not_of(kSpace) + 1);
-}
+using detail::trimmed;
 
 template <class Number>
 Number parse_number(std::string_view what, std::string_view text, std::string_view expected) {

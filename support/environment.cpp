@@ -12,13 +12,7 @@ std::string environment(const char* name) {
   return value != nullptr ? value : "";
 }
 
-std::string environment_word(const char* name) {
-  constexpr const char* kBlanks = " \t\r\n";
-  std::string word = environment(name);
-  word.erase(word.find_last_not_of(kBlanks) + 1);
-  word.erase(0, word.find_first_not_of(kBlanks));
-  return lower_case(word);
-}
+std::string environment_word(const char* name) { return lower_case(trimmed(environment(name))); }
 
 bool environment_flag(const char* name) {
   const std::string word = environment_word(name);

@@ -50,12 +50,10 @@ std::string_view name_of(DType dtype) {
 std::string_view name_of(Layout layout) { return kLayouts.at(static_cast<std::size_t>(layout)); }
 
 DType parse_dtype(std::string_view name) {
-  std::string known;
   for (std::size_t i = 0; i < kDTypes.size(); ++i) {
     for (const std::string_view synonym : kDTypes[i].names) {
       if (matches(name, synonym)) return static_cast<DType>(i);
     }
-    known += fmt::format("{}{}", i == 0 ? "" : ", ", kDTypes[i].names[0]);
   }
   constexpr std::string_view kFnuz = "fnuz";
   if (name.size() >= kFnuz.size() && matches(name.substr(name.size() - kFnuz.size()), kFnuz)) {
@@ -64,7 +62,8 @@ DType parse_dtype(std::string_view name) {
         "of NVIDIA's fp8; expected e4m3 (float8_e4m3fn) or e5m2, so convert the tensor",
         in_quotes(name));
   }
-  fail("unknown dtype {}; expected one of {}", in_quotes(name), known);
+  fail("unknown dtype {}; expected one of {}", in_quotes(name),
+       detail::joined(kDTypes, [](const DTypeInfo& info) { return info.names[0]; }));
 }
 
 Layout parse_layout(std::string_view name) {

@@ -7,6 +7,7 @@
 #include "generator/analysis/derivative.hpp"
 #include "generator/analysis/verdict.hpp"
 #include "support/fail.hpp"
+#include "support/text.hpp"
 
 namespace flashjit::detail {
 namespace {
@@ -24,14 +25,6 @@ int existing_place(const std::vector<Named>& list, const std::string& name) {
   return place;
 }
 
-std::string list_inputs(const Analysis& analysis) {
-  std::string names;
-  for (const Input& input : analysis.inputs) {
-    names += (names.empty() ? "'" : ", '") + input.name() + "'";
-  }
-  return names.empty() ? "it has no inputs" : "its inputs are " + names;
-}
-
 bool reads_input(const Expr& expr, const std::string& name) {
   return std::ranges::any_of(topological_order({&expr, 1}), [&](const Expr& part) {
     return node_of(part).op == Op::load && node_of(part).name == name;
@@ -41,7 +34,9 @@ bool reads_input(const Expr& expr, const std::string& name) {
 int gradient_input(const Analysis& analysis, const std::string& name) {
   const int place = place_of(analysis.inputs, name);
   if (place == std::ssize(analysis.inputs)) {
-    fail("no gradient for '{}': the variant has no such input; {}", name, list_inputs(analysis));
+    fail("no gradient for '{}': the variant has no such input; {}", name,
+         analysis.inputs.empty() ? "it has no inputs"
+                                 : "its inputs are " + names_of(analysis.inputs));
   }
   const DType dtype = analysis.inputs[place].dtype();
   if (dtype != DType::fp16 && dtype != DType::bf16 && dtype != DType::fp32 &&

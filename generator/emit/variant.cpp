@@ -2,7 +2,7 @@
 #include <array>
 #include <ranges>
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "generator/analysis/verdict.hpp"
 #include "generator/emit/expression.hpp"
@@ -123,11 +123,9 @@ std::string emit_residual(const Analysis& analysis, bool keys_outer) {
   const std::vector<Expr> loads = column_loads(analysis.tiles.residual, keys_outer);
   const Statements reading = emit_statements(analysis, loads);
   std::string members;
-  std::string values;
   std::string mapped;
   for (std::size_t i = 0; i < loads.size(); ++i) {
     members += fmt::format("    {} value_{};\n", holding_type(loads[i]), i);
-    values += fmt::format("{}{}", i == 0 ? "" : ", ", reading.values[i]);
     mapped += fmt::format("{}change(value_{})", i == 0 ? "" : ", ", i);
   }
   const Statements code = emit_statements(analysis, std::array{analysis.tiles.residual}, loads);
@@ -139,7 +137,7 @@ std::string emit_residual(const Analysis& analysis, bool keys_outer) {
              members, mapped) +
          function(fmt::format("ColumnReads read_column(const Context& at, int {})",
                               keys_outer ? "q" : "kv"),
-                  reading.text, "{" + values + "}") +
+                  reading.text, fmt::format("{{{}}}", fmt::join(reading.values, ", "))) +
          function("bool visible(const Context& at, int q, int kv, const ColumnReads& reads)",
                   code.text, code.values[0]);
 }

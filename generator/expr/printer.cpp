@@ -7,6 +7,7 @@
 
 #include "generator/expr/operations.hpp"
 #include "generator/expr/syntax.hpp"
+#include "support/text.hpp"
 
 namespace flashjit::detail {
 namespace {
@@ -65,9 +66,7 @@ std::string wrapped(const Printed& operand, Level user, Level least) {
 }
 
 std::string list_of(std::span<const Printed> operands) {
-  std::string list;
-  for (const Printed& operand : operands) list += (list.empty() ? "" : ", ") + operand.text;
-  return list;
+  return joined(operands, [](const Printed& operand) { return operand.text; });
 }
 
 Printed node_text(const Node& node, std::span<const Printed> operands) {

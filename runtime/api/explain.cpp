@@ -7,6 +7,7 @@
 #include "generator/expr/syntax.hpp"
 #include "runtime/arguments/binder.hpp"
 #include "support/fail.hpp"
+#include "support/text.hpp"
 #include "support/within.hpp"
 
 namespace flashjit {
@@ -42,15 +43,11 @@ template <class Binding, class Named>
 std::vector<Binding> bindings_of_mask(std::string_view kind, const std::vector<Binding>& given,
                                       const std::vector<Named>& in_variant,
                                       const std::vector<Named>& in_mask) {
-  std::string names;
-  for (const Named& known : in_variant) {
-    names += fmt::format("{}'{}'", names.empty() ? "" : ", ", known.name());
-  }
   std::vector<Binding> kept;
   for (const Binding& binding : given) {
     if (!has_name(in_variant, binding.name)) {
       fail("the variant has no {} '{}'; it has {}", kind, binding.name,
-           names.empty() ? "none" : names);
+           in_variant.empty() ? "none" : detail::names_of(in_variant));
     }
     if (has_name(in_mask, binding.name)) kept.push_back(binding);
   }

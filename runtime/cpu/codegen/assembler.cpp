@@ -7,6 +7,8 @@
 
 #include <fmt/core.h>
 
+#include "support/text.hpp"
+
 namespace flashjit::detail::cpu {
 namespace {
 
@@ -29,19 +31,13 @@ const ElementTraits& traits(Element element) {
   return kTraits.at(static_cast<std::size_t>(element));
 }
 
-template <class Item, class Spell>
-std::string join(const std::vector<Item>& items, const Spell& spell) {
-  std::string text;
-  for (const Item& item : items) text += (text.empty() ? "" : ", ") + spell(item);
-  return text;
-}
-
 std::string typed_list(const std::vector<Term>& values) {
-  return join(values, [](const Term& value) { return value.typed(); });
+  return joined(values, [](const Term& value) { return value.typed(); });
 }
 
 Term index_vector(Assembler& assembler, const std::vector<int>& numbers) {
-  const std::string lanes = join(numbers, [](int number) { return fmt::format("i32 {}", number); });
+  const std::string lanes =
+      joined(numbers, [](int number) { return fmt::format("i32 {}", number); });
   return {&assembler, {Element::i32, static_cast<int>(numbers.size())}, fmt::format("<{}>", lanes)};
 }
 
@@ -179,7 +175,7 @@ void Assembler::branch(const Term& condition, const std::function<void()>& then,
 Term Assembler::call(const std::string& name, Type result, const std::vector<Term>& arguments) {
   declarations_.insert(
       fmt::format("declare {} @{}({})\n", result.str(), name,
-                  join(arguments, [](const Term& value) { return value.type.str(); })));
+                  joined(arguments, [](const Term& value) { return value.type.str(); })));
   return instruction(result,
                      fmt::format("call {} @{}({})", result.str(), name, typed_list(arguments)));
 }
