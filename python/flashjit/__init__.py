@@ -1,15 +1,15 @@
 """Attention for PyTorch, with kernels compiled for exactly the variant that a call describes."""
 
 from flashjit import flash_attn, flash_attn_interface, huggingface
-from flashjit._attention import attention, precompile
-from flashjit._checkpointing import keep_attention
-from flashjit._decode import decode, precompile_decode
+from flashjit._calls.attention import attention, precompile
+from flashjit._calls.decode import decode, precompile_decode
+from flashjit._calls.merge import merge
+from flashjit._drop_ins.flex import create_block_mask, flex_attention
+from flashjit._drop_ins.sdpa import scaled_dot_product_attention
 from flashjit._errors import Error, InternalError, InvalidArgument, PlatformError
-from flashjit._faults import check_faults
-from flashjit._flex import create_block_mask, flex_attention
-from flashjit._merge import merge
-from flashjit._plans import CacheStatistics, cache_statistics
-from flashjit._sdpa import scaled_dot_product_attention
+from flashjit._native.faults import check_faults
+from flashjit._native.plans import CacheStatistics, cache_statistics
+from flashjit._pytorch.checkpointing import keep_attention
 
 __all__ = [
     "CacheStatistics",

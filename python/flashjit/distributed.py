@@ -9,16 +9,20 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _world
 
-from flashjit import _attention, _autograd, _call, _passes, _token_order
-from flashjit._checkpointing import KeepablePasses
-from flashjit._communicator import Communicator, PlanKey, library
-from flashjit._description import Description
+from flashjit._calls import attention as _attention
+from flashjit._calls import attention_checks as _call
+from flashjit._calls import passes as _passes
+from flashjit._calls import token_order as _token_order
+from flashjit._calls.expressions import check_bias_shape
+from flashjit._calls.options import AttentionOptions, finite_number
+from flashjit._calls.prepared import Tensors, trained_places
+from flashjit._calls.request import Description
 from flashjit._errors import InvalidArgument
-from flashjit._expressions import check_bias_shape
-from flashjit._lazy import all_resolved
-from flashjit._library import FP8_TYPES, check
-from flashjit._options import AttentionOptions, finite_number
-from flashjit._prepared import Tensors, trained_places
+from flashjit._native.communicator import Communicator, PlanKey, library
+from flashjit._native.library import FP8_TYPES, check
+from flashjit._pytorch import autograd as _autograd
+from flashjit._pytorch.checkpointing import KeepablePasses
+from flashjit._pytorch.lazy import all_resolved
 
 __all__ = ["attention", "close", "shard", "tokens", "unshard"]
 

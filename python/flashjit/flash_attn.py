@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
-from flashjit._attention import attention
+from flashjit._calls.attention import attention
+from flashjit._drop_ins.flash_common import decode_any_cache, infinite_if_empty, window_of
 from flashjit._errors import InvalidArgument
-from flashjit._flash_common import decode_any_cache, infinite_if_empty, window_of
 
 __all__ = [
     "flash_attn_func",

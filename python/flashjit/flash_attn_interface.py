@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashjit import _flash3
-from flashjit._attention import attention
-from flashjit._compatible import both, warn_of_hint
+from flashjit._calls.attention import attention
+from flashjit._drop_ins import flash3 as _flash3
+from flashjit._drop_ins.compatible import both, warn_of_hint
+from flashjit._drop_ins.flash_common import decode_any_cache, infinite_if_empty, window_of
 from flashjit._errors import InvalidArgument
-from flashjit._flash_common import decode_any_cache, infinite_if_empty, window_of
 
 __all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
 

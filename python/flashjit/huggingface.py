@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashjit import _packing
-from flashjit._compatible import MaskMod, attend_or_decode, both, check_mask, element_of
+from flashjit._drop_ins import packing as _packing
+from flashjit._drop_ins.compatible import MaskMod, attend_or_decode, both, check_mask, element_of
 from flashjit._errors import InvalidArgument
 
 __all__ = ["register"]

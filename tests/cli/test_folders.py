@@ -101,7 +101,7 @@ def test_only_the_cpu_module_includes_llvm() -> None:
 
 def test_importing_the_package_needs_only_torch() -> None:
     names: set[str] = set()
-    for module in (ROOT / "python/flashjit").glob("*.py"):
+    for module in (ROOT / "python/flashjit").rglob("*.py"):
         for node in ast.parse(module.read_text()).body:
             if isinstance(node, ast.Import):
                 names.update(x.name for x in node.names)

@@ -12,7 +12,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import torch
 
-from flashjit import _memory
+from flashjit._native import memory as _memory
 
 os.environ.setdefault("FLASHJIT_CACHE_DIR", str(Path(__file__).parents[2] / "build/test-cache"))
 if "PYTEST_XDIST_WORKER" in os.environ:

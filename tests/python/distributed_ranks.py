@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flashjit
 import flashjit.distributed as spread
-from flashjit._launch import Launcher
+from flashjit._native.launch import Launcher
 
 DEVICE = sys.argv[1]
 SCHEDULES = ("auto", "lightseq", "ring", "zigzag", "ulysses")

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import flashjit
-from flashjit._launch import Launcher
+from flashjit._native.launch import Launcher
 from reference import Problem, boundaries, random_qkv, random_tensor
 from serving import Requests
 from test_tracing import OPERATIONS

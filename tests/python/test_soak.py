@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import flashjit
-from flashjit import _plans, _prepared
+from flashjit._calls import prepared as _prepared
+from flashjit._native import plans as _plans
 
 # Taken before the tests' fixture makes them poison what they return, which costs a launch each.
 ALLOCATORS = {"empty": torch.empty, "empty_like": torch.empty_like}

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import flashjit
-from flashjit import _operations
+from flashjit._tracing import operations as _operations
 from reference import check, random_qkv
 
 Function = Callable[..., Any]

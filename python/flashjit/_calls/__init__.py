@@ -1,0 +1,1 @@
+"""`attention`, `decode` and `merge`: from their arguments to a request for a plan, and a launch."""

@@ -1,0 +1,112 @@
+"""The attention function."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from flashjit._calls import attention_checks as _call
+from flashjit._calls import passes as _passes
+from flashjit._calls.options import MaskMod, ScoreMod, Window, overrides, window_sides
+from flashjit._calls.prepared import Results, prepared
+from flashjit._calls.residuals import with_residual
+from flashjit._calls.tensors import Descale
+from flashjit._pytorch import autograd as _autograd
+from flashjit._pytorch import routes as _routes
+
+_ATTENTION = _routes.Function("attention", _call.autocast, _passes.STEPS, _autograd.run)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: str = "bshd",
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
+    deterministic: bool = False,
+    return_lse: bool = False,
+    softmax: str = "exp2",
+    backward_form: str = "automatic",
+    config: Mapping[str, int] | None = None,
+    kernels: str = "automatic",
+    allow_tf32: bool = False,
+) -> Any:
+    """Differentiable attention on CUDA or CPU tensors. Returns `out`, or `(out, lse)`.
+
+    A score is scaled and then passes through softcap, ALiBi, the bias and `score_mod`. A key is
+    seen if `causal`, `window` and `mask_mod` all allow it. A row that sees none gives 0.
+
+    Args:
+        q, k, v: bfloat16, float16 or float32. k and v may have fewer heads than q,
+            and v another head size. Or, without gradients, fp8; v may then stay in 16 bits.
+        layout: the order of their axes: "bshd", "bhsd", or "thd" for packed sequences.
+        causal: the last query sees the last key and all before it.
+        window: (left, right) keys seen beside the one that `causal` aligns with; -1 is no limit.
+        scale: 1 / sqrt(head size) by default.
+        softcap: c in c * tanh(score / c).
+        alibi_slopes: [heads] or [batch, heads].
+        bias: broadcasts to [batch, heads, seq_q, seq_k].
+        sinks: [heads] logits that join the softmax and have no value.
+        dropout: the share of weights to drop, drawn from PyTorch's generator.
+        score_mod: (score, b, h, q, kv) -> score, as for FlexAttention.
+        mask_mod: (b, h, q, kv) -> whether the key is seen, as for FlexAttention.
+        cu_seqlens_q, cu_seqlens_k: [sequences + 1] boundaries of packed sequences.
+        q_descale, k_descale, v_descale: what fp8 tensors are multiplied by: a number, or float32
+            that broadcasts to [batch, kv_heads].
+        deterministic: gradients are bit-identical from run to run.
+        return_lse: also give the log-sum-exp: float32 [batch, heads, seq_q], or [heads, tokens].
+        softmax: "exp2", or "exp", which never folds the scale into the exponent and is slower.
+        backward_form: "automatic", "fused" or "split".
+        config: overrides of the kernel configuration, by the names that `flashjit explain` prints.
+        kernels: "automatic", or "portable" for those of sm_80 and later, on Hopper too.
+        allow_tf32: float32 operands may be rounded to tf32, for speed.
+    """
+    left, right = (-1, -1) if window is None else window_sides(window)
+    names, values = ((), ()) if config is None else overrides(config)
+    # fmt: off
+    options = (  # as in AttentionOptions
+        layout, causal, left, right, scale, softcap, softmax, names, values, kernels, allow_tf32,
+        dropout, deterministic, backward_form,
+    )
+    tensors = (  # as in _call.MEMBERS
+        q, k, v, cu_seqlens_q, cu_seqlens_k, q_descale, k_descale, v_descale, sinks,
+        alibi_slopes, bias,
+    )
+    # fmt: on
+    given = _routes.call(_ATTENTION, options, tensors, score_mod, mask_mod, return_lse)
+    return results(given, v, return_lse)
+
+
+def results(given: Results, v: Tensor, return_lse: bool) -> Any:
+    out, lse, residual = given
+    value_head_dim = v.shape[-1]
+    if value_head_dim % _call.FP8_HEAD_DIM_MULTIPLE != 0 and value_head_dim != out.shape[-1]:
+        out = out[..., :value_head_dim].contiguous()
+    return (out, with_residual(lse, residual)) if return_lse else out
+
+
+def from_keywords(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> _routes.Traced:
+    return _routes.from_keywords(_ATTENTION, attention, {"q": q, "k": k, "v": v, **options})
+
+
+def precompile(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:
+    """Compiles and loads all that `attention` would need for these arguments, without running it.
+
+    That includes the backward pass if a gradient is required. Threads compile side by side.
+    """
+    prepared(_passes.STEPS, *from_keywords(q, k, v, options), with_lse=True)

@@ -1,0 +1,107 @@
+"""Attention over a KV cache."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from flashjit._calls import decode_checks as _kv_cache
+from flashjit._calls.decode_pass import STEPS, DecodePass
+from flashjit._calls.options import MaskMod, ScoreMod, Window, overrides, window_sides
+from flashjit._calls.prepared import prepared
+from flashjit._calls.residuals import with_residual
+from flashjit._calls.tensors import Descale
+from flashjit._pytorch import routes as _routes
+
+_DECODE = _routes.Function("decode", _kv_cache.autocast, STEPS, DecodePass.run)
+
+
+def decode(
+    q: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor | None = None,
+    *,
+    lengths: Tensor | int | None = None,
+    slots: Tensor | None = None,
+    left_padding: Tensor | int | None = None,
+    page_table: Tensor | None = None,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    rotary_interleaved: bool = True,
+    rotary_advance_queries: bool = True,
+    layout: str = "bshd",
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_new: Tensor | None = None,
+    value_head_dim: int | None = None,
+    q_descale: Descale = None,
+    k_descale: Descale = None,
+    v_descale: Descale = None,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    score_mod: ScoreMod | None = None,
+    mask_mod: MaskMod | None = None,
+    num_splits: int = 0,
+    batch_invariant: bool = False,
+    check: bool = False,
+    return_lse: bool = False,
+    softmax: str = "exp2",
+    config: Mapping[str, int] | None = None,
+    kernels: str = "automatic",
+    allow_tf32: bool = False,
+) -> Any:
+    """Appends `k_new` and `v_new`, if given, and attends to each request's whole cache.
+
+    Returns `out`, or `(out, lse)`. It has no gradients, never copies a cache, and reads all
+    tensors on their device, so a CUDA graph follows their contents. Options not listed here are
+    those of `attention`.
+
+    Args:
+        q: [requests, queries, heads, dim], or as `layout` says.
+        k_cache, v_cache: [slots, capacity, kv_heads, dim], or with `page_table`
+            [pages, page size, kv_heads, dim]. In q's type, or fp8.
+        lengths: [requests], the rows in use before the append; not updated. By default, all.
+        slots: [requests], where each request lies in a contiguous cache.
+        left_padding: [requests], each one's first row in a contiguous cache.
+        page_table: [requests, pages for each]. The page size is a power of two.
+        k_new, v_new: laid out as q, and written to the cache from row `lengths` on.
+        rotary_cos, rotary_sin: [positions, rotated size / 2]; rotate q and `k_new`.
+        rotary_interleaved: pairs are neighbours, not the two halves.
+        rotary_advance_queries: else all of a request's queries are at its first new position.
+        layout: "bshd", "bhsd", "thd" for packed queries, or "bsghd" for heads in groups.
+        cu_seqlens_q, cu_seqlens_new: [requests + 1] boundaries in a packed q, and in the new rows.
+        value_head_dim: without `v_cache`, the values are this many leading elements of the keys.
+        num_splits: how many blocks share a request's keys; 0 is automatic.
+        batch_invariant: a request's bits depend on nothing but the request.
+        check: first waits for the device, and refuses lengths, slots and pages outside the cache.
+    """
+    left, right = (-1, -1) if window is None else window_sides(window)
+    names, values = ((), ()) if config is None else overrides(config)
+    # fmt: off
+    options = (  # as in DecodeOptions
+        layout, causal, left, right, scale, softcap, softmax, names, values, kernels, allow_tf32,
+        value_head_dim, rotary_interleaved, rotary_advance_queries, num_splits, batch_invariant,
+        check,
+    )
+    tensors = (  # as in _kv_cache.MEMBERS
+        q, k_cache, v_cache, k_new, v_new, lengths, slots, left_padding, page_table, cu_seqlens_q,
+        cu_seqlens_new, rotary_cos, rotary_sin, q_descale, k_descale, v_descale, sinks,
+        alibi_slopes, bias,
+    )
+    # fmt: on
+    out, lse, residual = _routes.call(_DECODE, options, tensors, score_mod, mask_mod, return_lse)
+    return (out, with_residual(lse, residual)) if return_lse else out
+
+
+def precompile_decode(
+    q: Tensor, k_cache: Tensor, v_cache: Tensor | None = None, **options: Any
+) -> None:
+    """Compiles and loads all that `decode` would need for these arguments, and appends nothing."""
+    arguments = {"q": q, "k_cache": k_cache, "v_cache": v_cache, **options}
+    prepared(STEPS, *_routes.from_keywords(_DECODE, decode, arguments), with_lse=True)

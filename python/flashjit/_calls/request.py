@@ -1,0 +1,170 @@
+"""What `attention` and `decode` share: a checked call as a request for a plan, and its bindings."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from flashjit import _expressions as expressions
+from flashjit._calls.options import Options
+from flashjit._calls.prepared import Tensors
+from flashjit._calls.tensors import FLOAT_TYPES, check_tensor
+from flashjit._errors import InvalidArgument
+from flashjit._native.launch import Bindings, View
+from flashjit._native.library import DTYPE_NAMES, FP8_TYPES
+from flashjit._native.memory import Geometry, geometry_of
+from flashjit._native.plans import Request, Variant
+from flashjit._tracing.terms import INT, REAL
+from flashjit._tracing.trace import INCOMING, OPTION_INPUTS, input_name, number_name
+
+_MAX_INPUT_RANK = 4
+_INPUT_TYPES = {dtype: name for dtype, name in DTYPE_NAMES.items() if dtype not in FP8_TYPES}
+
+
+class Sizes(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    seq_q: int
+    seq_k: int
+    head_dim: int
+    value_head_dim: int
+    layout: str
+
+    def lse_shape(self) -> tuple[int, ...]:
+        rows = (self.heads, self.seq_q)
+        return rows if self.layout == "thd" else (self.batch, *rows)
+
+
+class Description(NamedTuple):
+    request: Request
+    bindings: Bindings
+    sizes: Sizes
+
+
+def _bucket(extent: int) -> int:
+    """Plans are made for powers of two, so that changing lengths need few of them."""
+    return 1 << (extent - 1).bit_length() if extent > 1 else 1
+
+
+def _key_bucket(keys: int) -> int:
+    """Finer where the keys may just fit in one tile."""
+    return -(-keys // 16) * 16 if 128 < keys < 256 else _bucket(keys)
+
+
+def _check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
+    check_tensor(sinks, "sinks", 1, f"[{heads}]", device)
+    if sinks.dtype not in FLOAT_TYPES or len(sinks) != heads:
+        raise InvalidArgument(
+            f"sinks is {sinks.dtype} of shape {list(sinks.shape)}; expected bfloat16, float16 or "
+            f"float32 of shape [{heads}], one for each query head"
+        )
+
+
+def _input_geometry(tensor: Tensor, number: int, device: torch.device) -> Geometry:
+    is_option = number < len(OPTION_INPUTS)
+    what = input_name(number) if is_option else f"a captured tensor of shape {list(tensor.shape)}"
+    if tensor.device != device:
+        raise InvalidArgument(f"{what} is on {tensor.device}, but q is on {device}")
+    if tensor.dtype not in _INPUT_TYPES:
+        known = ", ".join(_INPUT_TYPES.values())
+        raise InvalidArgument(f"{what} has the type {tensor.dtype}; expected one of {known}")
+    if tensor.ndim > _MAX_INPUT_RANK:
+        raise InvalidArgument(f"{what} has more than {_MAX_INPUT_RANK} axes; merge some")
+    return geometry_of(tensor) if tensor.ndim else Geometry((1,), (1,), tensor.dtype)
+
+
+def _score_text(
+    scalars: expressions.Scalars,
+    options: Options,
+    sizes: Sizes,
+    alibi_slopes: Tensor | None,
+    bias: Tensor | None,
+    check_bias: bool,
+) -> str:
+    score = "score"
+    if options.softcap:
+        score = expressions.with_softcap(scalars, score, options.softcap)
+    if alibi_slopes is not None:
+        score = expressions.with_alibi(score, alibi_slopes, sizes.batch, sizes.heads)
+    if bias is not None:
+        if sizes.layout == "thd":
+            raise InvalidArgument(
+                "bias needs the layout 'bshd' or 'bhsd'; with packed sequences, index it in a "
+                "score_mod, as in score + bias[b, h, q, kv]"
+            )
+        extents = (sizes.batch, sizes.heads, sizes.seq_q, sizes.seq_k)
+        score = expressions.with_bias(score, bias, extents if check_bias else None)
+    return f"let {INCOMING.template} = {score}; {options.score_mod}"
+
+
+def describe(
+    options: Options,
+    tensors: Tensors,
+    first_input: int,
+    numbers: Sequence[float],
+    sizes: Sizes,
+    check_bias: bool = True,
+    **of_variant: Any,
+) -> Description:
+    """Asks for the forward pass. The tensors start with q, k and v, and end with the inputs.
+
+    The sinks come just before the inputs. v is None if the values are the front of the keys.
+    """
+    q, k, v = tensors[:3]
+    sinks, alibi_slopes, bias = tensors[first_input - 1 : first_input + len(OPTION_INPUTS)]
+    device = q.device
+    if sinks is not None:
+        _check_sinks(sinks, sizes.heads, device)
+    scalars = {number_name(i, INT if type(x) is int else REAL): x for i, x in enumerate(numbers)}
+    score = _score_text(scalars, options, sizes, alibi_slopes, bias, check_bias)
+    sides = options.window_left, options.window_right
+    mask = expressions.mask_text(scalars, options.causal, *sides, options.mask_mod)
+    inputs = {
+        input_name(number): View(first_input + number, _input_geometry(x, number, device))
+        for number, x in enumerate(tensors[first_input:])
+        if x is not None
+    }
+    variant = Variant(
+        dtype=DTYPE_NAMES[q.dtype],
+        key_dtype=DTYPE_NAMES[k.dtype],
+        value_dtype=DTYPE_NAMES[(k if v is None else v).dtype],
+        values_in_keys=v is None,
+        head_dim=sizes.head_dim,
+        value_head_dim=sizes.value_head_dim,
+        layout=sizes.layout,
+        mask=mask,
+        score=score,
+        softmax=options.softmax,
+        sinks=sinks is not None,
+        inputs=tuple((name, DTYPE_NAMES[x.dtype], len(x.shape)) for name, (_, x) in inputs.items()),
+        scalars=tuple((name, type(x).__name__) for name, x in scalars.items()),
+        **of_variant,
+    )
+    batch, heads, kv_heads, seq_q, seq_k = sizes[:5]
+    request = Request(
+        variant,
+        device,
+        (_bucket(batch), heads, kv_heads, _bucket(seq_q), _key_bucket(seq_k)),
+        backward=False,
+        backward_form="automatic",
+        deterministic=False,
+        input_gradients=(),
+        config=tuple(zip(options.config_names, options.config_values, strict=True)),
+        kernels=options.kernels,
+        allow_tf32=options.allow_tf32,
+    )
+    scale = sizes.head_dim**-0.5 if options.scale is None else options.scale
+    bindings = Bindings(scale, list(inputs.values()), list(scalars.values()), len(numbers))
+    return Description(request, bindings, sizes)
+
+
+def views_of(names: Sequence[str], tensors: Tensors, sizes: Sizes) -> dict[str, View | int]:
+    """The first tensors, as the struct's members of these names."""
+    views: dict[str, View | int] = {}
+    for place, (name, x) in enumerate(zip(names, tensors, strict=False)):
+        if x is not None:
+            whole = x.expand(sizes.batch, sizes.kv_heads) if name.endswith("_descale") else x
+            views[name] = View(place, geometry_of(whole))
+    return views

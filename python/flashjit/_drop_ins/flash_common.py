@@ -1,0 +1,83 @@
+"""What both versions of FlashAttention's interface share."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashjit._calls.decode import decode
+from flashjit._drop_ins.compatible import head_padding, is_readable
+from flashjit._errors import InvalidArgument
+
+
+def window_of(window_size: Sequence[int]) -> tuple[int, int] | None:
+    """Any negative side is open."""
+    if len(window_size) != 2:
+        raise InvalidArgument(f"window_size is {window_size!r}; expected (left, right)")
+    left, right = window_size
+    return None if left < 0 and right < 0 else (max(left, -1), max(right, -1))
+
+
+def decode_any_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, options: dict[str, Any]) -> Any:
+    """`decode` for every head size, stride and page size, through a copy where there is no view."""
+    if k_cache.ndim != 4 or v_cache.ndim != 4:
+        raise InvalidArgument(
+            f"the caches have the shapes {list(k_cache.shape)} and {list(v_cache.shape)}; expected "
+            "[slot or page, row, kv_head, dim]"
+        )
+    table, rows = options.get("page_table"), k_cache.shape[1]
+    whole_pages = table is None or rows & (rows - 1) == 0
+    if whole_pages and is_readable(k_cache) and is_readable(v_cache):
+        return decode(q, k_cache, v_cache, **options)
+
+    if q.shape[-1] != k_cache.shape[-1]:
+        raise InvalidArgument(
+            f"q has the head size {q.shape[-1]} and k_cache {k_cache.shape[-1]}; they must be equal"
+        )
+    if options.get("scale") is None:
+        options["scale"] = q.shape[-1] ** -0.5
+    caches = (k_cache, v_cache)
+    extra = [head_padding(cache) for cache in caches]
+    in_place = [is_readable(x) and x.stride(0) == rows * x.stride(1) for x in caches]
+    used = [caches[i] if in_place[i] else _padded_copy(caches[i], extra[i]) for i in range(2)]
+    for name, count in zip(("k_new", "v_new"), extra, strict=True):
+        if options.get(name) is not None:
+            options[name] = _padded_copy(options[name], count)
+    k, v = used
+    if not whole_pages:
+        k, v, options["page_table"] = smaller_pages(k), smaller_pages(v), finer_table(table, rows)
+    result = decode(_padded_copy(q, extra[0]), k, v, **options)
+    if options.get("k_new") is not None:
+        for cache, copy in zip(caches, used, strict=True):
+            if copy is not cache:
+                cache.copy_(copy[..., : cache.shape[-1]])
+    dim = v_cache.shape[-1]
+    if options.get("return_lse"):
+        return result[0][..., :dim].contiguous(), result[1]
+    return result[..., :dim].contiguous()
+
+
+def _padded_copy(tensor: Tensor, extra: int) -> Tensor:
+    copy = tensor.new_zeros((*tensor.shape[:-1], tensor.shape[-1] + extra))
+    copy[..., : tensor.shape[-1]] = tensor
+    return copy
+
+
+def smaller_pages(cache: Tensor) -> Tensor:
+    """A view whose page size is the greatest power of two that divides the cache's."""
+    rows = cache.shape[1]
+    return cache.view(-1, rows & -rows, *cache.shape[2:])
+
+
+def finer_table(table: Any, rows: int) -> Any:
+    """The page table for `smaller_pages` of a cache with pages of `rows`."""
+    parts = rows // (rows & -rows)
+    offsets = torch.arange(parts, dtype=table.dtype, device=table.device)
+    return (table[..., None] * parts + offsets).flatten(-2)
+
+
+def infinite_if_empty(lse: Tensor) -> Tensor:
+    """FlashAttention's mark on a row that sees no key is plus infinity."""
+    return lse.masked_fill(lse == -math.inf, math.inf)

@@ -1,0 +1,194 @@
+"""PyTorch's flex_attention."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashjit._calls.expressions import MAX_LENGTH
+from flashjit._drop_ins.compatible import MaskMod, attend_heads_first, element_of, warn_of_hint
+from flashjit._errors import InvalidArgument
+
+# What a BlockMask's lists say. First [batch, head, row, column]: 1 for a partial block and 2 for a
+# full one. Then, if it can have full ones, [batch, head, 1, 3]: their least and greatest kv - q,
+# and their greatest kv.
+_Blocks = tuple[Tensor, Tensor | None]
+# What was last read from each of PyTorch's BlockMasks, with the state of the lists it came from.
+_tables: weakref.WeakKeyDictionary[Any, tuple[list[Tensor], list[tuple[int, int]], _Blocks]]
+_tables = weakref.WeakKeyDictionary()
+
+
+class _FunctionMask:
+    """A block mask without blocks: the kernels derive them from the function."""
+
+    def __init__(self, mask_mod: MaskMod, shape: tuple[int, int, int, int]) -> None:
+        self.mask_mod = mask_mod
+        self.shape = shape
+
+
+def create_block_mask(
+    mask_mod: Callable[..., Any],
+    B: int | None,
+    H: int | None,
+    Q_LEN: int,
+    KV_LEN: int,
+    device: torch.device | str | None = None,
+    BLOCK_SIZE: int | tuple[int, int] = 128,
+    _compile: bool = False,
+) -> Any:
+    """Takes the place of PyTorch's function, for `flashjit.flex_attention` only, and costs nothing.
+
+    The result has `mask_mod` and `shape`. It holds no tensor, so it serves on every device.
+    """
+    if not callable(mask_mod):
+        raise InvalidArgument(f"mask_mod is a {type(mask_mod).__name__}; expected a function")
+    if BLOCK_SIZE != 128:
+        warn_of_hint("BLOCK_SIZE")
+    return _FunctionMask(mask_mod, (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN))
+
+
+def flex_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Any] | None = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Mapping[str, Any] | None = None,
+    *,
+    return_aux: Any = None,
+) -> Any:
+    """As `torch.nn.attention.flex_attention.flex_attention`, and needs no `torch.compile`.
+
+    Tensors are [batch, head, seq, dim]. `block_mask` is PyTorch's `BlockMask`, or comes from
+    `flashjit.create_block_mask`.
+    """
+    of_q, of_k = query.shape, key.shape
+    if len(of_q) != 4 or len(of_k) != 4 or (of_q[1] != of_k[1] and not enable_gqa):
+        raise InvalidArgument(
+            f"query has the shape {list(of_q)} and key {list(of_k)}; expected [batch, head, seq, "
+            "dim], with equal heads unless enable_gqa=True"
+        )
+    if of_k[0] == 1 and of_q[0] != 1:
+        key, value = key.expand(of_q[0], -1, -1, -1), value.expand(of_q[0], -1, -1, -1)
+    if return_aux is not None and return_lse:
+        raise InvalidArgument("give return_aux or return_lse, not both")
+    if return_aux is not None and return_aux.max_scores:
+        raise InvalidArgument(
+            "return_aux.max_scores is not supported: the kernels need not find a row's maximum; "
+            "the log-sum-exp exceeds it by at most the logarithm of the number of keys"
+        )
+    if kernel_options:
+        warn_of_hint("kernel_options")
+    with_lse = return_lse if return_aux is None else return_aux.lse
+    result = attend_heads_first(
+        query,
+        key,
+        value,
+        scale=scale,
+        score_mod=score_mod,
+        mask_mod=None if block_mask is None else _mask_of(block_mask, query, of_k[2]),
+        return_lse=with_lse,
+    )
+    if return_aux is None:
+        return result
+    from torch.nn.attention.flex_attention import AuxOutput
+
+    return (result[0], AuxOutput(lse=result[1])) if with_lse else (result, AuxOutput())
+
+
+def _mask_of(block_mask: Any, query: Tensor, seq_k: int) -> MaskMod:
+    if not hasattr(block_mask, "mask_mod"):
+        raise InvalidArgument(
+            f"block_mask is a {type(block_mask).__name__}; expected the result of create_block_mask"
+        )
+    batch, heads, seq_q, _ = query.shape
+    shape = (1, 1, *block_mask.shape)[-4:]
+    if (
+        (shape[0] != 1 and shape[0] != batch)
+        or (shape[1] != 1 and shape[1] != heads)
+        or shape[2] != seq_q
+        or shape[3] != seq_k
+    ):
+        raise InvalidArgument(
+            f"block_mask was made for the shape {list(shape)}, but the scores have "
+            f"{[batch, heads, seq_q, seq_k]}; make a new one"
+        )
+    if isinstance(block_mask, _FunctionMask):
+        return block_mask.mask_mod
+    table, reach = _blocks_of(block_mask)
+    state_of = element_of(table)
+    row, column = (_block_number(size) for size in block_mask.BLOCK_SIZE)
+
+    def mask_mod(b: Any, h: Any, q: Any, kv: Any) -> Any:
+        """As in PyTorch's kernels, the function cuts only the blocks that are listed as partial."""
+        state = state_of(b, h, row(q), column(kv))
+        if reach is None:
+            return (state > 0) & block_mask.mask_mod(b, h, q, kv)
+        # The limits hold in every full block. Spelling them out keeps the function's band.
+        limit, first = element_of(reach), 0 * b
+        is_full = (
+            (state > 1)
+            & (kv - q >= limit(b, h, 0, first))
+            & (kv - q <= limit(b, h, 0, first + 1))
+            & (kv <= limit(b, h, 0, first + 2))
+        )
+        return (state > 0) & (is_full | block_mask.mask_mod(b, h, q, kv))
+
+    return mask_mod
+
+
+def _block_number(size: int) -> Callable[[Any], Any]:
+    """The size reaches the kernel at run time, when a shift is far cheaper than a division."""
+    shift = size.bit_length() - 1
+    return (lambda index: index >> shift) if size == 1 << shift else (lambda index: index // size)
+
+
+def _blocks_of(block_mask: Any) -> _Blocks:
+    lists = [block_mask.kv_num_blocks, block_mask.kv_indices]
+    if block_mask.full_kv_num_blocks is not None:
+        lists += [block_mask.full_kv_num_blocks, block_mask.full_kv_indices]
+    sizes = block_mask.shape[-1], block_mask.BLOCK_SIZE
+    # A graph has to follow later changes of the lists, and inference tensors do not count theirs.
+    if (
+        torch.compiler.is_compiling()
+        or any(x.is_inference() for x in lists)
+        or (lists[0].is_cuda and torch.cuda.is_current_stream_capturing())
+    ):
+        return _read_lists(lists, *sizes)
+    state = [(id(x), x._version) for x in lists]
+    known = _tables.get(block_mask)
+    if known is None or known[1] != state:
+        with torch.inference_mode(False):  # a later call may have to save it for its backward pass
+            known = _tables[block_mask] = lists, state, _read_lists(lists, *sizes)
+    return known[2]
+
+
+def _read_lists(lists: list[Tensor], keys: int, block: tuple[int, int]) -> _Blocks:
+    columns = -(-keys // block[1])
+    table = lists[0].new_zeros((*lists[0].shape, columns + 1), dtype=torch.int8)
+    for state, (counts, indices) in enumerate(zip(lists[::2], lists[1::2], strict=True), start=1):
+        used = torch.arange(indices.shape[-1], device=counts.device) < counts[..., None]
+        # Unused entries go to a spare column.
+        table = table.scatter(
+            -1, torch.where(used, indices, columns).clamp(0, columns).long(), state
+        )
+    table = table[(None,) * (4 - table.ndim)][..., :columns]
+    return table, _reach(table > 1, block) if len(lists) > 2 and table.numel() else None
+
+
+def _reach(is_full: Tensor, block: tuple[int, int]) -> Tensor:
+    first_q, first_kv = (
+        torch.arange(count, dtype=torch.int32, device=is_full.device) * size
+        for count, size in zip(is_full.shape[2:], block, strict=True)
+    )
+    diagonal = first_kv - first_q[:, None]
+    least, greatest, last = (
+        torch.where(is_full, x, -MAX_LENGTH).amax((2, 3))
+        for x in (block[0] - 1 - diagonal, diagonal + block[1] - 1, first_kv + block[1] - 1)
+    )
+    return torch.stack((-least, greatest, last), -1)[:, :, None]

@@ -1,0 +1,1 @@
+"""libflashjit.so, through its C interface."""

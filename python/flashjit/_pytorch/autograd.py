@@ -1,0 +1,69 @@
+"""Joins the two passes for PyTorch's autograd, in eager calls."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from flashjit._calls.passes import Passes, draw_dropout_seed
+from flashjit._calls.prepared import Results, Tensors
+from flashjit._errors import InvalidArgument
+
+
+def refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
+    raise InvalidArgument(
+        "flashjit's attention has no second derivative; use a plain implementation, such as "
+        "the math back end of scaled_dot_product_attention, where one is needed"
+    )
+
+
+class _FirstDerivative(torch.autograd.Function):
+    """Makes gradients depend on all that they came from, so that differentiating them fails.
+
+    PyTorch's `once_differentiable` looks only at the incoming gradients, and lets a second
+    derivative be zero when those are constants.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, compute: Callable[[], list[Tensor]], *sources: Tensor | None) -> Tensors:
+        return tuple(compute())
+
+    backward = staticmethod(refuse_second_derivative)
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor) -> Results:
+        passes, tensors, numbers, seed = call
+        results = passes.forward(tensors, numbers, seed)
+        # Every tensor goes through save_for_backward, which checkpointing and offloading hook
+        # into, and which notices a change made in place before the backward pass.
+        ctx.save_for_backward(*tensors, seed, *results)
+        ctx.mark_non_differentiable(results[2])
+        ctx.call = passes, numbers
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> Tensors:
+        (passes, numbers), saved = ctx.call, ctx.saved_tensors
+        if not torch.is_grad_enabled():
+            return None, *passes.backward(saved, numbers, dout, dlse)
+        return None, *_FirstDerivative.apply(
+            lambda: passes.backward(saved, numbers, dout, dlse), dout, dlse, *saved
+        )
+
+
+# Function.apply wraps this in Python for torch.func's sake, which takes longer than all the rest.
+_record = super(torch.autograd.Function, _Attention).apply
+
+
+def run(passes: Passes, tensors: Tensors, numbers: Sequence[float]) -> Results:
+    """The forward pass, which autograd records if a gradient is wanted."""
+    seed = draw_dropout_seed(tensors[0].device) if passes.drops else None
+    if not passes.gradient_places:
+        return passes.forward(tensors, numbers, seed)
+    differentiable = [tensors[place] for place in passes.gradient_places]
+    results: Results = _record((passes, tensors, numbers, seed), *differentiable)
+    return results

@@ -1,0 +1,114 @@
+"""Takes mask and score functions through torch.compile. Importing this imports Dynamo.
+
+Dynamo traces the functions on fake scalars, which puts their operations into its graph and makes
+what they capture a value of that graph. When the graph is run, as the next stage of compiling does,
+`_begin` and `_indices` give Proxy objects for the scalars. The graph's operations are then traced
+just as the functions are in an eager call, and `_finish` calls the operator with the result.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.utils import (
+    _disable_side_effect_safety_checks_for_current_subtracer as _with_side_effects,
+)
+from torch._dynamo.utils import get_current_node
+from torch._higher_order_ops.wrap import wrap
+from torch.overrides import TorchFunctionMode
+
+from flashjit._calls import residuals as _residuals
+from flashjit._calls.prepared import Tensors
+from flashjit._pytorch import operators as _operators
+from flashjit._tracing.mods import NO_MODS, evaluate, indices_beside, mods_of
+from flashjit._tracing.proxy import Proxy
+from flashjit._tracing.trace import INCOMING, OPTION_INPUTS, Trace
+
+torch.compiler.allow_in_graph([_residuals.attach, _residuals.read])  # type: ignore[no-untyped-call]
+
+
+def _only_shapes_matter() -> bool:
+    """Whether Dynamo is finding a node's fake result, as opposed to something running the graph."""
+    return get_current_node() is not None
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim == 0
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _begin(q: Tensor) -> Any:
+    """The score."""
+    if _only_shapes_matter():
+        return q.new_empty((), dtype=torch.float32)
+    return Proxy(Trace(q, in_graph=True), INCOMING)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _indices(score: Any) -> tuple[Any, ...]:
+    if isinstance(score, Proxy):
+        return indices_beside(score)
+    return tuple(score.new_empty((), dtype=torch.int64) for _ in range(4))
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _element(tensor: Any, index: tuple[Any, ...]) -> Any:
+    if _only_shapes_matter():
+        return tensor[tuple(0 if _is_scalar(entry) else entry for entry in index)].clone()
+    if isinstance(tensor, Tensor) and all(type(x) is int or _is_scalar(x) for x in index):
+        entries = [torch.as_tensor(entry, device=tensor.device) for entry in index]
+        return torch.ops.aten.index(tensor, entries)  # the scalars are the graph's own
+    return tensor[index]
+
+
+class _IndexingByScalars(TorchFunctionMode):
+    """PyTorch would ask a scalar index for its value, and a fake one has none."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func is Tensor.__getitem__ or func is operator.getitem:
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            if any(_is_scalar(entry) for entry in index):
+                return _element(args[0], index)
+        return func(*args, **(kwargs or {}))
+
+
+def _evaluate(score_mod: Any, mask_mod: Any, score: Tensor) -> Any:
+    with _IndexingByScalars():
+        return evaluate(score_mod, mask_mod, score, _indices)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def _finish(
+    name: str, options: tuple[Any, ...], tensors: Tensors, score: Any, results: tuple[Any, ...]
+) -> Any:
+    function = getattr(_operators, name)
+    if isinstance(score, Proxy):
+        trace = score._trace
+        mods = mods_of(trace, results)
+        return function((*options, *mods), (*tensors, *trace.tensors), trace.numbers)
+    if isinstance(results[0], Tensor):  # as if captured, so that out needs a gradient if it does
+        sources = INCOMING.sources | 1 << len(OPTION_INPUTS)
+        return function((*options, *NO_MODS[:2], sources), (*tensors, results[0]), ())
+    return function((*options, *NO_MODS), tensors, ())
+
+
+def call_operator(
+    name: str, options: tuple[Any, ...], tensors: Tensors, score_mod: Any, mask_mod: Any
+) -> Any:
+    """Calls `_operators.attention` or `_operators.decode`."""
+
+    def traced() -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            score = _begin(tensors[0])
+            # Dynamo counts entering a mode as a side effect, although it is left again.
+            results = _with_side_effects(_evaluate, score_mod, mask_mod, score)
+        else:  # it has given up, and left this to Python
+            score = Proxy(Trace(tensors[0]), INCOMING)
+            results = evaluate(score_mod, mask_mod, score)
+        return _finish(name, options, tensors, score, results)
+
+    # One node, which no graph break or partitioning can cut while Proxy objects are in flight.
+    return wrap(traced)

@@ -1,0 +1,185 @@
+"""The passes as PyTorch's custom operators, for torch.compile and all else that watches operators.
+
+An operator takes a checked call, spelled out, and runs it as an eager call is run.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashjit._calls import attention_checks as _call
+from flashjit._calls import decode_checks as _kv_cache
+from flashjit._calls import decode_pass as _decode_pass
+from flashjit._calls import passes as _passes
+from flashjit._calls.options import AttentionOptions, DecodeOptions
+from flashjit._calls.prepared import Results, Tensors, prepared, trained_places
+from flashjit._errors import InvalidArgument
+from flashjit._pytorch.autograd import refuse_second_derivative
+from flashjit._pytorch.lazy import name_at
+from flashjit._tracing.trace import OPTION_INPUTS
+
+_SCHEMA_TYPES = {
+    str: "str",
+    bool: "bool",
+    int: "SymInt",
+    float: "float",
+    int | None: "SymInt?",
+    float | None: "float?",
+    tuple[str, ...]: "str[]",
+    tuple[int, ...]: "int[]",
+}
+_ATTENTION_TENSORS = (*_call.MEMBERS, *OPTION_INPUTS)
+_DECODE_TENSORS = (*_kv_cache.MEMBERS, *OPTION_INPUTS)
+_SAVED = 4  # beside the call: the seed and the results
+
+
+def _parameters(tensors: Sequence[str], options: Any, **types: str) -> str:
+    """A call's part of a schema. Tensors are optional unless `types` says otherwise."""
+    listed = [f"{types.get(name, 'Tensor?')} {name}" for name in tensors]
+    plain = [f"{_SCHEMA_TYPES[kind]} {name}" for name, kind in options.__annotations__.items()]
+    return ", ".join([*listed, "Tensor[] captured", "Scalar[] numbers", *plain])
+
+
+def _spelled(
+    names: Sequence[str], options: tuple[Any, ...], tensors: Tensors, numbers: Sequence[float]
+) -> tuple[Any, ...]:
+    return (*tensors[: len(names)], list(tensors[len(names) :]), list(numbers), *options)
+
+
+def _gathered(names: Sequence[str], arguments: Sequence[Any]) -> tuple[Any, Tensors, list[float]]:
+    """The options, tensors and numbers that were `_spelled`."""
+    captured, numbers, *options = arguments[len(names) :]
+    plain = tuple([tuple(x) if type(x) is list else x for x in options])
+    return plain, (*arguments[: len(names)], *captured), numbers
+
+
+def _define(
+    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], *changed: str
+) -> Any:
+    operator = torch.library.custom_op(
+        f"flashjit::{name}", run, mutates_args=changed, schema=schema
+    )
+    operator.register_fake(fake)
+    return operator
+
+
+def _empty_results(module: Any, names: Sequence[str], options: Any, tensors: Tensors) -> Results:
+    q, sizes = tensors[0], module.measure(options, tensors)
+    if not q.is_meta and any(x is not None and x.is_meta for x in tensors):
+        # One meta tensor brings a real call here, where nothing is computed.
+        place = [x is not None and x.is_meta for x in tensors].index(True)
+        raise InvalidArgument(f"{name_at(place, names)} is on meta, but q is on {q.device}")
+    out = q.new_empty((*q.shape[:-1], sizes.value_head_dim), dtype=module.output_type(tensors))
+    lse = q.new_empty(sizes.lse_shape(), dtype=torch.float32)
+    return out, lse, torch.empty_like(lse)
+
+
+def _forward(seed: Tensor | None, *call: Any) -> Any:
+    options, tensors, numbers = _gathered(_ATTENTION_TENSORS, call)
+    passes, tensors = prepared(_passes.STEPS, options, tensors, numbers, with_lse=True, trained=0)
+    return passes.forward(tensors, numbers, seed)
+
+
+def _fake_forward(seed: Tensor | None, *call: Any) -> Results:
+    options, tensors, _ = _gathered(_ATTENTION_TENSORS, call)
+    return _empty_results(_call, _passes.STEPS.names, AttentionOptions(*options), tensors)
+
+
+def _backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> Any:
+    options, tensors, numbers = _gathered(_ATTENTION_TENSORS, arguments[_SAVED:])
+    passes, tensors = prepared(_passes.STEPS, options, tensors, numbers, True, trained=wanted)
+    return passes.backward((*tensors, *arguments[:_SAVED]), numbers, dout, dlse)
+
+
+def _fake_backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> list[Tensor]:
+    _, tensors, _ = _gathered(_ATTENTION_TENSORS, arguments[_SAVED:])
+    geometries = (_passes.gradient_geometry(tensors, x) for x in _passes.gradient_places(wanted))
+    return [tensors[0].new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in geometries]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    ctx.options, tensors, ctx.numbers = _gathered(_ATTENTION_TENSORS, inputs[1:])
+    ctx.wanted = sum(1 << i for i, x in enumerate(tensors) if x is not None and x.requires_grad)
+    ctx.save_for_backward(inputs[0], *output, *tensors)
+    ctx.mark_non_differentiable(output[2])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
+    saved = ctx.saved_tensors
+    tensors = saved[_SAVED:]
+    call = _spelled(_ATTENTION_TENSORS, ctx.options, tensors, ctx.numbers)
+    given = torch.ops.flashjit.attention_backward(ctx.wanted, dout, dlse, *saved[:_SAVED], *call)
+    gradients: list[Tensor | None] = [None] * len(tensors)
+    for place, gradient in zip(_passes.gradient_places(ctx.wanted), given, strict=True):
+        gradients[place] = gradient
+    # PyTorch takes an empty list, of whatever type, for a list of tensors.
+    others: list[Any] = [
+        [] if type(x) in (list, tuple) and not x else None for x in (ctx.numbers, *ctx.options)
+    ]
+    count = len(_ATTENTION_TENSORS)
+    return None, *gradients[:count], gradients[count:], *others
+
+
+def _decode(*call: Any) -> Any:
+    options, tensors, numbers = _gathered(_DECODE_TENSORS, call)
+    step, tensors = prepared(
+        _decode_pass.STEPS, options, tensors, numbers, with_lse=True, trained=0
+    )
+    return step.run(tensors, numbers)
+
+
+def _fake_decode(*call: Any) -> Results:
+    options, tensors, _ = _gathered(_DECODE_TENSORS, call)
+    return _empty_results(_kv_cache, _decode_pass.STEPS.names, DecodeOptions(*options), tensors)
+
+
+def _define_all() -> None:
+    results = "(Tensor, Tensor, Tensor)"
+    call = _parameters(_ATTENTION_TENSORS, AttentionOptions, q="Tensor", k="Tensor", v="Tensor")
+    forward = _define("attention", f"(Tensor? seed, {call}) -> {results}", _forward, _fake_forward)
+    forward.register_autograd(_differentiate, setup_context=_save)
+    saved = "Tensor? seed, Tensor out, Tensor lse, Tensor lse_residual"
+    own = f"int wanted, Tensor? dout, Tensor? dlse, {saved}"
+    backward = _define(
+        "attention_backward", f"({own}, {call}) -> Tensor[]", _backward, _fake_backward
+    )
+    backward.register_autograd(refuse_second_derivative)
+
+    # Two operators, since a compiler may copy a cache that it believes to be written.
+    call = _parameters(_DECODE_TENSORS, DecodeOptions, q="Tensor", k="Tensor")
+    _define("decode", f"({call}) -> {results}", _decode, _fake_decode)
+    call = _parameters(_DECODE_TENSORS, DecodeOptions, q="Tensor", k="Tensor(a!)", v="Tensor(b!)?")
+    _define("append_and_decode", f"({call}) -> {results}", _decode, _fake_decode, "k", "v")
+
+
+_define_all()
+
+
+def _only_trained(tensors: Tensors, wanted: int) -> Tensors:
+    return tuple(
+        x.detach() if x is not None and x.requires_grad and not wanted >> place & 1 else x
+        for place, x in enumerate(tensors)
+    )
+
+
+def attention(plain: tuple[Any, ...], tensors: Tensors, numbers: Sequence[float]) -> Any:
+    """The `Results`, with out's head size still padded."""
+    options, tensors = _call.checked(AttentionOptions(*plain), tensors)
+    tensors = _only_trained(
+        tensors, _call.wanted_gradients(options, tensors, trained_places(tensors))
+    )
+    seed = _passes.draw_dropout_seed(tensors[0].device) if options.dropout else None
+    call = _spelled(_ATTENTION_TENSORS, options, tensors, numbers)
+    return torch.ops.flashjit.attention.default(seed, *call)
+
+
+def decode(plain: tuple[Any, ...], tensors: Tensors, numbers: Sequence[float]) -> Any:
+    options, tensors = _kv_cache.checked(DecodeOptions(*plain), tensors)
+    _kv_cache.refuse_gradients(options, tensors, trained_places(tensors))
+    call = _spelled(_DECODE_TENSORS, options, _only_trained(tensors, 0), numbers)
+    if tensors[_kv_cache.K_NEW] is None:
+        return torch.ops.flashjit.decode.default(*call)
+    return torch.ops.flashjit.append_and_decode.default(*call)

@@ -1,0 +1,1 @@
+"""Turns mask and score functions into text in the expression language."""

@@ -1,0 +1,171 @@
+"""The tensors and numbers that a call's mask and score functions capture."""
+
+import ctypes
+import dis
+import numbers
+import sys
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flashjit._errors import InvalidArgument
+from flashjit._tracing.promotion import convert
+from flashjit._tracing.terms import (
+    INT,
+    REAL,
+    Term,
+    bounds_of,
+    constant,
+    follow_default_type,
+    kind_of,
+    memoised,
+)
+
+# The inputs that options give. Captured tensors are numbered after them.
+OPTION_INPUTS = ("alibi_slopes", "bias")
+# What `score_mod` is given: the score after softcap, ALiBi and the bias.
+INCOMING = Term("incoming", torch.float32, sources=(1 << len(OPTION_INPUTS)) - 1)
+
+_Literals = frozenset[tuple[type, float]]
+_MOST_FUNCTIONS = 1024
+_LARGEST_FP32 = torch.finfo(torch.float32).max
+# By the address of the code, since hashing code is slow; the entry keeps that address taken.
+_literals: dict[int, tuple[CodeType, _Literals | None]] = {}
+
+
+def input_name(place: int) -> str:
+    return OPTION_INPUTS[place] if place < len(OPTION_INPUTS) else f"captured{place}"
+
+
+def number_name(place: int, kind: int) -> str:
+    return f"{'integer' if kind == INT else 'real'}{place}"
+
+
+@memoised
+def _scalar(place: int, kind: int) -> Term:
+    if kind == REAL:
+        return Term(number_name(place, kind), torch.float32, weak=True)
+    return Term(number_name(place, kind), torch.int64, weak=True, bounds=bounds_of(torch.int32))
+
+
+@memoised
+def _sum_of_parts(*parts: Term) -> Term:
+    return Term("double({0}) + {1} + {2}", torch.float64, parts, weak=True)
+
+
+def _to_fp32(value: float) -> float:
+    return ctypes.c_float(value).value
+
+
+@memoised
+def _element(place: int, dtype: torch.dtype, *indices: Term) -> Term:
+    template = f"{input_name(place)}[{', '.join(['{}'] * len(indices))}]"
+    if dtype == torch.float64:
+        template = f"double({template})"
+    return Term(template, dtype, indices, 1 << place)
+
+
+def _read_literals(frame: FrameType) -> tuple[CodeType, _Literals | None]:
+    """None for the tracer's and PyTorch's own code, which only passes numbers on."""
+    code, found = frame.f_code, None
+    if not frame.f_globals.get("__name__", "").startswith(
+        ("flashjit._tracing.proxy", "flashjit._tracing.trace", "torch.")
+    ):
+        loads = (i.argval for i in dis.get_instructions(code) if i.opname.startswith("LOAD_"))
+        found = frozenset((type(value), value) for value in loads if type(value) in (int, float))
+    if len(_literals) >= _MOST_FUNCTIONS:
+        _literals.clear()
+    _literals[id(code)] = code, found
+    return code, found
+
+
+def _is_literal(value: float) -> bool:
+    """Whether the function that is using `value` spells it out.
+
+    Every call is traced anew, so a wrong guess costs a compile or some speed, never a result.
+    """
+    frame: FrameType | None = sys._getframe(4)  # at least an operator and two helpers lie between
+    while frame:
+        _, found = _literals.get(id(frame.f_code)) or _read_literals(frame)
+        if found is not None:
+            return (type(value), value) in found
+        frame = frame.f_back
+    return False
+
+
+class Trace:
+    __slots__ = ("_default_is_wide", "in_graph", "numbers", "q", "tensors")
+
+    def __init__(self, q: Tensor, in_graph: bool = False) -> None:
+        """`in_graph`: torch.compile has already told constants from the numbers that vary."""
+        self.q = q
+        self.in_graph = in_graph
+        self.tensors: list[Tensor] = []
+        self.numbers: list[Any] = []
+        self._default_is_wide = follow_default_type() is torch.float64
+
+    def _scalar(self, value: Any, kind: int) -> Term:
+        self.numbers.append(value)
+        return _scalar(len(self.numbers) - 1, kind)
+
+    def _varying(self, value: float, wide: bool) -> Term | None:
+        """None if run-time scalars, which have 32 bits, cannot hold the number."""
+        if type(value) is int:
+            return self._scalar(value, INT) if -(2**31) <= value < 2**31 else None
+        if not abs(value) <= _LARGEST_FP32:
+            return None
+        if not wide:
+            return self._scalar(value, REAL)
+        high = _to_fp32(value)
+        middle = _to_fp32(value - high)
+        low = _to_fp32(value - high - middle)
+        if high + middle + low != value:
+            return None
+        return _sum_of_parts(*[self._scalar(part, REAL) for part in (high, middle, low)])
+
+    def number(self, value: Any, wide: bool) -> Term:
+        """A constant for a literal, and a run-time scalar for a number that may change.
+
+        `wide`: it meets a float64, and so needs all its bits.
+        """
+        wide = wide or self._default_is_wide
+        if type(value) is not int and type(value) is not float:
+            if isinstance(value, (bool, torch.SymBool)):
+                return constant(bool(value))
+            if isinstance(value, torch.SymInt):
+                return self._scalar(value, INT)
+            if isinstance(value, torch.SymFloat):
+                return self._varying(float(value), wide) or constant(float(value))
+            value = int(value) if isinstance(value, numbers.Integral) else float(value)
+        if self.in_graph or _is_literal(value):
+            return constant(value)
+        return self._varying(value, wide) or constant(value)
+
+    def load(self, tensor: Tensor, indices: tuple[Term, ...]) -> Term:
+        """One element of a tensor, which becomes an input on first use."""
+        place = len(OPTION_INPUTS)
+        for known in self.tensors:
+            if known is tensor:
+                break
+            place += 1
+        else:
+            self.tensors.append(tensor)
+        return _element(place, tensor.dtype, *indices)
+
+    def whole_tensor(self, tensor: Tensor) -> Term:
+        """A captured tensor that is used without an index."""
+        if tensor.numel() != 1:
+            raise InvalidArgument(
+                f"a captured tensor of shape {list(tensor.shape)} is used as a whole; a mask or "
+                "score function works on one element, so index it, as in t[b, q]"
+            )
+        if tensor.ndim == 0 and tensor.is_cpu and not self.q.is_cpu:
+            # PyTorch lets such a tensor mix with those of any device. As a number it needs no copy.
+            if type(tensor) is Tensor and not (tensor.requires_grad or self.in_graph):
+                value = tensor.item() if kind_of(tensor.dtype) == REAL else int(tensor)
+                if term := self._varying(value, tensor.dtype == torch.float64):
+                    return convert(term, tensor.dtype)
+            tensor = tensor.to(self.q.device)
+        return self.load(tensor, (constant(0),) * max(tensor.ndim, 1))
