@@ -5,6 +5,7 @@
 
 #include "generator/expr/node.hpp"
 #include "generator/family.hpp"
+#include "generator/shape_class.hpp"
 #include "support/environment.hpp"
 #include "support/fail.hpp"
 #include "support/quote.hpp"
@@ -126,7 +127,7 @@ bool fuses(const KernelSpec& keys, const Workload& work, const PlanOptions& opti
 
 std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape,
                                     const PlanOptions& options, const Architecture& architecture) {
-  const Workload work = workload_of(analysis, shape);
+  const Workload work = workload_of(analysis, shape_class(shape));
   const auto spec = [&](KernelKind kind) { return spec_of(kind, analysis, options, architecture); };
   check_override_names(std::array{spec(forward), spec(backward), spec(backward_dq), spec(decode)},
                        work, options);

@@ -85,6 +85,11 @@ FLASHJIT_API flashjit_status flashjit_distributed_plan_create(
     const flashjit_communicator* communicator, const flashjit_variant* variant,
     const flashjit_plan_options* plan_options, const flashjit_distributed_options* options,
     flashjit_distributed_plan** plan);
+/* As flashjit_plan_from_json. */
+FLASHJIT_API flashjit_status flashjit_distributed_plan_from_json(
+    const flashjit_communicator* communicator, const char* entry, const flashjit_shape* shape,
+    const flashjit_distributed_options* options, const char** slots,
+    flashjit_distributed_plan** plan);
 FLASHJIT_API flashjit_status flashjit_distributed_plan_get_info(
     const flashjit_distributed_plan* plan, flashjit_distributed_plan_info* info);
 FLASHJIT_API void flashjit_distributed_plan_destroy(flashjit_distributed_plan* plan);

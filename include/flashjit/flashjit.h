@@ -159,6 +159,20 @@ FLASHJIT_API flashjit_status flashjit_plan_create(const flashjit_engine* engine,
                                                   const flashjit_variant* variant,
                                                   const flashjit_plan_options* options,
                                                   flashjit_plan** plan);
+
+/* As in flashjit_plan_options. */
+typedef struct flashjit_shape {
+  int64_t batch, heads, kv_heads, seq_q, seq_k;
+} flashjit_shape;
+
+/* The same from an entry of a manifest, which gives the variant and the options. `*slots`, unless
+ * `slots` is null, gets the names that a call binds, and lives as long as the plan:
+ * {"inputs": [...], "scalars": [...], "dinputs": [...]}. */
+FLASHJIT_API flashjit_status flashjit_plan_from_json(const flashjit_engine* engine,
+                                                     const char* entry, const flashjit_shape* shape,
+                                                     const char** slots, flashjit_plan** plan);
+/* Rounds `shape` up to the largest that gets the same kernels, so that one plan serves them all. */
+FLASHJIT_API flashjit_status flashjit_shape_class(flashjit_shape* shape);
 /* Enough for every call within the planned shape. */
 FLASHJIT_API flashjit_status flashjit_plan_workspace_bytes(const flashjit_plan* plan,
                                                            size_t* bytes);

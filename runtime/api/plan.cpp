@@ -1,5 +1,6 @@
 #include "flashjit/plan.hpp"
 
+#include <tuple>
 #include <utility>
 
 #include "runtime/api/plan_state.hpp"
@@ -30,8 +31,8 @@ using Named = std::pair<std::string_view, const Tensor*>;
 
 /// Those that every pass has, and `others`.
 template <class Arguments>
-void check_residence(const Device& device, const Arguments& a, Workspace workspace,
-                     std::initializer_list<Named> others) {
+void check_residence(const Device& device, const Arguments& a, const BindingLists& lists,
+                     Workspace workspace, std::initializer_list<Named> others) {
   const auto check = [&](std::string_view name, const Tensor& tensor) {
     if (tensor.data != nullptr) device.check_residence(name, tensor.data);
   };
@@ -42,12 +43,21 @@ void check_residence(const Device& device, const Arguments& a, Workspace workspa
   check("cu_seqlens_q", a.cu_seqlens_q);
   check("sinks", a.sinks);
   for (const auto& [name, tensor] : others) check(name, *tensor);
-  for (const InputBinding& input : a.inputs) check(input.name, input.tensor);
+  for (const BindingList<Tensor>& list : {lists.inputs, lists.dinputs}) {
+    for (std::size_t i = 0; i < list.size(); ++i) std::apply(check, list[i]);
+  }
   device.check_residence("the workspace", workspace.data);
 }
 
-void check_residence(const Device& device, const ForwardArguments& a, Workspace workspace) {
-  check_residence(device, a, workspace,
+}  // namespace
+
+void PlanState::run(const ForwardArguments& a, const BindingLists& lists, Workspace workspace,
+                    Stream stream) const {
+  device->report_faults();
+  const ForwardCall call = translator.translate(a, lists);
+  if (a.out.num_elements() == 0) return;
+  check_workspace(workspace, executable->workspace_bytes(call));
+  check_residence(*device, a, lists, workspace,
                   {{"k", &a.k},
                    {"v", &a.v},
                    {"cu_seqlens_k", &a.cu_seqlens_k},
@@ -58,10 +68,15 @@ void check_residence(const Device& device, const ForwardArguments& a, Workspace 
                    {"descales.q", &a.descales.q},
                    {"descales.k", &a.descales.k},
                    {"descales.v", &a.descales.v}});
+  executable->forward(call, workspace.data, stream);
 }
 
-void check_residence(const Device& device, const BackwardArguments& a, Workspace workspace) {
-  check_residence(device, a, workspace,
+void PlanState::run(const BackwardArguments& a, const BindingLists& lists, Workspace workspace,
+                    Stream stream) const {
+  device->report_faults();
+  const BackwardCall call = translator.translate(a, lists);
+  check_workspace(workspace, executable->workspace_bytes(call));
+  check_residence(*device, a, lists, workspace,
                   {{"k", &a.k},
                    {"v", &a.v},
                    {"cu_seqlens_k", &a.cu_seqlens_k},
@@ -72,11 +87,16 @@ void check_residence(const Device& device, const BackwardArguments& a, Workspace
                    {"dk", &a.dk},
                    {"dv", &a.dv},
                    {"dsinks", &a.dsinks}});
-  for (const InputBinding& input : a.dinputs) device.check_residence(input.name, input.tensor.data);
+  executable->backward(call, workspace.data, stream);
 }
 
-void check_residence(const Device& device, const DecodeArguments& a, Workspace workspace) {
-  check_residence(device, a, workspace,
+void PlanState::run(const DecodeArguments& a, const BindingLists& lists, Workspace workspace,
+                    Stream stream) const {
+  device->report_faults();
+  const DecodeCall call = translator.translate(a, lists);
+  if (a.out.num_elements() == 0 && a.k_new.num_elements() == 0) return;
+  check_workspace(workspace, executable->workspace_bytes(call));
+  check_residence(*device, a, lists, workspace,
                   {{"cache.k", &a.cache.k},
                    {"cache.v", &a.cache.v},
                    {"cache.lengths", &a.cache.lengths},
@@ -91,37 +111,23 @@ void check_residence(const Device& device, const DecodeArguments& a, Workspace w
                    {"descales.q", &a.descales.q},
                    {"descales.k", &a.descales.k},
                    {"descales.v", &a.descales.v}});
+  executable->decode(call, workspace.data, stream);
 }
 
-}  // namespace
 }  // namespace detail
 
 Plan::Plan(std::shared_ptr<const detail::PlanState> state) : state_(std::move(state)) {}
 
 void Plan::forward(const ForwardArguments& arguments, Workspace workspace, Stream stream) const {
-  state_->device->report_faults();
-  const detail::ForwardCall call = state_->translator.translate(arguments);
-  if (arguments.out.num_elements() == 0) return;
-  detail::check_workspace(workspace, state_->executable->workspace_bytes(call));
-  detail::check_residence(*state_->device, arguments, workspace);
-  state_->executable->forward(call, workspace.data, stream);
+  state_->run(arguments, detail::lists_of(arguments), workspace, stream);
 }
 
 void Plan::backward(const BackwardArguments& arguments, Workspace workspace, Stream stream) const {
-  state_->device->report_faults();
-  const detail::BackwardCall call = state_->translator.translate(arguments);
-  detail::check_workspace(workspace, state_->executable->workspace_bytes(call));
-  detail::check_residence(*state_->device, arguments, workspace);
-  state_->executable->backward(call, workspace.data, stream);
+  state_->run(arguments, detail::lists_of(arguments), workspace, stream);
 }
 
 void Plan::decode(const DecodeArguments& arguments, Workspace workspace, Stream stream) const {
-  state_->device->report_faults();
-  const detail::DecodeCall call = state_->translator.translate(arguments);
-  if (arguments.out.num_elements() == 0 && arguments.k_new.num_elements() == 0) return;
-  detail::check_workspace(workspace, state_->executable->workspace_bytes(call));
-  detail::check_residence(*state_->device, arguments, workspace);
-  state_->executable->decode(call, workspace.data, stream);
+  state_->run(arguments, detail::lists_of(arguments), workspace, stream);
 }
 
 void Plan::check_cache(const DecodeArguments& arguments, Stream stream) const {

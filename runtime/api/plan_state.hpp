@@ -17,6 +17,14 @@ struct PlanState {
   Translator translator;
   std::shared_ptr<const Executable> executable;
   std::size_t workspace_bytes = 0;
+
+  /// Plan's calls, which the C interface makes with lists of its own.
+  void run(const ForwardArguments& arguments, const BindingLists& lists, Workspace workspace,
+           Stream stream) const;
+  void run(const BackwardArguments& arguments, const BindingLists& lists, Workspace workspace,
+           Stream stream) const;
+  void run(const DecodeArguments& arguments, const BindingLists& lists, Workspace workspace,
+           Stream stream) const;
 };
 
 inline const PlanState& state_of(const Plan& plan) { return Internals::state(plan); }

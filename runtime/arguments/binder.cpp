@@ -21,19 +21,20 @@ std::string quoted_list(std::span<const std::string> names) {
   return text;
 }
 
-/// For each of `names` its binding, or null. `member` is the list's name among the arguments.
-template <std::size_t Capacity, class Binding>
-std::array<const Binding*, Capacity> match(std::string_view member, std::span<const Binding> given,
-                                           std::span<const std::string> names) {
-  std::array<const Binding*, Capacity> found{};
-  for (const Binding& binding : given) {
-    const std::size_t place = std::ranges::find(names, binding.name) - names.begin();
+/// For each of `names` its value, if any. `member` is the list's name among the arguments.
+template <std::size_t Capacity, class Value>
+std::array<std::optional<Value>, Capacity> match(std::string_view member, BindingList<Value> given,
+                                                 std::span<const std::string> names) {
+  std::array<std::optional<Value>, Capacity> found;
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    const auto [name, value] = given[i];
+    const std::size_t place = std::ranges::find(names, name) - names.begin();
     if (place == names.size()) {
-      fail("{} has '{}', which the plan does not know; expected {}", member, binding.name,
+      fail("{} has '{}', which the plan does not know; expected {}", member, name,
            names.empty() ? "none" : quoted_list(names));
     }
-    if (found[place] != nullptr) fail("{} has '{}' twice; expected it once", member, binding.name);
-    found[place] = &binding;
+    if (found[place]) fail("{} has '{}' twice; expected it once", member, name);
+    found[place] = value;
   }
   return found;
 }
@@ -106,18 +107,18 @@ Binder::Binder(const Analysis& analysis, std::span<const InputGradient> gradient
   }
 }
 
-void Binder::bind_inputs(std::span<const InputBinding> given, const fj::Problem& problem,
+void Binder::bind_inputs(BindingList<Tensor> given, const fj::Problem& problem,
                          Bindings& bindings) const {
   const auto found = match<fj::kMaxInputs>("inputs", given, input_names_);
   const bool no_pairs = problem.batch == 0 || problem.q.rows == 0 || problem.kv.rows == 0;
   for (std::size_t i = 0; i < inputs_.size(); ++i) {
     const Input& input = inputs_[i];
     const std::string& label = input_labels_[i];
-    if (found[i] == nullptr) {
+    if (!found[i]) {
       fail("{} is missing; expected a tensor of {} and rank {} in inputs", label,
            name_of(input.dtype()), input.rank());
     }
-    const Tensor& tensor = found[i]->tensor;
+    const Tensor& tensor = *found[i];
     check_type(label, tensor, input.dtype(), input.dtype(), ", as the variant declares");
     if (tensor.rank != input.rank()) {
       fail("{} has the shape {}; expected rank {}", label, shape_text(tensor), input.rank());
@@ -130,12 +131,12 @@ void Binder::bind_inputs(std::span<const InputBinding> given, const fj::Problem&
   }
 }
 
-void Binder::bind_scalars(std::span<const ScalarBinding> given, Bindings& bindings) const {
+void Binder::bind_scalars(BindingList<Number> given, Bindings& bindings) const {
   const auto found = match<fj::kMaxScalars>("scalars", given, scalar_names_);
   for (std::size_t i = 0; i < scalars_.size(); ++i) {
     const ScalarSlot& slot = scalars_[i];
-    if (found[i] != nullptr) {
-      bindings.scalars[i] = scalar_value(scalar_names_[i], slot.type, found[i]->value);
+    if (found[i]) {
+      bindings.scalars[i] = scalar_value(scalar_names_[i], slot.type, *found[i]);
     } else if (slot.fallback) {
       bindings.scalars[i] = *slot.fallback;
     } else {
@@ -145,17 +146,18 @@ void Binder::bind_scalars(std::span<const ScalarBinding> given, Bindings& bindin
   }
 }
 
-void Binder::bind_gradients(std::span<const InputBinding> given,
-                            std::span<const InputBinding> inputs, BackwardCall& call) const {
+void Binder::bind_gradients(BindingList<Tensor> given, BindingList<Tensor> inputs,
+                            BackwardCall& call) const {
   const auto found = match<fj::kMaxInputs>("dinputs", given, gradient_names_);
+  const auto bound = match<fj::kMaxInputs>("inputs", inputs, input_names_);
   for (std::size_t i = 0; i < gradients_.size(); ++i) {
     const GradientSlot& slot = gradients_[i];
-    if (found[i] == nullptr) {
+    if (!found[i]) {
       fail("{} is missing; expected it in dinputs, as PlanOptions::input_gradients asks for it",
            slot.label);
     }
-    const Tensor& gradient = found[i]->tensor;
-    const Tensor& input = std::ranges::find(inputs, found[i]->name, &InputBinding::name)->tensor;
+    const Tensor& gradient = *found[i];
+    const Tensor& input = bound[slot.input].value();
     check_type(slot.label, gradient, fp32, fp32);
     if (gradient.rank != input.rank ||
         !std::equal(input.shape.begin(), input.shape.begin() + input.rank,

@@ -8,6 +8,7 @@
 
 #include "flashjit/plan.hpp"
 #include "generator/analysis/analysis.hpp"
+#include "runtime/arguments/binding_list.hpp"
 #include "runtime/backend/call.hpp"
 
 namespace flashjit::detail {
@@ -18,11 +19,10 @@ class Binder {
   /// `placeholder` stands in for the data of an empty tensor.
   Binder(const Analysis& analysis, std::span<const InputGradient> gradients, void* placeholder);
 
-  void bind_inputs(std::span<const InputBinding> given, const fj::Problem& problem,
-                   Bindings& bindings) const;
-  void bind_scalars(std::span<const ScalarBinding> given, Bindings& bindings) const;
+  void bind_inputs(BindingList<Tensor> given, const fj::Problem& problem, Bindings& bindings) const;
+  void bind_scalars(BindingList<Number> given, Bindings& bindings) const;
   /// `inputs` have been through bind_inputs.
-  void bind_gradients(std::span<const InputBinding> given, std::span<const InputBinding> inputs,
+  void bind_gradients(BindingList<Tensor> given, BindingList<Tensor> inputs,
                       BackwardCall& call) const;
 
   /// For a call that is only measured: inputs of one element, and gradients of the planned sizes.

@@ -173,7 +173,8 @@ fj::Descales Translator::descales(const Descales& given, const fj::Problem& prob
 }
 
 template <class Arguments, class Call>
-Translator::Sides Translator::translate_shared(const Arguments& arguments, Call& call) const {
+Translator::Sides Translator::translate_shared(const Arguments& arguments,
+                                               const BindingLists& lists, Call& call) const {
   check_type("q", arguments.q, dtype_, dtype_);
   check_type("k", arguments.k, dtype_, dtype_);
   const Extents q = views_.extents_of("q", arguments.q);
@@ -205,8 +206,8 @@ Translator::Sides Translator::translate_shared(const Arguments& arguments, Call&
   problem.scale = scale(arguments.scale);
   problem.dropout = dropout(arguments.dropout_seed);
 
-  binder_.bind_inputs(arguments.inputs, problem, call.bindings);
-  binder_.bind_scalars(arguments.scalars, call.bindings);
+  binder_.bind_inputs(lists.inputs, problem, call.bindings);
+  binder_.bind_scalars(lists.scalars, call.bindings);
   return {q, kv};
 }
 
@@ -241,10 +242,11 @@ void Translator::continue_from(const Partial& previous, Extents extents, Forward
                       {"lse_residual", call.lse.residual}, views_.placeholder());
 }
 
-ForwardCall Translator::translate(const ForwardArguments& arguments) const {
+ForwardCall Translator::translate(const ForwardArguments& arguments,
+                                  const BindingLists& lists) const {
   if (!forward_) fail("the forward pass was not planned; expected PlanOptions::forward");
   ForwardCall call{};
-  const auto [q, kv] = translate_shared(arguments, call);
+  const auto [q, kv] = translate_shared(arguments, lists, call);
   check_type("v", arguments.v, value_dtype_, value_dtype_);
   call.v = is_fp8(value_dtype_)
                ? views_.columns("v", arguments.v, kv, value_head_dim_, call.v_column_stride)
@@ -262,10 +264,11 @@ ForwardCall Translator::translate(const ForwardArguments& arguments) const {
   return call;
 }
 
-BackwardCall Translator::translate(const BackwardArguments& arguments) const {
+BackwardCall Translator::translate(const BackwardArguments& arguments,
+                                   const BindingLists& lists) const {
   if (!backward_) fail("the backward pass was not planned; expected PlanOptions::backward");
   BackwardCall call{};
-  const auto [q, kv] = translate_shared(arguments, call);
+  const auto [q, kv] = translate_shared(arguments, lists, call);
   call.v = operand("v", arguments.v, kv, value_head_dim_);
   call.out = operand("out", arguments.out, q, value_head_dim_, true);
   call.dout = operand("dout", arguments.dout, q, value_head_dim_);
@@ -293,7 +296,7 @@ BackwardCall Translator::translate(const BackwardArguments& arguments) const {
   call.sinks = sinks(arguments.sinks, call.problem);
   if (!sinks_) refuse_if_given("dsinks", arguments.dsinks, "the variant has no sinks");
   if (arguments.dsinks.given()) call.dsinks = sink_gradients(arguments.dsinks, call.sinks);
-  binder_.bind_gradients(arguments.dinputs, arguments.inputs, call);
+  binder_.bind_gradients(lists.dinputs, lists.inputs, call);
   return call;
 }
 

@@ -13,9 +13,16 @@ class Translator {
  public:
   Translator(const Analysis& analysis, const PlanOptions& options, const Device& device);
 
-  [[nodiscard]] ForwardCall translate(const ForwardArguments& arguments) const;
-  [[nodiscard]] BackwardCall translate(const BackwardArguments& arguments) const;
-  [[nodiscard]] DecodeCall translate(const DecodeArguments& arguments) const;
+  [[nodiscard]] ForwardCall translate(const ForwardArguments& arguments,
+                                      const BindingLists& lists) const;
+  [[nodiscard]] BackwardCall translate(const BackwardArguments& arguments,
+                                       const BindingLists& lists) const;
+  [[nodiscard]] DecodeCall translate(const DecodeArguments& arguments,
+                                     const BindingLists& lists) const;
+  template <class Arguments>
+  [[nodiscard]] auto translate(const Arguments& arguments) const {
+    return translate(arguments, lists_of(arguments));
+  }
 
   /// Calls of the whole of `shape` with every optional tensor given, to size a workspace by.
   [[nodiscard]] ForwardCall largest_forward(const Shape& shape) const;
@@ -29,7 +36,7 @@ class Translator {
   };
 
   template <class Arguments, class Call>
-  Sides translate_shared(const Arguments& arguments, Call& call) const;
+  Sides translate_shared(const Arguments& arguments, const BindingLists& lists, Call& call) const;
   template <class Call>
   void fill_largest(const Shape& shape, Call& call) const;
   /// A tensor of Q's type; of fp32 too if `may_be_fp32`.

@@ -271,7 +271,8 @@ fj::Rotary Translator::rotary(const DecodeArguments& arguments) const {
           .advance_queries = advance_queries};
 }
 
-DecodeCall Translator::translate(const DecodeArguments& arguments) const {
+DecodeCall Translator::translate(const DecodeArguments& arguments,
+                                 const BindingLists& lists) const {
   if (!decode_) fail("decoding was not planned; expected PlanOptions::decode");
   DecodeCall call{};
   const Extents q = translate_queries(arguments, call);
@@ -301,8 +302,8 @@ DecodeCall Translator::translate(const DecodeArguments& arguments) const {
   call.sinks = sinks(arguments.sinks, call.problem);
   call.descales = descales(arguments.descales, call.problem);
   call.num_splits = num_splits_;
-  binder_.bind_inputs(arguments.inputs, call.problem, call.bindings);
-  binder_.bind_scalars(arguments.scalars, call.bindings);
+  binder_.bind_inputs(lists.inputs, call.problem, call.bindings);
+  binder_.bind_scalars(lists.scalars, call.bindings);
   return call;
 }
 

@@ -42,91 +42,9 @@ Segment to_segment(std::int64_t start, std::int64_t total) {
   return {.start = start, .total = total == 0 ? std::nullopt : std::optional(total)};
 }
 
-std::vector<InputBinding> to_bindings(const flashjit_input* first, std::size_t count,
-                                      std::string_view list) {
-  std::vector<InputBinding> bindings;
-  for (const flashjit_input& input : array_of(first, count, list)) {
-    const std::string name = entry_name(input.name, list);
-    bindings.emplace_back(name, to_tensor(input.tensor, name));
-  }
-  return bindings;
-}
-
-Descales to_descales(const flashjit_descales& given) {
-  return {.q = to_tensor(given.q, "descales.q"),
-          .k = to_tensor(given.k, "descales.k"),
-          .v = to_tensor(given.v, "descales.v")};
-}
-
-/// The members that every pass has.
-template <class Arguments, class Given>
-Arguments common_arguments(const Given& given) {
-  Arguments arguments;
-  arguments.q = to_tensor(given.q, "q");
-  arguments.out = to_tensor(given.out, "out");
-  arguments.lse = to_tensor(given.lse, "lse");
-  arguments.lse_residual = to_tensor(given.lse_residual, "lse_residual");
-  arguments.cu_seqlens_q = to_tensor(given.cu_seqlens_q, "cu_seqlens_q");
-  arguments.sinks = to_tensor(given.sinks, "sinks");
-  arguments.inputs = to_bindings(given.inputs, given.num_inputs, "inputs");
-  arguments.scalars = to_scalars(given.scalars, given.num_scalars);
-  if (given.has_scale != 0) {
-    arguments.scale = given.scale;
-  } else if (given.scale != 0) {
-    fail("scale is {} but has_scale is 0; set both or neither", given.scale);
-  }
-  return arguments;
-}
-
-/// The members that the forward and the backward pass share.
-template <class Arguments, class Given>
-Arguments shared_arguments(const Given& given) {
-  auto arguments = common_arguments<Arguments>(given);
-  arguments.k = to_tensor(given.k, "k");
-  arguments.v = to_tensor(given.v, "v");
-  arguments.cu_seqlens_k = to_tensor(given.cu_seqlens_k, "cu_seqlens_k");
-  arguments.dropout_seed = to_tensor(given.dropout_seed, "dropout_seed");
-  const flashjit_placement& at = given.placement;
-  arguments.placement = {.q = to_segment(at.q_start, at.q_total),
-                         .kv = to_segment(at.kv_start, at.kv_total),
-                         .batch_offset = at.batch_offset,
-                         .head_offset = at.head_offset};
-  return arguments;
-}
-
-}  // namespace
-
-int to_int(std::int64_t value, std::string_view name) {
-  if (!std::in_range<int>(value)) fail("{} is {}, which does not fit in 32 bits", name, value);
-  return static_cast<int>(value);
-}
-
-std::vector<ScalarBinding> to_scalars(const flashjit_scalar* scalars, std::size_t count) {
-  std::vector<ScalarBinding> bindings;
-  for (const flashjit_scalar& scalar : array_of(scalars, count, "scalars")) {
-    bindings.emplace_back(entry_name(scalar.name, "scalars"), to_number(scalar.value));
-  }
-  return bindings;
-}
-
-std::string entry_name(const char* name, std::string_view list) {
+const char* entry_name(const char* name, std::string_view list) {
   if (name == nullptr) fail("an entry of {} has a null name", list);
   return name;
-}
-
-void copy_struct(const void* given, std::size_t first_size, std::span<std::byte> copy,
-                 std::string_view name) {
-  std::size_t size = 0;
-  std::memcpy(&size, given, sizeof size);
-  if (size < first_size || size > kLargestStruct) {
-    fail("{}: struct_size is {}; set it to the sizeof of the struct, {}", name, size, copy.size());
-  }
-  const std::size_t known_size = std::min(size, copy.size());
-  std::memcpy(copy.data(), given, known_size);
-  const std::span bytes(static_cast<const unsigned char*>(given), size);
-  if (std::ranges::any_of(bytes.subspan(known_size), [](unsigned char b) { return b != 0; })) {
-    fail("{} sets a member that this release of flashjit does not know; update the library", name);
-  }
 }
 
 Tensor to_tensor(const flashjit_tensor& tensor, std::string_view name) {
@@ -147,43 +65,129 @@ Tensor to_tensor(const flashjit_tensor& tensor, std::string_view name) {
   }
 }
 
-ForwardArguments to_arguments(const flashjit_forward_arguments* pointer) {
+BindingList<Tensor> to_inputs(const flashjit_input* first, std::size_t count,
+                              std::string_view list) {
+  for (const flashjit_input& input : array_of(first, count, list)) entry_name(input.name, list);
+  return {first, count, [](const void* array, std::size_t index) -> BindingList<Tensor>::Entry {
+            const flashjit_input& input = static_cast<const flashjit_input*>(array)[index];
+            return {input.name, to_tensor(input.tensor, input.name)};
+          }};
+}
+
+Descales to_descales(const flashjit_descales& given) {
+  return {.q = to_tensor(given.q, "descales.q"),
+          .k = to_tensor(given.k, "descales.k"),
+          .v = to_tensor(given.v, "descales.v")};
+}
+
+/// The members that every pass has.
+template <class Arguments, class Given>
+Call<Arguments> common_call(const Given& given) {
+  Call<Arguments> call;
+  Arguments& arguments = call.arguments;
+  arguments.q = to_tensor(given.q, "q");
+  arguments.out = to_tensor(given.out, "out");
+  arguments.lse = to_tensor(given.lse, "lse");
+  arguments.lse_residual = to_tensor(given.lse_residual, "lse_residual");
+  arguments.cu_seqlens_q = to_tensor(given.cu_seqlens_q, "cu_seqlens_q");
+  arguments.sinks = to_tensor(given.sinks, "sinks");
+  call.lists.inputs = to_inputs(given.inputs, given.num_inputs, "inputs");
+  call.lists.scalars = to_scalars(given.scalars, given.num_scalars);
+  if (given.has_scale != 0) {
+    arguments.scale = given.scale;
+  } else if (given.scale != 0) {
+    fail("scale is {} but has_scale is 0; set both or neither", given.scale);
+  }
+  return call;
+}
+
+/// The members that the forward and the backward pass share.
+template <class Arguments, class Given>
+Call<Arguments> shared_call(const Given& given) {
+  auto call = common_call<Arguments>(given);
+  Arguments& arguments = call.arguments;
+  arguments.k = to_tensor(given.k, "k");
+  arguments.v = to_tensor(given.v, "v");
+  arguments.cu_seqlens_k = to_tensor(given.cu_seqlens_k, "cu_seqlens_k");
+  arguments.dropout_seed = to_tensor(given.dropout_seed, "dropout_seed");
+  const flashjit_placement& at = given.placement;
+  arguments.placement = {.q = to_segment(at.q_start, at.q_total),
+                         .kv = to_segment(at.kv_start, at.kv_total),
+                         .batch_offset = at.batch_offset,
+                         .head_offset = at.head_offset};
+  return call;
+}
+
+}  // namespace
+
+int to_int(std::int64_t value, std::string_view name) {
+  if (!std::in_range<int>(value)) fail("{} is {}, which does not fit in 32 bits", name, value);
+  return static_cast<int>(value);
+}
+
+BindingList<Number> to_scalars(const flashjit_scalar* scalars, std::size_t count) {
+  return {array_of(scalars, count, "scalars").data(), count,
+          [](const void* array, std::size_t index) -> BindingList<Number>::Entry {
+            const flashjit_scalar& scalar = static_cast<const flashjit_scalar*>(array)[index];
+            return {entry_name(scalar.name, "scalars"), to_number(scalar.value)};
+          }};
+}
+
+void copy_struct(const void* given, std::size_t first_size, std::span<std::byte> copy,
+                 std::string_view name) {
+  std::size_t size = 0;
+  std::memcpy(&size, given, sizeof size);
+  if (size < first_size || size > kLargestStruct) {
+    fail("{}: struct_size is {}; set it to the sizeof of the struct, {}", name, size, copy.size());
+  }
+  const std::size_t known_size = std::min(size, copy.size());
+  std::memcpy(copy.data(), given, known_size);
+  const std::span bytes(static_cast<const unsigned char*>(given), size);
+  if (std::ranges::any_of(bytes.subspan(known_size), [](unsigned char b) { return b != 0; })) {
+    fail("{} sets a member that this release of flashjit does not know; update the library", name);
+  }
+}
+
+Call<ForwardArguments> to_call(const flashjit_forward_arguments* pointer) {
   const auto given =
       checked(pointer, "arguments", offsetof(flashjit_forward_arguments, lse_residual));
-  auto arguments = shared_arguments<ForwardArguments>(given);
+  auto call = shared_call<ForwardArguments>(given);
+  ForwardArguments& arguments = call.arguments;
   arguments.previous = {
       .out = to_tensor(given.previous_out, "previous_out"),
       .lse = to_tensor(given.previous_lse, "previous_lse"),
       .lse_residual = to_tensor(given.previous_lse_residual, "previous_lse_residual")};
   arguments.partial = given.partial != 0;
   arguments.descales = to_descales(given.descales);
-  return arguments;
+  return call;
 }
 
-BackwardArguments to_arguments(const flashjit_backward_arguments* pointer) {
+Call<BackwardArguments> to_call(const flashjit_backward_arguments* pointer) {
   const auto given =
       checked(pointer, "arguments", offsetof(flashjit_backward_arguments, lse_residual));
-  auto arguments = shared_arguments<BackwardArguments>(given);
+  auto call = shared_call<BackwardArguments>(given);
+  BackwardArguments& arguments = call.arguments;
   arguments.dout = to_tensor(given.dout, "dout");
   arguments.dlse = to_tensor(given.dlse, "dlse");
   arguments.dq = to_tensor(given.dq, "dq");
   arguments.dk = to_tensor(given.dk, "dk");
   arguments.dv = to_tensor(given.dv, "dv");
   arguments.dsinks = to_tensor(given.dsinks, "dsinks");
-  arguments.dinputs = to_bindings(given.dinputs, given.num_dinputs, "dinputs");
+  call.lists.dinputs = to_inputs(given.dinputs, given.num_dinputs, "dinputs");
   const int bits = given.accumulate;
   check_bits(bits, FLASHJIT_ACCUMULATE_DQ | FLASHJIT_ACCUMULATE_DKV | FLASHJIT_ACCUMULATE_INPUTS,
              "accumulate", "FLASHJIT_ACCUMULATE_");
   arguments.accumulate = {.dq = (bits & FLASHJIT_ACCUMULATE_DQ) != 0,
                           .dkv = (bits & FLASHJIT_ACCUMULATE_DKV) != 0,
                           .inputs = (bits & FLASHJIT_ACCUMULATE_INPUTS) != 0};
-  return arguments;
+  return call;
 }
 
-DecodeArguments to_arguments(const flashjit_decode_arguments* pointer) {
+Call<DecodeArguments> to_call(const flashjit_decode_arguments* pointer) {
   const auto given =
       checked(pointer, "arguments", offsetof(flashjit_decode_arguments, lse_residual));
-  auto arguments = common_arguments<DecodeArguments>(given);
+  auto call = common_call<DecodeArguments>(given);
+  DecodeArguments& arguments = call.arguments;
   const flashjit_kv_cache& cache = given.cache;
   arguments.cache = {.k = to_tensor(cache.k, "cache.k"),
                      .v = to_tensor(cache.v, "cache.v"),
@@ -199,15 +203,7 @@ DecodeArguments to_arguments(const flashjit_decode_arguments* pointer) {
                       .interleaved = given.rotary.halves == 0,
                       .advance_queries = given.rotary.fixed_queries == 0};
   arguments.descales = to_descales(given.descales);
-  return arguments;
-}
-
-Shape to_shape(const flashjit_plan_options& options) {
-  return {.batch = options.batch == 0 ? 1 : options.batch,
-          .heads = options.heads == 0 ? 1 : options.heads,
-          .kv_heads = options.kv_heads,
-          .seq_q = options.seq_q,
-          .seq_k = options.seq_k};
+  return call;
 }
 
 PlanOptions to_plan_options(const flashjit_plan_options& options) {

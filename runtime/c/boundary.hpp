@@ -7,6 +7,7 @@
 
 #include "flashjit/engine.hpp"
 #include "flashjit/flashjit.h"
+#include "runtime/arguments/binding_list.hpp"
 #include "support/fail.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming): the C interface names these.
@@ -22,6 +23,7 @@ struct flashjit_variant {
 
 struct flashjit_plan {
   flashjit::Plan plan;
+  std::string slots{};
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -62,9 +64,6 @@ std::span<const T> array_of(const T* first, std::size_t count, std::string_view 
   return {first, count};
 }
 
-/// The name of an entry of the array `list`.
-std::string entry_name(const char* name, std::string_view list);
-
 /// Copies a struct that the caller may have built against another release, in which it had at least
 /// `first_size` bytes.
 void copy_struct(const void* given, std::size_t first_size, std::span<std::byte> copy,
@@ -80,13 +79,50 @@ Struct checked(const Struct* given, std::string_view name,
   return copy;
 }
 
+/// A call that still reads its lists of bindings from the caller's arrays.
+template <class Arguments>
+struct Call {
+  Arguments arguments;
+  BindingLists lists;
+};
+
+Call<ForwardArguments> to_call(const flashjit_forward_arguments* pointer);
+Call<BackwardArguments> to_call(const flashjit_backward_arguments* pointer);
+Call<DecodeArguments> to_call(const flashjit_decode_arguments* pointer);
+
+template <class Binding, class Value>
+std::vector<Binding> copied(BindingList<Value> list) {
+  std::vector<Binding> bindings;
+  for (std::size_t i = 0; i < list.size(); ++i) {
+    bindings.emplace_back(std::string(list[i].first), list[i].second);
+  }
+  return bindings;
+}
+
+/// For the functions that allocate anyway.
+template <class Given>
+auto to_arguments(const Given* given) {
+  auto call = to_call(given);
+  call.arguments.inputs = copied<InputBinding>(call.lists.inputs);
+  call.arguments.scalars = copied<ScalarBinding>(call.lists.scalars);
+  if constexpr (requires { given->dinputs; }) {
+    call.arguments.dinputs = copied<InputBinding>(call.lists.dinputs);
+  }
+  return call.arguments;
+}
+
+/// From flashjit_shape or flashjit_plan_options.
+template <class Given>
+Shape to_shape(const Given& given) {
+  return {.batch = given.batch == 0 ? 1 : given.batch,
+          .heads = given.heads == 0 ? 1 : given.heads,
+          .kv_heads = given.kv_heads,
+          .seq_q = given.seq_q,
+          .seq_k = given.seq_k};
+}
+
 int to_int(std::int64_t value, std::string_view name);
-std::vector<ScalarBinding> to_scalars(const flashjit_scalar* scalars, std::size_t count);
-Tensor to_tensor(const flashjit_tensor& tensor, std::string_view name);
-ForwardArguments to_arguments(const flashjit_forward_arguments* given);
-BackwardArguments to_arguments(const flashjit_backward_arguments* given);
-DecodeArguments to_arguments(const flashjit_decode_arguments* given);
-Shape to_shape(const flashjit_plan_options& options);
+BindingList<Number> to_scalars(const flashjit_scalar* scalars, std::size_t count);
 PlanOptions to_plan_options(const flashjit_plan_options& options);
 EngineOptions to_engine_options(const flashjit_engine_options* given);
 

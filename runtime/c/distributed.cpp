@@ -6,6 +6,7 @@
 
 #include "flashjit/distributed.hpp"
 #include "runtime/c/boundary.hpp"
+#include "runtime/manifest/manifest.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming): the C interface names these.
 struct flashjit_communicator {
@@ -16,6 +17,7 @@ struct flashjit_distributed_plan {
   flashjit::distributed::Plan plan;
   flashjit::PlanOptions options;
   std::string schedule;
+  std::string slots;
 };
 // NOLINTEND(readability-identifier-naming)
 
@@ -68,15 +70,19 @@ distributed::Schedule to_schedule(const char* name) {
   return distributed::parse_schedule(name != nullptr ? name : "auto");
 }
 
-distributed::Options to_options(const flashjit_plan_options& plan,
-                                const flashjit_distributed_options* given) {
-  distributed::Options options{.plan = to_plan_options(plan)};
-  if (given == nullptr) return options;
-  options.schedule = to_schedule(checked(given, "options").schedule);
-  options.reorder_tokens = given->reorder_tokens != 0;
-  options.overlap = given->no_overlap == 0;
-  options.scalars = to_scalars(given->scalars, given->num_scalars);
-  return options;
+flashjit_distributed_plan make_plan(const flashjit_communicator* communicator,
+                                    const Request& request, const Shape& shape,
+                                    const flashjit_distributed_options* given) {
+  distributed::Options options{.plan = request.options};
+  if (given != nullptr) {
+    options.schedule = to_schedule(checked(given, "options").schedule);
+    options.reorder_tokens = given->reorder_tokens != 0;
+    options.overlap = given->no_overlap == 0;
+    options.scalars = copied<ScalarBinding>(to_scalars(given->scalars, given->num_scalars));
+  }
+  const distributed::Plan plan(required(communicator, "communicator").communicator, request.variant,
+                               shape, options);
+  return {plan, request.options, std::string(name_of(plan.schedule())), slots_text(request)};
 }
 
 }  // namespace
@@ -136,19 +142,30 @@ flashjit_status flashjit_distributed_plan_create(const flashjit_communicator* co
                                                  const flashjit_distributed_options* options,
                                                  flashjit_distributed_plan** plan) {
   return create(plan, "plan", [&] {
-    const distributed::Options all = to_options(checked(plan_options, "plan_options"), options);
-    const distributed::Plan made(required(communicator, "communicator").communicator,
-                                 required(variant, "variant").variant, to_shape(*plan_options),
-                                 all);
-    return flashjit_distributed_plan{made, all.plan, std::string(name_of(made.schedule()))};
+    const flashjit_plan_options given = checked(plan_options, "plan_options");
+    return make_plan(communicator, {required(variant, "variant").variant, to_plan_options(given)},
+                     to_shape(given), options);
   });
+}
+
+flashjit_status flashjit_distributed_plan_from_json(const flashjit_communicator* communicator,
+                                                    const char* entry, const flashjit_shape* shape,
+                                                    const flashjit_distributed_options* options,
+                                                    const char** slots,
+                                                    flashjit_distributed_plan** plan) {
+  const flashjit_status status = create(plan, "plan", [&] {
+    return make_plan(communicator, flashjit::detail::parse_request(&required(entry, "entry")),
+                     to_shape(required(shape, "shape")), options);
+  });
+  if (slots != nullptr) *slots = status == FLASHJIT_OK ? (*plan)->slots.c_str() : nullptr;
+  return status;
 }
 
 flashjit_status flashjit_distributed_plan_get_info(const flashjit_distributed_plan* plan,
                                                    flashjit_distributed_plan_info* info) {
   return guarded([&] {
     checked(info, "info");
-    const auto& [made, options, schedule] = required(plan, "plan");
+    const auto& [made, options, schedule, slots] = required(plan, "plan");
     info->schedule = schedule.c_str();
     info->forward_workspace_bytes =
         options.forward ? made.workspace_bytes(distributed::Pass::forward) : 0;

@@ -3,7 +3,10 @@
 #include <new>
 
 #include "flashjit/log.hpp"
+#include "generator/shape_class.hpp"
+#include "runtime/api/plan_state.hpp"
 #include "runtime/c/boundary.hpp"
+#include "runtime/manifest/manifest.hpp"
 
 namespace flashjit::detail::c {
 namespace {
@@ -25,10 +28,25 @@ flashjit_status report(flashjit_status status, const char* message) noexcept {
   return status;
 }
 
+const PlanState& state_of(const flashjit_plan* plan) { return required(plan, "plan").plan.state(); }
+
 template <class Given>
-flashjit_status measure(const flashjit_plan* plan, const Given* arguments, std::size_t* bytes) {
+flashjit_status measure(const flashjit_plan* plan, const Given* given, std::size_t* bytes) {
   return guarded([&] {
-    required(bytes, "bytes") = required(plan, "plan").plan.workspace_bytes(to_arguments(arguments));
+    const PlanState& state = state_of(plan);
+    const auto [arguments, lists] = to_call(given);
+    required(bytes, "bytes") =
+        state.executable->workspace_bytes(state.translator.translate(arguments, lists));
+  });
+}
+
+template <class Given>
+flashjit_status run(const flashjit_plan* plan, const Given* given, Workspace workspace,
+                    Stream stream) {
+  return guarded([&] {
+    const PlanState& state = state_of(plan);
+    const auto [arguments, lists] = to_call(given);
+    state.run(arguments, lists, workspace, stream);
   });
 }
 
@@ -121,6 +139,29 @@ flashjit_status flashjit_plan_create(const flashjit_engine* engine, const flashj
   });
 }
 
+flashjit_status flashjit_plan_from_json(const flashjit_engine* engine, const char* entry,
+                                        const flashjit_shape* shape, const char** slots,
+                                        flashjit_plan** plan) {
+  const flashjit_status status = c::create(plan, "plan", [&] {
+    const flashjit::Engine& planner = c::required(engine, "engine").engine;
+    const auto request = flashjit::detail::parse_request(&c::required(entry, "entry"));
+    return flashjit_plan{
+        planner.plan(request.variant, c::to_shape(c::required(shape, "shape")), request.options),
+        slots_text(request)};
+  });
+  if (slots != nullptr) *slots = status == FLASHJIT_OK ? (*plan)->slots.c_str() : nullptr;
+  return status;
+}
+
+flashjit_status flashjit_shape_class(flashjit_shape* shape) {
+  return c::guarded([&] {
+    const flashjit::Shape given = c::to_shape(c::required(shape, "shape"));
+    const auto [batch, heads, kv_heads, seq_q, seq_k] =
+        flashjit::detail::shape_class(flashjit::detail::complete_shape(given));
+    *shape = {batch, heads, kv_heads, seq_q, seq_k};
+  });
+}
+
 flashjit_status flashjit_plan_workspace_bytes(const flashjit_plan* plan, size_t* bytes) {
   return c::guarded(
       [&] { c::required(bytes, "bytes") = c::required(plan, "plan").plan.workspace_bytes(); });
@@ -149,28 +190,19 @@ flashjit_status flashjit_decode_workspace_bytes(const flashjit_plan* plan,
 flashjit_status flashjit_forward(const flashjit_plan* plan,
                                  const flashjit_forward_arguments* arguments, void* workspace,
                                  size_t workspace_bytes, void* stream) {
-  return c::guarded([&] {
-    c::required(plan, "plan")
-        .plan.forward(c::to_arguments(arguments), {workspace, workspace_bytes}, stream);
-  });
+  return c::run(plan, arguments, {workspace, workspace_bytes}, stream);
 }
 
 flashjit_status flashjit_backward(const flashjit_plan* plan,
                                   const flashjit_backward_arguments* arguments, void* workspace,
                                   size_t workspace_bytes, void* stream) {
-  return c::guarded([&] {
-    c::required(plan, "plan")
-        .plan.backward(c::to_arguments(arguments), {workspace, workspace_bytes}, stream);
-  });
+  return c::run(plan, arguments, {workspace, workspace_bytes}, stream);
 }
 
 flashjit_status flashjit_decode(const flashjit_plan* plan,
                                 const flashjit_decode_arguments* arguments, void* workspace,
                                 size_t workspace_bytes, void* stream) {
-  return c::guarded([&] {
-    c::required(plan, "plan")
-        .plan.decode(c::to_arguments(arguments), {workspace, workspace_bytes}, stream);
-  });
+  return c::run(plan, arguments, {workspace, workspace_bytes}, stream);
 }
 
 flashjit_status flashjit_check_cache(const flashjit_plan* plan,

@@ -19,6 +19,7 @@ namespace flashjit::detail {
 namespace {
 
 constexpr int kVersion = 1;
+constexpr double kAnyDropout = 0.1;  // stands for all rates above 0, which share their kernels
 constexpr std::string_view kDefaultArchitecture = "sm_90a";
 
 constexpr std::string_view kPlanKeys[] = {
@@ -51,7 +52,12 @@ PlanOptions read_options(const Field& entry, const PlanOptions& default_passes) 
     options.backward_form =
         static_cast<BackwardForm>(x->choice({std::begin(kForms), std::end(kForms)}));
   }
-  if (const auto x = entry.find("input_gradients")) {
+  if (const auto x = entry.find("input_gradients"); x && x->value.is_object()) {
+    for (const auto& [name, elements] : x->members()) {
+      if (!elements.value.is_number_integer()) elements.refuse("a number of elements");
+      options.input_gradients.push_back({name, elements.value.get<std::int64_t>()});
+    }
+  } else if (x) {
     for (const Field& name : x->items()) {
       options.input_gradients.push_back({name.text("the name of an input")});
     }
@@ -66,16 +72,28 @@ PlanOptions read_options(const Field& entry, const PlanOptions& default_passes) 
   return options;
 }
 
+Request request_of(const Field& entry, PlanOptions options) {
+  Json text = Json::object();
+  for (const auto& [name, member] : entry.members()) {
+    if (std::ranges::count(kPlanKeys, normalised(name)) == 0) text[name] = member.value;
+  }
+  const Variant variant = Variant::from_json(text.dump());
+  // Simplifying may drop every use of a declared input, which the entry's writer cannot foresee.
+  const std::optional<Field> declared = entry.find("inputs");
+  const std::vector<Input> used = variant.inputs();
+  std::erase_if(options.input_gradients, [&](const InputGradient& gradient) {
+    return declared && declared->value.contains(gradient.name) &&
+           std::ranges::count(used, gradient.name, &Input::name) == 0;
+  });
+  return {variant, std::move(options), entry.path};
+}
+
 /// `entry` has no list left that stands for several values.
 Request read_request(const Field& entry, const PlanOptions& default_passes) {
   const PlanOptions options = read_options(entry, default_passes);
-  Json variant = Json::object();
-  for (const auto& [name, member] : entry.members()) {
-    if (std::ranges::count(kPlanKeys, normalised(name)) == 0) variant[name] = member.value;
-  }
   try {
-    Request request{Variant::from_json(variant.dump()), options, entry.path};
-    (void)analyse_for_plan(request.variant, options);
+    Request request = request_of(entry, options);
+    (void)analyse_for_plan(request.variant, request.options);
     return request;
   } catch (const InvalidArgument& error) {
     fail("{}: {}", entry.path, error.what());
@@ -152,6 +170,20 @@ PlanOptions only_pass(const PassFlag& pass, PlanOptions options) {
 
 Request read_entry(const Field& entry) { return read_request(checked_entry(entry), {}); }
 
+Request parse_request(std::string_view text) {
+  const Json document = parse_json(text, "the request");
+  const Field entry = checked_entry({document, "the request"});
+  return request_of(entry, read_options(entry, {}));
+}
+
+std::string slots_text(const Request& request) {
+  Json slots{{"inputs", Json::array()}, {"scalars", Json::array()}, {"dinputs", Json::array()}};
+  for (const Input& input : request.variant.inputs()) slots["inputs"].push_back(input.name());
+  for (const Scalar& scalar : request.variant.scalars()) slots["scalars"].push_back(scalar.name());
+  for (const InputGradient& x : request.options.input_gradients) slots["dinputs"].push_back(x.name);
+  return slots.dump();
+}
+
 Manifest read_manifest(std::string_view text, const std::string& name) {
   return read_document(parse_json(text, name), name);
 }
@@ -165,6 +197,7 @@ Json entry_of(const Request& request) {
     if (always || !defaults.contains(key) || defaults[key] != value) entry[key] = value;
   }
   entry.erase("scale");
+  if (entry.contains("dropout")) entry["dropout"] = kAnyDropout;
   if (entry.contains("scalars")) {
     for (Json& scalar : entry["scalars"]) scalar.erase("default");
   }

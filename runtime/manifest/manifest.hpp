@@ -39,7 +39,11 @@ Manifest read_manifest(std::string_view text, const std::string& name);
 
 /// An entry in which no list stands for several values.
 Request read_entry(const Field& entry);
-/// Leaves out the scale and the scalars' values, which no kernel depends on.
+/// Such an entry as a front end sends it. What only planning can check is left to planning.
+Request parse_request(std::string_view text);
+/// The names that the plan's calls bind, as flashjit_plan_from_json gives them.
+std::string slots_text(const Request& request);
+/// Leaves out what no kernel depends on: the scale, the scalars' values and a dropout's own rate.
 Json entry_of(const Request& request);
 std::string entry_text(const Request& request);
 

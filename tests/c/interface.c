@@ -210,6 +210,30 @@ static flashjit_plan* make_decoding_plan(const flashjit_engine* engine) {
   return plan;
 }
 
+/* `spare` is declared, and asked a gradient for, but nothing reads it. */
+static void check_plan_from_json(const flashjit_engine* engine) {
+  static const char kEntry[] =
+      "{\"dtype\": \"fp32\", \"head_dim\": 8, \"mask\": \"window(left, 0)\","
+      " \"score\": \"score + table[kv]\", \"scalars\": {\"left\": {\"type\": \"int\"}},"
+      " \"inputs\": {\"table\": {\"dtype\": \"fp32\"}, \"spare\": {\"dtype\": \"fp32\"}},"
+      " \"passes\": [\"forward\", \"backward\"], \"input_gradients\": {\"spare\": 1, \"table\": "
+      "8}}";
+  flashjit_shape shape = {.seq_q = kLength - 1};
+  flashjit_plan* plan = NULL;
+  const char* slots = "";
+  SUCCEEDS(flashjit_shape_class(&shape));
+  CHECK(shape.batch == 1 && shape.kv_heads == 1 && shape.seq_q == 8 && shape.seq_k == 8);
+  REFUSED(flashjit_plan_from_json(engine, "{\"pases\": 1}", &shape, &slots, &plan), "'passes'");
+  CHECK(plan == NULL && slots == NULL);
+  REFUSED(flashjit_plan_from_json(engine, kEntry, NULL, NULL, &plan), "shape is null");
+  SUCCEEDS(flashjit_plan_from_json(engine, kEntry, &shape, &slots, &plan));
+  if (plan == NULL) return;
+  CHECK(strcmp(slots, "{\"inputs\":[\"table\"],\"scalars\":[\"left\"],\"dinputs\":[\"table\"]}") ==
+        0);
+  check_calls(plan);
+  flashjit_plan_destroy(plan);
+}
+
 static void* fail_in_another_thread(void* unused) {
   CHECK(strcmp(flashjit_last_error(), "") == 0);
   REFUSED(flashjit_engine_create(NULL, NULL), "engine is null");
@@ -266,6 +290,7 @@ int main(void) {
     return failures == 0 ? kSkipped : 1;
   }
   flashjit_plan* plan = make_plan(engine);
+  check_plan_from_json(engine);
   flashjit_plan* decoding_plan = make_decoding_plan(engine);
   flashjit_engine_destroy(engine);
   if (plan != NULL) check_calls(plan);

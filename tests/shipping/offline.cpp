@@ -149,6 +149,18 @@ TEST_CASE("processes that record one manifest at once lose nothing and repeat no
   CHECK(read_file(path) == commented);
 }
 
+TEST_CASE("all rates of dropout are recorded as one") {
+  const Sandbox sandbox;
+  const std::string path = sandbox.path() + "/recorded.json";
+  setenv("FLASHJIT_RECORD", path.c_str(), 1);
+  for (const double rate : {0.0, 0.2, 0.3, 1e-9}) record({Variant().dropout(rate), {}}, "");
+  unsetenv("FLASHJIT_RECORD");
+  const Manifest recorded = read_manifest(read_file(path).value(), path);
+  REQUIRE(recorded.requests.size() == 2);
+  CHECK(recorded.requests[0].variant.dropout() == 0);
+  CHECK(recorded.requests[1].variant.dropout() > 0);
+}
+
 TEST_CASE("a choice serves its GPU, kernels and class of shape, beneath the caller's overrides") {
   const Sandbox sandbox;
   const std::string path = tuning_path(sandbox.path());
