@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import flashjit
-from flashjit._tracing import operations as _operations
+from flashjit._tracing import operations
 from reference import check, random_qkv
 
 Function = Callable[..., Any]
@@ -173,9 +173,9 @@ def eagerly(function: Function, x: Tensor, y: Tensor) -> Tensor | None:
 
 
 def test_the_tables_hold_every_operation() -> None:
-    listed = [_operations.OPERATIONS.get(name) for name in (*EXACT, *CLOSE, *CASTS)]
+    listed = [operations.OPERATIONS.get(name) for name in (*EXACT, *CLOSE, *CASTS)]
     known = {x.__wrapped__ for x in listed if x}
-    others = {names for names, x in _operations._BY_NAMES.items() if x not in known}
+    others = {names for names, x in operations._BY_NAMES.items() if x not in known}
     used_by_others = {"to type type_as", "full_like", "new_tensor", "new_ones", "detach"}
     assert others == used_by_others | {"pos positive clone contiguous squeeze"}
 
@@ -320,6 +320,18 @@ def test_captured_numbers_beyond_32_bits(device: str) -> None:
     ):
         comparison.add(str(place), function, function(*comparison.operands))
     assert list(comparison.failures(device)) == []
+
+
+def test_a_changing_integer_beyond_32_bits_compiles_nothing(device: str) -> None:
+    def since(time: torch.Tensor, now: int) -> Any:
+        return lambda score, b, h, q, kv: now - time[q]
+
+    compiled = []
+    for now in (2**31, 2**32 - 1, 1_700_000_000_123, -(2**31) - 1, 2**63 - 1, -(2**63) + 9):
+        time = now - torch.arange(5, device=device)
+        assert scores(since(time, now), 1, 5, device)[0].round().tolist() == [0, 1, 2, 3, 4]
+        compiled.append(flashjit.cache_statistics(device)[:2])
+    assert len(set(compiled)) == 1
 
 
 def test_a_view_with_the_negative_bit(device: str) -> None:

@@ -55,6 +55,11 @@ def _sum_of_parts(*parts: Term) -> Term:
     return Term("double({0}) + {1} + {2}", torch.float64, parts, weak=True)
 
 
+@memoised
+def _joined_words(high: Term, low: Term) -> Term:
+    return Term("({0} << 32) | ({1} & 4294967295)", torch.int64, (high, low), weak=True)
+
+
 def _to_fp32(value: float) -> float:
     return ctypes.c_float(value).value
 
@@ -111,9 +116,14 @@ class Trace:
         return _scalar(len(self.numbers) - 1, kind)
 
     def _varying(self, value: float, wide: bool) -> Term | None:
-        """None if run-time scalars, which have 32 bits, cannot hold the number."""
+        """From as many run-time scalars, which have 32 bits, as it needs. None if none will do."""
         if type(value) is int:
-            return self._scalar(value, INT) if -(2**31) <= value < 2**31 else None
+            if -(2**31) <= value < 2**31:
+                return self._scalar(value, INT)
+            if not -(2**63) <= value < 2**63:
+                return None
+            words = value >> 32, ctypes.c_int32(value).value
+            return _joined_words(*[self._scalar(word, INT) for word in words])
         if not abs(value) <= _LARGEST_FP32:
             return None
         if not wide:
