@@ -1,6 +1,7 @@
 """Attention over one sequence that is spread over the ranks of a torch.distributed group."""
 
 import ctypes
+import json
 import re
 from typing import Any
 
@@ -9,18 +10,18 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _world
 
-from flashjit._calls import attention as _attention
-from flashjit._calls import attention_checks as _call
-from flashjit._calls import passes as _passes
-from flashjit._calls import token_order as _token_order
+from flashjit._calls import attention_checks, token_order
+from flashjit._calls.attention import from_keywords, results
 from flashjit._calls.expressions import check_bias_shape
 from flashjit._calls.options import AttentionOptions, finite_number
-from flashjit._calls.prepared import Tensors, trained_places
-from flashjit._calls.request import Description
+from flashjit._calls.passes import ATTENTION
+from flashjit._calls.prepared import trained_places
+from flashjit._calls.request import Request
+from flashjit._calls.tensors import Tensors
 from flashjit._errors import InvalidArgument
 from flashjit._native.communicator import Communicator, PlanKey, library
 from flashjit._native.library import FP8_TYPES, check
-from flashjit._pytorch import autograd as _autograd
+from flashjit._native.plans import Extents, shape_class
 from flashjit._pytorch.checkpointing import KeepablePasses
 from flashjit._pytorch.lazy import all_resolved
 
@@ -68,7 +69,7 @@ def shard(x: Tensor, dim: int = 1, *, group: Group = None, schedule: str = "auto
     """This rank's tokens of a whole tensor, which has them along `dim`. Sends nothing."""
     members = _member_of(group)
     own = _rows(x, dim, members, schedule)
-    _token_order.note(own, dim, members, schedule)
+    token_order.note(own, dim, members, schedule)
     return own
 
 
@@ -85,7 +86,7 @@ class _Unshard(torch.autograd.Function):
         ctx.arguments = dim, group, schedule
         sizes = [torch.empty(1, dtype=torch.int64, device=x.device) for _ in range(ranks)]
         try:
-            _token_order.check({"x": x}, dim, group, given)
+            token_order.check({"x": x}, dim, group, given)
         except InvalidArgument:
             dist.all_gather(sizes, torch.tensor([-1], device=x.device), group)
             raise
@@ -131,7 +132,7 @@ def unshard(x: Tensor, dim: int = 1, *, group: Group = None, schedule: str | Non
 def close() -> None:
     """Drops the communicators, and forgets how tokens were sharded. A later call starts anew."""
     _communicators.clear()
-    _token_order.forget()
+    token_order.forget()
 
 
 def _communicator(group: Group, q: Tensor, timeout: float) -> Communicator:
@@ -156,38 +157,37 @@ def _describe(
     group: Group,
     schedule: str | None,
     **options: Any,
-) -> tuple[Description, Tensors, int]:
-    """The call with the whole problem's shape, its tensors, and the places that get a gradient.
+) -> tuple[Request, Extents, Tensors, int]:
+    """The request, the whole problem's shape, the tensors, and the places that get a gradient.
 
     What one rank refuses is an error on all.
     """
     try:
         _ranges(_named(schedule), 0, 1, 0)
-        plain, tensors, numbers = _attention.from_keywords(q, k, v, options)
-        tensors = all_resolved(tensors, _passes.STEPS.names)
-        checked, tensors = _call.checked(AttentionOptions(*plain), tensors)
+        plain, tensors, numbers = from_keywords(q, k, v, options)
+        tensors = all_resolved(tensors, ATTENTION.names)
+        checked, tensors = attention_checks.checked(AttentionOptions(*plain), tensors)
         if q.dtype in FP8_TYPES or any(options.get(f"{x}_descale") is not None for x in "qkv"):
             raise InvalidArgument("distributed attention takes no fp8 tensors and no descales")
-        tensors = _call.placed(checked, tensors)
-        wanted = _call.wanted_gradients(checked, tensors, trained_places(tensors))
-        call = _call.describe(checked, tensors, numbers, wanted, check_bias=False)
-        layout = call.request.variant.layout
+        tensors = attention_checks.placed(checked, tensors)
+        wanted = attention_checks.gradients(checked, tensors, trained_places(tensors))
+        request = attention_checks.request_of(checked, tensors, numbers, wanted, check_bias=False)
+        layout = request.sizes.layout
+        sequences, heads, kv_heads, _, _ = shape_class(request.sizes[:5])
         axis = layout.index("t" if layout == "thd" else "s")
-        _token_order.check({"q": q, "k": k, "v": v}, axis, _member_of(group), schedule)
+        token_order.check({"q": q, "k": k, "v": v}, axis, _member_of(group), schedule)
     except Exception:
         communicator.all_gather(1, 0, 0)
         raise
     refused, queries, keys = communicator.all_gather(0, q.size(axis), k.size(axis))
     if any(refused):
         raise _refusal_by(refused.index(1))
-    sequences, heads, kv_heads, _, _ = call.request.shape
     if sum(keys) == 0 < sum(queries):
         raise InvalidArgument("no rank has a key; expected at least one")
     batch = sequences if layout == "thd" else len(q)
     if options.get("bias") is not None:
         check_bias_shape(options["bias"], (batch, heads, sum(queries), sum(keys)))
-    shape = (batch, heads, kv_heads, sum(queries), sum(keys))
-    return call._replace(request=call.request._replace(shape=shape)), tensors, wanted
+    return request, (batch, heads, kv_heads, sum(queries), sum(keys)), tensors, wanted
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -219,19 +219,13 @@ def attention(
         options: those of `flashjit.attention`.
     """
     communicator = _communicator(group, q, timeout)
-    call, tensors, wanted = _describe(communicator, q, k, v, group, schedule, **options)
-    variant = call.request.variant
-    words = set(re.findall(r"\w+", variant.mask))
-    mask_scalars = tuple(
-        (place, call.bindings.scalars[place])
-        for place, (name, _) in enumerate(variant.scalars)
-        if name in words
-    )
-    input_sizes = tuple(
-        tensors[view.place].numel() if place in call.request.input_gradients else 0
-        for place, view in enumerate(call.bindings.inputs)
-    )
-    key = PlanKey(call.request, _named(schedule), bool(overlap), mask_scalars, input_sizes)
-    passes = KeepablePasses(communicator.plan_for(key), call, tensors, wanted, with_lse=True)
-    results = _autograd.run(passes, tensors, call.bindings.scalars)
-    return _attention.results(results, v, return_lse)
+    request, shape, tensors, wanted = _describe(communicator, q, k, v, group, schedule, **options)
+    entry, (_, inputs, scalars, _) = request.entry, request.bindings
+    # The schedule skips blocks by the mask's scalars, and its workspace is sized in advance.
+    for name in scalars.keys() & re.findall(r"\w+", entry["mask"]):
+        entry["scalars"][name]["default"] = scalars[name]
+    trained = entry.get("input_gradients", ())
+    entry["input_gradients"] = {name: tensors[inputs[name].place].numel() for name in trained}
+    plan = communicator.plan_for(PlanKey(json.dumps(entry), shape, _named(schedule), bool(overlap)))
+    passes = KeepablePasses(plan, request, tensors, wanted, with_lse=True)
+    return results(passes.run(tensors, list(scalars.values())), v, return_lse)

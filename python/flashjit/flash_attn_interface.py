@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flashjit._calls.attention import attention
-from flashjit._drop_ins import flash3 as _flash3
+from flashjit._drop_ins import flash3
 from flashjit._drop_ins.compatible import both, warn_of_hint
 from flashjit._drop_ins.flash_common import decode_any_cache, infinite_if_empty, window_of
 from flashjit._errors import InvalidArgument
@@ -79,17 +79,17 @@ def flash_attn_varlen_func(
         warn_of_hint("num_splits")
     dense_q = q.shape[:2] if cu_seqlens_q is None and cu_seqlens_k is not None else None
     if dense_q is not None:
-        cu_seqlens_q, q, qv = _flash3.packed(q, qv)
+        cu_seqlens_q, q, qv = flash3.packed(q, qv)
     elif cu_seqlens_q is not None and cu_seqlens_k is None:
-        cu_seqlens_k, k, v = _flash3.packed(k, v)
+        cu_seqlens_k, k, v = flash3.packed(k, v)
 
     window, mask_mod = window_of(window_size), None
     if attention_chunk or seqused_q is not None or seqused_k is not None:
-        queries = _flash3.lengths(q, cu_seqlens_q, seqused_q, "seqused_q")
-        keys = _flash3.lengths(k, cu_seqlens_k, seqused_k, "seqused_k")
-        mask_mod = _flash3.same_chunk(attention_chunk, keys - queries) if attention_chunk else None
+        queries = flash3.lengths(q, cu_seqlens_q, seqused_q, "seqused_q")
+        keys = flash3.lengths(k, cu_seqlens_k, seqused_k, "seqused_k")
+        mask_mod = flash3.same_chunk(attention_chunk, keys - queries) if attention_chunk else None
         if seqused_q is not None or seqused_k is not None:
-            mask_mod = both(mask_mod, _flash3.used_part(queries, keys, causal, window))
+            mask_mod = both(mask_mod, flash3.used_part(queries, keys, causal, window))
             causal, window = False, None
     options: dict[str, Any] = {
         "cu_seqlens_q": cu_seqlens_q,
@@ -103,16 +103,16 @@ def flash_attn_varlen_func(
         "mask_mod": mask_mod,
         "return_lse": return_attn_probs,
     }
-    if qv is None and v.shape[-1] <= _flash3.MAX_HEAD_DIM:
+    if qv is None and v.shape[-1] <= flash3.MAX_HEAD_DIM:
         result = attention(
             q, k, v, cu_seqlens_k=cu_seqlens_k, deterministic=deterministic, **options
         )
     else:
-        result = _flash3.latent_attention(
+        result = flash3.latent_attention(
             q, qv, k, v, cu_seqlens_k, max_seqlen_k, deterministic, options
         )
     if dense_q is not None:
-        result = _flash3.unpacked(result, dense_q)
+        result = flash3.unpacked(result, dense_q)
     if return_attn_probs and k.numel() == 0:
         return result[0], infinite_if_empty(result[1])
     return result
@@ -159,37 +159,37 @@ def flash_attn_with_kvcache(
         warn_of_hint("scheduler_metadata")
     dense_q = q.shape[:2] if cu_seqlens_q is None and cu_seqlens_k_new is not None else None
     if dense_q is not None:
-        cu_seqlens_q, q, qv = _flash3.packed(q, qv)
+        cu_seqlens_q, q, qv = flash3.packed(q, qv)
     elif cu_seqlens_q is not None and cu_seqlens_k_new is None and k is not None:
-        cu_seqlens_k_new, k, v = _flash3.packed(k, v)
+        cu_seqlens_k_new, k, v = flash3.packed(k, v)
 
     window, mask_mod = window_of(window_size), None
     advance = causal or window is not None or attention_chunk > 0
-    latent = qv is not None or v_cache.shape[-1] > _flash3.MAX_HEAD_DIM
+    latent = qv is not None or v_cache.shape[-1] > flash3.MAX_HEAD_DIM
     if rotary_seqlens is not None or (latent and rotary_cos is not None):
         starts = cache_seqlens if rotary_seqlens is None else rotary_seqlens
         if rotary_cos is None or rotary_sin is None or k is None or starts is None:
             raise InvalidArgument("rotation needs rotary_cos, rotary_sin, k, v and cache_seqlens")
         tables = rotary_cos, rotary_sin, rotary_interleaved
-        q = _flash3.rotated(q, cu_seqlens_q, starts, advance, *tables)
-        k = _flash3.rotated(k, cu_seqlens_k_new, starts, True, *tables)
+        q = flash3.rotated(q, cu_seqlens_q, starts, advance, *tables)
+        k = flash3.rotated(k, cu_seqlens_k_new, starts, True, *tables)
         rotary_cos = rotary_sin = None
 
     if attention_chunk:
         capacity = k_cache.shape[1] * (1 if page_table is None else page_table.shape[-1])
         keys: Any = capacity if cache_seqlens is None else cache_seqlens
         if k is not None:
-            keys = keys + _flash3.lengths(k, cu_seqlens_k_new)
+            keys = keys + flash3.lengths(k, cu_seqlens_k_new)
         padding: Any = 0 if cache_leftpad is None else cache_leftpad
-        shift = keys - padding - _flash3.lengths(q, cu_seqlens_q)
-        mask_mod = _flash3.same_chunk(attention_chunk, shift, 0 if page_table is None else padding)
+        shift = keys - padding - flash3.lengths(q, cu_seqlens_q)
+        mask_mod = flash3.same_chunk(attention_chunk, shift, 0 if page_table is None else padding)
     if page_table is not None and cache_batch_idx is not None:
         page_table, cache_batch_idx = torch.index_select(page_table, 0, cache_batch_idx), None
     kernels = "automatic"
     if page_table is not None and cache_leftpad is not None:
         # Hopper's kernel reads whole pages, and the padding may hold NaN.
         kernels = "portable" if k_cache.is_cuda else kernels
-        mask_mod, cache_leftpad = both(mask_mod, _flash3.keys_from(cache_leftpad)), None
+        mask_mod, cache_leftpad = both(mask_mod, flash3.keys_from(cache_leftpad)), None
 
     options: dict[str, Any] = {
         "lengths": cache_seqlens,
@@ -217,11 +217,11 @@ def flash_attn_with_kvcache(
         "return_lse": return_softmax_lse,
     }
     if latent:
-        result = _flash3.latent_decode(q, qv, k_cache, v_cache, options)
+        result = flash3.latent_decode(q, qv, k_cache, v_cache, options)
     else:
         result = decode_any_cache(q, k_cache, v_cache, options)
     if dense_q is not None:
-        result = _flash3.unpacked(result, dense_q)
+        result = flash3.unpacked(result, dense_q)
     if not return_softmax_lse:
         return result
     out, lse = result

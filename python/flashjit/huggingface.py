@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashjit._drop_ins import packing as _packing
+from flashjit._drop_ins import packing
 from flashjit._drop_ins.compatible import MaskMod, attend_or_decode, both, check_mask, element_of
 from flashjit._errors import InvalidArgument
 
@@ -110,7 +110,7 @@ def _refuse_unknown(keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
         if name in _UNSUPPORTED and value is not None and value is not False:
             raise InvalidArgument(f'{name} is not supported; it needs attn_implementation="eager"')
-        if name not in _PASSING_THROUGH and name not in _packing.KEYWORDS and _holds_tensor(value):
+        if name not in _PASSING_THROUGH and name not in packing.KEYWORDS and _holds_tensor(value):
             raise InvalidArgument(
                 f"attention was given a tensor as {name}, which flashjit does not know; if the "
                 'model needs it, use attn_implementation="eager", and otherwise leave it out'
@@ -179,13 +179,13 @@ def _attention(
             bias = attention_mask if bias is None else bias + attention_mask
 
     if padding is not None:
-        padding = padding[:, None, None].to(query.device)
-        check_mask(padding, "attention_mask", scores_shape)
-        mask_mod = both(mask_mod, element_of(padding))
-    packing = _packing.given(others, scores_shape, query.device)
-    if packing is None and by_positions:
-        packing = _packing.by_positions(others, scores_shape, padding, query.device)
-    mask_mod = both(mask_mod, packing)
+        is_token = padding.to(query.device)
+        check_mask(is_token[:, None, None], "attention_mask", scores_shape)
+        mask_mod = both(mask_mod, lambda b, h, q, kv: is_token[b, kv])
+    packed = packing.given(others, scores_shape, query.device)
+    if packed is None and by_positions:
+        packed = packing.by_positions(others, scores_shape, padding, query.device)
+    mask_mod = both(mask_mod, packed)
     if query.dtype != value.dtype or key.dtype != value.dtype:  # from float32 norms or rotations
         query, key = query.to(value.dtype), key.to(value.dtype)
     options = {"deterministic": True} if others.get("deterministic") and query.requires_grad else {}
@@ -217,5 +217,5 @@ def _may_restart(mask: _Mask, others: dict[str, Any]) -> bool:
     if mask.padding is not None or others.get("use_cache") is not False or is_tracing():
         return True
     if mask.restarts is None:
-        mask.restarts = _packing.positions_restart(others, mask.shape)
+        mask.restarts = packing.positions_restart(others, mask.shape)
     return mask.restarts

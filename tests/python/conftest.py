@@ -12,7 +12,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import torch
 
-from flashjit._native import memory as _memory
+from flashjit._native import memory
 
 os.environ.setdefault("FLASHJIT_CACHE_DIR", str(Path(__file__).parents[2] / "build/test-cache"))
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -42,7 +42,7 @@ def _poisoned(allocate: Callable[..., torch.Tensor]) -> Callable[..., torch.Tens
 @pytest.fixture(autouse=True)
 def _isolate(monkeypatch: pytest.MonkeyPatch) -> Iterator[None]:
     """Outputs start as NaN and workspaces as 0xFF, so that what is left unwritten shows."""
-    monkeypatch.setattr(_memory, "allocate", _poisoned(_memory.allocate))
+    monkeypatch.setattr(memory, "allocate", _poisoned(memory.allocate))
     torch.manual_seed(0)
     yield
     if torch.cuda.is_initialized():

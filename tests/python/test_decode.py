@@ -218,7 +218,7 @@ def test_first_uses_inside_a_capture_give_a_valid_graph(monkeypatch: pytest.Monk
     requests = Requests("cuda", (6, 2), LENGTHS, 3, page_size=16, append=True)
     problem = Problem(*random_qkv((1, 2, 2, 200, 200), 128, "cuda"), backward=False)
     monkeypatch.setattr("flashjit._native.plans._engines", {})
-    monkeypatch.setattr("flashjit._native.plans._plans", {})
+    monkeypatch.setattr("flashjit._calls.prepared._plans", {})
     monkeypatch.setattr("flashjit._calls.prepared._calls", {})
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -234,13 +234,13 @@ def test_first_uses_inside_a_capture_give_a_valid_graph(monkeypatch: pytest.Monk
 def test_a_plan_that_fails_inside_a_capture_names_the_warm_up_call(
     monkeypatch: pytest.MonkeyPatch,
 ) -> None:
-    def refuse(request: Any) -> None:
+    def refuse(*request: Any) -> None:
         raise flashjit.PlatformError("operation not permitted when stream is capturing")
 
-    monkeypatch.setattr("flashjit._native.plans._plans", {})
+    monkeypatch.setattr("flashjit._calls.prepared._plans", {})
     monkeypatch.setattr("flashjit._calls.prepared._calls", {})
-    monkeypatch.setattr("flashjit._native.plans._make_plan", refuse)
-    monkeypatch.setattr("flashjit._native.plans.is_capturing", lambda device: True)
+    monkeypatch.setattr("flashjit._calls.prepared.make_plan", refuse)
+    monkeypatch.setattr("flashjit._calls.prepared.is_capturing", lambda device: True)
     with pytest.raises(flashjit.PlatformError, match=r"not permitted.*flashjit\.precompile_decode"):
         Requests("cpu", (6, 2), [9]).run()
 

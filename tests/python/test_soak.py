@@ -10,8 +10,7 @@ import pytest
 import torch
 
 import flashjit
-from flashjit._calls import prepared as _prepared
-from flashjit._native import plans as _plans
+from flashjit._calls import prepared
 
 # Taken before the tests' fixture makes them poison what they return, which costs a launch each.
 ALLOCATORS = {"empty": torch.empty, "empty_like": torch.empty_like}
@@ -41,8 +40,8 @@ def holdings(device: str) -> dict[str, int]:
         unused, total = torch.cuda.mem_get_info()
         held["gpu"] = total - unused
     # The recent calls are remembered, and how many there are just now is a matter of chance.
-    assert len(_prepared._calls) <= _prepared._MOST_CALLS
-    _prepared._calls.clear()
+    assert len(prepared._calls) <= prepared._MOST_CALLS
+    prepared._calls.clear()
     gc.collect()
     return held | {"objects": sys.getallocatedblocks(), "heap": heap_bytes()}
 
@@ -88,7 +87,7 @@ def test_calls_with_changing_shapes_leak_nothing(
 ) -> None:
     for name, allocate in ALLOCATORS.items():
         monkeypatch.setattr(torch, name, allocate)
-    monkeypatch.setattr(_prepared, "_MOST_CALLS", 256)
+    monkeypatch.setattr(prepared, "_MOST_CALLS", 256)
     calls = int(os.environ.get("FLASHJIT_TEST_CALLS", 100_000 if device == "cuda" else 8000))
     traffic = Traffic(device)
     traffic.run(calls // 2)
@@ -104,7 +103,7 @@ def test_calls_with_changing_shapes_leak_nothing(
 @pytest.mark.parametrize("changing", ["dropout", "heads", "strides of dout"])
 def test_a_value_that_never_comes_back_leaks_nothing(device, changing, monkeypatch):
     if changing == "heads":
-        monkeypatch.setattr(_plans, "_MOST_PLANS", 16)
+        monkeypatch.setattr(prepared, "_MOST_PLANS", 16)
     x = torch.randn(1, 2, 1100, 64, device=device).bfloat16()
     q = x[:, :, :1].clone().requires_grad_()
 

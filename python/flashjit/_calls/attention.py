@@ -5,16 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from flashjit._calls import attention_checks as _call
-from flashjit._calls import passes as _passes
+from flashjit._calls.attention_checks import FP8_HEAD_DIM_MULTIPLE
 from flashjit._calls.options import MaskMod, ScoreMod, Window, overrides, window_sides
+from flashjit._calls.passes import ATTENTION
 from flashjit._calls.prepared import Results, prepared
 from flashjit._calls.residuals import with_residual
 from flashjit._calls.tensors import Descale
-from flashjit._pytorch import autograd as _autograd
-from flashjit._pytorch import routes as _routes
-
-_ATTENTION = _routes.Function("attention", _call.autocast, _passes.STEPS, _autograd.run)
+from flashjit._pytorch import routes
 
 
 def attention(
@@ -83,25 +80,25 @@ def attention(
         layout, causal, left, right, scale, softcap, softmax, names, values, kernels, allow_tf32,
         dropout, deterministic, backward_form,
     )
-    tensors = (  # as in _call.MEMBERS
+    tensors = (  # as in attention_checks.MEMBERS
         q, k, v, cu_seqlens_q, cu_seqlens_k, q_descale, k_descale, v_descale, sinks,
         alibi_slopes, bias,
     )
     # fmt: on
-    given = _routes.call(_ATTENTION, options, tensors, score_mod, mask_mod, return_lse)
+    given = routes.call(ATTENTION, options, tensors, score_mod, mask_mod, return_lse)
     return results(given, v, return_lse)
 
 
 def results(given: Results, v: Tensor, return_lse: bool) -> Any:
     out, lse, residual = given
     value_head_dim = v.shape[-1]
-    if value_head_dim % _call.FP8_HEAD_DIM_MULTIPLE != 0 and value_head_dim != out.shape[-1]:
+    if value_head_dim % FP8_HEAD_DIM_MULTIPLE != 0 and value_head_dim != out.shape[-1]:
         out = out[..., :value_head_dim].contiguous()
     return (out, with_residual(lse, residual)) if return_lse else out
 
 
-def from_keywords(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> _routes.Traced:
-    return _routes.from_keywords(_ATTENTION, attention, {"q": q, "k": k, "v": v, **options})
+def from_keywords(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> routes.Traced:
+    return routes.from_keywords(ATTENTION, attention, {"q": q, "k": k, "v": v, **options})
 
 
 def precompile(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:
@@ -109,4 +106,4 @@ def precompile(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:
 
     That includes the backward pass if a gradient is required. Threads compile side by side.
     """
-    prepared(_passes.STEPS, *from_keywords(q, k, v, options), with_lse=True)
+    prepared(ATTENTION, *from_keywords(q, k, v, options), with_lse=True)

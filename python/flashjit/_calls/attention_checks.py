@@ -5,15 +5,29 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from flashjit._calls import options as _options
-from flashjit._calls import request as _description
-from flashjit._calls import tensors as _tensors
-from flashjit._calls.options import AttentionOptions, finite_number, one_of
-from flashjit._calls.prepared import Tensors
-from flashjit._calls.request import Description, Sizes
-from flashjit._calls.tensors import check_tensor
+from flashjit._calls.options import (
+    AttentionOptions,
+    checked_options,
+    finite_number,
+    layout_of,
+    one_of,
+)
+from flashjit._calls.request import Request, Sizes, describe
+from flashjit._calls.tensors import (
+    AXES,
+    Tensors,
+    autocast_type,
+    boundaries,
+    cast,
+    check_optional,
+    check_tensor,
+    descales,
+    refuse_gradients,
+    result_type,
+    wanted_gradients,
+)
 from flashjit._errors import InvalidArgument
-from flashjit._native.library import BACKWARD_FORMS, FP8_TYPES
+from flashjit._native.library import FP8_TYPES
 from flashjit._native.memory import ALIGNMENT_BYTES, aligned, is_aligned
 
 # A call's tensors are these members of the library's struct, and then the expressions' inputs.
@@ -24,25 +38,26 @@ MEMBERS = (
 FIRST_INPUT = len(MEMBERS)
 SINKS = MEMBERS.index("sinks")
 
+_BACKWARD_FORMS = ("automatic", "fused", "split")
 _HEAD_DIM_MULTIPLE = 8
 FP8_HEAD_DIM_MULTIPLE = 16
 
 
 def autocast(tensors: Tensors) -> Tensors:
     q, k, v = tensors[:3]
-    dtype = _tensors.autocast_type(q)
+    dtype = autocast_type(q)
     if dtype is None:
         return tensors
-    return (_tensors.cast(q, dtype), _tensors.cast(k, dtype), _tensors.cast(v, dtype), *tensors[3:])
+    return (cast(q, dtype), cast(k, dtype), cast(v, dtype), *tensors[3:])
 
 
 def output_type(tensors: Tensors) -> torch.dtype:
     q, k, v = tensors[:3]
-    return _tensors.output_type(q.dtype, k.dtype, v.dtype, cached=False)
+    return result_type(q.dtype, k.dtype, v.dtype, cached=False)
 
 
 def _layout(options: AttentionOptions, tensors: Tensors) -> str:
-    return _options.layout_of(options.layout, tensors[3] is not None or tensors[4] is not None)
+    return layout_of(options.layout, tensors[3] is not None or tensors[4] is not None)
 
 
 def measure(options: AttentionOptions, tensors: Tensors) -> Sizes:
@@ -67,9 +82,9 @@ def _packing(
 ) -> tuple[Tensor, Tensor | None]:
     if cu_seqlens_q is None:
         raise InvalidArgument("the layout 'thd' needs cu_seqlens_q")
-    of_queries = _tensors.boundaries(cu_seqlens_q, "cu_seqlens_q", q.device)
+    of_queries = boundaries(cu_seqlens_q, "cu_seqlens_q", q.device)
     if cu_seqlens_k is not None:
-        return of_queries, _tensors.boundaries(cu_seqlens_k, "cu_seqlens_k", q.device)
+        return of_queries, boundaries(cu_seqlens_k, "cu_seqlens_k", q.device)
     if q.shape[0] != k.shape[0]:
         raise InvalidArgument(f"q has {len(q)} tokens and k {len(k)}, so give cu_seqlens_k too")
     return of_queries, None
@@ -83,30 +98,28 @@ def _padded(tensor: Tensor, multiple: int) -> Tensor:
 def checked(options: AttentionOptions, tensors: Tensors) -> tuple[AttentionOptions, Tensors]:
     """Copies that it makes are part of the autograd graph."""
     q, k, v, cu_seqlens_q, cu_seqlens_k, q_descale, k_descale, v_descale, *rest = tensors
-    layout = one_of(_layout(options, tensors), "layout", _tensors.AXES)
-    rank, axes = len(layout), _tensors.AXES[layout]
+    layout = one_of(_layout(options, tensors), "layout", AXES)
+    rank, axes = len(layout), AXES[layout]
     check_tensor(q, "q", rank, axes, None)
     check_tensor(k, "k", rank, axes, q.device)
     check_tensor(v, "v", rank, axes, q.device)
     output_type(tensors)
-    _tensors.check_optional(sinks=rest[0], alibi_slopes=rest[1], bias=rest[2])
+    check_optional(sinks=rest[0], alibi_slopes=rest[1], bias=rest[2])
     if layout == "thd":
         cu_seqlens_q, cu_seqlens_k = _packing(cu_seqlens_q, cu_seqlens_k, q, k)
     sizes = measure(options, tensors)
-    descales = _tensors.descales(
-        q_descale, k_descale, v_descale, sizes.batch, sizes.kv_heads, q.device
-    )
+    factors = descales(q_descale, k_descale, v_descale, sizes.batch, sizes.kv_heads, q.device)
     multiple = FP8_HEAD_DIM_MULTIPLE if q.dtype in FP8_TYPES else _HEAD_DIM_MULTIPLE
     if options.scale is None and sizes.head_dim % multiple != 0:
         options = options._replace(scale=sizes.head_dim**-0.5)
-    options = _options.checked(
+    options = checked_options(
         options,
         dropout=finite_number(options.dropout, "dropout"),
         deterministic=bool(options.deterministic),
-        backward_form=one_of(options.backward_form, "backward_form", BACKWARD_FORMS),
+        backward_form=one_of(options.backward_form, "backward_form", _BACKWARD_FORMS),
     )
     padded = (_padded(q, multiple), _padded(k, multiple), _padded(v, multiple))
-    return options, (*padded, cu_seqlens_q, cu_seqlens_k, *descales, *rest)
+    return options, (*padded, cu_seqlens_q, cu_seqlens_k, *factors, *rest)
 
 
 def _is_column_major(v: Tensor, layout: str) -> bool:
@@ -126,32 +139,27 @@ def placement(tensors: Tensors) -> int:
     return bits % ALIGNMENT_BYTES
 
 
-def wanted_gradients(options: AttentionOptions, tensors: Tensors, trained: int) -> int:
+def gradients(options: AttentionOptions, tensors: Tensors, trained: int) -> int:
     """Which of the trained places get a gradient."""
-    wanted = trained & _tensors.differentiable_places(FIRST_INPUT, options.sources)
+    wanted = wanted_gradients(trained, FIRST_INPUT, options.sources)
     if tensors[0].dtype in FP8_TYPES:
-        _tensors.refuse_gradients("attention in fp8", tensors, wanted)
+        refuse_gradients("attention in fp8", tensors, wanted)
     return wanted
 
 
-def describe(
+def request_of(
     options: AttentionOptions,
     tensors: Tensors,
     numbers: Sequence[float],
     wanted: int,
     check_bias: bool = True,
-) -> Description:
-    sizes = measure(options, tensors)
-    description = _description.describe(
-        options, tensors, FIRST_INPUT, numbers, sizes, check_bias, dropout=options.dropout
-    )
+) -> Request:
     if not wanted:
-        return description
-    inputs = description.bindings.inputs
-    request = description.request._replace(
-        backward=True,
-        backward_form=options.backward_form,
-        deterministic=options.deterministic or torch.are_deterministic_algorithms_enabled(),
-        input_gradients=tuple(i for i, view in enumerate(inputs) if wanted >> view.place & 1),
-    )
-    return description._replace(request=request)
+        options = options._replace(deterministic=False, backward_form="automatic")
+    elif torch.are_deterministic_algorithms_enabled():
+        options = options._replace(deterministic=True)
+    sizes, passes = measure(options, tensors), ["forward", "backward"] if wanted else ["forward"]
+    request = describe(options, tensors, FIRST_INPUT, numbers, sizes, passes, check_bias)
+    if trained := [name for name, x in request.bindings.inputs.items() if wanted >> x.place & 1]:
+        request.entry["input_gradients"] = trained
+    return request

@@ -5,15 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from flashjit._calls import decode_checks as _kv_cache
-from flashjit._calls.decode_pass import STEPS, DecodePass
 from flashjit._calls.options import MaskMod, ScoreMod, Window, overrides, window_sides
+from flashjit._calls.passes import DECODE
 from flashjit._calls.prepared import prepared
 from flashjit._calls.residuals import with_residual
 from flashjit._calls.tensors import Descale
-from flashjit._pytorch import routes as _routes
-
-_DECODE = _routes.Function("decode", _kv_cache.autocast, STEPS, DecodePass.run)
+from flashjit._pytorch import routes
 
 
 def decode(
@@ -89,13 +86,13 @@ def decode(
         value_head_dim, rotary_interleaved, rotary_advance_queries, num_splits, batch_invariant,
         check,
     )
-    tensors = (  # as in _kv_cache.MEMBERS
+    tensors = (  # as in decode_checks.MEMBERS
         q, k_cache, v_cache, k_new, v_new, lengths, slots, left_padding, page_table, cu_seqlens_q,
         cu_seqlens_new, rotary_cos, rotary_sin, q_descale, k_descale, v_descale, sinks,
         alibi_slopes, bias,
     )
     # fmt: on
-    out, lse, residual = _routes.call(_DECODE, options, tensors, score_mod, mask_mod, return_lse)
+    out, lse, residual = routes.call(DECODE, options, tensors, score_mod, mask_mod, return_lse)
     return (out, with_residual(lse, residual)) if return_lse else out
 
 
@@ -104,4 +101,4 @@ def precompile_decode(
 ) -> None:
     """Compiles and loads all that `decode` would need for these arguments, and appends nothing."""
     arguments = {"q": q, "k_cache": k_cache, "v_cache": v_cache, **options}
-    prepared(STEPS, *_routes.from_keywords(_DECODE, decode, arguments), with_lse=True)
+    prepared(DECODE, *routes.from_keywords(DECODE, decode, arguments), with_lse=True)

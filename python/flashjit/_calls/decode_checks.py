@@ -5,13 +5,26 @@ import numbers
 import torch
 from torch import Tensor
 
-from flashjit._calls import options as _options
-from flashjit._calls import tensors as _tensors
-from flashjit._calls.options import DecodeOptions, whole_number
-from flashjit._calls.prepared import Tensors
+from flashjit._calls.options import DecodeOptions, checked_options, layout_of, one_of, whole_number
 from flashjit._calls.request import Sizes
-from flashjit._calls.tensors import cast, check_tensor, indices
+from flashjit._calls.tensors import (
+    AXES,
+    FLOAT_TYPES,
+    Tensors,
+    autocast_type,
+    boundaries,
+    cast,
+    check_optional,
+    check_tensor,
+    descales,
+    indices,
+    refuse_fnuz,
+    refuse_gradients,
+    result_type,
+    wanted_gradients,
+)
 from flashjit._errors import InvalidArgument
+from flashjit._native.memory import ALIGNMENT_BYTES, aligned, is_aligned
 
 # A call's tensors are these members of the library's struct, and then the expressions' inputs.
 MEMBERS = (
@@ -26,9 +39,9 @@ _PAGE_TABLE = MEMBERS.index("page_table")
 _MAX_SPLITS = 256
 # Of q and the new rows, and of the cache.
 _AXES = {
-    "bshd": (_tensors.AXES["bshd"], "[slot or page, row, kv_head, dim]"),
-    "bhsd": (_tensors.AXES["bhsd"], "[slot or page, kv_head, row, dim]"),
-    "thd": (_tensors.AXES["thd"], "[slot or page, row, kv_head, dim]"),
+    "bshd": (AXES["bshd"], "[slot or page, row, kv_head, dim]"),
+    "bhsd": (AXES["bhsd"], "[slot or page, kv_head, row, dim]"),
+    "thd": (AXES["thd"], "[slot or page, row, kv_head, dim]"),
     "bsghd": ("[batch, seq, group, head, dim]", "[slot or page, row, group, head, dim]"),
 }
 
@@ -36,10 +49,10 @@ _AXES = {
 def autocast(tensors: Tensors) -> Tensors:
     """A cache is never copied, so unless it is fp8 the other tensors take its type."""
     q, k, v, k_new, v_new = tensors[:5]
-    dtype = _tensors.autocast_type(q)
+    dtype = autocast_type(q)
     if dtype is None:
         return tensors
-    if isinstance(k, Tensor) and k.dtype in _tensors.FLOAT_TYPES:
+    if isinstance(k, Tensor) and k.dtype in FLOAT_TYPES:
         dtype = k.dtype
     return (cast(q, dtype), k, v, cast(k_new, dtype), cast(v_new, dtype), *tensors[5:])
 
@@ -63,7 +76,7 @@ def _check_cache(tensor: Tensor, name: str, layout: str, q: Tensor) -> None:
 def _check_new_rows(tensor: Tensor, name: str, layout: str, q: Tensor, cache: Tensor) -> None:
     check_tensor(tensor, name, len(layout), _AXES[layout][0], q.device)
     if tensor.dtype not in (cache.dtype, q.dtype):
-        _tensors.refuse_fnuz(tensor.dtype, name)
+        refuse_fnuz(tensor.dtype, name)
         raise InvalidArgument(
             f"{name} has the type {tensor.dtype}; expected the cache's, {cache.dtype}, or q's"
         )
@@ -73,7 +86,7 @@ def _check_new_rows(tensor: Tensor, name: str, layout: str, q: Tensor, cache: Te
 
 def _rotary_table(table: Tensor, name: str, device: torch.device) -> Tensor:
     check_tensor(table, name, 2, "[positions, rotated size / 2]", device)
-    if table.dtype not in _tensors.FLOAT_TYPES:
+    if table.dtype not in FLOAT_TYPES:
         raise InvalidArgument(
             f"{name} has the type {table.dtype}; expected bfloat16, float16 or float32"
         )
@@ -95,14 +108,12 @@ def _value_head_dim(k: Tensor, v: Tensor | None, given: int | None) -> int:
 
 def output_type(tensors: Tensors) -> torch.dtype:
     q, k, v = tensors[:3]
-    return _tensors.output_type(q.dtype, k.dtype, k.dtype if v is None else v.dtype, cached=True)
+    return result_type(q.dtype, k.dtype, k.dtype if v is None else v.dtype, cached=True)
 
 
 def _layout(options: DecodeOptions, tensors: Tensors) -> str:
     cu_seqlens_q, cu_seqlens_new = tensors[_PAGE_TABLE + 1 : _PAGE_TABLE + 3]
-    return _options.layout_of(
-        options.layout, cu_seqlens_q is not None or cu_seqlens_new is not None
-    )
+    return layout_of(options.layout, cu_seqlens_q is not None or cu_seqlens_new is not None)
 
 
 def measure(options: DecodeOptions, tensors: Tensors) -> Sizes:
@@ -143,14 +154,14 @@ def _per_request(
 def checked(options: DecodeOptions, tensors: Tensors) -> tuple[DecodeOptions, Tensors]:
     q, k, v, k_new, v_new, lengths, slots, left_padding, page_table, *rest = tensors
     cu_seqlens_q, cu_seqlens_new, cos, sin, q_descale, k_descale, v_descale, *rest = rest
-    layout = _options.one_of(_layout(options, tensors), "layout", _AXES)
+    layout = one_of(_layout(options, tensors), "layout", _AXES)
     check_tensor(q, "q", len(layout), _AXES[layout][0], None)
     device = q.device
     _check_cache(k, "k_cache", layout, q)
     if v is not None:
         _check_cache(v, "v_cache", layout, q)
     output_type(tensors)
-    _tensors.check_optional(sinks=rest[0], alibi_slopes=rest[1], bias=rest[2])
+    check_optional(sinks=rest[0], alibi_slopes=rest[1], bias=rest[2])
     if k_new is not None:
         _check_new_rows(k_new, "k_new", layout, q, k)
     if v_new is not None:
@@ -158,14 +169,14 @@ def checked(options: DecodeOptions, tensors: Tensors) -> tuple[DecodeOptions, Te
     if layout == "thd":
         if cu_seqlens_q is None:
             raise InvalidArgument("the layout 'thd' needs cu_seqlens_q")
-        cu_seqlens_q = _tensors.boundaries(cu_seqlens_q, "cu_seqlens_q", device)
+        cu_seqlens_q = boundaries(cu_seqlens_q, "cu_seqlens_q", device)
         if cu_seqlens_new is not None:
-            cu_seqlens_new = _tensors.boundaries(cu_seqlens_new, "cu_seqlens_new", device)
+            cu_seqlens_new = boundaries(cu_seqlens_new, "cu_seqlens_new", device)
     if page_table is not None:
         page_table = indices(page_table, "page_table", 2, "[requests, pages for each]", device)
     sizes = measure(options, tensors)
     new_rows = 0 if k_new is None or layout == "thd" else k_new.shape[layout.index("s")]
-    options = _options.checked(
+    options = checked_options(
         options,
         value_head_dim=None if options.value_head_dim is None else sizes.value_head_dim,
         rotary_interleaved=bool(options.rotary_interleaved),
@@ -182,11 +193,53 @@ def checked(options: DecodeOptions, tensors: Tensors) -> tuple[DecodeOptions, Te
         *(page_table, cu_seqlens_q, cu_seqlens_new),
         None if cos is None else _rotary_table(cos, "rotary_cos", device),
         None if sin is None else _rotary_table(sin, "rotary_sin", device),
-        *_tensors.descales(q_descale, k_descale, v_descale, sizes.batch, sizes.kv_heads, device),
+        *descales(q_descale, k_descale, v_descale, sizes.batch, sizes.kv_heads, device),
         *rest,
     )
 
 
-def refuse_gradients(options: DecodeOptions, tensors: Tensors, trained: int) -> None:
-    wanted = trained & _tensors.differentiable_places(FIRST_INPUT, options.sources)
-    _tensors.refuse_gradients("decode", tensors, wanted)
+def check_gradients(options: DecodeOptions, tensors: Tensors, trained: int) -> None:
+    refuse_gradients("decode", tensors, wanted_gradients(trained, FIRST_INPUT, options.sources))
+
+
+def placed(options: DecodeOptions, tensors: Tensors) -> Tensors:
+    """A cache is never copied."""
+    q, k, v, *new_rows = tensors[:5]
+    if options.layout != "bsghd":
+        q, new_rows = aligned(q), [x if x is None else aligned(x) for x in new_rows]
+    else:
+        heads = q.flatten(2, 3)
+        if heads.data_ptr() != q.data_ptr() or not is_aligned(heads):
+            q = q.clone(memory_format=torch.contiguous_format)
+        new_rows = [
+            x if x is None or is_aligned(x.select(3, 0)) else aligned(x.select(3, 0)).unsqueeze(3)
+            for x in new_rows
+        ]
+    return q, k, v, *new_rows, *tensors[5:]
+
+
+def placement(tensors: Tensors) -> tuple[int, bool]:
+    q, k, v, k_new, v_new = tensors[:5]
+    bits = q.data_ptr()
+    if k_new is not None:
+        bits |= k_new.data_ptr()
+    if v_new is not None:
+        bits |= v_new.data_ptr()
+    return bits % ALIGNMENT_BYTES, v is not None and v.data_ptr() == k.data_ptr()
+
+
+def _is_front(v: Tensor, k: Tensor) -> bool:
+    return (
+        v.shape[-1] < k.shape[-1]
+        and (v.data_ptr(), v.dtype, v.stride()) == (k.data_ptr(), k.dtype, k.stride())
+        and v.shape[:-1] == k.shape[:-1]
+    )
+
+
+def as_the_library_sees(layout: str, tensors: Tensors) -> Tensors:
+    """Views at the same addresses: without groups, and without a v that is the front of k."""
+    q, k, v, k_new, v_new = tensors[:5]
+    if layout == "bsghd":
+        q = q.flatten(2, 3)
+        k, v, k_new, v_new = (x if x is None else x.select(3, 0) for x in (k, v, k_new, v_new))
+    return q, k, None if v is None or _is_front(v, k) else v, k_new, v_new, *tensors[5:]

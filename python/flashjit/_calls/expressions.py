@@ -5,26 +5,19 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from flashjit._errors import InvalidArgument
-
-# No sequence is longer, so a wider window is the same as this one.
-MAX_LENGTH = 1 << 28
-_POSITION = "q + kv_len - q_len"  # where a query stands among the keys
+from flashjit._native.library import MAX_LENGTH
 
 Scalars = dict[str, float]  # each function adds the run-time numbers that its text reads
 
 
-def _window_side(scalars: Scalars, name: str, keys: int) -> str:
-    """An open side is a very wide one, so that it needs no other kernel."""
-    scalars[name] = keys if 0 <= keys < MAX_LENGTH else MAX_LENGTH
-    return name
-
-
 def mask_text(scalars: Scalars, causal: bool, left: int, right: int, mask_mod: str) -> str:
-    conditions = ["causal"] if causal else []
+    """A window's sides are scalars, so that all windows share their kernels."""
+    conditions = []
     if left >= 0 or (right >= 0 and not causal):
-        conditions.append(f"kv >= {_POSITION} - {_window_side(scalars, 'window_left', left)}")
-        if not causal:
-            conditions.append(f"kv <= {_POSITION} + {_window_side(scalars, 'window_right', right)}")
+        scalars.update(left=min(left, MAX_LENGTH), right=min(right, MAX_LENGTH))
+        conditions.append("window(left, 0)" if causal else "window(left, right)")
+    elif causal:
+        conditions.append("causal")
     if mask_mod:
         conditions.append(f"({mask_mod})")
     return " && ".join(conditions) or "true"
@@ -38,10 +31,12 @@ def _check_floats(tensor: Tensor, name: str) -> None:
 
 
 def with_softcap(scalars: Scalars, score: str, cap: float) -> str:
-    if cap < 0:
-        raise InvalidArgument(f"softcap is {cap:g}; expected a positive number, or 0 for none")
-    scalars.update(cap=cap, inverse_cap=1 / cap)
-    return f"cap * tanh({score} * inverse_cap)"
+    if not 1e-37 <= cap <= 1e37:  # float32 must hold its reciprocal too
+        raise InvalidArgument(
+            f"softcap is {cap:g}; expected a positive number from 1e-37 to 1e37, or 0 for none"
+        )
+    scalars["cap"] = cap
+    return f"softcap(cap, {score})"
 
 
 def with_alibi(score: str, slopes: Tensor, batch: int, heads: int) -> str:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from flashjit._errors import InvalidArgument
-from flashjit._native.library import KERNELS
 
 Window = Sequence[int | None]
 MaskMod = Callable[[Any, Any, Any, Any], Any]
@@ -63,6 +62,22 @@ class DecodeOptions(NamedTuple):
 
 Options = AttentionOptions | DecodeOptions
 _Either = TypeVar("_Either", AttentionOptions, DecodeOptions)
+# A manifest's entry has these under the same names.
+_ENTRY_KEYS = frozenset(
+    (
+        *("softmax", "kernels", "allow_tf32", "dropout", "deterministic", "backward_form"),
+        *("num_splits", "batch_invariant"),
+    )
+)
+
+
+def entry_keys(options: Options) -> dict[str, Any]:
+    """Those that differ from the library's defaults."""
+    given = zip(options._fields, options, strict=True)
+    keys = {name: x for name, x in given if name in _ENTRY_KEYS and x and x != "automatic"}
+    if options.config_names:
+        keys["config"] = dict(zip(options.config_names, options.config_values, strict=True))
+    return keys
 
 
 def finite_number(value: Any, name: str) -> float:
@@ -130,7 +145,7 @@ def layout_of(layout: str, packed: bool) -> str:
     return "thd" if packed and layout == "bshd" else layout
 
 
-def checked(options: _Either, **own: Any) -> _Either:
+def checked_options(options: _Either, **own: Any) -> _Either:
     """Gives the shared options their exact types. `own` are the others, already checked."""
     causal, scale, softcap = options.causal, options.scale, options.softcap
     if not isinstance(causal, (bool, torch.SymBool)) and causal not in (False, True):
@@ -140,7 +155,7 @@ def checked(options: _Either, **own: Any) -> _Either:
         scale=None if scale is None else finite_number(scale, "scale"),
         softcap=None if softcap is None else finite_number(softcap, "softcap"),
         softmax=one_of(options.softmax, "softmax", ("exp2", "exp")),
-        kernels=one_of(options.kernels, "kernels", KERNELS),
+        kernels=one_of(options.kernels, "kernels", ("automatic", "portable")),
         allow_tf32=bool(options.allow_tf32),
         **own,
     )

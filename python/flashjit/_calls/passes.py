@@ -1,4 +1,4 @@
-"""The two passes of a prepared attention call."""
+"""Prepared calls: they allocate their results and launch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,19 +6,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashjit._calls import attention_checks as _call
+from flashjit._calls import attention_checks, decode_checks
 from flashjit._calls.attention_checks import MEMBERS, SINKS
-from flashjit._calls.options import AttentionOptions
-from flashjit._calls.prepared import Results, Steps, Tensors, signature
-from flashjit._calls.request import Description, views_of
-from flashjit._native import memory as _memory
+from flashjit._calls.options import AttentionOptions, DecodeOptions
+from flashjit._calls.prepared import Function, Results, plan_for, signature
+from flashjit._calls.request import Request, describe, views_of
+from flashjit._calls.tensors import Tensors
+from flashjit._errors import InvalidArgument
+from flashjit._native import memory
 from flashjit._native.launch import Launcher, View
 from flashjit._native.memory import Geometry, aligned, dense, dense_like, geometry_of
-from flashjit._native.plans import Plan, plan_for
+from flashjit._native.plans import Plan, is_capturing
+from flashjit._pytorch.autograd import record
 from flashjit._pytorch.lazy import all_resolved, resolved
 from flashjit._tracing.trace import OPTION_INPUTS
 
-_NAMES = (*MEMBERS, *OPTION_INPUTS)
 # What follows a call's tensors in each pass.
 _RESULTS = ("dropout_seed", "out", "lse", "lse_residual")
 _INCOMING = ("dout", "dlse")
@@ -42,38 +44,95 @@ def gradient_geometry(tensors: Tensors, place: int) -> Geometry:
     return dense_like(tensor) if place < SINKS else dense(tensor.shape, torch.float32)
 
 
-class Passes:
-    def __init__(
-        self, plan: Plan, description: Description, tensors: Tensors, wanted: int, with_lse: bool
-    ) -> None:
-        request, _, sizes = self._description = description
-        self._plan = plan
-        self._gpu = request.device.index
-        self._out = dense(
-            (*tensors[0].shape[:-1], sizes.value_head_dim), _call.output_type(tensors)
-        )
-        self._lse = dense(sizes.lse_shape(), torch.float32) if with_lse or wanted else None
-        self.drops = request.variant.dropout != 0
-        self.gradient_places = gradient_places(wanted) if wanted else []
+def _members(tensors: Tensors, request: Request) -> dict[str, View | int]:
+    members = views_of(MEMBERS, tensors, request.sizes)
+    if "cu_seqlens_q" in members:
+        members.setdefault("cu_seqlens_k", members["cu_seqlens_q"])
+    return members
 
-        members = self._members(tensors)
-        results = (_SEED if self.drops else None, self._out, self._lse, self._lse)
+
+class _Forward:
+    """The pass that gives the `Results`."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        request: Request,
+        tensors: Tensors,
+        members: dict[str, View | int],
+        dtype: torch.dtype,
+        with_lse: bool,
+    ) -> None:
+        entry, device, sizes, bindings = self._request = request
+        self._plan, self._gpu, self._drops = plan, device.index, "dropout" in entry
+        self._out = seen = dense((*tensors[0].shape[:-1], sizes.value_head_dim), dtype)
+        if len(seen.shape) > 4:  # the library sees no groups
+            seen = dense((*seen.shape[:2], sizes.heads, sizes.value_head_dim), dtype)
+        self._lse = dense(sizes.lse_shape(), torch.float32) if with_lse else None
+        results = (_SEED if self._drops else None, seen, self._lse, self._lse)
         for place, (name, geometry) in enumerate(zip(_RESULTS, results, strict=True), len(tensors)):
             if geometry is not None:
                 members[name] = View(place, geometry)
-        self._forward = Launcher(plan, "forward", self._gpu, description.bindings, members)
+        self._launcher = Launcher(plan, entry["passes"][0], self._gpu, bindings, members)
+
+    def forward(
+        self, tensors: Tensors, numbers: Sequence[float], seed: Tensor | None, check: bool = False
+    ) -> Results:
+        results = memory.allocate_results(self._out, self._lse, self._gpu)
+        self._launcher.run((*tensors, seed, *results), numbers, check)
+        return results
+
+
+class DecodePass(_Forward):
+    def __init__(
+        self,
+        options: DecodeOptions,
+        tensors: Tensors,
+        numbers: Sequence[float],
+        trained: int,
+        with_lse: bool,
+    ) -> None:
+        decode_checks.check_gradients(options, tensors, trained)
+        sizes, dtype = decode_checks.measure(options, tensors), decode_checks.output_type(tensors)
+        seen = decode_checks.as_the_library_sees(options.layout, tensors)
+        request = describe(options, seen, decode_checks.FIRST_INPUT, numbers, sizes, ["decode"])
+        members = views_of(decode_checks.MEMBERS, seen, sizes)
+        members["halves"] = not options.rotary_interleaved
+        members["fixed_queries"] = not options.rotary_advance_queries
+        super().__init__(plan_for(request), request, tensors, members, dtype, with_lse)
+        self._check, self._appends = options.check, "k_new" in members
+
+    def run(self, tensors: Tensors, numbers: Sequence[float]) -> Results:
+        if self._check and is_capturing(self._request.device):
+            raise InvalidArgument(
+                "check=True waits for the device, which a CUDA graph cannot capture; check in a "
+                "call outside the capture"
+            )
+        results = self.forward(tensors, numbers, None, self._check)
+        if self._appends:  # so that autograd notices if it has saved the cache
+            torch.autograd.graph.increment_version(tensors[1 : 2 if tensors[2] is None else 3])
+        return results
+
+
+class Passes(_Forward):
+    """Both passes of `attention`."""
+
+    def __init__(
+        self, plan: Plan, request: Request, tensors: Tensors, wanted: int, with_lse: bool
+    ) -> None:
+        members, dtype = _members(tensors, request), attention_checks.output_type(tensors)
+        super().__init__(plan, request, tensors, members, dtype, with_lse or wanted != 0)
+        self._gradient_places = gradient_places(wanted) if wanted else []
         # By signature: hooks may give saved tensors back with other strides, and dout has its own.
         self._backward: dict[Any, tuple[Launcher, list[Geometry], list[int]]] = {}
 
-    def _members(self, tensors: Tensors) -> dict[str, View | int]:
-        members = views_of(MEMBERS, tensors, self._description.sizes)
-        if "cu_seqlens_q" in members:
-            members.setdefault("cu_seqlens_k", members["cu_seqlens_q"])
-        return members
-
-    def forward(self, tensors: Tensors, numbers: Sequence[float], seed: Tensor | None) -> Results:
-        results = _memory.allocate_results(self._out, self._lse, self._gpu)
-        self._forward.run((*tensors, seed, *results), numbers)
+    def run(self, tensors: Tensors, numbers: Sequence[float]) -> Results:
+        """The forward pass, which autograd records if a gradient is wanted."""
+        seed = draw_dropout_seed(tensors[0].device) if self._drops else None
+        if not self._gradient_places:
+            return self.forward(tensors, numbers, seed)
+        differentiable = [tensors[place] for place in self._gradient_places]
+        results: Results = record((self, tensors, numbers, seed), *differentiable)
         return results
 
     def backward(
@@ -91,7 +150,7 @@ class Passes:
                 self._backward.clear()
             self._backward[signature(given)] = ready
         launcher, geometries, unwritten = ready
-        gradients = [_memory.allocate(geometry, self._gpu) for geometry in geometries]
+        gradients = [memory.allocate(geometry, self._gpu) for geometry in geometries]
         launcher.run((*given, *gradients), numbers)
         for index in unwritten:
             gradients[index].zero_()
@@ -99,29 +158,29 @@ class Passes:
 
     def _prepare_backward(self, given: Tensors) -> tuple[Launcher, list[Geometry], list[int]]:
         """Also the gradients that nothing writes, since simplifying dropped their inputs."""
-        bindings, names = self._description.bindings, (*_RESULTS, *_INCOMING)
-        members = self._members(given)
+        bindings, names = self._request.bindings, (*_RESULTS, *_INCOMING)
+        members = _members(given, self._request)
         for place, name in enumerate(names, len(given) - len(names)):
             if given[place] is not None:
                 members[name] = View(place, geometry_of(given[place]))
-        inputs = [
-            View(place, geometry_of(given[place])) if given[place].ndim else View(place, geometry)
-            for place, geometry in bindings.inputs
-        ]
-        indices = {place: index for index, place in enumerate(self.gradient_places)}
+        inputs = {
+            name: View(place, geometry_of(given[place]) if given[place].ndim else geometry)
+            for name, (place, geometry) in bindings.inputs.items()
+        }
+        indices = {place: index for index, place in enumerate(self._gradient_places)}
         geometries = [gradient_geometry(given, place) for place in indices]
         for place, index in indices.items():
             if place < len(MEMBERS):
                 members[f"d{MEMBERS[place]}"] = View(len(given) + index, geometries[index])
-        of_inputs = {
-            i: View(len(given) + indices[place], dense(geometry.shape, torch.float32))
-            for i, (place, geometry) in enumerate(inputs)
+        dinputs = {
+            name: View(len(given) + indices[place], dense(geometry.shape, torch.float32))
+            for name, (place, geometry) in inputs.items()
             if place in indices
         }
-        written = dict(self._plan.input_gradients)
-        unwritten = [view.place - len(given) for i, view in of_inputs.items() if i not in written]
+        written = self._plan.slots["dinputs"]
+        unwritten = [x.place - len(given) for name, x in dinputs.items() if name not in written]
         bindings = bindings._replace(inputs=inputs)
-        launcher = Launcher(self._plan, "backward", self._gpu, bindings, members, of_inputs)
+        launcher = Launcher(self._plan, "backward", self._gpu, bindings, members, dinputs)
         return launcher, geometries, unwritten
 
 
@@ -132,9 +191,27 @@ def _prepare(
     trained: int,
     with_lse: bool,
 ) -> Passes:
-    wanted = _call.wanted_gradients(options, tensors, trained)
-    description = _call.describe(options, tensors, numbers, wanted)
-    return Passes(plan_for(description.request), description, tensors, wanted, with_lse)
+    wanted = attention_checks.gradients(options, tensors, trained)
+    request = attention_checks.request_of(options, tensors, numbers, wanted)
+    return Passes(plan_for(request), request, tensors, wanted, with_lse)
 
 
-STEPS = Steps(AttentionOptions, _NAMES, (), _call.checked, _call.placed, _call.placement, _prepare)
+def _function(name: str, options: Any, checks: Any, prepare: Any, **parameters: str) -> Function:
+    """`parameters` name the tensors that the library's struct calls otherwise."""
+    names = tuple(parameters.get(x, x) for x in (*checks.MEMBERS, *OPTION_INPUTS))
+    caches = tuple(place for place, x in enumerate(names) if x.endswith("_cache"))
+    steps = checks.autocast, checks.checked, checks.placed, checks.placement
+    return Function(name, options, names, caches, *steps, prepare)
+
+
+ATTENTION = _function("attention", AttentionOptions, attention_checks, _prepare)
+DECODE = _function(
+    "decode",
+    DecodeOptions,
+    decode_checks,
+    DecodePass,
+    k="k_cache",
+    v="v_cache",
+    cos="rotary_cos",
+    sin="rotary_sin",
+)

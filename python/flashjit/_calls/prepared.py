@@ -1,31 +1,42 @@
-"""Remembers calls, so that one like an earlier one is neither checked nor described again.
+"""Remembers calls and plans, so that a call like an earlier one is neither checked nor planned.
 
 A call is a tuple of plain options, a tuple of tensors, and the numbers that its functions captured.
 All that is decided before a launch follows from the options and the tensors' `signature`.
 """
 
+import json
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from flashjit._calls.request import Request
+from flashjit._calls.tensors import Tensors
+from flashjit._errors import PlatformError
+from flashjit._native.plans import Plan, is_capturing, make_plan, shape_class
 from flashjit._pytorch.lazy import all_resolved
 
-Tensors = tuple[Any, ...]  # tensors and Nones; until they are checked, anything
 Results = tuple[Tensor, Any, Any]  # out; and, unless nobody needs them, lse and its residual
 
 _MOST_CALLS = 4096
 _calls: dict[tuple[Any, ...], Any] = {}
+# Making a plan again compiles nothing. Each dropout rate needs its own, and a rate that follows a
+# schedule never comes back, so fewer of those are kept: enough for one in each layer of a model.
+_MOST_PLANS = 2048
+_MOST_DROPOUT_RATES = 128
+_plans: dict[tuple[Any, ...], Plan] = {}
 _deterministic_algorithms = torch._C._get_deterministic_algorithms
 
 
-class Steps(NamedTuple):
+class Function(NamedTuple):
     """How one of the public functions gets from its arguments to a launch."""
 
+    name: str  # in `operators`
     options: Any  # the NamedTuple that names the options
     names: tuple[str, ...]  # of the tensors, as parameters; captured ones follow them
     caches: tuple[int, ...]  # the places of those that are never copied
+    autocast: Callable[[Tensors], Tensors]
     # Refuses and converts. It reads no address, so that torch.compile can trace it.
     checked: Callable[[Any, Tensors], tuple[Any, Tensors]]
     # Copies what the kernels cannot read where it lies.
@@ -33,11 +44,31 @@ class Steps(NamedTuple):
     # All that `placed` and `prepare` conclude from addresses.
     placement: Callable[[Tensors], Any]
     # Takes the options, the tensors, the numbers, the trained places and `with_lse`.
+    # Its result has the method `run`.
     prepare: Callable[[Any, Tensors, Sequence[float], int, bool], Any]
 
 
-def forget() -> None:
-    _calls.clear()
+def plan_for(request: Request) -> Plan:
+    """Compiles on a miss. No lock is held meanwhile, so threads compile side by side."""
+    entry, device, sizes, _ = request
+    key = device, json.dumps(entry), shape_class(sizes[:5]), entry.get("dropout")
+    if plan := _plans.get(key):
+        return plan
+    capturing = is_capturing(device)
+    try:
+        plan = make_plan(*key[:3])
+    except PlatformError as error:
+        if not capturing:
+            raise
+        warm_up = "precompile_decode" if "decode" in entry["passes"] else "precompile"
+        raise PlatformError(
+            f"{error}; this was a kernel's first use, inside the capture of a CUDA graph: "
+            f"call flashjit.{warm_up} with the same arguments before the capture"
+        ) from error
+    if len(_plans) >= _MOST_PLANS or len({x[-1] for x in list(_plans)}) > _MOST_DROPOUT_RATES:
+        _plans.clear()
+        _calls.clear()  # they hold their plans
+    return _plans.setdefault(key, plan)
 
 
 def signature(tensors: Iterable[Tensor | None]) -> tuple[Any, ...]:
@@ -65,15 +96,19 @@ def trained_places(tensors: Tensors) -> int:
 
 
 def _key(
-    steps: Steps, options: tuple[Any, ...], tensors: Tensors, trained: int | None, with_lse: bool
+    function: Function,
+    options: tuple[Any, ...],
+    tensors: Tensors,
+    trained: int | None,
+    with_lse: bool,
 ) -> tuple[Any, ...]:
     gradients = torch.is_grad_enabled() if trained is None else (trained,)
     mode = _deterministic_algorithms()
-    return options, signature(tensors), steps.placement(tensors), gradients, mode, with_lse
+    return options, signature(tensors), function.placement(tensors), gradients, mode, with_lse
 
 
 def remembered(
-    steps: Steps,
+    function: Function,
     options: tuple[Any, ...],
     tensors: Tensors,
     with_lse: bool,
@@ -85,13 +120,13 @@ def remembered(
     whatever is found needs none of them, and whatever needs one is never found at first.
     """
     try:
-        return _calls.get(_key(steps, options, tensors, trained, with_lse))
+        return _calls.get(_key(function, options, tensors, trained, with_lse))
     except Exception:  # a number for a tensor, or something that is refused by name later
         return None
 
 
 def prepared_from_plain(
-    steps: Steps,
+    function: Function,
     options: tuple[Any, ...],
     tensors: Tensors,
     numbers: Sequence[float],
@@ -99,21 +134,21 @@ def prepared_from_plain(
     trained: int | None = None,
 ) -> tuple[Any, Tensors]:
     """`prepared`, for a call that is not `remembered` and has only plain tensors."""
-    options, tensors = steps.checked(steps.options(*options), tensors)
-    tensors = steps.placed(options, tensors)
-    key = _key(steps, options, tensors, trained, with_lse)
+    options, tensors = function.checked(function.options(*options), tensors)
+    tensors = function.placed(options, tensors)
+    key = _key(function, options, tensors, trained, with_lse)
     call = _calls.get(key)
     if call is None:
         places = trained_places(tensors) if trained is None else trained
-        call = steps.prepare(options, tensors, numbers, places, with_lse)
+        call = function.prepare(options, tensors, numbers, places, with_lse)
         if len(_calls) >= _MOST_CALLS:
-            forget()
+            _calls.clear()
         _calls[key] = call
     return call, tensors
 
 
 def prepared(
-    steps: Steps,
+    function: Function,
     options: tuple[Any, ...],
     tensors: Tensors,
     numbers: Sequence[float],
@@ -121,8 +156,8 @@ def prepared(
     trained: int | None = None,
 ) -> tuple[Any, Tensors]:
     """The prepared call, and the tensors to give it."""
-    call = remembered(steps, options, tensors, with_lse, trained)
+    call = remembered(function, options, tensors, with_lse, trained)
     if call is not None:
         return call, tensors
-    tensors = all_resolved(tensors, steps.names, steps.caches)
-    return prepared_from_plain(steps, options, tensors, numbers, with_lse, trained)
+    tensors = all_resolved(tensors, function.names, function.caches)
+    return prepared_from_plain(function, options, tensors, numbers, with_lse, trained)

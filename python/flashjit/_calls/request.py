@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flashjit import _expressions as expressions
-from flashjit._calls.options import Options
-from flashjit._calls.prepared import Tensors
-from flashjit._calls.tensors import FLOAT_TYPES, check_tensor
+from flashjit._calls import expressions
+from flashjit._calls.options import Options, entry_keys
+from flashjit._calls.tensors import FLOAT_TYPES, Tensors, check_tensor
 from flashjit._errors import InvalidArgument
 from flashjit._native.launch import Bindings, View
 from flashjit._native.library import DTYPE_NAMES, FP8_TYPES
 from flashjit._native.memory import Geometry, geometry_of
-from flashjit._native.plans import Request, Variant
 from flashjit._tracing.terms import INT, REAL
 from flashjit._tracing.trace import INCOMING, OPTION_INPUTS, input_name, number_name
 
@@ -37,20 +35,11 @@ class Sizes(NamedTuple):
         return rows if self.layout == "thd" else (self.batch, *rows)
 
 
-class Description(NamedTuple):
-    request: Request
-    bindings: Bindings
+class Request(NamedTuple):
+    entry: dict[str, Any]  # of a manifest: with the device and the sizes, all that decides a plan
+    device: torch.device
     sizes: Sizes
-
-
-def _bucket(extent: int) -> int:
-    """Plans are made for powers of two, so that changing lengths need few of them."""
-    return 1 << (extent - 1).bit_length() if extent > 1 else 1
-
-
-def _key_bucket(keys: int) -> int:
-    """Finer where the keys may just fit in one tile."""
-    return -(-keys // 16) * 16 if 128 < keys < 256 else _bucket(keys)
+    bindings: Bindings
 
 
 def _check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
@@ -105,10 +94,10 @@ def describe(
     first_input: int,
     numbers: Sequence[float],
     sizes: Sizes,
+    passes: list[str],
     check_bias: bool = True,
-    **of_variant: Any,
-) -> Description:
-    """Asks for the forward pass. The tensors start with q, k and v, and end with the inputs.
+) -> Request:
+    """The tensors start with q, k and v, and end with the inputs.
 
     The sinks come just before the inputs. v is None if the values are the front of the keys.
     """
@@ -126,38 +115,27 @@ def describe(
         for number, x in enumerate(tensors[first_input:])
         if x is not None
     }
-    variant = Variant(
-        dtype=DTYPE_NAMES[q.dtype],
-        key_dtype=DTYPE_NAMES[k.dtype],
-        value_dtype=DTYPE_NAMES[(k if v is None else v).dtype],
-        values_in_keys=v is None,
-        head_dim=sizes.head_dim,
-        value_head_dim=sizes.value_head_dim,
-        layout=sizes.layout,
-        mask=mask,
-        score=score,
-        softmax=options.softmax,
-        sinks=sinks is not None,
-        inputs=tuple((name, DTYPE_NAMES[x.dtype], len(x.shape)) for name, (_, x) in inputs.items()),
-        scalars=tuple((name, type(x).__name__) for name, x in scalars.items()),
-        **of_variant,
-    )
-    batch, heads, kv_heads, seq_q, seq_k = sizes[:5]
-    request = Request(
-        variant,
-        device,
-        (_bucket(batch), heads, kv_heads, _bucket(seq_q), _key_bucket(seq_k)),
-        backward=False,
-        backward_form="automatic",
-        deterministic=False,
-        input_gradients=(),
-        config=tuple(zip(options.config_names, options.config_values, strict=True)),
-        kernels=options.kernels,
-        allow_tf32=options.allow_tf32,
-    )
+    entry = {
+        "passes": passes,
+        "dtype": DTYPE_NAMES[q.dtype],
+        "key_dtype": DTYPE_NAMES[k.dtype],
+        "value_dtype": DTYPE_NAMES[(k if v is None else v).dtype],
+        "values_in_keys": v is None,
+        "head_dim": sizes.head_dim,
+        "value_head_dim": sizes.value_head_dim,
+        "layout": sizes.layout,
+        "mask": mask,
+        "score": score,
+        "sinks": sinks is not None,
+        "inputs": {
+            name: {"dtype": DTYPE_NAMES[x.dtype], "rank": len(x.shape)}
+            for name, (_, x) in inputs.items()
+        },
+        "scalars": {name: {"type": type(x).__name__} for name, x in scalars.items()},
+        **entry_keys(options),
+    }
     scale = sizes.head_dim**-0.5 if options.scale is None else options.scale
-    bindings = Bindings(scale, list(inputs.values()), list(scalars.values()), len(numbers))
-    return Description(request, bindings, sizes)
+    return Request(entry, device, sizes, Bindings(scale, inputs, scalars, len(numbers)))
 
 
 def views_of(names: Sequence[str], tensors: Tensors, sizes: Sizes) -> dict[str, View | int]:

@@ -1,6 +1,5 @@
 """Checks the tensors of a call, and brings the small ones into the form that the library takes."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +9,7 @@ from flashjit._calls.options import finite_number
 from flashjit._errors import InvalidArgument
 from flashjit._native.library import FP8_TYPES
 
+Tensors = tuple[Any, ...]  # tensors and Nones; until they are checked, anything
 Descale = Tensor | float | None
 Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
 
@@ -59,7 +59,7 @@ def refuse_fnuz(dtype: torch.dtype, name: str) -> None:
         )
 
 
-def output_type(q: torch.dtype, k: torch.dtype, v: torch.dtype, cached: bool) -> torch.dtype:
+def result_type(q: torch.dtype, k: torch.dtype, v: torch.dtype, cached: bool) -> torch.dtype:
     """Refuses types that do not go together. `cached`: k and v are a KV cache."""
     if q in FLOAT_TYPES:
         if q == k == v or (cached and q in _HALF_TYPES and k in FP8_TYPES and v == k):
@@ -131,7 +131,12 @@ def descales(
     )
 
 
-def refuse_gradients(what: str, tensors: Sequence[Any], wanted: int) -> None:
+def wanted_gradients(trained: int, first_input: int, sources: int) -> int:
+    """An input that only the mask reads has no gradient, as it would have none in plain PyTorch."""
+    return trained & ((sources << first_input) | ((1 << first_input) - 1))
+
+
+def refuse_gradients(what: str, tensors: Tensors, wanted: int) -> None:
     """A result that lacked its graph would leave the gradients at these places silently wrong."""
     for place, x in enumerate(tensors):
         if wanted >> place & 1:
@@ -139,8 +144,3 @@ def refuse_gradients(what: str, tensors: Sequence[Any], wanted: int) -> None:
                 f"{what} has no gradients, but one is required for a {x.dtype} tensor of shape "
                 f"{list(x.shape)}; detach it, or call under torch.no_grad()"
             )
-
-
-def differentiable_places(first_input: int, sources: int) -> int:
-    """An input that only the mask reads has no gradient, as it would have none in plain PyTorch."""
-    return (sources << first_input) | ((1 << first_input) - 1)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashjit._calls.expressions import MAX_LENGTH
 from flashjit._drop_ins.compatible import MaskMod, attend_heads_first, element_of, warn_of_hint
 from flashjit._errors import InvalidArgument
+from flashjit._native.library import MAX_LENGTH
 
 # What a BlockMask's lists say. First [batch, head, row, column]: 1 for a partial block and 2 for a
 # full one. Then, if it can have full ones, [batch, head, 1, 3]: their least and greatest kv - q,

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from flashjit._errors import Error, PlatformError
-from flashjit._native import library as _library
-from flashjit._native import plans as _plans
-from flashjit._native.library import check
-from flashjit._native.plans import Plan, Request
+from flashjit._native import plans
+from flashjit._native.library import RUN_SIGNATURE, Scalar, check
+from flashjit._native.library import library as _library
+from flashjit._native.plans import Extents, Plan
 
 _UNIQUE_ID_BYTES = 128
 _MOST_PLANS = 64
@@ -52,7 +52,7 @@ class _Options(ctypes.Structure):
         ("schedule", c_char_p),
         ("reorder_tokens", c_int32),
         ("no_overlap", c_int32),
-        ("scalars", ctypes.POINTER(_library.Scalar)),
+        ("scalars", ctypes.POINTER(Scalar)),
         ("num_scalars", c_size_t),
     )
 
@@ -73,18 +73,18 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flashjit_communicator_set_timeout": (c_void_p, c_double),
     "flashjit_communicator_all_gather": (c_void_p, c_void_p, c_size_t, c_void_p),
     "flashjit_communicator_destroy": (c_void_p,),
-    "flashjit_distributed_plan_create": (c_void_p,) * 5,
+    "flashjit_distributed_plan_from_json": (c_void_p, c_char_p, *(c_void_p,) * 4),
     "flashjit_distributed_plan_get_info": (c_void_p,) * 2,
     "flashjit_distributed_plan_destroy": (c_void_p,),
-    "flashjit_distributed_forward": _library.RUN_SIGNATURE,
-    "flashjit_distributed_backward": _library.RUN_SIGNATURE,
+    "flashjit_distributed_forward": RUN_SIGNATURE,
+    "flashjit_distributed_backward": RUN_SIGNATURE,
 }
 
 
 @cache
 def library() -> ctypes.CDLL:
     """The library, with the signatures of flashjit/distributed.h."""
-    loaded = _library.library()
+    loaded = _library()
     for name, argument_types in _SIGNATURES.items():
         getattr(loaded, name).argtypes = argument_types
     return loaded
@@ -138,11 +138,10 @@ def _shared_id(group: dist.ProcessGroup, device: torch.device) -> bytes:
 class PlanKey(NamedTuple):
     """All that decides a distributed plan."""
 
-    request: Request  # with the whole problem's shape
+    entry: str
+    shape: Extents  # the whole problem's
     schedule: str
     overlap: bool
-    mask_scalars: tuple[tuple[int, float], ...]  # places among the variant's scalars, and values
-    input_sizes: tuple[int, ...]  # of the inputs that get a gradient
 
 
 class _Passes:
@@ -177,14 +176,14 @@ class Communicator:
             ranks=self._ranks,
             timeout_seconds=timeout,
         )
-        engine = _plans.engine(device)
+        engine = plans.engine(device)
         self._callback = None
         if device.type == "cpu":
             options.exchange = self._callback = _exchange_over(group)
         else:
             options.unique_id = _shared_id(group, device)
         c = library()
-        self._handle = _plans.create(c.flashjit_communicator_create, engine, ctypes.byref(options))
+        self._handle = plans.create(c.flashjit_communicator_create, engine, ctypes.byref(options))
         weakref.finalize(self, c.flashjit_communicator_destroy, self._handle)
         self._plans: collections.OrderedDict[PlanKey, Plan] = collections.OrderedDict()
 
@@ -207,26 +206,8 @@ class Communicator:
         return self._plans[key]
 
     def _make_plan(self, key: PlanKey) -> Plan:
-        request, schedule, overlap, mask_scalars, input_sizes = key
-        with _plans.parsed(request.variant) as variant:
-            bindings = _plans.bindings_of(request, variant)
-            plan_options = _plans.plan_options(request, bindings)
-            for index, (place, _) in enumerate(bindings.input_gradients):
-                plan_options.input_gradients[index].value = input_sizes[place]
-            names = dict(bindings.scalars)
-            scalars = [_library.Scalar(names[i], value) for i, value in mask_scalars if i in names]
-            options = _Options(
-                ctypes.sizeof(_Options),
-                schedule.encode(),
-                no_overlap=not overlap,
-                scalars=(_library.Scalar * len(scalars))(*scalars),
-                num_scalars=len(scalars),
-            )
-            handle = _plans.create(
-                library().flashjit_distributed_plan_create,
-                self._handle,
-                variant,
-                ctypes.byref(plan_options),
-                ctypes.byref(options),
-            )
-        return bindings._replace(handle=handle, functions=_Passes(handle, self._callback))
+        entry, shape, schedule, overlap = key
+        options = _Options(ctypes.sizeof(_Options), schedule.encode(), no_overlap=not overlap)
+        function = library().flashjit_distributed_plan_from_json
+        plan = plans.from_json(function, self._handle, entry, shape, ctypes.byref(options))
+        return plan._replace(functions=_Passes(plan.handle, self._callback))

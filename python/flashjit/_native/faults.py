@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from flashjit._errors import InvalidArgument
-from flashjit._native import plans as _plans
 from flashjit._native.library import check, library
+from flashjit._native.plans import open_engines
 
 
 class _Flag:
@@ -58,6 +58,6 @@ def check_faults() -> None:
 
     It does not wait, so synchronise first. The next call on that GPU would raise it too.
     """
-    for handle in _plans.open_engines():
+    for handle in open_engines():
         check(library().flashjit_engine_check_faults(handle))
     report()

@@ -9,19 +9,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from flashjit._native import faults as _faults
-from flashjit._native import library as _library
-from flashjit._native import memory as _memory
-from flashjit._native.library import DTYPE_CODES, MAX_RANK, Input, Scalar, library, raise_last_error
+from flashjit._native import faults, memory
+from flashjit._native.library import (
+    DTYPE_CODES,
+    MAX_RANK,
+    BackwardArguments,
+    DecodeArguments,
+    ForwardArguments,
+    Input,
+    Scalar,
+    check,
+    library,
+    raise_last_error,
+)
 from flashjit._native.memory import Geometry
 from flashjit._native.plans import Plan
 
 _WORKSPACE_ALIGNMENT = 256
 _WORD_BYTES = 8
 _STRUCTS: dict[str, Any] = {
-    "forward": _library.ForwardArguments,
-    "backward": _library.BackwardArguments,
-    "decode": _library.DecodeArguments,
+    "forward": ForwardArguments,
+    "backward": BackwardArguments,
+    "decode": DecodeArguments,
 }
 # A TensorView without its address, for each rank.
 _VIEWS = [struct.Struct(f"8xii{n}q{8 * (MAX_RANK - n)}x{n}q") for n in range(MAX_RANK + 1)]
@@ -39,8 +48,8 @@ class Bindings(NamedTuple):
     """What the variant's expressions read."""
 
     scale: float
-    inputs: list[View]  # in the order of Variant.inputs
-    scalars: list[float]  # in the order of Variant.scalars
+    inputs: dict[str, View]
+    scalars: dict[str, float]
     captured_numbers: int  # so many of the first scalars come anew with each call
 
 
@@ -59,7 +68,7 @@ class Launcher:
         gpu: int | None,
         bindings: Bindings,
         members: Mapping[str, View | int],
-        input_gradients: Mapping[int, View] | None = None,  # by their places in Variant.inputs
+        dinputs: Mapping[str, View] | None = None,
     ) -> None:
         functions = plan.functions or library()
         self._plan = plan  # owns the names that the words point to
@@ -79,15 +88,15 @@ class Launcher:
         for member, view in members.items():
             if isinstance(view, View):
                 self._write_view(getattr(layout, member).offset, view)
-        self._add_inputs("inputs", [(x, bindings.inputs[place]) for place, x in plan.inputs])
-        if input_gradients:
-            gradients = [(x, input_gradients[place]) for place, x in plan.input_gradients]
-            self._add_inputs("dinputs", gradients)
-        self._start_array("scalars", len(plan.scalars))
-        for place, scalar_name in plan.scalars:
-            offset = self._add(Scalar(scalar_name, bindings.scalars[place]))
-            if place < bindings.captured_numbers:
-                self._numbers.append((offset + Scalar.value.offset, place))
+        self._add_inputs("inputs", bindings.inputs)
+        if dinputs:
+            self._add_inputs("dinputs", dinputs)
+        self._start_array("scalars", len(plan.slots["scalars"]))
+        for place, (scalar, value) in enumerate(bindings.scalars.items()):
+            if slot := plan.slots["scalars"].get(scalar):
+                offset = self._add(Scalar(slot, value))
+                if place < bindings.captured_numbers:
+                    self._numbers.append((offset + Scalar.value.offset, place))
 
     def _write_view(self, offset: int, view: View) -> None:
         shape, strides, dtype = view.geometry
@@ -106,22 +115,23 @@ class Launcher:
         self._words.frombytes(bytes(entry))
         return offset
 
-    def _add_inputs(self, member: str, entries: list[tuple[bytes, View]]) -> None:
-        self._start_array(member, len(entries))
-        for name, view in entries:
-            self._write_view(self._add(Input(name)) + Input.tensor.offset, view)
+    def _add_inputs(self, member: str, views: Mapping[str, View]) -> None:
+        slots = self._plan.slots[member]
+        self._start_array(member, len(slots))
+        for name, slot in slots.items():
+            self._write_view(self._add(Input(slot)) + Input.tensor.offset, views[name])
 
     def _measure_workspace(self, arguments: int) -> None:
         size = ctypes.c_size_t()
-        _library.check(self._measure(self._plan.handle, arguments, ctypes.addressof(size)))
+        check(self._measure(self._plan.handle, arguments, ctypes.addressof(size)))
         if size.value:
-            self._workspace = _memory.dense((size.value + _WORKSPACE_ALIGNMENT,), torch.uint8)
+            self._workspace = memory.dense((size.value + _WORKSPACE_ALIGNMENT,), torch.uint8)
         self._workspace_bytes = size.value
 
-    def run(self, tensors: Sequence[Any], numbers: Sequence[float], check: bool = False) -> None:
-        """Launches on the current stream. `check`: first checks a decoding call's cache."""
-        if _faults.flags:
-            _faults.report()
+    def run(self, tensors: Sequence[Any], numbers: Sequence[float], checking: bool = False) -> None:
+        """Launches on the current stream. `checking`: first checks a decoding call's cache."""
+        if faults.flags:
+            faults.report()
         words, gpu = self._words[:], self._gpu
         arguments = words.buffer_info()[0]
         for word, place in self._addresses:
@@ -131,13 +141,13 @@ class Launcher:
         for offset, place in self._numbers:
             _write_double(words, offset, numbers[place])
         handle, stream, address = self._plan.handle, current_stream(gpu), 0
-        if check:
-            _library.check(library().flashjit_check_cache(handle, arguments, stream))
+        if checking:
+            check(library().flashjit_check_cache(handle, arguments, stream))
         if self._workspace_bytes < 0:
             self._measure_workspace(arguments)
         if self._workspace is not None:
             # PyTorch gives a freed block only to later work on this stream, so it can go on return.
-            workspace: Tensor = _memory.allocate(self._workspace, gpu)
+            workspace: Tensor = memory.allocate(self._workspace, gpu)
             address = workspace.data_ptr()
             address += -address % _WORKSPACE_ALIGNMENT
         if status := self._launch(handle, arguments, address, self._workspace_bytes, stream):

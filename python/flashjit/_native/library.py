@@ -12,10 +12,8 @@ import torch
 from flashjit._errors import InternalError, InvalidArgument, PlatformError
 
 MAX_RANK = 6
+MAX_LENGTH = 1 << 28  # of a sequence
 DEVICE_KINDS = {"cuda": 1, "cpu": 2}
-PASS_FORWARD, PASS_BACKWARD, PASS_DECODE = 1, 2, 4
-BACKWARD_FORMS = {"automatic": 0, "fused": 1, "split": 2}
-KERNELS = {"automatic": 0, "portable": 1}
 
 # By their names in a variant's JSON, in the order of the header's constants.
 DTYPE_NAMES = {
@@ -67,21 +65,8 @@ class EngineInfo(ctypes.Structure):
     )
 
 
-class Setting(ctypes.Structure):
-    _fields_ = (("name", c_char_p), ("value", c_int64))
-
-
-class PlanOptions(ctypes.Structure):
-    _fields_ = (
-        ("struct_size", c_size_t),
-        *_members(c_int64, "batch heads kv_heads seq_q seq_k"),
-        *_members(c_int32, "passes backward_form deterministic sm_margin"),
-        ("input_gradients", ctypes.POINTER(Setting)),
-        ("num_input_gradients", c_size_t),
-        ("config", ctypes.POINTER(Setting)),
-        ("num_config", c_size_t),
-        *_members(c_int32, "num_splits batch_invariant kernels allow_tf32"),
-    )
+class Shape(ctypes.Structure):
+    _fields_ = _members(c_int64, "batch heads kv_heads seq_q seq_k")
 
 
 class Input(ctypes.Structure):
@@ -154,9 +139,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flashjit_engine_create": (c_void_p,) * 2,
     "flashjit_engine_get_info": (c_void_p,) * 2,
     "flashjit_engine_check_faults": (c_void_p,),
-    "flashjit_variant_from_json": (c_char_p, c_void_p),
-    "flashjit_variant_to_json": (c_void_p,) * 2,
-    "flashjit_plan_create": (c_void_p,) * 4,
+    "flashjit_shape_class": (c_void_p,),
+    "flashjit_plan_from_json": (c_void_p, c_char_p, c_void_p, c_void_p, c_void_p),
     "flashjit_forward_workspace_bytes": (c_void_p,) * 3,
     "flashjit_backward_workspace_bytes": (c_void_p,) * 3,
     "flashjit_forward": RUN_SIGNATURE,
@@ -191,7 +175,7 @@ def library() -> ctypes.CDLL:
         loaded = ctypes.CDLL(str(path))
         for name, argument_types in _SIGNATURES.items():
             getattr(loaded, name).argtypes = argument_types
-        for kind in ("engine", "variant", "plan"):
+        for kind in ("engine", "plan"):
             destroy = getattr(loaded, f"flashjit_{kind}_destroy")
             destroy.argtypes, destroy.restype = (c_void_p,), None
         loaded.flashjit_last_error.restype = c_char_p

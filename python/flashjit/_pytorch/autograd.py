@@ -1,13 +1,13 @@
 """Joins the two passes for PyTorch's autograd, in eager calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from flashjit._calls.passes import Passes, draw_dropout_seed
-from flashjit._calls.prepared import Results, Tensors
+from flashjit._calls.prepared import Results
+from flashjit._calls.tensors import Tensors
 from flashjit._errors import InvalidArgument
 
 
@@ -56,14 +56,4 @@ class _Attention(torch.autograd.Function):
 
 
 # Function.apply wraps this in Python for torch.func's sake, which takes longer than all the rest.
-_record = super(torch.autograd.Function, _Attention).apply
-
-
-def run(passes: Passes, tensors: Tensors, numbers: Sequence[float]) -> Results:
-    """The forward pass, which autograd records if a gradient is wanted."""
-    seed = draw_dropout_seed(tensors[0].device) if passes.drops else None
-    if not passes.gradient_places:
-        return passes.forward(tensors, numbers, seed)
-    differentiable = [tensors[place] for place in passes.gradient_places]
-    results: Results = _record((passes, tensors, numbers, seed), *differentiable)
-    return results
+record = super(torch.autograd.Function, _Attention).apply

@@ -1,7 +1,7 @@
 """Activation checkpointing that does not compute attention twice."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from flashjit._calls.passes import Passes
-from flashjit._calls.prepared import Results, Tensors
+from flashjit._calls.prepared import Results
+from flashjit._calls.tensors import Tensors
 
 _pending: dict[int, Callable[[], Results]] = {}
 
@@ -25,8 +26,8 @@ class KeepablePasses(Passes):
     Checkpointing keeps only the results of operators, so the forward pass hides behind one.
     """
 
-    def forward(self, tensors: Tensors, numbers: Sequence[float], seed: Tensor | None) -> Results:
-        forward = functools.partial(super().forward, tensors, numbers, seed)
+    def forward(self, tensors: Tensors, *rest: Any, **named: Any) -> Results:
+        forward = functools.partial(super().forward, tensors, *rest, **named)
         if not torch._C._len_torch_dispatch_stack():
             return forward()
         _pending[id(forward)] = forward

@@ -18,14 +18,14 @@ from torch._dynamo.utils import get_current_node
 from torch._higher_order_ops.wrap import wrap
 from torch.overrides import TorchFunctionMode
 
-from flashjit._calls import residuals as _residuals
-from flashjit._calls.prepared import Tensors
-from flashjit._pytorch import operators as _operators
+from flashjit._calls import residuals
+from flashjit._calls.tensors import Tensors
+from flashjit._pytorch import operators
 from flashjit._tracing.mods import NO_MODS, evaluate, indices_beside, mods_of
 from flashjit._tracing.proxy import Proxy
 from flashjit._tracing.trace import INCOMING, OPTION_INPUTS, Trace
 
-torch.compiler.allow_in_graph([_residuals.attach, _residuals.read])  # type: ignore[no-untyped-call]
+torch.compiler.allow_in_graph([residuals.attach, residuals.read])  # type: ignore[no-untyped-call]
 
 
 def _only_shapes_matter() -> bool:
@@ -84,7 +84,7 @@ def _evaluate(score_mod: Any, mask_mod: Any, score: Tensor) -> Any:
 def _finish(
     name: str, options: tuple[Any, ...], tensors: Tensors, score: Any, results: tuple[Any, ...]
 ) -> Any:
-    function = getattr(_operators, name)
+    function = getattr(operators, name)
     if isinstance(score, Proxy):
         trace = score._trace
         mods = mods_of(trace, results)
@@ -98,7 +98,7 @@ def _finish(
 def call_operator(
     name: str, options: tuple[Any, ...], tensors: Tensors, score_mod: Any, mask_mod: Any
 ) -> Any:
-    """Calls `_operators.attention` or `_operators.decode`."""
+    """Calls `operators.attention` or `operators.decode`."""
 
     def traced() -> Any:
         if torch.compiler.is_dynamo_compiling():

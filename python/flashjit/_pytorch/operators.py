@@ -9,16 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashjit._calls import attention_checks as _call
-from flashjit._calls import decode_checks as _kv_cache
-from flashjit._calls import decode_pass as _decode_pass
-from flashjit._calls import passes as _passes
+from flashjit._calls import attention_checks, decode_checks
 from flashjit._calls.options import AttentionOptions, DecodeOptions
-from flashjit._calls.prepared import Results, Tensors, prepared, trained_places
+from flashjit._calls.passes import (
+    ATTENTION,
+    DECODE,
+    draw_dropout_seed,
+    gradient_geometry,
+    gradient_places,
+)
+from flashjit._calls.prepared import Results, prepared, trained_places
+from flashjit._calls.tensors import Tensors
 from flashjit._errors import InvalidArgument
 from flashjit._pytorch.autograd import refuse_second_derivative
 from flashjit._pytorch.lazy import name_at
-from flashjit._tracing.trace import OPTION_INPUTS
 
 _SCHEMA_TYPES = {
     str: "str",
@@ -30,8 +34,6 @@ _SCHEMA_TYPES = {
     tuple[str, ...]: "str[]",
     tuple[int, ...]: "int[]",
 }
-_ATTENTION_TENSORS = (*_call.MEMBERS, *OPTION_INPUTS)
-_DECODE_TENSORS = (*_kv_cache.MEMBERS, *OPTION_INPUTS)
 _SAVED = 4  # beside the call: the seed and the results
 
 
@@ -77,30 +79,30 @@ def _empty_results(module: Any, names: Sequence[str], options: Any, tensors: Ten
 
 
 def _forward(seed: Tensor | None, *call: Any) -> Any:
-    options, tensors, numbers = _gathered(_ATTENTION_TENSORS, call)
-    passes, tensors = prepared(_passes.STEPS, options, tensors, numbers, with_lse=True, trained=0)
+    options, tensors, numbers = _gathered(ATTENTION.names, call)
+    passes, tensors = prepared(ATTENTION, options, tensors, numbers, with_lse=True, trained=0)
     return passes.forward(tensors, numbers, seed)
 
 
 def _fake_forward(seed: Tensor | None, *call: Any) -> Results:
-    options, tensors, _ = _gathered(_ATTENTION_TENSORS, call)
-    return _empty_results(_call, _passes.STEPS.names, AttentionOptions(*options), tensors)
+    options, tensors, _ = _gathered(ATTENTION.names, call)
+    return _empty_results(attention_checks, ATTENTION.names, AttentionOptions(*options), tensors)
 
 
 def _backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> Any:
-    options, tensors, numbers = _gathered(_ATTENTION_TENSORS, arguments[_SAVED:])
-    passes, tensors = prepared(_passes.STEPS, options, tensors, numbers, True, trained=wanted)
+    options, tensors, numbers = _gathered(ATTENTION.names, arguments[_SAVED:])
+    passes, tensors = prepared(ATTENTION, options, tensors, numbers, True, trained=wanted)
     return passes.backward((*tensors, *arguments[:_SAVED]), numbers, dout, dlse)
 
 
 def _fake_backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> list[Tensor]:
-    _, tensors, _ = _gathered(_ATTENTION_TENSORS, arguments[_SAVED:])
-    geometries = (_passes.gradient_geometry(tensors, x) for x in _passes.gradient_places(wanted))
+    _, tensors, _ = _gathered(ATTENTION.names, arguments[_SAVED:])
+    geometries = (gradient_geometry(tensors, x) for x in gradient_places(wanted))
     return [tensors[0].new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in geometries]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
-    ctx.options, tensors, ctx.numbers = _gathered(_ATTENTION_TENSORS, inputs[1:])
+    ctx.options, tensors, ctx.numbers = _gathered(ATTENTION.names, inputs[1:])
     ctx.wanted = sum(1 << i for i, x in enumerate(tensors) if x is not None and x.requires_grad)
     ctx.save_for_backward(inputs[0], *output, *tensors)
     ctx.mark_non_differentiable(output[2])
@@ -110,35 +112,33 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
     tensors = saved[_SAVED:]
-    call = _spelled(_ATTENTION_TENSORS, ctx.options, tensors, ctx.numbers)
+    call = _spelled(ATTENTION.names, ctx.options, tensors, ctx.numbers)
     given = torch.ops.flashjit.attention_backward(ctx.wanted, dout, dlse, *saved[:_SAVED], *call)
     gradients: list[Tensor | None] = [None] * len(tensors)
-    for place, gradient in zip(_passes.gradient_places(ctx.wanted), given, strict=True):
+    for place, gradient in zip(gradient_places(ctx.wanted), given, strict=True):
         gradients[place] = gradient
     # PyTorch takes an empty list, of whatever type, for a list of tensors.
     others: list[Any] = [
         [] if type(x) in (list, tuple) and not x else None for x in (ctx.numbers, *ctx.options)
     ]
-    count = len(_ATTENTION_TENSORS)
+    count = len(ATTENTION.names)
     return None, *gradients[:count], gradients[count:], *others
 
 
 def _decode(*call: Any) -> Any:
-    options, tensors, numbers = _gathered(_DECODE_TENSORS, call)
-    step, tensors = prepared(
-        _decode_pass.STEPS, options, tensors, numbers, with_lse=True, trained=0
-    )
+    options, tensors, numbers = _gathered(DECODE.names, call)
+    step, tensors = prepared(DECODE, options, tensors, numbers, with_lse=True, trained=0)
     return step.run(tensors, numbers)
 
 
 def _fake_decode(*call: Any) -> Results:
-    options, tensors, _ = _gathered(_DECODE_TENSORS, call)
-    return _empty_results(_kv_cache, _decode_pass.STEPS.names, DecodeOptions(*options), tensors)
+    options, tensors, _ = _gathered(DECODE.names, call)
+    return _empty_results(decode_checks, DECODE.names, DecodeOptions(*options), tensors)
 
 
 def _define_all() -> None:
     results = "(Tensor, Tensor, Tensor)"
-    call = _parameters(_ATTENTION_TENSORS, AttentionOptions, q="Tensor", k="Tensor", v="Tensor")
+    call = _parameters(ATTENTION.names, AttentionOptions, q="Tensor", k="Tensor", v="Tensor")
     forward = _define("attention", f"(Tensor? seed, {call}) -> {results}", _forward, _fake_forward)
     forward.register_autograd(_differentiate, setup_context=_save)
     saved = "Tensor? seed, Tensor out, Tensor lse, Tensor lse_residual"
@@ -149,10 +149,14 @@ def _define_all() -> None:
     backward.register_autograd(refuse_second_derivative)
 
     # Two operators, since a compiler may copy a cache that it believes to be written.
-    call = _parameters(_DECODE_TENSORS, DecodeOptions, q="Tensor", k="Tensor")
+    call = _parameters(DECODE.names, DecodeOptions, q="Tensor", k_cache="Tensor")
     _define("decode", f"({call}) -> {results}", _decode, _fake_decode)
-    call = _parameters(_DECODE_TENSORS, DecodeOptions, q="Tensor", k="Tensor(a!)", v="Tensor(b!)?")
-    _define("append_and_decode", f"({call}) -> {results}", _decode, _fake_decode, "k", "v")
+    call = _parameters(
+        DECODE.names, DecodeOptions, q="Tensor", k_cache="Tensor(a!)", v_cache="Tensor(b!)?"
+    )
+    _define(
+        "append_and_decode", f"({call}) -> {results}", _decode, _fake_decode, "k_cache", "v_cache"
+    )
 
 
 _define_all()
@@ -167,19 +171,19 @@ def _only_trained(tensors: Tensors, wanted: int) -> Tensors:
 
 def attention(plain: tuple[Any, ...], tensors: Tensors, numbers: Sequence[float]) -> Any:
     """The `Results`, with out's head size still padded."""
-    options, tensors = _call.checked(AttentionOptions(*plain), tensors)
+    options, tensors = attention_checks.checked(AttentionOptions(*plain), tensors)
     tensors = _only_trained(
-        tensors, _call.wanted_gradients(options, tensors, trained_places(tensors))
+        tensors, attention_checks.gradients(options, tensors, trained_places(tensors))
     )
-    seed = _passes.draw_dropout_seed(tensors[0].device) if options.dropout else None
-    call = _spelled(_ATTENTION_TENSORS, options, tensors, numbers)
+    seed = draw_dropout_seed(tensors[0].device) if options.dropout else None
+    call = _spelled(ATTENTION.names, options, tensors, numbers)
     return torch.ops.flashjit.attention.default(seed, *call)
 
 
 def decode(plain: tuple[Any, ...], tensors: Tensors, numbers: Sequence[float]) -> Any:
-    options, tensors = _kv_cache.checked(DecodeOptions(*plain), tensors)
-    _kv_cache.refuse_gradients(options, tensors, trained_places(tensors))
-    call = _spelled(_DECODE_TENSORS, options, _only_trained(tensors, 0), numbers)
-    if tensors[_kv_cache.K_NEW] is None:
+    options, tensors = decode_checks.checked(DecodeOptions(*plain), tensors)
+    decode_checks.check_gradients(options, tensors, trained_places(tensors))
+    call = _spelled(DECODE.names, options, _only_trained(tensors, 0), numbers)
+    if tensors[decode_checks.K_NEW] is None:
         return torch.ops.flashjit.decode.default(*call)
     return torch.ops.flashjit.append_and_decode.default(*call)

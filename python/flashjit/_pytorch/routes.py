@@ -2,19 +2,25 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from flashjit._calls import options as _options
-from flashjit._calls.prepared import Results, Steps, Tensors, prepared_from_plain, remembered
+from flashjit._calls.options import overrides, window_sides
+from flashjit._calls.prepared import Function, prepared_from_plain, remembered
+from flashjit._calls.tensors import Tensors
 from flashjit._errors import InvalidArgument
-from flashjit._pytorch import lazy as _lazy
-from flashjit._pytorch import operators as _operators
-from flashjit._pytorch.lazy import PLAIN_TYPES, transforms_are_active
+from flashjit._pytorch import operators
+from flashjit._pytorch.lazy import (
+    PLAIN_TYPES,
+    lazy_arguments,
+    naming_failures,
+    refuse_layout,
+    transforms_are_active,
+)
 from flashjit._tracing.mods import NO_MODS, evaluate, mods_of
 from flashjit._tracing.proxy import Proxy
 from flashjit._tracing.trace import INCOMING, Trace
@@ -22,15 +28,6 @@ from flashjit._tracing.trace import INCOMING, Trace
 Traced = tuple[tuple[Any, ...], Tensors, Sequence[float]]  # options, tensors and numbers
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
-
-
-class Function(NamedTuple):
-    """`attention` or `decode`."""
-
-    name: str  # in `_operators`
-    autocast: Callable[[Tensors], Tensors]
-    steps: Steps
-    run: Callable[[Any, Tensors, Sequence[float]], Results]  # takes the prepared call
 
 
 def _refuse_forward_mode(tensors: Tensors) -> None:
@@ -70,27 +67,26 @@ def call(
         tensors = function.autocast(tensors)
     if is_dynamo_compiling():
         if score_mod is None and mask_mod is None:
-            return getattr(_operators, function.name)(options + NO_MODS, tensors, ())
+            return getattr(operators, function.name)(options + NO_MODS, tensors, ())
         from flashjit._pytorch.dynamo import call_operator
 
         return call_operator(function.name, options, tensors, score_mod, mask_mod)
     options, tensors, numbers = traced(options, tensors, score_mod, mask_mod)
-    steps = function.steps
     if type(tensors[0]) in PLAIN_TYPES and not (_dispatch_modes() or transforms_are_active()):
-        ready = remembered(steps, options, tensors, with_lse)
+        ready = remembered(function, options, tensors, with_lse)
         if ready is not None:
-            return function.run(ready, tensors, numbers)
-    lazy = _lazy.lazy_arguments(tensors, steps.names)
+            return ready.run(tensors, numbers)
+    lazy = lazy_arguments(tensors, function.names)
     if not lazy and not _dispatch_modes():
-        ready, tensors = prepared_from_plain(steps, options, tensors, numbers, with_lse)
-        return function.run(ready, tensors, numbers)
+        ready, tensors = prepared_from_plain(function, options, tensors, numbers, with_lse)
+        return ready.run(tensors, numbers)
     # The dispatcher resolves lazy views, and lets subclasses unwrap themselves.
     for place, name in lazy.items():
-        _lazy.refuse_layout(tensors[place], name)
-    operator = getattr(_operators, function.name)
+        refuse_layout(tensors[place], name)
+    operator = getattr(operators, function.name)
     if _dispatch_modes():  # a tracer acts on the types of its own exceptions
         return operator(options, tensors, numbers)
-    with _lazy.naming_failures(tensors, lazy):
+    with naming_failures(tensors, lazy):
         return operator(options, tensors, numbers)
 
 
@@ -102,11 +98,9 @@ def from_keywords(
     bound.apply_defaults()
     given = bound.arguments
     window, config = given["window"], given["config"]
-    sides = (-1, -1) if window is None else _options.window_sides(window)
+    sides = (-1, -1) if window is None else window_sides(window)
     given["window_left"], given["window_right"] = sides
-    given["config_names"], given["config_values"] = _options.overrides(
-        {} if config is None else config
-    )
-    options = tuple(given[name] for name in function.steps.options._fields[: -len(NO_MODS)])
-    tensors = function.autocast(tuple(given[name] for name in function.steps.names))
+    given["config_names"], given["config_values"] = overrides({} if config is None else config)
+    options = tuple(given[name] for name in function.options._fields[: -len(NO_MODS)])
+    tensors = function.autocast(tuple(given[name] for name in function.names))
     return traced(options, tensors, given["score_mod"], given["mask_mod"])

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from flashjit._calls.expressions import MAX_LENGTH
 from flashjit._errors import InvalidArgument
+from flashjit._native.library import MAX_LENGTH
 from flashjit._tracing.promotion import convert
 from flashjit._tracing.proxy import Proxy, term_of
 from flashjit._tracing.terms import BOOL, KIND_NAMES, Term, memoised, text_of

@@ -1,0 +1,107 @@
+"""Python, C++, `explain` and `warm` agree on a call's kernels, which are told by their keys.
+
+Nothing is compiled: each front end names the kernel that FLASHJIT_NO_COMPILE denies it.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import flashjit
+from flashjit._calls import prepared
+
+ROOT = Path(__file__).parents[2]
+PROGRAM = Path(os.environ.get("FLASHJIT_CLI", ROOT / "build/bin/flashjit"))
+HARNESS = PROGRAM.parents[1] / "harness/run"
+WINDOW = {"causal": True, "window": (4095, 0)}
+WINDOW_FLAGS = ("--mask", "scalar size: int = 4095; window(size, 0)")
+CAP_FLAGS = ("--score", "scalar c: float = 50; softcap(c)")
+# A manifest, queries, keys, Python's options and the command line's. A single query decodes.
+CALLS = [
+    ("llama-3", 4097, 4097, {"causal": True}, ("--causal",)),
+    ("llama-3", 4096, 4096, {"causal": True}, ("--causal",)),
+    ("llama-3", 1, 4097, {"causal": True}, ("--causal",)),
+    ("wan2.1", 300, 163, {}, ()),
+    ("wan2.1", 300, 177, {}, ()),
+    ("mistral-7b", 300, 300, WINDOW, WINDOW_FLAGS),
+    ("gemma-2", 300, 300, WINDOW | {"softcap": 50}, WINDOW_FLAGS + CAP_FLAGS),
+]
+# The tensors stay on the CPU, and only the plan is asked of the harness's GPU.
+PYTHON = """
+import json, sys, torch, flashjit
+from flashjit._native import plans
+gpu = plans.engine(torch.device("cuda", 0))
+plans.engine = lambda device: gpu
+for _, queries, keys, options, _ in json.loads(sys.argv[1]):
+    q, k = (torch.empty(1, n, 1, 128, dtype=torch.bfloat16) for n in (queries, keys))
+    try:
+        (flashjit.decode if queries == 1 else flashjit.attention)(q, k, k, **options)
+    except flashjit.PlatformError as error:
+        print(error)
+"""
+
+
+def output_of(*command):
+    environment = os.environ | {"FLASHJIT_NO_COMPILE": "1", "PYTHONPATH": str(ROOT / "python")}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
+    return done.stdout + done.stderr
+
+
+def keys_in(text):
+    keys = re.findall(r"\(([0-9a-f]{32})\)", text)
+    assert keys, text
+    return keys
+
+
+def warmed_keys(manifest, folder):
+    """`warm` lists the keys before it compiles."""
+    keys_in(output_of(PROGRAM, "warm", manifest, "--output", folder))
+    return set((folder / "kernels-v1/warmed").read_text().split())
+
+
+@pytest.mark.skipif(not HARNESS.exists(), reason="needs the harness")
+def test_all_front_ends_choose_the_same_kernels(tmp_path):
+    empty_cache = ("env", f"FLASHJIT_CACHE_DIR={tmp_path}")
+    chosen = keys_in(
+        output_of(HARNESS, *empty_cache, sys.executable, "-c", PYTHON, json.dumps(CALLS))
+    )
+    assert len(set(chosen)) == len(CALLS)
+    for key, (model, queries, keys, _, variant) in zip(chosen, CALLS, strict=True):
+        flags = (*variant, "--batch=1", "--heads=1", f"--seq-q={queries}", f"--seq-k={keys}")
+        flags += ("--head-dim=128", "--decode") if queries == 1 else ("--head-dim=128",)
+        planned = output_of(HARNESS, *empty_cache, PROGRAM, "run", "--device=cuda", *flags)
+        assert keys_in(planned)[0] == key, flags
+        assert keys_in(output_of(*empty_cache, PROGRAM, "explain", *flags))[0] == key, flags
+        assert key in warmed_keys(ROOT / f"manifests/{model}.json", tmp_path / model), flags
+
+
+def test_the_manifest_of_llama_covers_transformers(tmp_path, monkeypatch):
+    recorded = tmp_path / "recorded.json"
+    monkeypatch.setenv("FLASHJIT_RECORD", str(recorded))
+    monkeypatch.setattr(prepared, "_plans", {})
+    monkeypatch.setattr(prepared, "_calls", {})
+    sizes = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128}
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.LlamaConfig(**sizes, **heads, pad_token_id=0, eos_token_id=None),
+        attn_implementation=flashjit.huggingface.register(),
+    ).bfloat16()
+    for batch in (1, 2):
+        tokens = torch.randint(1, 16, (batch, 9))
+        ones = torch.ones_like(tokens)
+        for mask in (None, ones, ones.index_fill(1, torch.tensor(0), 0)):
+            for use_cache in (False, True):
+                model(tokens, mask, labels=tokens, use_cache=use_cache).loss.backward()
+            model.generate(tokens, attention_mask=mask, max_new_tokens=3, do_sample=False)
+
+    entries = json.loads(recorded.read_text())["variants"]
+    assert {x for entry in entries for x in entry["passes"]} == {"forward", "backward", "decode"}
+    shipped = warmed_keys(ROOT / "manifests/llama-3.json", tmp_path / "shipped")
+    assert warmed_keys(recorded, tmp_path / "needed") <= shipped, entries
