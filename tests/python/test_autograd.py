@@ -88,7 +88,7 @@ def test_only_the_inputs_and_results_are_saved(device: str) -> None:
 
     with torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor):
         out, lse = flashjit.attention(q, k, v, return_lse=True)
-    assert saved == [x.data_ptr() for x in (q, k, v, out, lse)]
+    assert saved == [x.data_ptr() for x in (q, k, v, out, lse, lse.residual)]
 
 
 def test_checkpointing_repeats_the_dropout(device: str) -> None:

@@ -74,7 +74,9 @@ _ENTRY_KEYS = frozenset(
 def entry_keys(options: Options) -> dict[str, Any]:
     """Those that differ from the library's defaults."""
     given = zip(options._fields, options, strict=True)
-    keys = {name: x for name, x in given if name in _ENTRY_KEYS and x and x != "automatic"}
+    keys: dict[str, Any] = {
+        name: x for name, x in given if name in _ENTRY_KEYS and x and x != "automatic"
+    }
     if options.config_names:
         keys["config"] = dict(zip(options.config_names, options.config_values, strict=True))
     return keys

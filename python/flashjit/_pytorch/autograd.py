@@ -36,7 +36,7 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor) -> Results:
         passes, tensors, numbers, seed = call
-        results = passes.forward(tensors, numbers, seed)
+        results: Results = passes.forward(tensors, numbers, seed)
         # Every tensor goes through save_for_backward, which checkpointing and offloading hook
         # into, and which notices a change made in place before the backward pass.
         ctx.save_for_backward(*tensors, seed, *results)

@@ -25,7 +25,7 @@ from flashjit._tracing.mods import NO_MODS, evaluate, indices_beside, mods_of
 from flashjit._tracing.proxy import Proxy
 from flashjit._tracing.trace import INCOMING, OPTION_INPUTS, Trace
 
-torch.compiler.allow_in_graph([residuals.attach, residuals.read])  # type: ignore[no-untyped-call]
+torch.compiler.allow_in_graph([residuals.attach, residuals.read])
 
 
 def _only_shapes_matter() -> bool:
