@@ -7,10 +7,12 @@ from torch import Tensor
 
 from flashjit._calls.attention_checks import FP8_HEAD_DIM_MULTIPLE
 from flashjit._calls.options import MaskMod, ScoreMod, Window, overrides, window_sides
+from flashjit._calls.out import filled
 from flashjit._calls.passes import ATTENTION
 from flashjit._calls.prepared import Results, prepared
 from flashjit._calls.residuals import with_residual
 from flashjit._calls.tensors import Descale
+from flashjit._errors import InvalidArgument
 from flashjit._pytorch import routes
 
 
@@ -37,6 +39,7 @@ def attention(
     v_descale: Descale = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    out: Tensor | None = None,
     softmax: str = "exp2",
     backward_form: str = "automatic",
     config: Mapping[str, int] | None = None,
@@ -67,6 +70,7 @@ def attention(
             that broadcasts to [batch, kv_heads].
         deterministic: gradients are bit-identical from run to run.
         return_lse: also give the log-sum-exp: float32 [batch, heads, seq_q], or [heads, tokens].
+        out: takes the output, and is returned. There are no gradients then.
         softmax: "exp2", or "exp", which never folds the scale into the exponent and is slower.
         backward_form: "automatic", "fused" or "split".
         config: overrides of the kernel configuration, by the names that `flashjit explain` prints.
@@ -85,19 +89,23 @@ def attention(
         alibi_slopes, bias,
     )
     # fmt: on
-    given = routes.call(ATTENTION, options, tensors, score_mod, mask_mod, return_lse)
-    return results(given, v, return_lse)
+    given = routes.call(ATTENTION, options, tensors, score_mod, mask_mod, return_lse, out)
+    return results(given, v, return_lse, out)
 
 
-def results(given: Results, v: Tensor, return_lse: bool) -> Any:
-    out, lse, residual = given
+def results(given: Results, v: Tensor, return_lse: bool, out: Tensor | None = None) -> Any:
+    result, lse, residual = given
     value_head_dim = v.shape[-1]
-    if value_head_dim % FP8_HEAD_DIM_MULTIPLE != 0 and value_head_dim != out.shape[-1]:
-        out = out[..., :value_head_dim].contiguous()
-    return (out, with_residual(lse, residual)) if return_lse else out
+    if value_head_dim % FP8_HEAD_DIM_MULTIPLE != 0 and value_head_dim != result.shape[-1]:
+        result = result[..., :value_head_dim].contiguous()
+    if out is not None:
+        result = filled(out, result)
+    return (result, with_residual(lse, residual)) if return_lse else result
 
 
 def from_keywords(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> routes.Traced:
+    if options.get("out") is not None:
+        raise InvalidArgument("distributed attention takes no out=; copy its result")
     return routes.from_keywords(ATTENTION, attention, {"q": q, "k": k, "v": v, **options})
 
 
@@ -106,4 +114,4 @@ def precompile(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:
 
     That includes the backward pass if a gradient is required. Threads compile side by side.
     """
-    prepared(ATTENTION, *from_keywords(q, k, v, options), with_lse=True)
+    prepared(ATTENTION, *from_keywords(q, k, v, options | {"out": None}), with_lse=True)

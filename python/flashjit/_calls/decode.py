@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from flashjit._calls.options import MaskMod, ScoreMod, Window, overrides, window_sides
+from flashjit._calls.out import filled
 from flashjit._calls.passes import DECODE
 from flashjit._calls.prepared import prepared
 from flashjit._calls.residuals import with_residual
@@ -48,6 +49,7 @@ def decode(
     batch_invariant: bool = False,
     check: bool = False,
     return_lse: bool = False,
+    out: Tensor | None = None,
     softmax: str = "exp2",
     config: Mapping[str, int] | None = None,
     kernels: str = "automatic",
@@ -92,8 +94,12 @@ def decode(
         alibi_slopes, bias,
     )
     # fmt: on
-    out, lse, residual = routes.call(DECODE, options, tensors, score_mod, mask_mod, return_lse)
-    return (out, with_residual(lse, residual)) if return_lse else out
+    result, lse, residual = routes.call(
+        DECODE, options, tensors, score_mod, mask_mod, return_lse, out
+    )
+    if out is not None:
+        result = filled(out, result)
+    return (result, with_residual(lse, residual)) if return_lse else result
 
 
 def precompile_decode(

@@ -1,21 +1,24 @@
 """Prepared calls: they allocate their results and launch."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from flashjit._calls import attention_checks, decode_checks
 from flashjit._calls.attention_checks import MEMBERS, SINKS
 from flashjit._calls.options import AttentionOptions, DecodeOptions
+from flashjit._calls.out import check_out
 from flashjit._calls.prepared import Function, Results, plan_for, signature
 from flashjit._calls.request import Request, describe, views_of
 from flashjit._calls.tensors import Tensors
 from flashjit._errors import InvalidArgument
 from flashjit._native import memory
 from flashjit._native.launch import Launcher, View
-from flashjit._native.memory import Geometry, aligned, dense, dense_like, geometry_of
+from flashjit._native.memory import Geometry, aligned, dense, dense_like, geometry_of, is_aligned
 from flashjit._native.plans import Plan, is_capturing
 from flashjit._pytorch.autograd import record
 from flashjit._pytorch.lazy import all_resolved, resolved
@@ -25,7 +28,7 @@ from flashjit._tracing.trace import OPTION_INPUTS
 _RESULTS = ("dropout_seed", "out", "lse", "lse_residual")
 _INCOMING = ("dout", "dlse")
 _SEED = dense((2,), torch.int64)
-_MOST_BACKWARD_SIGNATURES = 8
+_MOST_LAUNCHERS = 8
 
 
 def draw_dropout_seed(device: torch.device) -> Tensor:
@@ -73,14 +76,42 @@ class _Forward:
         for place, (name, geometry) in enumerate(zip(_RESULTS, results, strict=True), len(tensors)):
             if geometry is not None:
                 members[name] = View(place, geometry)
-        self._launcher = Launcher(plan, entry["passes"][0], self._gpu, bindings, members)
+        self._launcher_with = partial(Launcher, plan, entry["passes"][0], self._gpu, bindings)
+        self._launcher, self._members = self._launcher_with(members), members
+        self._launchers = {self._out.strides: self._launcher}  # by the strides of a given `out`
 
     def forward(
-        self, tensors: Tensors, numbers: Sequence[float], seed: Tensor | None, check: bool = False
+        self,
+        tensors: Tensors,
+        numbers: Sequence[float],
+        seed: Tensor | None,
+        out: Tensor | None = None,
+        check: bool = False,
     ) -> Results:
-        results = memory.allocate_results(self._out, self._lse, self._gpu)
-        self._launcher.run((*tensors, seed, *results), numbers, check)
+        if out is not None and (launcher := self._launcher_into(out, len(tensors) + 1)):
+            lse, gpu = self._lse, self._gpu
+            results = out, lse and memory.allocate(lse, gpu), lse and memory.allocate(lse, gpu)
+            increment_version(out)
+        else:
+            launcher, results = (
+                self._launcher,
+                memory.allocate_results(self._out, self._lse, self._gpu),
+            )
+        launcher.run((*tensors, seed, *results), numbers, check)
         return results
+
+    def _launcher_into(self, out: Tensor, place: int) -> Launcher | None:
+        """None if the kernels cannot write `out` where it lies."""
+        shape, _, dtype = self._out
+        check_out(out, shape, dtype, self._request.device)
+        if not is_aligned(out) or (out.ndim > 4 and out.stride() != self._out.strides):
+            return None
+        launcher = self._launchers.get(out.stride())
+        if launcher is None:
+            launcher = self._launcher_with(self._members | {"out": View(place, geometry_of(out))})
+            if len(self._launchers) < _MOST_LAUNCHERS:
+                self._launchers[out.stride()] = launcher
+        return launcher
 
 
 class DecodePass(_Forward):
@@ -102,15 +133,15 @@ class DecodePass(_Forward):
         super().__init__(plan_for(request), request, tensors, members, dtype, with_lse)
         self._check, self._appends = options.check, "k_new" in members
 
-    def run(self, tensors: Tensors, numbers: Sequence[float]) -> Results:
+    def run(self, tensors: Tensors, numbers: Sequence[float], out: Tensor | None = None) -> Results:
         if self._check and is_capturing(self._request.device):
             raise InvalidArgument(
                 "check=True waits for the device, which a CUDA graph cannot capture; check in a "
                 "call outside the capture"
             )
-        results = self.forward(tensors, numbers, None, self._check)
+        results = self.forward(tensors, numbers, None, out, self._check)
         if self._appends:  # so that autograd notices if it has saved the cache
-            torch.autograd.graph.increment_version(tensors[1 : 2 if tensors[2] is None else 3])
+            increment_version(tensors[1 : 2 if tensors[2] is None else 3])
         return results
 
 
@@ -126,11 +157,13 @@ class Passes(_Forward):
         # By signature: hooks may give saved tensors back with other strides, and dout has its own.
         self._backward: dict[Any, tuple[Launcher, list[Geometry], list[int]]] = {}
 
-    def run(self, tensors: Tensors, numbers: Sequence[float]) -> Results:
+    def run(self, tensors: Tensors, numbers: Sequence[float], out: Tensor | None = None) -> Results:
         """The forward pass, which autograd records if a gradient is wanted."""
         seed = draw_dropout_seed(tensors[0].device) if self._drops else None
         if not self._gradient_places:
-            return self.forward(tensors, numbers, seed)
+            if out is not None and out.shape[-1:] != self._out.shape[-1:]:
+                out = None  # the head size may have been padded
+            return self.forward(tensors, numbers, seed, out)
         differentiable = [tensors[place] for place in self._gradient_places]
         results: Results = record((self, tensors, numbers, seed), *differentiable)
         return results
@@ -146,7 +179,7 @@ class Passes(_Forward):
         if ready is None:  # hooks may also give a saved tensor back as a subclass
             given = all_resolved(given, ("a saved tensor",) * len(given))
             ready = self._backward.get(signature(given)) or self._prepare_backward(given)
-            if len(self._backward) >= _MOST_BACKWARD_SIGNATURES:
+            if len(self._backward) >= _MOST_LAUNCHERS:
                 self._backward.clear()
             self._backward[signature(given)] = ready
         launcher, geometries, unwritten = ready

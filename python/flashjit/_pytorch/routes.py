@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from flashjit._calls.options import overrides, window_sides
+from flashjit._calls.out import if_apart
 from flashjit._calls.prepared import Function, prepared_from_plain, remembered
 from flashjit._calls.tensors import Tensors
 from flashjit._errors import InvalidArgument
@@ -61,8 +62,12 @@ def call(
     score_mod: Any,
     mask_mod: Any,
     with_lse: bool,
+    out: Tensor | None,
 ) -> Any:
-    """`Results`. The options lack the Mods, and the tensors those that the functions capture."""
+    """`Results`. The options lack the Mods, and the tensors those that the functions capture.
+
+    The first result is `out` if that has been written. No operator writes it.
+    """
     if torch._C._is_any_autocast_enabled():
         tensors = function.autocast(tensors)
     if is_dynamo_compiling():
@@ -72,14 +77,16 @@ def call(
 
         return call_operator(function.name, options, tensors, score_mod, mask_mod)
     options, tensors, numbers = traced(options, tensors, score_mod, mask_mod)
+    if out is not None:
+        out = if_apart(out, tensors, function.names)
     if type(tensors[0]) in PLAIN_TYPES and not (_dispatch_modes() or transforms_are_active()):
         ready = remembered(function, options, tensors, with_lse)
         if ready is not None:
-            return ready.run(tensors, numbers)
+            return ready.run(tensors, numbers, out)
     lazy = lazy_arguments(tensors, function.names)
     if not lazy and not _dispatch_modes():
         ready, tensors = prepared_from_plain(function, options, tensors, numbers, with_lse)
-        return ready.run(tensors, numbers)
+        return ready.run(tensors, numbers, out)
     # The dispatcher resolves lazy views, and lets subclasses unwrap themselves.
     for place, name in lazy.items():
         refuse_layout(tensors[place], name)
