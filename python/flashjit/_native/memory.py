@@ -30,8 +30,8 @@ def dense(shape: Sequence[int], dtype: torch.dtype, order: Sequence[int] = ()) -
     """Without gaps. `order` lists the axes from the outermost in, and by default is theirs."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order or range(len(shape))):
-        strides[axis] = step
-        step *= torch.sym_max(shape[axis], 1)
+        strides[axis], size = step, shape[axis]
+        step *= max(size, 1) if type(size) is int else torch.sym_max(size, 1)  # which is slow
     return Geometry(tuple(shape), tuple(strides), dtype)
 
 
