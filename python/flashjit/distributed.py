@@ -12,12 +12,12 @@ from torch.distributed.distributed_c10d import _world
 
 from flashjit._calls import attention_checks, token_order
 from flashjit._calls.attention import from_keywords, results
+from flashjit._calls.checks import Tensors
 from flashjit._calls.expressions import check_bias_shape
 from flashjit._calls.options import AttentionOptions, finite_number
 from flashjit._calls.passes import ATTENTION
 from flashjit._calls.prepared import trained_places
 from flashjit._calls.request import Request
-from flashjit._calls.tensors import Tensors
 from flashjit._errors import InvalidArgument
 from flashjit._native.communicator import Communicator, PlanKey, library
 from flashjit._native.library import FP8_TYPES, check

@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from flashjit._calls.attention_checks import FP8_HEAD_DIM_MULTIPLE
+from flashjit._calls.checks import Descale
 from flashjit._calls.options import MaskMod, ScoreMod, Window, overrides, window_sides
 from flashjit._calls.out import filled
 from flashjit._calls.passes import ATTENTION
-from flashjit._calls.prepared import Results, prepared
+from flashjit._calls.prepared import Call, Results
 from flashjit._calls.residuals import with_residual
-from flashjit._calls.tensors import Descale
 from flashjit._errors import InvalidArgument
 from flashjit._pytorch import routes
 
@@ -103,7 +103,7 @@ def results(given: Results, v: Tensor, return_lse: bool, out: Tensor | None = No
     return (result, with_residual(lse, residual)) if return_lse else result
 
 
-def from_keywords(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> routes.Traced:
+def from_keywords(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Call:
     if options.get("out") is not None:
         raise InvalidArgument("distributed attention takes no out=; copy its result")
     return routes.from_keywords(ATTENTION, attention, {"q": q, "k": k, "v": v, **options})
@@ -114,4 +114,4 @@ def precompile(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:
 
     That includes the backward pass if a gradient is required. Threads compile side by side.
     """
-    prepared(ATTENTION, *from_keywords(q, k, v, options | {"out": None}), with_lse=True)
+    ATTENTION.prepared(from_keywords(q, k, v, options | {"out": None}))

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from flashjit._calls import checks
+from flashjit._calls.checks import Tensors, cast, check_tensor
 from flashjit._calls.options import (
     AttentionOptions,
     checked_options,
@@ -13,19 +15,6 @@ from flashjit._calls.options import (
     one_of,
 )
 from flashjit._calls.request import Request, Sizes, describe
-from flashjit._calls.tensors import (
-    AXES,
-    Tensors,
-    autocast_type,
-    boundaries,
-    cast,
-    check_optional,
-    check_tensor,
-    descales,
-    refuse_gradients,
-    result_type,
-    wanted_gradients,
-)
 from flashjit._errors import InvalidArgument
 from flashjit._native.library import FP8_TYPES
 from flashjit._native.memory import ALIGNMENT_BYTES, aligned, is_aligned
@@ -35,6 +24,7 @@ MEMBERS = (
     *("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"),
     *("q_descale", "k_descale", "v_descale", "sinks"),
 )
+PARAMETERS: dict[str, str] = {}  # the names that differ in the public function
 FIRST_INPUT = len(MEMBERS)
 SINKS = MEMBERS.index("sinks")
 
@@ -45,7 +35,7 @@ FP8_HEAD_DIM_MULTIPLE = 16
 
 def autocast(tensors: Tensors) -> Tensors:
     q, k, v = tensors[:3]
-    dtype = autocast_type(q)
+    dtype = checks.autocast_type(q)
     if dtype is None:
         return tensors
     return (cast(q, dtype), cast(k, dtype), cast(v, dtype), *tensors[3:])
@@ -53,7 +43,7 @@ def autocast(tensors: Tensors) -> Tensors:
 
 def output_type(tensors: Tensors) -> torch.dtype:
     q, k, v = tensors[:3]
-    return result_type(q.dtype, k.dtype, v.dtype, cached=False)
+    return checks.result_type(q.dtype, k.dtype, v.dtype, cached=False)
 
 
 def _layout(options: AttentionOptions, tensors: Tensors) -> str:
@@ -82,9 +72,9 @@ def _packing(
 ) -> tuple[Tensor, Tensor | None]:
     if cu_seqlens_q is None:
         raise InvalidArgument("the layout 'thd' needs cu_seqlens_q")
-    of_queries = boundaries(cu_seqlens_q, "cu_seqlens_q", q.device)
+    of_queries = checks.boundaries(cu_seqlens_q, "cu_seqlens_q", q.device)
     if cu_seqlens_k is not None:
-        return of_queries, boundaries(cu_seqlens_k, "cu_seqlens_k", q.device)
+        return of_queries, checks.boundaries(cu_seqlens_k, "cu_seqlens_k", q.device)
     if q.shape[0] != k.shape[0]:
         raise InvalidArgument(f"q has {len(q)} tokens and k {len(k)}, so give cu_seqlens_k too")
     return of_queries, None
@@ -98,17 +88,19 @@ def _padded(tensor: Tensor, multiple: int) -> Tensor:
 def checked(options: AttentionOptions, tensors: Tensors) -> tuple[AttentionOptions, Tensors]:
     """Copies that it makes are part of the autograd graph."""
     q, k, v, cu_seqlens_q, cu_seqlens_k, q_descale, k_descale, v_descale, *rest = tensors
-    layout = one_of(_layout(options, tensors), "layout", AXES)
-    rank, axes = len(layout), AXES[layout]
+    layout = one_of(_layout(options, tensors), "layout", checks.AXES)
+    rank, axes = len(layout), checks.AXES[layout]
     check_tensor(q, "q", rank, axes, None)
     check_tensor(k, "k", rank, axes, q.device)
     check_tensor(v, "v", rank, axes, q.device)
     output_type(tensors)
-    check_optional(sinks=rest[0], alibi_slopes=rest[1], bias=rest[2])
+    checks.check_optional(sinks=rest[0], alibi_slopes=rest[1], bias=rest[2])
     if layout == "thd":
         cu_seqlens_q, cu_seqlens_k = _packing(cu_seqlens_q, cu_seqlens_k, q, k)
     sizes = measure(options, tensors)
-    factors = descales(q_descale, k_descale, v_descale, sizes.batch, sizes.kv_heads, q.device)
+    factors = checks.descales(
+        q_descale, k_descale, v_descale, sizes.batch, sizes.kv_heads, q.device
+    )
     multiple = FP8_HEAD_DIM_MULTIPLE if q.dtype in FP8_TYPES else _HEAD_DIM_MULTIPLE
     if options.scale is None and sizes.head_dim % multiple != 0:
         options = options._replace(scale=sizes.head_dim**-0.5)
@@ -141,9 +133,9 @@ def placement(tensors: Tensors) -> int:
 
 def gradients(options: AttentionOptions, tensors: Tensors, trained: int) -> int:
     """Which of the trained places get a gradient."""
-    wanted = wanted_gradients(trained, FIRST_INPUT, options.sources)
+    wanted = checks.wanted_gradients(trained, FIRST_INPUT, options.sources)
     if tensors[0].dtype in FP8_TYPES:
-        refuse_gradients("attention in fp8", tensors, wanted)
+        checks.refuse_gradients("attention in fp8", tensors, wanted)
     return wanted
 
 

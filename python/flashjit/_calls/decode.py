@@ -5,12 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from flashjit._calls.checks import Descale
 from flashjit._calls.options import MaskMod, ScoreMod, Window, overrides, window_sides
 from flashjit._calls.out import filled
 from flashjit._calls.passes import DECODE
-from flashjit._calls.prepared import prepared
 from flashjit._calls.residuals import with_residual
-from flashjit._calls.tensors import Descale
 from flashjit._pytorch import routes
 
 
@@ -107,4 +106,4 @@ def precompile_decode(
 ) -> None:
     """Compiles and loads all that `decode` would need for these arguments, and appends nothing."""
     arguments = {"q": q, "k_cache": k_cache, "v_cache": v_cache, **options}
-    prepared(DECODE, *routes.from_keywords(DECODE, decode, arguments), with_lse=True)
+    DECODE.prepared(routes.from_keywords(DECODE, decode, arguments))

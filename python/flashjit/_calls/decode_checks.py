@@ -5,24 +5,10 @@ import numbers
 import torch
 from torch import Tensor
 
+from flashjit._calls import checks
+from flashjit._calls.checks import AXES, Tensors, cast, check_tensor, indices
 from flashjit._calls.options import DecodeOptions, checked_options, layout_of, one_of, whole_number
 from flashjit._calls.request import Sizes
-from flashjit._calls.tensors import (
-    AXES,
-    FLOAT_TYPES,
-    Tensors,
-    autocast_type,
-    boundaries,
-    cast,
-    check_optional,
-    check_tensor,
-    descales,
-    indices,
-    refuse_fnuz,
-    refuse_gradients,
-    result_type,
-    wanted_gradients,
-)
 from flashjit._errors import InvalidArgument
 from flashjit._native.memory import ALIGNMENT_BYTES, aligned, is_aligned
 
@@ -32,6 +18,7 @@ MEMBERS = (
     *("cu_seqlens_q", "cu_seqlens_new", "cos", "sin", "q_descale", "k_descale", "v_descale"),
     "sinks",
 )
+PARAMETERS = {"k": "k_cache", "v": "v_cache", "cos": "rotary_cos", "sin": "rotary_sin"}
 FIRST_INPUT = len(MEMBERS)
 K_NEW = MEMBERS.index("k_new")
 _PAGE_TABLE = MEMBERS.index("page_table")
@@ -49,10 +36,10 @@ _AXES = {
 def autocast(tensors: Tensors) -> Tensors:
     """A cache is never copied, so unless it is fp8 the other tensors take its type."""
     q, k, v, k_new, v_new = tensors[:5]
-    dtype = autocast_type(q)
+    dtype = checks.autocast_type(q)
     if dtype is None:
         return tensors
-    if isinstance(k, Tensor) and k.dtype in FLOAT_TYPES:
+    if isinstance(k, Tensor) and k.dtype in checks.FLOAT_TYPES:
         dtype = k.dtype
     return (cast(q, dtype), k, v, cast(k_new, dtype), cast(v_new, dtype), *tensors[5:])
 
@@ -76,7 +63,7 @@ def _check_cache(tensor: Tensor, name: str, layout: str, q: Tensor) -> None:
 def _check_new_rows(tensor: Tensor, name: str, layout: str, q: Tensor, cache: Tensor) -> None:
     check_tensor(tensor, name, len(layout), _AXES[layout][0], q.device)
     if tensor.dtype not in (cache.dtype, q.dtype):
-        refuse_fnuz(tensor.dtype, name)
+        checks.refuse_fnuz(tensor.dtype, name)
         raise InvalidArgument(
             f"{name} has the type {tensor.dtype}; expected the cache's, {cache.dtype}, or q's"
         )
@@ -86,7 +73,7 @@ def _check_new_rows(tensor: Tensor, name: str, layout: str, q: Tensor, cache: Te
 
 def _rotary_table(table: Tensor, name: str, device: torch.device) -> Tensor:
     check_tensor(table, name, 2, "[positions, rotated size / 2]", device)
-    if table.dtype not in FLOAT_TYPES:
+    if table.dtype not in checks.FLOAT_TYPES:
         raise InvalidArgument(
             f"{name} has the type {table.dtype}; expected bfloat16, float16 or float32"
         )
@@ -108,7 +95,7 @@ def _value_head_dim(k: Tensor, v: Tensor | None, given: int | None) -> int:
 
 def output_type(tensors: Tensors) -> torch.dtype:
     q, k, v = tensors[:3]
-    return result_type(q.dtype, k.dtype, k.dtype if v is None else v.dtype, cached=True)
+    return checks.result_type(q.dtype, k.dtype, k.dtype if v is None else v.dtype, cached=True)
 
 
 def _layout(options: DecodeOptions, tensors: Tensors) -> str:
@@ -161,7 +148,7 @@ def checked(options: DecodeOptions, tensors: Tensors) -> tuple[DecodeOptions, Te
     if v is not None:
         _check_cache(v, "v_cache", layout, q)
     output_type(tensors)
-    check_optional(sinks=rest[0], alibi_slopes=rest[1], bias=rest[2])
+    checks.check_optional(sinks=rest[0], alibi_slopes=rest[1], bias=rest[2])
     if k_new is not None:
         _check_new_rows(k_new, "k_new", layout, q, k)
     if v_new is not None:
@@ -169,9 +156,9 @@ def checked(options: DecodeOptions, tensors: Tensors) -> tuple[DecodeOptions, Te
     if layout == "thd":
         if cu_seqlens_q is None:
             raise InvalidArgument("the layout 'thd' needs cu_seqlens_q")
-        cu_seqlens_q = boundaries(cu_seqlens_q, "cu_seqlens_q", device)
+        cu_seqlens_q = checks.boundaries(cu_seqlens_q, "cu_seqlens_q", device)
         if cu_seqlens_new is not None:
-            cu_seqlens_new = boundaries(cu_seqlens_new, "cu_seqlens_new", device)
+            cu_seqlens_new = checks.boundaries(cu_seqlens_new, "cu_seqlens_new", device)
     if page_table is not None:
         page_table = indices(page_table, "page_table", 2, "[requests, pages for each]", device)
     sizes = measure(options, tensors)
@@ -193,13 +180,15 @@ def checked(options: DecodeOptions, tensors: Tensors) -> tuple[DecodeOptions, Te
         *(page_table, cu_seqlens_q, cu_seqlens_new),
         None if cos is None else _rotary_table(cos, "rotary_cos", device),
         None if sin is None else _rotary_table(sin, "rotary_sin", device),
-        *descales(q_descale, k_descale, v_descale, sizes.batch, sizes.kv_heads, device),
+        *checks.descales(q_descale, k_descale, v_descale, sizes.batch, sizes.kv_heads, device),
         *rest,
     )
 
 
 def check_gradients(options: DecodeOptions, tensors: Tensors, trained: int) -> None:
-    refuse_gradients("decode", tensors, wanted_gradients(trained, FIRST_INPUT, options.sources))
+    checks.refuse_gradients(
+        "decode", tensors, checks.wanted_gradients(trained, FIRST_INPUT, options.sources)
+    )
 
 
 def placed(options: DecodeOptions, tensors: Tensors) -> Tensors:

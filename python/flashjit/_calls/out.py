@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashjit._calls.tensors import Tensors
+from flashjit._calls.checks import Tensors
 from flashjit._errors import InvalidArgument
 from flashjit._pytorch.lazy import is_plain, name_at, refuse_layout
 

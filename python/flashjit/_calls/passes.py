@@ -10,11 +10,11 @@ from torch.autograd.graph import increment_version
 
 from flashjit._calls import attention_checks, decode_checks
 from flashjit._calls.attention_checks import MEMBERS, SINKS
+from flashjit._calls.checks import Tensors
 from flashjit._calls.options import AttentionOptions, DecodeOptions
 from flashjit._calls.out import check_out
 from flashjit._calls.prepared import Function, Results, plan_for, signature
 from flashjit._calls.request import Request, describe, views_of
-from flashjit._calls.tensors import Tensors
 from flashjit._errors import InvalidArgument
 from flashjit._native import memory
 from flashjit._native.launch import Launcher, View
@@ -22,7 +22,6 @@ from flashjit._native.memory import Geometry, aligned, dense, dense_like, geomet
 from flashjit._native.plans import Plan, is_capturing
 from flashjit._pytorch.autograd import record
 from flashjit._pytorch.lazy import all_resolved, resolved
-from flashjit._tracing.trace import OPTION_INPUTS
 
 # What follows a call's tensors in each pass.
 _RESULTS = ("dropout_seed", "out", "lse", "lse_residual")
@@ -88,15 +87,12 @@ class _Forward:
         out: Tensor | None = None,
         check: bool = False,
     ) -> Results:
+        lse, gpu = self._lse, self._gpu
         if out is not None and (launcher := self._launcher_into(out, len(tensors) + 1)):
-            lse, gpu = self._lse, self._gpu
-            results = out, lse and memory.allocate(lse, gpu), lse and memory.allocate(lse, gpu)
             increment_version(out)
         else:
-            launcher, results = (
-                self._launcher,
-                memory.allocate_results(self._out, self._lse, self._gpu),
-            )
+            launcher, out = self._launcher, memory.allocate(self._out, gpu)
+        results = out, lse and memory.allocate(lse, gpu), lse and memory.allocate(lse, gpu)
         launcher.run((*tensors, seed, *results), numbers, check)
         return results
 
@@ -229,22 +225,5 @@ def _prepare(
     return Passes(plan_for(request), request, tensors, wanted, with_lse)
 
 
-def _function(name: str, options: Any, checks: Any, prepare: Any, **parameters: str) -> Function:
-    """`parameters` name the tensors that the library's struct calls otherwise."""
-    names = tuple(parameters.get(x, x) for x in (*checks.MEMBERS, *OPTION_INPUTS))
-    caches = tuple(place for place, x in enumerate(names) if x.endswith("_cache"))
-    steps = checks.autocast, checks.checked, checks.placed, checks.placement
-    return Function(name, options, names, caches, *steps, prepare)
-
-
-ATTENTION = _function("attention", AttentionOptions, attention_checks, _prepare)
-DECODE = _function(
-    "decode",
-    DecodeOptions,
-    decode_checks,
-    DecodePass,
-    k="k_cache",
-    v="v_cache",
-    cos="rotary_cos",
-    sin="rotary_sin",
-)
+ATTENTION = Function("attention", AttentionOptions, attention_checks, _prepare)
+DECODE = Function("decode", DecodeOptions, decode_checks, DecodePass)

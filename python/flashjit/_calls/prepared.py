@@ -6,17 +6,20 @@ All that is decided before a launch follows from the options and the tensors' `s
 
 import json
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from flashjit._calls.checks import Tensors
 from flashjit._calls.request import Request
-from flashjit._calls.tensors import Tensors
 from flashjit._errors import PlatformError
 from flashjit._native.plans import Plan, is_capturing, make_plan, shape_class
 from flashjit._pytorch.lazy import all_resolved
+from flashjit._tracing.trace import OPTION_INPUTS
 
+Plain = tuple[Any, ...]  # of numbers, texts and tuples of those
+Call = tuple[Plain, Tensors, Sequence[float]]
 Results = tuple[Tensor, Any, Any]  # out; and, unless nobody needs them, lse and its residual
 
 _MOST_CALLS = 4096
@@ -27,25 +30,6 @@ _MOST_PLANS = 2048
 _MOST_DROPOUT_RATES = 128
 _plans: dict[tuple[Any, ...], Plan] = {}
 _deterministic_algorithms = torch._C._get_deterministic_algorithms
-
-
-class Function(NamedTuple):
-    """How one of the public functions gets from its arguments to a launch."""
-
-    name: str  # in `operators`
-    options: Any  # the NamedTuple that names the options
-    names: tuple[str, ...]  # of the tensors, as parameters; captured ones follow them
-    caches: tuple[int, ...]  # the places of those that are never copied
-    autocast: Callable[[Tensors], Tensors]
-    # Refuses and converts. It reads no address, so that torch.compile can trace it.
-    checked: Callable[[Any, Tensors], tuple[Any, Tensors]]
-    # Copies what the kernels cannot read where it lies.
-    placed: Callable[[Any, Tensors], Tensors]
-    # All that `placed` and `prepare` conclude from addresses.
-    placement: Callable[[Tensors], Any]
-    # Takes the options, the tensors, the numbers, the trained places and `with_lse`.
-    # Its result has the method `run`.
-    prepare: Callable[[Any, Tensors, Sequence[float], int, bool], Any]
 
 
 def plan_for(request: Request) -> Plan:
@@ -95,69 +79,63 @@ def trained_places(tensors: Tensors) -> int:
     return places
 
 
-def _key(
-    function: Function,
-    options: tuple[Any, ...],
-    tensors: Tensors,
-    trained: int | None,
-    with_lse: bool,
-) -> tuple[Any, ...]:
-    gradients = torch.is_grad_enabled() if trained is None else (trained,)
-    mode = _deterministic_algorithms()
-    return options, signature(tensors), function.placement(tensors), gradients, mode, with_lse
+class Function:
+    """How `attention` or `decode` gets from its arguments to a launch.
 
-
-def remembered(
-    function: Function,
-    options: tuple[Any, ...],
-    tensors: Tensors,
-    with_lse: bool,
-    trained: int | None = None,
-) -> Any:
-    """The prepared call, or None. `trained` overrides `trained_places`.
-
-    Calls are remembered only in the form that resolving, checking and placing leave as it is. So
-    whatever is found needs none of them, and whatever needs one is never found at first.
+    Args:
+        name: that of its function in `operators`.
+        options: the NamedTuple that names the options.
+        steps: the module with `autocast`; `checked`, which refuses and converts and reads no
+            address, so that torch.compile can trace it; `placed`, which copies what the kernels
+            cannot read where it lies; and `placement`, all that is concluded from addresses.
+        prepare: takes the options, the tensors, the numbers, the trained places and `with_lse`.
     """
-    try:
-        return _calls.get(_key(function, options, tensors, trained, with_lse))
-    except Exception:  # a number for a tensor, or something that is refused by name later
-        return None
 
+    def __init__(self, name: str, options: Any, steps: Any, prepare: Callable[..., Any]) -> None:
+        self.name, self.options, self.steps, self._prepare = name, options, steps, prepare
+        # Of the tensors, as parameters. Captured ones follow them.
+        self.names = tuple(steps.PARAMETERS.get(x, x) for x in (*steps.MEMBERS, *OPTION_INPUTS))
+        self._caches = [place for place, x in enumerate(self.names) if x.endswith("_cache")]
 
-def prepared_from_plain(
-    function: Function,
-    options: tuple[Any, ...],
-    tensors: Tensors,
-    numbers: Sequence[float],
-    with_lse: bool,
-    trained: int | None = None,
-) -> tuple[Any, Tensors]:
-    """`prepared`, for a call that is not `remembered` and has only plain tensors."""
-    options, tensors = function.checked(function.options(*options), tensors)
-    tensors = function.placed(options, tensors)
-    key = _key(function, options, tensors, trained, with_lse)
-    call = _calls.get(key)
-    if call is None:
-        places = trained_places(tensors) if trained is None else trained
-        call = function.prepare(options, tensors, numbers, places, with_lse)
-        if len(_calls) >= _MOST_CALLS:
-            _calls.clear()
-        _calls[key] = call
-    return call, tensors
+    def _key(self, options: Plain, tensors: Tensors, with_lse: bool, trained: int | None) -> Plain:
+        gradients = torch.is_grad_enabled() if trained is None else (trained,)
+        mode = _deterministic_algorithms()
+        return options, signature(tensors), self.steps.placement(tensors), gradients, mode, with_lse
 
+    def remembered(
+        self, options: Plain, tensors: Tensors, with_lse: bool, trained: int | None = None
+    ) -> Any:
+        """The prepared call, or None. `trained` overrides `trained_places`.
 
-def prepared(
-    function: Function,
-    options: tuple[Any, ...],
-    tensors: Tensors,
-    numbers: Sequence[float],
-    with_lse: bool,
-    trained: int | None = None,
-) -> tuple[Any, Tensors]:
-    """The prepared call, and the tensors to give it."""
-    call = remembered(function, options, tensors, with_lse, trained)
-    if call is not None:
-        return call, tensors
-    tensors = all_resolved(tensors, function.names, function.caches)
-    return prepared_from_plain(function, options, tensors, numbers, with_lse, trained)
+        Calls are remembered only in the form that resolving, checking and placing leave as it is.
+        So whatever is found needs none of them, and whatever needs one is never found at first.
+        """
+        try:
+            return _calls.get(self._key(options, tensors, with_lse, trained))
+        except Exception:  # a number for a tensor, or something that is refused by name later
+            return None
+
+    def prepared_from_plain(
+        self, call: Call, with_lse: bool, trained: int | None = None
+    ) -> tuple[Any, Tensors]:
+        """`prepared`, for a call that is not `remembered` and has only plain tensors."""
+        options, tensors, numbers = call
+        options, tensors = self.steps.checked(self.options(*options), tensors)
+        tensors = self.steps.placed(options, tensors)
+        key = self._key(options, tensors, with_lse, trained)
+        ready = _calls.get(key)
+        if ready is None:
+            places = trained_places(tensors) if trained is None else trained
+            ready = self._prepare(options, tensors, numbers, places, with_lse)
+            if len(_calls) >= _MOST_CALLS:
+                _calls.clear()
+            _calls[key] = ready
+        return ready, tensors
+
+    def prepared(self, call: Call, trained: int | None = None) -> tuple[Any, Tensors]:
+        """The prepared call, which gives all `Results`, and the tensors to `run` it with."""
+        options, tensors, numbers = call
+        if ready := self.remembered(options, tensors, True, trained):
+            return ready, tensors
+        tensors = all_resolved(tensors, self.names, self._caches)
+        return self.prepared_from_plain((options, tensors, numbers), True, trained)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from flashjit._calls import expressions
+from flashjit._calls.checks import FLOAT_TYPES, Tensors, check_tensor
 from flashjit._calls.options import Options, entry_keys
-from flashjit._calls.tensors import FLOAT_TYPES, Tensors, check_tensor
 from flashjit._errors import InvalidArgument
 from flashjit._native.launch import Bindings, View
 from flashjit._native.library import DTYPE_NAMES, FP8_TYPES

@@ -10,28 +10,12 @@ import torch
 from torch import Tensor
 
 from flashjit._native import faults, memory
-from flashjit._native.library import (
-    DTYPE_CODES,
-    MAX_RANK,
-    BackwardArguments,
-    DecodeArguments,
-    ForwardArguments,
-    Input,
-    Scalar,
-    check,
-    library,
-    raise_last_error,
-)
+from flashjit._native.library import DTYPE_CODES, MAX_RANK, STRUCTS, Input, Scalar, check, library
 from flashjit._native.memory import Geometry
 from flashjit._native.plans import Plan
 
 _WORKSPACE_ALIGNMENT = 256
 _WORD_BYTES = 8
-_STRUCTS: dict[str, Any] = {
-    "forward": ForwardArguments,
-    "backward": BackwardArguments,
-    "decode": DecodeArguments,
-}
 # A TensorView without its address, for each rank.
 _VIEWS = [struct.Struct(f"8xii{n}q{8 * (MAX_RANK - n)}x{n}q") for n in range(MAX_RANK + 1)]
 _write_double = struct.Struct("d").pack_into
@@ -81,7 +65,7 @@ class Launcher:
         self._arrays: list[tuple[int, int]] = []  # a word, and its array's offset
         self._numbers: list[tuple[int, int]] = []  # an offset, and its number's place
 
-        self._layout = layout = _STRUCTS[name]
+        self._layout = layout = STRUCTS[name]
         plain = {member: x for member, x in members.items() if not isinstance(x, View)}
         header = layout(ctypes.sizeof(layout), scale=bindings.scale, has_scale=1, **plain)
         self._words = array.array("Q", bytes(header))
@@ -151,4 +135,4 @@ class Launcher:
             address = workspace.data_ptr()
             address += -address % _WORKSPACE_ALIGNMENT
         if status := self._launch(handle, arguments, address, self._workspace_bytes, stream):
-            raise_last_error(status)
+            check(status)

@@ -5,7 +5,7 @@ import functools
 import os
 from ctypes import c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
@@ -133,6 +133,11 @@ class DecodeArguments(ctypes.Structure):
     )
 
 
+STRUCTS: dict[str, Any] = {
+    "forward": ForwardArguments,
+    "backward": BackwardArguments,
+    "decode": DecodeArguments,
+}
 RUN_SIGNATURE = (c_void_p, c_void_p, c_void_p, c_size_t, c_void_p)
 # The functions that return a status.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -187,11 +192,7 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
-def raise_last_error(status: int) -> NoReturn:
-    message = library().flashjit_last_error().decode(errors="replace")
-    raise _EXCEPTIONS.get(status, InternalError)(message)
-
-
 def check(status: int) -> None:
     if status:
-        raise_last_error(status)
+        message = library().flashjit_last_error().decode(errors="replace")
+        raise _EXCEPTIONS.get(status, InternalError)(message)

@@ -67,11 +67,3 @@ def aligned(tensor: Tensor) -> Tensor:
         return tensor
     shape, strides, _ = dense_like(tensor)
     return tensor.new_empty_strided(shape, strides).copy_(tensor)
-
-
-def allocate_results(
-    out: Geometry, lse: Geometry | None, gpu: int | None
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    if lse is None:
-        return allocate(out, gpu), None, None
-    return allocate(out, gpu), allocate(lse, gpu), allocate(lse, gpu)

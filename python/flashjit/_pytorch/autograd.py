@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from flashjit._calls.checks import Tensors
 from flashjit._calls.prepared import Results
-from flashjit._calls.tensors import Tensors
 from flashjit._errors import InvalidArgument
 
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
+from flashjit._calls.checks import Tensors
 from flashjit._calls.passes import Passes
 from flashjit._calls.prepared import Results
-from flashjit._calls.tensors import Tensors
 
 _pending: dict[int, Callable[[], Results]] = {}
 

@@ -19,7 +19,7 @@ from torch._higher_order_ops.wrap import wrap
 from torch.overrides import TorchFunctionMode
 
 from flashjit._calls import residuals
-from flashjit._calls.tensors import Tensors
+from flashjit._calls.checks import Tensors
 from flashjit._pytorch import operators
 from flashjit._tracing.mods import NO_MODS, evaluate, indices_beside, mods_of
 from flashjit._tracing.proxy import Proxy

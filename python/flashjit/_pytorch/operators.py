@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from flashjit._calls import attention_checks, decode_checks
+from flashjit._calls.checks import Tensors
 from flashjit._calls.options import AttentionOptions, DecodeOptions
 from flashjit._calls.passes import (
     ATTENTION,
@@ -18,8 +19,7 @@ from flashjit._calls.passes import (
     gradient_geometry,
     gradient_places,
 )
-from flashjit._calls.prepared import Results, prepared, trained_places
-from flashjit._calls.tensors import Tensors
+from flashjit._calls.prepared import Call, Function, Results, trained_places
 from flashjit._errors import InvalidArgument
 from flashjit._pytorch.autograd import refuse_second_derivative
 from flashjit._pytorch.lazy import name_at
@@ -50,7 +50,7 @@ def _spelled(
     return (*tensors[: len(names)], list(tensors[len(names) :]), list(numbers), *options)
 
 
-def _gathered(names: Sequence[str], arguments: Sequence[Any]) -> tuple[Any, Tensors, list[float]]:
+def _gathered(names: Sequence[str], arguments: Sequence[Any]) -> Call:
     """The options, tensors and numbers that were `_spelled`."""
     captured, numbers, *options = arguments[len(names) :]
     plain = tuple([tuple(x) if type(x) is list else x for x in options])
@@ -67,31 +67,35 @@ def _define(
     return operator
 
 
-def _empty_results(module: Any, names: Sequence[str], options: Any, tensors: Tensors) -> Results:
-    q, sizes = tensors[0], module.measure(options, tensors)
+def _empty_results(function: Function, *call: Any) -> Results:
+    options, tensors, _ = _gathered(function.names, call)
+    q, sizes = tensors[0], function.steps.measure(function.options(*options), tensors)
     if not q.is_meta and any(x is not None and x.is_meta for x in tensors):
         # One meta tensor brings a real call here, where nothing is computed.
         place = [x is not None and x.is_meta for x in tensors].index(True)
-        raise InvalidArgument(f"{name_at(place, names)} is on meta, but q is on {q.device}")
-    out = q.new_empty((*q.shape[:-1], sizes.value_head_dim), dtype=module.output_type(tensors))
+        raise InvalidArgument(
+            f"{name_at(place, function.names)} is on meta, but q is on {q.device}"
+        )
+    out = q.new_empty(
+        (*q.shape[:-1], sizes.value_head_dim), dtype=function.steps.output_type(tensors)
+    )
     lse = q.new_empty(sizes.lse_shape(), dtype=torch.float32)
     return out, lse, torch.empty_like(lse)
 
 
 def _forward(seed: Tensor | None, *call: Any) -> Any:
     options, tensors, numbers = _gathered(ATTENTION.names, call)
-    passes, tensors = prepared(ATTENTION, options, tensors, numbers, with_lse=True, trained=0)
+    passes, tensors = ATTENTION.prepared((options, tensors, numbers), trained=0)
     return passes.forward(tensors, numbers, seed)
 
 
 def _fake_forward(seed: Tensor | None, *call: Any) -> Results:
-    options, tensors, _ = _gathered(ATTENTION.names, call)
-    return _empty_results(attention_checks, ATTENTION.names, AttentionOptions(*options), tensors)
+    return _empty_results(ATTENTION, *call)
 
 
 def _backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> Any:
     options, tensors, numbers = _gathered(ATTENTION.names, arguments[_SAVED:])
-    passes, tensors = prepared(ATTENTION, options, tensors, numbers, True, trained=wanted)
+    passes, tensors = ATTENTION.prepared((options, tensors, numbers), trained=wanted)
     return passes.backward((*tensors, *arguments[:_SAVED]), numbers, dout, dlse)
 
 
@@ -127,13 +131,12 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -
 
 def _decode(*call: Any) -> Any:
     options, tensors, numbers = _gathered(DECODE.names, call)
-    step, tensors = prepared(DECODE, options, tensors, numbers, with_lse=True, trained=0)
+    step, tensors = DECODE.prepared((options, tensors, numbers), trained=0)
     return step.run(tensors, numbers)
 
 
 def _fake_decode(*call: Any) -> Results:
-    options, tensors, _ = _gathered(DECODE.names, call)
-    return _empty_results(decode_checks, DECODE.names, DecodeOptions(*options), tensors)
+    return _empty_results(DECODE, *call)
 
 
 def _define_all() -> None:

@@ -9,24 +9,16 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from flashjit._calls.checks import Tensors
 from flashjit._calls.options import overrides, window_sides
 from flashjit._calls.out import if_apart
-from flashjit._calls.prepared import Function, prepared_from_plain, remembered
-from flashjit._calls.tensors import Tensors
+from flashjit._calls.prepared import Call, Function
 from flashjit._errors import InvalidArgument
-from flashjit._pytorch import operators
-from flashjit._pytorch.lazy import (
-    PLAIN_TYPES,
-    lazy_arguments,
-    naming_failures,
-    refuse_layout,
-    transforms_are_active,
-)
+from flashjit._pytorch import lazy, operators
+from flashjit._pytorch.lazy import PLAIN_TYPES, transforms_are_active
 from flashjit._tracing.mods import NO_MODS, evaluate, mods_of
 from flashjit._tracing.proxy import Proxy
 from flashjit._tracing.trace import INCOMING, Trace
-
-Traced = tuple[tuple[Any, ...], Tensors, Sequence[float]]  # options, tensors and numbers
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -41,7 +33,7 @@ def _refuse_forward_mode(tensors: Tensors) -> None:
         )
 
 
-def traced(options: tuple[Any, ...], tensors: Tensors, score_mod: Any, mask_mod: Any) -> Traced:
+def traced(options: tuple[Any, ...], tensors: Tensors, score_mod: Any, mask_mod: Any) -> Call:
     """Completes the options and tensors with what the functions do and capture."""
     numbers: Sequence[float] = ()
     if (score_mod is None and mask_mod is None) or not isinstance(tensors[0], Tensor):
@@ -69,7 +61,7 @@ def call(
     The first result is `out` if that has been written. No operator writes it.
     """
     if torch._C._is_any_autocast_enabled():
-        tensors = function.autocast(tensors)
+        tensors = function.steps.autocast(tensors)
     if is_dynamo_compiling():
         if score_mod is None and mask_mod is None:
             return getattr(operators, function.name)(options + NO_MODS, tensors, ())
@@ -80,26 +72,26 @@ def call(
     if out is not None:
         out = if_apart(out, tensors, function.names)
     if type(tensors[0]) in PLAIN_TYPES and not (_dispatch_modes() or transforms_are_active()):
-        ready = remembered(function, options, tensors, with_lse)
+        ready = function.remembered(options, tensors, with_lse)
         if ready is not None:
             return ready.run(tensors, numbers, out)
-    lazy = lazy_arguments(tensors, function.names)
-    if not lazy and not _dispatch_modes():
-        ready, tensors = prepared_from_plain(function, options, tensors, numbers, with_lse)
+    names = lazy.lazy_arguments(tensors, function.names)
+    if not names and not _dispatch_modes():
+        ready, tensors = function.prepared_from_plain((options, tensors, numbers), with_lse)
         return ready.run(tensors, numbers, out)
     # The dispatcher resolves lazy views, and lets subclasses unwrap themselves.
-    for place, name in lazy.items():
-        refuse_layout(tensors[place], name)
+    for place, name in names.items():
+        lazy.refuse_layout(tensors[place], name)
     operator = getattr(operators, function.name)
     if _dispatch_modes():  # a tracer acts on the types of its own exceptions
         return operator(options, tensors, numbers)
-    with naming_failures(tensors, lazy):
+    with lazy.naming_failures(tensors, names):
         return operator(options, tensors, numbers)
 
 
 def from_keywords(
     function: Function, public: Callable[..., Any], arguments: Mapping[str, Any]
-) -> Traced:
+) -> Call:
     """The traced call that `public(**arguments)` would make, for those who do not run it."""
     bound = inspect.signature(public).bind(**arguments)
     bound.apply_defaults()
@@ -109,5 +101,5 @@ def from_keywords(
     given["window_left"], given["window_right"] = sides
     given["config_names"], given["config_values"] = overrides({} if config is None else config)
     options = tuple(given[name] for name in function.options._fields[: -len(NO_MODS)])
-    tensors = function.autocast(tuple(given[name] for name in function.names))
+    tensors = function.steps.autocast(tuple(given[name] for name in function.names))
     return traced(options, tensors, given["score_mod"], given["mask_mod"])
