@@ -28,7 +28,9 @@ flashjit_status report(flashjit_status status, const char* message) noexcept {
   return status;
 }
 
-const PlanState& state_of(const flashjit_plan* plan) { return required(plan, "plan").plan.state(); }
+const PlanState& state_of(const flashjit_plan* plan) {
+  return flashjit::detail::state_of(required(plan, "plan").plan);
+}
 
 template <class Given>
 flashjit_status measure(const flashjit_plan* plan, const Given* given, std::size_t* bytes) {
