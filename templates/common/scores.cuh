@@ -117,7 +117,11 @@ class ScorePlaces {
   }
 
  private:
-  FJ_DEVICE int row(int r) const { return first_row_ + rows_.positions.pick(r); }
+  FJ_DEVICE int row(int r) const {
+    // Only rows that are plainly a constant apart share their values of `kv - q`.
+    if (!Config::kDecode) return first_row_ + rows_.positions[0] + Layout::row_at(r);
+    return first_row_ + rows_.positions.pick(r);
+  }
   FJ_DEVICE int column(int place) const { return column_ + Layout::column_at(place); }
 
   FJ_DEVICE Visibility::Bits places_before(int position) const {
