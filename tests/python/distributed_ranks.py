@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 import flashjit
-import flashjit.distributed as spread
+from flashjit import distributed
 from flashjit._native.launch import Launcher
 
 DEVICE = sys.argv[1]
@@ -41,10 +41,10 @@ def compare(shape: tuple[int, ...], schedule: str, group: Any = None, **options:
     expected = flashjit.attention(q, k, v, **options)
     wanted = torch.autograd.grad(expected, [q, k, v, *shared], dout)
 
-    own = [spread.shard(x, **where) for x in (q, k, v)]
-    out = spread.attention(*own, group=group, schedule=schedule, timeout=40, **options)
-    assert_close(spread.unshard(out.cpu(), **where), expected.cpu(), f"out of {schedule}")
-    shares = torch.autograd.grad(out, [q, k, v, *shared], spread.shard(dout, **where))
+    own = [distributed.shard(x, **where) for x in (q, k, v)]
+    out = distributed.attention(*own, group=group, schedule=schedule, timeout=40, **options)
+    assert_close(distributed.unshard(out.cpu(), **where), expected.cpu(), f"out of {schedule}")
+    shares = torch.autograd.grad(out, [q, k, v, *shared], distributed.shard(dout, **where))
     for place, (share, gradient) in enumerate(zip(shares, wanted, strict=True)):
         total = share.float().cpu()
         dist.all_reduce(total, group=group)
@@ -68,8 +68,8 @@ def check_hidden_rows() -> None:
     q, k, v = torch.zeros(3, 1, 3, 2, 64, dtype=torch.bfloat16, device=DEVICE)
     v[:, 2] = 3
     for schedule in SCHEDULES:
-        own = [spread.shard(x, schedule=schedule).clone().requires_grad_() for x in (q, k, v)]
-        out = spread.attention(*own, schedule=schedule, bias=bias)
+        own = [distributed.shard(x, schedule=schedule).clone().requires_grad_() for x in (q, k, v)]
+        out = distributed.attention(*own, schedule=schedule, bias=bias)
         out.sum().backward()
         for result in (out, own[2].grad):
             torch.testing.assert_close(result, torch.ones_like(result))
@@ -77,7 +77,9 @@ def check_hidden_rows() -> None:
 
 def check_checkpointing(x: Tensor) -> None:
     def block(x: Tensor) -> Any:
-        return spread.attention(x * 2, x, x, schedule="ring", deterministic=True).square().sum()
+        return (
+            distributed.attention(x * 2, x, x, schedule="ring", deterministic=True).square().sum()
+        )
 
     x = x.clone().requires_grad_()
     (expected,) = torch.autograd.grad(block(x), x)
@@ -88,8 +90,8 @@ def check_checkpointing(x: Tensor) -> None:
 
 
 def check_sharding() -> None:
-    positions = spread.tokens(7, schedule="zigzag").double().requires_grad_()
-    whole = spread.unshard(positions, 0, schedule="zigzag")
+    positions = distributed.tokens(7, schedule="zigzag").double().requires_grad_()
+    whole = distributed.unshard(positions, 0, schedule="zigzag")
     assert whole.tolist() == list(range(7))
     (whole * whole).sum().backward()
     assert positions.grad is not None
@@ -101,8 +103,8 @@ def check_token_order(rank: int, ranks: int) -> None:
     expected = flashjit.attention(whole, whole, whole, causal=True).cpu()
 
     def attend(x: Tensor, **schedule: str) -> None:
-        out = spread.attention(x, x, x, causal=True, **schedule)
-        assert_close(spread.unshard(out.cpu(), **schedule), expected, f"out of {schedule}")
+        out = distributed.attention(x, x, x, causal=True, **schedule)
+        assert_close(distributed.unshard(out.cpu(), **schedule), expected, f"out of {schedule}")
 
     def refusal(x: Tensor, function: Any = attend, **schedule: str) -> None:
         with pytest.raises(flashjit.InvalidArgument, match="sharded for"):
@@ -110,16 +112,16 @@ def check_token_order(rank: int, ranks: int) -> None:
 
     # The shards, what is computed from them, and what is picked by their positions.
     for make in (
-        lambda schedule: spread.shard(whole, schedule=schedule),
-        lambda schedule: spread.shard(whole, schedule=schedule) * 1,
-        lambda schedule: whole[:, spread.tokens(whole.shape[1], schedule=schedule)],
+        lambda schedule: distributed.shard(whole, schedule=schedule),
+        lambda schedule: distributed.shard(whole, schedule=schedule) * 1,
+        lambda schedule: whole[:, distributed.tokens(whole.shape[1], schedule=schedule)],
     ):
         zigzag = make("zigzag")
         refusal(zigzag)
         attend(zigzag, schedule="zigzag")
         refusal(zigzag)
         refusal(zigzag, schedule="ring")
-        refusal(zigzag.cpu(), spread.unshard)
+        refusal(zigzag.cpu(), distributed.unshard)
         attend(whole.tensor_split(ranks, dim=1)[rank])
         del zigzag
         refusal(make("ring"), schedule="zigzag")
@@ -130,8 +132,8 @@ def check_token_order(rank: int, ranks: int) -> None:
             attend(both[schedule], schedule=schedule)
         del both
 
-    x = spread.shard(whole, schedule="zigzag" if rank == 1 else "ring")
-    for function, given in ((attend, x), (spread.unshard, x.cpu())):
+    x = distributed.shard(whole, schedule="zigzag" if rank == 1 else "ring")
+    for function, given in ((attend, x), (distributed.unshard, x.cpu())):
         with pytest.raises(flashjit.InvalidArgument, match=r"sharded for|rank 1 was given"):
             function(given)
 
@@ -145,7 +147,7 @@ def check_collective_results(x: Tensor) -> None:
         return collectives.all_gather_tensor(part, 0, dist.group.WORLD)[1:2]
 
     q = x.clone().requires_grad_()
-    for attention in (flashjit.attention, spread.attention):
+    for attention in (flashjit.attention, distributed.attention):
         expected, actual = attention(q, x, x), attention(q, gathered(x), x)
         assert torch.equal(actual, expected)
         (wanted,) = torch.autograd.grad(expected, q, x, retain_graph=True)
@@ -157,8 +159,8 @@ def check_destroyed_groups_are_dropped(x: Tensor) -> None:
     counts = set()
     for _ in range(2):
         group = dist.new_group()
-        spread.attention(x, x, x, group=group)
-        counts.add(len(spread._communicators))
+        distributed.attention(x, x, x, group=group)
+        counts.add(len(distributed._communicators))
         dist.barrier()
         dist.destroy_process_group(group)
     assert len(counts) == 1
@@ -173,9 +175,9 @@ def check_subgroups(rank: int, ranks: int) -> None:
 def check_disagreements(rank: int, x: Tensor) -> None:
     def refusal(words: str, q: Tensor = x, **options: Any) -> None:
         with pytest.raises(flashjit.InvalidArgument, match=words):
-            spread.attention(q, q, q, **options)
+            distributed.attention(q, q, q, **options)
 
-    spread.attention(x, x, x, schedule="ring")  # so that one rank calls while another plans
+    distributed.attention(x, x, x, schedule="ring")  # so that one rank calls while another plans
     refusal("ring on rank 0 but zigzag on rank 1", schedule="zigzag" if rank == 1 else "ring")
     refusal("the mask is .* on rank 0 but .* on rank 1", causal=rank == 1)
     refusal("heads is 2 on rank 0 but 1 on rank 1", x[:, :, :1] if rank == 1 else x)
@@ -190,10 +192,10 @@ def check_dead_peer(rank: int, x: Tensor) -> None:
         os._exit(0)
     start = time.monotonic()
     with pytest.raises(flashjit.PlatformError):
-        spread.attention(x, x, x, schedule="ring", timeout=2)
+        distributed.attention(x, x, x, schedule="ring", timeout=2)
     assert time.monotonic() - start < 20
     with pytest.raises(flashjit.PlatformError, match="make a new one"):
-        spread.attention(x, x, x, schedule="ring")
+        distributed.attention(x, x, x, schedule="ring")
 
 
 def main() -> None:
@@ -215,7 +217,7 @@ def main() -> None:
         check_dead_peer(rank, x)
     else:
         dist.barrier()
-        spread.close()
+        distributed.close()
         dist.destroy_process_group()
     print(f"rank {rank} of {ranks} passed", flush=True)
 
