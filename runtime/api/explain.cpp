@@ -67,14 +67,14 @@ struct MaskBindings {
     for (const Input& input : analysis.inputs) {
       if (!has_name(inputs, input.name())) unbound.push_back(input.name());
     }
-    const detail::Binder binder(analysis, {}, nullptr);
+    const detail::Binder binder(analysis, {});
     if (has_scalars) binder.bind_scalars(scalars, values);
     if (unbound.empty()) {
       fj::Problem problem{};
       problem.batch = 1;
       problem.q.rows = static_cast<int>(query.seq_q);
       problem.kv.rows = static_cast<int>(query.seq_k);
-      binder.bind_inputs(inputs, problem, values);
+      binder.bind_inputs({}, inputs, problem, values);
     }
   }
 

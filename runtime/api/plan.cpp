@@ -1,6 +1,5 @@
 #include "flashjit/plan.hpp"
 
-#include <tuple>
 #include <utility>
 
 #include "runtime/api/plan_state.hpp"
@@ -25,49 +24,18 @@ void check_workspace(Workspace workspace, std::size_t needed) {
   }
 }
 
-namespace {
-
-using Named = std::pair<std::string_view, const Tensor*>;
-
-/// Those that every pass has, and `others`.
-template <class Arguments>
-void check_residence(const Device& device, const Arguments& a, const BindingLists& lists,
-                     Workspace workspace, std::initializer_list<Named> others) {
-  const auto check = [&](std::string_view name, const Tensor& tensor) {
-    if (tensor.data != nullptr) device.check_residence(name, tensor.data);
-  };
-  check("q", a.q);
-  check("out", a.out);
-  check("lse", a.lse);
-  check("lse_residual", a.lse_residual);
-  check("cu_seqlens_q", a.cu_seqlens_q);
-  check("sinks", a.sinks);
-  for (const auto& [name, tensor] : others) check(name, *tensor);
-  for (const BindingList<Tensor>& list : {lists.inputs, lists.dinputs}) {
-    for (std::size_t i = 0; i < list.size(); ++i) std::apply(check, list[i]);
-  }
-  device.check_residence("the workspace", workspace.data);
+template <class Call>
+void PlanState::check_workspace(const Call& call, Workspace workspace) const {
+  detail::check_workspace(workspace, executable->workspace_bytes(call));
+  device->check_residence("the workspace", workspace.data);
 }
-
-}  // namespace
 
 void PlanState::run(const ForwardArguments& a, const BindingLists& lists, Workspace workspace,
                     Stream stream) const {
   device->report_faults();
   const ForwardCall call = translator.translate(a, lists);
   if (a.out.num_elements() == 0) return;
-  check_workspace(workspace, executable->workspace_bytes(call));
-  check_residence(*device, a, lists, workspace,
-                  {{"k", &a.k},
-                   {"v", &a.v},
-                   {"cu_seqlens_k", &a.cu_seqlens_k},
-                   {"dropout_seed", &a.dropout_seed},
-                   {"previous.out", &a.previous.out},
-                   {"previous.lse", &a.previous.lse},
-                   {"previous.lse_residual", &a.previous.lse_residual},
-                   {"descales.q", &a.descales.q},
-                   {"descales.k", &a.descales.k},
-                   {"descales.v", &a.descales.v}});
+  check_workspace(call, workspace);
   executable->forward(call, workspace.data, stream);
 }
 
@@ -75,18 +43,7 @@ void PlanState::run(const BackwardArguments& a, const BindingLists& lists, Works
                     Stream stream) const {
   device->report_faults();
   const BackwardCall call = translator.translate(a, lists);
-  check_workspace(workspace, executable->workspace_bytes(call));
-  check_residence(*device, a, lists, workspace,
-                  {{"k", &a.k},
-                   {"v", &a.v},
-                   {"cu_seqlens_k", &a.cu_seqlens_k},
-                   {"dropout_seed", &a.dropout_seed},
-                   {"dout", &a.dout},
-                   {"dlse", &a.dlse},
-                   {"dq", &a.dq},
-                   {"dk", &a.dk},
-                   {"dv", &a.dv},
-                   {"dsinks", &a.dsinks}});
+  check_workspace(call, workspace);
   executable->backward(call, workspace.data, stream);
 }
 
@@ -95,22 +52,7 @@ void PlanState::run(const DecodeArguments& a, const BindingLists& lists, Workspa
   device->report_faults();
   const DecodeCall call = translator.translate(a, lists);
   if (a.out.num_elements() == 0 && a.k_new.num_elements() == 0) return;
-  check_workspace(workspace, executable->workspace_bytes(call));
-  check_residence(*device, a, lists, workspace,
-                  {{"cache.k", &a.cache.k},
-                   {"cache.v", &a.cache.v},
-                   {"cache.lengths", &a.cache.lengths},
-                   {"cache.slots", &a.cache.slots},
-                   {"cache.left_padding", &a.cache.left_padding},
-                   {"cache.page_table", &a.cache.page_table},
-                   {"k_new", &a.k_new},
-                   {"v_new", &a.v_new},
-                   {"cu_seqlens_new", &a.cu_seqlens_new},
-                   {"rotary.cos", &a.rotary.cos},
-                   {"rotary.sin", &a.rotary.sin},
-                   {"descales.q", &a.descales.q},
-                   {"descales.k", &a.descales.k},
-                   {"descales.v", &a.descales.v}});
+  check_workspace(call, workspace);
   executable->decode(call, workspace.data, stream);
 }
 

@@ -25,6 +25,8 @@ struct PlanState {
            Stream stream) const;
   void run(const DecodeArguments& arguments, const BindingLists& lists, Workspace workspace,
            Stream stream) const;
+  template <class Call>
+  void check_workspace(const Call& call, Workspace workspace) const;
 };
 
 inline const PlanState& state_of(const Plan& plan) { return Internals::state(plan); }

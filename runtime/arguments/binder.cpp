@@ -5,7 +5,6 @@
 #include <cmath>
 #include <limits>
 
-#include "runtime/arguments/views.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::detail {
@@ -66,8 +65,9 @@ fj::InputView single_element(const void* data) {
   return view;
 }
 
-fj::InputView input_view(const Input& input, const std::string& label, const Tensor& tensor) {
-  check_memory(label, tensor);
+fj::InputView input_view(const Views& views, const Input& input, const std::string& label,
+                         const Tensor& tensor) {
+  views.check_memory(label, tensor);
   fj::InputView view = single_element(tensor.data);
   for (int axis = 0; axis < input.rank(); ++axis) {
     if (tensor.shape[axis] < 1 || tensor.shape[axis] > kIntMax) {
@@ -82,9 +82,8 @@ fj::InputView input_view(const Input& input, const std::string& label, const Ten
 
 }  // namespace
 
-Binder::Binder(const Analysis& analysis, std::span<const InputGradient> gradients,
-               void* placeholder)
-    : inputs_(analysis.inputs), placeholder_(placeholder) {
+Binder::Binder(const Analysis& analysis, std::span<const InputGradient> gradients)
+    : inputs_(analysis.inputs) {
   if (inputs_.size() > fj::kMaxInputs || analysis.scalars.size() > fj::kMaxScalars) {
     fail("the variant has {} inputs and {} scalars; expected at most {} and {}", inputs_.size(),
          analysis.scalars.size(), fj::kMaxInputs, fj::kMaxScalars);
@@ -107,7 +106,7 @@ Binder::Binder(const Analysis& analysis, std::span<const InputGradient> gradient
   }
 }
 
-void Binder::bind_inputs(BindingList<Tensor> given, const fj::Problem& problem,
+void Binder::bind_inputs(const Views& views, BindingList<Tensor> given, const fj::Problem& problem,
                          Bindings& bindings) const {
   const auto found = match<fj::kMaxInputs>("inputs", given, input_names_);
   const bool no_pairs = problem.batch == 0 || problem.q.rows == 0 || problem.kv.rows == 0;
@@ -127,7 +126,8 @@ void Binder::bind_inputs(BindingList<Tensor> given, const fj::Problem& problem,
     if (empty && !no_pairs) {
       fail("{} has the shape {}; expected at least one element", label, shape_text(tensor));
     }
-    bindings.inputs[i] = empty ? single_element(placeholder_) : input_view(input, label, tensor);
+    bindings.inputs[i] =
+        empty ? single_element(views.placeholder()) : input_view(views, input, label, tensor);
   }
 }
 
@@ -146,8 +146,8 @@ void Binder::bind_scalars(BindingList<Number> given, Bindings& bindings) const {
   }
 }
 
-void Binder::bind_gradients(BindingList<Tensor> given, BindingList<Tensor> inputs,
-                            BackwardCall& call) const {
+void Binder::bind_gradients(const Views& views, BindingList<Tensor> given,
+                            BindingList<Tensor> inputs, BackwardCall& call) const {
   const auto found = match<fj::kMaxInputs>("dinputs", given, gradient_names_);
   const auto bound = match<fj::kMaxInputs>("inputs", inputs, input_names_);
   for (std::size_t i = 0; i < gradients_.size(); ++i) {
@@ -167,21 +167,21 @@ void Binder::bind_gradients(BindingList<Tensor> given, BindingList<Tensor> input
     }
     const std::int64_t count = gradient.num_elements();
     if (count > 0) {
-      check_memory(slot.label, gradient);
+      views.check_memory(slot.label, gradient);
       check_contiguous(slot.label, gradient);
     }
-    call.dinputs[slot.input] = {static_cast<float*>(count > 0 ? gradient.data : placeholder_),
-                                count};
+    call.dinputs[slot.input] = {
+        static_cast<float*>(count > 0 ? gradient.data : views.placeholder()), count};
   }
 }
 
-void Binder::bind_placeholders(Bindings& bindings) const {
-  std::fill_n(bindings.inputs, inputs_.size(), single_element(placeholder_));
+void Binder::bind_placeholders(const Views& views, Bindings& bindings) const {
+  std::fill_n(bindings.inputs, inputs_.size(), single_element(views.placeholder()));
 }
 
-void Binder::bind_largest_gradients(BackwardCall& call) const {
+void Binder::bind_largest_gradients(const Views& views, BackwardCall& call) const {
   for (const GradientSlot& slot : gradients_) {
-    call.dinputs[slot.input] = {static_cast<float*>(placeholder_), slot.max_elements};
+    call.dinputs[slot.input] = {static_cast<float*>(views.placeholder()), slot.max_elements};
   }
 }
 

@@ -9,25 +9,25 @@
 #include "flashjit/plan.hpp"
 #include "generator/analysis/analysis.hpp"
 #include "runtime/arguments/binding_list.hpp"
-#include "runtime/backend/call.hpp"
+#include "runtime/arguments/views.hpp"
 
 namespace flashjit::detail {
 
 /// Matches what a call binds by name to the inputs and scalars of a variant.
 class Binder {
  public:
-  /// `placeholder` stands in for the data of an empty tensor.
-  Binder(const Analysis& analysis, std::span<const InputGradient> gradients, void* placeholder);
+  Binder(const Analysis& analysis, std::span<const InputGradient> gradients);
 
-  void bind_inputs(BindingList<Tensor> given, const fj::Problem& problem, Bindings& bindings) const;
+  void bind_inputs(const Views& views, BindingList<Tensor> given, const fj::Problem& problem,
+                   Bindings& bindings) const;
   void bind_scalars(BindingList<Number> given, Bindings& bindings) const;
   /// `inputs` have been through bind_inputs.
-  void bind_gradients(BindingList<Tensor> given, BindingList<Tensor> inputs,
+  void bind_gradients(const Views& views, BindingList<Tensor> given, BindingList<Tensor> inputs,
                       BackwardCall& call) const;
 
   /// For a call that is only measured: inputs of one element, and gradients of the planned sizes.
-  void bind_placeholders(Bindings& bindings) const;
-  void bind_largest_gradients(BackwardCall& call) const;
+  void bind_placeholders(const Views& views, Bindings& bindings) const;
+  void bind_largest_gradients(const Views& views, BackwardCall& call) const;
 
  private:
   struct ScalarSlot {
@@ -48,7 +48,6 @@ class Binder {
   std::vector<std::string> scalar_names_;
   std::vector<GradientSlot> gradients_;
   std::vector<std::string> gradient_names_;
-  void* placeholder_;
 };
 
 }  // namespace flashjit::detail

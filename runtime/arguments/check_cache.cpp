@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <list>
 #include <optional>
-#include <tuple>
 #include <vector>
 
 #include "generator/analysis/interpreter.hpp"
 #include "runtime/arguments/faults.hpp"
-#include "support/fail.hpp"
 #include "templates/common/index_rules.cuh"
 
 namespace flashjit::detail {
@@ -19,11 +17,6 @@ using fj::FaultKind;
 void check_boundaries(FaultKind kind, const fj::Side& side, int num_sequences) {
   if (side.cu_seqlens == nullptr) return;
   for (int i = 0; i <= num_sequences; ++i) refuse(fj::boundary_fault(kind, side, i));
-}
-
-int rows_of(const fj::Side& side, int request) {
-  return side.cu_seqlens == nullptr ? side.rows
-                                    : side.cu_seqlens[request + 1] - side.cu_seqlens[request];
 }
 
 /// Tells whether the mask leaves a pair of a box visible to any head.
@@ -59,63 +52,55 @@ class Sight {
   std::optional<Interpreter> mask_;  ///< absent if its inputs are out of reach
 };
 
-/// Rows [begin, end) of a slot or page, which a request appends to.
-struct Write {
-  int entry, begin, end, request;
-};
-
 /// Reads the call's index arrays, which lie in host memory.
 class RequestChecker {
  public:
   RequestChecker(const Analysis& analysis, const DecodeCall& call, bool inputs_on_host)
       : analysis_(analysis), call_(call), cache_(call.cache), inputs_on_host_(inputs_on_host) {}
 
-  std::vector<Write> run() && {
+  void run() && {
     check_sequences(call_.problem);
     check_boundaries(FaultKind::new_boundary, cache_.fresh, call_.problem.batch);
     for (int request = 0; request < call_.problem.batch; ++request) check(request);
-    return std::move(writes_);
+    check_overlaps();
   }
 
  private:
   void check(int request) {
-    const int fresh = rows_of(cache_.fresh, request);
-    if (fj::is_padding_request(cache_, request, fresh)) return;
-    refuse(fj::request_fault(cache_, request, fresh));
-    const int length = cache_.lengths != nullptr ? cache_.lengths[request] : cache_.capacity;
-    const int queries = rows_of(call_.problem.q, request);
-    const int rotated =
-        std::max(fresh, call_.rotary.advance_queries ? queries : std::min(queries, 1));
+    if (fj::is_padding_request(cache_, request)) return;
+    refuse(fj::request_fault(cache_, request));
+    const int fresh = fj::rows_to_append(cache_, request);
+    const int length = fj::length_before_append(cache_, request);
+    const fj::Interval queries = fj::rows_of_request(call_.problem.q, request);
+    const int rotated = std::max(
+        fresh, call_.rotary.advance_queries ? queries.size() : std::min(queries.size(), 1));
     if (call_.rotary.cos != nullptr && rotated > 0) {
       refuse(fj::position_fault(call_.rotary, request, length + rotated - 1));
     }
-    if (cache_.page_table != nullptr) {
-      check_pages(request, length, length + fresh);
-    } else if (fresh > 0) {
-      const int slot = cache_.slots != nullptr ? cache_.slots[request] : request;
-      writes_.push_back({slot, length, length + fresh, request});
+    if (cache_.page_table == nullptr) return;
+    check_pages({request, 0, queries.size(), length + fresh, queries.min, 0}, length);
+  }
+
+  /// The request has `length` rows before the append.
+  void check_pages(const Sequence& sequence, int length) {
+    const int size = 1 << cache_.page_shift;
+    for (int first = 0; first < sequence.kv_len; first += size) {
+      const int last = std::min(first + size, sequence.kv_len) - 1;
+      const fj::Fault fault = fj::page_fault(cache_, sequence.batch, first);
+      if (last >= length) refuse(fault);
+      if (fault.kind == FaultKind::none || sequence.q_len == 0) continue;
+      if (!sight_) sight_.emplace(analysis_, call_, inputs_on_host_);
+      if (sight_->sees(sequence, {0, sequence.q_len - 1, first, last})) refuse(fault);
     }
   }
 
-  /// The request has `length` rows before the append, and `end` after it.
-  void check_pages(int request, int length, int end) {
-    const fj::Side& q = call_.problem.q;
-    const int q_start = q.cu_seqlens != nullptr ? q.cu_seqlens[request] : 0;
-    const Sequence sequence{request, 0, rows_of(q, request), end, q_start, 0};
-    const int* pages = cache_.page_table + request * cache_.page_table_stride;
-    const int size = 1 << cache_.page_shift;
-    for (int first = 0; first < end; first += size) {
-      const int stop = std::min(first + size, end);
-      const fj::Fault fault = fj::page_fault(cache_, request, first);
-      if (stop > length) {
-        refuse(fault);
-        writes_.push_back(
-            {pages[first / size], std::max(length - first, 0), stop - first, request});
-      } else if (fault.kind != FaultKind::none && sequence.q_len > 0) {
-        if (!sight_) sight_.emplace(analysis_, call_, inputs_on_host_);
-        if (sight_->sees(sequence, {0, sequence.q_len - 1, first, stop - 1})) refuse(fault);
-      }
-    }
+  void check_overlaps() const {
+    std::vector<fj::AppendRun> runs(fj::count_runs(cache_, call_.problem.batch));
+    for (int i = 0; i < std::ssize(runs); ++i)
+      runs[i] = fj::append_run(cache_, call_.problem.batch, i);
+    std::ranges::sort(runs, {}, [](const auto& run) { return std::pair{run.entry, run.rows.min}; });
+    for (std::size_t i = 1; i < runs.size(); ++i)
+      refuse(fj::overlap_fault(cache_, runs[i - 1], runs[i]));
   }
 
   const Analysis& analysis_;
@@ -123,18 +108,7 @@ class RequestChecker {
   const fj::CacheIndex& cache_;
   bool inputs_on_host_;
   std::optional<Sight> sight_;  ///< made for the first page that is missing
-  std::vector<Write> writes_;
 };
-
-void check_writes(std::vector<Write> writes, std::string_view entry_name) {
-  std::ranges::sort(writes, {},
-                    [](const Write& w) { return std::tuple{w.entry, w.begin, w.request}; });
-  const auto clash = std::ranges::adjacent_find(
-      writes, [](const Write& a, const Write& b) { return a.entry == b.entry && b.begin < a.end; });
-  if (clash == writes.end()) return;
-  fail("requests {} and {} both append to row {} of {} {}; expected a row of its own for each",
-       clash[0].request, clash[1].request, clash[1].begin, entry_name, clash->entry);
-}
 
 }  // namespace
 
@@ -168,8 +142,7 @@ void check_cache(Device& device, const Analysis& analysis, const DecodeCall& cal
   download(cache.left_padding, requests);
   cache.page_table_stride = cache.capacity >> cache.page_shift;
   download(cache.page_table, cache.page_table_stride, requests, call.cache.page_table_stride);
-  check_writes(RequestChecker(analysis, copy, device.kind() == DeviceKind::cpu).run(),
-               cache.page_table != nullptr ? "page" : "slot");
+  RequestChecker(analysis, copy, device.kind() == DeviceKind::cpu).run();
 }
 
 }  // namespace flashjit::detail

@@ -11,8 +11,8 @@ void check_sequences(const fj::Problem& problem);
 /// Refuses the first index of a decoding call, all in host memory, that a kernel would raise.
 void check_requests(const Analysis& analysis, const DecodeCall& call);
 
-/// The same for a call on any device, whose index arrays it downloads, and it also refuses two
-/// appends to one row. No work that writes the arrays may be under way.
+/// The same for a call on any device, whose index arrays it downloads. No work that writes
+/// the arrays may be under way.
 void check_cache(Device& device, const Analysis& analysis, const DecodeCall& call);
 
 }  // namespace flashjit::detail

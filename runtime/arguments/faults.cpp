@@ -57,6 +57,11 @@ std::string describe(const fj::Fault& fault) {
     case FaultKind::page:
       return fmt::format("request {0}: cache.page_table[{0}][{1}] is {2}; the cache has {3} pages",
                          subject, detail, value, limit);
+    case FaultKind::shared_slot:
+    case FaultKind::shared_page:
+      return fmt::format(
+          "requests {} and {} both append to row {} of {} {}; expected a row of its own for each",
+          subject, value, detail, kind == FaultKind::shared_slot ? "slot" : "page", limit);
     case FaultKind::residual: return describe_lse("lse", fault);
     case FaultKind::previous_residual: return describe_lse("previous.lse", fault);
     case FaultKind::none:

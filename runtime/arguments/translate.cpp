@@ -31,9 +31,10 @@ int offset_of(std::string_view name, std::int64_t offset, int count, int limit) 
   return static_cast<int>(offset);
 }
 
-void pack(const Tensor& cu_seqlens_q, const Tensor& cu_seqlens_k, fj::Problem& problem) {
-  problem.q.cu_seqlens = boundaries("cu_seqlens_q", cu_seqlens_q);
-  problem.kv.cu_seqlens = boundaries("cu_seqlens_k", cu_seqlens_k);
+void pack(const Views& views, const Tensor& cu_seqlens_q, const Tensor& cu_seqlens_k,
+          fj::Problem& problem) {
+  problem.q.cu_seqlens = views.boundaries("cu_seqlens_q", cu_seqlens_q);
+  problem.kv.cu_seqlens = views.boundaries("cu_seqlens_k", cu_seqlens_k);
   if (cu_seqlens_k.shape[0] != cu_seqlens_q.shape[0]) {
     fail("cu_seqlens_k has {} entries; expected {}, as cu_seqlens_q has", cu_seqlens_k.shape[0],
          cu_seqlens_q.shape[0]);
@@ -41,18 +42,18 @@ void pack(const Tensor& cu_seqlens_q, const Tensor& cu_seqlens_k, fj::Problem& p
   problem.batch = static_cast<int>(cu_seqlens_q.shape[0] - 1);
 }
 
-fj::PerHead per_head(std::string_view name, const Tensor& tensor) {
-  check_memory(name, tensor);
+fj::PerHead per_head(const Views& views, std::string_view name, const Tensor& tensor) {
+  views.check_memory(name, tensor);
   const int size = static_cast<int>(tensor.shape[0]);
   return {tensor.data, size > 1 ? tensor.strides[0] : 1, size, float_type(tensor.dtype)};
 }
 
-fj::PerHead sink_gradients(const Tensor& tensor, const fj::PerHead& sinks) {
+fj::PerHead sink_gradients(const Views& views, const Tensor& tensor, const fj::PerHead& sinks) {
   check_type("dsinks", tensor, fp32, fp32);
   if (tensor.rank != 1 || tensor.shape[0] != sinks.size) {
     fail("dsinks has the shape {}; expected [{}], as sinks has", shape_text(tensor), sinks.size);
   }
-  const fj::PerHead view = per_head("dsinks", tensor);
+  const fj::PerHead view = per_head(views, "dsinks", tensor);
   if (view.stride == 0) fail("dsinks is written, but has the stride 0; expected at least 1");
   return view;
 }
@@ -70,8 +71,8 @@ void check_same_or_apart(Named previous, Named result, const void* placeholder) 
   }
 }
 
-fj::Descale descale_of(std::string_view name, const Tensor& tensor, DType scaled,
-                       const fj::Problem& problem) {
+fj::Descale descale_of(const Views& views, std::string_view name, const Tensor& tensor,
+                       DType scaled, const fj::Problem& problem) {
   if (!tensor.given()) return {};
   if (!is_fp8(scaled)) {
     fail("{} is given for a tensor of {}; expected it to be left out, as only fp8 has one", name,
@@ -83,7 +84,7 @@ fj::Descale descale_of(std::string_view name, const Tensor& tensor, DType scaled
          shape_text(tensor), problem.batch, problem.kv_heads);
   }
   if (problem.batch == 0) return {};
-  check_memory(name, tensor);
+  views.check_memory(name, tensor);
   return {static_cast<const float*>(tensor.data), problem.batch > 1 ? tensor.strides[0] : 0,
           problem.kv_heads > 1 ? tensor.strides[1] : 0};
 }
@@ -96,9 +97,9 @@ fj::Dropout dropout_at(double rate, const void* seed) {
 }  // namespace
 
 Translator::Translator(const Analysis& analysis, const PlanOptions& options, const Device& device)
-    : views_(analysis.variant.layout(), device.row_alignment(), device.placeholder()),
+    : views_(analysis.variant.layout(), device.row_alignment(), device),
       cache_views_(views_.packed() ? Layout::bshd : views_.layout(), device.row_alignment(),
-                   device.placeholder()),
+                   device),
       dtype_(analysis.variant.dtype()),
       key_dtype_(analysis.variant.key_dtype()),
       value_dtype_(analysis.variant.value_dtype()),
@@ -113,7 +114,7 @@ Translator::Translator(const Analysis& analysis, const PlanOptions& options, con
       backward_(options.backward),
       decode_(options.decode),
       num_splits_(options.num_splits),
-      binder_(analysis, options.input_gradients, device.placeholder()) {}
+      binder_(analysis, options.input_gradients) {}
 
 fj::Rows Translator::operand(std::string_view name, const Tensor& tensor, Extents extents,
                              int width, bool may_be_fp32) const {
@@ -141,7 +142,7 @@ fj::PerHead Translator::sinks(const Tensor& tensor, const fj::Problem& problem) 
     fail("sinks has the shape {}; expected [all query heads], from {} to {}", shape_text(tensor),
          needed, fj::kMaxHeads);
   }
-  return per_head("sinks", tensor);
+  return per_head(views_, "sinks", tensor);
 }
 
 fj::Dropout Translator::dropout(const Tensor& seed) const {
@@ -153,7 +154,7 @@ fj::Dropout Translator::dropout(const Tensor& seed) const {
   if (seed.rank != 1 || seed.shape[0] != 2) {
     fail("dropout_seed has the shape {}; expected [2]: a seed and an offset", shape_text(seed));
   }
-  check_memory("dropout_seed", seed);
+  views_.check_memory("dropout_seed", seed);
   check_contiguous("dropout_seed", seed);
   return dropout_at(dropout_, seed.data);
 }
@@ -167,9 +168,9 @@ float Translator::scale(std::optional<double> given) const {
 }
 
 fj::Descales Translator::descales(const Descales& given, const fj::Problem& problem) const {
-  return {descale_of("descales.q", given.q, dtype_, problem),
-          descale_of("descales.k", given.k, key_dtype_, problem),
-          descale_of("descales.v", given.v, value_dtype_, problem)};
+  return {descale_of(views_, "descales.q", given.q, dtype_, problem),
+          descale_of(views_, "descales.k", given.k, key_dtype_, problem),
+          descale_of(views_, "descales.v", given.v, value_dtype_, problem)};
 }
 
 template <class Arguments, class Call>
@@ -194,7 +195,7 @@ Translator::Sides Translator::translate_shared(const Arguments& arguments,
   problem.heads = static_cast<int>(q.heads);
   problem.kv_heads = static_cast<int>(kv.heads);
   if (views_.packed()) {
-    pack(arguments.cu_seqlens_q, arguments.cu_seqlens_k, problem);
+    pack(views_, arguments.cu_seqlens_q, arguments.cu_seqlens_k, problem);
   } else {
     refuse_if_given("cu_seqlens_q", arguments.cu_seqlens_q, "the layout is not thd");
     refuse_if_given("cu_seqlens_k", arguments.cu_seqlens_k, "the layout is not thd");
@@ -206,7 +207,7 @@ Translator::Sides Translator::translate_shared(const Arguments& arguments,
   problem.scale = scale(arguments.scale);
   problem.dropout = dropout(arguments.dropout_seed);
 
-  binder_.bind_inputs(lists.inputs, problem, call.bindings);
+  binder_.bind_inputs(views_, lists.inputs, problem, call.bindings);
   binder_.bind_scalars(lists.scalars, call.bindings);
   return {q, kv};
 }
@@ -295,8 +296,8 @@ BackwardCall Translator::translate(const BackwardArguments& arguments,
 
   call.sinks = sinks(arguments.sinks, call.problem);
   if (!sinks_) refuse_if_given("dsinks", arguments.dsinks, "the variant has no sinks");
-  if (arguments.dsinks.given()) call.dsinks = sink_gradients(arguments.dsinks, call.sinks);
-  binder_.bind_gradients(lists.dinputs, lists.inputs, call);
+  if (arguments.dsinks.given()) call.dsinks = sink_gradients(views_, arguments.dsinks, call.sinks);
+  binder_.bind_gradients(views_, lists.dinputs, lists.inputs, call);
   return call;
 }
 
@@ -312,7 +313,7 @@ void Translator::fill_largest(const Shape& shape, Call& call) const {
   problem.kv_heads = static_cast<int>(shape.kv_heads);
   problem.scale = scale({});
   problem.dropout = dropout_at(dropout_, dropout_ > 0 ? data : nullptr);
-  binder_.bind_placeholders(call.bindings);
+  binder_.bind_placeholders(views_, call.bindings);
   call.q = contiguous(data, shape.seq_q, shape.heads, head_dim_, dtype_);
   call.k = contiguous(data, shape.seq_k, shape.kv_heads, head_dim_, key_dtype_);
   call.v = contiguous(data, shape.seq_k, shape.kv_heads, value_head_dim_, value_dtype_);
@@ -340,7 +341,7 @@ BackwardCall Translator::largest_backward(const Shape& shape) const {
   call.dk = call.k;
   call.dv = call.v;
   call.dsinks = call.sinks;
-  binder_.bind_largest_gradients(call);
+  binder_.bind_largest_gradients(views_, call);
   return call;
 }
 

@@ -72,7 +72,8 @@ Tensor kv_heads_of(const Views& views, std::string_view name, const Tensor& tens
 }
 
 /// Null if the tensor is not given, or there is no request.
-const int* per_request(std::string_view name, const Tensor& tensor, int requests) {
+const int* per_request(const Views& views, std::string_view name, const Tensor& tensor,
+                       int requests) {
   if (!tensor.given()) return nullptr;
   check_type(name, tensor, DType::int32, DType::int32);
   if (tensor.rank != 1 || tensor.shape[0] != requests) {
@@ -80,21 +81,21 @@ const int* per_request(std::string_view name, const Tensor& tensor, int requests
          requests);
   }
   if (requests == 0) return nullptr;
-  check_memory(name, tensor);
+  views.check_memory(name, tensor);
   check_contiguous(name, tensor);
   return static_cast<const int*>(tensor.data);
 }
 
 /// For a matrix with elements, each of whose rows must be contiguous. Gives the rows' stride.
-std::int64_t row_stride_of(std::string_view name, const Tensor& matrix) {
-  check_memory(name, matrix);
+std::int64_t row_stride_of(const Views& views, std::string_view name, const Tensor& matrix) {
+  views.check_memory(name, matrix);
   if (matrix.shape[1] > 1 && matrix.strides[1] != 1) {
     fail("{} has the strides {}; expected the last to be 1", name, strides_text(matrix));
   }
   return matrix.shape[0] > 1 ? matrix.strides[0] : 0;
 }
 
-void index_pages(const KvCache& cache, Extents extents, int requests, const void* placeholder,
+void index_pages(const Views& views, const KvCache& cache, Extents extents, int requests,
                  fj::CacheIndex& index) {
   refuse_if_given("cache.slots", cache.slots, "the cache is paged");
   refuse_if_given("cache.left_padding", cache.left_padding, "the cache is paged");
@@ -111,29 +112,30 @@ void index_pages(const KvCache& cache, Extents extents, int requests, const void
          shape_text(table), requests, most_pages);
   }
   const bool empty = table.num_elements() == 0;
-  index.page_table = static_cast<const int*>(empty ? placeholder : table.data);
-  index.page_table_stride = empty ? 0 : row_stride_of("cache.page_table", table);
+  index.page_table = static_cast<const int*>(empty ? views.placeholder() : table.data);
+  index.page_table_stride = empty ? 0 : row_stride_of(views, "cache.page_table", table);
   index.page_shift = std::countr_zero(page_size);
   index.capacity = static_cast<int>(table.shape[1] * extents.rows);
 }
 
-void index_slots(const KvCache& cache, Extents extents, int requests, fj::CacheIndex& index) {
+void index_slots(const Views& views, const KvCache& cache, Extents extents, int requests,
+                 fj::CacheIndex& index) {
   if (!cache.slots.given() && extents.batch < requests) {
     fail("cache.k has {} slots; expected at least {}, one for each request, or cache.slots",
          extents.batch, requests);
   }
-  index.slots = per_request("cache.slots", cache.slots, requests);
-  index.left_padding = per_request("cache.left_padding", cache.left_padding, requests);
+  index.slots = per_request(views, "cache.slots", cache.slots, requests);
+  index.left_padding = per_request(views, "cache.left_padding", cache.left_padding, requests);
   index.capacity = static_cast<int>(extents.rows);
 }
 
-const int* new_boundaries(const DecodeArguments& arguments, std::int64_t tokens,
+const int* new_boundaries(const Views& views, const DecodeArguments& arguments, std::int64_t tokens,
                           const fj::Problem& problem) {
   if (!arguments.cu_seqlens_new.given()) {
     if (tokens == problem.q.rows) return problem.q.cu_seqlens;
     fail("k_new has {} tokens; expected {}, as q has, or cu_seqlens_new", tokens, problem.q.rows);
   }
-  const int* cu_seqlens = boundaries("cu_seqlens_new", arguments.cu_seqlens_new);
+  const int* cu_seqlens = views.boundaries("cu_seqlens_new", arguments.cu_seqlens_new);
   if (arguments.cu_seqlens_new.shape[0] != problem.batch + 1) {
     fail("cu_seqlens_new has {} entries; expected {}, as cu_seqlens_q has",
          arguments.cu_seqlens_new.shape[0], problem.batch + 1);
@@ -174,7 +176,7 @@ Extents Translator::translate_queries(const DecodeArguments& arguments, DecodeCa
   problem.batch = static_cast<int>(extents.batch);
   problem.heads = static_cast<int>(extents.heads);
   if (views_.packed()) {
-    problem.q.cu_seqlens = boundaries("cu_seqlens_q", arguments.cu_seqlens_q);
+    problem.q.cu_seqlens = views_.boundaries("cu_seqlens_q", arguments.cu_seqlens_q);
     problem.batch = static_cast<int>(arguments.cu_seqlens_q.shape[0] - 1);
   } else {
     refuse_if_given("cu_seqlens_q", arguments.cu_seqlens_q, "the layout is not thd");
@@ -209,11 +211,11 @@ void Translator::translate_cache(const DecodeArguments& arguments, DecodeCall& c
   }
 
   call.cache.entries = static_cast<int>(extents.batch);
-  call.cache.lengths = per_request("cache.lengths", cache.lengths, problem.batch);
+  call.cache.lengths = per_request(views_, "cache.lengths", cache.lengths, problem.batch);
   if (cache.page_table.given()) {
-    index_pages(cache, extents, problem.batch, views_.placeholder(), call.cache);
+    index_pages(views_, cache, extents, problem.batch, call.cache);
   } else {
-    index_slots(cache, extents, problem.batch, call.cache);
+    index_slots(views_, cache, extents, problem.batch, call.cache);
   }
   problem.kv = {nullptr, call.cache.capacity, 0, call.cache.capacity};
   problem.kv_heads = static_cast<int>(extents.heads);
@@ -243,8 +245,8 @@ void Translator::translate_new_rows(const DecodeArguments& arguments, DecodeCall
     check_apart({"cache.v", call.v}, {{"cache.k", call.k}}, views_.placeholder());
   }
   const int rows = static_cast<int>(extents.rows);
-  call.cache.fresh = {views_.packed() ? new_boundaries(arguments, rows, problem) : nullptr, rows, 0,
-                      rows};
+  call.cache.fresh = {views_.packed() ? new_boundaries(views_, arguments, rows, problem) : nullptr,
+                      rows, 0, rows};
 }
 
 fj::Rotary Translator::rotary(const DecodeArguments& arguments) const {
@@ -262,8 +264,8 @@ fj::Rotary Translator::rotary(const DecodeArguments& arguments) const {
                   "with values_in_keys it would rotate the values");
   return {.cos = cos.data,
           .sin = sin.data,
-          .cos_stride = row_stride_of("rotary.cos", cos),
-          .sin_stride = row_stride_of("rotary.sin", sin),
+          .cos_stride = row_stride_of(views_, "rotary.cos", cos),
+          .sin_stride = row_stride_of(views_, "rotary.sin", sin),
           .type = float_type(cos.dtype),
           .positions = static_cast<int>(cos.shape[0]),
           .dim = static_cast<int>(2 * cos.shape[1]),
@@ -302,7 +304,7 @@ DecodeCall Translator::translate(const DecodeArguments& arguments,
   call.sinks = sinks(arguments.sinks, call.problem);
   call.descales = descales(arguments.descales, call.problem);
   call.num_splits = num_splits_;
-  binder_.bind_inputs(lists.inputs, call.problem, call.bindings);
+  binder_.bind_inputs(views_, lists.inputs, call.problem, call.bindings);
   binder_.bind_scalars(lists.scalars, call.bindings);
   return call;
 }

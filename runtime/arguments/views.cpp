@@ -10,24 +10,24 @@
 namespace flashjit::detail {
 namespace {
 
-// The copy engine takes strides below 2^40 bytes.
+// TMA takes strides below 2^40 bytes.
 constexpr std::int64_t kMaxStride = (std::int64_t{1} << 38) - 1;
 constexpr int kNoAxis = -1;
 
 /// Which axes of a tensor hold the batch, the rows and the heads.
-struct Axes {
+struct AxisOrder {
   int rank;
   int batch, rows, heads;
   std::string_view names;
 };
 
 // Both in the order of Layout.
-constexpr std::array<Axes, 3> kVectorAxes{{
+constexpr std::array<AxisOrder, 3> kVectorAxes{{
     {4, 0, 1, 2, "[batch, seq, head, dim]"},
     {4, 0, 2, 1, "[batch, head, seq, dim]"},
     {3, kNoAxis, 0, 1, "[token, head, dim]"},
 }};
-constexpr std::array<Axes, 3> kNumberAxes{{
+constexpr std::array<AxisOrder, 3> kNumberAxes{{
     {3, 0, 2, 1, "[batch, head, q]"},
     {3, 0, 2, 1, "[batch, head, q]"},
     {2, kNoAxis, 1, 0, "[head, token]"},
@@ -39,8 +39,8 @@ std::string list_text(std::span<const std::int64_t> numbers, int count) {
   return text + "]";
 }
 
-void check_shape(std::string_view name, const Tensor& tensor, const Axes& axes, Extents extents,
-                 int width) {
+void check_shape(std::string_view name, const Tensor& tensor, const AxisOrder& axes,
+                 Extents extents, int width) {
   std::array<std::int64_t, 4> expected{};
   expected[axes.rank - 1] = width;
   if (axes.batch != kNoAxis) expected[axes.batch] = extents.batch;
@@ -58,7 +58,7 @@ bool is_empty(Extents extents) {
   return extents.batch == 0 || extents.rows == 0 || extents.heads == 0;
 }
 
-fj::Rows view_of(const Tensor& tensor, const Axes& axes, int width) {
+fj::Rows view_of(const Tensor& tensor, const AxisOrder& axes, int width) {
   const auto stride = [&](int axis) -> fj::i64 {
     if (axis == kNoAxis) return 0;
     return tensor.shape[axis] > 1 ? tensor.strides[axis] : width;
@@ -67,7 +67,7 @@ fj::Rows view_of(const Tensor& tensor, const Axes& axes, int width) {
           float_type(tensor.dtype)};
 }
 
-fj::Rows empty_view(void* placeholder, const Tensor& tensor, const Axes& axes, int width) {
+fj::Rows empty_view(void* placeholder, const Tensor& tensor, const AxisOrder& axes, int width) {
   return {placeholder, axes.batch == kNoAxis ? 0 : width, width, width, float_type(tensor.dtype)};
 }
 
@@ -141,7 +141,12 @@ void check_type(std::string_view name, const Tensor& tensor, DType first, DType 
   fail("{} has the type {}; expected {}{}", name, name_of(tensor.dtype), expected, reason);
 }
 
-void check_memory(std::string_view name, const Tensor& tensor) {
+void Views::check_memory(std::string_view name, const Tensor& tensor) const {
+  check_addressable(name, tensor);
+  if (device_ != nullptr) device_->check_residence(name, tensor.data);
+}
+
+void check_addressable(std::string_view name, const Tensor& tensor) {
   if (tensor.data == nullptr) {
     fail("{} has the shape {} but null data; expected memory on the plan's device", name,
          shape_text(tensor));
@@ -173,7 +178,7 @@ void refuse_if_given(std::string_view name, const Tensor& tensor, std::string_vi
   if (tensor.given()) fail("{} is given, but {}; expected it to be left out", name, reason);
 }
 
-const int* boundaries(std::string_view name, const Tensor& tensor) {
+const int* Views::boundaries(std::string_view name, const Tensor& tensor) const {
   check_type(name, tensor, DType::int32, DType::int32, ", as the layout is thd");
   if (tensor.rank != 1 || tensor.shape[0] < 1 || tensor.shape[0] - 1 > fj::kMaxLength) {
     fail("{} has the shape {}; expected [sequences + 1], with at most {} sequences", name,
@@ -200,7 +205,7 @@ fj::Rows contiguous(void* data, std::int64_t rows, std::int64_t heads, int width
 }
 
 Extents Views::extents_of(std::string_view name, const Tensor& tensor) const {
-  const Axes& axes = kVectorAxes[static_cast<std::size_t>(layout_)];
+  const AxisOrder& axes = kVectorAxes[static_cast<std::size_t>(layout_)];
   if (tensor.rank != axes.rank) {
     fail("{} has the shape {}; expected {} axes, {}, for the layout {}", name, shape_text(tensor),
          axes.rank, axes.names, name_of(layout_));
@@ -221,7 +226,7 @@ Extents Views::extents_of(std::string_view name, const Tensor& tensor) const {
 
 fj::Rows Views::vectors(std::string_view name, const Tensor& tensor, Extents extents, int width,
                         Access access) const {
-  const Axes& axes = kVectorAxes[static_cast<std::size_t>(layout_)];
+  const AxisOrder& axes = kVectorAxes[static_cast<std::size_t>(layout_)];
   check_shape(name, tensor, axes, extents, width);
   if (is_empty(extents)) return empty_view(placeholder_, tensor, axes, width);
   check_memory(name, tensor);
@@ -233,7 +238,7 @@ fj::Rows Views::vectors(std::string_view name, const Tensor& tensor, Extents ext
 
 fj::Rows Views::columns(std::string_view name, const Tensor& tensor, Extents extents, int width,
                         std::int64_t& column_stride) const {
-  const Axes& axes = kVectorAxes[static_cast<std::size_t>(layout_)];
+  const AxisOrder& axes = kVectorAxes[static_cast<std::size_t>(layout_)];
   check_shape(name, tensor, axes, extents, width);
   column_stride = is_empty(extents) ? 1 : tensor.strides[axes.rank - 1];
   if (column_stride == 1) return vectors(name, tensor, extents, width, Access::read);
@@ -249,7 +254,7 @@ fj::Rows Views::columns(std::string_view name, const Tensor& tensor, Extents ext
 
 fj::Rows Views::numbers(std::string_view name, const Tensor& tensor, Extents extents,
                         Access access) const {
-  const Axes& axes = kNumberAxes[static_cast<std::size_t>(layout_)];
+  const AxisOrder& axes = kNumberAxes[static_cast<std::size_t>(layout_)];
   check_type(name, tensor, fp32, fp32);
   check_shape(name, tensor, axes, extents, 1);
   if (is_empty(extents)) return empty_view(placeholder_, tensor, axes, 1);

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "flashjit/tensor.hpp"
-#include "templates/common/problem.cuh"
+#include "runtime/backend/device.hpp"
 
 /// The checks of single tensors. Each refusal begins with the tensor's name.
 namespace flashjit::detail {
@@ -22,12 +22,18 @@ struct Extents {
 /// Turns tensors of one layout on one device into the back ends' views of them.
 class Views {
  public:
-  /// `placeholder` stands in for the data of an empty tensor, so that it still counts as given.
-  Views(Layout layout, std::size_t row_alignment, void* placeholder)
-      : layout_(layout), row_alignment_(row_alignment), placeholder_(placeholder) {}
+  /// For tensors in host memory that no back end reads.
+  Views() = default;
+  /// `device` must outlive it.
+  Views(Layout layout, std::size_t row_alignment, const Device& device)
+      : layout_(layout),
+        row_alignment_(row_alignment),
+        device_(&device),
+        placeholder_(device.placeholder()) {}
 
   [[nodiscard]] Layout layout() const { return layout_; }
   [[nodiscard]] bool packed() const { return layout_ == Layout::thd; }
+  /// Stands in for the data of an empty tensor, so that it still counts as given.
   [[nodiscard]] void* placeholder() const { return placeholder_; }
 
   [[nodiscard]] Extents extents_of(std::string_view name, const Tensor& tensor) const;
@@ -43,11 +49,16 @@ class Views {
   /// The log-sum-exp and its kin.
   [[nodiscard]] fj::Rows numbers(std::string_view name, const Tensor& tensor, Extents extents,
                                  Access access) const;
+  /// Checks a cu_seqlens tensor, but not what it holds.
+  [[nodiscard]] const int* boundaries(std::string_view name, const Tensor& tensor) const;
+  /// check_addressable, and that it lies on the device.
+  void check_memory(std::string_view name, const Tensor& tensor) const;
 
  private:
-  Layout layout_;
-  std::size_t row_alignment_;
-  void* placeholder_;
+  Layout layout_ = Layout::bshd;
+  std::size_t row_alignment_ = 1;
+  const Device* device_ = nullptr;
+  void* placeholder_ = nullptr;
 };
 
 fj::FloatType float_type(DType dtype);
@@ -66,13 +77,10 @@ void check_type(std::string_view name, const Tensor& tensor, DType first, DType 
                 std::string_view reason = {});
 
 /// For a tensor with elements: data that is there and aligned to them, and no negative stride.
-void check_memory(std::string_view name, const Tensor& tensor);
+void check_addressable(std::string_view name, const Tensor& tensor);
 
 /// Refuses a tensor with elements unless they are contiguous, last axis fastest.
 void check_contiguous(std::string_view name, const Tensor& tensor);
-
-/// Checks a cu_seqlens tensor, but not what it holds.
-const int* boundaries(std::string_view name, const Tensor& tensor);
 
 struct Named {
   std::string_view name;

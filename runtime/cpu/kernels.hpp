@@ -6,6 +6,7 @@
 
 #include "generator/analysis/interpreter.hpp"
 #include "runtime/backend/call.hpp"
+#include "templates/common/dropout.cuh"
 
 /// The functions that LLVM compiles for this processor. Strides count elements.
 namespace flashjit::detail::cpu {
@@ -34,8 +35,7 @@ struct TilePlace {
 
 /// Dropout's generator for one head of one sequence.
 struct DropoutKeys {
-  std::uint32_t q_key;
-  std::uint32_t kv_key;
+  fj::DropoutPattern pattern;
   std::uint32_t threshold;
   float keep_scale;
 };

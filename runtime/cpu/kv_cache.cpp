@@ -5,32 +5,19 @@
 #include <cstring>
 #include <optional>
 
+#include "templates/common/index_rules.cuh"
+
 namespace flashjit::detail::cpu {
 namespace {
 
 constexpr int kMaxHeadSize = 576;
 using Vector = std::array<float, kMaxHeadSize>;
 
-Extent rows_of_request(const fj::Side& side, int request) {
-  if (side.cu_seqlens == nullptr) return {0, side.rows};
-  return {side.cu_seqlens[request], side.cu_seqlens[request + 1]};
-}
-
-int length_before_append(const fj::CacheIndex& cache, int request) {
-  if (cache.lengths == nullptr) return cache.capacity;
-  return std::clamp(cache.lengths[request], 0, cache.capacity);
-}
-
 /// Nothing if the row, or its slot or page, is out of range.
 std::optional<RowIndex> place_of(const fj::CacheIndex& cache, int request, int row, int head) {
-  if (row >= cache.capacity) return std::nullopt;
-  RowIndex place{cache.slots != nullptr ? cache.slots[request] : request, row, head};
-  if (cache.page_table != nullptr) {
-    place.entry = cache.page_table[request * cache.page_table_stride + (row >> cache.page_shift)];
-    place.row = row & ((1 << cache.page_shift) - 1);
-  }
-  if (place.entry < 0 || place.entry >= cache.entries) return std::nullopt;
-  return place;
+  const int entry = fj::entry_of(cache, request, row);
+  if (entry < 0) return std::nullopt;
+  return RowIndex{entry, fj::row_in_entry(cache, row), head};
 }
 
 void rotate(const RowAccess& access, const fj::Rotary& rotary, int position, Vector& x) {
@@ -80,10 +67,10 @@ void carry_row(const RowAccess& access, const Part& part, RowIndex from, RowInde
 template <class Body>
 void for_each_vector(const fj::Side& side, int requests, int heads, const Body& body) {
   for (int request = 0; request < requests; ++request) {
-    const Extent rows = rows_of_request(side, request);
+    const fj::Interval rows = fj::rows_of_request(side, request);
     const int entry = side.cu_seqlens != nullptr ? 0 : request;
-    for (int row = rows.begin; row < rows.end; ++row) {
-      for (int head = 0; head < heads; ++head) body(request, {entry, row, head}, row - rows.begin);
+    for (int row = rows.min; row <= rows.max; ++row) {
+      for (int head = 0; head < heads; ++head) body(request, {entry, row, head}, row - rows.min);
     }
   }
 }
@@ -91,11 +78,8 @@ void for_each_vector(const fj::Side& side, int requests, int heads, const Body& 
 }  // namespace
 
 SequenceSide cached_keys(const fj::CacheIndex& cache, int request) {
-  const int fresh = rows_of_request(cache.fresh, request).size();
-  const int end = std::min(length_before_append(cache, request) + fresh, cache.capacity);
-  const int first =
-      cache.left_padding != nullptr ? std::clamp(cache.left_padding[request], 0, end) : 0;
-  return {.held = {0, end - first}, .row_offset = first, .length = end - first, .start = 0};
+  const fj::Interval rows = fj::cached_rows(cache, request);
+  return {.held = {0, rows.size()}, .row_offset = rows.min, .length = rows.size(), .start = 0};
 }
 
 void read_cached(const RowAccess& access, const fj::CacheIndex& cache, const fj::Rows& tensor,
@@ -118,6 +102,7 @@ void append(const RowAccess& access, const DecodeCall& call, int head_dim, int v
     if (part.source.data == nullptr) continue;
     for_each_vector(call.cache.fresh, problem.batch, problem.kv_heads,
                     [&](int request, RowIndex from, int token) {
+                      if (fj::is_padding_request(call.cache, request)) return;
                       const int row = length_before_append(call.cache, request) + token;
                       if (const auto to = place_of(call.cache, request, row, from.head)) {
                         carry_row(access, part, from, *to, request, row);

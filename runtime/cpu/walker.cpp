@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime/cpu/dropout.hpp"
 #include "runtime/cpu/kv_cache.hpp"
 
 namespace flashjit::detail::cpu {
@@ -43,7 +42,10 @@ void TileWalker::start(const CallSequence& sequence, int head) {
   globals_ = {sequence.batch,    head + problem_.head_offset,
               sequence.q.length, sequence.kv.length,
               sequence.q.start,  sequence.kv.start};
-  if (problem_.dropout.seed != nullptr) dropout_ = dropout_keys(problem_.dropout, globals_);
+  if (problem_.dropout.seed != nullptr) {
+    dropout_ = {{}, problem_.dropout.threshold, problem_.dropout.keep_scale};
+    dropout_.pattern.seed(problem_.dropout, globals_.batch, globals_.head);
+  }
   // Starting again would forget the summaries.
   if (classified_.batch != globals_.batch ||
       (program_.mask_reads_head && classified_.head != globals_.head)) {

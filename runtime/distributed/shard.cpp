@@ -18,7 +18,7 @@ void check_tensor(std::string_view name, const Tensor& tensor) {
       (tensor.dtype != fp16 && tensor.dtype != bf16 && tensor.dtype != fp32)) {
     fail("the {} tensor must have 1 to {} axes of fp16, bf16 or fp32", name, kRowAxes + 1);
   }
-  if (tensor.num_elements() > 0) detail::check_memory(name, tensor);
+  if (tensor.num_elements() > 0) detail::check_addressable(name, tensor);
 }
 
 void check_shapes(std::span<const TokenRange> tokens, int axis, const Tensor& whole,

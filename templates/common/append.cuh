@@ -6,6 +6,7 @@
 #include "common/chunk.cuh"
 #include "common/fp8.cuh"
 #include "common/index_checks.cuh"
+#include "ptx/barrier.cuh"
 
 namespace fj {
 
@@ -103,16 +104,39 @@ FJ_DEVICE void carry_row(const AppendPart& part, const NewRow& row, i64 target,
   }
 }
 
+// The last blocks compare every run with those before it, a square of kRowThreads at a time.
+FJ_DEVICE void check_overlaps(const AppendCall& call) {
+  auto& others = shared_storage<AppendRun[kRowThreads]>();
+  const int runs = static_cast<int>(count_runs(call.cache, call.requests));
+  const int side = (runs + kRowThreads - 1) / kRowThreads;
+  FJ_NO_UNROLL
+  for (i64 square = block_index() - call.first_checking_block; square < i64{side} * side;
+       square += num_blocks() - call.first_checking_block) {
+    const int own = static_cast<int>(square / side) * kRowThreads + thread_index();
+    const int first = static_cast<int>(square % side) * kRowThreads;
+    if (first > own) continue;
+    const AppendRun run = append_run(call.cache, call.requests, own);
+    sync_block();
+    others[thread_index()] = append_run(call.cache, call.requests, first + thread_index());
+    sync_block();
+    for (int i = 0; run.entry >= 0 && i < least(own - first, kRowThreads); ++i) {
+      if (others[i].entry != run.entry) continue;
+      raise_fault(call.faults, overlap_fault(call.cache, run, others[i]));
+    }
+  }
+}
+
 FJ_DEVICE void append_rows(const AppendCall& call) {
   // Otherwise the attention kernel follows, and has an idle warp for this.
   if (call.queries.rows == 0 && thread_index() < kWarpThreads) {
     check_requests(call.faults, call.cache, call.queries, call.requests);
   }
+  if (block_index() >= call.first_checking_block) return check_overlaps(call);
   const bool queries = block_index() >= call.q.first_block;
   const bool values = !queries && block_index() >= call.v.first_block;
   const AppendPart& part = queries ? call.q : values ? call.v : call.k;
   const NewRow row(part, queries ? call.queries : call.cache.fresh, call.requests);
-  if (row.request < 0) return;
+  if (row.request < 0 || (!queries && is_padding_request(call.cache, row.request))) return;
   const int position = length_before_append(call.cache, row.request) +
                        (queries && !call.rotary.advance_queries ? 0 : row.token);
   const int entry = queries ? row.batch : entry_of(call.cache, row.request, position);

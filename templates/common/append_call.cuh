@@ -15,6 +15,7 @@ struct AppendPart {
 
 struct AppendCall {
   AppendPart k, v, q;
+  int first_checking_block;
   CacheIndex cache;
   Side queries;
   int requests;

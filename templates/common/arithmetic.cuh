@@ -1,6 +1,7 @@
 // Small helpers that every kernel uses.
 #pragma once
 
+#include "common/interval.cuh"
 #include "ptx/math.cuh"
 
 namespace fj {
@@ -11,10 +12,6 @@ constexpr int kWarpThreads = 32;
 
 FJ_DEVICE float infinity() { return float_from_bits(0x7f800000U); }
 FJ_DEVICE int lane_index() { return thread_index() % kWarpThreads; }
-
-FJ_DEVICE int least(int a, int b) { return a < b ? a : b; }
-FJ_DEVICE int greatest(int a, int b) { return a < b ? b : a; }
-FJ_DEVICE int clamped(int x, int low, int high) { return least(greatest(x, low), high); }
 
 constexpr int round_up(int x, int multiple) { return (x + multiple - 1) / multiple * multiple; }
 
@@ -29,17 +26,5 @@ struct Choice<false, Then, Else> {
 // std::conditional_t, without its header.
 template <bool Condition, class Then, class Else>
 using If = typename Choice<Condition, Then, Else>::Type;
-
-// Both ends are included.
-struct Interval {
-  int min;
-  int max;
-
-  FJ_DEVICE bool empty() const { return min > max; }
-  FJ_DEVICE bool contains(int x) const { return min <= x && x <= max; }
-  FJ_DEVICE Interval operator&(Interval other) const {
-    return {greatest(min, other.min), least(max, other.max)};
-  }
-};
 
 }  // namespace fj

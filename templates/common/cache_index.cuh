@@ -1,35 +1,42 @@
 // Finds a request's rows in a KV cache. Whatever the index arrays hold, nothing here leads outside
-// the cache: see CacheIndex for the rules.
+// the cache: see CacheIndex for the rules. The host includes this file too.
 #pragma once
 
-#include "common/arithmetic.cuh"
-#include "common/index_rules.cuh"
+#include "common/interval.cuh"
+#include "common/problem.cuh"
 
 namespace fj {
 
 // The rows of `side` that belong to a request: all of them, unless it is packed.
-FJ_DEVICE Interval rows_of_request(const Side& side, int request) {
+constexpr Interval rows_of_request(const Side& side, int request) {
   if (side.cu_seqlens == nullptr) return {0, side.rows - 1};
   const int first = clamped(side.cu_seqlens[request], 0, side.rows);
   return {first, clamped(side.cu_seqlens[request + 1], first, side.rows) - 1};
 }
 
-FJ_DEVICE int length_before_append(const CacheIndex& cache, int request) {
+constexpr int rows_to_append(const CacheIndex& cache, int request) {
+  return rows_of_request(cache.fresh, request).size();
+}
+
+constexpr int length_before_append(const CacheIndex& cache, int request) {
   if (cache.lengths == nullptr) return cache.capacity;
   return clamped(cache.lengths[request], 0, cache.capacity);
 }
 
 // The rows that a request attends to, the appended ones included. If there is none, max = min - 1.
-FJ_DEVICE Interval cached_rows(const CacheIndex& cache, int request) {
-  const Interval fresh = rows_of_request(cache.fresh, request);
+constexpr Interval cached_rows(const CacheIndex& cache, int request) {
   const int end =
-      least(length_before_append(cache, request) + fresh.max - fresh.min + 1, cache.capacity);
+      least(length_before_append(cache, request) + rows_to_append(cache, request), cache.capacity);
   const int padding = cache.left_padding == nullptr ? 0 : cache.left_padding[request];
   return {clamped(padding, 0, end), end - 1};
 }
 
+constexpr bool has_entry(const CacheIndex& cache, int entry) {
+  return static_cast<u32>(entry) < static_cast<u32>(cache.entries);
+}
+
 // The slot or page that holds a row, or -1 if that or the row itself is out of range.
-FJ_DEVICE int entry_of(const CacheIndex& cache, int request, int row) {
+constexpr int entry_of(const CacheIndex& cache, int request, int row) {
   if (static_cast<u32>(row) >= static_cast<u32>(cache.capacity)) return -1;
   int entry = request;
   if (cache.page_table != nullptr) {
@@ -40,7 +47,7 @@ FJ_DEVICE int entry_of(const CacheIndex& cache, int request, int row) {
   return has_entry(cache, entry) ? entry : -1;
 }
 
-FJ_DEVICE int row_in_entry(const CacheIndex& cache, int row) {
+constexpr int row_in_entry(const CacheIndex& cache, int row) {
   return cache.page_table == nullptr ? row : row & ((1 << cache.page_shift) - 1);
 }
 

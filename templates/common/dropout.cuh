@@ -1,19 +1,24 @@
 // Dropout's generator: a hash of the seed, the offset and a weight's global position, so that every
-// pass, tiling and back end drops the same weights.
+// pass, tiling and back end drops the same weights. The host includes this file too.
 #pragma once
 
-#include "ptx/math.cuh"
+#include "common/problem.cuh"
 
 namespace fj {
 
-class DropoutPattern {
- public:
-  FJ_DEVICE void seed(const Dropout& dropout, int batch, int head) {
-    q_key_ = 0x243f6a88U;
-    kv_key_ = 0x85a308d3U;
-    FJ_UNROLL
+// Those of Chris Wellons' lowbias32.
+constexpr u32 kFirstMixFactor = 0x7feb352dU;
+constexpr u32 kSecondMixFactor = 0x846ca68bU;
+
+struct DropoutPattern {
+  u32 q_key;
+  u32 kv_key;
+
+  constexpr void seed(const Dropout& dropout, int batch, int head) {
+    q_key = 0x243f6a88U;
+    kv_key = 0x85a308d3U;
     for (int i = 0; i < 2; ++i) {
-      const u64 word = load_read_only(dropout.seed + i);
+      const u64 word = dropout.seed[i];
       absorb(static_cast<u32>(word));
       absorb(static_cast<u32>(word >> 32));
     }
@@ -22,26 +27,22 @@ class DropoutPattern {
   }
 
   // The inner mixes are shared by a row or a column, which leaves one for each weight.
-  FJ_DEVICE bool keeps(const Dropout& dropout, int q, int kv) const {
-    return mix(mix(static_cast<u32>(q) + q_key_) + mix(static_cast<u32>(kv) ^ kv_key_)) >=
+  [[nodiscard]] constexpr bool keeps(const Dropout& dropout, int q, int kv) const {
+    return mix(mix(static_cast<u32>(q) + q_key) + mix(static_cast<u32>(kv) ^ kv_key)) >=
            dropout.threshold;
   }
 
  private:
-  // The constants are those of Chris Wellons' lowbias32.
-  static FJ_DEVICE u32 mix(u32 x) {
-    x = (x ^ x >> 16) * 0x7feb352dU;
-    x = (x ^ x >> 15) * 0x846ca68bU;
+  static constexpr u32 mix(u32 x) {
+    x = (x ^ x >> 16) * kFirstMixFactor;
+    x = (x ^ x >> 15) * kSecondMixFactor;
     return x ^ x >> 16;
   }
 
-  FJ_DEVICE void absorb(u32 word) {
-    q_key_ = mix(q_key_ ^ word);
-    kv_key_ = mix(kv_key_ + q_key_);
+  constexpr void absorb(u32 word) {
+    q_key = mix(q_key ^ word);
+    kv_key = mix(kv_key + q_key);
   }
-
-  u32 q_key_;
-  u32 kv_key_;
 };
 
 }  // namespace fj

@@ -19,6 +19,9 @@ enum class FaultKind : int {
   slot,          // limit: the slots
   position,      // limit: the rotary tables' positions
   page,          // limit: the pages; detail: the column of the page table
+  // subject and value: two requests; limit: the slot or page; detail: the row that both append to
+  shared_slot,
+  shared_page,
   // subject: a head; value: the bits of a log-sum-exp; detail: its row
   residual,
   previous_residual,

@@ -2,7 +2,8 @@
 // A warp that would be idle does this once a launch, so that no work item waits for it.
 #pragma once
 
-#include "common/cache_index.cuh"
+#include "common/arithmetic.cuh"
+#include "common/index_rules.cuh"
 #include "common/raise.cuh"
 
 namespace fj {
@@ -24,18 +25,10 @@ FJ_DEVICE void check_boundaries(FaultRecord* faults, FaultKind kind, const Side&
                      [&](int i) { raise_fault(faults, boundary_fault(kind, side, i)); });
 }
 
-FJ_DEVICE int rows_to_append(const CacheIndex& cache, int request) {
-  const Interval rows = rows_of_request(cache.fresh, request);
-  return rows.max + 1 - rows.min;
-}
-
 FJ_DEVICE void raise_unless_padding(FaultRecord* faults, const CacheIndex& cache,
                                     const Fault& fault) {
-  if (fault.kind == FaultKind::none) return;
-  const int request = fault.subject;
-  if (!is_padding_request(cache, request, rows_to_append(cache, request))) {
-    raise_fault(faults, fault);
-  }
+  if (fault.kind == FaultKind::none || is_padding_request(cache, fault.subject)) return;
+  raise_fault(faults, fault);
 }
 
 FJ_DEVICE void check_requests(FaultRecord* faults, const CacheIndex& cache, const Side& queries,
@@ -43,8 +36,7 @@ FJ_DEVICE void check_requests(FaultRecord* faults, const CacheIndex& cache, cons
   check_boundaries(faults, FaultKind::query_boundary, queries, requests);
   check_boundaries(faults, FaultKind::new_boundary, cache.fresh, requests);
   share_among_blocks(requests, [&](int request) {
-    raise_unless_padding(faults, cache,
-                         request_fault(cache, request, rows_to_append(cache, request)));
+    raise_unless_padding(faults, cache, request_fault(cache, request));
   });
 }
 

@@ -105,8 +105,7 @@ struct Sequence {
       sequence.kv = segment_of(problem.kv, Config::kTileKeys, index, problem.batch);
     } else if (!sequence.is_padding(problem)) {
       const Interval rows = cached_rows(walk.cache, index);
-      const int length = rows.max + 1 - rows.min;
-      sequence.kv = {rows.min, length, 0, 0, length, 0};
+      sequence.kv = {rows.min, rows.size(), 0, 0, rows.size(), 0};
     }
     return sequence;
   }

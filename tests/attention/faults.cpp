@@ -79,6 +79,29 @@ TEST_CASE("fault: an append that does not fit") {
   }
 }
 
+TEST_CASE("fault: two requests append to one row") {
+  const auto check_overlap = [](Decoding& p, const std::string& message) {
+    check_fails(p, &Plan::decode, p.arguments(), message);
+    CHECK_THROWS_WITH_AS(p.plan().check_cache(p.arguments()), Contains(message.c_str()),
+                         InvalidArgument);
+  };
+  Decoding slots(shared::causal(), {.lengths = {7, 30, 11}, .fresh = {5}, .slots = {2, 0, 2}});
+  check_overlap(slots, "requests 0 and 2 both append to row 11 of slot 2");
+
+  // Far apart among many, and not in their first pages.
+  for (const int page_size : {1, 16}) {
+    Requests requests{.lengths = std::vector(150, 13),
+                      .queries = std::vector(150, 0),
+                      .fresh = std::vector(150, 4),
+                      .page_size = page_size};
+    requests.queries[0] = 1;
+    Decoding p(shared::packed_causal(), requests);
+    const auto page = static_cast<int>(page_entry(p, 3, 16 / page_size).values()[0]);
+    page_entry(p, 148, 16 / page_size).fill(page);
+    check_overlap(p, fmt::format("requests 3 and 148 both append to row 0 of page {}", page));
+  }
+}
+
 TEST_CASE("fault: a length outside the cache") {
   for (const int page_size : {0, 16}) {
     for (const int length : {-1, 161, INT_MAX, INT_MIN}) {

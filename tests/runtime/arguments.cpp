@@ -140,7 +140,7 @@ TEST_CASE("a wrong tensor is refused by name") {
 }
 
 TEST_CASE("rows must start at the device's alignment") {
-  const detail::Views views(Layout::bshd, 16, nullptr);
+  const detail::Views views(Layout::bshd, 16, cpu_device());
   const auto view = [&](const Tensor& q) {
     return views.vectors("q", q, views.extents_of("q", q), 64, detail::Access::read);
   };

@@ -4,7 +4,6 @@
 #include "runtime/cpu/codegen/math.hpp"
 #include "runtime/cpu/codegen/tile_loops.hpp"
 #include "runtime/cpu/codegen/units.hpp"
-#include "runtime/cpu/dropout.hpp"
 
 namespace flashjit::detail::cpu {
 namespace {
@@ -60,16 +59,17 @@ void write_backward(const TileLoops& tile, const Term& scores, const Term& gradi
 
 Term mix(Term x) {
   Assembler& a = *x.assembler;
-  for (const MixRound& round : kMixRounds) {
-    x = binary("xor", x, binary("lshr", x, a.integer(round.shift, i32))) *
-        static_cast<std::int32_t>(round.factor);
-  }
-  return x;
+  const auto fold = [&](int shift) {
+    return binary("xor", x, binary("lshr", x, a.integer(shift, i32)));
+  };
+  x = fold(16) * static_cast<std::int32_t>(fj::kFirstMixFactor);
+  x = fold(15) * static_cast<std::int32_t>(fj::kSecondMixFactor);
+  return fold(16);
 }
 
 void write_drop(Assembler& a, const TileLoops& tile, const Term& weights, const Term& keys) {
-  const Term q_key = member(i32, keys, offsetof(DropoutKeys, q_key));
-  const Term kv_key = member(i32, keys, offsetof(DropoutKeys, kv_key));
+  const Term q_key = member(i32, keys, offsetof(DropoutKeys, pattern.q_key));
+  const Term kv_key = member(i32, keys, offsetof(DropoutKeys, pattern.kv_key));
   const Term threshold = member(i32, keys, offsetof(DropoutKeys, threshold));
   const Term keep_scale = member(f32, keys, offsetof(DropoutKeys, keep_scale));
   tile.each_column([&](const Term& column) {

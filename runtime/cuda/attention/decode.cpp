@@ -5,6 +5,7 @@
 #include "generator/expr/node.hpp"
 #include "runtime/cuda/attention/layout.hpp"
 #include "templates/common/append_call.cuh"
+#include "templates/common/index_rules.cuh"
 
 namespace flashjit::detail {
 namespace {
@@ -13,6 +14,7 @@ namespace {
 constexpr int kItemsPerBlock = 4;
 constexpr int kLeastTilesInSplit = 4;
 constexpr int kInvariantSplits = 8;
+constexpr int kMostCheckingBlocks = 4096;
 
 /// Each item costs about a microsecond, so: the fewest that keep enough blocks busy to use all of
 /// the memory's bandwidth, or else the most that are worth having.
@@ -39,7 +41,8 @@ DecodePass::DecodePass(std::shared_ptr<Gpu> gpu, PersistentKernel kernel, RowKer
       kernel_(std::move(kernel)),
       rows_(std::move(rows)),
       append_module_(std::move(append)),
-      append_(append_module_->kernel("append_rows", fj::kRowThreads, 0)),
+      append_(append_module_->kernel("append_rows", fj::kRowThreads,
+                                     fj::kRowThreads * sizeof(fj::AppendRun))),
       mask_reads_head_(depends_on(analysis.variant.mask(), Variable::head)),
       batch_invariant_(batch_invariant) {}
 
@@ -107,12 +110,16 @@ void DecodePass::append(const DecodeCall& call, const fj::Rows& rotated_q, Strea
            call.v, call.descales.v),
       part(call.rotary.cos != nullptr, {entries, problem.q.rows, problem.heads, head_dim}, call.q,
            rotated_q, {}),
+      blocks,
       call.cache,
       problem.q,
       problem.batch,
       call.rotary,
       gpu_->faults()};
   if (blocks == 0) return;
+  const fj::i64 side =
+      (fj::count_runs(call.cache, problem.batch) - 1 + fj::kRowThreads) / fj::kRowThreads;
+  blocks += static_cast<int>(std::min<fj::i64>(side * side, kMostCheckingBlocks));
   void* parameter = &parameters;
   gpu_->launch(append_, blocks, &parameter, stream);
 }

@@ -39,7 +39,7 @@ std::optional<Bindings> bind_mask_scalars(const Variant& variant, const Analysis
     }
   }
   Bindings bindings{};
-  Binder(mask, {}, nullptr).bind_scalars(used, bindings);
+  Binder(mask, {}).bind_scalars(used, bindings);
   return bindings;
 }
 
