@@ -29,6 +29,7 @@ __all__ = ["attention", "close", "shard", "tokens", "unshard"]
 
 Group = dist.ProcessGroup | None
 
+_TOKEN_AXES = {"bshd": 1, "bhsd": 2, "thd": 0}
 _communicators: dict[tuple[dist.ProcessGroup, torch.device], Communicator] = {}
 
 
@@ -58,17 +59,17 @@ def _rows(x: Tensor, dim: int, group: dist.ProcessGroup, schedule: str) -> Tenso
     return torch.cat([x.narrow(dim, each.start, len(each)) for each in ranges], dim)
 
 
-def tokens(length: int, *, group: Group = None, schedule: str = "auto") -> Tensor:
+def tokens(length: int, *, group: Group = None, schedule: str | None = None) -> Tensor:
     """The positions of the tokens that this rank holds, such as rotary embeddings need."""
     positions: Tensor = shard(torch.arange(length), 0, group=group, schedule=schedule)
     return positions
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def shard(x: Tensor, dim: int = 1, *, group: Group = None, schedule: str = "auto") -> Tensor:
+def shard(x: Tensor, dim: int = 1, *, group: Group = None, schedule: str | None = None) -> Tensor:
     """This rank's tokens of a whole tensor, which has them along `dim`. Sends nothing."""
     members = _member_of(group)
-    own = _rows(x, dim, members, schedule)
+    own = _rows(x, dim, members, _named(schedule))
     token_order.note(own, dim, members, schedule)
     return own
 
@@ -86,7 +87,7 @@ class _Unshard(torch.autograd.Function):
         ctx.arguments = dim, group, schedule
         sizes = [torch.empty(1, dtype=torch.int64, device=x.device) for _ in range(ranks)]
         try:
-            token_order.check({"x": x}, dim, group, given)
+            token_order.check(dim, group, given, x=x)
         except InvalidArgument:
             dist.all_gather(sizes, torch.tensor([-1], device=x.device), group)
             raise
@@ -130,9 +131,8 @@ def unshard(x: Tensor, dim: int = 1, *, group: Group = None, schedule: str | Non
 
 
 def close() -> None:
-    """Drops the communicators, and forgets how tokens were sharded. A later call starts anew."""
+    """Drops the communicators that calls have made. The next call makes a new one."""
     _communicators.clear()
-    token_order.forget()
 
 
 def _communicator(group: Group, q: Tensor, timeout: float) -> Communicator:
@@ -172,10 +172,9 @@ def _describe(
         tensors = attention_checks.placed(checked, tensors)
         wanted = attention_checks.gradients(checked, tensors, trained_places(tensors))
         request = attention_checks.request_of(checked, tensors, numbers, wanted, check_bias=False)
-        layout = request.sizes.layout
         sequences, heads, kv_heads, _, _ = shape_class(request.sizes[:5])
-        axis = layout.index("t" if layout == "thd" else "s")
-        token_order.check({"q": q, "k": k, "v": v}, axis, _member_of(group), schedule)
+        axis = _TOKEN_AXES[request.sizes.layout]
+        token_order.check(axis, _member_of(group), schedule, q=q, k=k, v=v)
     except Exception:
         communicator.all_gather(1, 0, 0)
         raise
@@ -184,7 +183,7 @@ def _describe(
         raise _refusal_by(refused.index(1))
     if sum(keys) == 0 < sum(queries):
         raise InvalidArgument("no rank has a key; expected at least one")
-    batch = sequences if layout == "thd" else len(q)
+    batch = sequences if request.sizes.layout == "thd" else len(q)
     if options.get("bias") is not None:
         check_bias_shape(options["bias"], (batch, heads, sum(queries), sum(keys)))
     return request, (batch, heads, kv_heads, sum(queries), sum(keys)), tensors, wanted
@@ -213,7 +212,7 @@ def attention(
             communicator of flashjit's own, and CPU tensors over the group.
         schedule: "lightseq", "ring", "ulysses", "zigzag", or "auto" for the one of the first three
             that is predicted to be fastest. Only "zigzag" changes which rank holds which tokens.
-            By default "auto". One that does not match how the tokens were sharded is refused.
+            By default "auto", but after "zigzag", computed tensors need a name.
         overlap: whether messages travel while kernels run.
         timeout: the seconds after which waiting for another rank raises PlatformError.
         options: those of `flashjit.attention`.
@@ -228,4 +227,7 @@ def attention(
     entry["input_gradients"] = {name: tensors[inputs[name].place].numel() for name in trained}
     plan = communicator.plan_for(PlanKey(json.dumps(entry), shape, _named(schedule), bool(overlap)))
     passes = KeepablePasses(plan, request, tensors, wanted, with_lse=True)
-    return results(passes.run(tensors, list(scalars.values())), v, return_lse)
+    given = results(passes.run(tensors, list(scalars.values())), v, return_lse)
+    out = given[0] if return_lse else given
+    token_order.note(out, _TOKEN_AXES[request.sizes.layout], _member_of(group), _named(schedule))
+    return given

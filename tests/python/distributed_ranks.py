@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import flashjit
 from flashjit import distributed
+from flashjit._calls import token_order
 from flashjit._native.launch import Launcher
 
 DEVICE = sys.argv[1]
@@ -101,41 +102,72 @@ def check_sharding() -> None:
 def check_token_order(rank: int, ranks: int) -> None:
     whole = random(1, 12 * ranks, 2, 64).detach()
     expected = flashjit.attention(whole, whole, whole, causal=True).cpu()
+    start_anew = token_order._seen.clear  # as in a new process
 
     def attend(x: Tensor, **schedule: str) -> None:
         out = distributed.attention(x, x, x, causal=True, **schedule)
-        assert_close(distributed.unshard(out.cpu(), **schedule), expected, f"out of {schedule}")
+        assert_close(gather(out, **schedule), expected, f"out of {schedule}")
 
-    def refusal(x: Tensor, function: Any = attend, **schedule: str) -> None:
-        with pytest.raises(flashjit.InvalidArgument, match="sharded for"):
-            function(x, **schedule)
+    def gather(x: Tensor, **schedule: str) -> Tensor:
+        return distributed.unshard(x.cpu(), **schedule)
+
+    def refusal(x: Tensor, **schedule: str) -> None:
+        words = "name the same schedule|rank 1 was given"
+        with pytest.raises(flashjit.InvalidArgument, match=words):
+            distributed.attention(x, x, x, causal=True, **schedule)
+        with pytest.raises(flashjit.InvalidArgument, match=words):
+            gather(x, **schedule)
 
     # The shards, what is computed from them, and what is picked by their positions.
     for make in (
-        lambda schedule: distributed.shard(whole, schedule=schedule),
-        lambda schedule: distributed.shard(whole, schedule=schedule) * 1,
-        lambda schedule: whole[:, distributed.tokens(whole.shape[1], schedule=schedule)],
+        lambda **schedule: distributed.shard(whole, **schedule),
+        lambda **schedule: distributed.shard(whole, **schedule) * 1,
+        lambda **schedule: whole[:, distributed.tokens(whole.shape[1], **schedule)],
     ):
-        zigzag = make("zigzag")
+        start_anew()
+        in_order, by_hand = make(), whole.tensor_split(ranks, dim=1)[rank]
+        attend(in_order)
+        attend(by_hand)
+        refusal(in_order, schedule="zigzag")
+        zigzag = make(schedule="zigzag")
         refusal(zigzag)
         attend(zigzag, schedule="zigzag")
-        refusal(zigzag)
-        refusal(zigzag, schedule="ring")
-        refusal(zigzag.cpu(), distributed.unshard)
-        attend(whole.tensor_split(ranks, dim=1)[rank])
-        del zigzag
-        refusal(make("ring"), schedule="zigzag")
-        attend(make("auto"))
-        both = {schedule: make(schedule) for schedule in ("zigzag", "lightseq")}
-        refusal(both["zigzag"])
-        for schedule in (*both, *both):
-            attend(both[schedule], schedule=schedule)
-        del both
+        attend(make(schedule="ring"), schedule="ring")
+        refusal(zigzag)  # although the other order was the last to be made and used
+        attend(by_hand, schedule="auto")
+        distributed.close()
+        refusal(zigzag * 1)
 
-    x = distributed.shard(whole, schedule="zigzag" if rank == 1 else "ring")
-    for function, given in ((attend, x), (distributed.unshard, x.cpu())):
-        with pytest.raises(flashjit.InvalidArgument, match=r"sharded for|rank 1 was given"):
-            function(given)
+    for change in (
+        lambda x: x[:, ::2] * 1,
+        lambda x: x.repeat_interleave(2, dim=1),
+        lambda x: x.chunk(ranks, dim=1)[0],
+        lambda x: (x * 1).chunk(ranks, dim=1)[0],
+        lambda x: distributed.shard(whole).copy_(x),
+        lambda x: distributed.shard(x.expand(ranks, -1, -1, -1), 0),
+    ):
+        start_anew()
+        refusal(change(distributed.shard(whole, schedule="zigzag")))
+    with torch.inference_mode():
+        refusal(distributed.shard(whole).copy_(distributed.shard(whole, schedule="zigzag")))
+
+    # Shards and results are known whatever else the program holds.
+    x = distributed.shard(whole)
+    out = distributed.attention(x, x, x, causal=True)
+    if DEVICE == "cpu":  # gloo gathers on the CPU, and a copy is not known
+        assert_close(gather(out), expected, "out by default")
+        refusal(out, schedule="zigzag")
+        refusal(distributed.shard(whole, schedule="zigzag"), schedule="ring")
+
+    start_anew()
+    by_hand = whole.chunk(2 * ranks, dim=1)
+    zigzag = torch.cat([by_hand[rank], by_hand[-1 - rank]], dim=1)
+    attend(zigzag, schedule="zigzag")
+    refusal(zigzag)
+
+    start_anew()
+    refusal(distributed.shard(whole, schedule="zigzag" if rank == 1 else "ring"))
+    start_anew()
 
 
 def check_collective_results(x: Tensor) -> None:
