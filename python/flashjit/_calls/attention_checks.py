@@ -67,19 +67,6 @@ def measure(options: AttentionOptions, tensors: Tensors) -> Sizes:
     return Sizes(batch, heads, kv_heads, seq_q, seq_k, head_dim, v.shape[-1], layout)
 
 
-def _packing(
-    cu_seqlens_q: Tensor | None, cu_seqlens_k: Tensor | None, q: Tensor, k: Tensor
-) -> tuple[Tensor, Tensor | None]:
-    if cu_seqlens_q is None:
-        raise InvalidArgument("the layout 'thd' needs cu_seqlens_q")
-    of_queries = checks.boundaries(cu_seqlens_q, "cu_seqlens_q", q.device)
-    if cu_seqlens_k is not None:
-        return of_queries, checks.boundaries(cu_seqlens_k, "cu_seqlens_k", q.device)
-    if q.shape[0] != k.shape[0]:
-        raise InvalidArgument(f"q has {len(q)} tokens and k {len(k)}, so give cu_seqlens_k too")
-    return of_queries, None
-
-
 def _padded(tensor: Tensor, multiple: int) -> Tensor:
     used = tensor.shape[-1] % multiple
     return tensor if used == 0 else torch.nn.functional.pad(tensor, (0, multiple - used))
@@ -87,7 +74,7 @@ def _padded(tensor: Tensor, multiple: int) -> Tensor:
 
 def checked(options: AttentionOptions, tensors: Tensors) -> tuple[AttentionOptions, Tensors]:
     """Copies that it makes are part of the autograd graph."""
-    q, k, v, cu_seqlens_q, cu_seqlens_k, q_descale, k_descale, v_descale, *rest = tensors
+    (q, k, v), packing, factors, rest = tensors[:3], tensors[3:5], tensors[5:SINKS], tensors[SINKS:]
     layout = one_of(_layout(options, tensors), "layout", checks.AXES)
     rank, axes = len(layout), checks.AXES[layout]
     check_tensor(q, "q", rank, axes, None)
@@ -96,11 +83,11 @@ def checked(options: AttentionOptions, tensors: Tensors) -> tuple[AttentionOptio
     output_type(tensors)
     checks.check_optional(sinks=rest[0], alibi_slopes=rest[1], bias=rest[2])
     if layout == "thd":
-        cu_seqlens_q, cu_seqlens_k = _packing(cu_seqlens_q, cu_seqlens_k, q, k)
+        packing = checks.packing(packing, "cu_seqlens_k", q.device)
+        if packing[1] is None and q.shape[0] != k.shape[0]:
+            raise InvalidArgument(f"q has {len(q)} tokens and k {len(k)}, so give cu_seqlens_k too")
     sizes = measure(options, tensors)
-    factors = checks.descales(
-        q_descale, k_descale, v_descale, sizes.batch, sizes.kv_heads, q.device
-    )
+    factors = checks.descales(factors, (sizes.batch, sizes.kv_heads), q.device)
     multiple = FP8_HEAD_DIM_MULTIPLE if q.dtype in FP8_TYPES else _HEAD_DIM_MULTIPLE
     if options.scale is None and sizes.head_dim % multiple != 0:
         options = options._replace(scale=sizes.head_dim**-0.5)
@@ -111,7 +98,7 @@ def checked(options: AttentionOptions, tensors: Tensors) -> tuple[AttentionOptio
         backward_form=one_of(options.backward_form, "backward_form", _BACKWARD_FORMS),
     )
     padded = (_padded(q, multiple), _padded(k, multiple), _padded(v, multiple))
-    return options, (*padded, cu_seqlens_q, cu_seqlens_k, *factors, *rest)
+    return options, (*padded, *packing, *factors, *rest)
 
 
 def _is_column_major(v: Tensor, layout: str) -> bool:

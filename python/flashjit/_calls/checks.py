@@ -11,7 +11,6 @@ from flashjit._native.library import FP8_TYPES
 
 Tensors = tuple[Any, ...]  # tensors and Nones; until they are checked, anything
 Descale = Tensor | float | None
-Descales = tuple[Tensor | None, Tensor | None, Tensor | None]
 
 FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 AXES = {
@@ -94,11 +93,20 @@ def indices(tensor: Any, name: str, rank: int, axes: str, device: torch.device) 
     return result if result.stride(-1) == 1 else result.contiguous()
 
 
-def boundaries(cu_seqlens: Any, name: str, device: torch.device) -> Tensor:
+def _boundaries(cu_seqlens: Any, name: str, device: torch.device) -> Tensor:
     result = indices(cu_seqlens, name, 1, "[sequences + 1]", device)
     if result.shape[0] == 0:
         raise InvalidArgument(f"{name} is empty; expected the shape [sequences + 1]")
     return result
+
+
+def packing(given: Tensors, name: str, device: torch.device) -> Tensors:
+    """The boundaries of the queries, and the optional other ones, which have that name."""
+    of_queries, other = given
+    if of_queries is None:
+        raise InvalidArgument("the layout 'thd' needs cu_seqlens_q")
+    of_queries = _boundaries(of_queries, "cu_seqlens_q", device)
+    return of_queries, None if other is None else _boundaries(other, name, device)
 
 
 def _descale(
@@ -120,10 +128,8 @@ def _descale(
     )
 
 
-def descales(
-    q: Descale, k: Descale, v: Descale, batch: int, kv_heads: int, device: torch.device
-) -> Descales:
-    shape = batch, kv_heads
+def descales(given: Tensors, shape: tuple[int, int], device: torch.device) -> Tensors:
+    q, k, v = given
     return (
         _descale(q, "q_descale", shape, device),
         _descale(k, "k_descale", shape, device),

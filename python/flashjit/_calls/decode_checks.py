@@ -44,7 +44,12 @@ def autocast(tensors: Tensors) -> Tensors:
     return (cast(q, dtype), k, v, cast(k_new, dtype), cast(v_new, dtype), *tensors[5:])
 
 
-def _check_groups(tensor: Tensor, name: str, q: Tensor) -> None:
+def _check_rows(tensor: Tensor, name: str, layout: str, q: Tensor, cached: bool) -> None:
+    """Of a cache, or new ones. The library refuses strides that it cannot read, and says why."""
+    rank = max(len(layout), 4) if cached else len(layout)
+    check_tensor(tensor, name, rank, _AXES[layout][1 if cached else 0], q.device)
+    if layout != "bsghd":
+        return
     groups, heads = tensor.shape[2:4]
     if groups != q.shape[2] or heads not in (1, q.shape[3]) or (heads > 1 and tensor.stride(3)):
         raise InvalidArgument(
@@ -53,22 +58,13 @@ def _check_groups(tensor: Tensor, name: str, q: Tensor) -> None:
         )
 
 
-def _check_cache(tensor: Tensor, name: str, layout: str, q: Tensor) -> None:
-    """The library refuses strides that it cannot read, and says which it can."""
-    check_tensor(tensor, name, max(len(layout), 4), _AXES[layout][1], q.device)
-    if layout == "bsghd":
-        _check_groups(tensor, name, q)
-
-
 def _check_new_rows(tensor: Tensor, name: str, layout: str, q: Tensor, cache: Tensor) -> None:
-    check_tensor(tensor, name, len(layout), _AXES[layout][0], q.device)
+    _check_rows(tensor, name, layout, q, cached=False)
     if tensor.dtype not in (cache.dtype, q.dtype):
         checks.refuse_fnuz(tensor.dtype, name)
         raise InvalidArgument(
             f"{name} has the type {tensor.dtype}; expected the cache's, {cache.dtype}, or q's"
         )
-    if layout == "bsghd":
-        _check_groups(tensor, name, q)
 
 
 def _rotary_table(table: Tensor, name: str, device: torch.device) -> Tensor:
@@ -141,12 +137,13 @@ def _per_request(
 def checked(options: DecodeOptions, tensors: Tensors) -> tuple[DecodeOptions, Tensors]:
     q, k, v, k_new, v_new, lengths, slots, left_padding, page_table, *rest = tensors
     cu_seqlens_q, cu_seqlens_new, cos, sin, q_descale, k_descale, v_descale, *rest = rest
+    packing: Tensors = cu_seqlens_q, cu_seqlens_new
     layout = one_of(_layout(options, tensors), "layout", _AXES)
     check_tensor(q, "q", len(layout), _AXES[layout][0], None)
     device = q.device
-    _check_cache(k, "k_cache", layout, q)
+    _check_rows(k, "k_cache", layout, q, cached=True)
     if v is not None:
-        _check_cache(v, "v_cache", layout, q)
+        _check_rows(v, "v_cache", layout, q, cached=True)
     output_type(tensors)
     checks.check_optional(sinks=rest[0], alibi_slopes=rest[1], bias=rest[2])
     if k_new is not None:
@@ -154,11 +151,7 @@ def checked(options: DecodeOptions, tensors: Tensors) -> tuple[DecodeOptions, Te
     if v_new is not None:
         _check_new_rows(v_new, "v_new", layout, q, k if v is None else v)
     if layout == "thd":
-        if cu_seqlens_q is None:
-            raise InvalidArgument("the layout 'thd' needs cu_seqlens_q")
-        cu_seqlens_q = checks.boundaries(cu_seqlens_q, "cu_seqlens_q", device)
-        if cu_seqlens_new is not None:
-            cu_seqlens_new = checks.boundaries(cu_seqlens_new, "cu_seqlens_new", device)
+        packing = checks.packing(packing, "cu_seqlens_new", device)
     if page_table is not None:
         page_table = indices(page_table, "page_table", 2, "[requests, pages for each]", device)
     sizes = measure(options, tensors)
@@ -177,10 +170,10 @@ def checked(options: DecodeOptions, tensors: Tensors) -> tuple[DecodeOptions, Te
         _per_request(lengths, "lengths", sizes.batch, sizes.seq_k - new_rows, device),
         None if slots is None else indices(slots, "slots", 1, "[requests]", device),
         _per_request(left_padding, "left_padding", sizes.batch, sizes.seq_k, device),
-        *(page_table, cu_seqlens_q, cu_seqlens_new),
+        *(page_table, *packing),
         None if cos is None else _rotary_table(cos, "rotary_cos", device),
         None if sin is None else _rotary_table(sin, "rotary_sin", device),
-        *checks.descales(q_descale, k_descale, v_descale, sizes.batch, sizes.kv_heads, device),
+        *checks.descales((q_descale, k_descale, v_descale), (sizes.batch, sizes.kv_heads), device),
         *rest,
     )
 
