@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.distributed.distributed_c10d import _world
 
 from flashjit._calls import attention_checks, token_order
-from flashjit._calls.attention import from_keywords, results
+from flashjit._calls.attention import attention as on_one_device
+from flashjit._calls.attention import results
 from flashjit._calls.checks import Tensors
 from flashjit._calls.expressions import check_bias_shape
 from flashjit._calls.options import AttentionOptions, finite_number
@@ -24,6 +25,7 @@ from flashjit._native.library import FP8_TYPES, check
 from flashjit._native.plans import Extents, shape_class
 from flashjit._pytorch.checkpointing import KeepablePasses
 from flashjit._pytorch.lazy import all_resolved
+from flashjit._pytorch.routes import from_keywords
 
 __all__ = ["attention", "close", "shard", "tokens", "unshard"]
 
@@ -150,21 +152,18 @@ def _communicator(group: Group, q: Tensor, timeout: float) -> Communicator:
 
 
 def _describe(
-    communicator: Communicator,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    group: Group,
-    schedule: str | None,
-    **options: Any,
+    communicator: Communicator, group: Group, schedule: str | None, options: dict[str, Any]
 ) -> tuple[Request, Extents, Tensors, int]:
     """The request, the whole problem's shape, the tensors, and the places that get a gradient.
 
-    What one rank refuses is an error on all.
+    `options` include q, k and v. What one rank refuses is an error on all.
     """
+    q, k, v = options["q"], options["k"], options["v"]
     try:
         _ranges(_named(schedule), 0, 1, 0)
-        plain, tensors, numbers = from_keywords(q, k, v, options)
+        if options.get("out") is not None:
+            raise InvalidArgument("distributed attention takes no out=; copy its result")
+        plain, tensors, numbers = from_keywords(ATTENTION, on_one_device, options)
         tensors = all_resolved(tensors, ATTENTION.names)
         checked, tensors = attention_checks.checked(AttentionOptions(*plain), tensors)
         if q.dtype in FP8_TYPES or any(options.get(f"{x}_descale") is not None for x in "qkv"):
@@ -218,7 +217,8 @@ def attention(
         options: those of `flashjit.attention`.
     """
     communicator = _communicator(group, q, timeout)
-    request, shape, tensors, wanted = _describe(communicator, q, k, v, group, schedule, **options)
+    options |= {"q": q, "k": k, "v": v}
+    request, shape, tensors, wanted = _describe(communicator, group, schedule, options)
     entry, (_, inputs, scalars, _) = request.entry, request.bindings
     # The schedule skips blocks by the mask's scalars, and its workspace is sized in advance.
     for name in scalars.keys() & re.findall(r"\w+", entry["mask"]):

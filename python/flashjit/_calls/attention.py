@@ -10,9 +10,8 @@ from flashjit._calls.checks import Descale
 from flashjit._calls.options import MaskMod, ScoreMod, Window, overrides, window_sides
 from flashjit._calls.out import filled
 from flashjit._calls.passes import ATTENTION
-from flashjit._calls.prepared import Call, Results
+from flashjit._calls.prepared import Results
 from flashjit._calls.residuals import with_residual
-from flashjit._errors import InvalidArgument
 from flashjit._pytorch import routes
 
 
@@ -103,15 +102,10 @@ def results(given: Results, v: Tensor, return_lse: bool, out: Tensor | None = No
     return (result, with_residual(lse, residual)) if return_lse else result
 
 
-def from_keywords(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Call:
-    if options.get("out") is not None:
-        raise InvalidArgument("distributed attention takes no out=; copy its result")
-    return routes.from_keywords(ATTENTION, attention, {"q": q, "k": k, "v": v, **options})
-
-
 def precompile(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:
     """Compiles and loads all that `attention` would need for these arguments, without running it.
 
     That includes the backward pass if a gradient is required. Threads compile side by side.
     """
-    ATTENTION.prepared(from_keywords(q, k, v, options | {"out": None}))
+    arguments = {"q": q, "k": k, "v": v, **options}
+    ATTENTION.prepared(routes.from_keywords(ATTENTION, attention, arguments))
