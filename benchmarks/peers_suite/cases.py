@@ -80,23 +80,17 @@ class Case:
         return list(self.given_lengths or drawn)
 
 
-def _filling_batch(tokens: int, heads: int, head_dim: int) -> int:
-    """About as many elements of q as in the grid `dense`."""
-    return max(16384 * 2048 // (tokens * heads * head_dim), 1)
-
-
-def _peaked(length: int, dim: int, variant: str, dtype: str, peaks: Peaks) -> Case:
-    heads = 16
-    batch = _filling_batch(length, heads, dim)
-    return Case(batch, heads, heads, length, length, dim, variant, dtype=dtype, scores=peaks)
+def _scored(tokens: int, heads: int, kv_heads: int, dim: int, **traits: Any) -> Case:
+    """With about as many elements of q as in the grid `dense`."""
+    batch = max(16384 * 2048 // (tokens * heads * dim), 1)
+    return Case(batch, heads, kv_heads, tokens, tokens, dim, **traits)
 
 
 def case_of_layer(layer: Layer) -> Case:
     q, k = layer.tensors[:2]
     _, tokens, heads, dim = q.shape
     dtype = next(name for name, known in DTYPES.items() if known == q.dtype)
-    batch = _filling_batch(tokens, heads, dim)
-    return Case(batch, heads, k.shape[2], tokens, tokens, dim, dtype=dtype, scores=layer)
+    return _scored(tokens, heads, k.shape[2], dim, dtype=dtype, scores=layer)
 
 
 def _tabled(row: dict[str, str]) -> Case:
@@ -125,7 +119,7 @@ GRIDS: dict[str, list[Case]] = {
         for heads, queries, variant in _MLA
     ],
     "peaked": [
-        _peaked(length, dim, variant, dtype, peaks)
+        _scored(length, 16, 16, dim, variant=variant, dtype=dtype, scores=peaks)
         for dim in (64, 128, 256)
         for length, variant, dtype, chosen in _PEAKED
         for peaks in chosen

@@ -13,6 +13,7 @@ from peers_suite.contenders import PEERS
 from peers_suite.storage import STORAGES
 
 _ALL_STORAGES = list(dict.fromkeys(name for names in STORAGES.values() for name in names))
+_WORDS = {"form": "backward_form", **{x: x for x in ("softmax", "kernels", "storage")}}
 _SCORED_GRIDS = ("peaked", "activations")
 
 
@@ -43,13 +44,8 @@ def _some_of(known: Any) -> Any:
 def _overrides(text: str) -> dict[str, Any]:
     try:
         settings = dict(entry.split("=") for entry in text.split(","))
-        words = {
-            "backward_form": settings.pop("form", None),
-            "softmax": settings.pop("softmax", None),
-            "kernels": settings.pop("kernels", None),
-            "storage": settings.pop("storage", None),
-            "num_splits": int(settings.pop("splits", 0)),
-        }
+        words: dict[str, Any] = {option: settings.pop(x, None) for x, option in _WORDS.items()}
+        words["num_splits"] = int(settings.pop("splits", 0))
         options = {**words, "config": {name: int(value) for name, value in settings.items()}}
     except ValueError:
         raise argparse.ArgumentTypeError("expected NAME=INTEGER,NAME=INTEGER,...") from None
@@ -63,6 +59,8 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
         description=description, formatter_class=argparse.RawTextHelpFormatter
     )
     add = parser.add_argument
+    repeated: dict[str, Any] = {"action": "append", "default": []}
+    number: dict[str, Any] = {"type": int, "metavar": "N"}
     add("grids", nargs="*", metavar="GRID", help=", ".join(GRIDS))
     add(
         "--activations",
@@ -87,8 +85,7 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
     add(
         "--config",
         type=_overrides,
-        action="append",
-        default=[],
+        **repeated,
         metavar="NAME=VALUE,...",
         help="adds flashjit with these overrides; form=, softmax=, splits=, kernels= and storage= "
         "work too.\n"
@@ -98,8 +95,7 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
     add(
         "--form",
         choices=("fused", "split"),
-        action="append",
-        default=[],
+        **repeated,
         help="adds flashjit with this backward form",
     )
     add(
@@ -115,29 +111,22 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
     )
     add(
         "--rounds",
-        type=int,
+        **number,
         choices=range(100),
         default=3,
-        metavar="N",
         help="3 by default; 0 times nothing, and only checks",
     )
     add("--json", type=Path, default=default_json, help="default: build/peers.json")
     add("--chart", type=Path, metavar="FILE.svg", help="also draws the results, as chart.py does")
     add("--resume", action="store_true", help="continues the run that wrote the JSON file")
     add = parser.add_argument_group("a custom shape").add_argument
-    add("--shape", type=_integers, action="append", default=[], metavar="B,H,KV_H,SEQ_Q,SEQ_K")
+    add("--shape", type=_integers, **repeated, metavar="B,H,KV_H,SEQ_Q,SEQ_K")
     add("--variant", type=_some_of(("full", *VARIANTS)), help=f"of full,{','.join(VARIANTS)}")
     add("--window", type=_window, metavar="LEFT,RIGHT", help="on top of the variant; -1: no limit")
     add("--layout", choices=("bshd", "bhsd", "thd"), help="thd packs lengths from 1 to SEQ_Q")
     add("--lengths", type=_integers, metavar="N,...", help="the B packed lengths; implies thd")
     add("--kind", choices=STORAGES, help="attention by default")
-    add(
-        "--page-size",
-        type=int,
-        choices=[2**i for i in range(13)],
-        metavar="N",
-        help="16 by default",
-    )
+    add("--page-size", **number, choices=[2**i for i in range(13)], help="16 by default")
     add("--dtype", choices=DTYPES)
     add("--device", choices=("cuda", "cpu"), help="also for the grids peaked and activations")
     return parser

@@ -44,9 +44,7 @@ class Peaks:
 
 
 ALL_PEAKS = (
-    *(Peaks("sink", margin) for margin in (4, 6, 8, 16)),
-    *(Peaks("retrieved", margin) for margin in (4, 6, 8, 16)),
-    *(Peaks("diagonal", margin) for margin in (4, 6, 8, 16)),
+    *(Peaks(kind, x) for kind in ("sink", "retrieved", "diagonal") for x in (4, 6, 8, 16)),
     Peaks("large", 3),
     Peaks("large", 8),
     Peaks("rising", 12),

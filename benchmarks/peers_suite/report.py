@@ -8,6 +8,7 @@ from peers_suite.accuracy import baseline
 from peers_suite.cases import Case
 from peers_suite.contenders import PEERS
 from peers_suite.results import Result
+from peers_suite.standings import standings
 
 Column = tuple[str, str]  # pass, contender
 _LABEL_WIDTH = 41
@@ -103,14 +104,13 @@ class Table:
         return "\n".join(lines)
 
     def _mean_ratio(self, cases: Sequence[str], column: Column, base: str) -> str:
-        """Deterministic passes are held against a peer's ordinary backward pass."""
-        base_column = ("bwd" if column[0] == "det" and base in PEERS else column[0], base)
-        pairs = [(self._rate(case, column), self._rate(case, base_column)) for case in cases]
-        ratios = [ours / theirs for ours, theirs in pairs if ours and theirs]
-        if column[1] in PEERS or column[1] == base or not ratios:
+        if column[1] in PEERS or column[1] == base:
             return ""
-        partial = any(theirs and not ours for ours, theirs in pairs)
-        return f"{'~' * partial}{statistics.geometric_mean(ratios):.{2 if partial else 3}f}"
+        results = [r for r in self._results if r.grid == self._grid and r.case in cases]
+        for x in standings(results, base, column[1]):
+            if x.pass_name == column[0]:
+                return f"~{x.mean:.2f}" if x.missing else f"{x.mean:.3f}"
+        return ""
 
     def summary(self, cases: Sequence[str]) -> list[str]:
         rows = {}

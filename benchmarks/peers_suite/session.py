@@ -19,7 +19,7 @@ from peers_suite.cases import Case, Data, cache_elements, forward_flops, make_da
 from peers_suite.checking import FP8_KERNEL_LIMIT, Checker, relative_error
 from peers_suite.contenders import PEERS, Contender, Flashjit, Run, load_flex_compiler
 from peers_suite.results import Result
-from peers_suite.storage import as_seen, cache_element_bytes, rounds_queries
+from peers_suite.storage import as_seen, in_fp8
 from peers_suite.timing import CpuTimer, GpuTimer, Timer
 
 _BACKWARD_FLOPS_FACTOR = 2.5
@@ -173,9 +173,10 @@ class Session:
                 result.errors = checker.errors(first)
                 fault = gross_error(result.errors)
             else:
-                fault = checker.fault(contender.name, first, rounds_queries(contender.storage))
+                fault = checker.fault(contender.name, first, in_fp8(contender.storage, "q"))
             if case.kind == "decode":
-                result.bytes = cache_elements(case) * cache_element_bytes(data, contender.storage)
+                size = 1 if in_fp8(contender.storage, "k") else data.k.element_size()
+                result.bytes = cache_elements(case) * size
             if case.kind == "fp8":
                 result.error = relative_error(case, as_seen(case, data, contender.storage), *first)
                 result.total_error = relative_error(case, data[:3], *first)

@@ -22,13 +22,9 @@ class Stored(NamedTuple):
     options: dict[str, Any]
 
 
-def rounds_queries(storage: str) -> bool:
-    """Whether the products run in fp8, and on other numbers than the case's own."""
-    return "q" in _IN_FP8.get(storage, "")
-
-
-def cache_element_bytes(data: Data, storage: str) -> int:
-    return 1 if "k" in _IN_FP8.get(storage, "") else data.k.element_size()
+def in_fp8(storage: str, operand: str) -> bool:
+    """If q is, the products run in fp8, and on other numbers than the case's own."""
+    return operand in _IN_FP8.get(storage, "")
 
 
 def _by_kv_head(x: Tensor, kv_heads: int) -> Tensor:
@@ -52,7 +48,7 @@ def as_seen(case: Case, data: Data, storage: str) -> list[Tensor]:
         return (grouped * descale.to(x.dtype)[:, None, :, None]).reshape(x.shape)
 
     named = zip("qkv", data[:3], strict=True)
-    return [rounded(x) if name in _IN_FP8.get(storage, "") else x for name, x in named]
+    return [rounded(x) if in_fp8(storage, name) else x for name, x in named]
 
 
 def _paged(case: Case, caches: list[Tensor]) -> tuple[list[Tensor], Tensor]:
@@ -81,7 +77,7 @@ def store(case: Case, data: Data, storage: str) -> Stored:
     tensors = [data.q, data.k] if case.is_mla else [data.q, data.k, data.v]
     options: dict[str, Any] = {}
     for place, name in enumerate("qkv"[: len(tensors)]):
-        if name in _IN_FP8.get(storage, ""):
+        if in_fp8(storage, name):
             tensors[place], options[f"{name}_descale"] = _quantised(tensors[place], case.kv_heads)
     if storage.startswith("paged"):
         tensors[1:], options["page_table"] = _paged(case, tensors[1:])
