@@ -20,7 +20,7 @@ from flashjit._calls.passes import ATTENTION
 from flashjit._calls.prepared import trained_places
 from flashjit._calls.request import Request
 from flashjit._errors import InvalidArgument
-from flashjit._native.communicator import Communicator, PlanKey, library
+from flashjit._native.communicator import Communicator, library
 from flashjit._native.library import FP8_TYPES, check
 from flashjit._native.plans import Extents, shape_class
 from flashjit._pytorch.checkpointing import KeepablePasses
@@ -225,7 +225,7 @@ def attention(
         entry["scalars"][name]["default"] = scalars[name]
     trained = entry.get("input_gradients", ())
     entry["input_gradients"] = {name: tensors[inputs[name].place].numel() for name in trained}
-    plan = communicator.plan_for(PlanKey(json.dumps(entry), shape, _named(schedule), bool(overlap)))
+    plan = communicator.plan_for(json.dumps(entry), shape, _named(schedule), bool(overlap))
     passes = KeepablePasses(plan, request, tensors, wanted, with_lse=True)
     given = results(passes.run(tensors, list(scalars.values())), v, return_lse)
     out = given[0] if return_lse else given

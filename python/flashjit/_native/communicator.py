@@ -6,8 +6,8 @@ import datetime
 import weakref
 from collections.abc import Sequence
 from ctypes import c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, lru_cache, partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -135,15 +135,6 @@ def _shared_id(group: dist.ProcessGroup, device: torch.device) -> bytes:
     return shared[0]
 
 
-class PlanKey(NamedTuple):
-    """All that decides a distributed plan."""
-
-    entry: str
-    shape: Extents  # the whole problem's
-    schedule: str
-    overlap: bool
-
-
 class _Passes:
     """Stands in for the library's functions on a distributed plan, and owns that plan."""
 
@@ -163,6 +154,16 @@ class _Passes:
     def flashjit_backward_workspace_bytes(self, _plan: int, _arguments: int, size: int) -> int:
         c_size_t.from_address(size).value = self._info.backward_workspace_bytes
         return 0
+
+
+def _make_plan(
+    communicator: int, callback: Any, entry: str, shape: Extents, schedule: str, overlap: bool
+) -> Plan:
+    """`shape` is the whole problem's."""
+    options = _Options(ctypes.sizeof(_Options), schedule.encode(), no_overlap=not overlap)
+    function = library().flashjit_distributed_plan_from_json
+    plan = plans.from_json(function, communicator, entry, shape, ctypes.byref(options))
+    return plan._replace(functions=_Passes(plan.handle, callback))
 
 
 class Communicator:
@@ -185,7 +186,8 @@ class Communicator:
         c = library()
         self._handle = plans.create(c.flashjit_communicator_create, engine, ctypes.byref(options))
         weakref.finalize(self, c.flashjit_communicator_destroy, self._handle)
-        self._plans: collections.OrderedDict[PlanKey, Plan] = collections.OrderedDict()
+        # Not a method, whose cycle would put off destroying the communicator.
+        self.plan_for = lru_cache(_MOST_PLANS)(partial(_make_plan, self._handle, self._callback))
 
     def set_timeout(self, seconds: float) -> None:
         check(library().flashjit_communicator_set_timeout(self._handle, seconds))
@@ -196,18 +198,3 @@ class Communicator:
         own, everyone = (c_int64 * count)(*values), (c_int64 * (count * self._ranks))()
         check(library().flashjit_communicator_all_gather(self._handle, own, count, everyone))
         return [everyone[place::count] for place in range(count)]
-
-    def plan_for(self, key: PlanKey) -> Plan:
-        if key not in self._plans:
-            self._plans[key] = self._make_plan(key)
-            if len(self._plans) > _MOST_PLANS:
-                self._plans.popitem(last=False)
-        self._plans.move_to_end(key)
-        return self._plans[key]
-
-    def _make_plan(self, key: PlanKey) -> Plan:
-        entry, shape, schedule, overlap = key
-        options = _Options(ctypes.sizeof(_Options), schedule.encode(), no_overlap=not overlap)
-        function = library().flashjit_distributed_plan_from_json
-        plan = plans.from_json(function, self._handle, entry, shape, ctypes.byref(options))
-        return plan._replace(functions=_Passes(plan.handle, self._callback))
