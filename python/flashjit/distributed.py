@@ -170,7 +170,7 @@ def _describe(
             raise InvalidArgument("distributed attention takes no fp8 tensors and no descales")
         tensors = attention_checks.placed(checked, tensors)
         wanted = attention_checks.gradients(checked, tensors, trained_places(tensors))
-        request = attention_checks.request_of(checked, tensors, numbers, wanted, check_bias=False)
+        request = attention_checks.request_of((checked, tensors, numbers), wanted, check_bias=False)
         sequences, heads, kv_heads, _, _ = shape_class(request.sizes[:5])
         axis = _TOKEN_AXES[request.sizes.layout]
         token_order.check(axis, _member_of(group), schedule, q=q, k=k, v=v)

@@ -1,7 +1,5 @@
 """Checks an attention call's arguments and brings them into the form that the library takes."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -14,7 +12,7 @@ from flashjit._calls.options import (
     layout_of,
     one_of,
 )
-from flashjit._calls.request import Request, Sizes, describe
+from flashjit._calls.request import Checked, Request, Sizes, describe
 from flashjit._errors import InvalidArgument
 from flashjit._native.library import FP8_TYPES
 from flashjit._native.memory import ALIGNMENT_BYTES, aligned, is_aligned
@@ -126,19 +124,14 @@ def gradients(options: AttentionOptions, tensors: Tensors, trained: int) -> int:
     return wanted
 
 
-def request_of(
-    options: AttentionOptions,
-    tensors: Tensors,
-    numbers: Sequence[float],
-    wanted: int,
-    check_bias: bool = True,
-) -> Request:
+def request_of(call: Checked[AttentionOptions], wanted: int, check_bias: bool = True) -> Request:
+    options, tensors, numbers = call
     if not wanted:
         options = options._replace(deterministic=False, backward_form="automatic")
     elif torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
     sizes, passes = measure(options, tensors), ["forward", "backward"] if wanted else ["forward"]
-    request = describe(options, tensors, FIRST_INPUT, numbers, sizes, passes, check_bias)
+    request = describe((options, tensors, numbers), FIRST_INPUT, sizes, passes, check_bias)
     if trained := [name for name, x in request.bindings.inputs.items() if wanted >> x.place & 1]:
         request.entry["input_gradients"] = trained
     return request

@@ -61,7 +61,7 @@ class DecodeOptions(NamedTuple):
 
 
 Options = AttentionOptions | DecodeOptions
-_Either = TypeVar("_Either", AttentionOptions, DecodeOptions)
+Either = TypeVar("Either", AttentionOptions, DecodeOptions)
 # A manifest's entry has these under the same names.
 _ENTRY_KEYS = frozenset(
     (
@@ -147,7 +147,7 @@ def layout_of(layout: str, packed: bool) -> str:
     return "thd" if packed and layout == "bshd" else layout
 
 
-def checked_options(options: _Either, **own: Any) -> _Either:
+def checked_options(options: Either, **own: Any) -> Either:
     """Gives the shared options their exact types. `own` are the others, already checked."""
     causal, scale, softcap = options.causal, options.scale, options.softcap
     if not isinstance(causal, (bool, torch.SymBool)) and causal not in (False, True):

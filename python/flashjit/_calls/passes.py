@@ -14,7 +14,7 @@ from flashjit._calls.checks import Tensors
 from flashjit._calls.options import AttentionOptions, DecodeOptions
 from flashjit._calls.out import check_out
 from flashjit._calls.prepared import Function, Results, plan_for, signature
-from flashjit._calls.request import Request, describe, views_of
+from flashjit._calls.request import Checked, Request, describe, views_of
 from flashjit._errors import InvalidArgument
 from flashjit._native import memory
 from flashjit._native.launch import Launcher, View
@@ -111,18 +111,13 @@ class _Forward:
 
 
 class DecodePass(_Forward):
-    def __init__(
-        self,
-        options: DecodeOptions,
-        tensors: Tensors,
-        numbers: Sequence[float],
-        trained: int,
-        with_lse: bool,
-    ) -> None:
+    def __init__(self, call: Checked[DecodeOptions], trained: int, with_lse: bool) -> None:
+        options, tensors, numbers = call
         decode_checks.check_gradients(options, tensors, trained)
         sizes, dtype = decode_checks.measure(options, tensors), decode_checks.output_type(tensors)
         seen = decode_checks.as_the_library_sees(options.layout, tensors)
-        request = describe(options, seen, decode_checks.FIRST_INPUT, numbers, sizes, ["decode"])
+        call = options, seen, numbers
+        request = describe(call, decode_checks.FIRST_INPUT, sizes, ["decode"], check_bias=True)
         members = views_of(decode_checks.MEMBERS, seen, sizes)
         members["halves"] = not options.rotary_interleaved
         members["fixed_queries"] = not options.rotary_advance_queries
@@ -213,15 +208,10 @@ class Passes(_Forward):
         return launcher, geometries, unwritten
 
 
-def _prepare(
-    options: AttentionOptions,
-    tensors: Tensors,
-    numbers: Sequence[float],
-    trained: int,
-    with_lse: bool,
-) -> Passes:
+def _prepare(call: Checked[AttentionOptions], trained: int, with_lse: bool) -> Passes:
+    options, tensors, _ = call
     wanted = attention_checks.gradients(options, tensors, trained)
-    request = attention_checks.request_of(options, tensors, numbers, wanted)
+    request = attention_checks.request_of(call, wanted)
     return Passes(plan_for(request), request, tensors, wanted, with_lse)
 
 

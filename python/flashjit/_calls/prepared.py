@@ -88,7 +88,7 @@ class Function:
         steps: the module with `autocast`; `checked`, which refuses and converts and reads no
             address, so that torch.compile can trace it; `placed`, which copies what the kernels
             cannot read where it lies; and `placement`, all that is concluded from addresses.
-        prepare: takes the options, the tensors, the numbers, the trained places and `with_lse`.
+        prepare: takes the checked call, the trained places and `with_lse`.
     """
 
     def __init__(self, name: str, options: Any, steps: Any, prepare: Callable[..., Any]) -> None:
@@ -126,7 +126,7 @@ class Function:
         ready = _calls.get(key)
         if ready is None:
             places = trained_places(tensors) if trained is None else trained
-            ready = self._prepare(options, tensors, numbers, places, with_lse)
+            ready = self._prepare((options, tensors, numbers), places, with_lse)
             if len(_calls) >= _MOST_CALLS:
                 _calls.clear()
             _calls[key] = ready

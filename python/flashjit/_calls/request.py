@@ -8,13 +8,15 @@ from torch import Tensor
 
 from flashjit._calls import expressions
 from flashjit._calls.checks import FLOAT_TYPES, Tensors, check_tensor
-from flashjit._calls.options import Options, entry_keys
+from flashjit._calls.options import Either, Options, entry_keys
 from flashjit._errors import InvalidArgument
 from flashjit._native.launch import Bindings, View
 from flashjit._native.library import DTYPE_NAMES, FP8_TYPES
 from flashjit._native.memory import Geometry, geometry_of
 from flashjit._tracing.terms import INT, REAL
 from flashjit._tracing.trace import INCOMING, OPTION_INPUTS, input_name, number_name
+
+Checked = tuple[Either, Tensors, Sequence[float]]  # a call's options, tensors and captured numbers
 
 _MAX_INPUT_RANK = 4
 _INPUT_TYPES = {dtype: name for dtype, name in DTYPE_NAMES.items() if dtype not in FP8_TYPES}
@@ -89,18 +91,13 @@ def _score_text(
 
 
 def describe(
-    options: Options,
-    tensors: Tensors,
-    first_input: int,
-    numbers: Sequence[float],
-    sizes: Sizes,
-    passes: list[str],
-    check_bias: bool = True,
+    call: Checked[Either], first_input: int, sizes: Sizes, passes: list[str], check_bias: bool
 ) -> Request:
     """The tensors start with q, k and v, and end with the inputs.
 
     The sinks come just before the inputs. v is None if the values are the front of the keys.
     """
+    options, tensors, numbers = call
     q, k, v = tensors[:3]
     sinks, alibi_slopes, bias = tensors[first_input - 1 : first_input + len(OPTION_INPUTS)]
     device = q.device
