@@ -33,9 +33,9 @@ def note(x: Tensor, dim: int, group: dist.ProcessGroup, schedule: str | None) ->
 
 
 def check(dim: int, group: dist.ProcessGroup, schedule: str | None, **tensors: Tensor) -> None:
-    if group.size() == 1:  # all orders are then the same
-        return
     seen, zigzag = _seen[frozenset(dist.get_process_group_ranks(group))], schedule == "zigzag"
+    if not (zigzag or "zigzag" in seen) or group.size() == 1:  # there is only one order
+        return
     # A name is believed, unless it is 'zigzag' and the tokens seem to have been dealt by default.
     doubtful = schedule is None if "zigzag" in seen else zigzag and None in seen
     for name, x in tensors.items():
