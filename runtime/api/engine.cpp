@@ -36,19 +36,12 @@ std::shared_ptr<detail::Device> open_device(const EngineOptions& options) {
 }
 
 std::size_t largest_workspace(const detail::PlanState& plan) {
-  std::size_t bytes = 0;
-  if (plan.options.forward) {
-    bytes = plan.executable->workspace_bytes(plan.translator.largest_forward(plan.shape));
-  }
-  if (plan.options.backward) {
-    bytes = std::max(
-        bytes, plan.executable->workspace_bytes(plan.translator.largest_backward(plan.shape)));
-  }
-  if (plan.options.decode) {
-    bytes = std::max(bytes,
-                     plan.executable->workspace_bytes(plan.translator.largest_decode(plan.shape)));
-  }
-  return bytes;
+  const auto bytes = [&](bool planned, const auto& call) {
+    return planned ? plan.executable->workspace_bytes(call) : 0;
+  };
+  return std::max({bytes(plan.options.forward, plan.translator.largest_forward(plan.shape)),
+                   bytes(plan.options.backward, plan.translator.largest_backward(plan.shape)),
+                   bytes(plan.options.decode, plan.translator.largest_decode(plan.shape))});
 }
 
 void check_copy(std::string_view action, const void* host, std::size_t bytes, std::size_t offset,

@@ -24,38 +24,6 @@ void check_workspace(Workspace workspace, std::size_t needed) {
   }
 }
 
-template <class Call>
-void PlanState::check_workspace(const Call& call, Workspace workspace) const {
-  detail::check_workspace(workspace, executable->workspace_bytes(call));
-  device->check_residence("the workspace", workspace.data);
-}
-
-void PlanState::run(const ForwardArguments& a, const BindingLists& lists, Workspace workspace,
-                    Stream stream) const {
-  device->report_faults();
-  const ForwardCall call = translator.translate(a, lists);
-  if (a.out.num_elements() == 0) return;
-  check_workspace(call, workspace);
-  executable->forward(call, workspace.data, stream);
-}
-
-void PlanState::run(const BackwardArguments& a, const BindingLists& lists, Workspace workspace,
-                    Stream stream) const {
-  device->report_faults();
-  const BackwardCall call = translator.translate(a, lists);
-  check_workspace(call, workspace);
-  executable->backward(call, workspace.data, stream);
-}
-
-void PlanState::run(const DecodeArguments& a, const BindingLists& lists, Workspace workspace,
-                    Stream stream) const {
-  device->report_faults();
-  const DecodeCall call = translator.translate(a, lists);
-  if (a.out.num_elements() == 0 && a.k_new.num_elements() == 0) return;
-  check_workspace(call, workspace);
-  executable->decode(call, workspace.data, stream);
-}
-
 }  // namespace detail
 
 Plan::Plan(std::shared_ptr<const detail::PlanState> state) : state_(std::move(state)) {}

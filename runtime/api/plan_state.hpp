@@ -9,6 +9,9 @@
 
 namespace flashjit::detail {
 
+/// Refuses a workspace that is misaligned or has fewer than `needed` bytes.
+void check_workspace(Workspace workspace, std::size_t needed);
+
 struct PlanState {
   std::shared_ptr<Device> device;
   Analysis analysis;
@@ -19,14 +22,16 @@ struct PlanState {
   std::size_t workspace_bytes = 0;
 
   /// Plan's calls, which the C interface makes with lists of its own.
-  void run(const ForwardArguments& arguments, const BindingLists& lists, Workspace workspace,
-           Stream stream) const;
-  void run(const BackwardArguments& arguments, const BindingLists& lists, Workspace workspace,
-           Stream stream) const;
-  void run(const DecodeArguments& arguments, const BindingLists& lists, Workspace workspace,
-           Stream stream) const;
-  template <class Call>
-  void check_workspace(const Call& call, Workspace workspace) const;
+  template <class Arguments>
+  void run(const Arguments& arguments, const BindingLists& lists, Workspace workspace,
+           Stream stream) const {
+    device->report_faults();
+    const auto call = translator.translate(arguments, lists);
+    if (call.is_empty()) return;
+    check_workspace(workspace, executable->workspace_bytes(call));
+    device->check_residence("the workspace", workspace.data);
+    executable->run(call, workspace.data, stream);
+  }
 };
 
 inline const PlanState& state_of(const Plan& plan) { return Internals::state(plan); }
@@ -34,8 +39,5 @@ inline const PlanState& state_of(const Plan& plan) { return Internals::state(pla
 /// A plan with just these options, whatever has been tuned. `shape` has its defaults filled in.
 Plan plan_untuned(const std::shared_ptr<Device>& device, const Variant& variant, const Shape& shape,
                   const PlanOptions& options);
-
-/// Refuses a workspace that is misaligned or has fewer than `needed` bytes.
-void check_workspace(Workspace workspace, std::size_t needed);
 
 }  // namespace flashjit::detail

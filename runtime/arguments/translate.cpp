@@ -100,36 +100,24 @@ Translator::Translator(const Analysis& analysis, const PlanOptions& options, con
     : views_(analysis.variant.layout(), device.row_alignment(), device),
       cache_views_(views_.packed() ? Layout::bshd : views_.layout(), device.row_alignment(),
                    device),
-      dtype_(analysis.variant.dtype()),
-      key_dtype_(analysis.variant.key_dtype()),
-      value_dtype_(analysis.variant.value_dtype()),
-      output_dtype_(analysis.variant.output_dtype()),
-      values_in_keys_(analysis.variant.values_in_keys()),
-      head_dim_(analysis.variant.head_dim()),
-      value_head_dim_(analysis.variant.value_head_dim()),
-      scale_(analysis.variant.scale()),
-      dropout_(analysis.variant.dropout()),
-      sinks_(analysis.variant.sinks()),
-      forward_(options.forward),
-      backward_(options.backward),
-      decode_(options.decode),
-      num_splits_(options.num_splits),
+      variant_(analysis.variant),
+      options_(options),
       binder_(analysis, options.input_gradients) {}
 
 fj::Rows Translator::operand(std::string_view name, const Tensor& tensor, Extents extents,
                              int width, bool may_be_fp32) const {
-  check_type(name, tensor, dtype_, may_be_fp32 ? fp32 : dtype_);
+  check_type(name, tensor, variant_.dtype(), may_be_fp32 ? fp32 : variant_.dtype());
   return views_.vectors(name, tensor, extents, width, Access::read);
 }
 
 fj::Rows Translator::result(std::string_view name, const Tensor& tensor, Extents extents, int width,
                             std::string_view reason) const {
-  check_type(name, tensor, reason.empty() ? output_dtype_ : fp32, fp32, reason);
+  check_type(name, tensor, reason.empty() ? variant_.output_dtype() : fp32, fp32, reason);
   return views_.vectors(name, tensor, extents, width, Access::write);
 }
 
 fj::PerHead Translator::sinks(const Tensor& tensor, const fj::Problem& problem) const {
-  if (!sinks_) {
+  if (!variant_.sinks()) {
     refuse_if_given("sinks", tensor, "the variant has no sinks");
     return {};
   }
@@ -146,7 +134,7 @@ fj::PerHead Translator::sinks(const Tensor& tensor, const fj::Problem& problem) 
 }
 
 fj::Dropout Translator::dropout(const Tensor& seed) const {
-  if (dropout_ == 0) {
+  if (variant_.dropout() == 0) {
     refuse_if_given("dropout_seed", seed, "the variant has no dropout");
     return dropout_at(0, nullptr);
   }
@@ -156,11 +144,11 @@ fj::Dropout Translator::dropout(const Tensor& seed) const {
   }
   views_.check_memory("dropout_seed", seed);
   check_contiguous("dropout_seed", seed);
-  return dropout_at(dropout_, seed.data);
+  return dropout_at(variant_.dropout(), seed.data);
 }
 
 float Translator::scale(std::optional<double> given) const {
-  const double factor = given.value_or(scale_);
+  const double factor = given.value_or(variant_.scale());
   if (!(std::abs(factor) <= std::numeric_limits<float>::max())) {
     fail("scale is {}; expected a finite number that fp32 holds", factor);
   }
@@ -168,21 +156,21 @@ float Translator::scale(std::optional<double> given) const {
 }
 
 fj::Descales Translator::descales(const Descales& given, const fj::Problem& problem) const {
-  return {descale_of(views_, "descales.q", given.q, dtype_, problem),
-          descale_of(views_, "descales.k", given.k, key_dtype_, problem),
-          descale_of(views_, "descales.v", given.v, value_dtype_, problem)};
+  return {descale_of(views_, "descales.q", given.q, variant_.dtype(), problem),
+          descale_of(views_, "descales.k", given.k, variant_.key_dtype(), problem),
+          descale_of(views_, "descales.v", given.v, variant_.value_dtype(), problem)};
 }
 
 template <class Arguments, class Call>
 Translator::Sides Translator::translate_shared(const Arguments& arguments,
                                                const BindingLists& lists, Call& call) const {
-  check_type("q", arguments.q, dtype_, dtype_);
-  check_type("k", arguments.k, dtype_, dtype_);
+  check_type("q", arguments.q, variant_.dtype(), variant_.dtype());
+  check_type("k", arguments.k, variant_.dtype(), variant_.dtype());
   const Extents q = views_.extents_of("q", arguments.q);
   Extents kv = views_.extents_of("k", arguments.k);
   kv.batch = q.batch;
-  call.q = operand("q", arguments.q, q, head_dim_);
-  call.k = operand("k", arguments.k, kv, head_dim_);
+  call.q = operand("q", arguments.q, q, variant_.head_dim());
+  call.k = operand("k", arguments.k, kv, variant_.head_dim());
   if (q.heads % kv.heads != 0) {
     fail("k has {} heads; expected a divisor of the {} heads of q", kv.heads, q.heads);
   }
@@ -229,8 +217,8 @@ fj::LseRows Translator::log_sum_exps(bool is_previous, const Tensor& lse, const 
 
 void Translator::continue_from(const Partial& previous, Extents extents, ForwardCall& call) const {
   check_type("previous.out", previous.out, fp32, fp32, ", as it is a partial result");
-  call.previous_out =
-      views_.vectors("previous.out", previous.out, extents, value_head_dim_, Access::read);
+  call.previous_out = views_.vectors("previous.out", previous.out, extents,
+                                     variant_.value_head_dim(), Access::read);
   call.previous_lse =
       log_sum_exps(true, previous.lse, previous.lse_residual, extents, Access::read);
   check_same_or_apart({"previous.out", call.previous_out}, {"out", call.out}, views_.placeholder());
@@ -245,16 +233,18 @@ void Translator::continue_from(const Partial& previous, Extents extents, Forward
 
 ForwardCall Translator::translate(const ForwardArguments& arguments,
                                   const BindingLists& lists) const {
-  if (!forward_) fail("the forward pass was not planned; expected PlanOptions::forward");
+  if (!options_.forward) fail("the forward pass was not planned; expected PlanOptions::forward");
   ForwardCall call{};
   const auto [q, kv] = translate_shared(arguments, lists, call);
-  check_type("v", arguments.v, value_dtype_, value_dtype_);
-  call.v = is_fp8(value_dtype_)
-               ? views_.columns("v", arguments.v, kv, value_head_dim_, call.v_column_stride)
-               : views_.vectors("v", arguments.v, kv, value_head_dim_, Access::read);
+  check_type("v", arguments.v, variant_.value_dtype(), variant_.value_dtype());
+  call.v =
+      is_fp8(variant_.value_dtype())
+          ? views_.columns("v", arguments.v, kv, variant_.value_head_dim(), call.v_column_stride)
+          : views_.vectors("v", arguments.v, kv, variant_.value_head_dim(), Access::read);
   call.descales = descales(arguments.descales, call.problem);
   const bool partial = arguments.partial;
-  call.out = result("out", arguments.out, q, value_head_dim_, partial ? ", as partial is set" : "");
+  call.out = result("out", arguments.out, q, variant_.value_head_dim(),
+                    partial ? ", as partial is set" : "");
   check_apart({"out", call.out}, {{"q", call.q}, {"k", call.k}, {"v", call.v}},
               views_.placeholder());
   if (partial) check_type("lse", arguments.lse, fp32, fp32, ", as partial is set");
@@ -267,21 +257,21 @@ ForwardCall Translator::translate(const ForwardArguments& arguments,
 
 BackwardCall Translator::translate(const BackwardArguments& arguments,
                                    const BindingLists& lists) const {
-  if (!backward_) fail("the backward pass was not planned; expected PlanOptions::backward");
+  if (!options_.backward) fail("the backward pass was not planned; expected PlanOptions::backward");
   BackwardCall call{};
   const auto [q, kv] = translate_shared(arguments, lists, call);
-  call.v = operand("v", arguments.v, kv, value_head_dim_);
-  call.out = operand("out", arguments.out, q, value_head_dim_, true);
-  call.dout = operand("dout", arguments.dout, q, value_head_dim_);
+  call.v = operand("v", arguments.v, kv, variant_.value_head_dim());
+  call.out = operand("out", arguments.out, q, variant_.value_head_dim(), true);
+  call.dout = operand("dout", arguments.dout, q, variant_.value_head_dim());
   call.lse = log_sum_exps(false, arguments.lse, arguments.lse_residual, q, Access::read);
   if (arguments.dlse.given()) call.dlse = views_.numbers("dlse", arguments.dlse, q, Access::read);
 
   call.accumulate = arguments.accumulate;
   const std::string_view adds_dq = call.accumulate.dq ? ", as accumulate.dq is set" : "";
   const std::string_view adds_dkv = call.accumulate.dkv ? ", as accumulate.dkv is set" : "";
-  call.dq = result("dq", arguments.dq, q, head_dim_, adds_dq);
-  call.dk = result("dk", arguments.dk, kv, head_dim_, adds_dkv);
-  call.dv = result("dv", arguments.dv, kv, value_head_dim_, adds_dkv);
+  call.dq = result("dq", arguments.dq, q, variant_.head_dim(), adds_dq);
+  call.dk = result("dk", arguments.dk, kv, variant_.head_dim(), adds_dkv);
+  call.dv = result("dv", arguments.dv, kv, variant_.value_head_dim(), adds_dkv);
   const Named dq{"dq", call.dq};
   const Named dk{"dk", call.dk};
   const Named dv{"dv", call.dv};
@@ -295,7 +285,7 @@ BackwardCall Translator::translate(const BackwardArguments& arguments,
   check_apart(dv, {dq, dk}, views_.placeholder());
 
   call.sinks = sinks(arguments.sinks, call.problem);
-  if (!sinks_) refuse_if_given("dsinks", arguments.dsinks, "the variant has no sinks");
+  if (!variant_.sinks()) refuse_if_given("dsinks", arguments.dsinks, "the variant has no sinks");
   if (arguments.dsinks.given()) call.dsinks = sink_gradients(views_, arguments.dsinks, call.sinks);
   binder_.bind_gradients(views_, lists.dinputs, lists.inputs, call);
   return call;
@@ -312,14 +302,16 @@ void Translator::fill_largest(const Shape& shape, Call& call) const {
   problem.heads = static_cast<int>(shape.heads);
   problem.kv_heads = static_cast<int>(shape.kv_heads);
   problem.scale = scale({});
-  problem.dropout = dropout_at(dropout_, dropout_ > 0 ? data : nullptr);
+  problem.dropout = dropout_at(variant_.dropout(), variant_.dropout() > 0 ? data : nullptr);
   binder_.bind_placeholders(views_, call.bindings);
-  call.q = contiguous(data, shape.seq_q, shape.heads, head_dim_, dtype_);
-  call.k = contiguous(data, shape.seq_k, shape.kv_heads, head_dim_, key_dtype_);
-  call.v = contiguous(data, shape.seq_k, shape.kv_heads, value_head_dim_, value_dtype_);
-  call.out = contiguous(data, shape.seq_q, shape.heads, value_head_dim_, output_dtype_);
+  call.q = contiguous(data, shape.seq_q, shape.heads, variant_.head_dim(), variant_.dtype());
+  call.k = contiguous(data, shape.seq_k, shape.kv_heads, variant_.head_dim(), variant_.key_dtype());
+  call.v = contiguous(data, shape.seq_k, shape.kv_heads, variant_.value_head_dim(),
+                      variant_.value_dtype());
+  call.out = contiguous(data, shape.seq_q, shape.heads, variant_.value_head_dim(),
+                        variant_.output_dtype());
   call.lse.rounded = contiguous(data, shape.seq_q, shape.heads, 1, fp32);
-  if (sinks_) call.sinks = {data, 1, problem.heads, fj::FloatType::fp32};
+  if (variant_.sinks()) call.sinks = {data, 1, problem.heads, fj::FloatType::fp32};
 }
 
 ForwardCall Translator::largest_forward(const Shape& shape) const {
@@ -350,18 +342,18 @@ DecodeCall Translator::largest_decode(const Shape& shape) const {
   fill_largest(shape, call);
   fj::Problem& problem = call.problem;
   problem.kv.cu_seqlens = nullptr;
-  if (values_in_keys_) call.v = call.k;
+  if (variant_.values_in_keys()) call.v = call.k;
   call.k_new = call.k;
-  if (!values_in_keys_) call.v_new = call.v;
+  if (!variant_.values_in_keys()) call.v_new = call.v;
   const void* const data = views_.placeholder();
   call.cache.lengths = static_cast<const int*>(data);
   call.cache.entries = problem.batch;
   call.cache.capacity = problem.kv.rows;
   call.cache.fresh = problem.q;
-  if (!is_fp8(dtype_) && !values_in_keys_) {
-    call.rotary = {data, data, 0, 0, fj::FloatType::fp32, 1, head_dim_, true, true};
+  if (!is_fp8(variant_.dtype()) && !variant_.values_in_keys()) {
+    call.rotary = {data, data, 0, 0, fj::FloatType::fp32, 1, variant_.head_dim(), true, true};
   }
-  call.num_splits = num_splits_;
+  call.num_splits = options_.num_splits;
   return call;
 }
 

@@ -62,20 +62,8 @@ class Translator {
 
   Views views_;
   Views cache_views_;  ///< a cache has slots or pages even if the queries are packed
-  DType dtype_;
-  DType key_dtype_;
-  DType value_dtype_;
-  DType output_dtype_;
-  bool values_in_keys_;
-  int head_dim_;
-  int value_head_dim_;
-  double scale_;
-  double dropout_;
-  bool sinks_;
-  bool forward_;
-  bool backward_;
-  bool decode_;
-  int num_splits_;
+  Variant variant_;
+  PlanOptions options_;
   Binder binder_;
 };
 

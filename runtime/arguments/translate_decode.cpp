@@ -166,10 +166,10 @@ void check_rotary_tables(const Tensor& cos, const Tensor& sin, int head_dim) {
 
 Extents Translator::translate_queries(const DecodeArguments& arguments, DecodeCall& call) const {
   Tensor q = arguments.q;
-  check_type("q", q, dtype_, dtype_);
+  check_type("q", q, variant_.dtype(), variant_.dtype());
   if (is_grouped(views_, q)) q = joined_heads("q", q, kGroupAxis);
   const Extents extents = views_.extents_of("q", q);
-  call.q = operand("q", q, extents, head_dim_);
+  call.q = operand("q", q, extents, variant_.head_dim());
 
   fj::Problem& problem = call.problem;
   problem.q = {nullptr, static_cast<int>(extents.rows), 0, static_cast<int>(extents.rows)};
@@ -189,17 +189,17 @@ void Translator::translate_cache(const DecodeArguments& arguments, DecodeCall& c
   const KvCache& cache = arguments.cache;
   fj::Problem& problem = call.problem;
   const Access access = arguments.k_new.given() ? Access::write : Access::read;
-  check_type("cache.k", cache.k, key_dtype_, key_dtype_);
+  check_type("cache.k", cache.k, variant_.key_dtype(), variant_.key_dtype());
   const Tensor k = kv_heads_of(cache_views_, "cache.k", cache.k, problem.heads);
   const Extents extents = cache_views_.extents_of("cache.k", k);
-  call.k = cache_views_.vectors("cache.k", k, extents, head_dim_, access);
-  if (values_in_keys_) {
+  call.k = cache_views_.vectors("cache.k", k, extents, variant_.head_dim(), access);
+  if (variant_.values_in_keys()) {
     refuse_if_given("cache.v", cache.v, "the variant has values_in_keys");
     call.v = call.k;
   } else {
-    check_type("cache.v", cache.v, value_dtype_, value_dtype_);
+    check_type("cache.v", cache.v, variant_.value_dtype(), variant_.value_dtype());
     const Tensor v = kv_heads_of(cache_views_, "cache.v", cache.v, problem.heads);
-    call.v = cache_views_.vectors("cache.v", v, extents, value_head_dim_, access);
+    call.v = cache_views_.vectors("cache.v", v, extents, variant_.value_head_dim(), access);
   }
   if (is_grouped(views_, arguments.q) && extents.heads != arguments.q.shape[kGroupAxis]) {
     fail("cache.k has {} groups; expected {}, as q has", extents.heads,
@@ -231,17 +231,17 @@ void Translator::translate_new_rows(const DecodeArguments& arguments, DecodeCall
     fail("cache.lengths is missing, so the cache is full; expected it with k_new");
   }
   const fj::Problem& problem = call.problem;
-  check_type("k_new", arguments.k_new, key_dtype_, dtype_);
+  check_type("k_new", arguments.k_new, variant_.key_dtype(), variant_.dtype());
   const Tensor k = kv_heads_of(views_, "k_new", arguments.k_new, problem.heads);
   const Extents extents{views_.packed() ? 1 : problem.batch, views_.extents_of("k_new", k).rows,
                         problem.kv_heads};
-  call.k_new = views_.vectors("k_new", k, extents, head_dim_, Access::read);
-  if (values_in_keys_) {
+  call.k_new = views_.vectors("k_new", k, extents, variant_.head_dim(), Access::read);
+  if (variant_.values_in_keys()) {
     refuse_if_given("v_new", arguments.v_new, "the variant has values_in_keys");
   } else {
-    check_type("v_new", arguments.v_new, value_dtype_, dtype_);
+    check_type("v_new", arguments.v_new, variant_.value_dtype(), variant_.dtype());
     const Tensor v = kv_heads_of(views_, "v_new", arguments.v_new, problem.heads);
-    call.v_new = views_.vectors("v_new", v, extents, value_head_dim_, Access::read);
+    call.v_new = views_.vectors("v_new", v, extents, variant_.value_head_dim(), Access::read);
     check_apart({"cache.v", call.v}, {{"cache.k", call.k}}, views_.placeholder());
   }
   const int rows = static_cast<int>(extents.rows);
@@ -252,15 +252,15 @@ void Translator::translate_new_rows(const DecodeArguments& arguments, DecodeCall
 fj::Rotary Translator::rotary(const DecodeArguments& arguments) const {
   const auto& [cos, sin, interleaved, advance_queries] = arguments.rotary;
   if (!cos.given() && !sin.given()) return {};
-  check_rotary_tables(cos, sin, head_dim_);
+  check_rotary_tables(cos, sin, variant_.head_dim());
   if (!arguments.k_new.given()) {
     fail("rotary is given without k_new; expected new keys, from whose positions it counts");
   }
-  if (is_fp8(dtype_) || is_fp8(arguments.k_new.dtype)) {
+  if (is_fp8(variant_.dtype()) || is_fp8(arguments.k_new.dtype)) {
     fail("rotary is given, but {} is fp8; expected fp16 or bf16 to rotate, or rotate it beforehand",
-         is_fp8(dtype_) ? "q" : "k_new");
+         is_fp8(variant_.dtype()) ? "q" : "k_new");
   }
-  refuse_if_given("rotary.cos", values_in_keys_ ? cos : Tensor{},
+  refuse_if_given("rotary.cos", variant_.values_in_keys() ? cos : Tensor{},
                   "with values_in_keys it would rotate the values");
   return {.cos = cos.data,
           .sin = sin.data,
@@ -275,7 +275,7 @@ fj::Rotary Translator::rotary(const DecodeArguments& arguments) const {
 
 DecodeCall Translator::translate(const DecodeArguments& arguments,
                                  const BindingLists& lists) const {
-  if (!decode_) fail("decoding was not planned; expected PlanOptions::decode");
+  if (!options_.decode) fail("decoding was not planned; expected PlanOptions::decode");
   DecodeCall call{};
   const Extents q = translate_queries(arguments, call);
   translate_cache(arguments, call);
@@ -284,7 +284,7 @@ DecodeCall Translator::translate(const DecodeArguments& arguments,
 
   Tensor out = arguments.out;
   if (is_grouped(views_, out)) out = joined_as(arguments.q, "out", out, kGroupAxis);
-  call.out = result("out", out, q, value_head_dim_, "");
+  call.out = result("out", out, q, variant_.value_head_dim(), "");
   check_apart({"out", call.out},
               {{"q", call.q},
                {"cache.k", call.k},
@@ -303,7 +303,7 @@ DecodeCall Translator::translate(const DecodeArguments& arguments,
   call.problem.dropout = dropout({});
   call.sinks = sinks(arguments.sinks, call.problem);
   call.descales = descales(arguments.descales, call.problem);
-  call.num_splits = num_splits_;
+  call.num_splits = options_.num_splits;
   binder_.bind_inputs(views_, lists.inputs, call.problem, call.bindings);
   binder_.bind_scalars(lists.scalars, call.bindings);
   return call;

@@ -20,6 +20,8 @@ struct ForwardCall {
   fj::Descales descales;
   /// Between the elements of one of V's vectors: 1, unless V is fp8 and its row stride is 1.
   std::int64_t v_column_stride = 1;
+
+  [[nodiscard]] bool is_empty() const { return !problem.has(problem.q); }
 };
 
 /// `problem.kv` is {nullptr, capacity, 0, capacity}; `problem.batch` counts requests.
@@ -35,6 +37,10 @@ struct DecodeCall {
   fj::PerHead sinks;
   fj::Descales descales;
   int num_splits;  ///< 0: automatic
+
+  [[nodiscard]] bool is_empty() const {
+    return !problem.has(problem.q) && !problem.has(cache.fresh);
+  }
 };
 
 /// A contiguous gradient in its input's shape.
@@ -54,6 +60,7 @@ struct BackwardCall {
   std::array<GradientView, fj::kMaxInputs> dinputs;  ///< by place in Analysis::inputs
   Accumulate accumulate;
 
+  [[nodiscard]] static bool is_empty() { return false; }  // it clears its gradients
   [[nodiscard]] fj::Rows bare_lse() const {
     return lse.residual.data == nullptr ? lse.rounded : fj::Rows{};
   }

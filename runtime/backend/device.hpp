@@ -23,9 +23,9 @@ class Executable {
   [[nodiscard]] virtual std::size_t workspace_bytes(const BackwardCall& call) const = 0;
   [[nodiscard]] virtual std::size_t workspace_bytes(const DecodeCall& call) const = 0;
 
-  virtual void forward(const ForwardCall& call, void* workspace, Stream stream) const = 0;
-  virtual void backward(const BackwardCall& call, void* workspace, Stream stream) const = 0;
-  virtual void decode(const DecodeCall& call, void* workspace, Stream stream) const = 0;
+  virtual void run(const ForwardCall& call, void* workspace, Stream stream) const = 0;
+  virtual void run(const BackwardCall& call, void* workspace, Stream stream) const = 0;
+  virtual void run(const DecodeCall& call, void* workspace, Stream stream) const = 0;
 };
 
 /// The row-wise operations that join partial results. They serve every variant.

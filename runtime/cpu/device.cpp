@@ -28,17 +28,17 @@ class CpuExecutable final : public Executable {
   [[nodiscard]] std::size_t workspace_bytes(const DecodeCall& call) const override {
     return cpu::workspace_bytes(program_, call);
   }
-  void forward(const ForwardCall& call, void* workspace, Stream /*stream*/) const override {
+  void run(const ForwardCall& call, void* workspace, Stream /*stream*/) const override {
     check_sequences(call.problem);
-    run(program_, call, workspace);
+    cpu::run(program_, call, workspace);
   }
-  void backward(const BackwardCall& call, void* workspace, Stream /*stream*/) const override {
+  void run(const BackwardCall& call, void* workspace, Stream /*stream*/) const override {
     check_sequences(call.problem);
-    run(program_, call, workspace);
+    cpu::run(program_, call, workspace);
   }
-  void decode(const DecodeCall& call, void* workspace, Stream /*stream*/) const override {
+  void run(const DecodeCall& call, void* workspace, Stream /*stream*/) const override {
     check_requests(analysis_, call);
-    run(program_, call, workspace);
+    cpu::run(program_, call, workspace);
   }
 
  private:

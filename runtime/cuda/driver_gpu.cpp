@@ -43,7 +43,7 @@ class DriverModule final : public Module {
                       fmt::format("preparing the kernel '{}' with {} bytes of shared memory", entry,
                                   shared_bytes));
     }
-    return {function, threads, shared_bytes};
+    return {function, threads, shared_bytes, false, module_};
   }
 
  private:
@@ -107,16 +107,9 @@ void DriverGpu::launch(const Kernel& kernel, std::uint32_t blocks, void** parame
   if (blocks == 0) return;
   if (kernel.starts_early && card_.major >= 9) {
     cuda::LaunchAttribute early{cuda::kLaunchStartsEarly, {1}};
-    const cuda::LaunchConfig config{blocks,
-                                    1,
-                                    1,
-                                    static_cast<unsigned>(kernel.threads),
-                                    1,
-                                    1,
-                                    static_cast<unsigned>(kernel.shared_bytes),
-                                    stream,
-                                    &early,
-                                    1};
+    const unsigned threads = kernel.threads;
+    const unsigned bytes = kernel.shared_bytes;
+    const cuda::LaunchConfig config{blocks, 1, 1, threads, 1, 1, bytes, stream, &early, 1};
     cuda::check(context_->api().launch_with(&config, kernel.function, parameters, nullptr),
                 "launching a kernel");
     return;

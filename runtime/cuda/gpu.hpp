@@ -19,6 +19,7 @@ struct Kernel {
   int shared_bytes = 0;
   /// It may start before the stream's previous kernel ends, and itself waits for that.
   bool starts_early = false;
+  std::shared_ptr<void> module{};  ///< keeps it loaded
 };
 
 /// A cubin loaded on one GPU.
@@ -65,6 +66,12 @@ class Gpu {
 
   virtual void launch(const Kernel& kernel, std::uint32_t blocks, void** parameters,
                       Stream stream) const = 0;
+  template <class... Parameters>
+  void start(const Kernel& kernel, std::uint32_t blocks, Stream stream,
+             const Parameters*... parameters) const {
+    void* addresses[] = {const_cast<Parameters*>(parameters)...};
+    launch(kernel, blocks, addresses, stream);
+  }
   virtual void clear(void* memory, std::size_t bytes, Stream stream) const = 0;
   /// `map` is 128 bytes, aligned to 128.
   virtual void encode(void* map, const TensorMapSpec& spec) const = 0;

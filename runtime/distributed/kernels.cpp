@@ -132,7 +132,7 @@ ForwardCall ForwardKernels::call_for(const Compute& compute) const {
 }
 
 void ForwardKernels::compute(const Compute& compute) const {
-  launcher_.executable.forward(call_for(compute), launcher_.workspace, launcher_.stream);
+  launcher_.executable.run(call_for(compute), launcher_.workspace, launcher_.stream);
 }
 
 std::size_t ForwardKernels::workspace_bytes() const {
@@ -175,7 +175,7 @@ void BackwardKernels::prepare() const {
                  launcher_.stream);
   if (call_.dsinks.data == nullptr) return;
   for (const Extent tokens : own_queries_) {
-    launcher_.executable.backward(call_for_sinks(tokens), launcher_.workspace, launcher_.stream);
+    launcher_.executable.run(call_for_sinks(tokens), launcher_.workspace, launcher_.stream);
   }
 }
 
@@ -225,7 +225,7 @@ BackwardCall BackwardKernels::call_for(const Compute& compute) const {
 }
 
 void BackwardKernels::compute(const Compute& compute) const {
-  launcher_.executable.backward(call_for(compute), launcher_.workspace, launcher_.stream);
+  launcher_.executable.run(call_for(compute), launcher_.workspace, launcher_.stream);
 }
 
 std::size_t BackwardKernels::workspace_bytes() const {

@@ -2,10 +2,10 @@
 // widths are run-time values, so one compile serves every variant.
 #pragma once
 
-#include "common/append_call.cuh"
 #include "common/chunk.cuh"
 #include "common/fp8.cuh"
 #include "common/index_checks.cuh"
+#include "common/parameters.cuh"
 #include "ptx/barrier.cuh"
 
 namespace fj {

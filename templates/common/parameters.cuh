@@ -152,6 +152,24 @@ struct TransposeCall {
   i64 column_stride;
 };
 
+// The new keys, the new values or the queries, which take the blocks from `first_block` on.
+struct AppendPart {
+  RowExtents extents;
+  Rows source, target;
+  Descale descale;
+  int first_block;
+};
+
+struct AppendCall {
+  AppendPart k, v, q;
+  int first_checking_block;
+  CacheIndex cache;
+  Side queries;
+  int requests;
+  Rotary rotary;
+  FaultRecord* faults;
+};
+
 struct FixedPointSumCall {
   InputGradient gradient;
   i64 num_elements;

@@ -84,6 +84,10 @@ struct Problem {
   int head_offset;
   float scale;
   Dropout dropout;
+
+  [[nodiscard]] constexpr bool has(const Side& side) const {
+    return side.rows > 0 && (batch > 0 || side.cu_seqlens != nullptr);
+  }
 };
 
 // What an fp8 tensor's stored numbers are multiplied by: [batch entry or sequence][KV head].

@@ -36,7 +36,6 @@ FJ_DEVICE double exact_multiply(double a, double b) { return __dmul_rn(a, b); }
 FJ_DEVICE double exact_divide(double a, double b) { return __ddiv_rn(a, b); }
 
 // These truncate, saturate, and turn NaN into 0.
-FJ_DEVICE int to_int32(float x) { return __float2int_rz(x); }
 FJ_DEVICE i64 to_int64(float x) { return x == x ? __float2ll_rz(x) : 0; }
 FJ_DEVICE i64 to_int64(double x) { return x == x ? __double2ll_rz(x) : 0; }
 

@@ -4,7 +4,6 @@
 
 #include "generator/expr/node.hpp"
 #include "runtime/cuda/attention/layout.hpp"
-#include "templates/common/append_call.cuh"
 #include "templates/common/index_rules.cuh"
 
 namespace flashjit::detail {
@@ -35,14 +34,12 @@ int choose_splits(std::int64_t all_items, int tiles, int blocks) {
 }  // namespace
 
 DecodePass::DecodePass(std::shared_ptr<Gpu> gpu, PersistentKernel kernel, RowKernels rows,
-                       std::shared_ptr<const Module> append, const Analysis& analysis,
-                       bool batch_invariant)
+                       const Module& append, const Analysis& analysis, bool batch_invariant)
     : gpu_(std::move(gpu)),
       kernel_(std::move(kernel)),
       rows_(std::move(rows)),
-      append_module_(std::move(append)),
-      append_(append_module_->kernel("append_rows", fj::kRowThreads,
-                                     fj::kRowThreads * sizeof(fj::AppendRun))),
+      append_(
+          append.kernel("append_rows", fj::kRowThreads, fj::kRowThreads * sizeof(fj::AppendRun))),
       mask_reads_head_(depends_on(analysis.variant.mask(), Variable::head)),
       batch_invariant_(batch_invariant) {}
 
@@ -103,7 +100,7 @@ void DecodePass::append(const DecodeCall& call, const fj::Rows& rotated_q, Strea
     return result;
   };
   const int fresh = call.cache.fresh.rows;
-  fj::AppendCall parameters{
+  const fj::AppendCall parameters{
       part(call.k_new.data != nullptr, {entries, fresh, problem.kv_heads, head_dim}, call.k_new,
            call.k, call.descales.k),
       part(call.v_new.data != nullptr, {entries, fresh, problem.kv_heads, value_dim}, call.v_new,
@@ -120,8 +117,7 @@ void DecodePass::append(const DecodeCall& call, const fj::Rows& rotated_q, Strea
   const fj::i64 side =
       (fj::count_runs(call.cache, problem.batch) - 1 + fj::kRowThreads) / fj::kRowThreads;
   blocks += static_cast<int>(std::min<fj::i64>(side * side, kMostCheckingBlocks));
-  void* parameter = &parameters;
-  gpu_->launch(append_, blocks, &parameter, stream);
+  gpu_->start(append_, blocks, stream, &parameters);
 }
 
 void DecodePass::run(const DecodeCall& call, void* workspace, Stream stream) const {

@@ -9,7 +9,7 @@ namespace flashjit::detail {
 class DecodePass {
  public:
   DecodePass(std::shared_ptr<Gpu> gpu, PersistentKernel kernel, RowKernels rows,
-             std::shared_ptr<const Module> append, const Analysis& analysis, bool batch_invariant);
+             const Module& append, const Analysis& analysis, bool batch_invariant);
 
   [[nodiscard]] std::size_t workspace_bytes(const DecodeCall& call) const;
   void run(const DecodeCall& call, void* workspace, Stream stream) const;
@@ -27,7 +27,6 @@ class DecodePass {
   std::shared_ptr<Gpu> gpu_;
   PersistentKernel kernel_;
   RowKernels rows_;
-  std::shared_ptr<const Module> append_module_;
   Kernel append_;
   bool mask_reads_head_;
   bool batch_invariant_;

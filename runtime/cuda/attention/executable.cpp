@@ -23,13 +23,13 @@ struct GpuExecutable final : Executable {
     return decode_pass.value().workspace_bytes(call);
   }
 
-  void forward(const ForwardCall& call, void* workspace, Stream stream) const override {
+  void run(const ForwardCall& call, void* workspace, Stream stream) const override {
     forward_pass.value().run(call, workspace, stream);
   }
-  void backward(const BackwardCall& call, void* workspace, Stream stream) const override {
+  void run(const BackwardCall& call, void* workspace, Stream stream) const override {
     backward_pass.value().run(call, workspace, stream);
   }
-  void decode(const DecodeCall& call, void* workspace, Stream stream) const override {
+  void run(const DecodeCall& call, void* workspace, Stream stream) const override {
     decode_pass.value().run(call, workspace, stream);
   }
 
@@ -55,12 +55,12 @@ std::shared_ptr<const Executable> compile_attention(const std::shared_ptr<Gpu>& 
   const auto kernel = [&](KernelKind kind) -> std::optional<PersistentKernel> {
     for (std::size_t i = 0; i < configs.size(); ++i) {
       if (configs[i].kind != kind) continue;
-      return PersistentKernel(gpu, modules[i], analysis, configs[i], options.sm_margin);
+      return PersistentKernel(gpu, *modules[i], analysis, configs[i], options.sm_margin);
     }
     return std::nullopt;
   };
   std::optional<RowKernels> rows;
-  if (modules.size() > configs.size()) rows.emplace(gpu, modules[configs.size()]);
+  if (modules.size() > configs.size()) rows.emplace(gpu, *modules[configs.size()]);
 
   auto executable = std::make_shared<GpuExecutable>();
   if (auto forward = kernel(KernelKind::forward))
@@ -70,8 +70,8 @@ std::shared_ptr<const Executable> compile_attention(const std::shared_ptr<Gpu>& 
                                       rows.value(), executable->forward_pass, analysis, shape);
   }
   if (auto decode = kernel(KernelKind::decode)) {
-    executable->decode_pass.emplace(gpu, std::move(*decode), rows.value(), modules.back(), analysis,
-                                    options.batch_invariant);
+    executable->decode_pass.emplace(gpu, std::move(*decode), rows.value(), *modules.back(),
+                                    analysis, options.batch_invariant);
   }
   return executable;
 }

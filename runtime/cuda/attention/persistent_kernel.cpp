@@ -1,7 +1,6 @@
 #include "runtime/cuda/attention/persistent_kernel.hpp"
 
 #include <algorithm>
-#include <array>
 #include <string>
 
 #include "support/fail.hpp"
@@ -26,21 +25,20 @@ int checked_count(double count, std::string_view what) {
 
 }  // namespace
 
-PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Module> module,
+PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, const Module& module,
                                    const Analysis& analysis, const KernelConfig& config,
                                    int sm_margin)
     : gpu_(std::move(gpu)),
-      module_(std::move(module)),
       config_(config),
       summaries_(config.kind == KernelKind::decode ? std::vector<Summary>{}
                                                    : analysis.tiles.summaries),
       packed_(analysis.variant.layout() == Layout::thd),
       max_blocks_((gpu_->num_multiprocessors() - sm_margin) * config.blocks_per_multiprocessor),
       l2_bytes_(gpu_->l2_bytes()),
-      attention_(module_->kernel(std::string(name_of(config.kind)).c_str(), config.threads,
-                                 config.shared_bytes)) {
+      attention_(module.kernel(std::string(name_of(config.kind)).c_str(), config.threads,
+                               config.shared_bytes)) {
   attention_.starts_early = true;  // it waits for the previous kernel itself
-  if (!summaries_.empty()) summarise_ = module_->kernel("summarise", fj::kRowThreads, 0);
+  if (!summaries_.empty()) summarise_ = module.kernel("summarise", fj::kRowThreads, 0);
 }
 
 int PersistentKernel::tile_queries(ItemShape item) const {
@@ -146,13 +144,11 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
 
 void PersistentKernel::enqueue(const void* parameters, const fj::Walk& walk,
                                const Bindings& bindings, Stream stream) const {
-  std::array<void*, 2> arguments{const_cast<fj::Walk*>(&walk), const_cast<Bindings*>(&bindings)};
-  if (const int cells = walk.summaries.first_cell[summaries_.size()]; cells > 0) {
-    gpu_->launch(summarise_, (cells - 1) / (fj::kRowThreads / kWarpThreads) + 1, arguments.data(),
-                 stream);
-  }
-  arguments[0] = const_cast<void*>(parameters);
-  gpu_->launch(attention_, std::min(walk.order.num_items, max_blocks_), arguments.data(), stream);
+  const int cells = walk.summaries.first_cell[summaries_.size()];
+  constexpr int kWarps = fj::kRowThreads / kWarpThreads;
+  gpu_->start(summarise_, (cells + kWarps - 1) / kWarps, stream, &walk, &bindings);
+  gpu_->start(attention_, std::min(walk.order.num_items, max_blocks_), stream, parameters,
+              &bindings);
 }
 
 }  // namespace flashjit::detail

@@ -21,8 +21,8 @@ struct ItemShape {
 /// One loaded attention kernel, with the order of its work and its pass over the mask's inputs.
 class PersistentKernel {
  public:
-  PersistentKernel(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Module> module,
-                   const Analysis& analysis, const KernelConfig& config, int sm_margin);
+  PersistentKernel(std::shared_ptr<Gpu> gpu, const Module& module, const Analysis& analysis,
+                   const KernelConfig& config, int sm_margin);
 
   [[nodiscard]] const KernelConfig& config() const { return config_; }
   [[nodiscard]] int max_blocks() const { return max_blocks_; }
@@ -64,7 +64,6 @@ class PersistentKernel {
   [[nodiscard]] fj::SummaryTable summary_table(const fj::Problem& problem) const;
 
   std::shared_ptr<Gpu> gpu_;
-  std::shared_ptr<const Module> module_;
   KernelConfig config_;
   std::vector<Summary> summaries_;
   bool packed_;

@@ -19,6 +19,12 @@ std::int64_t count_rows(const RowExtents& extents) {
   return static_cast<std::int64_t>(rows);
 }
 
+Kernel load(const Module& module, const char* entry, int shared_bytes = 0) {
+  Kernel kernel = module.kernel(entry, fj::kRowThreads, shared_bytes);
+  kernel.starts_early = true;
+  return kernel;
+}
+
 }  // namespace
 
 int row_blocks(const RowExtents& extents) {
@@ -26,22 +32,15 @@ int row_blocks(const RowExtents& extents) {
   return static_cast<int>((count_rows(extents) + kBlockRows - 1) / kBlockRows);
 }
 
-RowKernels::RowKernels(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Module> module)
+RowKernels::RowKernels(std::shared_ptr<Gpu> gpu, const Module& module)
     : gpu_(std::move(gpu)),
-      module_(std::move(module)),
-      merge_(load("merge_rows")),
-      move_(load("move_rows")),
-      prepare_backward_(load("prepare_backward")),
-      sum_sink_gradient_(load("sum_sink_gradient", fj::kRowThreads * sizeof(float))),
-      join_splits_(load("join_splits")),
-      transpose_bytes_(load("transpose_bytes")),
-      add_fixed_point_sums_(load("add_fixed_point_sums")) {}
-
-Kernel RowKernels::load(const char* entry, int shared_bytes) const {
-  Kernel kernel = module_->kernel(entry, fj::kRowThreads, shared_bytes);
-  kernel.starts_early = true;
-  return kernel;
-}
+      merge_(load(module, "merge_rows")),
+      move_(load(module, "move_rows")),
+      prepare_backward_(load(module, "prepare_backward")),
+      sum_sink_gradient_(load(module, "sum_sink_gradient", fj::kRowThreads * sizeof(float))),
+      join_splits_(load(module, "join_splits")),
+      transpose_bytes_(load(module, "transpose_bytes")),
+      add_fixed_point_sums_(load(module, "add_fixed_point_sums")) {}
 
 void RowKernels::merge(const MergeCall& call, Stream stream) const {
   launch(merge_, count_rows(call.extents) * fj::kLanesPerRow, &call, stream);
@@ -98,13 +97,12 @@ void RowKernels::launch(const Kernel& kernel, std::int64_t threads, const void* 
                         Stream stream) const {
   if (threads == 0) return;
   const Gpu::Scope scope(*gpu_);
-  void* parameter = const_cast<void*>(call);
   const auto blocks = static_cast<std::uint32_t>((threads - 1) / kernel.threads + 1);
-  gpu_->launch(kernel, blocks, &parameter, stream);
+  gpu_->start(kernel, blocks, stream, call);
 }
 
 std::shared_ptr<const RowOperations> compile_row_operations(const std::shared_ptr<Gpu>& gpu) {
-  return std::make_shared<RowKernels>(gpu, gpu->load(std::array{emit_row_kernels()}).front());
+  return std::make_shared<RowKernels>(gpu, *gpu->load(std::array{emit_row_kernels()}).front());
 }
 
 }  // namespace flashjit::detail

@@ -14,7 +14,7 @@ int row_blocks(const RowExtents& extents);
 /// Launches the kernels of templates/common/rows.cuh.
 class RowKernels final : public RowOperations {
  public:
-  RowKernels(std::shared_ptr<Gpu> gpu, std::shared_ptr<const Module> module);
+  RowKernels(std::shared_ptr<Gpu> gpu, const Module& module);
 
   void merge(const MergeCall& call, Stream stream) const override;
   void move(const MoveCall& call, Stream stream) const override;
@@ -27,11 +27,9 @@ class RowKernels final : public RowOperations {
   void add_fixed_point_sums(const fj::FixedPointSumCall& call, Stream stream) const;
 
  private:
-  [[nodiscard]] Kernel load(const char* entry, int shared_bytes = 0) const;
   void launch(const Kernel& kernel, std::int64_t threads, const void* call, Stream stream) const;
 
   std::shared_ptr<Gpu> gpu_;
-  std::shared_ptr<const Module> module_;
   Kernel merge_, move_, prepare_backward_, sum_sink_gradient_, join_splits_, transpose_bytes_,
       add_fixed_point_sums_;
 };

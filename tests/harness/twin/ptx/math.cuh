@@ -67,7 +67,6 @@ FJ_DEVICE double exact_add(double a, double b) { return a + b; }
 FJ_DEVICE double exact_multiply(double a, double b) { return a * b; }
 FJ_DEVICE double exact_divide(double a, double b) { return a / b; }
 
-FJ_DEVICE int to_int32(float x) { return harness::saturate<int>(x); }
 FJ_DEVICE i64 to_int64(float x) { return harness::saturate<i64>(x); }
 FJ_DEVICE i64 to_int64(double x) { return harness::saturate<i64>(x); }
 
