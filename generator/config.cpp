@@ -64,8 +64,8 @@ Workload workload_of(const Analysis& analysis, const Shape& shape) {
           .packed_rows = per_sequence(shape.seq_q * (shape.heads / shape.kv_heads), variant, shape),
           .grouped = shape.heads != shape.kv_heads,
           .packed = variant.layout() == Layout::thd,
-          .banded = !analysis.has_residual(),
-          .sparse = analysis.has_residual() ||
+          .banded = !analysis.has_residual() && !analysis.has_lists(),
+          .sparse = analysis.has_residual() || analysis.has_lists() ||
                     !same(analysis.tiles.band.diagonal_min, Band{}.diagonal_min),
           .busy = analysis.has_score_function() || variant.dropout() > 0,
           .capped = has_tanh(variant.score())};
@@ -91,9 +91,10 @@ KernelSpec spec_of(KernelKind kind, const Analysis& analysis, const PlanOptions&
       .head_dim = variant.head_dim(),
       .value_dim = variant.value_head_dim(),
       .values_in_keys = variant.values_in_keys(),
-      .masked = analysis.has_mask(),
+      .masked = analysis.has_mask() || analysis.has_lists(),
       .heads_share_steps = variant.dropout() == 0 && !depends_on(variant.mask(), Variable::head),
-      .tf32 = options.allow_tf32};
+      .tf32 = options.allow_tf32,
+      .block_size = variant.block_size()};
 }
 
 /// An override may be for any kernel, whichever passes the plan has.
@@ -117,7 +118,7 @@ bool fuses(const KernelSpec& keys, const Workload& work, const PlanOptions& opti
   if (options.backward_form == BackwardForm::fused && !possible) {
     fail(
         "backward_form: 'fused' can be deterministic only with a mask that is a band, such as "
-        "causal or a window; use 'automatic' or 'split'");
+        "causal or a window, and no lists of blocks; use 'automatic' or 'split'");
   }
   return possible && options.backward_form != BackwardForm::split &&
          family_of(keys, work, options).fuses(keys, work, options);
@@ -133,7 +134,12 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
                        work, options);
   std::vector<KernelConfig> configs;
   const auto add = [&](const KernelSpec& kernel) {
-    configs.push_back(family_of(kernel, work, options).configure(kernel, work, options));
+    const KernelConfig& c =
+        configs.emplace_back(family_of(kernel, work, options).configure(kernel, work, options));
+    if (c.suits_lists(c.tile_queries, c.tile_keys)) return;
+    fail(
+        "config: the {} kernel's tiles are ({}, {}); expected divisors of the block_size, ({}, {})",
+        name_of(c.kind), c.tile_queries, c.tile_keys, c.block_size.q, c.block_size.kv);
   };
   if (options.forward) add(spec(forward));
   if (options.backward) {

@@ -35,9 +35,15 @@ struct KernelSpec {
   bool masked;
   bool heads_share_steps;  ///< neither the mask nor dropout tells them apart
   bool tf32;               ///< fp32 operands are rounded to tf32, not split
+  BlockSize block_size{};
   bool fused = false;
   bool deterministic = false;
 
+  [[nodiscard]] bool has_lists() const { return block_size.q != 0; }
+  /// A tile must lie within one block of the lists.
+  [[nodiscard]] bool suits_lists(int tile_queries, int tile_keys) const {
+    return block_size.q % tile_queries == 0 && block_size.kv % tile_keys == 0;
+  }
   [[nodiscard]] bool keys_outer() const { return kind == KernelKind::backward; }
   [[nodiscard]] bool ordered_dq() const { return fused && deterministic; }
   /// An item takes each tile of queries for all its heads before the next.

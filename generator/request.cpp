@@ -113,6 +113,11 @@ void check_variant(const Variant& variant, const PlanOptions& options) {
   if (options.allow_tf32 && variant.dtype() != fp32) {
     fail("allow_tf32 is set with {}; expected it only with fp32", name_of(variant.dtype()));
   }
+  const bool has_lists = variant.block_size().q != 0;
+  if (variant.full_blocks() && !has_lists)
+    fail("full_blocks is set; expected a block_size with it");
+  if (options.decode && has_lists)
+    fail("block_size is set; expected none with PlanOptions::decode");
   if (options.decode && variant.dropout() > 0) {
     fail("dropout is {}; expected none with PlanOptions::decode", variant.dropout());
   }

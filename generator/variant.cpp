@@ -178,6 +178,23 @@ Variant Variant::dropout(double rate) const {
   return with([&](State& state) { state.dropout = rate; });
 }
 
+Variant Variant::block_size(int q_block, int kv_block) const {
+  constexpr int kUnit = 64;
+  constexpr int kLargest = 4096;
+  const auto is_valid = [](int size) {
+    return size >= kUnit && size <= kLargest && size % kUnit == 0;
+  };
+  if ((!is_valid(q_block) || !is_valid(kv_block)) && (q_block != 0 || kv_block != 0)) {
+    fail("block_size is ({}, {}); expected multiples of {} up to {}", q_block, kv_block, kUnit,
+         kLargest);
+  }
+  return with([&](State& state) { state.block_size = {q_block, kv_block}; });
+}
+
+Variant Variant::full_blocks(bool enabled) const {
+  return with([&](State& state) { state.full_blocks = enabled; });
+}
+
 DType Variant::dtype() const { return state_->dtype; }
 DType Variant::key_dtype() const { return state_->key_dtype.value_or(dtype()); }
 DType Variant::value_dtype() const { return state_->value_dtype.value_or(key_dtype()); }
@@ -195,6 +212,8 @@ double Variant::scale() const { return state_->scale.value_or(1 / std::sqrt(head
 Softmax Variant::softmax() const { return state_->softmax; }
 bool Variant::sinks() const { return state_->sinks; }
 double Variant::dropout() const { return state_->dropout; }
+BlockSize Variant::block_size() const { return state_->block_size; }
+bool Variant::full_blocks() const { return state_->full_blocks; }
 std::vector<Input> Variant::inputs() const { return state_->used.inputs(); }
 std::vector<Scalar> Variant::scalars() const { return state_->used.scalars(); }
 

@@ -32,6 +32,12 @@ Variant read_options(const Field& root, Variant variant) {
   }
   if (const auto x = root.find("sinks")) variant = variant.sinks(x->flag());
   if (const auto x = root.find("dropout")) variant = variant.dropout(x->number());
+  if (const auto x = root.find("block_size")) {
+    const std::vector<Field> sizes = x->items();
+    if (sizes.empty() || sizes.size() > 2) x->refuse("[queries, keys], or one number for both");
+    variant = variant.block_size(sizes.front().integer(), sizes.back().integer());
+  }
+  if (const auto x = root.find("full_blocks")) variant = variant.full_blocks(x->flag());
   return variant;
 }
 
@@ -88,9 +94,10 @@ std::shared_ptr<detail::Syntax> read_text(const Field& root, const char* key, co
 }  // namespace
 
 std::vector<std::string_view> detail::variant_keys() {
-  return {"version",        "dtype",  "key_dtype", "value_dtype", "head_dim", "value_head_dim",
-          "values_in_keys", "layout", "causal",    "mask",        "score",    "scale",
-          "softmax",        "sinks",  "dropout",   "inputs",      "scalars"};
+  return {"version",        "dtype",          "key_dtype",  "value_dtype", "head_dim",
+          "value_head_dim", "values_in_keys", "layout",     "causal",      "mask",
+          "score",          "scale",          "softmax",    "sinks",       "dropout",
+          "inputs",         "scalars",        "block_size", "full_blocks"};
 }
 
 Variant Variant::from_json(std::string_view text, const Variant& defaults) {
@@ -125,6 +132,8 @@ std::string Variant::to_json() const {
   json["softmax"] = softmax() == Softmax::exp2 ? "exp2" : "exp";
   json["sinks"] = sinks();
   json["dropout"] = dropout();
+  if (block_size().q != 0) json["block_size"] = {block_size().q, block_size().kv};
+  if (full_blocks()) json["full_blocks"] = true;
   json["inputs"] = Json::object();
   json["scalars"] = Json::object();
   for (const Input& input : inputs()) {

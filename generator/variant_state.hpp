@@ -30,6 +30,8 @@ struct Variant::State {
   Softmax softmax = Softmax::exp2;
   bool sinks = false;
   double dropout = 0;
+  BlockSize block_size{};
+  bool full_blocks = false;
 
   Part mask{true};
   Part score{detail::variable(detail::Variable::score)};

@@ -64,6 +64,8 @@ bool Analysis::has_residual() const { return !is_true(tiles.residual); }
 
 bool Analysis::has_mask() const { return !is_true(variant.mask()); }
 
+bool Analysis::has_lists() const { return variant.block_size().q != 0; }
+
 int Analysis::input_index(const std::string& name) const { return existing_place(inputs, name); }
 
 int Analysis::scalar_index(const std::string& name) const { return existing_place(scalars, name); }
@@ -73,7 +75,11 @@ Analysis analyse(const Variant& variant, bool backward, std::span<const std::str
   analysis.variant = variant;
   analysis.inputs = variant.inputs();
   analysis.scalars = variant.scalars();
-  split_mask(variant.mask(), analysis.tiles);
+  if (variant.full_blocks()) {
+    analysis.tiles.residual = variant.mask();  // a band would cut those blocks too
+  } else {
+    split_mask(variant.mask(), analysis.tiles);
+  }
   derive_verdicts(analysis.tiles);
   for (const std::string& name : gradients) {
     if (!backward) fail("the gradient for '{}' needs the backward pass: plan that too", name);

@@ -23,9 +23,10 @@ struct Band {
   Expr diagonal_max = kUnbounded;
 };
 
-/// A sub-expression of the mask that reads an input. A back end finds its least and greatest value
-/// on each tile before attention starts. It varies along both axes only for a dense tensor.
-/// Truth values count as the integers 0 and 1; a NaN anywhere makes both bounds NaN.
+/// A sub-expression of the mask that reads an input, or that intervals would bound poorly. A back
+/// end finds its least and greatest value on each tile before attention starts. It varies along
+/// both axes only for a dense tensor. Truth values count as the integers 0 and 1; a NaN anywhere
+/// makes both bounds NaN.
 struct Summary {
   Expr value;
   Axis axis = Axis::none;
@@ -69,6 +70,7 @@ struct Analysis {
   [[nodiscard]] bool has_residual() const;
   /// False if the mask is the constant `true`.
   [[nodiscard]] bool has_mask() const;
+  [[nodiscard]] bool has_lists() const;
   /// The place in `inputs` or `scalars` of the one with this name, which must exist.
   [[nodiscard]] int input_index(const std::string& name) const;
   [[nodiscard]] int scalar_index(const std::string& name) const;

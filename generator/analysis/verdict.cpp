@@ -84,8 +84,29 @@ class BoxBounds {
 
   bool is_shifted(const Expr& x) { return follows(x, Variable::q) || follows(x, Variable::kv); }
 
+  /// Of arithmetic along one axis: whether its interval is as good as a pass over that axis. The
+  /// sides of a conjunction are asked in their turn.
+  static bool has_sharp_interval(const Expr& expr) {
+    const Node& node = node_of(expr);
+    const bool is_logic =
+        node.type == ValueType::boolean && (node.op == Op::bit_and || node.op == Op::bit_or);
+    if (node.operands.empty() || is_logic) return true;
+    if (std::ranges::count(node.operands, false, is_uniform) != 1) return false;
+    const Expr& varying = *std::ranges::find(node.operands, false, is_uniform);
+    switch (node.op) {
+      case Op::modulo:
+      case Op::bit_and:
+      case Op::bit_or:
+      case Op::bit_xor:
+      case Op::sin:
+      case Op::cos: return false;
+      default: return has_sharp_interval(varying);
+    }
+  }
+
   bool deserves_summary(const Expr& expr) {
-    if (!depends_on(expr, kUsesInput) || is_threshold(expr)) return false;
+    if (!depends_on(expr, kUsesInput)) return !along_both(axes_(expr)) && !has_sharp_interval(expr);
+    if (is_threshold(expr)) return false;
     if (!along_both(axes_(expr))) return true;
     const auto has_axis = [&](Variable position) {
       return std::ranges::any_of(node_of(expr).operands,

@@ -8,7 +8,7 @@
 namespace flashjit::detail {
 
 /// Each summary costs a pass over its axis and registers in the warp that classifies tiles.
-constexpr std::size_t kMaxSummaries = 8;
+constexpr std::size_t kMaxSummaries = 16;
 /// A scan of a larger box of indices gives the storage type's whole range, or NaN for reals.
 constexpr int kMaxScanElements = 1024;
 

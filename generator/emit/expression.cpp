@@ -94,11 +94,11 @@ bool is_step(const Node& node) {
 
 /// The reals whose last bit can flip a comparison, an index or a verdict. Those that depend on
 /// `score` are left out, since its last bit is not reproducible anyway.
-ExprSet exact_reals(const Analysis& analysis, std::span<const Expr> roots) {
+ExprSet exact_reals(const Analysis& analysis, std::span<const Expr> roots, Rounding rounding) {
   ExprSet exact;
   for (const Summary& summary : analysis.tiles.summaries) exact.insert(summary.value);
   for (const Expr& root : roots) {
-    if (!is_real(root.type())) exact.insert(root);
+    if (!is_real(root.type()) || rounding == Rounding::exact) exact.insert(root);
   }
   const std::vector<Expr> order = topological_order(roots);
   for (const Expr& expr : std::views::reverse(order)) {
@@ -168,7 +168,8 @@ std::string wrapping_integer(Op op, const std::string& a, const std::string& b) 
 
 class Emitter {
  public:
-  Emitter(const Analysis& analysis, std::span<const Expr> roots, std::span<const Expr> read_already)
+  Emitter(const Analysis& analysis, std::span<const Expr> roots, std::span<const Expr> read_already,
+          Rounding rounding)
       : analysis_(analysis), ranges_(analysis.tiles) {
     for (std::size_t i = 0; i < read_already.size(); ++i) {
       const Expr& load = read_already[i];
@@ -178,7 +179,7 @@ class Emitter {
     // What a derivative compares must not change how the score function itself is rounded.
     const bool has_score = !roots.empty() && analysis.has_score_function() &&
                            same(roots.front(), analysis.variant.score());
-    exact_ = exact_reals(analysis, has_score ? roots.first(1) : roots);
+    exact_ = exact_reals(analysis, has_score ? roots.first(1) : roots, rounding);
     const ExprSet needed = needed_nodes(roots, order);
     for (const Expr& expr : order) {
       if (needed.contains(expr) && !values_.contains(expr)) values_.emplace(expr, emit(expr));
@@ -385,8 +386,8 @@ class Emitter {
 }  // namespace
 
 Statements emit_statements(const Analysis& analysis, std::span<const Expr> roots,
-                           std::span<const Expr> read_already) {
-  return Emitter(analysis, roots, read_already).take();
+                           std::span<const Expr> read_already, Rounding rounding) {
+  return Emitter(analysis, roots, read_already, rounding).take();
 }
 
 std::string emit_gradient_offset(const Analysis& analysis, const Expr& load,

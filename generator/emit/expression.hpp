@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,15 +16,21 @@ struct Statements {
   std::vector<std::string> values;  ///< the temporary or literal that holds each root
 };
 
+enum class Rounding : std::uint8_t {
+  by_use,  ///< floats take the fast forms, unless they decide something
+  exact,   ///< the roots will decide something
+};
+
 /// The code expects in scope, as far as the roots use them:
 ///  - `at`, a Context (templates/common/expression.cuh);
 ///  - `float score`, and the `int`s `q`, `kv`, `q_first`, `q_last`, `kv_first`, `kv_last`;
 ///  - `summary_<n>`, a Bounds<holding_type(analysis.tiles.summaries[n].value)>.
 /// Inputs and scalars appear by number, so no text of the user's reaches the source.
 /// Where the first root is the score function, it has the same bits whatever other roots follow.
-/// Load i of `read_already` is not made again, but taken from `reads.value_<i>`.
+/// Value i of `read_already` is not found again, but taken from `reads.value_<i>`.
 Statements emit_statements(const Analysis& analysis, std::span<const Expr> roots,
-                           std::span<const Expr> read_already = {});
+                           std::span<const Expr> read_already = {},
+                           Rounding rounding = Rounding::by_use);
 
 /// An `i64` expression: the number of the element that `load` reads, in a contiguous tensor of its
 /// input's shape. `index_values` are what emit_statements gave for the load's operands.

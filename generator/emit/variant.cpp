@@ -1,13 +1,17 @@
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <ranges>
 
 #include <fmt/format.h>
 
+#include "generator/analysis/cost.hpp"
+#include "generator/analysis/planes.hpp"
+#include "generator/analysis/ranges.hpp"
 #include "generator/analysis/verdict.hpp"
 #include "generator/emit/expression.hpp"
 #include "generator/emit/kernel.hpp"
-#include "generator/expr/operations.hpp"
+#include "generator/expr/node.hpp"
 #include "templates/common/parameters.cuh"
 
 namespace flashjit::detail {
@@ -32,62 +36,24 @@ std::string function_of(const Analysis& analysis, std::string_view signature, co
   return function(signature, code.text, code.values[0]);
 }
 
-/// Roughly how many instructions a node becomes.
-int cost_of(const Node& node) {
-  if (node.type == ValueType::real64 && is_transcendental(node.op)) return 100;
-  switch (node.op) {
-    case Op::constant:
-    case Op::variable:
-    case Op::scalar: return 0;
-    case Op::load: return 4 * static_cast<int>(node.operands.size());
-    case Op::floor_divide:
-    case Op::modulo:
-      return node.type == ValueType::integer && node_of(node.operands[1]).op == Op::constant ? 6
-                                                                                             : 40;
-    case Op::divide: return depends_on(node.operands[0], Variable::score) ? 2 : 30;
-    case Op::expm1:
-    case Op::log10:
-    case Op::log1p:
-    case Op::hypot:
-    case Op::sinh:
-    case Op::cosh: return 25;
-    case Op::erfc:
-    case Op::erf:
-    case Op::pow: return 40;
-    case Op::sin:
-    case Op::cos: return 100;
-    case Op::log:
-    case Op::log2: return depends_on(node.operands[0], Variable::score) ? 2 : 60;
-    default: return 1;
-  }
-}
-
-/// Whether a copy of the score function for each of a thread's scores would be slow to compile.
-bool is_bulky(const Expr& score) {
-  constexpr int kMostInstructions = 64;
-  int cost = 0;
-  for (const Expr& term : topological_order(std::array{score})) {
-    if (!is_uniform(term)) cost += cost_of(node_of(term));
-    if (cost > kMostInstructions) return true;
-  }
-  return false;
-}
+/// Beyond this, a copy of an expression for each of a thread's scores would be slow to compile.
+constexpr int kMostUnrolledCost = 64;
 
 std::string emit_summary(const Analysis& analysis, std::size_t index) {
   const Summary& summary = analysis.tiles.summaries[index];
+  if (along_both(summary.axis)) return "";
   return fmt::format(
       "struct Summary{0} {{\n"
       "  using Type = {1};\n"
       "  static constexpr int kIndex = {0};\n"
-      "  static constexpr bool kAlongQ = {2}, kAlongKv = {3}, kPerBatch = {4}, kPerHead = {5};\n"
-      "{6}}};\n\n",
-      index, holding_type(summary.value), along_q(summary.axis), along_kv(summary.axis),
-      summary.per_batch, summary.per_head,
+      "  static constexpr bool kAlongQ = {2}, kPerBatch = {3}, kPerHead = {4};\n"
+      "{5}}};\n\n",
+      index, holding_type(summary.value), along_q(summary.axis), summary.per_batch,
+      summary.per_head,
       function_of(analysis, "Type value(const Context& at, int q, int kv)", summary.value));
 }
 
-std::string emit_band(const Analysis& analysis) {
-  const Band& band = analysis.tiles.band;
+std::string emit_band(const Analysis& analysis, const Band& band) {
   const Statements code =
       emit_statements(analysis, std::array{band.q_min, band.q_max, band.kv_min, band.kv_max,
                                            band.diagonal_min, band.diagonal_max});
@@ -99,36 +65,37 @@ std::string emit_band(const Analysis& analysis) {
   return function("Band band(const Context& at)", code.text, "{" + limits + "}");
 }
 
-/// The first few loads of the residual that vary along a step's columns but not down its rows.
-std::vector<Expr> column_loads(const Expr& residual, bool keys_outer) {
-  constexpr std::size_t kMostLoads = 2;  // each takes registers in a loop that has few
-  const Axis column = keys_outer ? Axis::query : Axis::key;
+/// The first few costly parts of the residual that vary along a step's columns but not down its
+/// rows.
+std::vector<Expr> column_values(const Expr& residual, Axis column, std::size_t most) {
+  constexpr int kCostOfSharing = 3;
   const Axes axes({&residual, 1});
   const std::vector<Expr> order = topological_order({&residual, 1});
   ExprSet needed{residual};
-  std::vector<Expr> loads;
+  std::vector<Expr> values;
   for (const Expr& term : std::views::reverse(order)) {
     if (!needed.contains(term)) continue;
-    if (node_of(term).op == Op::load && axes(term) == column && loads.size() < kMostLoads) {
-      loads.push_back(term);
+    if (axes(term) == column && values.size() < most && cost_of(term) > kCostOfSharing) {
+      values.push_back(term);
     } else {
       for (const Expr& operand : node_of(term).operands) needed.insert(operand);
     }
   }
-  return loads;
+  return values;
 }
 
-/// In two parts, so that the rows of a step can share what the mask reads for a column.
-std::string emit_residual(const Analysis& analysis, bool keys_outer) {
-  const std::vector<Expr> loads = column_loads(analysis.tiles.residual, keys_outer);
-  const Statements reading = emit_statements(analysis, loads);
+/// In two parts, so that the rows of a step can share what the mask finds for a column.
+std::string emit_residual(const Analysis& analysis, bool keys_outer, std::size_t most_shared) {
+  const std::vector<Expr> shared =
+      column_values(analysis.tiles.residual, keys_outer ? Axis::query : Axis::key, most_shared);
+  const Statements reading = emit_statements(analysis, shared, {}, Rounding::exact);
   std::string members;
   std::string mapped;
-  for (std::size_t i = 0; i < loads.size(); ++i) {
-    members += fmt::format("    {} value_{};\n", holding_type(loads[i]), i);
+  for (std::size_t i = 0; i < shared.size(); ++i) {
+    members += fmt::format("    {} value_{};\n", holding_type(shared[i]), i);
     mapped += fmt::format("{}change(value_{})", i == 0 ? "" : ", ", i);
   }
-  const Statements code = emit_statements(analysis, std::array{analysis.tiles.residual}, loads);
+  const Statements code = emit_statements(analysis, std::array{analysis.tiles.residual}, shared);
   return fmt::format(
              "  struct ColumnReads {{\n{}"
              "    template <class Change>\n"
@@ -142,13 +109,26 @@ std::string emit_residual(const Analysis& analysis, bool keys_outer) {
                   code.text, code.values[0]);
 }
 
+/// A pass for a dense tensor's bounds would cost as much as evaluating the mask, so it gets none.
+std::string emit_widest_bounds(const Analysis& analysis, const Expr& value) {
+  const Range range = Ranges()(value);
+  const Expr nan = std::numeric_limits<float>::quiet_NaN();
+  const Statements ends = emit_statements(
+      analysis,
+      is_real(value.type()) ? std::array{nan, nan} : std::array{Expr(range.min), Expr(range.max)});
+  return fmt::format("Bounds<{}>{{{}}}", holding_type(value), fmt::join(ends.values, ", "));
+}
+
 std::string emit_verdict(const Analysis& analysis) {
   const TileAnalysis& tiles = analysis.tiles;
   std::string lookups;
   std::string visits;
   for (std::size_t i = 0; i < tiles.summaries.size(); ++i) {
-    lookups += fmt::format("const auto summary_{0} = bounds(Summary{0}{{}});\n", i);
-    visits += fmt::format(" visit(Summary{}{{}});", i);
+    const bool is_dense = along_both(tiles.summaries[i].axis);
+    lookups += fmt::format("const auto summary_{} = {};\n", i,
+                           is_dense ? emit_widest_bounds(analysis, tiles.summaries[i].value)
+                                    : fmt::format("bounds(Summary{}{{}})", i));
+    if (!is_dense) visits += fmt::format(" visit(Summary{}{{}});", i);
   }
   const Statements code =
       emit_statements(analysis, std::array{tiles.maybe_visible, tiles.all_visible});
@@ -188,24 +168,45 @@ std::string emit_derivative(const Analysis& analysis, const Derivative& derivati
              code.text, fmt::format("{{{}, {}, {{{}}}}}", code.values[0], code.values[1], loads));
 }
 
-}  // namespace
-
-std::string emit_variant(const Analysis& analysis, bool with_derivative, bool keys_outer) {
+/// The summaries, and the start of `struct Variant`.
+std::string open_variant(const Analysis& analysis) {
   static_assert(kMaxSummaries <= fj::kMaxSummaries);
   std::string text;
   for (std::size_t i = 0; i < analysis.tiles.summaries.size(); ++i)
     text += emit_summary(analysis, i);
+  const MaskPlanes planes(analysis);
+  return text +
+         fmt::format(
+             "struct Variant {{\n"
+             "  static constexpr bool kMaskPerBatch = {}, kMaskPerHead = {};\n",
+             planes.per_batch, planes.per_head) +
+         emit_verdict(analysis);
+}
+
+}  // namespace
+
+std::string emit_mask(const Analysis& analysis) {
+  constexpr std::size_t kMostShared = 16;
+  constexpr int kMostUnrolledMask = 1024;  // most of which is found once for each token
+  return open_variant(analysis) +
+         fmt::format("  static constexpr bool kBulkyMask = {};\n",
+                     cost_of(analysis.tiles.residual) > kMostUnrolledMask) +
+         emit_band(analysis, MaskPlanes(analysis).band) +
+         emit_residual(analysis, /*keys_outer=*/true, kMostShared) + "};\n";
+}
+
+std::string emit_variant(const Analysis& analysis, bool with_derivative, bool keys_outer) {
+  constexpr std::size_t kMostShared = 3;  // each takes registers in a loop that has few
+  std::string text = open_variant(analysis);
   text += fmt::format(
-      "struct Variant {{\n"
       "  static constexpr bool kHasMask = {};\n"
       "  static constexpr bool kHasResidual = {};\n"
       "  static constexpr bool kHasScore = {};\n"
       "  static constexpr bool kBulkyScore = {};\n",
       analysis.has_mask(), analysis.has_residual(), analysis.has_score_function(),
-      is_bulky(analysis.variant.score()));
-  text += emit_band(analysis);
-  text += emit_residual(analysis, keys_outer);
-  text += emit_verdict(analysis);
+      cost_of(analysis.variant.score()) > kMostUnrolledCost);
+  text += emit_band(analysis, analysis.tiles.band);
+  text += emit_residual(analysis, keys_outer, kMostShared);
   text += function_of(analysis, "float score(const Context& at, float score, int q, int kv)",
                       analysis.variant.score());
   if (with_derivative) text += emit_derivative(analysis, analysis.derivative.value());

@@ -11,6 +11,7 @@ void fit_tile_keys(Config& config, const Workload& work) {
   const bool crowded = work.busy || (config.types.has_fp8() && config.value_dim > 128);
   const int spare = crowded ? 48 : 32;
   while (shared_bytes(config) > kMaxSharedBytes ||
+         !config.suits_lists(config.tile_queries, config.tile_keys) ||
          matrix_registers(config) + spare > consumer_registers(config)) {
     config.tile_keys = config.tile_keys - 16;
   }
@@ -38,11 +39,11 @@ Config choose_forward(Config config, const Workload& work) {
   const bool is_narrow = widest <= 64 && !config.types.has_fp8();
   if (has_room && is_one_tile) {
     config.tile_keys = kFewKeys;
-  } else if (has_room && has_quick_products && !is_short) {
+  } else if (has_room && has_quick_products && !is_short && !config.has_lists()) {
     // The softmax is the limit, and a third consumer hides it.
     config.tile_queries = 192;
     config.producer_registers = 32;
-  } else if (has_room && widens && !is_short) {
+  } else if (has_room && widens && !is_short && !config.has_lists()) {
     config.tile_keys = 176;
   } else if (has_room && is_long) {
     // The largest tile takes registers that a packed call's scheduler cannot spare.
@@ -65,6 +66,11 @@ Config choose_forward(Config config, const Workload& work) {
   if (!has_slack) try_setting(config, &Config::item_stages, 2);
   // Scores this slow release each tile of V late in the step. With a mere bias it is a loss.
   if (work.capped) try_setting(config, &Config::value_stages, 3);
+  // A lone consumer's steps are so short that more must be on their way.
+  for (int stages = 3; stages <= 4 && config.tile_queries == kGroupRows; ++stages) {
+    try_setting(config, &Config::stages, stages);
+    try_setting(config, &Config::value_stages, stages);
+  }
   return config;
 }
 
@@ -94,7 +100,8 @@ Config choose_decode(Config config, const Workload& work, bool batch_invariant) 
 
 Config choose_backward(Config config) {
   config.tile_keys = is_wide(config) ? 64 : 128;
-  config.tile_queries = !is_wide(config) && config.head_dim <= 64 ? 128 : 64;
+  const bool has_room = !is_wide(config) && config.head_dim <= 64 && config.suits_lists(128, 128);
+  config.tile_queries = has_room ? 128 : 64;
   config.clear_dq_ahead = config.fused ? 1 : 0;
   try_setting(config, &Config::item_stages, 2);
   try_setting(config, &Config::stages, 3);
@@ -143,7 +150,8 @@ bool fuses(const KernelSpec& spec, const Workload& work, const PlanOptions& opti
 }
 
 Config default_config(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
-  const Config config{spec, {}};
+  Config config{spec, {}};
+  if (!spec.suits_lists(config.tile_queries, kGroupRows)) config.tile_queries = kGroupRows;
   if (spec.kind == KernelKind::forward) return choose_forward(config, work);
   if (spec.kind == KernelKind::decode) return choose_decode(config, work, options.batch_invariant);
   return spec.keys_outer() ? choose_backward(config) : choose_backward_dq(config, work);

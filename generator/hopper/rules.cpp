@@ -9,6 +9,7 @@ namespace {
 constexpr int kRegistersPerLane = 512;  // in each quarter of a multiprocessor
 constexpr int kQueueSlotBytes = 192;    // a step, and its share of the barriers
 constexpr int kWideRingBytes = 64;      // the barriers that K and V each have for widening
+constexpr int kListBytes = 64;          // where the scheduler keeps an item's list
 constexpr int kMaxRegisters = 240;
 constexpr int kWideStages = 2;
 
@@ -37,7 +38,8 @@ int exchange_bytes(const Config& c) {
 
 bool is_wide(const KernelSpec& c) {
   const int padded = round_up(c.head_dim, kAtomColumns);
-  return c.keys_outer() && (padded > 128 || c.value_dim > padded);
+  return c.keys_outer() &&
+         (padded > 128 || c.value_dim > padded || !c.suits_lists(kGroupRows, 2 * kGroupRows));
 }
 
 int column_groups(const Config& c) { return c.value_dim > 256 ? 2 : 1; }
@@ -79,7 +81,7 @@ int shared_bytes(const Config& c) {
   const int more_keys = (held_key_stages(c) - c.item_stages) * tile_bytes(held, c.head_dim);
   return c.item_stages * item + more_keys + keys + (c.values_in_keys ? 0 : values) + staging +
          (c.keys_outer() ? exchange_bytes(c) : 0) + (c.attends() ? kWideRingBytes : 0) +
-         queue_depth(c) * kQueueSlotBytes;
+         queue_depth(c) * kQueueSlotBytes + (c.has_lists() ? kListBytes : 0);
 }
 
 int matrix_registers(const Config& c) {

@@ -15,7 +15,7 @@ constexpr int kAddressRegisters = 26;  // the least that a consumer needs beside
 /// docs/tuning.md says what each does.
 struct Settings {
   // Name, default, and {min, max, step} in forward, backward, backward_dq and decode.
-  Setting tile_queries{"tile_queries", 128, {{128, 192, 64}, {}, {128, 192, 64}, {64, 128, 64}}};
+  Setting tile_queries{"tile_queries", 128, {{64, 192, 64}, {}, {64, 192, 64}, {64, 128, 64}}};
   Setting tile_keys{"tile_keys", 128, {{32, 240, 16}, {}, {32, 240, 16}, {32, 128, 32}}};
   Setting stages{"stages", 2, {{2, 4}, {2, 4}, {2, 4}, {2, 6}}};
   Setting value_stages{"value_stages", 2, {{2, 4}, {2, 4}, {1, 4}, {2, 6}}};
@@ -31,7 +31,8 @@ struct Settings {
 
 struct Config : KernelSpec, Settings {};
 
-/// One consumer has too few registers for both dK and dV, or dQ does not split evenly.
+/// One consumer has too few registers for both dK and dV, or dQ does not split evenly, or the
+/// lists have no room for 128 keys in a tile.
 bool is_wide(const KernelSpec& c);
 /// How many consumers share the output's columns, and so the same rows.
 int column_groups(const Config& c);

@@ -86,6 +86,7 @@ Config default_config(const KernelSpec& spec, const Workload& work, const PlanOp
   const int spare = 56 + (work.busy ? 16 : 0) + (config.types.score == fp32 ? 24 : 0);
   std::string reason;
   for (const Layout& layout : layouts_for(config, work, options)) {
+    if (!config.suits_lists(layout.tile_queries, layout.tile_keys)) continue;
     config.tile_queries = layout.tile_queries;
     config.tile_keys = layout.tile_keys;
     config.warps = layout.warps;

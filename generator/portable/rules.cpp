@@ -109,7 +109,7 @@ bool exchanges_scores(const Config& c) { return c.score_groups > 1 || c.column_g
 
 int shared_bytes(const Config& c) {
   int bytes = c.stages * stage_bytes(c) + tile_bytes(held_rows(c), c.head_dim, c.types.score) +
-              kScheduleBytes;
+              kScheduleBytes + (c.has_lists() ? kLineBytes : 0);
   if (c.attends()) return bytes + round_up(4 * c.tile_queries, kLineBytes);
   bytes += tile_bytes(held_rows(c), c.value_dim, c.types.value);
   if (!c.keys_outer()) return bytes;

@@ -68,6 +68,25 @@ struct Descales {
   Tensor v{};
 };
 
+/// The blocks of keys that each block of queries attends to, for a variant with a block size. The
+/// tensors are int32 on the device, are read there, and have no batch axis with `thd`.
+struct BlockLists {
+  /// [batch or 1, groups, blocks of queries, count], where the groups share the query heads evenly.
+  /// An entry is the number of a block within its sequence, in any order; a negative one is
+  /// padding.
+  Tensor indices{};
+  Tensor
+      counts{};  ///< optional: [batch or 1, groups, blocks of queries], the entries that are read
+  Tensor full_indices{};  ///< with Variant::full_blocks: likewise, but the mask does not cut them
+  Tensor full_counts{};
+};
+
+/// What Plan::prepare_mask has found out about a mask. It does not own its memory.
+struct PreparedMask {
+  Workspace memory{};
+  std::uint64_t key = 0;  ///< of the mask, its bindings and the lengths; 0: nothing is prepared
+};
+
 /// The log-sum-exp and tensors like it are fp32 [batch, head, q], or [head, token] with `thd`.
 struct ForwardArguments {
   Tensor q{};
@@ -89,6 +108,8 @@ struct ForwardArguments {
   /// Optional: what rounding to fp32 took from `lse`. Beside a huge maximum that is all of the
   /// sum's logarithm, which merging and the backward pass need.
   Tensor lse_residual{};
+  BlockLists blocks{};
+  PreparedMask prepared_mask{};  ///< optional
 };
 
 /// Which gradients are added to what their tensors hold. Those must be fp32.
@@ -124,6 +145,8 @@ struct BackwardArguments {
   Placement placement{};
   Accumulate accumulate{};
   Tensor lse_residual{};  ///< optional: without it, a large `lse` costs a forward pass
+  BlockLists blocks{};
+  PreparedMask prepared_mask{};
 };
 
 /// Keys and values kept from earlier calls. The int32 tensors are on the device, and are read

@@ -206,6 +206,17 @@ typedef struct flashjit_descales {
   flashjit_tensor q, k, v;
 } flashjit_descales;
 
+/* int32 lists of blocks, for a variant with a block size. */
+typedef struct flashjit_block_lists {
+  flashjit_tensor indices, counts, full_indices, full_counts;
+} flashjit_block_lists;
+
+typedef struct flashjit_prepared_mask {
+  void* data;
+  size_t bytes;
+  uint64_t key;
+} flashjit_prepared_mask;
+
 typedef struct flashjit_forward_arguments {
   size_t struct_size;
   flashjit_tensor q, k, v, out, lse;
@@ -223,6 +234,8 @@ typedef struct flashjit_forward_arguments {
   flashjit_tensor previous_out, previous_lse;
   flashjit_descales descales;
   flashjit_tensor lse_residual, previous_lse_residual;
+  flashjit_block_lists blocks;
+  flashjit_prepared_mask prepared_mask;
 } flashjit_forward_arguments;
 
 enum { FLASHJIT_ACCUMULATE_DQ = 1, FLASHJIT_ACCUMULATE_DKV = 2, FLASHJIT_ACCUMULATE_INPUTS = 4 };
@@ -245,6 +258,8 @@ typedef struct flashjit_backward_arguments {
   const flashjit_input* dinputs;
   size_t num_dinputs;
   flashjit_tensor lse_residual;
+  flashjit_block_lists blocks;
+  flashjit_prepared_mask prepared_mask;
 } flashjit_backward_arguments;
 
 typedef struct flashjit_kv_cache {
@@ -297,6 +312,14 @@ FLASHJIT_API flashjit_status flashjit_backward(const flashjit_plan* plan,
 FLASHJIT_API flashjit_status flashjit_decode(const flashjit_plan* plan,
                                              const flashjit_decode_arguments* arguments,
                                              void* workspace, size_t workspace_bytes, void* stream);
+
+/* Fills `prepared->data`, which has `prepared->bytes`, and sets `prepared->key`. */
+FLASHJIT_API flashjit_status flashjit_prepare_mask(const flashjit_plan* plan,
+                                                   const flashjit_forward_arguments* arguments,
+                                                   flashjit_prepared_mask* prepared, void* stream);
+FLASHJIT_API flashjit_status flashjit_mask_bytes(const flashjit_plan* plan,
+                                                 const flashjit_forward_arguments* arguments,
+                                                 size_t* bytes);
 
 /* Waits for `stream`, and fails if a length, slot or page of this call lies outside its cache.
  * flashjit_decode fails for them too, but on a GPU only by way of a later call. */

@@ -70,6 +70,14 @@ class FLASHJIT_API Plan {
   void backward(const BackwardArguments& arguments, Workspace workspace, Stream stream = {}) const;
   void decode(const DecodeArguments& arguments, Workspace workspace, Stream stream = {}) const;
 
+  /// Does once the work on a mask that each call would do. The result serves both passes of any
+  /// plan with this mask, on calls with the same lengths and the same bindings for it, while
+  /// `memory` and the mask's inputs stay unchanged. Of `arguments`, the results may be left out.
+  [[nodiscard]] PreparedMask prepare_mask(const ForwardArguments& arguments, Workspace memory,
+                                          Stream stream = {}) const;
+  /// The memory that `prepare_mask` wants.
+  [[nodiscard]] std::size_t mask_bytes(const ForwardArguments& arguments) const;
+
   /// The checking mode, for use before `decode`. Waits for `stream`, reads the lengths and indices
   /// from the device, and throws InvalidArgument for a wrong one, or for two appends to one row.
   void check_cache(const DecodeArguments& arguments, Stream stream = {}) const;

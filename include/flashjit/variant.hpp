@@ -18,6 +18,14 @@ enum class Softmax : std::uint8_t {
   exp,   ///< the maximum is subtracted first: exact for scores of any size
 };
 
+/// How many queries share a list of blocks, and how many keys a block has. 0: there are no lists.
+struct BlockSize {
+  int q = 0;
+  int kv = 0;
+
+  bool operator==(const BlockSize&) const = default;
+};
+
 /// One kind of attention: everything that decides the result, apart from lengths and data.
 /// A value: each setter checks its argument and returns a changed copy.
 class FLASHJIT_API Variant {
@@ -60,6 +68,11 @@ class FLASHJIT_API Variant {
   [[nodiscard]] Variant sinks(bool enabled) const;
   /// The share of weights to drop, in [0, 1). All rates above 0 share their kernels.
   [[nodiscard]] Variant dropout(double rate) const;
+  /// Each block of queries attends only to the blocks of keys that a call lists for it; see
+  /// BlockLists. The sizes are multiples of 64, up to 4096.
+  [[nodiscard]] Variant block_size(int q_block, int kv_block) const;
+  /// A call also lists blocks that the mask does not cut, as FlexAttention's BlockMask does.
+  [[nodiscard]] Variant full_blocks(bool enabled) const;
 
   [[nodiscard]] DType dtype() const;
   [[nodiscard]] DType key_dtype() const;
@@ -76,6 +89,8 @@ class FLASHJIT_API Variant {
   [[nodiscard]] Softmax softmax() const;
   [[nodiscard]] bool sinks() const;
   [[nodiscard]] double dropout() const;
+  [[nodiscard]] BlockSize block_size() const;
+  [[nodiscard]] bool full_blocks() const;
   /// What the mask and the score function use, in order of first use.
   [[nodiscard]] std::vector<Input> inputs() const;
   [[nodiscard]] std::vector<Scalar> scalars() const;

@@ -24,6 +24,20 @@ void check_workspace(Workspace workspace, std::size_t needed) {
   }
 }
 
+std::size_t PlanState::mask_bytes(const ForwardArguments& arguments,
+                                  const BindingLists& lists) const {
+  return executable->mask_bytes(translator.translate_mask(arguments, lists));
+}
+
+PreparedMask PlanState::prepare_mask(const ForwardArguments& arguments, const BindingLists& lists,
+                                     Workspace memory, Stream stream) const {
+  const ForwardCall call = translator.translate_mask(arguments, lists);
+  check_workspace(memory, memory.bytes);
+  device->check_residence("the mask's memory", memory.data);
+  executable->prepare_mask(call, memory, stream);
+  return {memory, translator.mask_key().of(call.problem, call.bindings, memory)};
+}
+
 }  // namespace detail
 
 Plan::Plan(std::shared_ptr<const detail::PlanState> state) : state_(std::move(state)) {}
@@ -38,6 +52,15 @@ void Plan::backward(const BackwardArguments& arguments, Workspace workspace, Str
 
 void Plan::decode(const DecodeArguments& arguments, Workspace workspace, Stream stream) const {
   state_->run(arguments, detail::lists_of(arguments), workspace, stream);
+}
+
+PreparedMask Plan::prepare_mask(const ForwardArguments& arguments, Workspace memory,
+                                Stream stream) const {
+  return state_->prepare_mask(arguments, detail::lists_of(arguments), memory, stream);
+}
+
+std::size_t Plan::mask_bytes(const ForwardArguments& arguments) const {
+  return state_->mask_bytes(arguments, detail::lists_of(arguments));
 }
 
 void Plan::check_cache(const DecodeArguments& arguments, Stream stream) const {

@@ -32,6 +32,11 @@ struct PlanState {
     device->check_residence("the workspace", workspace.data);
     executable->run(call, workspace.data, stream);
   }
+  [[nodiscard]] std::size_t mask_bytes(const ForwardArguments& arguments,
+                                       const BindingLists& lists) const;
+  [[nodiscard]] PreparedMask prepare_mask(const ForwardArguments& arguments,
+                                          const BindingLists& lists, Workspace memory,
+                                          Stream stream) const;
 };
 
 inline const PlanState& state_of(const Plan& plan) { return Internals::state(plan); }

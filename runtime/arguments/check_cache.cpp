@@ -7,6 +7,7 @@
 
 #include "generator/analysis/interpreter.hpp"
 #include "runtime/arguments/faults.hpp"
+#include "templates/common/block_lists.cuh"
 #include "templates/common/index_rules.cuh"
 
 namespace flashjit::detail {
@@ -17,6 +18,20 @@ using fj::FaultKind;
 void check_boundaries(FaultKind kind, const fj::Side& side, int num_sequences) {
   if (side.cu_seqlens == nullptr) return;
   for (int i = 0; i <= num_sequences; ++i) refuse(fj::boundary_fault(kind, side, i));
+}
+
+void check_lists(const fj::Problem& problem, int sequence) {
+  const fj::Interval queries = fj::rows_of_request(problem.q, sequence);
+  const int keys = fj::rows_of_request(problem.kv, sequence).size();
+  const int q_block = problem.lists.q_block;
+  for (int row = queries.min / q_block; !queries.empty() && row <= queries.max / q_block; ++row) {
+    const int limit = fj::index_limit(problem, row, queries, keys);
+    for (int group = 0; group < problem.lists.groups; ++group) {
+      const fj::ListRow list = fj::list_row(problem, sequence, group, row, refuse);
+      for (int i = 0; i < list.size; ++i)
+        refuse(fj::index_fault(sequence, row, list[i].number, limit));
+    }
+  }
 }
 
 /// Tells whether the mask leaves a pair of a box visible to any head.
@@ -115,6 +130,8 @@ class RequestChecker {
 void check_sequences(const fj::Problem& problem) {
   check_boundaries(FaultKind::query_boundary, problem.q, problem.batch);
   check_boundaries(FaultKind::key_boundary, problem.kv, problem.batch);
+  if (problem.lists.q_block == 0) return;
+  for (int sequence = 0; sequence < problem.batch; ++sequence) check_lists(problem, sequence);
 }
 
 void check_requests(const Analysis& analysis, const DecodeCall& call) {

@@ -5,7 +5,8 @@
 /// The host's checks of index arrays, by the rules of templates/common/index_rules.cuh.
 namespace flashjit::detail {
 
-/// Refuses cu_seqlens, in host memory, that decrease or leave the token axis.
+/// Refuses cu_seqlens, in host memory, that decrease or leave the token axis, and listed blocks
+/// that do not exist.
 void check_sequences(const fj::Problem& problem);
 
 /// Refuses the first index of a decoding call, all in host memory, that a kernel would raise.

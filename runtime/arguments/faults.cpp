@@ -62,6 +62,15 @@ std::string describe(const fj::Fault& fault) {
       return fmt::format(
           "requests {} and {} both append to row {} of {} {}; expected a row of its own for each",
           subject, value, detail, kind == FaultKind::shared_slot ? "slot" : "page", limit);
+    case FaultKind::block_count:
+      return fmt::format(
+          "sequence {}: the count of blocks for block {} of the queries is {}; expected from 0 to "
+          "{}, the length of a list",
+          detail, subject, value, limit);
+    case FaultKind::block:
+      return fmt::format(
+          "sequence {}: the indices for block {} of the queries hold {}; the keys have {} blocks",
+          detail, subject, value, limit);
     case FaultKind::residual: return describe_lse("lse", fault);
     case FaultKind::previous_residual: return describe_lse("previous.lse", fault);
     case FaultKind::none:

@@ -102,7 +102,8 @@ Translator::Translator(const Analysis& analysis, const PlanOptions& options, con
                    device),
       variant_(analysis.variant),
       options_(options),
-      binder_(analysis, options.input_gradients) {}
+      binder_(analysis, options.input_gradients),
+      mask_key_(analysis) {}
 
 fj::Rows Translator::operand(std::string_view name, const Tensor& tensor, Extents extents,
                              int width, bool may_be_fp32) const {
@@ -200,6 +201,28 @@ Translator::Sides Translator::translate_shared(const Arguments& arguments,
   return {q, kv};
 }
 
+template <class Arguments, class Call>
+void Translator::translate_sparsity(const Arguments& arguments, Call& call) const {
+  call.problem.lists = block_lists(arguments.blocks, call.problem);
+  const auto& [memory, key] = arguments.prepared_mask;
+  if (key == 0 && memory.data == nullptr) return;
+  if (key != mask_key_.of(call.problem, call.bindings, memory)) {
+    fail(
+        "prepared_mask was made for another call; expected the same mask, inputs, scalars, lengths "
+        "and batch size");
+  }
+  call.prepared_mask = memory;
+}
+
+ForwardCall Translator::translate_mask(const ForwardArguments& arguments,
+                                       const BindingLists& lists) const {
+  if (!options_.forward && !options_.backward)
+    fail("decoding takes no prepared mask; expected PlanOptions::forward or backward");
+  ForwardCall call{};
+  translate_shared(arguments, lists, call);
+  return call;
+}
+
 fj::LseRows Translator::log_sum_exps(bool is_previous, const Tensor& lse, const Tensor& residual,
                                      Extents extents, Access access) const {
   const std::string_view name = is_previous ? "previous.lse" : "lse";
@@ -236,6 +259,7 @@ ForwardCall Translator::translate(const ForwardArguments& arguments,
   if (!options_.forward) fail("the forward pass was not planned; expected PlanOptions::forward");
   ForwardCall call{};
   const auto [q, kv] = translate_shared(arguments, lists, call);
+  translate_sparsity(arguments, call);
   check_type("v", arguments.v, variant_.value_dtype(), variant_.value_dtype());
   call.v =
       is_fp8(variant_.value_dtype())
@@ -260,6 +284,7 @@ BackwardCall Translator::translate(const BackwardArguments& arguments,
   if (!options_.backward) fail("the backward pass was not planned; expected PlanOptions::backward");
   BackwardCall call{};
   const auto [q, kv] = translate_shared(arguments, lists, call);
+  translate_sparsity(arguments, call);
   call.v = operand("v", arguments.v, kv, variant_.value_head_dim());
   call.out = operand("out", arguments.out, q, variant_.value_head_dim(), true);
   call.dout = operand("dout", arguments.dout, q, variant_.value_head_dim());
@@ -303,6 +328,7 @@ void Translator::fill_largest(const Shape& shape, Call& call) const {
   problem.kv_heads = static_cast<int>(shape.kv_heads);
   problem.scale = scale({});
   problem.dropout = dropout_at(variant_.dropout(), variant_.dropout() > 0 ? data : nullptr);
+  problem.lists = largest_lists(problem);
   binder_.bind_placeholders(views_, call.bindings);
   call.q = contiguous(data, shape.seq_q, shape.heads, variant_.head_dim(), variant_.dtype());
   call.k = contiguous(data, shape.seq_k, shape.kv_heads, variant_.head_dim(), variant_.key_dtype());

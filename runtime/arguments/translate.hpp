@@ -1,6 +1,7 @@
 #pragma once
 
 #include "runtime/arguments/binder.hpp"
+#include "runtime/arguments/mask_key.hpp"
 #include "runtime/arguments/views.hpp"
 #include "runtime/backend/call.hpp"
 #include "runtime/backend/device.hpp"
@@ -24,6 +25,11 @@ class Translator {
     return translate(arguments, lists_of(arguments));
   }
 
+  /// Only the problem, less its lists, and the bindings.
+  [[nodiscard]] ForwardCall translate_mask(const ForwardArguments& arguments,
+                                           const BindingLists& lists) const;
+  [[nodiscard]] const MaskKey& mask_key() const { return mask_key_; }
+
   /// Calls of the whole of `shape` with every optional tensor given, to size a workspace by.
   [[nodiscard]] ForwardCall largest_forward(const Shape& shape) const;
   [[nodiscard]] BackwardCall largest_backward(const Shape& shape) const;
@@ -37,6 +43,11 @@ class Translator {
 
   template <class Arguments, class Call>
   Sides translate_shared(const Arguments& arguments, const BindingLists& lists, Call& call) const;
+  template <class Arguments, class Call>
+  void translate_sparsity(const Arguments& arguments, Call& call) const;
+  [[nodiscard]] fj::BlockLists block_lists(const BlockLists& given,
+                                           const fj::Problem& problem) const;
+  [[nodiscard]] fj::BlockLists largest_lists(const fj::Problem& problem) const;
   template <class Call>
   void fill_largest(const Shape& shape, Call& call) const;
   /// A tensor of Q's type; of fp32 too if `may_be_fp32`.
@@ -65,6 +76,7 @@ class Translator {
   Variant variant_;
   PlanOptions options_;
   Binder binder_;
+  MaskKey mask_key_;
 };
 
 }  // namespace flashjit::detail

@@ -20,6 +20,7 @@ struct ForwardCall {
   fj::Descales descales;
   /// Between the elements of one of V's vectors: 1, unless V is fp8 and its row stride is 1.
   std::int64_t v_column_stride = 1;
+  Workspace prepared_mask{};  ///< null: the call prepares its mask itself
 
   [[nodiscard]] bool is_empty() const { return !problem.has(problem.q); }
 };
@@ -59,6 +60,7 @@ struct BackwardCall {
   fj::PerHead sinks, dsinks;
   std::array<GradientView, fj::kMaxInputs> dinputs;  ///< by place in Analysis::inputs
   Accumulate accumulate;
+  Workspace prepared_mask;
 
   [[nodiscard]] static bool is_empty() { return false; }  // it clears its gradients
   [[nodiscard]] fj::Rows bare_lse() const {
@@ -71,7 +73,7 @@ struct BackwardCall {
   }
   /// That pass, with no tensor for its other results.
   [[nodiscard]] ForwardCall finding(const fj::Rows& residuals) const {
-    return {problem, bindings, q, k, v, {}, {}, {{}, residuals}, {}, sinks, {}};
+    return {problem, bindings, q, k, v, {}, {}, {{}, residuals}, {}, sinks, {}, 1, prepared_mask};
   }
 };
 

@@ -26,6 +26,11 @@ class Executable {
   virtual void run(const ForwardCall& call, void* workspace, Stream stream) const = 0;
   virtual void run(const BackwardCall& call, void* workspace, Stream stream) const = 0;
   virtual void run(const DecodeCall& call, void* workspace, Stream stream) const = 0;
+
+  /// These read only the call's problem and bindings. A back end need not prepare anything.
+  [[nodiscard]] virtual std::size_t mask_bytes(const ForwardCall& /*call*/) const { return 0; }
+  virtual void prepare_mask(const ForwardCall& /*call*/, Workspace /*memory*/,
+                            Stream /*stream*/) const {}
 };
 
 /// The row-wise operations that join partial results. They serve every variant.

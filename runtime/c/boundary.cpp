@@ -115,6 +115,13 @@ Call<Arguments> shared_call(const Given& given) {
                          .kv = to_segment(at.kv_start, at.kv_total),
                          .batch_offset = at.batch_offset,
                          .head_offset = at.head_offset};
+  const flashjit_block_lists& blocks = given.blocks;
+  arguments.blocks = {to_tensor(blocks.indices, "blocks.indices"),
+                      to_tensor(blocks.counts, "blocks.counts"),
+                      to_tensor(blocks.full_indices, "blocks.full_indices"),
+                      to_tensor(blocks.full_counts, "blocks.full_counts")};
+  const auto& [data, bytes, key] = given.prepared_mask;
+  arguments.prepared_mask = {{data, bytes}, key};
   return call;
 }
 

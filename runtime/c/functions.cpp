@@ -207,6 +207,24 @@ flashjit_status flashjit_decode(const flashjit_plan* plan,
   return c::run(plan, arguments, {workspace, workspace_bytes}, stream);
 }
 
+flashjit_status flashjit_prepare_mask(const flashjit_plan* plan,
+                                      const flashjit_forward_arguments* arguments,
+                                      flashjit_prepared_mask* prepared, void* stream) {
+  return c::guarded([&] {
+    auto& [data, bytes, key] = c::required(prepared, "prepared");
+    const auto [given, lists] = c::to_call(arguments);
+    key = c::state_of(plan).prepare_mask(given, lists, {data, bytes}, stream).key;
+  });
+}
+
+flashjit_status flashjit_mask_bytes(const flashjit_plan* plan,
+                                    const flashjit_forward_arguments* arguments, size_t* bytes) {
+  return c::guarded([&] {
+    const auto [given, lists] = c::to_call(arguments);
+    c::required(bytes, "bytes") = c::state_of(plan).mask_bytes(given, lists);
+  });
+}
+
 flashjit_status flashjit_check_cache(const flashjit_plan* plan,
                                      const flashjit_decode_arguments* arguments, void* stream) {
   return c::guarded(

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "runtime/cpu/kv_cache.hpp"
+#include "templates/common/block_lists.cuh"
 
 namespace flashjit::detail::cpu {
 namespace {
@@ -76,6 +77,7 @@ int TileWalker::columns_for(Extent queries) const {
 
 void TileWalker::walk(Extent queries, Extent keys, TileVisitor& visitor) {
   keys = banded_keys(queries, keys);
+  if (problem_.lists.q_block != 0) return walk_lists(queries, keys, visitor);
   const bool by_groups = program_.skipping == Skipping::summaries && keys.size() > kGroupKeys;
   for_each_cell(keys, kGroupKeys, [&](Extent group) {
     const Box box = box_of(queries, group.within(sequence_.kv.held));
@@ -84,6 +86,58 @@ void TileWalker::walk(Extent queries, Extent keys, TileVisitor& visitor) {
       walk_key_tile(queries, keys.within(cell), cell.within(sequence_.kv.held), visitor);
     });
   });
+}
+
+void TileWalker::walk_lists(Extent queries, Extent keys, TileVisitor& visitor) {
+  const fj::BlockLists& lists = problem_.lists;
+  const int offset = sequence_.q.row_offset;
+  for (int number = 0; number < queries.num_pieces(kTileQueries); ++number) {
+    const Extent tile = queries.piece(number, kTileQueries);
+    for_each_cell(tile.shifted(offset), lists.q_block, [&](Extent rows) {
+      const fj::ListRow list =
+          fj::list_row(problem_, sequence_.entry, fj::group_of(problem_, head_),
+                       rows.begin / lists.q_block, [](fj::Fault) {});
+      const Extent listing = tile.within(rows.shifted(-offset));
+      for (int place = 0; place < list.size; ++place) {
+        const auto [block, is_full] = list[place];
+        if (block < 0) continue;
+        const Extent listed = Extent{0, lists.kv_block}.shifted(block * lists.kv_block);
+        for_each_cell(banded_keys(listing, keys.within(listed)), kTileKeys,
+                      [&, is_full = is_full](Extent cell) {
+                        visit_listed({number,
+                                      tile,
+                                      banded_keys(listing, keys.within(cell)),
+                                      {},
+                                      false,
+                                      scratch_.k,
+                                      scratch_.v},
+                                     listing, is_full, visitor);
+                      });
+      }
+    });
+  }
+}
+
+void TileWalker::visit_listed(Tile tile, Extent listing, bool is_full, TileVisitor& visitor) {
+  const Verdict verdict = is_full ? Verdict::full : classify(tile.queries, tile.keys, tile.keys);
+  tile.place = {globals_, tile.queries.begin, tile.keys.begin, tile.keys.size(),
+                columns_for(tile.queries)};
+  tile.partial = verdict == Verdict::partial;
+  if (verdict == Verdict::empty || (tile.partial && !evaluate_mask(tile.place))) return;
+  if (listing != tile.queries) {
+    for (int key = 0; key < tile.keys.size(); ++key) {
+      std::int32_t* const visible = scratch_.visible + Index{key} * kTileStride;
+      for (int i = 0; i < tile.place.num_columns; ++i) {
+        const int query = tile.queries.begin + i;
+        visible[i] =
+            query >= listing.begin && query < listing.end && (!tile.partial || visible[i] != 0) ? 1
+                                                                                                : 0;
+      }
+    }
+    tile.partial = true;
+  }
+  fetch(tile.keys);
+  visitor.visit(tile);
 }
 
 Verdict TileWalker::classify(Extent queries, Extent keys, Extent whole_tile) {

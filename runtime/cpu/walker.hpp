@@ -94,6 +94,10 @@ class TileWalker {
   bool evaluate_mask(const TilePlace& place);
   void fetch(Extent keys) const;
   void walk_key_tile(Extent queries, Extent keys, Extent whole_tile, TileVisitor& visitor);
+  void walk_lists(Extent queries, Extent keys, TileVisitor& visitor);
+  /// Only the queries of `listing` list the tile's keys: in a packed call a tile may have two
+  /// lists.
+  void visit_listed(Tile tile, Extent listing, bool is_full, TileVisitor& visitor);
 
   const Program& program_;
   const fj::Problem& problem_;

@@ -20,7 +20,10 @@ Expansion::Expansion(const Field& entry) : path_(entry.path) {
   for (const auto& [name, field] : entry.members()) {
     const std::string key = normalised(name);
     std::vector<const Json*> values;
-    if (key == "passes" || key == "input_gradients" || !field.value.is_array()) {
+    const bool is_list = field.value.is_array();
+    const bool is_pair =
+        key == "block_size" && is_list && field.value.size() == 2 && !field.value[0].is_array();
+    if (key == "passes" || key == "input_gradients" || is_pair || !is_list) {
       values.push_back(&field.value);
     } else {
       if (size_ * field.value.size() > kMaxVariants) too_many(path_);

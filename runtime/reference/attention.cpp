@@ -104,12 +104,16 @@ class Worker {
 
   [[nodiscard]] double rounded(double x) const { return kExact ? x : round_to(precision_, x); }
 
-  /// Hidden keys are left out, so that nothing of theirs is ever used.
+  /// Hidden keys are left out, so that nothing of theirs is ever used. One listed twice is there
+  /// twice.
   void find_keys(const Query& query, Row& row) {
     const Column<Int>& visible = mask_.evaluate(query, all_keys_).integers;
     row.keys.clear();
+    const Int kv_block = problem_.variant.block_size().kv;
+    if (kv_block != 0) problem_.count_listed(query.batch, query.head, query.q, listed_);
     for (const Int key : all_keys_) {
-      if (visible[key] != 0) row.keys.push_back(key);
+      const Listed times = kv_block != 0 ? listed_[key / kv_block] : Listed{.cut = 1};
+      row.keys.insert(row.keys.end(), (visible[key] != 0 ? times.cut : 0) + times.full, key);
     }
     row.forward.resize(row.keys.size());
     row.backward.resize(problem_.backward() ? row.keys.size() : 0);
@@ -230,6 +234,7 @@ class Worker {
   Matrix<Real> q_, k_, v_, dout_;  // the task's
   Sums<Real> sums_;
   std::vector<Int> all_keys_;
+  std::vector<Listed> listed_;
   std::array<Row, kRowsTogether> rows_;
   std::vector<double> scores_, weights_, kept_;  // one for each key of the latest row
   double sink_weight_ = 0;

@@ -145,7 +145,8 @@ Reference::Reference(const Variant& variant, const ForwardArguments& arguments, 
                                .dropout_seed = arguments.dropout_seed,
                                .inputs = arguments.inputs,
                                .scalars = arguments.scalars,
-                               .scale = arguments.scale};
+                               .scale = arguments.scale,
+                               .blocks = arguments.blocks};
   results_.reset(new Results{compute({variant, call, arguments.descales}, threads)});
 }
 

@@ -77,6 +77,25 @@ std::vector<Sequence> find_sequences(const Problem& problem) {
   return sequences;
 }
 
+void require_lists(const Problem& problem) {
+  const int q_block = problem.variant.block_size().q;
+  if (q_block == 0) return;
+  const auto& [indices, counts, full_indices, full_counts] = problem.arguments.blocks;
+  const bool packed = problem.variant.layout() == Layout::thd;
+  const std::int64_t groups = indices.shape[packed ? 0 : 1];
+  Extents rows{groups > 0 && problem.q.heads() % groups == 0 ? groups : 1,
+               (problem.q.rows() + q_block - 1) / q_block};
+  if (!packed) rows.insert(rows.begin(), indices.shape[0] == 1 ? 1 : problem.q.entries());
+  const auto require = [&](std::string_view name, const Tensor& list, const Tensor& lengths) {
+    if (lengths.given()) require_shape(fmt::format("the counts of {}", name), lengths, rows);
+    Extents shape = rows;
+    shape.push_back(list.shape[rows.size()]);
+    require_shape(name, list, shape);
+  };
+  require("blocks.indices", indices, counts);
+  if (problem.variant.full_blocks()) require("blocks.full_indices", full_indices, full_counts);
+}
+
 Array zeros(const Extents& shape) {
   return {shape, std::vector<double>(Tensor(nullptr, DType::fp64, shape).num_elements())};
 }
@@ -131,12 +150,38 @@ Problem::Problem(const Variant& variant, const BackwardArguments& arguments,
   if (backward()) require_shape("dout", arguments.dout, vectors_shape(layout, q, v.width()));
   if (arguments.dlse.given()) require_shape("dlse", arguments.dlse, numbers_shape(layout, q));
   sequences = find_sequences(*this);
+  require_lists(*this);
   require_shapes(descales, std::ssize(sequences), k.heads());
 }
 
 double Problem::sink(std::int64_t head) const {
   if (!variant.sinks()) return -kInfinity;
   return load_real(arguments.sinks, head * arguments.sinks.strides[0]);
+}
+
+void Problem::count_listed(std::int64_t sequence, std::int64_t head, std::int64_t query,
+                           std::vector<Listed>& times) const {
+  const Sequence& s = sequences[sequence];
+  const auto [q_block, kv_block] = variant.block_size();
+  times.assign((s.kv_len + kv_block - 1) / kv_block, {});
+  const auto count = [&, row = (s.q_start + query) / q_block](
+                         const Tensor& indices, const Tensor& counts, std::int64_t Listed::* kind) {
+    const int last = indices.rank - 1;
+    const auto start = [&](const Tensor& of) {
+      const std::int64_t group = head / (q.heads() / of.shape[last - 2]);
+      return (last == 3 && of.shape[0] > 1 ? s.entry * of.strides[0] : 0) +
+             group * of.strides[last - 2] + row * of.strides[last - 1];
+    };
+    const std::int64_t length =
+        counts.given() ? load_integer(counts, start(counts)) : indices.shape[last];
+    for (std::int64_t i = 0; i < std::min(length, indices.shape[last]); ++i) {
+      const std::int64_t block = load_integer(indices, start(indices) + i * indices.strides[last]);
+      if (block >= 0 && block < std::ssize(times)) ++(times[block].*kind);
+    }
+  };
+  const BlockLists& lists = arguments.blocks;
+  count(lists.indices, lists.counts, &Listed::cut);
+  if (variant.full_blocks()) count(lists.full_indices, lists.full_counts, &Listed::full);
 }
 
 Results Problem::empty_results() const {

@@ -41,6 +41,11 @@ struct Array {
 };
 using Results = std::map<std::string, Array>;
 
+/// How many times a query's lists name a block of keys.
+struct Listed {
+  std::int64_t cut = 0, full = 0;
+};
+
 /// A call whose shapes have been checked. It has a backward pass if `dout` is given.
 struct Problem {
   Problem(const Variant& variant, const BackwardArguments& arguments, const Descales& descales);
@@ -51,6 +56,9 @@ struct Problem {
   [[nodiscard]] bool backward() const { return arguments.dout.given(); }
   /// Minus infinity without sinks.
   [[nodiscard]] double sink(std::int64_t head) const;
+  /// For each block of the sequence's keys.
+  void count_listed(std::int64_t sequence, std::int64_t head, std::int64_t query,
+                    std::vector<Listed>& times) const;
   /// Every result as it is where no query sees any key.
   [[nodiscard]] Results empty_results() const;
 

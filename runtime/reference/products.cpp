@@ -43,6 +43,8 @@ class Terms {
  public:
   void push(double factor, const Real* vector) { terms_[count_++] = {Real(factor), vector}; }
 
+  [[nodiscard]] bool is_full() const { return count_ == terms_.size(); }
+
   void flush_into(Real* sum, Int width) {
     constexpr Int kLanes = Lanes<Real>::kCount;
     Int d = 0;
@@ -147,7 +149,9 @@ void add_to_keys(std::span<Row> rows, Numbers numbers, Matrix<Real>& of_queries,
     for (; i < end; ++i) {
       const double factor = (row.*numbers)[i];
       if (factor == 0 && skip_zeros) continue;
-      terms[row.keys[i] % std::size_t{kKeysTogether}].push(factor, of_queries[row.index]);
+      Terms<Real>& own = terms[row.keys[i] % std::size_t{kKeysTogether}];
+      if (own.is_full()) own.flush_into(sums[row.keys[i]], sums.width);  // with repeated keys
+      own.push(factor, of_queries[row.index]);
     }
   };
   const Int num_keys = std::ssize(sums.values) / sums.width;

@@ -22,6 +22,9 @@ enum class FaultKind : int {
   // subject and value: two requests; limit: the slot or page; detail: the row that both append to
   shared_slot,
   shared_page,
+  // subject: a block of queries; detail: the sequence
+  block_count,  // limit: the lists' width
+  block,        // limit: the blocks of keys
   // subject: a head; value: the bits of a log-sum-exp; detail: its row
   residual,
   previous_residual,

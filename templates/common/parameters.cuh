@@ -3,6 +3,7 @@
 
 #include "common/divisor.cuh"
 #include "common/fault.cuh"
+#include "common/interval.cuh"
 
 namespace fj {
 
@@ -37,23 +38,71 @@ struct WorkOrder {
   bool sorts_sequences;  // packed ones, in the last swizzle group; see longest_first()
 };
 
-constexpr int kMaxSummaries = 32;
+// What is known of a mask is kept for cells of so many queries and keys, whatever a kernel's tiles.
+// Each side's cells are numbered by slot, as tiles are.
+constexpr int kCellSize = 64;
+constexpr int kCellsInGroup = 32;
+constexpr int kMaxSummaries = 16;
 constexpr int kSummaryCellBytes = 16;
 
-// The bounds on each tile of what the mask reads from its inputs, one array after another.
-struct SummaryTable {
-  char* cells;
-  int first_cell[kMaxSummaries + 1];
+// A cell's entry is the number of its bits. The first two sets of bits serve many cells.
+constexpr u32 kEmptyCell = 0;
+constexpr u32 kFullCell = 1;
+constexpr u32 kSharedCells = 2;
+constexpr u32 kUnstoredCell = ~0U;  // there was no room, so the kernels evaluate the mask
+
+// The table as the kernels see it that hold queries, or those that hold keys.
+struct MaskView {
+  unsigned char* groups;  // [plane][held cell][group of walked cells]: 0 if all are empty
+  u64* bits;              // [entry][held row]; null if no such kernel runs
+};
+
+// The part of a mask that is no band, as the kernels of mask_kernels.cuh leave it. A plane serves
+// the batch entries and heads that the mask does not tell apart.
+struct MaskTable {
+  int q_cells, kv_cells;
+  char* summaries;  // their bounds on each cell, one array after another
+  int first_summary[kMaxSummaries + 1];
+  u32* cells;  // [plane][q cell][kv cell]; null: there are only the summaries
+  MaskView by_queries, by_keys;
+};
+
+// For building it.
+struct MaskWork {
+  struct Counters {
+    u64 undecided, stored;
+  };
+  Counters* counters;  // which begin the `zero_bytes` that must be cleared, a multiple of 16
+  i64 zero_bytes;
+  u32* undecided;                    // the cells that bounds could not decide
+  u32 capacity;                      // in sets of bits
+  int entries, heads, warps_in_row;  // the warps that classify cells
+};
+
+// For each block of keys, the blocks of queries that list it, in rising order.
+constexpr int kInvertingThreads = 1024;
+constexpr int kKeyBlocksTogether = 32;
+struct InverseLists {
+  Interval* spans;  // [batch entry][group][slot of the keys' block], in that group's `rows`
+  int* rows;        // twice the block's number, plus 1 if it is full
+  int q_slots, kv_slots;
+  int group_size;  // of `rows`
 };
 
 // What the scheduler warp needs.
 struct Walk {
   Problem problem;
   WorkOrder order;
-  SummaryTable summaries;
+  MaskTable mask;
   Descales descales;
   CacheIndex cache;  // only in decoding
   FaultRecord* faults;
+  InverseLists inverse;  // only for a kernel that holds keys
+};
+
+struct MaskCall {
+  Walk walk;  // without an order
+  MaskWork work;
 };
 
 // A backward call that is given no residuals has the forward kernel find them, but only if some

@@ -74,6 +74,31 @@ struct Dropout {
   float keep_scale;  // 1 / (1 - rate)
 };
 
+// int32 [batch entry][group of heads][block of queries], and for indices a last axis of stride 1.
+struct ListView {
+  const int* data;  // null: not given
+  i64 batch_stride;
+  i64 group_stride;
+  i64 row_stride;
+};
+
+struct BlockList {
+  ListView indices;
+  ListView counts;  // null: `width`
+  int width;
+};
+
+// The blocks of keys that each block of queries attends to. Block n of the queries is their rows
+// from n * q_block on, whichever sequences those belong to; keys count from their sequence's first.
+struct BlockLists {
+  int q_block;  // 0: the call has no lists
+  int kv_block;
+  int entries;  // 1 if the whole batch shares the lists
+  int groups;
+  BlockList cut;   // by the mask
+  BlockList full;  // which the mask leaves alone
+};
+
 struct Problem {
   Side q;
   Side kv;
@@ -84,6 +109,7 @@ struct Problem {
   int head_offset;
   float scale;
   Dropout dropout;
+  BlockLists lists;
 
   [[nodiscard]] constexpr bool has(const Side& side) const {
     return side.rows > 0 && (batch > 0 || side.cu_seqlens != nullptr);

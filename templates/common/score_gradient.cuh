@@ -111,7 +111,7 @@ class ScoreGradient {
       : p_(p),
         step_(step),
         rows_(rows),
-        places_(step, bindings, rows),
+        places_(p.walk, step, bindings, rows),
         statistics_(statistics),
         has_large_(statistics.has_large()) {}
 
@@ -119,6 +119,7 @@ class ScoreGradient {
   // with the exponentials between them.
   template <class Await>
   FJ_DEVICE void shift_large_rows(float (&s)[kScores], Await await) {
+    places_.fetch_mask();
     if (!Config::kFoldsScale || !has_large_) return;
     await();
     factor_ = kLog2E;
@@ -150,6 +151,7 @@ class ScoreGradient {
 
   // In place of `begin`, for a thread that is handed what another's `begin` left in `s`.
   FJ_DEVICE void resume() {
+    if (!kWeightsFirst) places_.fetch_mask();
     statistics_.fetch_deltas();
     if (!kWeightsFirst && places_.is_partial()) visible_ = places_.visibility();
   }
@@ -268,7 +270,7 @@ class ScoreGradient {
   const BackwardParameters& p_;
   const Step& step_;
   const ThreadRows rows_;
-  const ScorePlaces places_;
+  ScorePlaces places_;
   Statistics statistics_;
   const bool has_large_;
   float factor_ = scale() * kLog2E;  // from `s` to a base-2 exponent

@@ -1,8 +1,7 @@
 // A thread's share of one step's scores: where each lies, and whether the mask lets it through.
 #pragma once
 
-#include "common/fragment.cuh"
-#include "common/step.cuh"
+#include "common/cell_bits.cuh"
 
 namespace fj {
 
@@ -59,14 +58,23 @@ struct ThreadRows {
 
 class ScorePlaces {
  public:
-  FJ_DEVICE ScorePlaces(const Step& step, const Bindings& bindings, const ThreadRows& rows)
-      : step_(step),
+  FJ_DEVICE ScorePlaces(const Walk& walk, const Step& step, const Bindings& bindings,
+                        const ThreadRows& rows)
+      : table_(walk.mask),
+        step_(step),
         flags_(step.flags),
         context_(step.context(bindings)),
         dropout_(step.dropout),
         rows_(rows),
         first_row_(step.rows.position),
-        column_(step.columns.position + rows.warp_column + Layout::first_column()) {}
+        column_(step.columns.position + rows.warp_column + Layout::first_column()) {
+    if (has_bits()) bits_.find(table_, step, rows.positions[0], rows.warp_column);
+  }
+
+  // Once, and as long as can be before `hide` or `visibility`.
+  FJ_DEVICE void fetch_mask() {
+    if (has_bits()) bits_.fetch(table_);
+  }
 
   FJ_DEVICE u32 flags() const { return flags_; }
   FJ_DEVICE bool is_partial() const { return (flags_ & Step::kPartial) != 0; }
@@ -111,12 +119,17 @@ class ScorePlaces {
       const int last = least(limits.columns.max, at + limits.offsets.max);
       const Visibility::Bits band = places_before(last + 1) & ~places_before(first);
       visible.rows[r] = is_live ? band : 0;
+      if (has_bits()) visible.rows[r] &= bits_.of_row(r);
     }
     if (Variant::kHasResidual && (flags_ & Step::kCutByResidual) != 0) apply_residual(visible);
     return visible;
   }
 
  private:
+  FJ_DEVICE bool has_bits() const {
+    return Variant::kHasResidual && !Config::kDecode && (flags_ & Step::kCutByBits) != 0;
+  }
+
   FJ_DEVICE int row(int r) const {
     // Only rows that are plainly a constant apart share their values of `kv - q`.
     if (!Config::kDecode) return first_row_ + rows_.positions[0] + Layout::row_at(r);
@@ -146,7 +159,7 @@ class ScorePlaces {
   }
 
   // A few places at a time: unrolled whole, the mask's loads would push the accumulators out. The
-  // lanes with the same columns divide what is read for a column, so it all comes at once.
+  // lanes with the same columns divide what is found for a column, so it all comes at once.
   FJ_DEVICE void apply_residual(Visibility& visible) const {
     constexpr int kLanes = Layout::kLanesInRow;
     constexpr int kShare = kWarpColumns <= 64 ? 2 : kWarpColumns <= 128 ? 4 : 8;
@@ -179,6 +192,7 @@ class ScorePlaces {
     }
   }
 
+  const MaskTable& table_;
   const Step& step_;
   const u32 flags_;
   const Context context_;
@@ -186,6 +200,7 @@ class ScorePlaces {
   const ThreadRows rows_;
   const int first_row_;
   const int column_;
+  CellBits<kWarpColumns> bits_;
 };
 
 // Calls visit(i, scores[i]) for each score. A bulky function would take minutes to compile once for

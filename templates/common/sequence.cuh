@@ -17,11 +17,20 @@ struct Segment {
   int slot;      // of the first tile
   int whole_length;
   int whole_start;
+  int lead = 0;  // what the first tile lacks, if tiles lie at multiples of their size in memory
 
   FJ_DEVICE Interval positions() const { return {position, position + rows - 1}; }
+  // The rows before a tile, and the tile that holds a position.
+  FJ_DEVICE int rows_before(int tile_rows, int tile) const {
+    return Config::kAlignsQueries ? greatest(tile * tile_rows - lead, 0) : tile * tile_rows;
+  }
+  FJ_DEVICE int tile_of(int tile_rows, int at) const {
+    return (at - position + (Config::kAlignsQueries ? lead : 0)) / tile_rows;
+  }
   // Those that tiles [first, last] hold.
   FJ_DEVICE Interval positions(int tile_rows, int first, int last) const {
-    return {position + first * tile_rows, position + least((last + 1) * tile_rows, rows) - 1};
+    return {position + rows_before(tile_rows, first),
+            position + least(rows_before(tile_rows, last + 1), rows) - 1};
   }
 };
 
@@ -101,6 +110,8 @@ struct Sequence {
   FJ_DEVICE static Sequence at(const Walk& walk, int index) {
     const Problem& problem = walk.problem;
     Sequence sequence{index, segment_of(problem.q, tile_queries(walk), index, problem.batch), {}};
+    // A tile of queries must not straddle two rows of the lists.
+    if (Config::kAlignsQueries) sequence.q.lead = sequence.q.row % Config::kTileQueries;
     if (!Config::kDecode) {
       sequence.kv = segment_of(problem.kv, Config::kTileKeys, index, problem.batch);
     } else if (!sequence.is_padding(problem)) {

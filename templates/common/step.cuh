@@ -44,8 +44,9 @@ struct alignas(16) Step {
   static constexpr u32 kLast = 2;
   static constexpr u32 kEnd = 4;  // such an item, with no rows, after the block's last
   static constexpr u32 kCutByBand = 8;
-  static constexpr u32 kCutByResidual = 16;
-  static constexpr u32 kPartial = kCutByBand | kCutByResidual;
+  static constexpr u32 kCutByResidual = 16;  // which must be evaluated
+  static constexpr u32 kCutByBits = 128;     // of the mask's table
+  static constexpr u32 kPartial = kCutByBand | kCutByResidual | kCutByBits;
   static constexpr u32 kFollows =
       32;  // the previous item of the (batch, head) has these columns too
   static constexpr u32 kHasLargeLse = 64;  // set by whoever loads the queries' statistics
@@ -66,6 +67,8 @@ struct alignas(16) Step {
   int part;       // in stream-K: n for the first of item n - 1, and -n for the second
   float scale;    // with fp8: these two have the descales in them
   float value_scale;
+  // In the mask's table: its first cell, and how many sixteens of that one's columns it leaves out.
+  u32 cell : 30, skipped_sixteens : 2;
 
   FJ_DEVICE const TileSide& q() const { return Config::kKeysOuter ? columns : rows; }
   FJ_DEVICE const TileSide& kv() const { return Config::kKeysOuter ? rows : columns; }

@@ -1,12 +1,16 @@
 // Which tiles a work item visits. A source offers an interval of entries for the item's head:
+//   begin_entries()   comes first; for a single lane
 //   entries()         that interval, which the walk takes from the last one down
 //   tile_at(entry)    the tile of columns that an entry stands for
 //   classify(entry)   its step's flags, or kEmpty; for a single lane
+//   describe(step)    adds to a step what the source knows of it
 //   promising_groups  which groups of 32 entries may hold one that is not empty; for the warp
 #pragma once
 
+#include "common/block_lists.cuh"
+#include "common/mask_table.cuh"
+#include "common/raise.cuh"
 #include "common/step.cuh"
-#include "common/summary.cuh"
 
 namespace fj {
 
@@ -15,6 +19,11 @@ struct Draft {
   Step step;  // what the steps of the current item and head have in common
   Sequence sequence;
   int split;
+  struct List : ListRow {
+    int index_limit;
+  };
+  struct NoList {};
+  If<Config::kKeyBlock != 0, List, NoList> list;
 };
 
 // Every tile that the mask's band touches.
@@ -25,15 +34,19 @@ class BandTiles {
   FJ_DEVICE BandTiles(const Walk& walk, const Bindings& bindings, Draft& draft)
       : walk_(walk), bindings_(bindings), item_(draft), draft_(draft.step) {}
 
+  FJ_DEVICE static void begin_entries() {}
   FJ_DEVICE Interval entries() const { return tiles_seen_by(draft_.row_tile); }
   FJ_DEVICE static int tile_at(int entry) { return entry; }
+  FJ_DEVICE static void describe(Step&) {}
 
   FJ_DEVICE u32 classify(int tile) const {
     // Rows that are never stored need no mask, unless they are keys and so add to dQ.
     const int height = Config::kKeysOuter ? kTileRows : draft_.stored_rows;
-    const int left = column_side().position + tile * kTileColumns;
-    const bool is_whole = draft_.limits.covers(
-        {draft_.rows.position, draft_.rows.position + height - 1}, {left, left + kTileColumns - 1});
+    const int left = column_side().position + column_side().rows_before(kTileColumns, tile);
+    const bool is_whole =
+        width_of(tile) == kTileColumns &&
+        draft_.limits.covers({draft_.rows.position, draft_.rows.position + height - 1},
+                             {left, left + kTileColumns - 1});
     const bool follows = Config::kOrderedDq && tiles_seen_by(draft_.row_tile - 1).contains(tile);
     return (is_whole ? 0 : Step::kCutByBand) | (follows ? Step::kFollows : 0);
   }
@@ -55,6 +68,11 @@ class BandTiles {
     return row_side().positions(tile_rows(), tile, tile);
   }
 
+  FJ_DEVICE int width_of(int tile) const {
+    return column_side().rows_before(kTileColumns, tile + 1) -
+           column_side().rows_before(kTileColumns, tile);
+  }
+
   const Walk& walk_;
   const Bindings& bindings_;
   Draft& item_;
@@ -64,47 +82,174 @@ class BandTiles {
   FJ_DEVICE Interval tiles_seen_by(int row_tile) const {
     const Interval seen = draft_.limits.seen_by_any(row_positions(row_tile));
     if (seen.empty()) return {0, -1};
-    const int origin = column_side().position;
-    return {(seen.min - origin) / kTileColumns, (seen.max - origin) / kTileColumns};
+    return {column_side().tile_of(kTileColumns, seen.min),
+            column_side().tile_of(kTileColumns, seen.max)};
   }
 };
 
-// Those of the band in which the bounds on the rest of the mask may leave something visible.
+// Those of the band in which the rest of the mask may leave something visible. Its table says so
+// exactly; without one, bounds decide.
 class ClassifiedTiles : protected BandTiles {
  protected:
   FJ_DEVICE ClassifiedTiles(const Walk& walk, const Bindings& bindings, Draft& draft)
       : BandTiles(walk, bindings, draft) {}
 
   FJ_DEVICE u32 classify(int tile) const {
-    const Verdict verdict = judge({tile, tile});
-    if (!verdict.maybe_visible) return kEmpty;
-    return BandTiles::classify(tile) | (verdict.all_visible ? 0 : Step::kCutByResidual);
+    const u32 flags = has_table() ? look_up(tile) : judge({tile, tile});
+    return flags == kEmpty ? kEmpty : flags | BandTiles::classify(tile);
+  }
+
+  FJ_DEVICE void describe(Step& step) const {
+    if (!has_table()) return;
+    const int column = step.columns.position;
+    step.cell = cell(row_cells().min, column_cells({column, column}).min);
+    step.skipped_sixteens = u32(column - column_side().position) % kCellSize / 16;
   }
 
   FJ_DEVICE u32 promising_groups(Interval tiles) const {
     const int last = tiles.max - lane_index() * kWarpThreads;
     bool promising = last >= tiles.min;
     if (promising && tiles.max - tiles.min >= 2 * kWarpThreads) {
-      promising = judge({greatest(last - kWarpThreads + 1, tiles.min), last}).maybe_visible;
+      const Interval group{greatest(last - kWarpThreads + 1, tiles.min), last};
+      promising = has_table() ? has_cells(group) : judge(group) != kEmpty;
     }
     return ballot(promising);
   }
 
  private:
-  FJ_DEVICE Verdict judge(Interval tiles) const {
-    const Sequence& sequence = item_.sequence;
-    const Interval own{draft_.row_tile, draft_.row_tile};
-    const Interval q_tiles = Config::kKeysOuter ? tiles : own;
-    const Interval kv_tiles = Config::kKeysOuter ? own : tiles;
-    const Interval q = sequence.q.positions(tile_queries(walk_), q_tiles.min, q_tiles.max);
-    const Interval kv = sequence.kv.positions(Config::kTileKeys, kv_tiles.min, kv_tiles.max);
-    return Variant::verdict(
-        draft_.context(bindings_), q.min, q.max, kv.min, kv.max, [&]<class Summary>(Summary) {
-          return SummaryCells<Summary>{walk_}.bounds(sequence, draft_.head, q_tiles, kv_tiles);
-        });
+  FJ_DEVICE bool has_table() const { return !Config::kDecode && walk_.mask.cells != nullptr; }
+  FJ_DEVICE MaskPlane plane() const {
+    return MaskPlane::of(walk_, draft_.batch_entry, draft_.head);
+  }
+  FJ_DEVICE int cell(int row, int column) const {
+    return Config::kKeysOuter ? plane().cell(column, row) : plane().cell(row, column);
+  }
+  FJ_DEVICE Interval row_cells() const {
+    return cells_of(item_.sequence, row_side(), row_positions(draft_.row_tile));
+  }
+  FJ_DEVICE Interval column_cells(Interval positions) const {
+    return cells_of(item_.sequence, column_side(), positions);
+  }
+  FJ_DEVICE Interval column_positions(Interval tiles) const {
+    return column_side().positions(kTileColumns, tiles.min, tiles.max);
+  }
+
+  FJ_DEVICE u32 look_up(int tile) const {
+    const Interval rows = row_cells();
+    const Interval columns = column_cells(column_positions({tile, tile}));
+    u32 lowest = kUnstoredCell;
+    u32 highest = kEmptyCell;
+    FJ_UNROLL
+    for (int i = 0; i < cells_spanned(kTileRows) * cells_spanned(kTileColumns); ++i) {
+      const u32 entry =
+          walk_.mask.cells[cell(least(rows.min + i / cells_spanned(kTileColumns), rows.max),
+                                least(columns.min + i % cells_spanned(kTileColumns), columns.max))];
+      lowest = entry < lowest ? entry : lowest;
+      highest = entry > highest ? entry : highest;
+    }
+    if (highest == kEmptyCell) return kEmpty;
+    if (highest == kUnstoredCell) return Step::kCutByResidual;
+    return lowest == kFullCell && highest == kFullCell ? 0 : Step::kCutByBits;
+  }
+
+  FJ_DEVICE bool has_cells(Interval tiles) const {
+    const Interval rows = row_cells();
+    const Interval columns = column_cells(column_positions(tiles));
+    constexpr int kGroups = (kTileColumns + kCellSize - 1) / kCellSize + 2;
+    u32 found = 0;
+    FJ_NO_UNROLL
+    for (int row = rows.min; row <= rows.max; ++row) {
+      const unsigned char* groups = plane().groups(Config::kKeysOuter, row);
+      FJ_UNROLL
+      for (int i = 0; i < kGroups; ++i) {
+        found |=
+            groups[least(u32(columns.min) / kCellsInGroup + i, u32(columns.max) / kCellsInGroup)];
+      }
+    }
+    return found != 0;
+  }
+
+  FJ_DEVICE u32 judge(Interval tiles) const {
+    const Interval rows = row_positions(draft_.row_tile);
+    const Interval columns = column_positions(tiles);
+    const Verdict verdict =
+        judge_box(walk_, draft_.context(bindings_), item_.sequence, draft_.head,
+                  Config::kKeysOuter ? columns : rows, Config::kKeysOuter ? rows : columns);
+    return !verdict.maybe_visible ? kEmpty : verdict.all_visible ? 0 : Step::kCutByResidual;
   }
 };
 
-using TileSource = If<Variant::kHasResidual, ClassifiedTiles, BandTiles>;
+// Those of `Tiles` that lie in the blocks of the item's list, once for each time that it names
+// them.
+template <class Tiles>
+class ListedTiles : protected Tiles {
+ protected:
+  FJ_DEVICE ListedTiles(const Walk& walk, const Bindings& bindings, Draft& draft)
+      : Tiles(walk, bindings, draft) {}
+
+  FJ_DEVICE void begin_entries() {
+    const Problem& problem = this->walk_.problem;
+    const Sequence& sequence = this->item_.sequence;
+    const int group = group_of(problem, this->draft_.head);
+    if constexpr (Config::kKeysOuter) {
+      const InverseLists& inverse = this->walk_.inverse;
+      const i64 plane =
+          (problem.lists.entries > 1 ? sequence.index : 0) * problem.lists.groups + group;
+      const int first = Config::kPacked ? sequence.kv.row / kRowBlock + sequence.index + 1 : 0;
+      const Interval span =
+          inverse.spans[plane * inverse.kv_slots + first + this->draft_.rows.position / kRowBlock];
+      list().cut = inverse.rows + plane * inverse.group_size + span.min;
+      list().size = span.size();
+    } else {
+      const Interval queries{sequence.q.row, sequence.q.row + sequence.q.rows - 1};
+      list() = {list_row(problem, sequence.index, group, own_block(),
+                         [&](const Fault& fault) { raise_fault(this->walk_.faults, fault); }),
+                index_limit(problem, own_block(), queries, sequence.kv.rows)};
+    }
+  }
+
+  FJ_DEVICE Interval entries() const { return {0, list().size * kTilesInBlock - 1}; }
+  FJ_DEVICE int tile_at(int entry) const { return tile_of(block_at(entry), entry); }
+
+  FJ_DEVICE u32 classify(int entry) const {
+    const ListedBlock block = block_at(entry);
+    if (!Config::kKeysOuter && block.number >= list().index_limit) {
+      raise_fault(this->walk_.faults, index_fault(this->item_.sequence.index, own_block(),
+                                                  block.number, list().index_limit));
+      return Tiles::kEmpty;
+    }
+    if (block.number < 0) return Tiles::kEmpty;
+    const int tile = tile_of(block, entry);
+    if (!Tiles::entries().contains(tile)) return Tiles::kEmpty;
+    return block.is_full ? this->BandTiles::classify(tile) : Tiles::classify(tile);
+  }
+
+  FJ_DEVICE static u32 promising_groups(Interval entries) {
+    return BandTiles::promising_groups(entries);
+  }
+
+ private:
+  static constexpr int kRowBlock = Config::kKeysOuter ? Config::kKeyBlock : Config::kQueryBlock;
+  static constexpr int kTilesInBlock =
+      (Config::kKeysOuter ? Config::kQueryBlock : Config::kKeyBlock) / kTileColumns;
+
+  FJ_DEVICE auto& list() const { return this->item_.list; }
+  FJ_DEVICE int own_block() const { return this->draft_.rows.row / kRowBlock; }
+
+  FJ_DEVICE ListedBlock block_at(int entry) const {
+    const int place = u32(entry) / kTilesInBlock;
+    if (!Config::kKeysOuter) return list()[place];
+    const int row = list().cut[place];
+    return {row >> 1, (row & 1) != 0};
+  }
+  // Blocks of queries count from the first row in memory, and blocks of keys from the sequence's.
+  FJ_DEVICE int tile_of(ListedBlock block, int entry) const {
+    const int before = Config::kKeysOuter ? this->item_.sequence.q.row / kTileColumns : 0;
+    return block.number * kTilesInBlock + u32(entry) % kTilesInBlock - before;
+  }
+};
+
+using MaskedTiles = If<Variant::kHasResidual, ClassifiedTiles, BandTiles>;
+using TileSource = If<Config::kKeyBlock != 0, ListedTiles<MaskedTiles>, MaskedTiles>;
 
 }  // namespace fj

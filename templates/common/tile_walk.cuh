@@ -29,7 +29,7 @@ class TileWalk : protected TileSource {
     const Sequence sequence = Sequence::at(walk_, index);
     const Segment& side = row_side(sequence);
     const int tile = slot - side.slot;
-    const int skipped = tile * tile_rows();
+    const int skipped = side.rows_before(tile_rows(), tile);
     if (tile < 0 || skipped >= side.rows) return false;
 
     const u32 run =
@@ -43,7 +43,7 @@ class TileWalk : protected TileSource {
       draft_.head = run * order.heads_per_item;
       draft_.kv_head = order.runs_per_kv_head.quotient(run);
       draft_.rows = {side.row + skipped, side.position + skipped, 0};
-      draft_.stored_rows = least(side.rows - skipped, tile_rows());
+      draft_.stored_rows = least(side.rows, side.rows_before(tile_rows(), tile + 1)) - skipped;
       draft_.row_tile = tile;
     });
     return true;
@@ -76,11 +76,14 @@ class TileWalk : protected TileSource {
   FJ_DEVICE void place(Step& step, int entry, u32 flags) const {
     const int tile = tile_at(entry);
     const Segment& side = column_side();
-    const int position = side.position + tile * kTileColumns;
+    const int skipped = side.rows_before(kTileColumns, tile);
+    const int position = side.position + skipped;
+    const int loaded = least(draft_.limits.columns.max + 1 - position, width_of(tile));
     step.flags = flags;
-    step.columns = {side.row + tile * kTileColumns, position,
-                    least(draft_.limits.columns.max + 1 - position, kTileColumns)};
+    step.columns = {side.row + skipped, position, loaded};
     step.column_slot = side.slot + tile;
+    if (Config::kAlignsQueries) step.limits.columns.max = position + loaded - 1;
+    describe(step);
   }
 
   FJ_DEVICE static void make_blank(Step& step, u32 flags) {
@@ -123,6 +126,7 @@ class TileWalk : protected TileSource {
     draft_.q_start = at.q_start;
     draft_.kv_start = at.kv_start;
     if (Config::kDecode && walk_.cache.page_table == nullptr) drop_unseen_keys();
+    begin_entries();
     if (Config::kDropout) draft_.dropout.seed(walk_.problem.dropout, at.batch, at.head);
     if (Config::kDescaled) {
       const Descales& descales = walk_.descales;

@@ -39,7 +39,8 @@ struct ForwardKernel {
       const Step& step = mma.wait_for_step(begins_item);
       float s[kScores];
       mma.issue_qk_and_previous_pv(s, (previous & Step::kFirst) == 0);
-      const ScorePlaces places(step, bindings, rows);
+      ScorePlaces places(p.walk, step, bindings, rows);
+      places.fetch_mask();
       const float scale = Config::kDescaled ? step.scale : p.walk.problem.scale;
       previous = places.flags();
       mma.wait_for_qk(s, previous);

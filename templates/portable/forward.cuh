@@ -74,7 +74,9 @@ class Forward {
 
     FJ_UNROLL
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-      score_and_mask(scores[m_tile], places(n, m_tile), scale);
+      ScorePlaces own = places(n, m_tile);
+      own.fetch_mask();
+      score_and_mask(scores[m_tile], own, scale);
     }
     update_maxima(scores, is_first, scale);
     multiply<kWarpColumns, Config::kWeightType>(
@@ -122,7 +124,7 @@ class Forward {
   FJ_DEVICE const Step& step(u32 n) const { return shared_.schedule[n]; }
   FJ_DEVICE Stage& stage(u32 n) const { return shared_.stages[n % Config::kStages]; }
   FJ_DEVICE ScorePlaces places(u32 n, int m_tile) const {
-    return {step(n), bindings_, m_tiles_[m_tile].rows};
+    return {p_.walk, step(n), bindings_, m_tiles_[m_tile].rows};
   }
 
   FJ_DEVICE void fetch(u32 n, bool keys, bool values) {

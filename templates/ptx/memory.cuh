@@ -75,6 +75,7 @@ FJ_DEVICE void reduce_add(float* address, float x, float y, float z, float w) {
 // These return the old value.
 FJ_DEVICE u64 atomic_add(u64* address, u64 value) { return atomicAdd(address, value); }
 FJ_DEVICE u64 atomic_exchange(u64* address, u64 value) { return atomicExch(address, value); }
+FJ_DEVICE u32 atomic_exchange(u32* address, u32 value) { return atomicExch(address, value); }
 FJ_DEVICE u64 atomic_compare_exchange(u64* address, u64 expected, u64 value) {
   return atomicCAS(address, expected, value);
 }

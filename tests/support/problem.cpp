@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <random>
 
 #include <doctest/doctest.h>
 
@@ -138,6 +139,57 @@ void Problem::differentiate(const std::string& name) {
   if (!known) options().input_gradients.push_back({name, gradient.host().num_elements()});
 }
 
+std::int64_t Problem::listable_blocks(std::int64_t row) const {
+  const Description& d = description;
+  const auto [q_block, kv_block] = variant.block_size();
+  std::int64_t keys = d.cu_seqlens_q.empty() ? d.seq_k : 0;
+  for (std::size_t i = 1; i < d.cu_seqlens_q.size(); ++i) {
+    if (d.cu_seqlens_q[i] <= row * q_block || d.cu_seqlens_q[i - 1] >= (row + 1) * q_block)
+      continue;
+    keys = std::max<std::int64_t>(keys, d.cu_seqlens_k[i] - d.cu_seqlens_k[i - 1]);
+  }
+  return (keys + kv_block - 1) / kv_block;
+}
+
+void Problem::draw_lists(std::int64_t groups, std::int64_t width, bool counted) {
+  const int q_block = variant.block_size().q;
+  const std::int64_t rows = (description.seq_q + q_block - 1) / q_block;
+  Extents shape{groups, rows};
+  if (variant.layout() != Layout::thd) shape.insert(shape.begin(), description.batch);
+  std::mt19937_64 random(description.seed);
+  const auto draw = [&](Array& list, Array& lengths) {
+    const Array drawn(engine, DType::int32, shape);
+    std::vector<double> entries;
+    drawn.generate([&](const Extents& at) {
+      const std::int64_t blocks = listable_blocks(at.back());
+      const std::int64_t length = random() % 2 == 0 ? width : random() % (width + 1);
+      for (std::int64_t i = 0; i < width; ++i) {
+        const bool pads = blocks == 0 || i >= length || random() % 5 == 0;
+        const double padding =
+            counted && i >= length ? 1 << 30 : -1 - static_cast<int>(random() % 3 * 1000);
+        entries.push_back(pads ? padding : static_cast<double>(random() % blocks));
+      }
+      return static_cast<double>(length);
+    });
+    lengths = counted ? drawn : Array();
+    Extents whole = shape;
+    whole.push_back(width);
+    list = {engine, DType::int32, whole};
+    list.set(entries);
+  };
+  draw(indices, counts);
+  if (variant.full_blocks()) draw(full_indices, full_counts);
+}
+
+void Problem::prepare_mask(std::size_t missing_bytes) {
+  upload();
+  const std::size_t wanted = plan().mask_bytes(forward_arguments());
+  mask_memory_.emplace(engine, wanted - std::min(missing_bytes, wanted));
+  prepared_mask = plan().prepare_mask(forward_arguments(), mask_memory_->memory());
+  engine.synchronize();
+  CHECK(mask_memory_->guards_intact());
+}
+
 Shape Problem::planned_shape() const {
   const Description& d = description;
   return {d.batch, d.heads, d.kv_heads, d.seq_q, d.seq_k};
@@ -157,7 +209,10 @@ Arguments Problem::shared_arguments(Side side) const {
           .inputs = bindings(side, inputs),
           .scalars = scalars,
           .scale = scale,
-          .lse_residual = lse_residual.device()};
+          .lse_residual = lse_residual.device(),
+          .blocks = {on(side, indices), on(side, counts), on(side, full_indices),
+                     on(side, full_counts)},
+          .prepared_mask = prepared_mask};
 }
 
 ForwardArguments Problem::forward_arguments(Side side) const {
@@ -197,7 +252,11 @@ std::map<std::string, Array> Problem::own_arrays() const {
   return {{"dout", dout},
           {"dlse", dlse},
           {"cu_seqlens_k", cu_seqlens_k},
-          {"dropout_seed", dropout_seed}};
+          {"dropout_seed", dropout_seed},
+          {"indices", indices},
+          {"counts", counts},
+          {"full_indices", full_indices},
+          {"full_counts", full_counts}};
 }
 
 void Problem::launch(const ForwardArguments& arguments) {

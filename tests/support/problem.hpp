@@ -45,6 +45,12 @@ class Problem : public Operands {
   /// Asks for the gradient of a bound input.
   void differentiate(const std::string& name);
 
+  /// Gives the variant's lists `width` places each: unsorted, with padding and repeats, and some
+  /// empty. With `counted`, they have counts, and what lies beyond those is out of range.
+  void draw_lists(std::int64_t groups, std::int64_t width, bool counted = false);
+  /// Uploads, and from now on the calls pass the result. `missing_bytes` are withheld from it.
+  void prepare_mask(std::size_t missing_bytes = 0);
+
   /// Runs every pass and judges every result by the accuracy rule.
   void verify();
   /// Each poisons its results, uploads everything, launches and collects.
@@ -73,6 +79,8 @@ class Problem : public Operands {
 
   const Description description;  ///< with its defaults filled in
   Array dout, dlse, dropout_seed, cu_seqlens_k;
+  Array indices, counts, full_indices, full_counts;
+  PreparedMask prepared_mask;
   Array dq, dk, dv, dsinks;
   std::map<std::string, Array> dinputs;
 
@@ -87,6 +95,9 @@ class Problem : public Operands {
   [[nodiscard]] Shape planned_shape() const override;
   template <class Arguments>
   [[nodiscard]] Arguments shared_arguments(Side side) const;
+  [[nodiscard]] std::int64_t listable_blocks(std::int64_t row) const;
+
+  std::optional<GuardedBuffer> mask_memory_;
 };
 
 /// The running sums of `lengths`, from 0.

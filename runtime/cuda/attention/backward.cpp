@@ -17,12 +17,15 @@ bool is_fp32(const fj::Rows& tensor) { return tensor.type == fj::FloatType::fp32
 }  // namespace
 
 BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
-                           std::optional<PersistentKernel> dq, RowKernels rows,
+                           std::optional<PersistentKernel> dq, MaskKernels mask,
+                           ListInverter inverter, RowKernels rows,
                            std::optional<ForwardPass> forward, const Analysis& analysis,
                            const Shape& shape)
     : gpu_(std::move(gpu)),
       keys_(std::move(keys)),
       dq_(std::move(dq)),
+      mask_(std::move(mask)),
+      inverter_(std::move(inverter)),
       rows_(std::move(rows)),
       forward_(std::move(forward)),
       gradient_inputs_(analysis.gradient_inputs) {
@@ -31,6 +34,14 @@ BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
   const std::int64_t items = (packed ? 1 : shape.batch) * shape.kv_heads * tiles;
   splits_heads_ =
       shape.heads > shape.kv_heads && items < std::int64_t{kItemsPerBlock} * keys_.card_blocks();
+}
+
+bool BackwardPass::finds_residuals(const BackwardCall& call) const {
+  return forward_ && call.can_find_residuals();
+}
+
+MaskReaders BackwardPass::mask_readers(const BackwardCall& call) const {
+  return {.queries = dq_ || finds_residuals(call), .keys = true};
 }
 
 BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
@@ -43,10 +54,13 @@ BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
     r.end += aligned(bytes);
     return start;
   };
-  const bool finds_residuals = forward_ && call.can_find_residuals();
-  take(std::max({keys_.scratch_bytes(problem), dq_ ? dq_->scratch_bytes(problem) : 0,
-                 finds_residuals ? forward_->workspace_bytes(call.finding({})) : 0}));
-  if (finds_residuals) {
+  take(forward_ && finds_residuals(call) ? forward_->bytes_without_mask(call.finding({}))
+                                         : PersistentKernel::kCounterBytes);
+  if (call.prepared_mask.data == nullptr)
+    r.mask_bytes = mask_.workspace_bytes(problem, mask_readers(call));
+  r.mask = take(r.mask_bytes);
+  r.inverse = take(ListInverter::workspace_bytes(problem));
+  if (finds_residuals(call)) {
     r.residuals = take(fp32_bytes(keys_.q_extents(problem, 1)));
     r.large_row = take(sizeof(fj::u32));
     r.discarded = take(sizeof(float) * config.value_dim);
@@ -102,6 +116,7 @@ void BackwardPass::prepare(fj::PrepareCall job, const BackwardCall& call, const 
   rows_.prepare_backward(job, stream);
   ForwardCall forward = call.finding(lse.residual);
   forward.out = {base + r.discarded, 0, 0, 0, fj::FloatType::fp32};
+  if (call.prepared_mask.data == nullptr) forward.prepared_mask = {base + r.mask, r.mask_bytes};
   forward_->run(forward, base, stream, {job.deltas.extents, lse.rounded, job.large_row});
 }
 
@@ -121,6 +136,13 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   p.delta = call.delta, p.dq = call.dq, p.dk = call.dk, p.dv = call.dv;
   p.add_dq = call.accumulate.dq, p.add_dkv = call.accumulate.dkv;
   p.dq_semaphores = reinterpret_cast<int*>(base + r.semaphores);
+
+  const fj::MaskTable table = p.walk.mask =
+      call.prepared_mask.data != nullptr
+          ? mask_.prepared(problem, call.prepared_mask)
+          : mask_.prepare(problem, call.bindings, {base + r.mask, r.mask_bytes}, mask_readers(call),
+                          stream);
+  inverter_.run(p.walk, base + r.inverse, stream);
 
   RowExtents summed = keys_.q_extents(problem, config.value_dim);
   if (r.delta != 0) {
@@ -167,6 +189,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   keys_.launch(p, call.bindings, workspace, r.dq != 0 ? base + r.own : nullptr, stream);
   if (dq_) {
     p.walk = dq_->walk(problem, {}, workspace);
+    p.walk.mask = table;
     dq_->launch(p, call.bindings, workspace, nullptr, stream);
   }
   if (call.dsinks.data != nullptr) {

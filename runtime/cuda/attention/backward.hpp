@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "runtime/cuda/attention/forward.hpp"
+#include "runtime/cuda/attention/inverter.hpp"
 #include "runtime/cuda/attention/persistent_kernel.hpp"
 #include "runtime/cuda/attention/rows.hpp"
 
@@ -14,15 +15,16 @@ namespace flashjit::detail {
 class BackwardPass {
  public:
   BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys, std::optional<PersistentKernel> dq,
-               RowKernels rows, std::optional<ForwardPass> forward, const Analysis& analysis,
-               const Shape& shape);
+               MaskKernels mask, ListInverter inverter, RowKernels rows,
+               std::optional<ForwardPass> forward, const Analysis& analysis, const Shape& shape);
 
   [[nodiscard]] std::size_t workspace_bytes(const BackwardCall& call) const;
   void run(const BackwardCall& call, void* workspace, Stream stream) const;
 
  private:
-  /// Offsets into the workspace, which starts with the kernels' scratch. Zero: not needed.
+  /// Offsets into the workspace, which starts with the tile counter. Zero: not needed.
   struct Regions {
+    std::size_t mask = 0, mask_bytes = 0, inverse = 0;
     std::size_t residuals = 0, large_row = 0, discarded = 0;
     std::size_t delta = 0, dk = 0, dv = 0;
     std::size_t cleared = 0;  ///< all from here on starts as zeros
@@ -33,6 +35,8 @@ class BackwardPass {
   };
 
   [[nodiscard]] Regions regions(const BackwardCall& call) const;
+  [[nodiscard]] bool finds_residuals(const BackwardCall& call) const;
+  [[nodiscard]] MaskReaders mask_readers(const BackwardCall& call) const;
   [[nodiscard]] int heads_per_item(const fj::Problem& problem) const;
   /// Runs `job`, and gives `lse` the residuals that it lacks if a forward pass can find them.
   void prepare(fj::PrepareCall job, const BackwardCall& call, const Regions& r, char* base,
@@ -41,6 +45,8 @@ class BackwardPass {
   std::shared_ptr<Gpu> gpu_;
   PersistentKernel keys_;
   std::optional<PersistentKernel> dq_;
+  MaskKernels mask_;
+  ListInverter inverter_;
   RowKernels rows_;
   std::optional<ForwardPass> forward_;  ///< finds the residuals that a call is not given
   std::vector<int> gradient_inputs_;

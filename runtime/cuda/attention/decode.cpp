@@ -71,7 +71,7 @@ std::size_t DecodePass::parts_offset(const DecodeCall& call) const {
       call.rotary.cos == nullptr
           ? 0
           : std::max<std::size_t>(size_of(kernel_.config().types.query), 2) * num_elements(queries);
-  return aligned(kernel_.scratch_bytes(call.problem)) + aligned(rotated);
+  return PersistentKernel::kCounterBytes + aligned(rotated);
 }
 
 std::size_t DecodePass::workspace_bytes(const DecodeCall& call) const {
@@ -133,7 +133,7 @@ void DecodePass::run(const DecodeCall& call, void* workspace, Stream stream) con
   p.walk.descales = call.descales;
   p.walk.cache = call.cache;
   if (call.rotary.cos != nullptr) {
-    p.q = contiguous_rows(base + aligned(kernel_.scratch_bytes(problem)),
+    p.q = contiguous_rows(base + PersistentKernel::kCounterBytes,
                           kernel_.q_extents(problem, config.head_dim), call.q.type);
   }
   append(call, p.q, stream);

@@ -1,5 +1,6 @@
 #include "runtime/cuda/attention/executable.hpp"
 
+#include <algorithm>
 #include <optional>
 
 #include "generator/emit/kernel.hpp"
@@ -13,6 +14,8 @@ namespace {
 
 /// Plan has checked that a pass was planned before it calls for it.
 struct GpuExecutable final : Executable {
+  explicit GpuExecutable(MaskKernels kernels) : mask(std::move(kernels)) {}
+
   [[nodiscard]] std::size_t workspace_bytes(const ForwardCall& call) const override {
     return forward_pass.value().workspace_bytes(call);
   }
@@ -33,6 +36,14 @@ struct GpuExecutable final : Executable {
     decode_pass.value().run(call, workspace, stream);
   }
 
+  [[nodiscard]] std::size_t mask_bytes(const ForwardCall& call) const override {
+    return mask.table_bytes(call.problem);
+  }
+  void prepare_mask(const ForwardCall& call, Workspace memory, Stream stream) const override {
+    mask.prepare(call.problem, call.bindings, memory, {}, stream);
+  }
+
+  MaskKernels mask;
   std::optional<ForwardPass> forward_pass;
   std::optional<BackwardPass> backward_pass;
   std::optional<DecodePass> decode_pass;
@@ -59,15 +70,21 @@ std::shared_ptr<const Executable> compile_attention(const std::shared_ptr<Gpu>& 
     }
     return std::nullopt;
   };
+  const auto helper = [&](std::string_view name) -> const Module* {
+    const auto found = std::ranges::find(units, name, &KernelSource::name);
+    return found == units.end() ? nullptr : modules[found - units.begin()].get();
+  };
   std::optional<RowKernels> rows;
-  if (modules.size() > configs.size()) rows.emplace(gpu, *modules[configs.size()]);
+  if (const Module* module = helper("rows")) rows.emplace(gpu, *module);
+  const MaskKernels mask(gpu, helper("mask"), analysis);
 
-  auto executable = std::make_shared<GpuExecutable>();
+  auto executable = std::make_shared<GpuExecutable>(mask);
   if (auto forward = kernel(KernelKind::forward))
-    executable->forward_pass.emplace(gpu, std::move(*forward), rows);
+    executable->forward_pass.emplace(gpu, std::move(*forward), mask, rows);
   if (auto keys = kernel(KernelKind::backward)) {
-    executable->backward_pass.emplace(gpu, std::move(*keys), kernel(KernelKind::backward_dq),
-                                      rows.value(), executable->forward_pass, analysis, shape);
+    executable->backward_pass.emplace(gpu, std::move(*keys), kernel(KernelKind::backward_dq), mask,
+                                      ListInverter(gpu, helper("lists")), rows.value(),
+                                      executable->forward_pass, analysis, shape);
   }
   if (auto decode = kernel(KernelKind::decode)) {
     executable->decode_pass.emplace(gpu, std::move(*decode), rows.value(), *modules.back(),

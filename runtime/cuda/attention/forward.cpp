@@ -4,8 +4,18 @@
 
 namespace flashjit::detail {
 
+namespace {
+
+constexpr MaskReaders kReaders{.queries = true, .keys = false};
+
+}  // namespace
+
+std::size_t ForwardPass::mask_bytes(const ForwardCall& call) const {
+  return call.prepared_mask.data != nullptr ? 0 : mask_.workspace_bytes(call.problem, kReaders);
+}
+
 std::size_t ForwardPass::values_offset(const ForwardCall& call) const {
-  return aligned(kernel_.scratch_bytes(call.problem)) +
+  return PersistentKernel::kCounterBytes + mask_bytes(call) +
          kernel_.config().launcher->forward_bytes(kernel_.num_items(call.problem, {}),
                                                   kernel_.max_blocks());
 }
@@ -33,8 +43,13 @@ void ForwardPass::run(const ForwardCall& call, void* workspace, Stream stream,
     p.v = contiguous_rows(base + values_offset(call), values, call.v.type);
     rows_.value().transpose_bytes({values, call.v, p.v, call.v_column_stride}, stream);
   }
-  char* const own = base + aligned(kernel_.scratch_bytes(call.problem));
-  kernel_.launch(p, call.bindings, workspace, own, stream);
+  char* const table = base + PersistentKernel::kCounterBytes;
+  const std::size_t table_bytes = mask_bytes(call);
+  p.walk.mask =
+      call.prepared_mask.data != nullptr
+          ? mask_.prepared(call.problem, call.prepared_mask)
+          : mask_.prepare(call.problem, call.bindings, {table, table_bytes}, kReaders, stream);
+  kernel_.launch(p, call.bindings, workspace, table + table_bytes, stream);
 }
 
 }  // namespace flashjit::detail

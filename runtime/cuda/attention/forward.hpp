@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "runtime/cuda/attention/mask.hpp"
 #include "runtime/cuda/attention/persistent_kernel.hpp"
 #include "runtime/cuda/attention/rows.hpp"
 
@@ -11,19 +12,30 @@ namespace flashjit::detail {
 class ForwardPass {
  public:
   /// `rows` is needed only for fp8 values, which may be column-major.
-  ForwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel kernel, std::optional<RowKernels> rows)
-      : gpu_(std::move(gpu)), kernel_(std::move(kernel)), rows_(std::move(rows)) {}
+  ForwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel kernel, MaskKernels mask,
+              std::optional<RowKernels> rows)
+      : gpu_(std::move(gpu)),
+        kernel_(std::move(kernel)),
+        mask_(std::move(mask)),
+        rows_(std::move(rows)) {}
 
   [[nodiscard]] std::size_t workspace_bytes(const ForwardCall& call) const;
+  /// What it needs if it is given a prepared mask.
+  [[nodiscard]] std::size_t bytes_without_mask(const ForwardCall& call) const {
+    return workspace_bytes(call) - mask_bytes(call);
+  }
   void run(const ForwardCall& call, void* workspace, Stream stream,
            const fj::IfLarge& only_if = {}) const;
 
  private:
-  /// Where a row-major copy of V starts, after the kernel's scratch and its family's.
+  [[nodiscard]] std::size_t mask_bytes(const ForwardCall& call) const;
+  /// Where a row-major copy of V starts, after the tile counter, the mask's table and the family's
+  /// part.
   [[nodiscard]] std::size_t values_offset(const ForwardCall& call) const;
 
   std::shared_ptr<Gpu> gpu_;
   PersistentKernel kernel_;
+  MaskKernels mask_;
   std::optional<RowKernels> rows_;
 };
 

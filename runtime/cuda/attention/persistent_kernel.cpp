@@ -3,25 +3,13 @@
 #include <algorithm>
 #include <string>
 
-#include "support/fail.hpp"
+#include "runtime/cuda/attention/layout.hpp"
 
 namespace flashjit::detail {
 namespace {
 
-constexpr std::size_t kCounterBytes = 256;
-constexpr int kMaxCount = 1 << 30;  // of items or cells, which the kernels number in 32 bits
 constexpr int kWarpThreads = 32;
 constexpr int kWavesInLastGroup = 2;
-
-int count_slots(const fj::Side& side, int tile_rows, bool packed, int sequences) {
-  return packed ? side.rows / tile_rows + sequences + fj::kPaddingSequences
-                : (side.rows + tile_rows - 1) / tile_rows;
-}
-
-int checked_count(double count, std::string_view what) {
-  if (count > kMaxCount) fail("the call has {} {}; the GPU takes at most 2^30", count, what);
-  return static_cast<int>(count);
-}
 
 }  // namespace
 
@@ -30,15 +18,12 @@ PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, const Module& modul
                                    int sm_margin)
     : gpu_(std::move(gpu)),
       config_(config),
-      summaries_(config.kind == KernelKind::decode ? std::vector<Summary>{}
-                                                   : analysis.tiles.summaries),
       packed_(analysis.variant.layout() == Layout::thd),
       max_blocks_((gpu_->num_multiprocessors() - sm_margin) * config.blocks_per_multiprocessor),
       l2_bytes_(gpu_->l2_bytes()),
       attention_(module.kernel(std::string(name_of(config.kind)).c_str(), config.threads,
                                config.shared_bytes)) {
   attention_.starts_early = true;  // it waits for the previous kernel itself
-  if (!summaries_.empty()) summarise_ = module.kernel("summarise", fj::kRowThreads, 0);
 }
 
 int PersistentKernel::tile_queries(ItemShape item) const {
@@ -46,11 +31,11 @@ int PersistentKernel::tile_queries(ItemShape item) const {
 }
 
 int PersistentKernel::q_slots(const fj::Problem& problem, ItemShape item) const {
-  return count_slots(problem.q, tile_queries(item), packed_, problem.batch);
+  return count_slots(problem.q, tile_queries(item), problem.batch);
 }
 
 int PersistentKernel::kv_slots(const fj::Problem& problem) const {
-  return count_slots(problem.kv, config_.tile_keys, packed_, problem.batch);
+  return count_slots(problem.kv, config_.tile_keys, problem.batch);
 }
 
 std::int64_t PersistentKernel::num_batch_heads(const fj::Problem& problem, ItemShape item) const {
@@ -61,24 +46,6 @@ std::int64_t PersistentKernel::num_items(const fj::Problem& problem, ItemShape i
   const int slots = config_.keys_outer() ? kv_slots(problem) : q_slots(problem, item);
   return checked_count(static_cast<double>(num_batch_heads(problem, item)) * slots * item.splits,
                        "tiles");
-}
-
-fj::SummaryTable PersistentKernel::summary_table(const fj::Problem& problem) const {
-  fj::SummaryTable table{};
-  for (std::size_t i = 0; i < summaries_.size(); ++i) {
-    const Summary& summary = summaries_[i];
-    const double cells = (summary.per_batch && !packed_ ? problem.batch : 1.0) *
-                         (summary.per_head ? problem.heads : 1) *
-                         (along_q(summary.axis) ? q_slots(problem) : 1) *
-                         (along_kv(summary.axis) ? kv_slots(problem) : 1);
-    table.first_cell[i + 1] = checked_count(table.first_cell[i] + cells, "tiles of mask inputs");
-  }
-  return table;
-}
-
-std::size_t PersistentKernel::scratch_bytes(const fj::Problem& problem) const {
-  const auto cells = static_cast<std::size_t>(summary_table(problem).first_cell[summaries_.size()]);
-  return kCounterBytes + cells * fj::kSummaryCellBytes;
 }
 
 int PersistentKernel::swizzle_size(const fj::Problem& problem, ItemShape item) const {
@@ -105,8 +72,7 @@ int PersistentKernel::swizzle_size(const fj::Problem& problem, ItemShape item) c
 }
 
 fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void* scratch) const {
-  fj::Walk walk{problem, {}, summary_table(problem), {}, {}, gpu_->faults()};
-  walk.summaries.cells = static_cast<char*>(scratch) + kCounterBytes;
+  fj::Walk walk{problem, {}, {}, {}, {}, gpu_->faults(), {}};
   fj::WorkOrder& order = walk.order;
   order.num_items = static_cast<int>(num_items(problem, item));
   if (order.num_items == 0) return walk;
@@ -144,9 +110,6 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
 
 void PersistentKernel::enqueue(const void* parameters, const fj::Walk& walk,
                                const Bindings& bindings, Stream stream) const {
-  const int cells = walk.summaries.first_cell[summaries_.size()];
-  constexpr int kWarps = fj::kRowThreads / kWarpThreads;
-  gpu_->start(summarise_, (cells + kWarps - 1) / kWarps, stream, &walk, &bindings);
   gpu_->start(attention_, std::min(walk.order.num_items, max_blocks_), stream, parameters,
               &bindings);
 }

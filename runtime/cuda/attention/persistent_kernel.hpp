@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
-#include <vector>
 
 #include "generator/config.hpp"
 #include "generator/launcher.hpp"
@@ -18,9 +17,11 @@ struct ItemShape {
   int splits = 1;  ///< in decoding, of the keys
 };
 
-/// One loaded attention kernel, with the order of its work and its pass over the mask's inputs.
+/// One loaded attention kernel, with the order of its work.
 class PersistentKernel {
  public:
+  static constexpr std::size_t kCounterBytes = 256;
+
   PersistentKernel(std::shared_ptr<Gpu> gpu, const Module& module, const Analysis& analysis,
                    const KernelConfig& config, int sm_margin);
 
@@ -39,9 +40,8 @@ class PersistentKernel {
   [[nodiscard]] int q_slots(const fj::Problem& problem, ItemShape item = {}) const;
   [[nodiscard]] std::int64_t num_batch_heads(const fj::Problem& problem, ItemShape item = {}) const;
   [[nodiscard]] std::int64_t num_items(const fj::Problem& problem, ItemShape item) const;
-  /// For the tile counter and the summaries. It is at least one counter's.
-  [[nodiscard]] std::size_t scratch_bytes(const fj::Problem& problem) const;
 
+  /// `scratch` has kCounterBytes.
   [[nodiscard]] fj::Walk walk(const fj::Problem& problem, ItemShape item, void* scratch) const;
 
   /// `own` is the family's part of the workspace; see Launch.
@@ -61,16 +61,13 @@ class PersistentKernel {
   [[nodiscard]] int tile_queries(ItemShape item) const;
   [[nodiscard]] int kv_slots(const fj::Problem& problem) const;
   [[nodiscard]] int swizzle_size(const fj::Problem& problem, ItemShape item) const;
-  [[nodiscard]] fj::SummaryTable summary_table(const fj::Problem& problem) const;
 
   std::shared_ptr<Gpu> gpu_;
   KernelConfig config_;
-  std::vector<Summary> summaries_;
   bool packed_;
   int max_blocks_;
   std::int64_t l2_bytes_;
   Kernel attention_;
-  Kernel summarise_;
 };
 
 }  // namespace flashjit::detail

@@ -69,6 +69,12 @@ FJ_DEVICE u64 atomic_add(u64* address, u64 value) {
 FJ_DEVICE u64 atomic_exchange(u64* address, u64 value) {
   return harness::replace(address, [](u64, u64 x, u64) { return x; }, value);
 }
+FJ_DEVICE u32 atomic_exchange(u32* address, u32 value) {
+  harness::check_global(address, sizeof(u32), "updates");
+  const u32 old = *address;
+  *address = value;
+  return old;
+}
 FJ_DEVICE u64 atomic_compare_exchange(u64* address, u64 expected, u64 value) {
   return harness::replace(
       address, [](u64 old, u64 x, u64 y) { return old == x ? y : old; }, expected, value);

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "runtime/cuda/gpu.hpp"
+#include "templates/common/parameters.cuh"
+
+namespace flashjit::detail {
+
+/// Turns the lists of a backward call round, for the kernel that holds keys.
+class ListInverter {
+ public:
+  /// `module` is null if the variant has no lists.
+  ListInverter(std::shared_ptr<Gpu> gpu, const Module* module);
+
+  [[nodiscard]] static std::size_t workspace_bytes(const fj::Problem& problem);
+  /// Sets `walk.inverse`, and launches the kernel that fills it.
+  void run(fj::Walk& walk, char* workspace, Stream stream) const;
+
+ private:
+  std::shared_ptr<Gpu> gpu_;
+  Kernel kernel_;
+};
+
+}  // namespace flashjit::detail
