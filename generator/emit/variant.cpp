@@ -201,9 +201,11 @@ std::string emit_variant(const Analysis& analysis, bool with_derivative, bool ke
   text += fmt::format(
       "  static constexpr bool kHasMask = {};\n"
       "  static constexpr bool kHasResidual = {};\n"
+      "  static constexpr bool kBulkyMask = {};\n"
       "  static constexpr bool kHasScore = {};\n"
       "  static constexpr bool kBulkyScore = {};\n",
-      analysis.has_mask(), analysis.has_residual(), analysis.has_score_function(),
+      analysis.has_mask(), analysis.has_residual(),
+      cost_of(analysis.tiles.residual) > kMostCheapCost, analysis.has_score_function(),
       cost_of(analysis.variant.score()) > kMostUnrolledCost);
   text += emit_band(analysis, analysis.tiles.band);
   text += emit_residual(analysis, keys_outer, kMostShared);

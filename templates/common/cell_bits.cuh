@@ -46,6 +46,18 @@ class CellBits {
     }
   }
 
+  // In place of those two.
+  template <class Bits>
+  FJ_DEVICE void set(const PerRow<Bits>& rows) {
+    shift_ = 0;
+    FJ_UNROLL
+    for (int i = 0; i < Layout::kRows * kCells; ++i) {
+      const int first = i % kCells * kPlacesInCell;
+      pieces_[i / kCells][i % kCells] =
+          first < 8 * sizeof(Bits) ? CellPiece(rows[i / kCells] >> first) : 0;
+    }
+  }
+
   // By place. The bits beyond the last mean nothing.
   FJ_DEVICE u64 of_row(int r) const {
     u64 bits = pieces_[r][0] >> shift_;

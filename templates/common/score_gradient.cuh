@@ -115,7 +115,10 @@ class ScoreGradient {
         statistics_(statistics),
         has_large_(statistics.has_large()) {}
 
-  // Comes first. `await` waits for the products in `s`; most steps need not, and can issue dP's
+  // Comes first, and best before S takes its registers.
+  FJ_DEVICE void find_mask() { places_.find_mask(); }
+
+  // Comes next. `await` waits for the products in `s`; most steps need not, and can issue dP's
   // with the exponentials between them.
   template <class Await>
   FJ_DEVICE void shift_large_rows(float (&s)[kScores], Await await) {
@@ -149,11 +152,13 @@ class ScoreGradient {
     }
   }
 
-  // In place of `begin`, for a thread that is handed what another's `begin` left in `s`.
+  // In place of those three, for a thread that is handed what another's `begin` left in `s`.
   FJ_DEVICE void resume() {
-    if (!kWeightsFirst) places_.fetch_mask();
     statistics_.fetch_deltas();
-    if (!kWeightsFirst && places_.is_partial()) visible_ = places_.visibility();
+    if (kWeightsFirst || !places_.is_partial()) return;
+    places_.find_mask();
+    places_.fetch_mask();
+    visible_ = places_.visibility();
   }
 
   // In place of `finish`, for a thread that needs only P.

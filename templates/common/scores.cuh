@@ -67,11 +67,17 @@ class ScorePlaces {
         dropout_(step.dropout),
         rows_(rows),
         first_row_(step.rows.position),
-        column_(step.columns.position + rows.warp_column + Layout::first_column()) {
-    if (has_bits()) bits_.find(table_, step, rows.positions[0], rows.warp_column);
-  }
+        column_(step.columns.position + rows.warp_column + Layout::first_column()) {}
 
-  // Once, and as long as can be before `hide` or `visibility`.
+  // These two come before `hide` or `visibility`, each as early as can be. The first may take many
+  // registers.
+  FJ_DEVICE void find_mask() {
+    if (has_bits()) {
+      bits_.find(table_, step_, rows_.positions[0], rows_.warp_column);
+    } else if (Variant::kHasResidual && (flags_ & Step::kCutByResidual) != 0) {
+      bits_.set(evaluate_residual().rows);
+    }
+  }
   FJ_DEVICE void fetch_mask() {
     if (has_bits()) bits_.fetch(table_);
   }
@@ -111,6 +117,8 @@ class ScorePlaces {
       return {for_rows([&](int) { return before_end; })};
     }
     const Limits limits = step_.limits;
+    const bool is_cut_by_residual =
+        Variant::kHasResidual && (flags_ & (Step::kCutByBits | Step::kCutByResidual)) != 0;
     FJ_UNROLL
     for (int r = 0; r < Layout::kRows; ++r) {
       const int at = row(r);
@@ -119,9 +127,8 @@ class ScorePlaces {
       const int last = least(limits.columns.max, at + limits.offsets.max);
       const Visibility::Bits band = places_before(last + 1) & ~places_before(first);
       visible.rows[r] = is_live ? band : 0;
-      if (has_bits()) visible.rows[r] &= bits_.of_row(r);
+      if (is_cut_by_residual) visible.rows[r] &= bits_.of_row(r);
     }
-    if (Variant::kHasResidual && (flags_ & Step::kCutByResidual) != 0) apply_residual(visible);
     return visible;
   }
 
@@ -158,38 +165,42 @@ class ScorePlaces {
     }
   }
 
-  // A few places at a time: unrolled whole, the mask's loads would push the accumulators out. The
-  // lanes with the same columns divide what is found for a column, so it all comes at once.
-  FJ_DEVICE void apply_residual(Visibility& visible) const {
+  // The lanes with the same columns each find what the mask needs of one place, a round ahead. A
+  // real loop: unrolled whole, it would push the accumulators out.
+  FJ_DEVICE Visibility evaluate_residual() const {
     constexpr int kLanes = Layout::kLanesInRow;
-    constexpr int kShare = kWarpColumns <= 64 ? 2 : kWarpColumns <= 128 ? 4 : 8;
-    constexpr int kBatch = kScoresInRow % 8 == 0 || kShare == 8 ? 8 : 4;
-    Variant::ColumnReads own[kShare];
-    FJ_UNROLL
-    for (int place = 0; place < kShare; ++place) {
-      own[place] = Variant::read_column(
-          context_, column(place) + lane_index() / kLanes * Layout::column_at(kShare));
-    }
+    constexpr int kRound = kWarpThreads / kLanes;
+    constexpr int kAtOnce = Variant::kBulkyMask ? 1 : kRound;
+    Visibility visible{};
+    Variant::ColumnReads next{};
     FJ_NO_UNROLL
-    for (int first = 0; first < kScoresInRow; first += kBatch) {
-      PerRow<u32> hidden = {};
-      FJ_UNROLL
-      for (int place = 0; place < kBatch; ++place) {
-        const int owner = (first / kShare + place / kShare) * kLanes + lane_index() % kLanes;
-        const auto reads = own[place % kShare].map([&](auto x) { return shuffle(x, owner); });
-        const int other = column(place) + first * (Layout::column_at(kBatch) / kBatch);
-        FJ_UNROLL
-        for (int r = 0; r < Layout::kRows; ++r) {
-          const Context at = context(Layout::element_at(r, 0));
-          const bool shown = Config::kKeysOuter ? Variant::visible(at, other, row(r), reads)
-                                                : Variant::visible(at, row(r), other, reads);
-          hidden[r] |= shown ? 0 : 1U << place;
-        }
+    for (int first = -kRound; first < kScoresInRow; first += kRound) {
+      const Variant::ColumnReads own = next;
+      if (first + kRound < kScoresInRow) {
+        next = Variant::read_column(context_, column(first + kRound + lane_index() / kLanes));
       }
-      FJ_UNROLL
-      for (int r = 0; r < Layout::kRows; ++r)
-        visible.rows[r] &= ~(Visibility::Bits{hidden[r]} << first);
+      FJ_NO_UNROLL
+      for (int some = 0; some < kRound && first >= 0; some += kAtOnce) {
+        PerRow<u32> hidden = {};
+        FJ_UNROLL
+        for (int i = 0; i < kAtOnce; ++i) {
+          const int owner = (some + i) * kLanes + lane_index() % kLanes;
+          const auto reads = own.map([&](auto x) { return shuffle(x, owner); });
+          const int other = column(some + i) + first * (Layout::column_at(kRound) / kRound);
+          FJ_UNROLL
+          for (int r = 0; r < Layout::kRows; ++r) {
+            const Context at = context(Layout::element_at(r, 0));
+            const bool shown = Config::kKeysOuter ? Variant::visible(at, other, row(r), reads)
+                                                  : Variant::visible(at, row(r), other, reads);
+            hidden[r] |= shown ? 0 : 1U << i;
+          }
+        }
+        FJ_UNROLL
+        for (int r = 0; r < Layout::kRows; ++r)
+          visible.rows[r] &= ~(Visibility::Bits{hidden[r]} << (first + some));
+      }
     }
+    return visible;
   }
 
   const MaskTable& table_;

@@ -105,6 +105,7 @@ class BackwardDq {
     multiply(s, AlongColumns(queries()), AlongColumns(keys()), false);
     if ((flags & Step::kFirst) != 0) statistics.settle();
     ScoreGradient gradient(p_, bindings_, step(n_), rows_, statistics);
+    gradient.find_mask();
     gradient.shift_large_rows(s, [&] { await_products<0>(s); });
     shared_.v_ring.wait(n_);
     multiply(dp, AlongColumns(dout()), AlongColumns(values()), false);

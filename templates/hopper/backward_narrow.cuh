@@ -105,6 +105,7 @@ class NarrowBackward {
     const Step& step = shared_.schedule.steps[n_];
     ScoreGradient gradient(p_, bindings_, step, rows(),
                            ColumnStatistics(shared_.statistics[n_ % Config::kStages], step));
+    gradient.find_mask();
     multiply(s, AlongColumns(keys(), group_ * kGroupRows), AlongColumns(queries()), false);
     gradient.shift_large_rows(s, [&] { await_products<0>(s); });
     shared_.dout_ring.wait(n_, dout_is_in_);

@@ -82,6 +82,7 @@ class Backward {
     for (;; ++n_) {
       const bool is_last = (step(n_).flags & Step::kLast) != 0;
       auto gradient = score_gradient();
+      gradient.find_mask();
       const bool handover_is_free = shared_.handover_ring.is_free(n_);
       const bool dout_is_in = shared_.dout_ring.is_full(n_);
       gradient.shift_large_rows(s, [] {});

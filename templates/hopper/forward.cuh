@@ -40,6 +40,7 @@ struct ForwardKernel {
       float s[kScores];
       mma.issue_qk_and_previous_pv(s, (previous & Step::kFirst) == 0);
       ScorePlaces places(p.walk, step, bindings, rows);
+      places.find_mask();
       places.fetch_mask();
       const float scale = Config::kDescaled ? step.scale : p.walk.problem.scale;
       previous = places.flags();

@@ -75,6 +75,7 @@ class Forward {
     FJ_UNROLL
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
       ScorePlaces own = places(n, m_tile);
+      own.find_mask();
       own.fetch_mask();
       score_and_mask(scores[m_tile], own, scale);
     }

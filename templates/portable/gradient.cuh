@@ -45,6 +45,7 @@ FJ_DEVICE void find_score_gradient(ScoreOperand& weights, ScoreOperand& ds,
   FJ_UNROLL
   for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
     ScoreGradient gradient(p, bindings, step, score_rows(m_tile), statistics(m_tile));
+    gradient.find_mask();
     gradient.shift_large_rows(s[m_tile], [] {});
     gradient.begin(s[m_tile]);
     gradient.finish(s[m_tile], dp[m_tile]);

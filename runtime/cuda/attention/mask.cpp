@@ -24,7 +24,6 @@ constexpr double kMostPoolBytes = 256 << 20;
 constexpr double kPoolBytesPerQuery = 128;
 
 // A cheap mask's table repays its launches only from so many cells on, in all heads together.
-constexpr int kCheapMask = 24;
 constexpr double kEnoughCells = 1 << 16;
 
 int groups_in(int cells) { return (cells + fj::kCellsInGroup - 1) / fj::kCellsInGroup; }
@@ -54,7 +53,7 @@ MaskKernels::MaskKernels(std::shared_ptr<Gpu> gpu, const Module* module, const A
       planes_(analysis),
       packed_(analysis.variant.layout() == Layout::thd),
       is_dense_(std::ranges::any_of(summaries_, along_both, &Summary::axis)),
-      is_costly_(is_dense_ || cost_of(analysis.tiles.residual) > kCheapMask) {
+      is_costly_(is_dense_ || cost_of(analysis.tiles.residual) > kMostCheapCost) {
   if (module == nullptr) return;
   summarise_ = module->kernel("summarise", fj::kRowThreads, 0);
   classify_ = module->kernel("classify_cells", fj::kRowThreads, 0);
