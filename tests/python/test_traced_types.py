@@ -177,7 +177,7 @@ def test_the_tables_hold_every_operation() -> None:
     known = {x.__wrapped__ for x in listed if x}
     others = {names for names, x in operations._BY_NAMES.items() if x not in known}
     used_by_others = {"to type type_as", "full_like", "new_tensor", "new_ones", "detach"}
-    assert others == used_by_others | {"pos positive clone contiguous squeeze"}
+    assert others == used_by_others | {"pos positive clone contiguous"}
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=str)

@@ -249,6 +249,26 @@ def test_a_tensor_that_the_result_does_not_need_is_left_out() -> None:
     assert not out.requires_grad
 
 
+def test_a_gradient_of_the_users_own_is_refused_where_it_would_count() -> None:
+    class StraightThrough(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Tensor) -> Tensor:
+            return x + x.round()
+
+        @staticmethod
+        def backward(ctx: Any, gradient: Tensor) -> Tensor:
+            return 2 * gradient
+
+    def score_mod(score: Tensor, *_: Any) -> Any:
+        return StraightThrough.apply(score)
+
+    q, k, v = random_qkv((1, 1, 1, 9, 9), 16, "cpu")
+    expected = flashjit.attention(q, k, v, score_mod=lambda score, *_: score + score.round())
+    assert torch.equal(flashjit.attention(q, k, v, score_mod=score_mod), expected)
+    with pytest.raises(flashjit.InvalidArgument, match=r"autograd\.Function"):
+        flashjit.attention(q.requires_grad_(), k, v, score_mod=score_mod)
+
+
 TABLE = torch.zeros(4, 4)
 REFUSED: list[tuple[Callable[..., Any], str]] = [
     (lambda s, b, h, q, kv: s if q >= kv else -math.inf, r"Python `if`.*torch\.where"),
@@ -257,26 +277,36 @@ REFUSED: list[tuple[Callable[..., Any], str]] = [
     (lambda s, b, h, q, kv: s + [1, 2][h], "list indexing"),
     (lambda s, b, h, q, kv: math.tanh(s), "`math`.*torch's functions"),
     (lambda s, b, h, q, kv: torch.lgamma(s), "`lgamma` cannot be traced.*build it from: abs"),
-    (lambda s, b, h, q, kv: s.cumsum(0), "`cumsum` cannot be traced"),
+    (lambda s, b, h, q, kv: TABLE[q].sort()[0][0], "`sort` cannot be traced"),
     (lambda s, b, h, q, kv: q.add_(s), "`add` in place would turn int into float"),
     (lambda s, b, h, q, kv: TABLE[0, 0].add_(s), "`add_`.*captured tensor in place"),
     (lambda s, b, h, q, kv: s.detach(), "`detach`.*before it is indexed"),
-    (lambda s, b, h, q, kv: s + TABLE[q].sum(), "`sum`.*write the terms out"),
+    (lambda s, b, h, q, kv: s + TABLE[q].sum(1), r"shape \[4\] has no axis 1"),
     (lambda s, b, h, q, kv: torch.ops.prims.exp(s), r"`prims\.exp` cannot be traced"),
-    (lambda s, b, h, q, kv: torch.stack([s, s]), "`stack` cannot be traced"),
-    (lambda s, b, h, q, kv: torch.take(TABLE, q), "`take`.*index a"),
-    (lambda s, b, h, q, kv: torch.max(s), "`max`.*element-wise form"),
-    (lambda s, b, h, q, kv: s + TABLE, r"shape \[4, 4\] is used as a whole"),
-    (lambda s, b, h, q, kv: s + TABLE[q], "needs 2 indices, not 1"),
+    (lambda s, b, h, q, kv: torch.stack([s, s]), r"shape \[2\] is used where one element"),
+    (lambda s, b, h, q, kv: s + torch.equal(TABLE[q], TABLE[kv]), "`equal`.*all"),
+    (lambda s, b, h, q, kv: torch.where(s > 0), "`where`.*with these arguments"),
+    (lambda s, b, h, q, kv: s + TABLE, r"shape \[4, 4\] is used where one element"),
+    (lambda s, b, h, q, kv: TABLE, "is used as a whole"),
     (lambda s, b, h, q, kv: s + TABLE[h, q, kv], "needs 2 indices, not 3"),
-    (lambda s, b, h, q, kv: s + TABLE[:, q], "indexed with slice"),
+    (lambda s, b, h, q, kv: s + TABLE[h, :q].sum(), "has no Python value"),
     (lambda s, b, h, q, kv: s + TABLE[q / 2, kv], r"indexed with a float; write i\.long"),
     (lambda s, b, h, q, kv: s + TABLE.to("meta")[q, kv], "is on meta, but q is on cpu"),
     (lambda s, b, h, q, kv: s + TABLE[q, 4], "no index 4 on axis 1"),
-    (lambda s, b, h, q, kv: sum(s), "a single element is indexed"),
+    (lambda s, b, h, q, kv: sum(s), "a single element is iterated"),
     (lambda s, b, h, q, kv: s.to(torch.float8_e5m2), "has the type torch.float8_e5m2"),
     (lambda s, b, h, q, kv: s + TABLE.cfloat().conj()[q, kv], "has the type torch.complex64"),
     (lambda s, b, h, q, kv: s + q % 2**64, "does not fit int64"),
+    (lambda s, b, h, q, kv: (TABLE[q] + TABLE[q, :3]).sum(), "do not broadcast"),
+    (lambda s, b, h, q, kv: TABLE[q][TABLE[q] > 0].sum(), "indexed with a bool"),
+    (lambda s, b, h, q, kv: TABLE[q].view(3)[0], r"cannot become \[3\]"),
+    (lambda s, b, h, q, kv: TABLE[q, :0].max(), "no element to choose"),
+    (lambda s, b, h, q, kv: TABLE[q].norm(3), "not 1, 2 or inf"),
+    (lambda s, b, h, q, kv: (torch.zeros(2000) + q).sum(), "at most 1024"),
+    (lambda s, b, h, q, kv: s + (kv in TABLE[q]), "`in` gives a Python truth value"),
+    (lambda s, b, h, q, kv: s + torch.tensor([q, kv]).sum(), "torch.stack"),
+    (lambda s, b, h, q, kv: (x := TABLE[q], x[0].add_(1), x.sum())[2], "a value and a part"),
+    (lambda s, b, h, q, kv: (x := TABLE[q], y := x[:2], x.add_(1), y.sum())[3], "both in use"),
     (lambda s, b, h, q, kv: s & 1, "needs integers or truth values"),
     (lambda s, b, h, q, kv: s + 3**q, "integer power"),
     (lambda s, b, h, q, kv: s + math.nan, "uses NaN"),

@@ -67,6 +67,8 @@ def _texts(score: Term, mask: Term | None) -> Mods:
 
 
 def mods_of(trace: Trace, results: tuple[Any, ...]) -> Mods:
-    """Takes what `evaluate` gave."""
+    """Takes what `evaluate` gave, and completes the trace's tensors."""
     score = term_of(trace, results[0])
-    return _texts(score, term_of(trace, results[1]) if len(results) > 1 else None)
+    mask = term_of(trace, results[1]) if len(results) > 1 else None
+    trace.finish()
+    return _texts(score, mask)

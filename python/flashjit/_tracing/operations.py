@@ -301,7 +301,7 @@ _BY_NAMES: dict[str, Operation] = {
     "fmod": _fmod,
     "pow": _power,
     "neg negative": _unary("-{0}", INT, on_integers=operator.neg),
-    "pos positive clone contiguous squeeze": lambda input: input,
+    "pos positive clone contiguous": lambda input: input,
     "detach": _detach,
     "abs absolute": _unary("abs({0})", INT, on_integers=abs),
     "sign sgn": _sign,

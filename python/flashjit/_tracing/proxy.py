@@ -1,5 +1,6 @@
 """The stand-ins on which a `mask_mod` or a `score_mod` is run in order to trace it."""
 
+import math
 import numbers
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
@@ -7,33 +8,31 @@ from typing import Any, NoReturn
 import torch
 
 from flashjit._errors import InvalidArgument
+from flashjit._tracing import grids
+from flashjit._tracing.axis_operations import AXIS_OPERATIONS, VIEWS
+from flashjit._tracing.grids import Grid
+from flashjit._tracing.names import name_of, unknown
 from flashjit._tracing.operations import OPERATIONS
 from flashjit._tracing.promotion import convert
-from flashjit._tracing.terms import INT, KIND_NAMES, REAL, Term, constant, memoised
+from flashjit._tracing.terms import INT, KIND_NAMES, REAL, Term, constant, kind_of
 from flashjit._tracing.trace import Trace
 
 _GET_ITEM = torch.Tensor.__getitem__
+_is_grad_enabled = torch.is_grad_enabled
 _UNARY = {getattr(torch, name): OPERATIONS[name] for name in ("abs", "exp", "exp2", "log", "tanh")}
 # These give the tensor itself if they have nothing to do, so a later change in place reaches both.
 _MAY_ALIAS = frozenset(
     (
-        *("pos", "positive", "contiguous", "squeeze", "detach", "to", "type", "type_as", "bool"),
+        *("pos", "positive", "contiguous", "detach", "to", "type", "type_as", "bool"),
         *("byte", "char", "short", "int", "long", "half", "bfloat16", "float", "double"),
     )
 )
+# Of some of their operands, these read only the type.
+_LIKE_THE_SECOND = ("to", "type_as")
+_LIKE_THE_FIRST = ("new_tensor", "new_full", "new_zeros", "new_ones")
+_NUMPYS_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
-_INDEX_IT = "index a captured tensor instead, as in table[i] or table[b, q]"
-_ALTERNATIVES = {
-    "item": "use the value as it is",
-    **dict.fromkeys(("sum", "mean", "dot", "norm"), "write the terms out, as in t[q, 0] + t[q, 1]"),
-    "isin": "compare with each value and join with |, or index a table of truth values",
-    **dict.fromkeys(("all", "any"), "join conditions with & and |"),
-    **dict.fromkeys(("gather", "index_select", "take"), _INDEX_IT),
-}
-
-
-class _OutOfRange(InvalidArgument, IndexError):
-    """Ends a loop that counts on an IndexError, as it would end over a tensor."""
+_Path = tuple[int | None, ...]
 
 
 class Proxy:
@@ -47,6 +46,8 @@ class Proxy:
     def __init__(self, trace: Trace, term: Term) -> None:
         self._trace = trace
         self._term = term
+        if term.sources and trace.trains and not _is_grad_enabled():
+            trace.refuse_if_trained(term)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -55,6 +56,18 @@ class Proxy:
     @property
     def device(self) -> torch.device:
         return self._trace.q.device
+
+    def dim(self) -> int:
+        return self.ndim
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[grids.axis_of(self.shape, dim)]
+
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
 
     @classmethod
     def __torch_function__(
@@ -69,13 +82,16 @@ class Proxy:
         trace = _find_trace(args) or _find_trace((kwargs or {}).values())
         assert trace is not None
         if function is _GET_ITEM:
-            return _index(trace, args[0], (), args[1])
+            return _index(trace, args[0], args[1])
         if function is torch.Tensor.where:
-            return Proxy(trace, term_of(trace, args[0])).where(*args[1:], **(kwargs or {}))
+            return _wrapped(trace, _grid_of(trace, args[0])).where(*args[1:], **(kwargs or {}))
         if function is torch.nn.functional.embedding:
             return _embedding(trace, args, kwargs or {})
-        name = _name_of(function)
-        if name.endswith("_") and type(args[0]) is Proxy:
+        name = name_of(function)
+        if name == "approx.tanh":  # attn-gym's operator, whose Function has the slope of tanh
+            with torch.set_grad_enabled(trace.trains):
+                return _call(trace, "tanh", args, kwargs)
+        if name.endswith("_") and isinstance(args[0], Proxy):
             return args[0].__getattr__(name)(*args[1:], **(kwargs or {}))
         return _call(trace, name, args, kwargs)
 
@@ -94,19 +110,29 @@ class Proxy:
     def __ipow__(self, other: Any) -> "Proxy":
         return self._become("pow", (other,))
 
+    def __matmul__(self, other: Any) -> "Proxy":
+        return _call(self._trace, "matmul", (self, other), None)
+
+    def __rmatmul__(self, other: Any) -> "Proxy":
+        return _call(self._trace, "matmul", (other, self), None)
+
     def __divmod__(self, other: Any) -> tuple["Proxy", "Proxy"]:
         return self.floor_divide(other), self.remainder(other)
 
     def _become(self, name: str, args: Any, kwargs: dict[str, Any] | None = None) -> "Proxy":
         """An operation in place, which keeps the type."""
-        term, kind = _call(self._trace, name, (self, *args), kwargs)._term, self._term.kind
-        if term.kind > kind:
+        result = _call(self._trace, name, (self, *args), kwargs)
+        kind, own = kind_of(result.dtype), kind_of(self.dtype)
+        if kind > own:
             raise InvalidArgument(
-                f"`{name}` in place would turn {KIND_NAMES[kind]} into "
-                f"{KIND_NAMES[term.kind]}; write x = x + y, not x += y"
+                f"`{name}` in place would turn {KIND_NAMES[own]} into {KIND_NAMES[kind]}; "
+                "write x = x + y, not x += y"
             )
-        self._term = convert(term, self._term.dtype)
+        self._take(result)
         return self
+
+    def _take(self, result: "Proxy") -> None:
+        self._term = convert(result._term, self.dtype)
 
     def __getattr__(self, name: str) -> Callable[..., "Proxy"]:
         if name.startswith("_"):
@@ -116,7 +142,22 @@ class Proxy:
         return lambda *args, **kwargs: _call(self._trace, name, (self, *args), kwargs)
 
     def __getitem__(self, index: Any) -> "Proxy":
-        raise InvalidArgument("a single element is indexed; give a tensor one index for each axis")
+        return _index(self._trace, self, index)
+
+    def __setitem__(self, index: Any, value: Any) -> NoReturn:
+        raise InvalidArgument(
+            "an assignment to part of a value cannot be traced; write torch.where or torch.stack"
+        )
+
+    def __iter__(self) -> Iterator["Proxy"]:
+        if not self.shape:
+            raise InvalidArgument("a single element is iterated; only a row has elements")
+        return iter(self.unbind())  # type: ignore[no-any-return,call-overload]
+
+    def __len__(self) -> int:
+        raise InvalidArgument(
+            "a single element has no length; join elements with torch.stack, not torch.tensor"
+        )
 
     def __bool__(self) -> NoReturn:
         raise InvalidArgument(
@@ -127,86 +168,145 @@ class Proxy:
 
     def __index__(self) -> NoReturn:
         raise InvalidArgument(
-            "an index or a score has no Python value, so `int`, `float`, `range`, `math` and list "
-            "indexing cannot take it; use x.long(), x.float(), torch's functions, or index a tensor"
+            "an index or a score has no Python value, so `int`, `float`, `range`, `math`, a slice "
+            "and list indexing cannot take it; use x.long(), x.float(), torch's functions, or "
+            "index a tensor"
         )
 
     __int__ = __float__ = __index__
 
 
-class _PartlyIndexed(Proxy):
-    """The `t[b]` of `t[b][q]`."""
+class Rows(Proxy):
+    """Behaves like a tensor with axes, such as the `t[b]` of `t[b][q]`.
 
-    __slots__ = ("_indices", "_tensor")
+    Its views hold values of their own. So a change in place that would have to reach another view
+    is refused.
+    """
 
-    def __init__(self, trace: Trace, tensor: torch.Tensor, indices: tuple[Term, ...]) -> None:
+    __slots__ = ("_elements", "_path", "_value")
+
+    def __init__(self, trace: Trace, grid: Grid) -> None:
         self._trace = trace
-        self._tensor = tensor
-        self._indices = indices
+        self._value = grid
+        # The leading indices of this view in the whole. None follows them if it is rearranged.
+        self._path: _Path = ()
+        # Shared by the whole and its views: each element that was taken, its first value and path.
+        self._elements: list[tuple[Proxy, Term, _Path]] | None = None
+
+    def _grid(self, place: int | None = None) -> Grid:
+        """`place`: only this index of the first axis is going to be read."""
+        for element, first, path in self._elements or ():
+            if element._term is not first and _may_overlap(path, (*self._path, place)):
+                raise _changed_through_a_view()
+        return self._value
 
     @property
-    def _term(self) -> NoReturn:  # type: ignore[override]
-        raise _wrong_index_count(self._tensor, len(self._indices))
+    def _term(self) -> Term:  # type: ignore[override]
+        if self.numel() != 1:
+            raise InvalidArgument(
+                f"a value of shape {list(self.shape)} is used where one element is expected; give "
+                "each axis an index, or reduce it, as in x.sum() or x.any()"
+            )
+        return self._grid().at((0,) * self.ndim)
 
-    def __getitem__(self, index: Any) -> Proxy:
-        return _index(self._trace, self._tensor, self._indices, index)
+    def _take(self, result: Proxy) -> None:
+        if self._elements is not None:
+            raise _changed_through_a_view()
+        grid = grids.broadcast(_grid_of(self._trace, result), self._value.shape)
+        self._value = grids.elementwise("to", grid, self.dtype)
+
+    def _note(self, view: Proxy, place: int | None) -> None:
+        if self._elements is None:
+            self._elements = []
+        if isinstance(view, Rows):
+            view._elements, view._path = self._elements, (*self._path, place)
+        else:
+            self._elements.append((view, view._term, (*self._path, place)))
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._tensor.dtype
+        return self._value.dtype
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
-        return self._tensor.shape[len(self._indices) :]
+        return torch.Size(self._value.shape)
 
     @property
     def ndim(self) -> int:  # type: ignore[override]
-        return len(self.shape)
+        return len(self._value.shape)
 
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
+    @property
+    def T(self) -> Proxy:
+        return self.permute(*reversed(range(self.ndim)))
 
-    def unbind(self, dim: int = 0) -> tuple[Proxy, ...]:
-        """What torch.compile turns a loop into."""
-        if dim not in (0, -self.ndim):
-            raise InvalidArgument(f"`unbind` cannot be traced along axis {dim}, only the first")
-        return tuple(self)
+    @property
+    def mT(self) -> Proxy:
+        return self.transpose(-2, -1)
 
     def __len__(self) -> int:
         return int(self.shape[0])
 
-    def __iter__(self) -> Iterator[Proxy]:
-        for place in range(len(self)):
-            yield _part(self._trace, self._tensor, (*self._indices, constant(place)))
+    def __contains__(self, value: Any) -> NoReturn:
+        raise InvalidArgument("`in` gives a Python truth value; write (row == x).any() instead")
+
+
+def _may_overlap(first: _Path, second: _Path) -> bool:
+    for x, y in zip(first, second, strict=False):
+        if x is None or y is None:
+            break
+        if x != y:
+            return False
+    return True
+
+
+def _changed_through_a_view() -> InvalidArgument:
+    return InvalidArgument(
+        "a value and a part of it are both in use, and one is changed in place, which cannot be "
+        "traced; write x = x + y, not x += y"
+    )
 
 
 def _define_unary(name: str) -> None:
     operation = OPERATIONS[name]
     setattr(Proxy, f"__{name}__", lambda self: Proxy(self._trace, operation(self._term)))
+    setattr(Rows, f"__{name}__", lambda self: _call(self._trace, name, (self,), None))
 
 
 def _define_binary(name: str, reflects: bool) -> None:
-    operation = OPERATIONS["truediv" if name == "div" else name]
+    known = "truediv" if name == "div" else name
+    operation = OPERATIONS[known]
+
+    def in_general(self: Proxy, other: Any) -> Proxy:
+        return _call(self._trace, known, (self, other), None)
+
+    def reflected_in_general(self: Proxy, other: Any) -> Proxy:
+        return _call(self._trace, known, (other, self), None)
 
     def operator(self: Proxy, other: Any) -> Proxy:
         trace = self._trace
         if type(other) is Proxy and other._trace is trace:
             return Proxy(trace, operation(self._term, other._term))
+        if type(other) is not int and _has_axes(other):
+            return in_general(self, other)
         term = self._term
         return Proxy(trace, operation(term, term_of(trace, other, term.dtype is torch.float64)))
 
     def reflected(self: Proxy, other: Any) -> Proxy:
+        if type(other) is not int and _has_axes(other):
+            return reflected_in_general(self, other)
         trace, term = self._trace, self._term
         return Proxy(trace, operation(term_of(trace, other, term.dtype is torch.float64), term))
 
     def divided(self: Proxy, other: Any) -> Proxy:
         return _call(self._trace, "mul", (self.reciprocal(), other), None)
 
-    setattr(Proxy, f"__{name}__", operator)
-    if reflects:
-        # As on a tensor, n * x is x * n and n / x is (1 / x) * n, which shows in the rounding.
-        setattr(Proxy, f"__r{name}__", {"mul": operator, "truediv": divided}.get(name, reflected))
-        setattr(Proxy, f"__i{name}__", lambda self, other: self._become(name, (other,)))
+    forms = (Proxy, operator, reflected), (Rows, in_general, reflected_in_general)
+    for kind, forward, backward in forms:
+        setattr(kind, f"__{name}__", forward)
+        if reflects:
+            # As on a tensor, n * x is x * n and n / x is (1 / x) * n, which shows in the rounding.
+            setattr(kind, f"__r{name}__", {"mul": forward, "truediv": divided}.get(name, backward))
+            setattr(kind, f"__i{name}__", lambda self, other: self._become(name, (other,)))
 
 
 for _name in ("neg", "abs", "invert"):
@@ -219,7 +319,7 @@ for _name in ("add sub mul div truediv floordiv mod and or xor lshift rshift").s
 
 def _find_trace(values: Any) -> Trace | None:
     for value in values:
-        if type(value) is Proxy or type(value) is _PartlyIndexed:
+        if type(value) is Proxy or type(value) is Rows:
             return value._trace
         if isinstance(value, (tuple, list)) and (trace := _find_trace(value)):
             return trace
@@ -236,8 +336,8 @@ def term_of(trace: Trace, value: Any, wide: bool = False) -> Term:
         return trace.whole_tensor(value)
     if isinstance(value, numbers.Real):
         return trace.number(value, wide)
-    if isinstance(value, _PartlyIndexed):
-        raise _wrong_index_count(value._tensor, len(value._indices))
+    if isinstance(value, Rows) and value._trace is trace:
+        return value._term
     if isinstance(value, Proxy):
         raise InvalidArgument("a mask or score function uses a value kept from an earlier call")
     raise InvalidArgument(
@@ -246,61 +346,73 @@ def term_of(trace: Trace, value: Any, wide: bool = False) -> Term:
     )
 
 
-def _wrong_index_count(tensor: torch.Tensor, count: int) -> InvalidArgument:
-    return InvalidArgument(
-        f"a captured tensor of shape {list(tensor.shape)} needs {tensor.ndim} indices, not {count}"
-    )
+def _has_axes(value: Any) -> bool:
+    """A captured tensor with one element counts as that element."""
+    return type(value) is Rows or (isinstance(value, torch.Tensor) and value.numel() != 1)
 
 
-def _check_index(tensor: torch.Tensor, axis: int, index: int) -> None:
-    size = tensor.shape[axis]
-    if type(size) is int and not -size <= index < size:
-        raise _OutOfRange(
-            f"a captured tensor of shape {list(tensor.shape)} has no index {index} on axis {axis}"
-        )
+def _grid_of(trace: Trace, value: Any) -> Grid:
+    if type(value) is Rows and value._trace is trace:
+        return value._grid()
+    if isinstance(value, torch.Tensor):
+        return grids.captured(trace, value)
+    return grids.single(term_of(trace, value))
 
 
-def _index(trace: Trace, tensor: torch.Tensor, indices: tuple[Term, ...], index: Any) -> Proxy:
-    for entry in index if type(index) is tuple else (index,):
-        if entry is None or entry is Ellipsis or type(entry) in (slice, list):
-            raise InvalidArgument(
-                f"a captured tensor is indexed with {entry!r}; give one integer for each axis"
-            )
-        term = term_of(trace, entry)
-        if term.kind != INT:
-            raise InvalidArgument(
-                f"a captured tensor is indexed with a {KIND_NAMES[term.kind]}; write i.long()"
-            )
-        if type(entry) is int and len(indices) < tensor.ndim:
-            _check_index(tensor, len(indices), entry)
-        indices += (term,)
-    return _part(trace, tensor, indices)
+def _with_grids(trace: Trace, value: Any) -> Any:
+    """With a Grid for each tensor."""
+    if isinstance(value, (tuple, list)):
+        return tuple(_with_grids(trace, entry) for entry in value)
+    return _grid_of(trace, value) if isinstance(value, (Proxy, torch.Tensor)) else value
 
 
-def _part(trace: Trace, tensor: torch.Tensor, indices: tuple[Term, ...]) -> Proxy:
-    missing = tensor.ndim - len(indices)
-    if missing < 0:
-        raise _wrong_index_count(tensor, len(indices))
-    if missing:
-        return _PartlyIndexed(trace, tensor, indices)
-    return Proxy(trace, trace.load(tensor, indices))
+def _wrapped(trace: Trace, grid: Grid) -> Proxy:
+    return Rows(trace, grid) if grid.shape else Proxy(trace, grid.at(()))
+
+
+def _index_entry(trace: Trace, entry: Any) -> Any:
+    if entry is None or entry is Ellipsis or type(entry) in (int, slice, torch.SymInt):
+        return entry
+    if isinstance(entry, (list, tuple)):
+        return AXIS_OPERATIONS["stack"](trace, [_grid_of(trace, x) for x in entry])
+    return _grid_of(trace, entry) if _has_axes(entry) else term_of(trace, entry)
+
+
+def _index(trace: Trace, source: Any, index: Any) -> Proxy:
+    given = index if type(index) is tuple else (index,)
+    if isinstance(source, torch.Tensor) and len(given) == source.ndim:
+        terms = tuple([x._term for x in given if type(x) is Proxy and x._term.kind == INT])
+        if len(terms) == len(given):  # a short cut for t[b, q]
+            return Proxy(trace, trace.load(source, terms))
+    entries = [_index_entry(trace, x) for x in given]
+    place = None
+    if type(source) is Rows and type(index) is int:
+        place = index if index >= 0 else index + len(source)
+    grid = source._grid(place) if place is not None else _grid_of(trace, source)
+    result = _wrapped(trace, grids.indexed(trace, grid, entries))
+    if any(isinstance(x, (Grid, Term)) for x in entries):  # an index that is a tensor copies
+        return result
+    return _as_view(source, result, place)
+
+
+def _as_view(source: Any, view: Proxy, place: int | None) -> Proxy:
+    if type(source) is Rows:
+        source._note(view, place)
+    elif type(source) is Proxy:
+        if type(view) is not Rows:
+            return source
+        view._note(source, None)
+    return view
 
 
 def _embedding(trace: Trace, args: Any, options: dict[str, Any]) -> Proxy:
     """A row of an nn.Embedding, as T5's biases are kept."""
     for name, value in options.items():
         if name != "norm_type" and value is not None and value is not False:
-            raise InvalidArgument(f"`embedding` cannot be traced with {name}; {_INDEX_IT}")
-    return _index(trace, args[1], (), args[0])
-
-
-@memoised
-def _name_of(function: Any) -> str:
-    """Another library's operator keeps its prefix: it may mean anything, whatever its name."""
-    if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        return str(getattr(function, "overloadpacket", function)).removeprefix("aten.")
-    name: str = getattr(function, "__name__", None) or str(function)
-    return name.strip("_") if name.endswith("__") else name.removeprefix("special_")
+            raise InvalidArgument(
+                f"`embedding` cannot be traced with {name}; index its weight, as in weight[i]"
+            )
+    return _index(trace, args[1], args[0])
 
 
 def _is_wide(value: Any) -> bool:
@@ -316,36 +428,75 @@ def _lift(trace: Trace, value: Any, wide: bool) -> Any:
     return term_of(trace, value, wide)
 
 
+def _cannot_take(name: str, error: Exception) -> InvalidArgument:
+    return InvalidArgument(f"`{name}` cannot be traced with these arguments ({error})")
+
+
 def _call(trace: Trace, name: str, args: Any, kwargs: dict[str, Any] | None) -> Proxy:
+    values = (*args, *kwargs.values()) if kwargs else args
     operation = OPERATIONS.get(name)
+    if name in AXIS_OPERATIONS and (
+        operation is None or sum(isinstance(x, (Proxy, torch.Tensor)) for x in values) < 2
+    ):
+        return _call_on_axes(trace, name, args, kwargs or {})  # type: ignore[no-any-return]
     if operation is None:
-        raise _unknown(name)
-    wide = any(map(_is_wide, (*args, *kwargs.values()) if kwargs else args))
-    terms = [_lift(trace, value, wide) for value in args]
-    named = {key: _lift(trace, value, wide) for key, value in kwargs.items()} if kwargs else {}
-    if name == "pow" and all(isinstance(x, Term) and x.kind < REAL for x in terms):
+        raise unknown(name)
+    wide = any(map(_is_wide, values))
+    with_axes = any(map(_has_axes, values))
+    if with_axes:
+        terms = [_lift_axes(trace, name, place, x, wide) for place, x in enumerate(values)]
+    else:
+        terms = [_lift(trace, value, wide) for value in values]
+    if name == "pow" and all(
+        isinstance(x, (Term, Grid)) and kind_of(x.dtype) < REAL for x in terms
+    ):
         # A power of integers is written out as a product or a shift, for which it needs the number.
         terms = [
             constant(int(value)) if isinstance(value, (numbers.Integral, torch.SymInt)) else term
-            for value, term in zip(args, terms, strict=True)
+            for value, term in zip(values, terms, strict=True)
         ]
+    if kwargs:
+        operation = _with_keywords(operation, tuple(kwargs))
     try:
-        result = operation(*terms, **named)
+        if with_axes:
+            result = _wrapped(trace, grids.mapped(operation, terms))
+        else:
+            result = Proxy(trace, operation(*terms))
     except (TypeError, AttributeError) as error:
-        raise InvalidArgument(
-            f"`{name}` cannot be traced with these arguments ({error}); use its element-wise form"
-        ) from None
-    if name in _MAY_ALIAS and args and result is terms[0] and isinstance(args[0], Proxy):
-        return args[0]
-    return Proxy(trace, result)
+        raise _cannot_take(name, error) from None
+    if name in _MAY_ALIAS and isinstance(values[0], Proxy) and result.dtype == values[0].dtype:
+        return values[0]
+    return result
 
 
-def _unknown(name: str) -> InvalidArgument:
-    if name.removesuffix("_") in OPERATIONS or name.removeprefix("i") in OPERATIONS:
-        advice = "it would change a captured tensor in place, so write x = f(x) instead"
-    else:
-        advice = _ALTERNATIVES.get(name) or (
-            "compute it beforehand into a tensor and index that, or build it from: "
-            + ", ".join(sorted(known for known in OPERATIONS if hasattr(torch.Tensor, known)))
-        )
-    return InvalidArgument(f"`{name}` cannot be traced in a mask or score function; {advice}")
+def _with_keywords(operation: Callable[..., Term], names: tuple[str, ...]) -> Callable[..., Term]:
+    """Takes its last arguments by position."""
+    count = len(names)
+    return lambda *all: operation(*all[:-count], **dict(zip(names, all[-count:], strict=True)))
+
+
+def _lift_axes(trace: Trace, name: str, place: int, value: Any, wide: bool) -> Any:
+    if not isinstance(value, (Proxy, torch.Tensor)):
+        return _lift(trace, value, wide)
+    if name in (_LIKE_THE_SECOND if place else _LIKE_THE_FIRST):
+        return convert(constant(0), value.dtype)
+    return _grid_of(trace, value)
+
+
+def _call_on_axes(trace: Trace, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    named = {
+        _NUMPYS_KEYWORDS.get(key, key): _with_grids(trace, value)
+        for key, value in kwargs.items()
+        if key != "out" or value is not None
+    }
+    try:
+        found = AXIS_OPERATIONS[name](trace, *_with_grids(trace, args), **named)
+    except InvalidArgument:
+        raise
+    except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
+        raise _cannot_take(name, error) from None
+    results = [_wrapped(trace, grid) for grid in (found if isinstance(found, tuple) else (found,))]
+    if name in VIEWS and args:
+        by_rows = name == "unbind" and (*args[1:], *named.values()) in ((), (0,))
+        results = [_as_view(args[0], x, i if by_rows else None) for i, x in enumerate(results)]
+    return type(found)(results) if isinstance(found, tuple) else results[0]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from flashjit._errors import InvalidArgument
+from flashjit._tracing.operations import OPERATIONS
 from flashjit._tracing.promotion import convert
 from flashjit._tracing.terms import (
     INT,
@@ -30,6 +31,8 @@ INCOMING = Term("incoming", torch.float32, sources=(1 << len(OPTION_INPUTS)) - 1
 
 _Literals = frozenset[tuple[type, float]]
 _MOST_FUNCTIONS = 1024
+# A variant has 32 scalars, of which the options take up to 3, and 16 inputs of up to 4 axes.
+_MOST_SCALARS, _MOST_LONE_ELEMENTS, _MOST_AXES = 29, 8, 4
 _LARGEST_FP32 = torch.finfo(torch.float32).max
 # By the address of the code, since hashing code is slow; the entry keeps that address taken.
 _literals: dict[int, tuple[CodeType, _Literals | None]] = {}
@@ -48,6 +51,12 @@ def _scalar(place: int, kind: int) -> Term:
     if kind == REAL:
         return Term(number_name(place, kind), torch.float32, weak=True)
     return Term(number_name(place, kind), torch.int64, weak=True, bounds=bounds_of(torch.int32))
+
+
+@memoised
+def _as_number(element: Term) -> Term:
+    dtype = torch.int64 if element.kind == INT else element.dtype
+    return Term("{0}", dtype, (element,), weak=True, bounds=element.bounds)
 
 
 @memoised
@@ -75,9 +84,7 @@ def _element(place: int, dtype: torch.dtype, *indices: Term) -> Term:
 def _read_literals(frame: FrameType) -> tuple[CodeType, _Literals | None]:
     """None for the tracer's and PyTorch's own code, which only passes numbers on."""
     code, found = frame.f_code, None
-    if not frame.f_globals.get("__name__", "").startswith(
-        ("flashjit._tracing.proxy", "flashjit._tracing.trace", "torch.")
-    ):
+    if not frame.f_globals.get("__name__", "").startswith(("flashjit._tracing.", "torch.")):
         loads = (i.argval for i in dis.get_instructions(code) if i.opname.startswith("LOAD_"))
         found = frozenset((type(value), value) for value in loads if type(value) in (int, float))
     if len(_literals) >= _MOST_FUNCTIONS:
@@ -100,18 +107,78 @@ def _is_literal(value: float) -> bool:
     return False
 
 
+def _table_of(entries: list[Any], dtype: torch.dtype, device: torch.device) -> Tensor:
+    if isinstance(entries[0], Tensor):
+        return torch.stack([x.reshape(()) if x.ndim else x for x in entries])
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        # A replayed copy would read host memory that is gone by then.
+        return torch.stack([torch.full((), x, dtype=dtype, device=device) for x in entries])
+    return torch.tensor(entries, dtype=dtype, device="cpu").to(device, non_blocking=True)
+
+
+def from_start(trace: "Trace", index: Term, size: int) -> Term:
+    """An index that may count from the end, as one that does not."""
+    if index.bounds[0] >= 0:
+        return index
+    index = convert(index, torch.int64)
+    wrapped = OPERATIONS["add"](index, trace.varying_integer(size))
+    return OPERATIONS["where"](OPERATIONS["lt"](index, constant(0)), wrapped, index)
+
+
 class Trace:
-    __slots__ = ("_default_is_wide", "in_graph", "numbers", "q", "tensors")
+    __slots__ = (
+        "_default_is_wide",
+        "_merged",
+        "_tables",
+        "in_graph",
+        "numbers",
+        "q",
+        "tensors",
+        "trains",
+    )
 
     def __init__(self, q: Tensor, in_graph: bool = False) -> None:
         """`in_graph`: torch.compile has already told constants from the numbers that vary."""
         self.q = q
         self.in_graph = in_graph
+        self.trains = torch.is_grad_enabled()
         self.tensors: list[Tensor] = []
         self.numbers: list[Any] = []
+        # Values that found no place of their own, by type and class: their input, and its entries.
+        self._tables: dict[tuple[torch.dtype, bool], tuple[int, list[Any]]] = {}
+        self._merged: dict[int, tuple[Tensor, int, Tensor, Term]] = {}
         self._default_is_wide = follow_default_type() is torch.float64
 
+    def refuse_if_trained(self, term: Term) -> None:
+        """For a value that is computed with gradients turned off."""
+        inputs = enumerate([self.q] * len(OPTION_INPUTS) + self.tensors)
+        if any(term.sources >> i & 1 and x is not None and x.requires_grad for i, x in inputs):
+            raise InvalidArgument(
+                "torch.no_grad and the backward of an autograd.Function cannot be traced in a "
+                "score function; write it with PyTorch's own operations"
+            )
+
+    def _entry(self, value: Any, dtype: torch.dtype) -> Term:
+        """Adds a number or a lone element to a table, which is one input however long it grows."""
+        key = dtype, isinstance(value, Tensor)
+        if key not in self._tables:
+            self._tables[key] = len(self.tensors), []
+            self.tensors.append(None)  # type: ignore[arg-type]
+        place, entries = self._tables[key]
+        entries.append(value)
+        return _element(len(OPTION_INPUTS) + place, dtype, constant(len(entries) - 1))
+
+    def finish(self) -> None:
+        for (dtype, _), (place, entries) in self._tables.items():
+            self.tensors[place] = _table_of(entries, dtype, self.q.device)
+
+    def varying_integer(self, value: int) -> Term:
+        """A size, which never causes a compile."""
+        return self._scalar(value, INT)
+
     def _scalar(self, value: Any, kind: int) -> Term:
+        if len(self.numbers) == _MOST_SCALARS:
+            return _as_number(self._entry(value, torch.int32 if kind == INT else torch.float32))
         self.numbers.append(value)
         return _scalar(len(self.numbers) - 1, kind)
 
@@ -155,6 +222,8 @@ class Trace:
 
     def load(self, tensor: Tensor, indices: tuple[Term, ...]) -> Term:
         """One element of a tensor, which becomes an input on first use."""
+        if len(indices) > _MOST_AXES:
+            return self._load_merged(tensor, indices)
         place = len(OPTION_INPUTS)
         for known in self.tensors:
             if known is tensor:
@@ -164,12 +233,32 @@ class Trace:
             self.tensors.append(tensor)
         return _element(place, tensor.dtype, *indices)
 
+    def _load_merged(self, tensor: Tensor, indices: tuple[Term, ...]) -> Term:
+        """Reads two neighbouring axes as one: the first two that need no copy, if there are any."""
+        if id(tensor) not in self._merged:
+            sizes, strides = tensor.shape, tensor.stride()
+            in_place = (
+                i
+                for i in range(tensor.ndim - 1)
+                if strides[i] == strides[i + 1] * sizes[i + 1] or 1 in sizes[i : i + 2]
+            )
+            axis = next(in_place, 0)
+            merged, size = tensor.flatten(axis, axis + 1), self.varying_integer(sizes[axis + 1])
+            self._merged[id(tensor)] = tensor, axis, merged, size
+        _, axis, merged, size = self._merged[id(tensor)]
+        outer, inner = (convert(x, torch.int64) for x in indices[axis : axis + 2])
+        add, multiply, subtract, clamp = (OPERATIONS[x] for x in ("add", "mul", "sub", "clamp"))
+        inner = from_start(self, inner, tensor.shape[axis + 1])
+        # A negative outer index counts from the end of the merged axis just as well.
+        index = add(multiply(outer, size), clamp(inner, constant(0), subtract(size, constant(1))))
+        return self.load(merged, (*indices[:axis], index, *indices[axis + 2 :]))
+
     def whole_tensor(self, tensor: Tensor) -> Term:
         """A captured tensor that is used without an index."""
         if tensor.numel() != 1:
             raise InvalidArgument(
                 f"a captured tensor of shape {list(tensor.shape)} is used as a whole; a mask or "
-                "score function works on one element, so index it, as in t[b, q]"
+                "score function works on one element, so index it, as in t[b, q], or reduce it"
             )
         if tensor.ndim == 0 and tensor.is_cpu and not self.q.is_cpu:
             # PyTorch lets such a tensor mix with those of any device. As a number it needs no copy.
@@ -178,4 +267,8 @@ class Trace:
                 if term := self._varying(value, tensor.dtype == torch.float64):
                     return convert(term, tensor.dtype)
             tensor = tensor.to(self.q.device)
+        if len(self.tensors) >= _MOST_LONE_ELEMENTS and tensor.device == self.q.device:
+            return self._entry(tensor, tensor.dtype)
+        if tensor.ndim > _MOST_AXES:
+            tensor = tensor.reshape(1)
         return self.load(tensor, (constant(0),) * max(tensor.ndim, 1))
