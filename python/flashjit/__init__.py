@@ -4,7 +4,8 @@ from flashjit import flash_attn, flash_attn_interface, huggingface
 from flashjit._calls.attention import attention, precompile
 from flashjit._calls.decode import decode, precompile_decode
 from flashjit._calls.merge import merge
-from flashjit._drop_ins.flex import create_block_mask, flex_attention
+from flashjit._drop_ins.block_mask import create_block_mask
+from flashjit._drop_ins.flex import flex_attention
 from flashjit._drop_ins.sdpa import scaled_dot_product_attention
 from flashjit._errors import Error, InternalError, InvalidArgument, PlatformError
 from flashjit._native.faults import check_faults

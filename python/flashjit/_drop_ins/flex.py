@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flashjit._drop_ins.block_mask import LazyBlockMask
 from flashjit._drop_ins.compatible import MaskMod, attend_heads_first, element_of, warn_of_hint
 from flashjit._errors import InvalidArgument
 from flashjit._native.library import MAX_LENGTH
@@ -18,35 +19,6 @@ _Blocks = tuple[Tensor, Tensor | None]
 # What was last read from each of PyTorch's BlockMasks, with the state of the lists it came from.
 _tables: weakref.WeakKeyDictionary[Any, tuple[list[Tensor], list[tuple[int, int]], _Blocks]]
 _tables = weakref.WeakKeyDictionary()
-
-
-class _FunctionMask:
-    """A block mask without blocks: the kernels derive them from the function."""
-
-    def __init__(self, mask_mod: MaskMod, shape: tuple[int, int, int, int]) -> None:
-        self.mask_mod = mask_mod
-        self.shape = shape
-
-
-def create_block_mask(
-    mask_mod: Callable[..., Any],
-    B: int | None,
-    H: int | None,
-    Q_LEN: int,
-    KV_LEN: int,
-    device: torch.device | str | None = None,
-    BLOCK_SIZE: int | tuple[int, int] = 128,
-    _compile: bool = False,
-) -> Any:
-    """Takes the place of PyTorch's function, for `flashjit.flex_attention` only, and costs nothing.
-
-    The result has `mask_mod` and `shape`. It holds no tensor, so it serves on every device.
-    """
-    if not callable(mask_mod):
-        raise InvalidArgument(f"mask_mod is a {type(mask_mod).__name__}; expected a function")
-    if BLOCK_SIZE != 128:
-        warn_of_hint("BLOCK_SIZE")
-    return _FunctionMask(mask_mod, (1 if B is None else B, 1 if H is None else H, Q_LEN, KV_LEN))
 
 
 def flex_attention(
@@ -91,7 +63,7 @@ def flex_attention(
         value,
         scale=scale,
         score_mod=score_mod,
-        mask_mod=None if block_mask is None else _mask_of(block_mask, query, of_k[2]),
+        mask_mod=None if block_mask is None else mask_of(block_mask, query, of_k[2]),
         return_lse=with_lse,
     )
     if return_aux is None:
@@ -101,7 +73,7 @@ def flex_attention(
     return (result[0], AuxOutput(lse=result[1])) if with_lse else (result, AuxOutput())
 
 
-def _mask_of(block_mask: Any, query: Tensor, seq_k: int) -> MaskMod:
+def mask_of(block_mask: Any, query: Tensor, seq_k: int) -> MaskMod:
     if not hasattr(block_mask, "mask_mod"):
         raise InvalidArgument(
             f"block_mask is a {type(block_mask).__name__}; expected the result of create_block_mask"
@@ -118,7 +90,12 @@ def _mask_of(block_mask: Any, query: Tensor, seq_k: int) -> MaskMod:
             f"block_mask was made for the shape {list(shape)}, but the scores have "
             f"{[batch, heads, seq_q, seq_k]}; make a new one"
         )
-    if isinstance(block_mask, _FunctionMask):
+    if getattr(block_mask.mask_mod, "__name__", "") == "_sliced_mask_mod_error":
+        raise InvalidArgument(
+            "block_mask is a slice, which has no mask_mod; set one that adds the slice's offset to "
+            "the query's index"
+        )
+    if isinstance(block_mask, LazyBlockMask) and block_mask.is_its_function():
         return block_mask.mask_mod
     table, reach = _blocks_of(block_mask)
     state_of = element_of(table)
