@@ -1,20 +1,27 @@
 """flashjit as an attention implementation of Hugging Face transformers."""
 
+import functools
+import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 
-from flashjit._drop_ins import packing
-from flashjit._drop_ins.compatible import MaskMod, attend_or_decode, both, check_mask, element_of
+from flashjit._drop_ins import packing, selection
+from flashjit._drop_ins.compatible import attend_or_decode, both, check_mask, element_of
+from flashjit._drop_ins.flex import mask_of
+from flashjit._drop_ins.model_mask import ModelMask, make_mask
 from flashjit._errors import InvalidArgument
 
 __all__ = ["register"]
 
 # transformers takes any name that contains "flash" for a version of FlashAttention, and loads that.
 _NAME = "fjit"
-_UNSUPPORTED = ("output_attentions", "head_mask", "indices", "block_indices")
+_UNSUPPORTED = ("output_attentions", "head_mask")
+_KNOWN = (*packing.KEYWORDS, *selection.KEYWORDS)
 # Models hand their own inputs and the loss's down through every layer. These are not for attention.
 _PASSING_THROUGH = frozenset(
     """
@@ -27,75 +34,52 @@ _PASSING_THROUGH = frozenset(
 )
 # Models whose layers, as they are built, have an `is_causal` that their masks overrule.
 _MASK_DECIDES = (
-    *("aimv2", "bigbird_pegasus", "diffusion_gemma", "git", "informer", "lightglue", "moonshine"),
-    *("moonshine_streaming", "nllb_moe", "pegasus_x", "umt5", "videoprism"),
+    *("aimv2", "bigbird_pegasus", "bridgetower", "diffusion_gemma", "git", "informer", "umt5"),
+    *("lightglue", "moonshine", "moonshine_streaming", "nllb_moe", "pegasus_x", "videoprism"),
 )
 
 
 def register() -> str:
     """Registers flashjit with transformers, and returns the name for `attn_implementation`."""
-    from transformers import AttentionInterface, AttentionMaskInterface
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
     AttentionInterface.register(_NAME, _attention)
-    AttentionMaskInterface.register(_NAME, _make_mask)
+    AttentionMaskInterface.register(_NAME, make_mask)
+    choose = PreTrainedModel.get_correct_attn_implementation
+    if not hasattr(choose, "checks_for_flashjit"):
+        PreTrainedModel.get_correct_attn_implementation = _checking_models(choose)
     return _NAME
 
 
-class _Mask:
-    """The model's own mask function, which is traced into the kernel and never made dense."""
+def _checking_models(choose: Callable[..., str]) -> Callable[..., str]:
+    """Wraps the method that a model calls when it is built or given another implementation."""
 
-    ndim = 4  # so that transformers takes it for a finished mask
+    @functools.wraps(choose)
+    def checked(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
+        if requested_attention == f"paged|{_NAME}":
+            raise InvalidArgument(
+                "continuous batching (generate_batch) is not supported; use generate, or "
+                'attn_implementation="sdpa"'
+            )
+        if requested_attention == _NAME:
+            _keep_own_attention(model)
+        return choose(model, requested_attention, *args, **kwargs)
 
-    def __init__(self, shape: tuple[int, ...], is_causal: bool, has_overlay: bool) -> None:
-        self.shape = shape
-        self.is_causal = is_causal  # which kind of mask the model asked for
-        self.has_overlay = has_overlay  # whether it added a pattern of its own
-        self.causal = False  # aligned bottom-right, in place of `mask_mod`
-        self.mask_mod: MaskMod = None
-        self.padding: Tensor | None = None  # [batch, kv]
-        self.restarts: bool | None = None  # whether positions do, once the host has looked
+    checked.checks_for_flashjit = True  # type: ignore[attr-defined]
+    return checked
 
 
-def _make_mask(
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    mask_function: Callable[..., Any],
-    q_offset: Any = 0,
-    kv_offset: int = 0,
-    attention_mask: Any = None,
-    use_vmap: bool = False,
-    allow_is_bidirectional_skip: bool | None = None,  # given for bidirectional masks only
-    **unused: Any,
-) -> _Mask:
-    from transformers.masking_utils import (
-        bidirectional_mask_function,
-        causal_mask_function,
-        prepare_padding_mask,
-    )
-
-    if isinstance(attention_mask, _Mask):  # `generate` has made it beforehand, for a static cache
-        return attention_mask
-    mask = _Mask(
-        (batch_size, 1, q_length, kv_length),
-        is_causal=allow_is_bidirectional_skip is None
-        and mask_function is not bidirectional_mask_function,
-        has_overlay=use_vmap or getattr(mask_function, "__name__", "") == "or_mask",
-    )
-    if attention_mask is not None:
-        padding = prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        assert padding is not None
-        mask.padding = padding[:, kv_offset : kv_offset + kv_length]
-    if mask_function is bidirectional_mask_function:
-        return mask
-    if isinstance(q_offset, Tensor):
-        # A static cache advances this tensor in place before attention runs.
-        q_offset = q_offset.reshape(1).clone()
-    elif mask_function is causal_mask_function and q_offset + q_length == kv_offset + kv_length:
-        mask.causal = True
-        return mask
-    mask.mask_mod = lambda b, h, q, kv: mask_function(b, h, q + q_offset, kv + kv_offset)
-    return mask
+def _keep_own_attention(model: Any) -> None:
+    """Older models pick their attention layers from a table, by the implementation's name."""
+    for ancestor in type(model).__mro__:
+        for name, table in getattr(sys.modules.get(ancestor.__module__), "__dict__", {}).items():
+            if name.endswith("ATTENTION_CLASSES") and "eager" in table:
+                table.setdefault(_NAME, table["eager"])
+    if not model._can_set_attn_implementation():
+        warnings.warn(
+            f"{type(model).__name__} has attention of its own, which flashjit cannot replace",
+            stacklevel=3,
+        )
 
 
 def _holds_tensor(value: Any) -> bool:
@@ -110,14 +94,14 @@ def _refuse_unknown(keywords: dict[str, Any]) -> None:
     for name, value in keywords.items():
         if name in _UNSUPPORTED and value is not None and value is not False:
             raise InvalidArgument(f'{name} is not supported; it needs attn_implementation="eager"')
-        if name not in _PASSING_THROUGH and name not in packing.KEYWORDS and _holds_tensor(value):
+        if name not in _PASSING_THROUGH and name not in _KNOWN and _holds_tensor(value):
             raise InvalidArgument(
                 f"attention was given a tensor as {name}, which flashjit does not know; if the "
                 'model needs it, use attn_implementation="eager", and otherwise leave it out'
             )
 
 
-def _check_is_causal(module: torch.nn.Module, is_causal: bool, mask: _Mask) -> None:
+def _check_is_causal(module: torch.nn.Module, is_causal: bool, mask: ModelMask) -> None:
     """Eager attention follows the mask and the flash path the layer, so no guess is safe."""
     if is_causal == mask.is_causal or mask.shape[2] == 1:
         return
@@ -139,7 +123,7 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: _Mask | Tensor | None,
+    attention_mask: ModelMask | BlockMask | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -155,17 +139,16 @@ def _attention(
         is_causal = getattr(module, "is_causal", None)
     scores_shape = (*query.shape[:3], key.shape[2])
     causal, window, mask_mod, padding, bias = False, None, None, None, position_bias
-    if isinstance(attention_mask, _Mask):
-        if attention_mask.shape[2:] != scores_shape[2:]:
-            raise InvalidArgument(
-                f"the model made a mask of shape {list(attention_mask.shape)} for scores of shape "
-                f'{list(scores_shape)}; it needs attn_implementation="sdpa" or "eager"'
-            )
+    if isinstance(attention_mask, ModelMask) and not attention_mask.serves(*scores_shape[2:]):
+        attention_mask = attention_mask.dense()
+    if isinstance(attention_mask, ModelMask):
         if is_causal is not None:
             _check_is_causal(module, bool(is_causal), attention_mask)
         causal, mask_mod = attention_mask.causal, attention_mask.mask_mod
         padding = attention_mask.padding
         by_positions = attention_mask.is_causal and _may_restart(attention_mask, others)
+    elif isinstance(attention_mask, BlockMask):
+        mask_mod, by_positions = mask_of(attention_mask, query, key.shape[2]), False
     elif attention_mask is None or attention_mask.ndim == 2:
         causal = by_positions = is_causal is None or bool(is_causal)
         window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
@@ -185,7 +168,7 @@ def _attention(
     packed = packing.given(others, scores_shape, query.device)
     if packed is None and by_positions:
         packed = packing.by_positions(others, scores_shape, padding, query.device)
-    mask_mod = both(mask_mod, packed)
+    mask_mod = both(both(mask_mod, packed), selection.given(module, others, scores_shape))
     if query.dtype != value.dtype or key.dtype != value.dtype:  # from float32 norms or rotations
         query, key = query.to(value.dtype), key.to(value.dtype)
     options = {"deterministic": True} if others.get("deterministic") and query.requires_grad else {}
@@ -207,7 +190,7 @@ def _attention(
     return out.contiguous(), None
 
 
-def _may_restart(mask: _Mask, others: dict[str, Any]) -> bool:
+def _may_restart(mask: ModelMask, others: dict[str, Any]) -> bool:
     """Keeps training without padding or packing on the plain causal kernel.
 
     There transformers has just waited for the device itself, to look at the same positions.

@@ -129,6 +129,15 @@ CASES: dict[str, Case] = {
     "five axes": lambda t, i, j: t.five[i % 2, j % 3 - 3, i, -1, j] + t.five[-1][i % 3][j][0][i],
     "five apart": lambda t, i, j: t.five.permute(4, 3, 2, 1, 0)[i - 6, j % 2 - 1, j, 2, i % 2],
     "six axes": lambda t, i, j: t.five[:, :, :, None][1, i % 3, i, 0, j % 2, j],
+    "einsum": lambda t, i, j: (
+        torch.einsum("d,d->", t.x[i], t.x[j])
+        + torch.einsum("ad,ed,d->ea", t.m[i], t.w, t.x[j])[3, 1]
+        + torch.einsum("ca,cb", [t.m[i], t.m[j]])[2, 0]
+    ),
+    "neighbours": lambda t, i, j: (
+        torch.outer(t.x[i], t.x[j]).diff().narrow(0, -2, 2)[0, 1]
+        + functional.pairwise_distance(t.x[i], t.x[j].view_as(t.x[i]))
+    ),
     "in place": in_place,
     "used twice": used_twice,
 }

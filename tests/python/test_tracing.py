@@ -307,6 +307,7 @@ REFUSED: list[tuple[Callable[..., Any], str]] = [
     (lambda s, b, h, q, kv: s + torch.tensor([q, kv]).sum(), "torch.stack"),
     (lambda s, b, h, q, kv: (x := TABLE[q], x[0].add_(1), x.sum())[2], "a value and a part"),
     (lambda s, b, h, q, kv: (x := TABLE[q], y := x[:2], x.add_(1), y.sum())[3], "both in use"),
+    (lambda s, b, h, q, kv: s.data, "`data` cannot be traced"),
     (lambda s, b, h, q, kv: s & 1, "needs integers or truth values"),
     (lambda s, b, h, q, kv: s + 3**q, "integer power"),
     (lambda s, b, h, q, kv: s + math.nan, "uses NaN"),

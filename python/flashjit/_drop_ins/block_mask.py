@@ -64,7 +64,7 @@ class LazyBlockMask(BlockMask):
     """Its lists are those that PyTorch gives after the same calls."""
 
     # The inherited methods call this one to make a mask that has lists.
-    from_kv_blocks = staticmethod(BlockMask.from_kv_blocks)  # type: ignore[assignment]
+    from_kv_blocks = staticmethod(BlockMask.from_kv_blocks)
 
     def __init__(
         self, recipe: _Recipe, grid: tuple[int, ...], lengths: Any, block: Any, mask_mod: Any

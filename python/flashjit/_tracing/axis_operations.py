@@ -4,18 +4,18 @@ Each takes the trace and then PyTorch's own parameters, with a Grid for every te
 stay as they are.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from flashjit._tracing import grids, reductions
-from flashjit._tracing.grids import Grid, Place, axis_of, elementwise
-from flashjit._tracing.terms import REAL, Term, constant, kind_of
-from flashjit._tracing.trace import Trace, from_start
-
-_ALL = slice(None)
+from flashjit._tracing import grids, layouts, reductions
+from flashjit._tracing.grids import Grid, elementwise
+from flashjit._tracing.layouts import as_tuple, flatten, on_axis, reshape, transpose, unsqueeze
+from flashjit._tracing.terms import REAL, constant, kind_of
+from flashjit._tracing.trace import Trace
 
 
 def _cast(x: Grid, dtype: torch.dtype | None) -> Grid:
@@ -35,98 +35,6 @@ def _floats(x: Grid) -> Grid:
 
 def _grid(trace: Trace, value: Any) -> Grid:
     return value if isinstance(value, Grid) else grids.single(trace.number(value, False))
-
-
-def _listed(sizes: tuple[Any, ...]) -> tuple[int, ...]:
-    return tuple(sizes[0]) if len(sizes) == 1 and isinstance(sizes[0], (tuple, list)) else sizes
-
-
-def _on_axis(trace: Trace, input: Grid, dim: int, entry: Any) -> Grid:
-    return grids.indexed(trace, input, [*[_ALL] * axis_of(input.shape, dim), entry])
-
-
-def _reshape(trace: Trace, input: Grid, *sizes: Any, shape: Any = None) -> Grid:
-    return grids.reshaped(trace, input, _listed(sizes if shape is None else (shape,)))
-
-
-def _unsqueeze(trace: Trace, input: Grid, dim: int) -> Grid:
-    axis = axis_of((*input.shape, 1), dim)
-    return grids.indexed(trace, input, [*[_ALL] * axis, None])
-
-
-def _squeeze(trace: Trace, input: Grid, dim: Any = None) -> Grid:
-    dims = range(len(input.shape)) if dim is None else _listed((dim,))
-    axes = [axis_of(input.shape, x) for x in dims]
-    kept = [size for axis, size in enumerate(input.shape) if axis not in axes or size != 1]
-    return _reshape(trace, input, kept)
-
-
-def _flatten(trace: Trace, input: Grid, start_dim: int = 0, end_dim: int = -1) -> Grid:
-    shape = input.shape
-    first, end = axis_of(shape, start_dim), axis_of(shape, end_dim) + 1
-    return _reshape(trace, input, (*shape[:first], math.prod(shape[first:end]), *shape[end:]))
-
-
-def _expand(trace: Trace, input: Grid, *sizes: Any) -> Grid:
-    sizes = _listed(sizes)
-    own = (*[1] * len(sizes), *input.shape)[len(input.shape) :]
-    return grids.broadcast(
-        input, tuple(x if size == -1 else size for size, x in zip(sizes, own, strict=True))
-    )
-
-
-def _transpose(trace: Trace, input: Grid, dim0: int, dim1: int) -> Grid:
-    first, second = axis_of(input.shape, dim0), axis_of(input.shape, dim1)
-    swap = {first: second, second: first}
-    return grids.permuted(input, [swap.get(axis, axis) for axis in range(len(input.shape))])
-
-
-def _unbind(trace: Trace, input: Grid, dim: int = 0) -> tuple[Grid, ...]:
-    places = grids.written_out(input.shape[axis_of(input.shape, dim)])
-    return tuple(_on_axis(trace, input, dim, constant(place)) for place in places)
-
-
-def _split(trace: Trace, input: Grid, split_size: Any, dim: int = 0) -> tuple[Grid, ...]:
-    size = input.shape[axis_of(input.shape, dim)]
-    if isinstance(split_size, (tuple, list)):
-        if sum(split_size) != size:
-            raise TypeError(f"the parts {list(split_size)} do not add up to {size}")
-        starts = [sum(split_size[:part]) for part in range(len(split_size))]
-    else:
-        starts = list(range(0, size, split_size))
-    parts = map(slice, starts, [*starts[1:], size])
-    return tuple(_on_axis(trace, input, dim, part) for part in parts)
-
-
-def _chunk(trace: Trace, input: Grid, chunks: int, dim: int = 0) -> tuple[Grid, ...]:
-    return _split(trace, input, -(-input.shape[axis_of(input.shape, dim)] // chunks), dim)
-
-
-def _stack(trace: Trace, tensors: Sequence[Grid], dim: int = 0) -> Grid:
-    return grids.joined([_unsqueeze(trace, x, dim) for x in tensors], dim)
-
-
-def _flip(trace: Trace, input: Grid, *listed: Any, dims: Any = None) -> Grid:
-    for dim in _listed(listed if dims is None else (dims,)):
-        input = _stack(trace, _unbind(trace, input, dim)[::-1], dim)
-    return input
-
-
-def _gather(trace: Trace, input: Grid, dim: int, index: Grid) -> Grid:
-    input, picks = (x if x.shape else _flatten(trace, x) for x in (input, index))
-    if len(input.shape) != len(picks.shape) or picks.dtype not in (torch.int32, torch.int64):
-        raise TypeError("its index needs integers, and as many axes as its input")
-    axis = axis_of(input.shape, dim)
-
-    def at(place: Place) -> Term:
-        # An index may be shorter than the input, so the two have different ends to count from.
-        place = tuple(
-            from_start(trace, x, size) if isinstance(x, Term) else x
-            for x, size in zip(place, picks.shape, strict=True)
-        )
-        return input.at((*place[:axis], picks.at(place), *place[axis + 1 :]))
-
-    return _reshape(trace, Grid(picks.shape, input.dtype, at, picks.listed), index.shape)
 
 
 def _accumulation(name: str, neutral: int) -> Callable[..., Grid]:
@@ -200,9 +108,7 @@ def _logsumexp(trace: Trace, input: Grid, dim: Any, keepdim: bool = False) -> Gr
     input = input if input.dtype.is_floating_point else _cast(input, torch.get_default_dtype())
     shift, powers = _shifted(trace, _wide(input), dim)
     logarithm = elementwise("log", _sum(trace, powers, dim, keepdim))
-    return _cast(
-        elementwise("add", logarithm, _reshape(trace, shift, logarithm.shape)), input.dtype
-    )
+    return _cast(elementwise("add", logarithm, reshape(trace, shift, logarithm.shape)), input.dtype)
 
 
 def _softmax(trace: Trace, input: Grid, dim: int, dtype: Any = None, _stacklevel: int = 0) -> Grid:
@@ -235,7 +141,7 @@ def _norm(trace: Trace, input: Grid, p: Any = "fro", *rest: Any, **named: Any) -
 def _linalg_norm(
     trace: Trace, input: Grid, ord: Any = None, dim: Any = None, *rest: Any, **named: Any
 ) -> Grid:
-    if ord not in (None, "fro") and len(input.shape if dim is None else _listed((dim,))) != 1:
+    if ord not in (None, "fro") and len(input.shape if dim is None else as_tuple((dim,))) != 1:
         raise TypeError("of a matrix, only the Frobenius norm is known")
     return _norm(trace, input, ord, dim, *rest, **named)
 
@@ -261,9 +167,9 @@ def _matmul(trace: Trace, input: Grid, other: Grid) -> Grid:
     if not inner or input.shape[-1:] != inner:
         raise TypeError(f"the shapes {list(input.shape)} and {list(other.shape)} do not fit")
     if len(other.shape) > 1:
-        other = _transpose(trace, other, -1, -2)
+        other = transpose(trace, other, -1, -2)
         if len(input.shape) > 1:
-            input, other = _unsqueeze(trace, input, -2), _unsqueeze(trace, other, -3)
+            input, other = unsqueeze(trace, input, -2), unsqueeze(trace, other, -3)
     return _vecdot(trace, input, other)
 
 
@@ -274,8 +180,42 @@ def _dot(trace: Trace, input: Grid, tensor: Grid) -> Grid:
 
 
 def _linear(trace: Trace, input: Grid, weight: Grid, bias: Grid | None = None) -> Grid:
-    product = _matmul(trace, _wide(input), _transpose(trace, _wide(weight), 0, -1))
+    product = _matmul(trace, _wide(input), transpose(trace, _wide(weight), 0, -1))
     return _cast(product if bias is None else elementwise("add", product, bias), input.dtype)
+
+
+def _einsum(trace: Trace, equation: str, *operands: Any) -> Grid:
+    operands = as_tuple(operands)
+    left, arrow, kept = equation.replace(" ", "").partition("->")
+    if "." in left:
+        raise TypeError("name each axis, without ...")
+    if not arrow:
+        kept = "".join(sorted(x for x in left if x != "," and left.count(x) == 1))
+    order = kept + "".join(sorted(set(left) - set(kept + ",")))
+
+    def aligned(x: Grid, names: str) -> Grid:
+        if len(set(names)) != len(names):
+            raise TypeError("a diagonal is not supported")
+        x = grids.permuted(x, [names.index(name) for name in order if name in names])
+        return grids.indexed(trace, x, [slice(None) if name in names else None for name in order])
+
+    factors = [aligned(_wide(x), names) for x, names in zip(operands, left.split(","), strict=True)]
+    product = functools.reduce(functools.partial(elementwise, "mul"), factors)
+    summed = tuple(range(len(kept), len(order)))
+    dtype = functools.reduce(torch.promote_types, [x.dtype for x in operands])
+    return _cast(_sum(trace, product, summed) if summed else product, dtype)
+
+
+def _diff(trace: Trace, input: Grid, *, dim: int = -1) -> Grid:
+    later, earlier = (on_axis(trace, input, dim, x) for x in (slice(1, None), slice(-1)))
+    return elementwise("xor" if input.dtype == torch.bool else "sub", later, earlier)
+
+
+def _pairwise_distance(
+    trace: Trace, x1: Grid, x2: Grid, p: Any = 2, eps: float = 1e-6, keepdim: bool = False
+) -> Grid:
+    difference = elementwise("add", elementwise("sub", x1, x2), constant(eps))
+    return _vector_norm(trace, difference, p, -1, keepdim)
 
 
 def _isin(
@@ -288,8 +228,8 @@ def _isin(
 ) -> Grid:
     elements, tests = _grid(trace, elements), _grid(trace, test_elements)
     dtype = elementwise("add", elements, tests).dtype if not tests.shape else None
-    elements = _unsqueeze(trace, elements, -1) if elements.shape else elements
-    equal = elementwise("eq", _cast(elements, dtype), _flatten(trace, _cast(tests, dtype)))
+    elements = unsqueeze(trace, elements, -1) if elements.shape else elements
+    equal = elementwise("eq", _cast(elements, dtype), flatten(trace, _cast(tests, dtype)))
     found = _any(trace, equal, -1)
     return elementwise("logical_not", found) if invert else found
 
@@ -312,31 +252,7 @@ def _searchsorted(
     return _cast(counts, torch.int32 if out_int32 else None)
 
 
-# These give views, so a later change in place reaches both.
-_VIEWS: dict[str, Callable[..., Any]] = {
-    "view reshape": _reshape,
-    "flatten ravel": _flatten,
-    "unsqueeze": _unsqueeze,
-    "squeeze": _squeeze,
-    "expand broadcast_to": _expand,
-    "expand_as": lambda trace, input, other: grids.broadcast(input, other.shape),
-    "permute": lambda trace, input, *dims: grids.permuted(input, _listed(dims)),
-    "transpose": _transpose,
-    "t": lambda trace, input: _transpose(trace, input, 0, -1),
-    "select": lambda trace, input, dim, index: _on_axis(trace, input, dim, index),
-    "unbind": _unbind,
-    "split": _split,
-    "chunk": _chunk,
-}
-_OTHERS: dict[str, Callable[..., Any]] = {
-    "stack": _stack,
-    "cat concat concatenate": lambda trace, tensors, dim=0: grids.joined(tensors, dim),
-    "flip": _flip,
-    "gather": _gather,
-    "take": lambda trace, input, index: _on_axis(trace, _flatten(trace, input), 0, index),
-    "index_select": lambda trace, input, dim, index: _on_axis(
-        trace, input, dim, _flatten(trace, index)
-    ),
+_BY_NAMES: dict[str, Callable[..., Any]] = {
     "sum": _sum,
     "prod": _accumulation("mul", 1),
     "mean": _mean,
@@ -361,6 +277,10 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "dot vdot inner": _dot,
     "linalg_vecdot": _vecdot,
     "matmul mv mm": _matmul,
+    "einsum": _einsum,
+    "outer": lambda trace, input, vec2: _einsum(trace, "i,j->ij", input, vec2),
+    "diff": _diff,
+    "pairwise_distance": _pairwise_distance,
     "linear": _linear,
     "isin": _isin,
     "searchsorted": _searchsorted,
@@ -368,5 +288,9 @@ _OTHERS: dict[str, Callable[..., Any]] = {
         trace, boundaries, input, **named
     ),
 }
-VIEWS = frozenset(name for names in _VIEWS for name in names.split())
-AXIS_OPERATIONS = {name: x for names, x in (_VIEWS | _OTHERS).items() for name in names.split()}
+AXIS_OPERATIONS = {
+    name: operation
+    for names, operation in (layouts.VIEWS | layouts.COPIES | _BY_NAMES).items()
+    for name in names.split()
+}
+VIEWS = frozenset(" ".join(layouts.VIEWS).split())

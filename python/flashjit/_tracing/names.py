@@ -12,7 +12,6 @@ from flashjit._tracing.terms import memoised
 _ALTERNATIVES = {
     **dict.fromkeys(("item", "tolist"), "use the value as it is"),
     "equal": "it gives a Python truth value, so write (x == y).all()",
-    "einsum": "write it with *, sum and @",
 }
 
 
@@ -35,3 +34,7 @@ def unknown(name: str) -> InvalidArgument:
             + ", ".join(known)
         )
     return InvalidArgument(f"`{name}` cannot be traced in a mask or score function; {advice}")
+
+
+def cannot_take(name: str, error: Exception) -> InvalidArgument:
+    return InvalidArgument(f"`{name}` cannot be traced with these arguments ({error})")

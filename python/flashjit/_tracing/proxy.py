@@ -9,9 +9,10 @@ import torch
 
 from flashjit._errors import InvalidArgument
 from flashjit._tracing import grids
+from flashjit._tracing.aliases import Aliases
 from flashjit._tracing.axis_operations import AXIS_OPERATIONS, VIEWS
 from flashjit._tracing.grids import Grid
-from flashjit._tracing.names import name_of, unknown
+from flashjit._tracing.names import cannot_take, name_of, unknown
 from flashjit._tracing.operations import OPERATIONS
 from flashjit._tracing.promotion import convert
 from flashjit._tracing.terms import INT, KIND_NAMES, REAL, Term, constant, kind_of
@@ -32,7 +33,9 @@ _LIKE_THE_SECOND = ("to", "type_as")
 _LIKE_THE_FIRST = ("new_tensor", "new_full", "new_zeros", "new_ones")
 _NUMPYS_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
 
-_Path = tuple[int | None, ...]
+
+class _NoAttribute(InvalidArgument, AttributeError):
+    """Lets `hasattr` answer."""
 
 
 class Proxy:
@@ -137,6 +140,8 @@ class Proxy:
     def __getattr__(self, name: str) -> Callable[..., "Proxy"]:
         if name.startswith("_"):
             raise AttributeError(name)
+        if not callable(getattr(torch.Tensor, name, None)) and name not in OPERATIONS:
+            raise _NoAttribute(str(unknown(name)))
         if name.endswith("_") and name[:-1] in OPERATIONS:
             return lambda *args, **kwargs: self._become(name[:-1], args, kwargs)
         return lambda *args, **kwargs: _call(self._trace, name, (self, *args), kwargs)
@@ -152,7 +157,7 @@ class Proxy:
     def __iter__(self) -> Iterator["Proxy"]:
         if not self.shape:
             raise InvalidArgument("a single element is iterated; only a row has elements")
-        return iter(self.unbind())  # type: ignore[no-any-return,call-overload]
+        return iter(self.unbind())
 
     def __len__(self) -> int:
         raise InvalidArgument(
@@ -177,27 +182,18 @@ class Proxy:
 
 
 class Rows(Proxy):
-    """Behaves like a tensor with axes, such as the `t[b]` of `t[b][q]`.
+    """Behaves like a tensor with axes, such as the `t[b]` of `t[b][q]`."""
 
-    Its views hold values of their own. So a change in place that would have to reach another view
-    is refused.
-    """
-
-    __slots__ = ("_elements", "_path", "_value")
+    __slots__ = ("_aliases", "_value")
 
     def __init__(self, trace: Trace, grid: Grid) -> None:
         self._trace = trace
         self._value = grid
-        # The leading indices of this view in the whole. None follows them if it is rearranged.
-        self._path: _Path = ()
-        # Shared by the whole and its views: each element that was taken, its first value and path.
-        self._elements: list[tuple[Proxy, Term, _Path]] | None = None
+        self._aliases = Aliases([])
 
     def _grid(self, place: int | None = None) -> Grid:
         """`place`: only this index of the first axis is going to be read."""
-        for element, first, path in self._elements or ():
-            if element._term is not first and _may_overlap(path, (*self._path, place)):
-                raise _changed_through_a_view()
+        self._aliases.check_reading(place)
         return self._value
 
     @property
@@ -210,18 +206,9 @@ class Rows(Proxy):
         return self._grid().at((0,) * self.ndim)
 
     def _take(self, result: Proxy) -> None:
-        if self._elements is not None:
-            raise _changed_through_a_view()
+        self._aliases.check_writing()
         grid = grids.broadcast(_grid_of(self._trace, result), self._value.shape)
         self._value = grids.elementwise("to", grid, self.dtype)
-
-    def _note(self, view: Proxy, place: int | None) -> None:
-        if self._elements is None:
-            self._elements = []
-        if isinstance(view, Rows):
-            view._elements, view._path = self._elements, (*self._path, place)
-        else:
-            self._elements.append((view, view._term, (*self._path, place)))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -248,22 +235,6 @@ class Rows(Proxy):
 
     def __contains__(self, value: Any) -> NoReturn:
         raise InvalidArgument("`in` gives a Python truth value; write (row == x).any() instead")
-
-
-def _may_overlap(first: _Path, second: _Path) -> bool:
-    for x, y in zip(first, second, strict=False):
-        if x is None or y is None:
-            break
-        if x != y:
-            return False
-    return True
-
-
-def _changed_through_a_view() -> InvalidArgument:
-    return InvalidArgument(
-        "a value and a part of it are both in use, and one is changed in place, which cannot be "
-        "traced; write x = x + y, not x += y"
-    )
 
 
 def _define_unary(name: str) -> None:
@@ -396,12 +367,14 @@ def _index(trace: Trace, source: Any, index: Any) -> Proxy:
 
 
 def _as_view(source: Any, view: Proxy, place: int | None) -> Proxy:
-    if type(source) is Rows:
-        source._note(view, place)
+    if type(source) is Rows and type(view) is Rows:
+        view._aliases = source._aliases.of_view(place)
+    elif type(source) is Rows:
+        source._aliases.add_element(view, place)
+    elif type(source) is Proxy and type(view) is Rows:
+        view._aliases.add_element(source, None)
     elif type(source) is Proxy:
-        if type(view) is not Rows:
-            return source
-        view._note(source, None)
+        return source
     return view
 
 
@@ -426,10 +399,6 @@ def _lift(trace: Trace, value: Any, wide: bool) -> Any:
         if isinstance(value, (tuple, list)):
             return tuple(value)
     return term_of(trace, value, wide)
-
-
-def _cannot_take(name: str, error: Exception) -> InvalidArgument:
-    return InvalidArgument(f"`{name}` cannot be traced with these arguments ({error})")
 
 
 def _call(trace: Trace, name: str, args: Any, kwargs: dict[str, Any] | None) -> Proxy:
@@ -463,7 +432,7 @@ def _call(trace: Trace, name: str, args: Any, kwargs: dict[str, Any] | None) -> 
         else:
             result = Proxy(trace, operation(*terms))
     except (TypeError, AttributeError) as error:
-        raise _cannot_take(name, error) from None
+        raise cannot_take(name, error) from None
     if name in _MAY_ALIAS and isinstance(values[0], Proxy) and result.dtype == values[0].dtype:
         return values[0]
     return result
@@ -494,7 +463,7 @@ def _call_on_axes(trace: Trace, name: str, args: Any, kwargs: dict[str, Any]) ->
     except InvalidArgument:
         raise
     except (TypeError, ValueError, AttributeError, IndexError, ZeroDivisionError) as error:
-        raise _cannot_take(name, error) from None
+        raise cannot_take(name, error) from None
     results = [_wrapped(trace, grid) for grid in (found if isinstance(found, tuple) else (found,))]
     if name in VIEWS and args:
         by_rows = name == "unbind" and (*args[1:], *named.values()) in ((), (0,))

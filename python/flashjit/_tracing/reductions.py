@@ -58,7 +58,7 @@ def _along(
     return Grid(shape, dtype, at, grid.listed)
 
 
-def _places(sizes: Sequence[int]) -> list[Place]:
+def _places(sizes: Sequence[int]) -> list[tuple[int, ...]]:
     written_out(math.prod(sizes))
     return list(itertools.product(*map(range, sizes)))
 
@@ -107,6 +107,7 @@ def first_extreme(grid: Grid, dim: int | None, keepdim: bool, beyond: str) -> tu
 
     def reduce(part: int, sizes: list[int], element: Callable[[Place], Term]) -> Term:
         places = enumerate(_places(sizes))
+        pairs: list[tuple[Term, ...]]
         pairs = [(element(place), convert(constant(i), torch.int64)) for i, place in places]
         if not pairs:
             raise InvalidArgument(f"the shape {list(grid.shape)} has no element to choose")
