@@ -149,12 +149,10 @@ def _stepped(trace: Trace, size: int, start: int, step: int) -> Callable[[Index]
     return whole
 
 
-def _integer_index(trace: Trace, grid: Grid, axis: int, index: int) -> Index:
-    size = grid.shape[axis]
+def integer_index(trace: Trace, shape: Shape, axis: int, index: int) -> Term:
+    size = shape[axis]
     if type(size) is int and type(index) is int and not -size <= index < size:
-        raise OutOfRange(
-            f"a tensor of shape {list(grid.shape)} has no index {index} on axis {axis}"
-        )
+        raise OutOfRange(f"a tensor of shape {list(shape)} has no index {index} on axis {axis}")
     return trace.number(index, False)
 
 
@@ -167,6 +165,12 @@ def _spelled_out(grid: Grid, entries: Sequence[Any]) -> list[Any]:
         )
     gap = next((i for i, x in enumerate(entries) if x is Ellipsis), len(entries))
     return [*entries[:gap], *[slice(None)] * (len(grid.shape) - count), *entries[gap + 1 :]]
+
+
+def beneath(grid: Grid, leading: Place) -> Grid:
+    """`grid[leading]`."""
+    at = grid.at
+    return Grid(grid.shape[len(leading) :], grid.dtype, lambda x: at(leading + x), grid.listed)
 
 
 def indexed(trace: Trace, grid: Grid, entries: Sequence[Any]) -> Grid:
@@ -202,7 +206,7 @@ def indexed(trace: Trace, grid: Grid, entries: Sequence[Any]) -> Grid:
             pick = broadcast(entry, picked)
             readers.append(lambda _, place: pick.at(place))
         else:
-            index = entry if type(entry) is Term else _integer_index(trace, grid, axis, entry)
+            index = entry if type(entry) is Term else integer_index(trace, grid.shape, axis, entry)
             readers.append(lambda *_: index)
 
     for entry in entries:

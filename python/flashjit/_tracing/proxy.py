@@ -349,21 +349,37 @@ def _index_entry(trace: Trace, entry: Any) -> Any:
     return _grid_of(trace, entry) if _has_axes(entry) else term_of(trace, entry)
 
 
+def _leading(trace: Trace, shape: Any, given: tuple[Any, ...]) -> tuple[Term, ...] | None:
+    """For the commonest index, which is an integer for each of the first axes."""
+    if len(given) > len(shape):
+        return None
+    for x in given:
+        if type(x) is not int and (type(x) is not Proxy or x._term.kind != INT):
+            return None
+    return tuple(
+        [
+            grids.integer_index(trace, shape, axis, x) if type(x) is int else term_of(trace, x)
+            for axis, x in enumerate(given)
+        ]
+    )
+
+
 def _index(trace: Trace, source: Any, index: Any) -> Proxy:
-    given = index if type(index) is tuple else (index,)
-    if isinstance(source, torch.Tensor) and len(given) == source.ndim:
-        terms = tuple([x._term for x in given if type(x) is Proxy and x._term.kind == INT])
-        if len(terms) == len(given):  # a short cut for t[b, q]
-            return Proxy(trace, trace.load(source, terms))
-    entries = [_index_entry(trace, x) for x in given]
-    place = None
+    given, place = index if type(index) is tuple else (index,), None
     if type(source) is Rows and type(index) is int:
         place = index if index >= 0 else index + len(source)
-    grid = source._grid(place) if place is not None else _grid_of(trace, source)
-    result = _wrapped(trace, grids.indexed(trace, grid, entries))
-    if any(isinstance(x, (Grid, Term)) for x in entries):  # an index that is a tensor copies
-        return result
-    return _as_view(source, result, place)
+    leading = _leading(trace, source._value.shape if type(source) is Rows else source.shape, given)
+    if leading and isinstance(source, torch.Tensor) and len(leading) == source.ndim:
+        return Proxy(trace, trace.load(source, leading))
+    grid = _grid_of(trace, source) if place is None else source._grid(place)
+    if leading:
+        grid = grids.beneath(grid, leading)
+    else:
+        grid = grids.indexed(trace, grid, [_index_entry(trace, x) for x in given])
+    for x in given:
+        if isinstance(x, (Proxy, list, torch.Tensor)):  # such an index copies
+            return _wrapped(trace, grid)
+    return _as_view(source, _wrapped(trace, grid), place)
 
 
 def _as_view(source: Any, view: Proxy, place: int | None) -> Proxy:
