@@ -36,6 +36,7 @@ _PASSING_THROUGH = frozenset(
 _MASK_DECIDES = (
     *("aimv2", "bigbird_pegasus", "bridgetower", "diffusion_gemma", "git", "informer", "umt5"),
     *("lightglue", "moonshine", "moonshine_streaming", "nllb_moe", "pegasus_x", "videoprism"),
+    "phi4_multimodal",
 )
 
 

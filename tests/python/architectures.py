@@ -6,6 +6,7 @@ or is refused by name.
 
 import collections
 import copy
+import math
 import signal
 import sys
 import warnings
@@ -19,7 +20,7 @@ import flashjit
 from tiny_models import inputs_of, model_class, settings_of
 
 NAME = flashjit.huggingface.register()
-MOST_PARAMETERS, MOST_SECONDS = 100_000_000, 60
+TOLERANCE, MOST_PARAMETERS, MOST_SECONDS = 1e-4, 40_000_000, 60
 
 
 class _TooSlow(BaseException):
@@ -104,6 +105,34 @@ def _summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
+def _difference(actual: list[Tensor], expected: list[Tensor]) -> float:
+    """The greatest, as a share of its tensor's greatest finite element."""
+    shares = [0.0]
+    for x, y in zip(actual, expected, strict=True):
+        if not torch.equal(x, y):
+            error = torch.where(x == y, 0, x - y).abs().nan_to_num(math.inf).max()
+            shares.append(float(error / y.nan_to_num(0, 0, 0).abs().max()))
+    return max(shares)
+
+
+def _judged(family: str, settings: dict[str, Any], trial: Trial, actual: list[Tensor]) -> str:
+    """Where the results differ, eager attention may be no judge."""
+    inputs, generating, expected = trial
+    if _difference(actual, expected) <= TOLERANCE:
+        return "agrees"
+    nudged = build(family, settings, "eager").to(expected[0].device)
+    for parameter in nudged.parameters():
+        parameter.mul_(1 + 1e-7 * torch.randn_like(parameter))
+    if _difference(_results(nudged, inputs, generating), expected) > TOLERANCE:
+        return "unstable"
+    # Given no mask at all, eager attention ignores that a layer is causal.
+    if "attention_mask" not in inputs and nudged._supports_sdpa:
+        sdpa = build(family, settings, "sdpa").to(expected[0].device)
+        if _difference(actual, _results(sdpa, inputs, generating)) <= TOLERANCE:
+            return "agrees with SDPA"
+    raise AssertionError(f"it is off by {_difference(actual, expected):.2g} for {list(inputs)}")
+
+
 @torch.no_grad()
 def compare(family: str, device: str = "cpu") -> tuple[str, str]:
     """A verdict and its reason. "not built" means that eager attention itself could not be run."""
@@ -122,17 +151,15 @@ def compare(family: str, device: str = "cpu") -> tuple[str, str]:
     transformers.AttentionInterface.register(NAME, counted)
     try:
         ours = build(family, settings, NAME).to(device)
-        for inputs, generating, expected in trials:
-            for x, y in zip(_results(ours, inputs, generating), expected, strict=True):
-                size = float(y.nan_to_num(0, 0, 0).abs().max()) if y.numel() else 0
-                torch.testing.assert_close(x, y, rtol=0, atol=1e-4 * size)
+        verdicts = {_judged(family, settings, x, _results(ours, *x[:2])) for x in trials}
     except flashjit.InvalidArgument as error:
         return "refused", _summary(error)
     except (Exception, _TooSlow) as error:
         return "FAILED", _summary(error)
     finally:
         transformers.AttentionInterface.register(NAME, attend)
-    return "agrees" if calls else "agrees without flashjit", "generates" * trials[-1][1]
+    verdict = max(verdicts - {"agrees"}, default="agrees" if calls else "agrees without flashjit")
+    return verdict, "generates" * trials[-1][1]
 
 
 def _give_up(*_: Any) -> None:

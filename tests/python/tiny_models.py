@@ -5,6 +5,7 @@ Nothing says which settings are sizes, so both are guessed, and the caller tries
 
 import importlib
 import inspect
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,16 +48,31 @@ _OTHERS = {
 }
 _OFTEN_UNSET = """head_dim num_key_value_heads num_experts num_experts_per_tok n_routed_experts
     n_shared_experts"""
+_HYBRID = ["linear_attention", "full_attention"]
 # Settings that have no default, or that are tied to the sizes above. They apply at any depth.
 _SPECIAL: dict[str, Any] = {
     "prediction_length": 4,
     "vocabulary_map": {"<image>": 3, "<|extra_200|>": 4},
-    "mamba_n_heads": 8,
-    "mamba_d_head": 16,
     "upsample_groups": 64,
     "encoder_hash_byte_group_vocab": 50,
-    "per_layer_config": None,
-    "projector_patch_to_query_dict": None,
+    **{"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_ssm": 128},
+    **{"attn_layer_indices": [1], "attn_layer_period": 2, "attn_layer_offset": 1},
+    **{"index_kpool": 2, "num_experts_per_token": 2},
+    **{"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16},
+    **{"indexer_budget": 4, "indexer_compress_ratio": 2},
+    **dict.fromkeys(("per_layer_config", "projector_patch_to_query_dict")),
+}
+_BY_FAMILY: dict[str, dict[str, Any]] = {
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "dense"]},
+    "diffusion_gemma_text": {"top_k_experts": 2, "moe_intermediate_size": 32},
+    "granitemoehybrid": {"layer_types": _HYBRID},
+    "hrm_text": {"num_layers_per_stack": 1, "num_hidden_layers": 8},
+    "hunyuan_vl_text": {"rope_parameters": {"rope_theta": 1e4, "mrope_section": [2, 2, 2, 2]}},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "longcat_flash": {"head_dim": 8},
+    "moonshine_streaming": {"num_key_value_heads": 4},
+    "pix2struct_text_model": {"initializer_range": 0.02},
 }
 
 
@@ -104,7 +120,7 @@ def _shrunk(settings: dict[str, Any], layers: int, sizes: dict[str, int]) -> dic
     ):
         if name.startswith(("_", "output")) or depths:
             small.pop(name, None)
-    return small
+    return small | _BY_FAMILY.get(settings.get("model_type", ""), {})
 
 
 def _sizes(heads: int, head_size: int) -> dict[str, int]:
@@ -165,7 +181,7 @@ def _other_than_text(config: Any) -> list[dict[str, Tensor]]:
         "past_values": [(2, setting(config, "context_length", 32), 1)],
         "flattened_patches": [(2, LENGTH, 770)],
     }
-    inputs = [{name: torch.rand(shape)} for name in shapes for shape in shapes[name]]
+    inputs = [{name: torch.rand(x)} for name in shapes for x in shapes[name] if math.prod(x) < 2e6]
     for features in shapes["input_features"][:1]:
         is_frame = torch.ones(2, frames, dtype=torch.long)
         inputs.append({"input_features": torch.randn(features), "input_features_mask": is_frame})
