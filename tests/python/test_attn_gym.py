@@ -9,6 +9,7 @@ import torch
 from attn_gym import masks, mods
 from attn_gym.masks import causal, vsa
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.attention import flex_attention as original
 
 import flashjit
@@ -84,7 +85,7 @@ def assert_same(actual: Tensor, expected: Tensor, exact: bool = True) -> None:
 def check_mask(mask_mod: Any, block_mask: Any, device: str) -> None:
     tensors, seen = qkv(device), original.create_mask(mask_mod, 1, HEADS, LENGTH, LENGTH, device)
     assert 0 < seen.sum() < seen.numel()
-    expected = torch.nn.functional.scaled_dot_product_attention(*tensors, seen)
+    expected = functional.scaled_dot_product_attention(*tensors, seen)
     assert_same(flashjit.flex_attention(*tensors, block_mask=block_mask), expected)
 
 
@@ -119,8 +120,14 @@ def test_score(device: str, name: str) -> None:
     with torch.device(device):
         score_mod = getattr(mods, name)(*SCORES[name]())
     tensors = qkv(device)
-    torch.compiler.reset()  # PyTorch's function compiles even when it is called eagerly
-    expected = original.flex_attention(*tensors, score_mod)
+    if "edge_bias" in name:  # PyTorch 2.10 cannot trace it, but it broadcasts
+        indices = torch.meshgrid(
+            *[torch.arange(x, device=device) for x in (1, HEADS, LENGTH, LENGTH)], indexing="ij"
+        )
+        expected = functional.scaled_dot_product_attention(*tensors, score_mod(0, *indices))
+    else:
+        torch.compiler.reset()  # PyTorch's function compiles even when it is called eagerly
+        expected = original.flex_attention(*tensors, score_mod)
     assert_same(flashjit.flex_attention(*tensors, score_mod), expected, "softcap" not in name)
 
 

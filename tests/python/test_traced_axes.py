@@ -153,9 +153,8 @@ def traced(cases: list[Case], t: Any, device: str) -> Tensor:
         return score
 
     q = torch.zeros(COUNT, COUNT, len(cases), 16, device=device)
-    config = {"forward.tile_keys": 32} if device == "cuda" else None  # which compile sooner
     key = q[:, :1, :1]
-    return flashjit.attention(q, key, key, score_mod=score_mod, return_lse=True, config=config)[1]
+    return flashjit.attention(q, key, key, score_mod=score_mod, return_lse=True)[1]
 
 
 def eagerly(cases: list[Case], t: Any) -> Tensor:

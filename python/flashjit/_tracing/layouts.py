@@ -126,6 +126,8 @@ VIEWS: dict[str, Callable[..., Any]] = {
     "permute": lambda trace, input, *dims: grids.permuted(input, as_tuple(dims)),
     "transpose": transpose,
     "t": lambda trace, input: transpose(trace, input, 0, -1),
+    "numpy_T": lambda trace, input: grids.permuted(input, range(len(input.shape))[::-1]),
+    "mT": lambda trace, input: transpose(trace, input, -2, -1),
     "select": lambda trace, input, dim, index: on_axis(trace, input, dim, index),
     "narrow": _narrow,
     "unbind": _unbind,

@@ -224,11 +224,11 @@ class Rows(Proxy):
 
     @property
     def T(self) -> Proxy:
-        return self.permute(*reversed(range(self.ndim)))
+        return _call(self._trace, "numpy_T", (self,), None)
 
     @property
     def mT(self) -> Proxy:
-        return self.transpose(-2, -1)
+        return _call(self._trace, "mT", (self,), None)
 
     def __len__(self) -> int:
         return int(self.shape[0])
