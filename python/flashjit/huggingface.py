@@ -72,11 +72,16 @@ def _checking_models(choose: Callable[..., str]) -> Callable[..., str]:
 
 def _keep_own_attention(model: Any) -> None:
     """Older models pick their attention layers from a table, by the implementation's name."""
-    for ancestor in type(model).__mro__:
-        for name, table in getattr(sys.modules.get(ancestor.__module__), "__dict__", {}).items():
-            if name.endswith("ATTENTION_CLASSES") and "eager" in table:
-                table.setdefault(_NAME, table["eager"])
-    if not model._can_set_attn_implementation():
+    modules = {x.__module__ for x in type(model).__mro__} - {"transformers.modeling_utils"}
+    defined = [x for name in modules & sys.modules.keys() for x in vars(sys.modules[name]).items()]
+    for name, table in defined:
+        if name.endswith("ATTENTION_CLASSES") and "eager" in table:
+            table.setdefault(_NAME, table["eager"])
+    has_attention = any(
+        name.endswith("Attention") and getattr(layer, "__module__", None) in modules
+        for name, layer in defined
+    )
+    if has_attention and "ALL_ATTENTION_FUNCTIONS" not in dict(defined):
         warnings.warn(
             f"{type(model).__name__} has attention of its own, which flashjit cannot replace",
             stacklevel=3,

@@ -38,6 +38,14 @@ def test_a_model_with_attention_of_its_own_keeps_it_and_says_so(family: str) -> 
     assert verdict == "agrees without flashjit", reason
 
 
+@pytest.mark.filterwarnings("error:.*attention of its own")
+def test_a_users_subclass_gets_flashjit_without_a_warning() -> None:
+    kind = type("Mine", (transformers.LlamaModel,), {"__module__": "__main__"})
+    config = transformers.LlamaConfig(**next(settings_of("llama")), attn_implementation=NAME)
+    with pytest.raises(flashjit.InvalidArgument, match="output_attentions"):
+        kind(config)(padded()[0], output_attentions=True)
+
+
 def twins(family: str, device: str = "cpu") -> list[Any]:
     settings = next(settings_of(family))
     return [build(family, settings, name).to(device) for name in (NAME, "eager")]

@@ -55,11 +55,19 @@ _SPECIAL: dict[str, Any] = {
     "vocabulary_map": {"<image>": 3, "<|extra_200|>": 4},
     "upsample_groups": 64,
     "encoder_hash_byte_group_vocab": 50,
-    **{"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_ssm": 128},
-    **{"attn_layer_indices": [1], "attn_layer_period": 2, "attn_layer_offset": 1},
-    **{"index_kpool": 2, "num_experts_per_token": 2},
-    **{"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16},
-    **{"indexer_budget": 4, "indexer_compress_ratio": 2},
+    "mamba_n_heads": 8,
+    "mamba_d_head": 16,
+    "mamba_d_ssm": 128,
+    "attn_layer_indices": [1],
+    "attn_layer_period": 2,
+    "attn_layer_offset": 1,
+    "index_kpool": 2,
+    "num_experts_per_token": 2,
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 16,
+    "indexer_budget": 4,
+    "indexer_compress_ratio": 2,
     **dict.fromkeys(("per_layer_config", "projector_patch_to_query_dict")),
 }
 _BY_FAMILY: dict[str, dict[str, Any]] = {
@@ -73,6 +81,10 @@ _BY_FAMILY: dict[str, dict[str, Any]] = {
     "longcat_flash": {"head_dim": 8},
     "moonshine_streaming": {"num_key_value_heads": 4},
     "pix2struct_text_model": {"initializer_range": 0.02},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"layers_block_type": ["hybrid", "hybrid"], "attention_hidden_size": 128},
+    "zamba2": {"mamba_headdim": 16, "hybrid_layer_ids": [1], "attention_hidden_size": 128},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
