@@ -160,3 +160,18 @@ def test_merge_weighs_by_the_lse_and_ignores_empty_parts(
     assert not out.any()
     assert bool((lse == -math.inf).all())
     assert not any(x.any() for x in torch.autograd.grad(out.sum() + lse.sum(), (outs[2], lses[2])))
+
+
+def test_a_repeated_backward_pass_notices_how_its_tensors_lie(device: str) -> None:
+    q, k, v, dout = (x.requires_grad_() for x in torch.randn(4, 1, 9, 3, 16, device=device))
+    out = flashjit.attention(q, k, v, deterministic=True)
+
+    def gradients(dout: torch.Tensor) -> list[torch.Tensor]:
+        return list(torch.autograd.grad(out, (q, k, v), dout.detach(), retain_graph=True))
+
+    expected = gradients(dout)
+    shifted = torch.cat([dout.new_zeros(1), dout.flatten()])[1:].view(dout.shape)
+    for same in (dout, shifted, (-dout)._neg_view()):
+        assert all(map(torch.equal, gradients(same), expected))
+    k.data = k.data.transpose(1, 2).contiguous().transpose(1, 2)  # as offloading may do
+    assert all(map(torch.equal, gradients(dout), expected))

@@ -1,6 +1,6 @@
 """Prepared calls: they allocate their results and launch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from flashjit._calls.attention_checks import MEMBERS, SINKS
 from flashjit._calls.checks import Tensors
 from flashjit._calls.options import AttentionOptions, DecodeOptions
 from flashjit._calls.out import check_out
-from flashjit._calls.prepared import Function, Results, plan_for, signature
+from flashjit._calls.prepared import Function, Results, plan_for, recogniser, signature
 from flashjit._calls.request import Checked, Request, describe, views_of
 from flashjit._errors import InvalidArgument
 from flashjit._native import memory
@@ -28,6 +28,7 @@ _RESULTS = ("dropout_seed", "out", "lse", "lse_residual")
 _INCOMING = ("dout", "dlse")
 _SEED = dense((2,), torch.int64)
 _MOST_LAUNCHERS = 8
+_Backward = tuple[Launcher, list[Geometry], list[int]]
 
 
 def draw_dropout_seed(device: torch.device) -> Tensor:
@@ -65,7 +66,7 @@ class _Forward:
         dtype: torch.dtype,
         with_lse: bool,
     ) -> None:
-        entry, device, sizes, bindings = self._request = request
+        entry, device, sizes, bindings = self.request = request
         self._plan, self._gpu, self._drops = plan, device.index, "dropout" in entry
         self._out = seen = dense((*tensors[0].shape[:-1], sizes.value_head_dim), dtype)
         if len(seen.shape) > 4:  # the library sees no groups
@@ -99,7 +100,7 @@ class _Forward:
     def _launcher_into(self, out: Tensor, place: int) -> Launcher | None:
         """None if the kernels cannot write `out` where it lies."""
         shape, _, dtype = self._out
-        check_out(out, shape, dtype, self._request.device)
+        check_out(out, shape, dtype, self.request.device)
         if not is_aligned(out) or (out.ndim > 4 and out.stride() != self._out.strides):
             return None
         launcher = self._launchers.get(out.stride())
@@ -125,7 +126,7 @@ class DecodePass(_Forward):
         self._check, self._appends = options.check, "k_new" in members
 
     def run(self, tensors: Tensors, numbers: Sequence[float], out: Tensor | None = None) -> Results:
-        if self._check and is_capturing(self._request.device):
+        if self._check and is_capturing(self.request.device):
             raise InvalidArgument(
                 "check=True waits for the device, which a CUDA graph cannot capture; check in a "
                 "call outside the capture"
@@ -146,7 +147,9 @@ class Passes(_Forward):
         super().__init__(plan, request, tensors, members, dtype, with_lse or wanted != 0)
         self._gradient_places = gradient_places(wanted) if wanted else []
         # By signature: hooks may give saved tensors back with other strides, and dout has its own.
-        self._backward: dict[Any, tuple[Launcher, list[Geometry], list[int]]] = {}
+        self._backward: dict[Any, _Backward] = {}
+        self._usual: tuple[Callable[..., bool], _Backward] | None = None  # is quicker to recognise
+        self.with_lse = with_lse
 
     def run(self, tensors: Tensors, numbers: Sequence[float], out: Tensor | None = None) -> Results:
         """The forward pass, which autograd records if a gradient is wanted."""
@@ -156,13 +159,34 @@ class Passes(_Forward):
                 out = None  # the head size may have been padded
             return self.forward(tensors, numbers, seed, out)
         differentiable = [tensors[place] for place in self._gradient_places]
-        results: Results = record((self, tensors, numbers, seed), *differentiable)
+        recorded = record((self, tensors, numbers, seed), *differentiable)
+        results: Results = recorded if self.with_lse else (recorded, None, None)
         return results
 
     def backward(
         self, saved: Tensors, numbers: Sequence[float], dout: Tensor | None, dlse: Tensor | None
     ) -> list[Tensor]:
         """`saved` holds the call's tensors, the seed and the results. Follows `gradient_places`."""
+        given, usual = (*saved, dout, dlse), self._usual
+        if (
+            usual is not None
+            and dout is not None
+            and dlse is None
+            and usual[0](*[x for x in given if x is not None])
+            and dout.data_ptr() % memory.ALIGNMENT_BYTES == 0
+        ):
+            launcher, geometries, unwritten = usual[1]
+        else:
+            given, (launcher, geometries, unwritten) = self._backward_for(saved, dout, dlse)
+        gradients = [memory.allocate(geometry, self._gpu) for geometry in geometries]
+        launcher.run((*given, *gradients), numbers)
+        for index in unwritten:
+            gradients[index].zero_()
+        return gradients
+
+    def _backward_for(
+        self, saved: Tensors, dout: Tensor | None, dlse: Tensor | None
+    ) -> tuple[Tensors, _Backward]:
         dout = torch.zeros_like(saved[-3]) if dout is None else dout
         dlse = None if dlse is None else resolved(dlse, "dlse").contiguous()
         given = (*saved, aligned(resolved(dout, "dout")), dlse)
@@ -173,17 +197,14 @@ class Passes(_Forward):
             if len(self._backward) >= _MOST_LAUNCHERS:
                 self._backward.clear()
             self._backward[signature(given)] = ready
-        launcher, geometries, unwritten = ready
-        gradients = [memory.allocate(geometry, self._gpu) for geometry in geometries]
-        launcher.run((*given, *gradients), numbers)
-        for index in unwritten:
-            gradients[index].zero_()
-        return gradients
+            if dlse is None:
+                self._usual = recogniser([x for x in given if x is not None]), ready
+        return given, ready
 
-    def _prepare_backward(self, given: Tensors) -> tuple[Launcher, list[Geometry], list[int]]:
+    def _prepare_backward(self, given: Tensors) -> _Backward:
         """Also the gradients that nothing writes, since simplifying dropped their inputs."""
-        bindings, names = self._request.bindings, (*_RESULTS, *_INCOMING)
-        members = _members(given, self._request)
+        bindings, names = self.request.bindings, (*_RESULTS, *_INCOMING)
+        members = _members(given, self.request)
         for place, name in enumerate(names, len(given) - len(names)):
             if given[place] is not None:
                 members[name] = View(place, geometry_of(given[place]))

@@ -32,6 +32,11 @@ _plans: dict[tuple[Any, ...], Plan] = {}
 _deterministic_algorithms = torch._C._get_deterministic_algorithms
 
 
+def forget() -> None:
+    _plans.clear()
+    _calls.clear()  # they hold their plans
+
+
 def plan_for(request: Request) -> Plan:
     """Compiles on a miss. No lock is held meanwhile, so threads compile side by side."""
     entry, device, sizes, _ = request
@@ -50,8 +55,7 @@ def plan_for(request: Request) -> Plan:
             f"call flashjit.{warm_up} with the same arguments before the capture"
         ) from error
     if len(_plans) >= _MOST_PLANS or len({x[-1] for x in list(_plans)}) > _MOST_DROPOUT_RATES:
-        _plans.clear()
-        _calls.clear()  # they hold their plans
+        forget()
     return _plans.setdefault(key, plan)
 
 
@@ -67,6 +71,14 @@ def signature(tensors: Iterable[Tensor | None]) -> tuple[Any, ...]:
         for x in tensors
     ])
     # fmt: on
+
+
+def recogniser(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Tells whether as many other tensors have the `signature` of these, in a fifth of its time."""
+    sizes: Any = [list(x.shape) for x in tensors]
+    strides: Any = [list(x.stride()) for x in tensors]
+    guards = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def trained_places(tensors: Tensors) -> int:

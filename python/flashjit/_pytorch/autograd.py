@@ -18,6 +18,13 @@ def refuse_second_derivative(ctx: Any, *gradients: Any) -> NoReturn:
     )
 
 
+def refuse_forward_mode(ctx: Any = None, *tangents: Any) -> NoReturn:
+    raise InvalidArgument(
+        "flashjit has no gradients in forward mode (jvp); use a plain implementation, such as "
+        "the math back end of scaled_dot_product_attention, where one is needed"
+    )
+
+
 class _FirstDerivative(torch.autograd.Function):
     """Makes gradients depend on all that they came from, so that differentiating them fails.
 
@@ -34,19 +41,21 @@ class _FirstDerivative(torch.autograd.Function):
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor) -> Results:
+    def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor) -> Results | Tensor:
         passes, tensors, numbers, seed = call
         results: Results = passes.forward(tensors, numbers, seed)
         # Every tensor goes through save_for_backward, which checkpointing and offloading hook
         # into, and which notices a change made in place before the backward pass.
         ctx.save_for_backward(*tensors, seed, *results)
-        ctx.mark_non_differentiable(results[2])
         ctx.call = passes, numbers
+        if not passes.with_lse:  # each output costs host time in both passes
+            return results[0]
+        ctx.mark_non_differentiable(results[2])
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: None) -> Tensors:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Any = None, _: None = None) -> Tensors:
         (passes, numbers), saved = ctx.call, ctx.saved_tensors
         if not torch.is_grad_enabled():
             return None, *passes.backward(saved, numbers, dout, dlse)
