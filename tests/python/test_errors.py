@@ -15,7 +15,6 @@ REFUSED: list[tuple[dict[str, Any], str]] = [
     ({"q": [1.0]}, "q is a list; expected a tensor"),
     ({"k": X[0]}, r"k has the shape \[5, 4, 64\]; expected \[batch, seq, head, dim\]"),
     ({"v": X.to("meta")}, "v is on meta, but q is on cpu"),
-    (dict.fromkeys("qkv", X.to("meta")), "flashjit runs on cuda and cpu"),
     ({"k": X.half()}, "torch.bfloat16, torch.float16 and torch.bfloat16"),
     (dict.fromkeys("qkv", X.double()), "torch.float64; expected all to be bfloat16"),
     ({"q": X[..., :62]}, "q has the head size 62 and k 64"),

@@ -2,12 +2,9 @@
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 import flashjit
@@ -158,20 +155,10 @@ def test_an_append_to_a_lazy_view_is_refused(lazy):
         flashjit.decode(**tensors | {"k_cache": lazy(tensors["k_cache"])})
 
 
-@pytest.fixture(scope="module")
-def mesh():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        yield init_device_mesh("cpu", (1,))
-        dist.destroy_process_group()
-
-
 @pytest.mark.filterwarnings("ignore:.*(nested tensors|data pointer of FakeTensor)")
-@pytest.mark.parametrize("kind", ["DTensor", "Opaque", "FakeTensor", "sparse", "nested"])
-def test_every_argument_is_refused_by_name(mesh, kind):
+@pytest.mark.parametrize("kind", ["Opaque", "FakeTensor", "sparse", "nested"])
+def test_every_argument_is_refused_by_name(kind):
     make = {
-        "DTensor": lambda x: DTensor.from_local(x, mesh),
         "Opaque": Opaque,
         "FakeTensor": FakeTensorMode().from_tensor,
         "sparse": Tensor.to_sparse,
@@ -190,7 +177,7 @@ def test_a_meta_tensor_beside_a_subclass_is_refused():
 
 
 @pytest.mark.parametrize("name", ["q", "k", "bias", "table"])
-def test_transforms_are_resolved_or_refused(name):
+def test_transforms_are_resolved(name):
     _, tensors = calls("cpu")[0]
     expected, x = attend(**tensors), tensors[name]
 
@@ -198,11 +185,9 @@ def test_transforms_are_resolved_or_refused(name):
         return attend(**tensors | {name: x})
 
     assert same(torch.func.functionalize(function)(x), expected)
-    words = f"^{spelled(name)} is wrapped by a transform"
-    with pytest.raises(flashjit.InvalidArgument, match=words):
-        torch.vmap(function)(x[None])
-    with pytest.raises(flashjit.InvalidArgument, match=words):
-        torch.func.grad(lambda x: function(x).sum())(x)
+    assert same(torch.vmap(function)(torch.stack([x + 1, x]))[1], expected)
+    (gradient,) = torch.autograd.grad(function(x.requires_grad_()).sum(), x)
+    torch.testing.assert_close(torch.func.grad(lambda x: function(x).sum())(x), gradient)
 
 
 def training_step(device):

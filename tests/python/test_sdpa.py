@@ -155,3 +155,9 @@ def test_refusals(shapes: list[Shape], mask: Tensor | None, message: str) -> Non
     q, k, v = qkv("cpu", *shapes)
     with pytest.raises(flashjit.InvalidArgument, match=message):
         sdpa(q, k, v, mask)
+
+
+def test_jagged_results_keep_their_lengths(device: str) -> None:
+    rows = [random_tensor(length, 2, 64, device=device) for length in (3, 7, 5)]
+    x = torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
+    assert sdpa(x, x, x).transpose(1, 2).to_padded_tensor(0.0).shape == (3, 7, 2, 64)

@@ -9,6 +9,7 @@ from torch import Tensor
 from flashjit._calls.residuals import residual_of, with_residual
 from flashjit._errors import InvalidArgument
 from flashjit._native.faults import unless
+from flashjit._pytorch.sharded import on_shards
 
 _NEEDS_RESIDUAL = 2.0**14  # as in the library
 _NO_RESIDUAL = (
@@ -44,6 +45,11 @@ def _check(outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str) -> None:
                 )
 
 
+def _unless_lacking(top: Tensor, lacking: Tensor) -> Tensor:
+    checked: Tensor = unless(lacking, _NO_RESIDUAL, top)
+    return checked
+
+
 def merge(
     outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor, *, layout: str = "bshd"
 ) -> tuple[Tensor, Tensor]:
@@ -67,12 +73,12 @@ def merge(
     weights, log_sum = below.softmax(dim=0), below.logsumexp(dim=0)
     unknown = residuals.isnan() & (weights > 0) & (top.abs() >= _NEEDS_RESIDUAL)
     if stacked.dtype == torch.float32:
-        top = unless(unknown & (weights < 1), _NO_RESIDUAL, top)
+        top = on_shards(_unless_lacking, top, (unknown & (weights < 1)).any(dim=0))
     lse = top + log_sum
     residual = (top - lse + log_sum).detach().masked_fill(unknown.any(dim=0), math.nan)
     if layout != "bhsd":
         weights, hidden = weights.transpose(-2, -1), hidden.transpose(-2, -1)
-    total = torch.zeros(outs[0].shape, dtype=weights.dtype, device=weights.device)
+    total = torch.zeros_like(outs[0], dtype=weights.dtype, memory_format=torch.contiguous_format)
     for out, weight, unseen in zip(outs, weights, hidden, strict=True):
         total = total + weight[..., None] * out.masked_fill(unseen[..., None], 0)
     return total.to(outs[0].dtype), with_residual(lse.masked_fill(empty, -math.inf), residual)

@@ -40,7 +40,8 @@ def element_of(tensor: Tensor) -> MaskMod:
 
     The index 0 on an axis of size 1 tells the tile analysis that nothing depends on that axis.
     """
-    varies = [size != 1 for size in tensor.shape]
+    # torch.jit.trace has sizes that may change without its knowing. Indices are clamped.
+    varies = [isinstance(size, Tensor) or size != 1 for size in tensor.shape]
 
     def element(b: Any, h: Any, q: Any, kv: Any) -> Any:
         if not any(varies):

@@ -47,7 +47,8 @@ def scaled_dot_product_attention(
             options["bias"] = attn_mask
         elif attn_mask.numel() > 0:
             options["mask_mod"] = element_of(_with_rank(attn_mask, 4))
-    if is_causal and seq_q == seq_k:
+    # Under torch.jit.trace sizes are tensors, and may differ later.
+    if is_causal and not isinstance(seq_q, Tensor) and seq_q == seq_k:
         options["causal"] = True
     elif is_causal:
         options["mask_mod"] = _top_left(options.get("mask_mod"))
@@ -153,4 +154,6 @@ def _jagged(
         dropout=dropout_p,
         scale=scale,
     )
-    return torch.nested.nested_tensor_from_jagged(out, q.offsets()).transpose(1, 2)
+    # What pads the result goes by these, and nothing public reads them without waiting for a GPU.
+    extremes = {"min_seqlen": query._maybe_min_seqlen, "max_seqlen": query._maybe_max_seqlen}
+    return torch.nested.nested_tensor_from_jagged(out, q.offsets(), **extremes).transpose(1, 2)

@@ -51,6 +51,7 @@ def unless(faulty: Tensor, message: str, x: Tensor) -> Tensor:
 
 
 unless.register_fake(lambda faulty, message, x: torch.empty_like(x))
+unless.register_vmap(lambda _, axes, *arguments: (unless(*arguments), axes[2]))
 
 
 def check_faults() -> None:

@@ -19,6 +19,14 @@ _has_storage = torch._C._has_storage
 _is_transformed = torch._C._functorch.is_functorch_wrapped_tensor
 
 
+def under_func_grad() -> bool:
+    """Whether torch.func is differentiating, however many other transforms lie between."""
+    if not transforms_are_active():
+        return False
+    functorch = torch._C._functorch
+    return any(x.key() == functorch.TransformType.Grad for x in functorch.get_interpreter_stack())
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Only complex tensors have the conjugate bit, and their types are refused."""
     return (

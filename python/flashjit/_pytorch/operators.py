@@ -4,14 +4,17 @@ An operator takes a checked call, spelled out, and runs it as an eager call is r
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.flop_counter import register_flop_formula
 
 from flashjit._calls import attention_checks, decode_checks
 from flashjit._calls.checks import Tensors
-from flashjit._calls.options import AttentionOptions, DecodeOptions
+from flashjit._calls.options import AttentionOptions, DecodeOptions, layout_of
 from flashjit._calls.passes import (
     ATTENTION,
     DECODE,
@@ -21,8 +24,12 @@ from flashjit._calls.passes import (
 )
 from flashjit._calls.prepared import Call, Function, Results, trained_places
 from flashjit._errors import InvalidArgument
-from flashjit._pytorch.autograd import refuse_second_derivative
-from flashjit._pytorch.lazy import name_at
+from flashjit._native.memory import aligned
+from flashjit._pytorch import batching
+from flashjit._pytorch.autograd import refuse_forward_mode, refuse_second_derivative
+from flashjit._pytorch.flops import forward_flops
+from flashjit._pytorch.lazy import name_at, under_func_grad
+from flashjit._pytorch.sharded import Shards, is_sharded
 
 _SCHEMA_TYPES = {
     str: "str",
@@ -96,7 +103,9 @@ def _fake_forward(seed: Tensor | None, *call: Any) -> Results:
 def _backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> Any:
     options, tensors, numbers = _gathered(ATTENTION.names, arguments[_SAVED:])
     passes, tensors = ATTENTION.prepared((options, tensors, numbers), trained=wanted)
-    return passes.backward((*tensors, *arguments[:_SAVED]), numbers, dout, dlse)
+    seed, out, lse, residual = arguments[:_SAVED]
+    saved = (*tensors, seed, aligned(out), lse.contiguous(), residual.contiguous())
+    return passes.backward(saved, numbers, dout, dlse)
 
 
 def _fake_backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> list[Tensor]:
@@ -105,28 +114,108 @@ def _fake_backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> list[T
     return [tensors[0].new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in geometries]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
-    ctx.options, tensors, ctx.numbers = _gathered(ATTENTION.names, inputs[1:])
-    ctx.wanted = sum(1 << i for i, x in enumerate(tensors) if x is not None and x.requires_grad)
-    ctx.save_for_backward(inputs[0], *output, *tensors)
-    ctx.mark_non_differentiable(output[2])
+def _keep(ctx: Any, seed: Tensor | None, call: Call, results: Results) -> None:
+    ctx.options, tensors, ctx.numbers = call
+    ctx.save_for_backward(seed, *results, *tensors)
+    ctx.mark_non_differentiable(results[2])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
+def _gradients(ctx: Any, trained: int, run: Callable[..., Any], *incoming: Any) -> list[Any]:
+    """For each of the call's tensors. `run` takes the arguments of `_backward_of`."""
     saved = ctx.saved_tensors
     tensors = saved[_SAVED:]
-    call = _spelled(ATTENTION.names, ctx.options, tensors, ctx.numbers)
-    given = torch.ops.flashjit.attention_backward(ctx.wanted, dout, dlse, *saved[:_SAVED], *call)
+    wanted = attention_checks.gradients(AttentionOptions(*ctx.options), tensors, trained)
+    given = run(_Plain(ctx.options, ctx.numbers, wanted), *incoming, *saved)
     gradients: list[Tensor | None] = [None] * len(tensors)
-    for place, gradient in zip(gradient_places(ctx.wanted), given, strict=True):
+    for place, gradient in zip(gradient_places(wanted), given, strict=True):
         gradients[place] = gradient
+    return gradients
+
+
+@dataclass
+class _Plain:
+    """A call's part that holds no tensor. Not a tuple, which torch.func would take apart."""
+
+    options: tuple[Any, ...]
+    numbers: Sequence[float]
+    wanted: int = 0
+
+
+def _forward_of(plain: _Plain, seed: Tensor | None, *tensors: Any) -> Any:
+    call = _spelled(ATTENTION.names, plain.options, tensors, plain.numbers)
+    return torch.ops.flashjit.attention.default(seed, *call)
+
+
+def _backward_of(plain: _Plain, dout: Any, dlse: Any, *saved: Any) -> Tensors:
+    call = _spelled(ATTENTION.names, plain.options, saved[_SAVED:], plain.numbers)
+    operator = torch.ops.flashjit.attention_backward.default
+    return tuple(operator(plain.wanted, dout, dlse, *saved[:_SAVED], *call))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    call = _gathered(ATTENTION.names, inputs[1:])
+    ctx.trained = sum(1 << i for i, x in enumerate(call[1]) if x is not None and x.requires_grad)
+    _keep(ctx, inputs[0], call, output)
+
+
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
+    gradients = _gradients(ctx, ctx.trained, _backward_of, dout, dlse)
     # PyTorch takes an empty list, of whatever type, for a list of tensors.
     others: list[Any] = [
         [] if type(x) in (list, tuple) and not x else None for x in (ctx.numbers, *ctx.options)
     ]
     count = len(ATTENTION.names)
     return None, *gradients[:count], gradients[count:], *others
+
+
+class _Gradients(torch.autograd.Function):
+    generate_vmap_rule = True
+    forward = staticmethod(_backward_of)
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = staticmethod(refuse_second_derivative)
+    jvp = staticmethod(refuse_forward_mode)
+
+
+class _Transformable(torch.autograd.Function):
+    """For torch.func.grad and its kin, which cannot use an operator's own derivative."""
+
+    generate_vmap_rule = True
+    forward = staticmethod(_forward_of)
+    jvp = staticmethod(refuse_forward_mode)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+        plain, seed, *tensors = inputs
+        _keep(ctx, seed, (plain.options, tuple(tensors), plain.numbers), output)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
+        trained = sum(1 << i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed)
+        return None, None, *_gradients(ctx, trained, _Gradients.apply, dout, dlse)
+
+
+def _mapped(operator: Any, own: int, info: Any, axes: Any, *arguments: Any) -> Any:
+    """A pass under torch.vmap. The operator has `own` arguments before the call."""
+    call, (_, of_tensors, _) = (_gathered(ATTENTION.names, x[own:]) for x in (arguments, axes))
+    # A gradient beyond those of q, k and v would be summed over the joined entries.
+    if (own == 1 or arguments[0] < 1 << 3) and batching.can_join(call, of_tensors):
+        return batching.joined(operator, info.batch_size, axes, arguments, own + 3)
+    return batching.one_by_one(operator, info.batch_size, axes, arguments)
+
+
+def _mapped_decode(info: Any, axes: Any, *arguments: Any) -> Any:
+    """Checks each call anew, since a mapped tensor hides that it requires a gradient."""
+    return batching.one_by_one(
+        lambda *call: decode(*_gathered(DECODE.names, call)), info.batch_size, axes, arguments
+    )
+
+
+def _count(operator: Any, function: Function, own: int, factor: int = 1) -> None:
+    def flops(*arguments: Any, out_val: Any) -> int:
+        return factor * forward_flops(function, _gathered(function.names, arguments[own:]))
+
+    register_flop_formula(operator, get_raw=True)(flops)
 
 
 def _decode(*call: Any) -> Any:
@@ -153,13 +242,21 @@ def _define_all() -> None:
 
     # Two operators, since a compiler may copy a cache that it believes to be written.
     call = _parameters(DECODE.names, DecodeOptions, q="Tensor", k_cache="Tensor")
-    _define("decode", f"({call}) -> {results}", _decode, _fake_decode)
+    reading = _define("decode", f"({call}) -> {results}", _decode, _fake_decode)
     call = _parameters(
         DECODE.names, DecodeOptions, q="Tensor", k_cache="Tensor(a!)", v_cache="Tensor(b!)?"
     )
     _define(
         "append_and_decode", f"({call}) -> {results}", _decode, _fake_decode, "k_cache", "v_cache"
     )
+
+    ours, before_backward = torch.ops.flashjit, 3 + _SAVED
+    forward.register_vmap(partial(_mapped, ours.attention, 1))
+    backward.register_vmap(partial(_mapped, ours.attention_backward, before_backward))
+    reading.register_vmap(_mapped_decode)
+    _count(ours.attention, ATTENTION, 1)
+    _count(ours.attention_backward, ATTENTION, before_backward, factor=2)
+    _count([ours.decode, ours.append_and_decode], DECODE, 0)
 
 
 _define_all()
@@ -172,21 +269,50 @@ def _only_trained(tensors: Tensors, wanted: int) -> Tensors:
     )
 
 
-def attention(plain: tuple[Any, ...], tensors: Tensors, numbers: Sequence[float]) -> Any:
-    """The `Results`, with out's head size still padded."""
-    options, tensors = attention_checks.checked(AttentionOptions(*plain), tensors)
+def _shards(function: Function, options: Any, tensors: Tensors, appends: bool) -> Shards | None:
+    if not any(is_sharded(x) for x in tensors):
+        return None
+    packed = tensors[function.names.index("cu_seqlens_q")] is not None
+    return Shards(function, layout_of(options.layout, packed), tensors, appends)
+
+
+def attention(
+    plain: tuple[Any, ...], tensors: Tensors, numbers: Sequence[float], seed: Tensor | None = None
+) -> Any:
+    """The `Results`, with out's head size still padded. A seed is drawn unless one is given."""
+    options = AttentionOptions(*plain)
+    if shards := _shards(ATTENTION, options, tensors, appends=False):
+        if options.dropout:
+            seed = shards.local_seed(draw_dropout_seed(tensors[0].device))
+        return shards.joined(attention(*shards.local_call(options, numbers), seed))
+    options, tensors = attention_checks.checked(options, tensors)
     tensors = _only_trained(
         tensors, attention_checks.gradients(options, tensors, trained_places(tensors))
     )
-    seed = draw_dropout_seed(tensors[0].device) if options.dropout else None
-    call = _spelled(ATTENTION.names, options, tensors, numbers)
-    return torch.ops.flashjit.attention.default(seed, *call)
+    if options.dropout and seed is None:
+        seed = draw_dropout_seed(tensors[0].device)
+    run = _Transformable.apply if under_func_grad() else _forward_of
+    return run(_Plain(options, numbers), seed, *tensors)
+
+
+def attention_backward(
+    call: Call, seed: Tensor | None, out: Tensor, lse: Tensor, dout: Tensor, dlse: Tensor | None
+) -> Tensors:
+    """dq, dk and dv, with their head sizes still padded, for an `lse` without a residual."""
+    options, tensors = attention_checks.checked(AttentionOptions(*call[0]), call[1])
+    if extra := tensors[2].shape[-1] - call[1][2].shape[-1]:
+        out, dout = (torch.nn.functional.pad(x, (0, extra)) for x in (out, dout))
+    saved = seed, out, lse, torch.zeros_like(lse), *tensors
+    return _backward_of(_Plain(options, call[2], wanted=0b111), dout, dlse, *saved)
 
 
 def decode(plain: tuple[Any, ...], tensors: Tensors, numbers: Sequence[float]) -> Any:
-    options, tensors = decode_checks.checked(DecodeOptions(*plain), tensors)
+    options, appends = DecodeOptions(*plain), tensors[decode_checks.K_NEW] is not None
+    if shards := _shards(DECODE, options, tensors, appends):
+        return shards.joined(decode(*shards.local_call(options, numbers)))
+    options, tensors = decode_checks.checked(options, tensors)
     decode_checks.check_gradients(options, tensors, trained_places(tensors))
     call = _spelled(DECODE.names, options, _only_trained(tensors, 0), numbers)
-    if tensors[decode_checks.K_NEW] is None:
-        return torch.ops.flashjit.decode.default(*call)
-    return torch.ops.flashjit.append_and_decode.default(*call)
+    if appends:
+        return torch.ops.flashjit.append_and_decode.default(*call)
+    return torch.ops.flashjit.decode.default(*call)

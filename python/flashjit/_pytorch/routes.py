@@ -13,8 +13,8 @@ from flashjit._calls.checks import Tensors
 from flashjit._calls.options import overrides, window_sides
 from flashjit._calls.out import if_apart
 from flashjit._calls.prepared import Call, Function
-from flashjit._errors import InvalidArgument
-from flashjit._pytorch import lazy, operators
+from flashjit._pytorch import jit, lazy, operators
+from flashjit._pytorch.autograd import refuse_forward_mode
 from flashjit._pytorch.lazy import PLAIN_TYPES, transforms_are_active
 from flashjit._tracing.mods import NO_MODS, evaluate, mods_of
 from flashjit._tracing.proxy import Proxy
@@ -27,10 +27,7 @@ def _refuse_forward_mode(tensors: Tensors) -> None:
     if any(
         isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in tensors
     ):
-        raise InvalidArgument(
-            "flashjit has no gradients in forward mode (jvp); use a plain implementation, such as "
-            "the math back end of scaled_dot_product_attention, where one is needed"
-        )
+        refuse_forward_mode()
 
 
 def traced(options: tuple[Any, ...], tensors: Tensors, score_mod: Any, mask_mod: Any) -> Call:
@@ -63,7 +60,7 @@ def call(
     if torch._C._is_any_autocast_enabled():
         tensors = function.steps.autocast(tensors)
     if is_dynamo_compiling():
-        if score_mod is None and mask_mod is None:
+        if score_mod is None and mask_mod is None and not transforms_are_active():
             return getattr(operators, function.name)(options + NO_MODS, tensors, ())
         from flashjit._pytorch.dynamo import call_operator
 
@@ -75,15 +72,18 @@ def call(
         ready = function.remembered(options, tensors, with_lse)
         if ready is not None:
             return ready.run(tensors, numbers, out)
+    if torch._C._is_tracing():  # its sizes are tensors, so no call is remembered
+        return jit.record(function, (options, tensors, numbers))
     names = lazy.lazy_arguments(tensors, function.names)
-    if not names and not _dispatch_modes():
+    watched = _dispatch_modes() or transforms_are_active()
+    if not names and not watched and not getattr(tensors[0], "is_meta", False):
         ready, tensors = function.prepared_from_plain((options, tensors, numbers), with_lse)
         return ready.run(tensors, numbers, out)
     # The dispatcher resolves lazy views, and lets subclasses unwrap themselves.
     for place, name in names.items():
         lazy.refuse_layout(tensors[place], name)
     operator = getattr(operators, function.name)
-    if _dispatch_modes():  # a tracer acts on the types of its own exceptions
+    if _dispatch_modes() or not names:  # a tracer acts on the types of its own exceptions
         return operator(options, tensors, numbers)
     with lazy.naming_failures(tensors, names):
         return operator(options, tensors, numbers)
