@@ -4,6 +4,9 @@ from flashjit import flash_attn, flash_attn_interface, huggingface
 from flashjit._calls.attention import attention, precompile
 from flashjit._calls.decode import decode, precompile_decode
 from flashjit._calls.merge import merge
+from flashjit._calls.tune import tune, tune_decode
+from flashjit._drop_ins.aliases import replace_flash_attn
+from flashjit._drop_ins.aten import replace_sdpa
 from flashjit._drop_ins.block_mask import create_block_mask
 from flashjit._drop_ins.flex import flex_attention
 from flashjit._drop_ins.sdpa import scaled_dot_product_attention
@@ -11,6 +14,8 @@ from flashjit._errors import Error, InternalError, InvalidArgument, PlatformErro
 from flashjit._native.faults import check_faults
 from flashjit._native.plans import CacheStatistics, cache_statistics
 from flashjit._pytorch.checkpointing import keep_attention
+
+__version__ = "0.1.0"
 
 __all__ = [
     "CacheStatistics",
@@ -31,5 +36,9 @@ __all__ = [
     "merge",
     "precompile",
     "precompile_decode",
+    "replace_flash_attn",
+    "replace_sdpa",
     "scaled_dot_product_attention",
+    "tune",
+    "tune_decode",
 ]

@@ -4,6 +4,7 @@ Tensors are [batch, seq, head, dim], or [token, head, dim] where `cu_seqlens` de
 `causal`, `window_size` and `attention_chunk` line the last query up with the last key.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,12 +12,57 @@ import torch
 from torch import Tensor
 
 from flashjit._calls.attention import attention
-from flashjit._drop_ins import flash3
+from flashjit._calls.merge import merge
+from flashjit._calls.out import filled
+from flashjit._drop_ins import flash3, single_passes
 from flashjit._drop_ins.compatible import both, warn_of_hint
-from flashjit._drop_ins.flash_common import decode_any_cache, infinite_if_empty, window_of
+from flashjit._drop_ins.flash_common import (
+    OVER_A_CACHE,
+    cap_of,
+    decode_any_cache,
+    infinite_if_empty,
+    split_qkv,
+    splits_of,
+    window_of,
+)
+from flashjit._drop_ins.inference import for_inference
+from flashjit._drop_ins.rotation import rotated
 from flashjit._errors import InvalidArgument
+from flashjit._native.library import FP8_TYPES
 
-__all__ = ["flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache"]
+__all__ = [
+    "flash_attn_combine",
+    "flash_attn_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_with_kvcache",
+    "get_scheduler_metadata",
+]
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    num_heads_q: int | None = None,
+    sm_margin: int = 0,
+    return_attn_probs: bool = False,
+) -> Any:
+    """qkv is [batch, seq, 3, head, dim], or with `num_heads_q` [batch, seq, all heads, dim]."""
+    q, k, v = split_qkv(qkv, num_heads_q)
+    # fmt: off
+    return flash_attn_func(
+        q, k, v, softmax_scale, causal, None, q_descale, k_descale, v_descale, window_size,
+        attention_chunk, softcap, 1, None, deterministic, sm_margin, return_attn_probs,
+    )
+    # fmt: on
 
 
 def flash_attn_func(
@@ -83,33 +129,25 @@ def flash_attn_varlen_func(
     elif cu_seqlens_q is not None and cu_seqlens_k is None:
         cu_seqlens_k, k, v = flash3.packed(k, v)
 
-    window, mask_mod = window_of(window_size), None
-    if attention_chunk or seqused_q is not None or seqused_k is not None:
-        queries = flash3.lengths(q, cu_seqlens_q, seqused_q, "seqused_q")
-        keys = flash3.lengths(k, cu_seqlens_k, seqused_k, "seqused_k")
-        mask_mod = flash3.same_chunk(attention_chunk, keys - queries) if attention_chunk else None
-        if seqused_q is not None or seqused_k is not None:
-            mask_mod = both(mask_mod, flash3.used_part(queries, keys, causal, window))
-            causal, window = False, None
+    packing, used = (cu_seqlens_q, cu_seqlens_k), (seqused_q, seqused_k)
     options: dict[str, Any] = {
+        **flash3.masks(q, k, packing, used, causal, window_of(window_size), attention_chunk),
+        **flash3.descales((q, k, v), (q_descale, k_descale, v_descale)),
         "cu_seqlens_q": cu_seqlens_q,
-        "q_descale": q_descale,
-        "k_descale": k_descale,
-        "v_descale": v_descale,
         "scale": softmax_scale,
-        "causal": causal,
-        "window": window,
-        "softcap": softcap or None,
-        "mask_mod": mask_mod,
+        "softcap": cap_of(softcap),
         "return_lse": return_attn_probs,
     }
-    if qv is None and v.shape[-1] <= flash3.MAX_HEAD_DIM:
-        result = attention(
-            q, k, v, cu_seqlens_k=cu_seqlens_k, deterministic=deterministic, **options
-        )
-    else:
+    if qv is not None or v.shape[-1] > flash3.MAX_HEAD_DIM:
         result = flash3.latent_attention(
             q, qv, k, v, cu_seqlens_k, max_seqlen_k, deterministic, options
+        )
+    elif q.dtype in FP8_TYPES:
+        options["cu_seqlens_k"] = cu_seqlens_k
+        result = for_inference("attention in fp8", attention, (q, k, v), options)
+    else:
+        result = attention(
+            q, k, v, cu_seqlens_k=cu_seqlens_k, deterministic=deterministic, **options
         )
     if dense_q is not None:
         result = flash3.unpacked(result, dense_q)
@@ -155,8 +193,10 @@ def flash_attn_with_kvcache(
     With `return_softmax_lse`, returns `out`, `lse` and two empty tensors for the accumulators.
     """
     _check_hints(pack_gqa, sm_margin)
-    if scheduler_metadata is not None:
+    if scheduler_metadata is not None and scheduler_metadata.numel():
         warn_of_hint("scheduler_metadata")
+    if k is None:
+        cu_seqlens_k_new = None
     dense_q = q.shape[:2] if cu_seqlens_q is None and cu_seqlens_k_new is not None else None
     if dense_q is not None:
         cu_seqlens_q, q, qv = flash3.packed(q, qv)
@@ -166,16 +206,16 @@ def flash_attn_with_kvcache(
     window, mask_mod = window_of(window_size), None
     advance = causal or window is not None or attention_chunk > 0
     latent = qv is not None or v_cache.shape[-1] > flash3.MAX_HEAD_DIM
-    if rotary_seqlens is not None or (latent and rotary_cos is not None):
+    if rotary_cos is not None and (latent or rotary_seqlens is not None):
         starts = cache_seqlens if rotary_seqlens is None else rotary_seqlens
-        if rotary_cos is None or rotary_sin is None or k is None or starts is None:
+        if rotary_sin is None or k is None or starts is None:
             raise InvalidArgument("rotation needs rotary_cos, rotary_sin, k, v and cache_seqlens")
         tables = rotary_cos, rotary_sin, rotary_interleaved
-        q = flash3.rotated(q, cu_seqlens_q, starts, advance, *tables)
-        k = flash3.rotated(k, cu_seqlens_k_new, starts, True, *tables)
+        q = rotated(q, cu_seqlens_q, starts, advance, *tables)
+        k = rotated(k, cu_seqlens_k_new, starts, True, *tables)
         rotary_cos = rotary_sin = None
 
-    if attention_chunk:
+    if attention_chunk > 0:
         capacity = k_cache.shape[1] * (1 if page_table is None else page_table.shape[-1])
         keys: Any = capacity if cache_seqlens is None else cache_seqlens
         if k is not None:
@@ -204,20 +244,20 @@ def flash_attn_with_kvcache(
         "rotary_advance_queries": advance,
         "cu_seqlens_q": cu_seqlens_q,
         "cu_seqlens_new": cu_seqlens_k_new,
-        "q_descale": q_descale,
-        "k_descale": k_descale,
-        "v_descale": v_descale,
+        **flash3.descales((q, k_cache, v_cache), (q_descale, k_descale, v_descale)),
         "scale": softmax_scale,
         "causal": causal,
         "window": window,
-        "softcap": softcap or None,
+        "softcap": cap_of(softcap),
         "mask_mod": mask_mod,
-        "num_splits": num_splits,
+        "num_splits": splits_of(num_splits),
         "kernels": kernels,
         "return_lse": return_softmax_lse,
     }
     if latent:
-        result = flash3.latent_decode(q, qv, k_cache, v_cache, options)
+        result = for_inference(
+            OVER_A_CACHE, flash3.latent_decode, (q, qv, k_cache, v_cache), options
+        )
     else:
         result = decode_any_cache(q, k_cache, v_cache, options)
     if dense_q is not None:
@@ -226,6 +266,154 @@ def flash_attn_with_kvcache(
         return result
     out, lse = result
     return out, lse, lse.new_empty(0), lse.new_empty(0)
+
+
+def flash_attn_combine(
+    out_partial: Tensor,
+    lse_partial: Tensor,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Merges [part, batch, seq, head, dim] and [part, batch, seq, head] over the parts."""
+    # An infinite log-sum-exp of either sign marks a part that saw no key.
+    lses = lse_partial.masked_fill(lse_partial == math.inf, -math.inf)
+    # With the layout "bhsd", lse has the axes of out in whatever order they are.
+    result, lse = merge(out_partial, lses, layout="bhsd")
+    result = result.to(out_partial.dtype if out_dtype is None else out_dtype)
+    return result if out is None else filled(out, result.to(out.dtype)), lse
+
+
+def get_scheduler_metadata(
+    batch_size: int,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    num_heads_q: int,
+    num_heads_kv: int,
+    headdim: int,
+    cache_seqlens: Tensor,
+    qkv_dtype: torch.dtype = torch.bfloat16,
+    headdim_v: int | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    cache_leftpad: Tensor | None = None,
+    page_size: int | None = None,
+    max_seqlen_k_new: int = 0,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    attention_chunk: int = 0,
+    has_softcap: bool = False,
+    num_splits: int = 0,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> Tensor:
+    """An empty tensor: flashjit's kernels order their work themselves, within each call."""
+    return cache_seqlens.new_empty(0, dtype=torch.int32)
+
+
+# The original's private functions, on which others build. Some read their parameters' names.
+
+
+def _flash_attn_forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_new: Tensor | None = None,
+    v_new: Tensor | None = None,
+    qv: Tensor | None = None,
+    out_: Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    cu_seqlens_k_new: Tensor | None = None,
+    seqused_q: Tensor | None = None,
+    seqused_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    page_table: Tensor | None = None,
+    kv_batch_idx: Tensor | None = None,
+    leftpad_k: Tensor | None = None,
+    rotary_cos: Tensor | None = None,
+    rotary_sin: Tensor | None = None,
+    seqlens_rotary: Tensor | None = None,
+    q_descale: Tensor | None = None,
+    k_descale: Tensor | None = None,
+    v_descale: Tensor | None = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    attention_chunk: int = 0,
+    softcap: float = 0.0,
+    rotary_interleaved: bool = True,
+    scheduler_metadata: Tensor | None = None,
+    num_splits: int = 1,
+    pack_gqa: bool | None = None,
+    sm_margin: int = 0,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Returns `out`, `lse`, and two empty tensors for the accumulators."""
+    window = window_size_left, window_size_right
+    # fmt: off
+    if all(x is None for x in (k_new, page_table, kv_batch_idx, leftpad_k, rotary_cos)):
+        out, lse = flash_attn_varlen_func(
+            q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q, seqused_k,
+            softmax_scale, causal, qv, q_descale, k_descale, v_descale, window, attention_chunk,
+            softcap, num_splits, pack_gqa, False, sm_margin, True,
+        )
+    elif cu_seqlens_k is None and seqused_q is None:
+        out, lse, _, _ = flash_attn_with_kvcache(
+            q, k, v, k_new, v_new, qv, rotary_cos, rotary_sin, seqused_k, kv_batch_idx, leftpad_k,
+            page_table, cu_seqlens_q, cu_seqlens_k_new, max_seqlen_q, seqlens_rotary, q_descale,
+            k_descale, v_descale, softmax_scale, causal, window, attention_chunk, softcap,
+            rotary_interleaved, scheduler_metadata, num_splits, pack_gqa, sm_margin, True,
+        )
+    else:
+        raise InvalidArgument(
+            "cu_seqlens_k and seqused_q cannot be used with k_new, page_table, kv_batch_idx, "
+            "leftpad_k or rotary_cos"
+        )
+    # fmt: on
+    if out_ is not None:
+        out = filled(out_, out.detach())
+    return out, lse, lse.new_empty(0), lse.new_empty(0)
+
+
+def _flash_attn_backward(
+    dout: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    softmax_lse: Tensor,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
+    sequed_q: Tensor | None = None,  # as the original spells them
+    sequed_k: Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    dq: Tensor | None = None,
+    dk: Tensor | None = None,
+    dv: Tensor | None = None,
+    softmax_scale: float | None = None,
+    is_causal: bool = False,
+    window_size_left: int = -1,
+    window_size_right: int = -1,
+    softcap: float = 0.0,
+    deterministic: bool = False,
+    sm_margin: int = 0,
+) -> Tensor:
+    """Writes dq, dk and dv. Returns an empty tensor for the original's scratch `softmax_d`."""
+    _check_hints(None, sm_margin)
+    packing, window = (cu_seqlens_q, cu_seqlens_k), window_of((window_size_left, window_size_right))
+    options = {
+        **flash3.masks(q, k, packing, (sequed_q, sequed_k), is_causal, window),
+        "cu_seqlens_q": cu_seqlens_q,
+        "cu_seqlens_k": cu_seqlens_k,
+        "scale": softmax_scale,
+        "softcap": cap_of(softcap),
+        "deterministic": deterministic,
+    }
+    gradients = single_passes.backward((q, k, v), out, softmax_lse, None, dout, None, options)
+    single_passes.store(gradients, (dq, dk, dv))
+    return softmax_lse.new_empty(0)
 
 
 def _check_hints(pack_gqa: bool | None, sm_margin: int) -> None:

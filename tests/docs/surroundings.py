@@ -108,6 +108,15 @@ def saved_model(run: Run) -> None:
     assert_close(names["model"](tokens).logits, original(tokens).logits)
 
 
+def replacements(run: Run) -> None:
+    q, k, v = random_qkv()
+    names = run(q=q, k=k, v=v)
+    for replacement in names["replacements"]:
+        replacement.remove()
+    assert_close(names["first"], plain(q, k, v, torch.ones(48, 48).bool().tril()))
+    assert torch.equal(names["second"], flashjit.scaled_dot_product_attention(q, k, v))
+
+
 BY_NAME: dict[str, Callable[[Run], None]] = {
     "README": readme,
     "python": first_call,
@@ -117,5 +126,6 @@ BY_NAME: dict[str, Callable[[Run], None]] = {
     "python/keep_attention": checkpointing,
     "python/merge": merge,
     "distributed/from-python": one_rank,
+    "drop-ins/no-import-to-change": replacements,
     "drop-ins/hugging-face-transformers": saved_model,
 }

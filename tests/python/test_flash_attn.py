@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import warnings
 from typing import Any
 
 import pytest
@@ -165,11 +166,80 @@ def test_varlen_over_pages(device: str) -> None:
 def test_refusals() -> None:
     q, k, v = random_qkv((1, 2, 2, 5, 5), 64, "cpu")
     edges = boundaries([5], "cpu")
-    with pytest.raises(flashjit.InvalidArgument, match="S_dmask"):
-        fa2.flash_attn_func(q, k, v, 0.1, return_attn_probs=True)
     with pytest.raises(flashjit.InvalidArgument, match=r"expected \[batch, seq, 3, head, dim\]"):
         fa2.flash_attn_qkvpacked_func(torch.stack([k, v], dim=2))
     with pytest.raises(flashjit.InvalidArgument, match="window_size"):
         fa2.flash_attn_func(q, k, v, window_size=(1, 2, 3))
     with pytest.raises(flashjit.InvalidArgument, match="dropout_p=0"):
         fa2.flash_attn_varlen_func(q[0], k, v, edges, edges, 5, 5, 0.1, block_table=edges[None])
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["dense", "packed"])
+def test_attention_probabilities_show_the_dropout(device: str, packed: bool) -> None:
+    q, k, v = random_qkv((2, 4, 2, 20, 150), 16, device, torch.float32)
+    options = {"dropout_p": 0.25, "causal": True, "return_attn_probs": True}
+    if packed:
+        edges = boundaries([20, 20], device), boundaries([150, 150], device)
+        rows = (x.flatten(0, 1) for x in (q, k, v))
+        out, _, signed = fa2.flash_attn_varlen_func(*rows, *edges, 20, 150, **options)
+    else:
+        out, _, signed = fa2.flash_attn_func(q, k, v, **options)
+    assert signed.shape == (2, 4, 128, 256)
+    k, v = (x.repeat_interleave(2, dim=2).double() for x in (k, v))
+    hidden = torch.ones(20, 150, dtype=torch.bool, device=device).triu(131)
+    scores = (torch.einsum("bqhd,bkhd->bhqk", q.double(), k) / 4).masked_fill(hidden, -math.inf)
+    signed, weights = signed[..., :20, :150], scores.softmax(-1)
+    expected = torch.einsum("bhqk,bkhd->bqhd", weights * (signed > 0) / 0.75, v)
+    torch.testing.assert_close(out.view(q.shape), expected.float())
+    for keys in (slice(0, 128), slice(128, 150)):
+        greatest = weights[..., keys.start :].amax(-1, keepdim=True)
+        torch.testing.assert_close(signed[..., keys].abs(), (weights[..., keys] / greatest).float())
+
+
+def without_a_backward_pass(device: str) -> dict[str, Any]:
+    k, v = random_tensor(2, 1, 16, 2, 64, device=device)
+    wide = random_tensor(1, 16, 2, 512, device=device)
+    table, edges = torch.zeros(1, 1, dtype=torch.int32, device=device), boundaries([16], device)
+    fp8 = torch.float8_e4m3fn
+    return {
+        "fp8": lambda q: fa3.flash_attn_func(q.to(fp8), k.to(fp8), v.to(fp8)),
+        "wide qv": lambda q: fa3.flash_attn_func(q, k, wide, qv=wide, return_attn_probs=True)[0],
+        "latent cache": lambda q: fa3.flash_attn_with_kvcache(q, k, v, qv=q),
+        "page_table": lambda q: fa3.flash_attn_with_kvcache(q, k, v, page_table=table),
+        "append": lambda q: fa2.flash_attn_with_kvcache(k, k * 1, v * 1, q, q, cache_seqlens=0),
+        "block_table": lambda q: fa2.flash_attn_varlen_func(
+            q[0], k, v, edges, edges, 16, 16, block_table=table
+        ),
+    }
+
+
+@pytest.mark.parametrize("kind", without_a_backward_pass("cpu"))
+def test_only_backward_is_refused_where_there_is_none(device: str, kind: str) -> None:
+    function = without_a_backward_pass(device)[kind]
+    q = random_tensor(1, 16, 2, 64, device=device)
+    expected = function(q)
+    if kind == "fp8":
+        function = torch.compile(function, fullgraph=True, backend="aot_eager")
+    out = function(q.requires_grad_())
+    assert torch.equal(out, expected)
+    with pytest.raises(flashjit.InvalidArgument, match="has no gradients"):
+        out.sum().backward()
+
+
+@both_versions
+def test_what_the_originals_ignore_is_ignored(module: Any) -> None:
+    q, k, v = random_qkv((1, 2, 2, 5, 9), 64, "cpu")
+    ignored: dict[str, Any] = {"softcap": -1.0}
+    of_cache: dict[str, Any] = {"num_splits": -1}
+    if module is fa3:
+        ignored |= {"attention_chunk": -1, "k_descale": torch.full((1, 2), 3.0)}
+        of_cache["rotary_seqlens"] = torch.tensor([1], dtype=torch.int32)
+        of_cache["cu_seqlens_k_new"] = boundaries([5], "cpu")
+        of_cache["scheduler_metadata"] = fa3.get_scheduler_metadata(1, 5, 9, 2, 2, 64, q)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for function, more in (
+            (module.flash_attn_func, {}),
+            (module.flash_attn_with_kvcache, of_cache),
+        ):
+            assert torch.equal(function(q, k, v, **ignored, **more), function(q, k, v))

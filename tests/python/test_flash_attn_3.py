@@ -176,11 +176,35 @@ def test_hints_are_not_passed_over_in_silence(hint: dict[str, Any]) -> None:
 
 def test_refusals() -> None:
     q, k, v = random_qkv((1, 2, 2, 5, 5), 64, "cpu")
-    with pytest.raises(flashjit.InvalidArgument, match="attention_chunk"):
-        fa3.flash_attn_func(q, k, v, attention_chunk=-1)
     with pytest.raises(flashjit.InvalidArgument, match="qv is"):
         fa3.flash_attn_func(q, k, v, qv=q[..., :8])
     with pytest.raises(flashjit.InvalidArgument, match="seqused_k"):
         fa3.flash_attn_varlen_func(q, k, v, None, None, 5, 5, None, torch.tensor([1, 2]))
-    with pytest.raises(flashjit.InvalidArgument, match="rotary_cos"):
-        fa3.flash_attn_with_kvcache(q, k, v, rotary_seqlens=torch.tensor([1]))
+    with pytest.raises(flashjit.InvalidArgument, match="rotary_sin"):
+        fa3.flash_attn_with_kvcache(q, k, v, rotary_cos=q, rotary_seqlens=torch.tensor([1]))
+    with pytest.raises(flashjit.InvalidArgument, match="num_heads_q is None"):
+        fa3.flash_attn_qkvpacked_func(q)
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_qkv_in_one_tensor(device: str, kv_heads: int) -> None:
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        qkv = (torch.stack if kv_heads == 4 else torch.cat)([q, k, v], dim=2)
+        return fa3.flash_attn_qkvpacked_func(qkv, 0.3, True, num_heads_q=4, return_attn_probs=True)
+
+    tensors = random_qkv((2, 4, kv_heads, 40, 40), 64, device)
+    check_call(Problem(*tensors, {"scale": 0.3, "causal": True}), run)
+
+
+def test_combine(device: str) -> None:
+    q, k, v = random_qkv((2, 4, 4, 7, 40), 16, device, torch.float32)
+    parts = [
+        fa3.flash_attn_func(q, k[:, keys], v[:, keys], return_attn_probs=True)
+        for keys in (slice(0, 11), slice(11, 11), slice(11, 40))
+    ]
+    outs, lses = map(torch.stack, zip(*parts, strict=True))
+    out, lse = fa3.flash_attn_combine(outs, lses.mT)
+    torch.testing.assert_close((out, lse.mT), fa3.flash_attn_func(q, k, v, return_attn_probs=True))
+    given = torch.empty_like(q, dtype=torch.float16)
+    assert fa3.flash_attn_combine(outs, lses.mT, given, given.dtype)[0] is given
+    assert torch.equal(given, out.half())

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from flashjit._calls.attention import attention
 from flashjit._calls.decode import decode
-from flashjit._drop_ins.compatible import MaskMod, is_readable
-from flashjit._drop_ins.flash_common import finer_table, smaller_pages
+from flashjit._drop_ins.compatible import MaskMod, both, is_readable
+from flashjit._drop_ins.flash_common import finer_table, pages_of_one_row, smaller_pages
+from flashjit._drop_ins.inference import for_inference
 from flashjit._errors import InvalidArgument
-from flashjit._native.faults import unless
+from flashjit._native.library import FP8_TYPES
 from flashjit._pytorch.lazy import is_plain
 
 MAX_HEAD_DIM = 256  # beyond it, values have to be the front of the keys
-_OUTSIDE_TABLES = "a rotary position lies outside rotary_cos and rotary_sin"
 PerSequence = Any  # a tensor with an entry for each sequence, or one number for all
 
 
@@ -51,13 +51,11 @@ def lengths(
 
 
 def _of(values: PerSequence, b: Any) -> Any:
-    return values[b] if isinstance(values, Tensor) else values
+    return values[b] if isinstance(values, Tensor) and values.ndim else values
 
 
 def same_chunk(size: int, shift: PerSequence, first_key: PerSequence = 0) -> MaskMod:
     """Query q stands at q + shift among the keys, which count from `first_key`."""
-    if size < 0:
-        raise InvalidArgument(f"attention_chunk is {size}; expected a size, or 0 for none")
     return lambda b, h, q, kv: (q + _of(shift, b)) // size == (kv - _of(first_key, b)) // size
 
 
@@ -83,32 +81,35 @@ def used_part(
     return sees
 
 
-def rotated(
-    x: Tensor,
-    cu_seqlens: Tensor | None,
-    starts: PerSequence,
-    advance: bool,
-    cos: Tensor,
-    sin: Tensor,
-    interleaved: bool,
-) -> Tensor:
-    """The rotary embedding, for the cases that `decode` leaves to its caller."""
-    rows = torch.arange(x.shape[-3], device=x.device)
-    if cu_seqlens is None:
-        sequence, used = torch.arange(x.shape[0], device=x.device)[:, None], rows >= 0
-    else:
-        used = (rows >= cu_seqlens[0]) & (rows < cu_seqlens[-1])
-        sequence = torch.bucketize(rows, cu_seqlens[1:-1], right=True)
-        rows = rows - cu_seqlens[sequence]
-    wanted = _of(starts, sequence) + rows * int(advance)
-    positions = wanted.clamp(0, cos.shape[0] - 1)
-    positions = unless(used & (positions != wanted), _OUTSIDE_TABLES, positions)
-    cos, sin = cos[positions].unsqueeze(-2).float(), sin[positions].unsqueeze(-2).float()
-    half, axis = cos.shape[-1], -1 if interleaved else -2
-    pairs = x[..., : 2 * half].float().unflatten(-1, (half, 2) if interleaved else (2, half))
-    a, b = pairs.unbind(axis)
-    turned = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=axis).flatten(-2)
-    return torch.cat([turned.to(x.dtype), x[..., 2 * half :]], dim=-1)
+def masks(
+    q: Tensor,
+    k: Tensor,
+    cu_seqlens: tuple[Tensor | None, Tensor | None],
+    seqused: tuple[Tensor | None, Tensor | None],
+    causal: bool,
+    window: tuple[int, int] | None,
+    chunk: int = 0,
+) -> dict[str, Any]:
+    """The options that say which keys a query sees. The pairs are of q and of k."""
+    mask_mod, partly_used = None, seqused[0] is not None or seqused[1] is not None
+    if chunk > 0 or partly_used:
+        queries = lengths(q, cu_seqlens[0], seqused[0], "seqused_q")
+        keys = lengths(k, cu_seqlens[1], seqused[1], "seqused_k")
+        mask_mod = same_chunk(chunk, keys - queries) if chunk > 0 else None
+        if partly_used:
+            mask_mod = both(mask_mod, used_part(queries, keys, causal, window))
+            causal, window = False, None
+    return {"causal": causal, "window": window, "mask_mod": mask_mod}
+
+
+def descales(tensors: Sequence[Tensor], factors: Sequence[Tensor | None]) -> dict[str, Any]:
+    """Of q, k and v. The original reads them only with fp8."""
+    q, k, v = tensors
+    return {
+        "q_descale": factors[0] if q.dtype in FP8_TYPES else None,
+        "k_descale": factors[1] if k.dtype in FP8_TYPES else None,
+        "v_descale": factors[2] if v.dtype in FP8_TYPES else None,
+    }
 
 
 # q.k + qv.v is the product of [qv, q] with [v, k], whose front is the value.
@@ -145,10 +146,10 @@ def latent_attention(
         )
     if cu_seqlens_k is not None:  # packed keys are a cache with pages of one row
         longest = keys.shape[0] if max_seqlen_k is None else max_seqlen_k
-        rows = torch.arange(longest, dtype=cu_seqlens_k.dtype, device=q.device)
-        options["page_table"] = cu_seqlens_k[:-1, None] + rows
+        options["page_table"] = pages_of_one_row(cu_seqlens_k[:-1], longest)
         options["lengths"], keys = cu_seqlens_k.diff(), keys.unsqueeze(1)
-    return decode(q, keys, value_head_dim=v.shape[-1], **options)
+    what = f"attention whose keys and values have more than {MAX_HEAD_DIM} elements together"
+    return for_inference(what, decode, (q, keys), options | {"value_head_dim": v.shape[-1]})
 
 
 def _joined_view(v: Tensor, k: Tensor) -> Tensor | None:
@@ -166,7 +167,7 @@ def _joined_view(v: Tensor, k: Tensor) -> Tensor | None:
 
 
 def latent_decode(
-    q: Tensor, qv: Tensor | None, k_cache: Tensor, v_cache: Tensor, options: dict[str, Any]
+    q: Tensor, qv: Tensor | None, k_cache: Tensor, v_cache: Tensor, **options: Any
 ) -> Any:
     q, dim, rows = _latent_query(q, qv, v_cache, options), v_cache.shape[-1], v_cache.shape[1]
     k_new, v_new = options.pop("k_new"), options.pop("v_new")

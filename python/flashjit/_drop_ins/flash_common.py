@@ -9,7 +9,11 @@ from torch import Tensor
 
 from flashjit._calls.decode import decode
 from flashjit._drop_ins.compatible import head_padding, is_readable
+from flashjit._drop_ins.inference import for_inference
 from flashjit._errors import InvalidArgument
+
+OVER_A_CACHE = "attention over a KV cache or a page table"
+MAX_SPLITS = 256
 
 
 def window_of(window_size: Sequence[int]) -> tuple[int, int] | None:
@@ -20,8 +24,50 @@ def window_of(window_size: Sequence[int]) -> tuple[int, int] | None:
     return None if left < 0 and right < 0 else (max(left, -1), max(right, -1))
 
 
+def cap_of(softcap: float | None) -> float | None:
+    """0 or less is none."""
+    return None if softcap is None or softcap <= 0 else softcap
+
+
+def splits_of(num_splits: int) -> int:
+    """0 or less is automatic."""
+    return min(max(num_splits, 0), MAX_SPLITS)
+
+
+def unstacked(stacked: Tensor, name: str, rank: int) -> tuple[Tensor, ...]:
+    """The tensors that the letters of `name` stand for."""
+    if stacked.ndim != rank or stacked.shape[-3] != len(name):
+        rows = "batch, seq" if rank == 5 else "token"
+        raise InvalidArgument(
+            f"{name} has the shape {list(stacked.shape)}; expected [{rows}, {len(name)}, head, dim]"
+        )
+    return stacked.unbind(-3)
+
+
+def split_qkv(qkv: Tensor, num_heads_q: int | None) -> tuple[Tensor, ...]:
+    """Of [batch, seq, 3, head, dim], or of [batch, seq, the heads of q, k and v, dim]."""
+    if qkv.ndim != 4:
+        return unstacked(qkv, "qkv", 5)
+    heads = qkv.shape[2]
+    if num_heads_q is None or not 0 < num_heads_q < heads or (heads - num_heads_q) % 2:
+        raise InvalidArgument(
+            f"qkv has {heads} heads and num_heads_q is {num_heads_q}; expected it to leave as many "
+            "heads for k as for v"
+        )
+    return qkv.tensor_split([num_heads_q, (heads + num_heads_q) // 2], dim=2)
+
+
+def pages_of_one_row(starts: Tensor, longest: int) -> Tensor:
+    """The page table by which packed keys are a cache."""
+    return starts[:, None] + torch.arange(longest, dtype=starts.dtype, device=starts.device)
+
+
 def decode_any_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, options: dict[str, Any]) -> Any:
     """`decode` for every head size, stride and page size, through a copy where there is no view."""
+    return for_inference(OVER_A_CACHE, _decode_any_cache, (q, k_cache, v_cache), options)
+
+
+def _decode_any_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, **options: Any) -> Any:
     if k_cache.ndim != 4 or v_cache.ndim != 4:
         raise InvalidArgument(
             f"the caches have the shapes {list(k_cache.shape)} and {list(v_cache.shape)}; expected "

@@ -172,6 +172,15 @@ def _library_path() -> Path:
     )
 
 
+def program_path() -> Path:
+    """The command line that belongs to the library: in a wheel, or in a tree with `lib`."""
+    folder = _library_path().parent
+    for place in (folder / "bin/flashjit", folder.parent / "bin/flashjit"):
+        if place.is_file():
+            return place
+    raise PlatformError(f"there is no bin/flashjit in or beside {folder}; build it too")
+
+
 @functools.cache
 def library() -> ctypes.CDLL:
     """Loads the library on first use. Its calls release the interpreter's lock."""

@@ -1,0 +1,1 @@
+"""Of FlashAttention-2's layers, the rotary embedding."""
