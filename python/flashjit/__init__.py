@@ -4,6 +4,8 @@ from flashjit import flash_attn, flash_attn_interface, huggingface
 from flashjit._calls.attention import attention, precompile
 from flashjit._calls.decode import decode, precompile_decode
 from flashjit._calls.merge import merge
+from flashjit._calls.prepare_mask import prepare_mask
+from flashjit._calls.prepared_mask import PreparedMask
 from flashjit._calls.tune import tune, tune_decode
 from flashjit._drop_ins.aliases import replace_flash_attn
 from flashjit._drop_ins.aten import replace_sdpa
@@ -23,6 +25,7 @@ __all__ = [
     "InternalError",
     "InvalidArgument",
     "PlatformError",
+    "PreparedMask",
     "attention",
     "cache_statistics",
     "check_faults",
@@ -36,6 +39,7 @@ __all__ = [
     "merge",
     "precompile",
     "precompile_decode",
+    "prepare_mask",
     "replace_flash_attn",
     "replace_sdpa",
     "scaled_dot_product_attention",

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _world
 
-from flashjit._calls import attention_checks, token_order
+from flashjit._calls import attention_checks, block_lists, token_order
 from flashjit._calls.attention import attention as on_one_device
 from flashjit._calls.attention import results
 from flashjit._calls.checks import Tensors
@@ -163,6 +163,11 @@ def _describe(
         _ranges(_named(schedule), 0, 1, 0)
         if options.get("out") is not None:
             raise InvalidArgument("distributed attention takes no out=; copy its result")
+        if options.get("prepared_mask") is not None:
+            raise InvalidArgument("distributed attention takes no prepared_mask; leave it out")
+        block_lists.refuse(
+            "distributed attention", options.get("indices"), options.get("block_size")
+        )
         plain, tensors, numbers = from_keywords(ATTENTION, on_one_device, options)
         tensors = all_resolved(tensors, ATTENTION.names)
         checked, tensors = attention_checks.checked(AttentionOptions(*plain), tensors)

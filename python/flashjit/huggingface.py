@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from flashjit._drop_ins import packing, selection
 from flashjit._drop_ins.compatible import attend_or_decode, both, check_mask, element_of
-from flashjit._drop_ins.flex import mask_of
+from flashjit._drop_ins.flex import mask_of, options_of
 from flashjit._drop_ins.model_mask import ModelMask, make_mask
 from flashjit._errors import InvalidArgument
 
@@ -154,7 +154,7 @@ def _attention(
         padding = attention_mask.padding
         by_positions = attention_mask.is_causal and _may_restart(attention_mask, others)
     elif isinstance(attention_mask, BlockMask):
-        mask_mod, by_positions = mask_of(attention_mask, query, key.shape[2]), False
+        by_positions = False
     elif attention_mask is None or attention_mask.ndim == 2:
         causal = by_positions = is_causal is None or bool(is_causal)
         window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
@@ -177,7 +177,16 @@ def _attention(
     mask_mod = both(both(mask_mod, packed), selection.given(module, others, scores_shape))
     if query.dtype != value.dtype or key.dtype != value.dtype:  # from float32 norms or rotations
         query, key = query.to(value.dtype), key.to(value.dtype)
-    options = {"deterministic": True} if others.get("deterministic") and query.requires_grad else {}
+    options: dict[str, Any] = {}
+    if others.get("deterministic") and query.requires_grad:
+        options["deterministic"] = True
+    if isinstance(attention_mask, BlockMask):
+        # No other mask would cut the lists' full blocks, and `decode` takes no lists.
+        if mask_mod is None and query.shape[2] > 1:
+            options |= options_of(attention_mask, query, key.shape[2])
+            mask_mod = options.pop("mask_mod")
+        else:
+            mask_mod = both(mask_of(attention_mask, query, key.shape[2]), mask_mod)
     out = attend_or_decode(
         query.transpose(1, 2),
         key.transpose(1, 2),

@@ -90,23 +90,25 @@ def test_lists_of_blocks_hide_keys_and_may_change(device: str, size: Any) -> Non
         counts += 1
 
 
+@pytest.mark.parametrize("size", [48, 64], ids=["table", "lists"])
 @pytest.mark.parametrize("compiled", [False, True])
-def test_the_function_does_not_cut_full_blocks(device: str, compiled: bool) -> None:
+def test_the_function_does_not_cut_full_blocks(device: str, compiled: bool, size: int) -> None:
     # Head 0 has its full blocks below the diagonal, as create_block_mask lists them; 1 has none.
     states = torch.randint(0, 3, (1, 4, 4, 7), device=device)
     states[:, 0], states[:, 1] = 2 * torch.ones(4, 7).tril(-1) + torch.eye(4, 7), 1
-    states[:, 2, 0, 6] = 2
+    states = states[..., : -(-300 // size)]
+    states[:, 2, 0, -1] = 2
     lists = [
         x.int()
         for listed in (states == 1, states == 2)
         for x in (listed.sum(-1), listed.int().argsort(descending=True))
     ]
     mask = original.BlockMask.from_kv_blocks(
-        *lists, BLOCK_SIZE=(64, 48), mask_mod=lambda b, h, q, kv: q >= kv, seq_lengths=(200, 300)
+        *lists, BLOCK_SIZE=(64, size), mask_mod=lambda b, h, q, kv: q >= kv, seq_lengths=(200, 300)
     )
 
     def visible(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
-        state = states[0, h, q // 64, kv // 48]
+        state = states[0, h, q // 64, kv // size]
         return (state == 2) | ((state == 1) & (q >= kv))
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Any:

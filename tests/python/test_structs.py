@@ -21,10 +21,12 @@ C_TYPES = {
     ctypes.c_int64 * library.MAX_RANK: "int64_t*",
     library.TensorView: "flashjit_tensor",
     library.Placement: "flashjit_placement",
+    library.PreparedMask: "flashjit_prepared_mask",
 }
 # Python spells nested structs out.
 PATHS = {f"{x}_descale": f"descales.{x}" for x in "qkv"}
 PATHS |= {x: f"rotary.{x}" for x in ("cos", "sin", "halves", "fixed_queries")}
+PATHS |= {x: f"blocks.{x}" for x in ("indices", "counts", "full_indices", "full_counts")}
 IN_CACHE = ("k", "v", "lengths", "slots", "left_padding", "page_table")
 
 

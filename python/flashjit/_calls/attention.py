@@ -6,11 +6,13 @@ from typing import Any
 from torch import Tensor
 
 from flashjit._calls.attention_checks import FP8_HEAD_DIM_MULTIPLE
+from flashjit._calls.block_lists import BlockSize, spelled
 from flashjit._calls.checks import Descale
 from flashjit._calls.options import MaskMod, ScoreMod, Window, overrides, window_sides
 from flashjit._calls.out import filled
 from flashjit._calls.passes import ATTENTION
 from flashjit._calls.prepared import Results
+from flashjit._calls.prepared_mask import PreparedMask
 from flashjit._calls.residuals import with_residual
 from flashjit._pytorch import routes
 
@@ -31,6 +33,9 @@ def attention(
     dropout: float = 0.0,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    indices: Tensor | None = None,
+    block_size: BlockSize | None = None,
+    prepared_mask: PreparedMask | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     q_descale: Descale = None,
@@ -48,7 +53,7 @@ def attention(
     """Differentiable attention on CUDA or CPU tensors. Returns `out`, or `(out, lse)`.
 
     A score is scaled and then passes through softcap, ALiBi, the bias and `score_mod`. A key is
-    seen if `causal`, `window` and `mask_mod` all allow it. A row that sees none gives 0.
+    seen if `causal`, `window`, `mask_mod` and `indices` all allow it. A row that sees none gives 0.
 
     Args:
         q, k, v: bfloat16, float16 or float32. k and v may have fewer heads than q,
@@ -64,6 +69,10 @@ def attention(
         dropout: the share of weights to drop, drawn from PyTorch's generator.
         score_mod: (score, b, h, q, kv) -> score, as for FlexAttention.
         mask_mod: (b, h, q, kv) -> whether the key is seen, as for FlexAttention.
+        indices: [batch, groups of heads, blocks of queries, count], without the batch if packed:
+            the blocks of keys that each block of queries sees. Negative entries are padding.
+        block_size: (queries, keys) in such a block, or one number for both; multiples of 64.
+        prepared_mask: from `prepare_mask` with the same mask; it saves the work on that mask.
         cu_seqlens_q, cu_seqlens_k: [sequences + 1] boundaries of packed sequences.
         q_descale, k_descale, v_descale: what fp8 tensors are multiplied by: a number, or float32
             that broadcasts to [batch, kv_heads].
@@ -78,17 +87,23 @@ def attention(
     """
     left, right = (-1, -1) if window is None else window_sides(window)
     names, values = ((), ()) if config is None else overrides(config)
+    block_q = block_kv = 0
+    counts = full_indices = full_counts = None
+    if indices is not None or block_size is not None:
+        block_q, block_kv, indices, counts, full_indices, full_counts = spelled(indices, block_size)
     # fmt: off
     options = (  # as in AttentionOptions
         layout, causal, left, right, scale, softcap, softmax, names, values, kernels, allow_tf32,
-        dropout, deterministic, backward_form,
+        dropout, deterministic, backward_form, block_q, block_kv,
     )
     tensors = (  # as in attention_checks.MEMBERS
-        q, k, v, cu_seqlens_q, cu_seqlens_k, q_descale, k_descale, v_descale, sinks,
-        alibi_slopes, bias,
+        q, k, v, cu_seqlens_q, cu_seqlens_k, q_descale, k_descale, v_descale,
+        indices, counts, full_indices, full_counts, sinks, alibi_slopes, bias,
     )
     # fmt: on
-    given = routes.call(ATTENTION, options, tensors, score_mod, mask_mod, return_lse, out)
+    given = routes.call(
+        ATTENTION, options, tensors, score_mod, mask_mod, return_lse, out, prepared_mask
+    )
     return results(given, v, return_lse, out)
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flashjit._calls import checks
+from flashjit._calls import block_lists, checks
 from flashjit._calls.checks import Tensors, cast, check_tensor
 from flashjit._calls.options import (
     AttentionOptions,
@@ -20,11 +20,15 @@ from flashjit._native.memory import ALIGNMENT_BYTES, aligned, is_aligned
 # A call's tensors are these members of the library's struct, and then the expressions' inputs.
 MEMBERS = (
     *("q", "k", "v", "cu_seqlens_q", "cu_seqlens_k"),
-    *("q_descale", "k_descale", "v_descale", "sinks"),
+    *("q_descale", "k_descale", "v_descale"),
+    *block_lists.BlockLists._fields,
+    "sinks",
 )
 PARAMETERS: dict[str, str] = {}  # the names that differ in the public function
 FIRST_INPUT = len(MEMBERS)
 SINKS = MEMBERS.index("sinks")
+_LISTS = MEMBERS.index("indices")
+_FULL_INDICES = MEMBERS.index("full_indices")
 
 _BACKWARD_FORMS = ("automatic", "fused", "split")
 _HEAD_DIM_MULTIPLE = 8
@@ -72,7 +76,13 @@ def _padded(tensor: Tensor, multiple: int) -> Tensor:
 
 def checked(options: AttentionOptions, tensors: Tensors) -> tuple[AttentionOptions, Tensors]:
     """Copies that it makes are part of the autograd graph."""
-    (q, k, v), packing, factors, rest = tensors[:3], tensors[3:5], tensors[5:SINKS], tensors[SINKS:]
+    (q, k, v), packing, factors, rest = (
+        tensors[:3],
+        tensors[3:5],
+        tensors[5:_LISTS],
+        tensors[SINKS:],
+    )
+    lists = tensors[_LISTS:SINKS]
     layout = one_of(_layout(options, tensors), "layout", checks.AXES)
     rank, axes = len(layout), checks.AXES[layout]
     check_tensor(q, "q", rank, axes, None)
@@ -86,6 +96,8 @@ def checked(options: AttentionOptions, tensors: Tensors) -> tuple[AttentionOptio
             raise InvalidArgument(f"q has {len(q)} tokens and k {len(k)}, so give cu_seqlens_k too")
     sizes = measure(options, tensors)
     factors = checks.descales(factors, (sizes.batch, sizes.kv_heads), q.device)
+    if options.block_q:
+        lists = block_lists.checked(lists, layout == "thd", q.device)
     multiple = FP8_HEAD_DIM_MULTIPLE if q.dtype in FP8_TYPES else _HEAD_DIM_MULTIPLE
     if options.scale is None and sizes.head_dim % multiple != 0:
         options = options._replace(scale=sizes.head_dim**-0.5)
@@ -96,7 +108,7 @@ def checked(options: AttentionOptions, tensors: Tensors) -> tuple[AttentionOptio
         backward_form=one_of(options.backward_form, "backward_form", _BACKWARD_FORMS),
     )
     padded = (_padded(q, multiple), _padded(k, multiple), _padded(v, multiple))
-    return options, (*padded, *packing, *factors, *rest)
+    return options, (*padded, *packing, *factors, *lists, *rest)
 
 
 def _is_column_major(v: Tensor, layout: str) -> bool:
@@ -134,4 +146,7 @@ def request_of(call: Checked[AttentionOptions], wanted: int, check_bias: bool = 
     request = describe((options, tensors, numbers), FIRST_INPUT, sizes, passes, check_bias)
     if trained := [name for name, x in request.bindings.inputs.items() if wanted >> x.place & 1]:
         request.entry["input_gradients"] = trained
+    if options.block_q:
+        request.entry["block_size"] = [options.block_q, options.block_kv]
+        request.entry["full_blocks"] = tensors[_FULL_INDICES] is not None
     return request

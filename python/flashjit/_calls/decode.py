@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from flashjit._calls import block_lists
 from flashjit._calls.checks import Descale
 from flashjit._calls.options import MaskMod, ScoreMod, Window, overrides, window_sides
 from flashjit._calls.out import filled
@@ -44,6 +45,8 @@ def decode(
     sinks: Tensor | None = None,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
+    indices: None = None,
+    block_size: None = None,
     num_splits: int = 0,
     batch_invariant: bool = False,
     check: bool = False,
@@ -79,6 +82,8 @@ def decode(
         batch_invariant: a request's bits depend on nothing but the request.
         check: first waits for the device, and refuses lengths, slots and pages outside the cache.
     """
+    if indices is not None or block_size is not None:
+        block_lists.refuse("decode", indices, block_size)
     left, right = (-1, -1) if window is None else window_sides(window)
     names, values = ((), ()) if config is None else overrides(config)
     # fmt: off

@@ -32,6 +32,8 @@ class AttentionOptions(NamedTuple):
     dropout: float
     deterministic: bool
     backward_form: str
+    block_q: int  # 0 without lists of blocks
+    block_kv: int
     score_mod: str  # these three are the Mods
     mask_mod: str
     sources: int

@@ -14,10 +14,11 @@ from flashjit._calls.checks import Tensors
 from flashjit._calls.options import AttentionOptions, DecodeOptions
 from flashjit._calls.out import check_out
 from flashjit._calls.prepared import Function, Results, plan_for, recogniser, signature
+from flashjit._calls.prepared_mask import PreparedMask
 from flashjit._calls.request import Checked, Request, describe, views_of
 from flashjit._errors import InvalidArgument
 from flashjit._native import memory
-from flashjit._native.launch import Launcher, View
+from flashjit._native.launch import Launcher, MaskLauncher, MaskTable, View
 from flashjit._native.memory import Geometry, aligned, dense, dense_like, geometry_of, is_aligned
 from flashjit._native.plans import Plan, is_capturing
 from flashjit._pytorch.autograd import record
@@ -87,6 +88,7 @@ class _Forward:
         seed: Tensor | None,
         out: Tensor | None = None,
         check: bool = False,
+        mask: PreparedMask | None = None,
     ) -> Results:
         lse, gpu = self._lse, self._gpu
         if out is not None and (launcher := self._launcher_into(out, len(tensors) + 1)):
@@ -94,7 +96,8 @@ class _Forward:
         else:
             launcher, out = self._launcher, memory.allocate(self._out, gpu)
         results = out, lse and memory.allocate(lse, gpu), lse and memory.allocate(lse, gpu)
-        launcher.run((*tensors, seed, *results), numbers, check)
+        table = None if mask is None else mask._table_for(tensors)
+        launcher.run((*tensors, seed, *results), numbers, check, table)
         return results
 
     def _launcher_into(self, out: Tensor, place: int) -> Launcher | None:
@@ -151,20 +154,40 @@ class Passes(_Forward):
         self._usual: tuple[Callable[..., bool], _Backward] | None = None  # is quicker to recognise
         self.with_lse = with_lse
 
-    def run(self, tensors: Tensors, numbers: Sequence[float], out: Tensor | None = None) -> Results:
+    def run(
+        self,
+        tensors: Tensors,
+        numbers: Sequence[float],
+        out: Tensor | None = None,
+        mask: PreparedMask | None = None,
+    ) -> Results:
         """The forward pass, which autograd records if a gradient is wanted."""
         seed = draw_dropout_seed(tensors[0].device) if self._drops else None
         if not self._gradient_places:
             if out is not None and out.shape[-1:] != self._out.shape[-1:]:
                 out = None  # the head size may have been padded
-            return self.forward(tensors, numbers, seed, out)
+            return self.forward(tensors, numbers, seed, out, False, mask)
         differentiable = [tensors[place] for place in self._gradient_places]
-        recorded = record((self, tensors, numbers, seed), *differentiable)
+        recorded = record((self, tensors, numbers, seed, mask), *differentiable)
         results: Results = recorded if self.with_lse else (recorded, None, None)
         return results
 
+    def prepare_mask(self, tensors: Tensors, numbers: Sequence[float]) -> MaskTable:
+        members = _members(tensors, self.request)
+        seed = memory.allocate(_SEED, self._gpu) if self._drops else None  # checked, and not read
+        if seed is not None:
+            members["dropout_seed"] = View(len(tensors), _SEED)
+        launcher = MaskLauncher(self._plan, "forward", self._gpu, self.request.bindings, members)
+        launcher.run((*tensors, seed), numbers)
+        return launcher.table
+
     def backward(
-        self, saved: Tensors, numbers: Sequence[float], dout: Tensor | None, dlse: Tensor | None
+        self,
+        saved: Tensors,
+        numbers: Sequence[float],
+        dout: Tensor | None,
+        dlse: Tensor | None,
+        mask: PreparedMask | None = None,
     ) -> list[Tensor]:
         """`saved` holds the call's tensors, the seed and the results. Follows `gradient_places`."""
         given, usual = (*saved, dout, dlse), self._usual
@@ -179,7 +202,8 @@ class Passes(_Forward):
         else:
             given, (launcher, geometries, unwritten) = self._backward_for(saved, dout, dlse)
         gradients = [memory.allocate(geometry, self._gpu) for geometry in geometries]
-        launcher.run((*given, *gradients), numbers)
+        table = None if mask is None else mask._table_for(given)
+        launcher.run((*given, *gradients), numbers, False, table)
         for index in unwritten:
             gradients[index].zero_()
         return gradients

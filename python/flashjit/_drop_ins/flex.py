@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import noop_mask
 
+from flashjit._calls.block_lists import BlockLists, is_block_size
 from flashjit._drop_ins.block_mask import LazyBlockMask
 from flashjit._drop_ins.compatible import MaskMod, attend_heads_first, element_of, warn_of_hint
 from flashjit._errors import InvalidArgument
@@ -63,8 +65,8 @@ def flex_attention(
         value,
         scale=scale,
         score_mod=score_mod,
-        mask_mod=None if block_mask is None else mask_of(block_mask, query, of_k[2]),
         return_lse=with_lse,
+        **({} if block_mask is None else options_of(block_mask, query, of_k[2])),
     )
     if return_aux is None:
         return result
@@ -73,7 +75,42 @@ def flex_attention(
     return (result[0], AuxOutput(lse=result[1])) if with_lse else (result, AuxOutput())
 
 
-def mask_of(block_mask: Any, query: Tensor, seq_k: int) -> MaskMod:
+def options_of(block_mask: Any, query: Tensor, seq_k: int) -> dict[str, Any]:
+    """A BlockMask as options of `attention`: its own lists, if the kernels can take them."""
+    _check(block_mask, query, seq_k)
+    rows, columns = block_mask.BLOCK_SIZE
+    if _is_its_function(block_mask) or not (is_block_size(rows) and is_block_size(columns)):
+        return {"mask_mod": mask_of(block_mask, query, seq_k)}
+    blocks = -(-query.shape[2] // rows), -(-seq_k // columns)
+    lists = _fitted(block_mask.kv_indices, block_mask.kv_num_blocks, *blocks)
+    if block_mask.full_kv_num_blocks is not None:
+        lists += _fitted(block_mask.full_kv_indices, block_mask.full_kv_num_blocks, *blocks)
+    return {
+        "mask_mod": None if block_mask.mask_mod is noop_mask else block_mask.mask_mod,
+        "indices": BlockLists(*lists),
+        "block_size": (rows, columns),
+    }
+
+
+def _fitted(indices: Tensor, counts: Tensor, rows: int, columns: int) -> tuple[Tensor, ...]:
+    """With all axes, and cut to the call's blocks, which are fewer after `seq_lengths` was set."""
+    if indices.ndim < 4:
+        missing = (None,) * (4 - indices.ndim)
+        indices, counts = indices[missing], counts[missing]
+    if indices.shape[2] > rows:
+        indices, counts = indices[:, :, :rows], counts[:, :, :rows]
+    if indices.shape[3] > columns:
+        indices = torch.where(indices < columns, indices, -1)
+    if torch.is_grad_enabled() and not torch.compiler.is_compiling() and counts.is_inference():
+        return indices.clone(), counts.clone()  # autograd cannot save them
+    return indices, counts
+
+
+def _is_its_function(block_mask: Any) -> bool:
+    return isinstance(block_mask, LazyBlockMask) and block_mask.is_its_function()
+
+
+def _check(block_mask: Any, query: Tensor, seq_k: int) -> None:
     if not hasattr(block_mask, "mask_mod"):
         raise InvalidArgument(
             f"block_mask is a {type(block_mask).__name__}; expected the result of create_block_mask"
@@ -95,7 +132,12 @@ def mask_of(block_mask: Any, query: Tensor, seq_k: int) -> MaskMod:
             "block_mask is a slice, which has no mask_mod; set one that adds the slice's offset to "
             "the query's index"
         )
-    if isinstance(block_mask, LazyBlockMask) and block_mask.is_its_function():
+
+
+def mask_of(block_mask: Any, query: Tensor, seq_k: int) -> MaskMod:
+    """A BlockMask as one function, which looks its blocks up in a dense table."""
+    _check(block_mask, query, seq_k)
+    if _is_its_function(block_mask):
         return block_mask.mask_mod
     table, reach = _blocks_of(block_mask)
     state_of = element_of(table)

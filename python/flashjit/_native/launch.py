@@ -10,7 +10,16 @@ import torch
 from torch import Tensor
 
 from flashjit._native import faults, memory
-from flashjit._native.library import DTYPE_CODES, MAX_RANK, STRUCTS, Input, Scalar, check, library
+from flashjit._native.library import (
+    DTYPE_CODES,
+    MAX_RANK,
+    STRUCTS,
+    Input,
+    PreparedMask,
+    Scalar,
+    check,
+    library,
+)
 from flashjit._native.memory import Geometry
 from flashjit._native.plans import Plan
 
@@ -35,6 +44,13 @@ class Bindings(NamedTuple):
     inputs: dict[str, View]
     scalars: dict[str, float]
     captured_numbers: int  # so many of the first scalars come anew with each call
+
+
+class MaskTable(NamedTuple):
+    """A prepared mask, as the library takes it."""
+
+    memory: Tensor
+    words: "array.array[int]"  # of its struct
 
 
 def current_stream(gpu: int | None) -> int | None:
@@ -112,7 +128,13 @@ class Launcher:
             self._workspace = memory.dense((size.value + _WORKSPACE_ALIGNMENT,), torch.uint8)
         self._workspace_bytes = size.value
 
-    def run(self, tensors: Sequence[Any], numbers: Sequence[float], checking: bool = False) -> None:
+    def run(
+        self,
+        tensors: Sequence[Any],
+        numbers: Sequence[float],
+        checking: bool = False,
+        mask: MaskTable | None = None,
+    ) -> None:
         """Launches on the current stream. `checking`: first checks a decoding call's cache."""
         if faults.flags:
             faults.report()
@@ -129,6 +151,9 @@ class Launcher:
             check(library().flashjit_check_cache(handle, arguments, stream))
         if self._workspace_bytes < 0:
             self._measure_workspace(arguments)
+        if mask is not None:  # only now, so that the workspace also serves calls without one
+            first = self._layout.prepared_mask.offset // _WORD_BYTES
+            words[first : first + len(mask.words)] = mask.words
         if self._workspace is not None:
             # PyTorch gives a freed block only to later work on this stream, so it can go on return.
             workspace: Tensor = memory.allocate(self._workspace, gpu)
@@ -136,3 +161,24 @@ class Launcher:
             address += -address % _WORKSPACE_ALIGNMENT
         if status := self._launch(handle, arguments, address, self._workspace_bytes, stream):
             check(status)
+
+
+class MaskLauncher(Launcher):
+    """Takes the forward pass's arguments once, and prepares their mask in place of that pass."""
+
+    table: MaskTable  # after `run`
+
+    def _measure_workspace(self, arguments: int) -> None:
+        self._workspace_bytes, self._launch = 0, self._prepare
+
+    def _prepare(self, handle: int, arguments: int, _: int, __: int, stream: int | None) -> int:
+        size = ctypes.c_size_t()
+        check(library().flashjit_mask_bytes(handle, arguments, ctypes.addressof(size)))
+        geometry = memory.dense((size.value + _WORKSPACE_ALIGNMENT,), torch.uint8)
+        owner = memory.allocate(geometry, self._gpu)
+        mask = PreparedMask(owner.data_ptr() + -owner.data_ptr() % _WORKSPACE_ALIGNMENT, size.value)
+        status: int = library().flashjit_prepare_mask(
+            handle, arguments, ctypes.addressof(mask), stream
+        )
+        self.table = MaskTable(owner, array.array("Q", bytes(mask)))
+        return status

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import os
-from ctypes import c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
+from ctypes import c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -81,6 +81,10 @@ class Placement(ctypes.Structure):
     _fields_ = _members(c_int64, "q_start q_total kv_start kv_total batch_offset head_offset")
 
 
+class PreparedMask(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("bytes", c_size_t), ("key", c_uint64))
+
+
 _NUMBER_MEMBERS = (
     ("inputs", ctypes.POINTER(Input)),
     ("num_inputs", c_size_t),
@@ -94,6 +98,10 @@ _SHARED_MEMBERS = (
     *_NUMBER_MEMBERS,
     ("has_scale", c_int32),
 )
+_SPARSITY_MEMBERS = (
+    *_members(TensorView, "indices counts full_indices full_counts"),
+    ("prepared_mask", PreparedMask),
+)
 
 
 class ForwardArguments(ctypes.Structure):
@@ -103,6 +111,7 @@ class ForwardArguments(ctypes.Structure):
         ("placement", Placement),
         *_members(TensorView, "previous_out previous_lse q_descale k_descale v_descale"),
         *_members(TensorView, "lse_residual previous_lse_residual"),
+        *_SPARSITY_MEMBERS,
     )
 
 
@@ -115,6 +124,7 @@ class BackwardArguments(ctypes.Structure):
         ("dinputs", ctypes.POINTER(Input)),
         ("num_dinputs", c_size_t),
         ("lse_residual", TensorView),
+        *_SPARSITY_MEMBERS,
     )
 
 
@@ -152,6 +162,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flashjit_backward": RUN_SIGNATURE,
     "flashjit_decode_workspace_bytes": (c_void_p,) * 3,
     "flashjit_decode": RUN_SIGNATURE,
+    "flashjit_mask_bytes": (c_void_p,) * 3,
+    "flashjit_prepare_mask": (c_void_p,) * 4,
     "flashjit_check_cache": (c_void_p,) * 3,
 }
 

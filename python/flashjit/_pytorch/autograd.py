@@ -42,12 +42,12 @@ class _FirstDerivative(torch.autograd.Function):
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *differentiable: Tensor) -> Results | Tensor:
-        passes, tensors, numbers, seed = call
-        results: Results = passes.forward(tensors, numbers, seed)
+        passes, tensors, numbers, seed, mask = call
+        results: Results = passes.forward(tensors, numbers, seed, None, False, mask)
         # Every tensor goes through save_for_backward, which checkpointing and offloading hook
         # into, and which notices a change made in place before the backward pass.
         ctx.save_for_backward(*tensors, seed, *results)
-        ctx.call = passes, numbers
+        ctx.call = passes, numbers, mask
         if not passes.with_lse:  # each output costs host time in both passes
             return results[0]
         ctx.mark_non_differentiable(results[2])
@@ -56,11 +56,11 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Any = None, _: None = None) -> Tensors:
-        (passes, numbers), saved = ctx.call, ctx.saved_tensors
+        (passes, numbers, mask), saved = ctx.call, ctx.saved_tensors
         if not torch.is_grad_enabled():
-            return None, *passes.backward(saved, numbers, dout, dlse)
+            return None, *passes.backward(saved, numbers, dout, dlse, mask)
         return None, *_FirstDerivative.apply(
-            lambda: passes.backward(saved, numbers, dout, dlse), dout, dlse, *saved
+            lambda: passes.backward(saved, numbers, dout, dlse, mask), dout, dlse, *saved
         )
 
 

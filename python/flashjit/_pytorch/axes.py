@@ -15,7 +15,8 @@ _OPERANDS = ("q", "k", "v", "k_new", "v_new", "k_cache", "v_cache")
 _OF_OPERANDS: dict[str, tuple[Axis, Axis]] = {"bshd": (0, 2), "bhsd": (0, 1), "thd": (WHOLE, -2)}
 # From the right, as these broadcast. A tensor that is not listed forbids every cut.
 _OF_OTHERS: dict[str, tuple[Axis, Axis]] = {
-    "bias": (-4, -3),
+    **dict.fromkeys(("bias", "indices", "full_indices"), (-4, -3)),
+    **dict.fromkeys(("counts", "full_counts"), (-3, -2)),
     "sinks": (None, -1),
     **dict.fromkeys(("alibi_slopes", "q_descale", "k_descale", "v_descale"), (-2, -1)),
     **dict.fromkeys(("lengths", "left_padding"), (-1, None)),

@@ -9,10 +9,12 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
+from flashjit._calls import block_lists
 from flashjit._calls.checks import Tensors
 from flashjit._calls.options import overrides, window_sides
 from flashjit._calls.out import if_apart
 from flashjit._calls.prepared import Call, Function
+from flashjit._calls.prepared_mask import PreparedMask, check_prepared_mask
 from flashjit._pytorch import jit, lazy, operators
 from flashjit._pytorch.autograd import refuse_forward_mode
 from flashjit._pytorch.lazy import PLAIN_TYPES, transforms_are_active
@@ -21,6 +23,11 @@ from flashjit._tracing.proxy import Proxy
 from flashjit._tracing.trace import INCOMING, Trace
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode, a transform or torch.jit has to see each operator."""
+    return bool(_dispatch_modes() or transforms_are_active() or torch._C._is_tracing())
 
 
 def _refuse_forward_mode(tensors: Tensors) -> None:
@@ -44,6 +51,16 @@ def traced(options: tuple[Any, ...], tensors: Tensors, score_mod: Any, mask_mod:
     return options, tensors, numbers
 
 
+def _run_prepared(
+    function: Function, call: Call, with_lse: bool, out: Tensor | None, mask: PreparedMask
+) -> Any:
+    options, tensors, numbers = call
+    ready = function.remembered(options, tensors, with_lse)
+    if ready is None:
+        ready, tensors = function.prepared_from_plain(call, with_lse)
+    return ready.run(tensors, numbers, out, mask)
+
+
 def call(
     function: Function,
     options: tuple[Any, ...],
@@ -52,11 +69,14 @@ def call(
     mask_mod: Any,
     with_lse: bool,
     out: Tensor | None,
+    mask: PreparedMask | None = None,
 ) -> Any:
     """`Results`. The options lack the Mods, and the tensors those that the functions capture.
 
-    The first result is `out` if that has been written. No operator writes it.
+    The first result is `out` if that has been written. No operator writes it, or uses `mask`.
     """
+    if mask is not None:
+        check_prepared_mask(mask)
     if torch._C._is_any_autocast_enabled():
         tensors = function.steps.autocast(tensors)
     if is_dynamo_compiling():
@@ -65,9 +85,21 @@ def call(
         from flashjit._pytorch.dynamo import call_operator
 
         return call_operator(function.name, options, tensors, score_mod, mask_mod)
-    options, tensors, numbers = traced(options, tensors, score_mod, mask_mod)
+    numbers: Sequence[float] = ()
+    if score_mod is None and mask_mod is None and forward_ad._current_level < 0:
+        options += NO_MODS  # as `traced` would, without the host time of a call
+    else:
+        options, tensors, numbers = traced(options, tensors, score_mod, mask_mod)
     if out is not None:
         out = if_apart(out, tensors, function.names)
+    if (
+        mask is not None
+        and mask._table is not None
+        and not (is_watched() or lazy.lazy_arguments(tensors, function.names))
+    ):
+        return _run_prepared(
+            function, (options, mask._substituted(tensors), numbers), with_lse, out, mask
+        )
     if type(tensors[0]) in PLAIN_TYPES and not (_dispatch_modes() or transforms_are_active()):
         ready = function.remembered(options, tensors, with_lse)
         if ready is not None:
@@ -75,8 +107,7 @@ def call(
     if torch._C._is_tracing():  # its sizes are tensors, so no call is remembered
         return jit.record(function, (options, tensors, numbers))
     names = lazy.lazy_arguments(tensors, function.names)
-    watched = _dispatch_modes() or transforms_are_active()
-    if not names and not watched and not getattr(tensors[0], "is_meta", False):
+    if not names and not is_watched() and not getattr(tensors[0], "is_meta", False):
         ready, tensors = function.prepared_from_plain((options, tensors, numbers), with_lse)
         return ready.run(tensors, numbers, out)
     # The dispatcher resolves lazy views, and lets subclasses unwrap themselves.
@@ -100,6 +131,17 @@ def from_keywords(
     sides = (-1, -1) if window is None else window_sides(window)
     given["window_left"], given["window_right"] = sides
     given["config_names"], given["config_values"] = overrides({} if config is None else config)
+    lists = given["indices"], given["block_size"]
+    if "indices" not in function.names:
+        block_lists.refuse(function.name, *lists)
+    spelled = (
+        block_lists.spelled(*lists)
+        if any(x is not None for x in lists)
+        else (0, 0, *block_lists.BlockLists())
+    )
+    given.update(
+        zip(("block_q", "block_kv", *block_lists.BlockLists._fields), spelled, strict=True)
+    )
     options = tuple(given[name] for name in function.options._fields[: -len(NO_MODS)])
     tensors = function.steps.autocast(tuple(given[name] for name in function.names))
     return traced(options, tensors, given["score_mod"], given["mask_mod"])

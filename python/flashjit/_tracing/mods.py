@@ -37,17 +37,20 @@ def _not_a_function(value: Any, name: str) -> InvalidArgument:
 def evaluate(
     score_mod: Any, mask_mod: Any, score: Any, indices: Callable[[Any], Any] = indices_beside
 ) -> tuple[Any, ...]:
-    """The new score, followed by the mask if there is one."""
-    new_score = score
-    if score_mod is not None:
-        if not callable(score_mod):
-            raise _not_a_function(score_mod, "score_mod")
-        new_score = score_mod(score, *indices(score))
-    if mask_mod is None:
-        return (new_score,)
-    if not callable(mask_mod):
-        raise _not_a_function(mask_mod, "mask_mod")
-    return new_score, mask_mod(*indices(score))
+    """The new score, followed by the mask if there is one.
+
+    The mask runs first, so that what it captures has the same names beside any score function.
+    """
+    mask: tuple[Any, ...] = ()
+    if mask_mod is not None:
+        if not callable(mask_mod):
+            raise _not_a_function(mask_mod, "mask_mod")
+        mask = (mask_mod(*indices(score)),)
+    if score_mod is None:
+        return score, *mask
+    if not callable(score_mod):
+        raise _not_a_function(score_mod, "score_mod")
+    return score_mod(score, *indices(score)), *mask
 
 
 @memoised
@@ -68,7 +71,7 @@ def _texts(score: Term, mask: Term | None) -> Mods:
 
 def mods_of(trace: Trace, results: tuple[Any, ...]) -> Mods:
     """Takes what `evaluate` gave, and completes the trace's tensors."""
-    score = term_of(trace, results[0])
     mask = term_of(trace, results[1]) if len(results) > 1 else None
+    score = term_of(trace, results[0])
     trace.finish()
     return _texts(score, mask)
