@@ -14,6 +14,7 @@
     benchmarks/peers.py dense --portable --peers fa2
     benchmarks/peers.py activations --activations layers.safetensors
     benchmarks/peers.py peaked --rounds 0
+    benchmarks/peers.py masks --match natten --peers none
 
 Each result is checked before it is timed. Contenders take turns in rounds of six calls, after a
 rest, with the L2 cache flushed before each call and the host's time left out. A rate is from the
@@ -24,6 +25,10 @@ In decoding, `fj` reads a contiguous cache, `paged` shuffled pages, and `fp8_kv`
 the same queries; a head size of 576 is MLA. In the fp8 grid, `fj` and the peers run in bf16, `e4m3`
 has a row-major V, `e4m3_vt` a column-major one, and `mixed` a bf16 one. Every "speed" and mean is a
 ratio of times. An error is the root mean square of sampled rows' relative errors against float64.
+
+In the grid `masks`, `fj` is given a function, or lists of blocks as `indices`, and `fj_bm` is the
+FlexAttention drop-in with PyTorch's BlockMask. Every BlockMask is built beforehand, while
+flashjit's own work on a mask is timed. FLOPs count the visible pairs.
 
 The grids `peaked` and `activations` repeat one sequence along the batch, to fill the GPU. Under
 each rate they give the errors of out, dq, dk and dv over those of FlashAttention-2. Here an error
@@ -45,7 +50,8 @@ import torch  # noqa: E402
 
 from peers_suite import drawing, report, standings  # noqa: E402
 from peers_suite.cases import PASSES, Case  # noqa: E402
-from peers_suite.contenders import PEERS, Contender, Flashjit  # noqa: E402
+from peers_suite.contenders import PEERS, Contender, Flashjit, FlexDropIn  # noqa: E402
+from peers_suite.masks import MASKS  # noqa: E402
 from peers_suite.options import chosen_grids, make_parser  # noqa: E402
 from peers_suite.results import read_json, write_json  # noqa: E402
 from peers_suite.session import Job, Session  # noqa: E402
@@ -76,6 +82,8 @@ def _our_contenders(args: argparse.Namespace, example: Case) -> list[Flashjit]:
         Flashjit("fj"),
         *(Flashjit(x, storage=x) for x in forms[: 1 if example.is_mla else None]),
     ]
+    if example.variant in MASKS:
+        ours.append(FlexDropIn("fj_bm"))
     for name, extra in _extras(args).items():
         overrides = dict(extra)
         storage = overrides.pop("storage", "e4m3" if example.kind == "fp8" else "plain")

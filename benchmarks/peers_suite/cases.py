@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from peers_suite import masks
 from peers_suite.activations import Layer
 from peers_suite.peaks import ALL_PEAKS, SHARPER_PEAKS, Peaks
 
@@ -35,7 +36,7 @@ class Case:
     seq_q: int
     seq_k: int
     head_dim: int
-    variant: str = "causal"  # "full", or one of VARIANTS
+    variant: str = "causal"  # "full", or one of VARIANTS or of masks.MASKS
     layout: str = "bshd"
     dtype: str = "bf16"
     device: str = "cuda"
@@ -51,7 +52,13 @@ class Case:
 
     @property
     def passes(self) -> tuple[str, ...]:
+        if self.variant in masks.MASKS:
+            return PASSES[:2]
         return PASSES if self.kind == "attention" else PASSES[:1]
+
+    @property
+    def extents(self) -> masks.Extents:
+        return masks.Extents(self.batch, self.heads, self.seq_q, self.device)
 
     @property
     def is_mla(self) -> bool:
@@ -109,6 +116,7 @@ _PEAKED = (
     (1000, "causal", "fp16", SHARPER_PEAKS),
 )
 _MLA = ((16, 1, "full"), (128, 1, "full"), (128, 2, "causal"))
+_MASK_SIZES = {"block_diffusion": (1, 8192), masks.BOOLEAN: (2, 4096)}  # batch and tokens
 GRIDS: dict[str, list[Case]] = {
     **{
         grid: [_tabled(row) for row in _TABLE if row["grid"] == grid]
@@ -123,6 +131,11 @@ GRIDS: dict[str, list[Case]] = {
         for dim in (64, 128, 256)
         for length, variant, dtype, chosen in _PEAKED
         for peaks in chosen
+    ],
+    "masks": [
+        Case(batch, 16, 16, tokens, tokens, 128, name)
+        for name in masks.MASKS
+        for batch, tokens in [_MASK_SIZES.get(name, (1, 16384))]
     ],
     "activations": [],  # a case for each layer of a file
     "cpu": [Case(1, 8, 8, 2048, 2048, 64, dtype="fp32", device="cpu")],
@@ -168,7 +181,21 @@ def _windowed(case: Case, window: tuple[int, int], inner: Definition) -> Definit
 
 
 @functools.cache
+def mask_of(case: Case) -> masks.Mask:
+    return masks.MASKS[case.variant](case.extents)
+
+
+@functools.cache
+def block_mask_of(case: Case) -> Any:
+    return masks.block_mask(mask_of(case), case.extents)
+
+
+@functools.cache
 def define(case: Case) -> Definition:
+    if case.variant in masks.MASKS:
+        mask_mod, size, indices, _ = mask_of(case)
+        listed = {"indices": indices, "block_size": size}
+        return Definition({"mask_mod": mask_mod} if indices is None else listed, mask_mod)
     if case.window:
         return _windowed(case, case.window, define(replace(case, window=None)))
     causal, offset = _causal(case), case.seq_k - case.seq_q
@@ -215,7 +242,9 @@ def _visible_pairs(case: Case) -> int:
     assert mask_mod is not None
     keys = torch.arange(case.seq_k, device=case.device)
     chunks = torch.arange(case.seq_q, device=case.device).split(2048)
-    return case.batch * sum(int(mask_mod(0, 0, rows[:, None], keys).sum()) for rows in chunks)
+    entries = range(case.batch if case.variant in masks.MASKS else 1)
+    pairs = sum(int(mask_mod(b, 0, rows[:, None], keys).sum()) for b in entries for rows in chunks)
+    return pairs * case.batch // len(entries)
 
 
 def forward_flops(case: Case) -> float:

@@ -4,13 +4,16 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flashjit
-from peers_suite.cases import PASSES, Case, Data, define, make_data
+from flashjit._drop_ins.flex import options_of
+from peers_suite.cases import PASSES, Case, Data, block_mask_of, define, make_data, mask_of
+from peers_suite.masks import BOOLEAN, FUNCTIONS, LISTS
 from peers_suite.storage import STORAGES, Stored, store, swap_to_layout
 
 Run = Callable[[], tuple[Tensor, ...]]  # gives (out,) or (dq, dk, dv)
@@ -33,12 +36,23 @@ def _is_plain(case: Case) -> bool:
     return not case.packed and not case.window and (case.variant == "full" or square_causal)
 
 
+def _suits_sdpa(case: Case) -> bool:
+    return _is_plain(case) or case.variant == BOOLEAN
+
+
+def _has_block_mask(case: Case) -> bool:
+    return case.variant in FUNCTIONS or case.variant in LISTS
+
+
 def _sdpa(backend: SDPBackend, case: Case, data: Data) -> Callable[[], Tensor]:
+    mask = mask_of(case).dense if case.variant == BOOLEAN else None
+    causal, grouped = case.variant == "causal", case.heads != case.kv_heads
+
     def attend() -> Tensor:
         q, k, v = _heads_first(data)
         with sdpa_kernel(backend):
             out = torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, is_causal=case.variant == "causal", enable_gqa=case.heads != case.kv_heads
+                q, k, v, mask, is_causal=causal, enable_gqa=grouped
             )
         return out.transpose(1, 2)
 
@@ -78,13 +92,35 @@ def _flex(case: Case, data: Data) -> Callable[[], Tensor]:
     from torch.nn.attention.flex_attention import create_block_mask
 
     _, mask_mod, score_mod = define(case)
-    blocks = mask_mod and create_block_mask(
-        mask_mod, None, None, case.seq_q, case.seq_k, case.device
-    )
-    grouped = case.heads != case.kv_heads
-    return lambda: _compiled_flex()(
-        *_heads_first(data), score_mod=score_mod, block_mask=blocks, enable_gqa=grouped
-    ).transpose(1, 2)
+    if _has_block_mask(case):
+        blocks = block_mask_of(case)
+    else:
+        blocks = mask_mod and create_block_mask(
+            mask_mod, None, None, case.seq_q, case.seq_k, case.device
+        )
+    options: dict[str, Any] = {"enable_gqa": case.heads != case.kv_heads}
+
+    def attend() -> Tensor:
+        out: Tensor = _compiled_flex()(*_heads_first(data), score_mod, blocks, **options)
+        return out.transpose(1, 2)
+
+    if blocks is not None and blocks.BLOCK_SIZE == (64, 64):
+        options["kernel_options"] = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_warps": 4}
+        _compile_with_tiles_of_64(attend)
+    return attend
+
+
+def _compile_with_tiles_of_64(attend: Callable[[], Tensor]) -> None:
+    """The backward pass drops tiles that do not divide the blocks before it reads any option."""
+    from torch._inductor.choices import InductorChoices
+    from torch._inductor.template_heuristics.triton import FlexBwDConfig
+
+    tiles = [FlexBwDConfig(64, 64, 64, 64, 3, 4)]
+    with (
+        mock.patch.object(InductorChoices, "get_flex_attention_bwd_configs", return_value=tiles),
+        torch._functorch.config.patch(force_non_lazy_backward_lowering=True),
+    ):
+        attend()
 
 
 def load_flex_compiler() -> None:
@@ -121,15 +157,20 @@ class Peer:
 PEERS = {
     peer.name: peer
     for peer in (
-        Peer("cudnn", "cuda", _is_plain, functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION)),
-        Peer("flex", "cuda", lambda c: not c.packed and c.variant != "causal_by_hand", _flex),
+        Peer("cudnn", "cuda", _suits_sdpa, functools.partial(_sdpa, SDPBackend.CUDNN_ATTENTION)),
+        Peer(
+            "flex",
+            "cuda",
+            lambda c: not c.packed and c.variant not in ("causal_by_hand", BOOLEAN),
+            _flex,
+        ),
         Peer(
             "fa2",
             "cuda",
             lambda c: c.variant in ("full", "causal", "window1024"),
             _flash_attention_2,
         ),
-        Peer("torch", "cpu", _is_plain, functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION)),
+        Peer("torch", "cpu", _suits_sdpa, functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION)),
     )
 }
 
@@ -168,6 +209,31 @@ class Flashjit:
             with torch.set_grad_enabled(pass_name != "fwd"):
                 out: Tensor = flashjit.attention(*tensors, **options)[0]
             return swap_to_layout(case, out)
+
+        return _bind(attend, data, pass_name)
+
+
+@dataclass(frozen=True)
+class FlexDropIn(Flashjit):
+    """`flashjit.flex_attention`, given the BlockMask that FlexAttention gets."""
+
+    def supports(self, case: Case) -> bool:
+        return _has_block_mask(case)
+
+    def precompile(self, case: Case, pass_name: str) -> None:
+        q, k, v = _heads_first(make_data(case, filled=False))
+        options = options_of(block_mask_of(case), q, case.seq_k)
+        with torch.set_grad_enabled(pass_name != "fwd"):
+            flashjit.precompile(*(x.transpose(1, 2) for x in (q, k, v)), **options)
+
+    def bind(self, case: Case, data: Data, pass_name: str) -> Run:
+        blocks = block_mask_of(case)
+
+        def attend() -> Tensor:
+            with torch.set_grad_enabled(pass_name != "fwd"):
+                q, k, v = _heads_first(data)
+                out: Tensor = flashjit.flex_attention(q, k, v, None, blocks, return_lse=True)[0]
+            return out.transpose(1, 2)
 
         return _bind(attend, data, pass_name)
 

@@ -15,6 +15,7 @@ from peers_suite.storage import STORAGES
 _ALL_STORAGES = list(dict.fromkeys(name for names in STORAGES.values() for name in names))
 _WORDS = {"form": "backward_form", **{x: x for x in ("softmax", "kernels", "storage")}}
 _SCORED_GRIDS = ("peaked", "activations")
+_GRIDS_ON_ANY_DEVICE = (*_SCORED_GRIDS, "masks")
 
 
 def _integers(text: str) -> list[int]:
@@ -128,7 +129,9 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
     add("--kind", choices=STORAGES, help="attention by default")
     add("--page-size", **number, choices=[2**i for i in range(13)], help="16 by default")
     add("--dtype", choices=DTYPES)
-    add("--device", choices=("cuda", "cpu"), help="also for the grids peaked and activations")
+    add(
+        "--device", choices=("cuda", "cpu"), help="also for the grids peaked, activations and masks"
+    )
     return parser
 
 
@@ -138,7 +141,7 @@ def _custom_cases(parser: argparse.ArgumentParser, args: argparse.Namespace) -> 
         for name in ("window", "layout", "lengths", "kind", "page_size", "dtype", "device")
         if (value := getattr(args, name))
     }
-    if not args.shape and set(args.grids) <= set(_SCORED_GRIDS):
+    if not args.shape and set(args.grids) <= set(_GRIDS_ON_ANY_DEVICE):
         traits.pop("device", None)
     if not args.shape and (traits or args.variant):
         flag = next(iter(traits), "variant").replace("_", "-")
@@ -176,6 +179,9 @@ def _named_grid(parser: argparse.ArgumentParser, args: argparse.Namespace, name:
             parser.error(f"--activations {args.activations}: {error}")
     if name in _SCORED_GRIDS and args.device == "cpu":
         return [replace(case, batch=1, device="cpu") for case in cases]
+    if name == "masks" and args.device == "cpu":
+        small: dict[str, Any] = {"heads": 2, "kv_heads": 2, "seq_q": 1024, "seq_k": 1024}
+        return [replace(case, **small, device="cpu") for case in cases]
     return cases
 
 
@@ -204,4 +210,6 @@ def chosen_grids(
         parser.error("--splits needs a grid or a shape that decodes")
     if args.tune is not None and (args.tune <= 0 or args.device == "cpu" or "cpu" in grids):
         parser.error("--tune takes a positive number of seconds, and cases on a GPU")
+    if args.tune and "masks" in grids:
+        parser.error("--tune does not know the grid `masks`; try settings with --config")
     return grids

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from peers_suite.accuracy import baseline
 from peers_suite.cases import Case
 from peers_suite.contenders import PEERS
+from peers_suite.masks import BOOLEAN, FUNCTIONS, LISTS, MASKS
 from peers_suite.results import Result
 from peers_suite.standings import standings
 
@@ -14,6 +15,12 @@ Column = tuple[str, str]  # pass, contender
 _LABEL_WIDTH = 41
 _TENSORS = ("out", "dq", "dk", "dv")
 _LISTED_CASES = 8
+# The kinds of masks, each with its peer.
+_MASK_KINDS = (
+    ("mask functions", FUNCTIONS, "flex"),
+    ("lists of blocks", LISTS, "flex"),
+    ("boolean tensor", (BOOLEAN,), "cudnn"),
+)
 
 
 def _nan_last(ratio: float) -> float:
@@ -29,6 +36,7 @@ class Table:
         self._grid, self._columns, self._results = grid, columns, results
         self._cpu, self._kind = cases[0].device == "cpu", cases[0].kind
         self._baseline = baseline(cases[0]).name
+        self._masks = {case.label: case.variant for case in cases if case.variant in MASKS}
         self._label_width = max(_LABEL_WIDTH, *(len(case.label) for case in cases))
 
     def _find(self, case: str, column: Column) -> Result | None:
@@ -74,8 +82,11 @@ class Table:
         def speeds(base: str) -> list[str]:
             return [self._mean_ratio([case], column, base).strip("~") for column in self._columns]
 
+        seconds = cells(lambda r: statistics.median(r.seconds) if r.seconds else None, 1e6, 1)
+        if self._masks:
+            seconds = [x.partition(".")[0] for x in seconds]
+            return {"microseconds": seconds, **{f"speed / {x}": speeds(x) for x in PEERS}}
         if self._kind == "decode":
-            seconds = cells(lambda r: statistics.median(r.seconds) if r.seconds else None, 1e6, 1)
             return {"microseconds": seconds, **{f"speed / {x}": speeds(x) for x in ("cudnn", "fj")}}
         if self._kind == "fp8":
             return {
@@ -112,7 +123,25 @@ class Table:
                 return f"~{x.mean:.2f}" if x.missing else f"{x.mean:.3f}"
         return ""
 
+    def _mask_summary(self) -> list[str]:
+        rows = {}
+        for title, names, peer in _MASK_KINDS:
+            cases = [case for case, name in self._masks.items() if name in names]
+            means = [self._mean_ratio(cases, column, peer) for column in self._columns]
+            rows[f"{title} / {peer}, geometric mean"] = means
+            each = [[self._mean_ratio([x], c, peer) for x in cases] for c in self._columns]
+            rows[f"{title} / {peer}, at worst"] = [
+                "~" * mean.startswith("~") + min(filter(None, ratios), key=float, default="")
+                for mean, ratios in zip(means, each, strict=True)
+            ]
+        for case, name in self._masks.items():
+            if name in LISTS:
+                rows[f"rate of {name}"] = [self._cell(self._find(case, c)) for c in self._columns]
+        return [self._line(label, cells) for label, cells in rows.items() if any(cells)]
+
     def summary(self, cases: Sequence[str]) -> list[str]:
+        if self._masks:
+            return self._mask_summary()
         rows = {}
         for base in dict.fromkeys(c for _, c in self._columns if c in PEERS or c == "fj"):
             count = sum(any(self._rate(x, c) for c in self._columns if c[1] == base) for x in cases)

@@ -12,10 +12,11 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.attention.flex_attention import create_block_mask
 
 import chart
 import peers
-from peers_suite import tuning
+from peers_suite import masks, report, tuning
 from peers_suite.accuracy import Accuracy, gross_error
 from peers_suite.activations import read_layers
 from peers_suite.cases import GRIDS, VARIANTS, Case, Data, case_of_layer, forward_flops, make_data
@@ -223,6 +224,37 @@ def test_custom_windows_and_layouts_pass_their_checks(
     arguments: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     assert run_peers(arguments, tmp_path, monkeypatch)["fj"]["tflops"] > 0
+
+
+@pytest.mark.parametrize("name", ["natten_morton", "blocks64", "boolean"])
+def test_each_kind_of_mask_passes_its_checks(name, tmp_path, monkeypatch):
+    results = run_peers(f"masks --match {name} --rounds 0", tmp_path, monkeypatch)
+    assert list(results) == (["fj"] if name == "boolean" else ["fj", "fj_bm"])
+    pairs = {"natten_morton": 1024 * 13 * 13, "blocks64": 1024 * 64, "boolean": 1024 * 1024}[name]
+    tolerance = 0.005 if name == "boolean" else 0
+    assert results["fj"]["flops"] == pytest.approx(2.5 * 4 * 128 * 2 * pairs, rel=tolerance)
+
+
+@pytest.mark.parametrize("name", masks.FUNCTIONS)
+def test_the_block_masks_are_those_of_pytorch(name):
+    extents = masks.Extents(1, 1, 1024, "cpu")
+    mask = masks.MASKS[name](extents)
+    ours = masks.block_mask(mask, extents)
+    theirs = create_block_mask(mask.mask_mod, None, None, 1024, 1024, "cpu")
+    for member in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices"):
+        assert torch.equal(getattr(ours, member), getattr(theirs, member))
+
+
+def test_each_kind_of_mask_is_summarised_alone():
+    cases = [x for x in GRIDS["masks"] if x.variant in ("radial", "dilated", "blocks64")]
+    results = [
+        Result("masks", case.label, "fwd", name, 1e12, seconds=[seconds])
+        for case, theirs in zip(cases, (8, 2, 1), strict=True)
+        for name, seconds in (("flex", theirs), ("fj", 1))
+    ]
+    table = report.Table("masks", [("fwd", "flex"), ("fwd", "fj")], results, cases)
+    lines = table.summary([case.label for case in cases])
+    assert [float(line.split()[-1]) for line in lines] == [4, 2, 1, 1, 1]
 
 
 def test_flash_attention_2_is_called_as_its_packed_operator_expects() -> None:
