@@ -166,9 +166,27 @@ Description describe_attention(const Case& c, const Lengths& n, Random& random) 
   return d;
 }
 
-void run_alone(Problem& p, const Case& c) {
+void draw_lists(Problem& p, Case& c, Random& random) {
+  const Description& d = p.description;
+  const std::int64_t groups = random.pick({std::int64_t{1}, d.kv_heads, d.heads});
+  const int width = random.one_in(12) ? random.pick({0, 35}) : random.pick({1, 2, 3, 6});
+  const bool counted = random.one_in(2);
+  const bool shared = random.one_in(3) && p.variant.layout() != Layout::thd;
+  p.draw_lists(groups, width, counted);
+  for (Array* list : {&p.indices, &p.counts, &p.full_indices, &p.full_counts}) {
+    if (shared && list->given()) *list = list->slice(0, 0, 1);
+  }
+  c.description += fmt::format("\n  lists {}, counted {}", p.indices.shape(), counted);
+}
+
+void run_alone(Problem& p, Case& c, Random& random) {
+  if (p.variant.block_size().q != 0) draw_lists(p, c, random);
+  const bool prepares = random.one_in(3);
+  const int eighths = random.pick({8, 8, 4, 2, 1});
+  if (prepares) c.description += fmt::format("\n  a mask prepared in {}/8 of its memory", eighths);
   p.plan();
   c.on_device([&] {
+    if (prepares) p.prepare_mask(p.plan().mask_bytes(p.forward_arguments()) / 8 * (8 - eighths));
     p.forward();
     if (!p.description.backward) return;
     p.backward();
@@ -207,7 +225,8 @@ std::optional<Peaks> random_peaks(Case& c) {
 Comparisons run_attention(Case& c, Random& random) {
   const Variant& variant = c.subject.variant;
   c.kind = c.subject.options.backward ? Kind::backward : Kind::forward;
-  if (c.index % 4 == 2 && size_of(variant.dtype()) > 1) c.kind = Kind::schedule;
+  const bool distributes = size_of(variant.dtype()) > 1 && variant.block_size().q == 0;
+  if (c.index % 4 == 2 && distributes) c.kind = Kind::schedule;
   const bool must_match = c.kind == Kind::schedule && variant.layout() == Layout::thd;
   const Lengths n = random_lengths(c, random.one_in(2) || must_match, random);
   Description d = describe_attention(c, n, random);
@@ -228,7 +247,7 @@ Comparisons run_attention(Case& c, Random& random) {
   for (const InputGradient& gradient : c.subject.options.input_gradients) {
     p.differentiate(gradient.name);
   }
-  c.kind == Kind::schedule ? run_distributed(p, c, random) : run_alone(p, c);
+  c.kind == Kind::schedule ? run_distributed(p, c, random) : run_alone(p, c, random);
   return compare(p, p.reference(1));
 }
 

@@ -158,6 +158,21 @@ class Writer {
   int names_ = 0;
 };
 
+/// Of a token, in steps that intervals bound poorly.
+Expr coordinate(const Expr& token, int kind, int width) {
+  switch (kind) {
+    case 0: {  // in Morton order
+      Expr x = token & 0x5555;
+      x = (x | x >> 1) & 0x3333;
+      x = (x | x >> 2) & 0x0f0f;
+      return (x | x >> 4) & 0x00ff;
+    }
+    case 1: return dsl::floor_div(token % (width * width), width) + token % width;
+    case 2: return (((token >> 5) * 40503 + dsl::head) ^ (token >> 7)) % width;
+    default: return ((token + dsl::batch) ^ (token >> 1)) % (4 * width) + dsl::kv_len % 3;
+  }
+}
+
 }  // namespace
 
 Variant with_random_expressions(const Variant& variant, Random& random) {
@@ -166,6 +181,15 @@ Variant with_random_expressions(const Variant& variant, Random& random) {
   string score = writer.score();
   if (random.one_in(16)) score = format("where((q + kv) % 3 == 0, -inf, {})", score);
   return writer.variant.mask(mask).score(score);
+}
+
+Variant with_costly_mask(const Variant& variant, Random& random) {
+  const int kind = random.between(0, 3);
+  const int width = random.pick({5, 13, 16, 24});
+  const int radius = random.pick({0, 1, 3, 6});
+  const Expr near =
+      dsl::abs(coordinate(dsl::q, kind, width) - coordinate(dsl::kv, kind, width)) <= radius;
+  return variant.mask(random.one_in(4) ? variant.mask() != near : variant.mask() && near);
 }
 
 }  // namespace flashjit::test::differential

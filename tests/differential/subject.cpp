@@ -39,6 +39,16 @@ Variant with_random_types(const PlanOptions& passes, Random& random) {
   return random.one_in(5) ? variant.value_head_dim(random_head_dim(unit, random)) : variant;
 }
 
+/// It has its own draws, so that the other variants stay those that their seeds are known for.
+Variant with_random_sparsity(Variant variant, const PlanOptions& passes, unsigned seed) {
+  Random random(~seed);
+  if (random.one_in(5)) variant = with_costly_mask(variant, random);
+  if (passes.decode || !random.one_in(3)) return variant;
+  const int q_block = random.pick({64, 64, 128, 128, 192, 256});
+  const int kv_block = random.one_in(3) ? random.pick({64, 128, 320}) : q_block;
+  return variant.block_size(q_block, kv_block).full_blocks(random.one_in(3));
+}
+
 /// A walk through the settings that the tuner knows, from the default of a short or long problem.
 PlanOptions on_gpu_configured(const Variant& variant, PlanOptions options, Random& random) {
   const int keys = random.pick({512, 4096, 32768});
@@ -93,7 +103,7 @@ Subject random_subject(unsigned seed) {
   if (options.forward && size_of(variant.dtype()) > 1 && random.one_in(6)) {
     variant = variant.dropout(random.pick({0.1, 0.5}));
   }
-  variant = with_random_expressions(variant, random);
+  variant = with_random_sparsity(with_random_expressions(variant, random), options, seed);
 
   options.batch_invariant = options.decode && random.one_in(5);
   if (options.backward) {
@@ -129,6 +139,7 @@ std::vector<Subject> tour() {
       {causal.head_dim(256), {.backward = true, .backward_form = split}},
       {busy, {.backward = true, .deterministic = true, .input_gradients = {{"slopes"}}}},
       {causal.dtype(e4m3)},
+      {busy.block_size(128, 64).full_blocks(true), {.backward = true}},
       {causal, decode},
       {causal.key_dtype(e4m3).layout(Layout::thd), decode},
       {causal.values_in_keys(true).head_dim(576).value_head_dim(512), decode}};

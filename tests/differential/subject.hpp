@@ -27,6 +27,9 @@ std::vector<Subject> tour();
 /// `variant` with a random mask and score function.
 Variant with_random_expressions(const Variant& variant, Random& random);
 
+/// `variant` with a mask that also does much arithmetic on each query and on each key.
+Variant with_costly_mask(const Variant& variant, Random& random);
+
 /// The inputs that may be differentiated.
 std::vector<std::string> smooth_inputs(const Variant& variant);
 

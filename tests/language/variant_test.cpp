@@ -138,3 +138,18 @@ TEST_CASE("bad JSON is refused with its cause") {
     CHECK_REFUSED(Variant::from_json(entry.first), entry.second.c_str());
   }
 }
+
+TEST_CASE("a block size is a pair in JSON, or one number for both") {
+  using flashjit::BlockSize;
+  const Variant listed =
+      Variant::from_json(Variant().block_size(128, 64).full_blocks(true).to_json());
+  CHECK(listed.block_size() == BlockSize{128, 64});
+  CHECK(listed.full_blocks());
+  CHECK(Variant::from_json(R"({"block_size": 192})").block_size() == BlockSize{192, 192});
+  CHECK(Variant().to_json().find("block") == std::string::npos);
+  CHECK_REFUSED(Variant::from_json(R"({"block_size": [64, 64, 64]})"), "[queries, keys]");
+  CHECK_REFUSED(Variant::from_json(R"({"block_size": []})"), "[queries, keys]");
+  CHECK_REFUSED(Variant::from_json(R"({"block_size": [64, 0]})"), "block_size is (64, 0)");
+  CHECK_REFUSED(Variant::from_json(R"({"block_size": 8192})"), "up to 4096");
+  CHECK_REFUSED(Variant::from_json(R"({"block_size": "64"})"), "block_size");
+}

@@ -56,6 +56,26 @@ struct Warnings {
   std::string text;
 };
 
+TEST_CASE("a pair is one block size, and a list of pairs stands for each") {
+  const auto sizes = [](const std::string& value) {
+    std::vector<BlockSize> all;
+    const std::string text = R"({"variants": [{"block_size": )" + value + "}]}";
+    for (const Request& request : read_manifest(text, "m.json").requests) {
+      all.push_back(request.variant.block_size());
+      const std::string again = R"({"variants": [)" + entry_text(request) + "]}";
+      CHECK(entries_of(again) == entry_text(request) + "\n");
+    }
+    return all;
+  };
+  using Sizes = std::vector<BlockSize>;
+  CHECK(sizes("128") == Sizes{{128, 128}});
+  CHECK(sizes("[128, 64]") == Sizes{{128, 64}});
+  CHECK(sizes("[[128, 64]]") == Sizes{{128, 64}});
+  CHECK(sizes("[[64, 64], [128, 128]]") == Sizes{{64, 64}, {128, 128}});
+  CHECK_THROWS_WITH_AS(sizes("[[64, 64], [128, 100]]"), doctest::Contains("is (128, 100)"),
+                       InvalidArgument);
+}
+
 TEST_CASE("a list in a manifest stands for each of its values") {
   CHECK(entries_of(R"({"passes": ["forward", "decode"], "variants": [
           {"dtype": ["bf16", "fp16"], "head_dim": [64, 96], "scale": 2},

@@ -144,8 +144,8 @@ std::int64_t Problem::listable_blocks(std::int64_t row) const {
   const auto [q_block, kv_block] = variant.block_size();
   std::int64_t keys = d.cu_seqlens_q.empty() ? d.seq_k : 0;
   for (std::size_t i = 1; i < d.cu_seqlens_q.size(); ++i) {
-    if (d.cu_seqlens_q[i] <= row * q_block || d.cu_seqlens_q[i - 1] >= (row + 1) * q_block)
-      continue;
+    const std::int64_t first = std::max<std::int64_t>(d.cu_seqlens_q[i - 1], row * q_block);
+    if (first >= std::min<std::int64_t>(d.cu_seqlens_q[i], (row + 1) * q_block)) continue;
     keys = std::max<std::int64_t>(keys, d.cu_seqlens_k[i] - d.cu_seqlens_k[i - 1]);
   }
   return (keys + kv_block - 1) / kv_block;
