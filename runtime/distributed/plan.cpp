@@ -91,6 +91,9 @@ void check_result_type(std::string_view name, const Tensor& result, const Tensor
 template <class Arguments>
 auto translate(const RankPlan& plan, const Arguments& arguments) {
   refuse_composition(arguments);
+  if (arguments.prepared_mask.key != 0 || arguments.prepared_mask.memory.data != nullptr) {
+    fail("a distributed call masks each step's own tokens; expected no prepared_mask");
+  }
   const Placement& placement = arguments.placement;
   if (placement.q.start != 0 || placement.q.total || placement.kv.start != 0 ||
       placement.kv.total) {

@@ -93,6 +93,30 @@ TEST_CASE("a call cannot widen the window that the schedule was made for") {
                  "'left' is 40, but the schedule skips blocks for 5");
 }
 
+TEST_CASE("lists of blocks and prepared masks are refused") {
+  const Shape shape{1, 2, 2, 60};
+  check_mentions(error_of<InvalidArgument>([&] {
+                   const distributed::Rehearsal none(engine(), kVariant.block_size(64, 64), shape,
+                                                     2);
+                 }),
+                 "the variant has a block_size");
+  Problem problem(kVariant, kDescription);
+  const distributed::Rehearsal rehearsal(engine(), kVariant, shape, 2,
+                                         {.plan = {.backward = true}});
+  const auto check_refused = [&](const char* message) {
+    check_mentions(
+        error_of<InvalidArgument>([&] { rehearsal.forward(problem.forward_arguments()); }),
+        message);
+    check_mentions(
+        error_of<InvalidArgument>([&] { rehearsal.backward(problem.backward_arguments()); }),
+        message);
+  };
+  problem.prepare_mask();
+  check_refused("expected no prepared_mask");
+  problem.indices = {engine(), DType::int32, {1, 1, 1, 1}};
+  check_refused("blocks.indices is given");
+}
+
 TEST_CASE("a peer that leaves is an error at once") {
   on_ranks(3, [](const Communicator& communicator) {
     const Problem whole(kVariant, kDescription);

@@ -74,6 +74,9 @@ Problem distribute(const Variant& variant, const Shape& given, int ranks, const 
     fail("the variant has {}; distributed attention runs on fp16, bf16 or fp32",
          name_of(variant.key_dtype()));
   }
+  if (variant.block_size().q != 0) {
+    fail("the variant has a block_size; distributed attention takes no lists of blocks");
+  }
   Shape shape = given;
   if (shape.kv_heads == 0) shape.kv_heads = shape.heads;
   if (shape.seq_k == 0) shape.seq_k = shape.seq_q;
