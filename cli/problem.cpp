@@ -4,6 +4,7 @@
 
 #include "fill.hpp"
 #include "flashjit/dsl.hpp"
+#include "lists.hpp"
 #include "operands.hpp"
 #include "safetensors.hpp"
 #include "variant_flags.hpp"
@@ -60,12 +61,14 @@ Arguments shared_arguments(const Views& views, const Problem& problem) {
           .dropout_seed = find(views.operands, "dropout_seed"),
           .inputs = bindings_of(views.inputs),
           .scalars = problem.scalars,
-          .lse_residual = find(views.results, "lse_residual")};
+          .lse_residual = find(views.results, "lse_residual"),
+          .blocks = {find(views.operands, "indices"), find(views.operands, "counts"),
+                     find(views.operands, "full_indices"), find(views.operands, "full_counts")}};
 }
 
 }  // namespace
 
-Problem::Problem(const ProblemFlags& flags) : seed(flags.seed.value_or(0)) {
+Problem::Problem(const ProblemFlags& flags) : listed(flags.listed), seed(flags.seed.value_or(0)) {
   Tensors file = flags.input ? read_safetensors(*flags.input) : Tensors();
   variant = variant_from(flags, file);
   inputs = inputs_from(flags, variant, file, seed);
@@ -76,6 +79,9 @@ Problem::Problem(const ProblemFlags& flags) : seed(flags.seed.value_or(0)) {
   if ((fp8_cache || variant.values_in_keys()) && !flags.decode) {
     fail("a variant with {} needs --decode (for emit, --pass decode)",
          fp8_cache ? "16-bit queries and fp8 keys" : "values in its keys");
+  }
+  if (flags.decode && variant.block_size().q != 0) {
+    fail("decoding takes no lists of blocks; expected a variant without a block size");
   }
   scalars = scalars_from(flags, variant);
   options = options_from(flags, inputs);
@@ -88,6 +94,7 @@ Problem::Problem(const ProblemFlags& flags) : seed(flags.seed.value_or(0)) {
   Operands found = (flags.decode ? decode_operands_from : operands_from)(flags, variant, file);
   shape = found.shape;
   operands = std::move(found.tensors);
+  operands.merge(take_lists(flags, variant, file));
   for (const auto& entry : file) {
     if (!inputs.contains(entry.first)) unused.push_back(entry.first);
   }
@@ -111,6 +118,13 @@ void Problem::complete() {
   }
   for (auto& [name, tensor] : operands) {
     if (tensor.data.size() != tensor.bytes()) fill_random(tensor, name, seed);
+  }
+  complete_lists();
+}
+
+void Problem::complete_lists() {
+  if (variant.block_size().q != 0 && !operands.contains("indices")) {
+    operands.merge(random_lists(*this));
   }
 }
 
@@ -147,10 +161,13 @@ std::string Problem::summary() const {
   if (variant.key_dtype() != variant.dtype() || variant.value_dtype() != variant.dtype()) {
     types += fmt::format("/{}/{}", name_of(variant.key_dtype()), name_of(variant.value_dtype()));
   }
-  std::string cache = options.decode ? ", decoding" : "";
+  std::string manner = options.decode ? ", decoding" : "";
   if (operands.contains("page_table")) {
     const int rows_axis = variant.layout() == Layout::bhsd ? 2 : 1;
-    cache += fmt::format(" from pages of {}", operands.at("k_cache").shape[rows_axis]);
+    manner += fmt::format(" from pages of {}", operands.at("k_cache").shape[rows_axis]);
+  }
+  if (const auto [q_block, kv_block] = variant.block_size(); q_block != 0) {
+    manner += fmt::format(", listed blocks of {} x {}", q_block, kv_block);
   }
   std::string sizes = std::to_string(variant.head_dim());
   if (variant.value_head_dim() != variant.head_dim()) {
@@ -158,7 +175,7 @@ std::string Problem::summary() const {
   }
   return fmt::format("{} {}, head size {}, batch {}, {}/{} heads, {} x {} tokens{}", types,
                      name_of(variant.layout()), sizes, shape.batch, shape.heads, shape.kv_heads,
-                     shape.seq_q, shape.seq_k, cache);
+                     shape.seq_q, shape.seq_k, manner);
 }
 
 ForwardArguments Views::forward(const Problem& problem) const {

@@ -18,6 +18,8 @@ struct Problem {
 
   /// Draws the random data, and refuses to go on without an input or a scalar.
   void complete();
+  /// The part of `complete` that gives a variant with a block size its lists, if it has none.
+  void complete_lists();
   /// Types and shapes, by their names in an output file: `out`, `lse`, and `d` before each name.
   /// The cache that an append changes is not among them.
   [[nodiscard]] Tensors results() const;
@@ -32,8 +34,9 @@ struct Problem {
   Tensors operands;  ///< q, k, v, dout, sinks and the like, by their names in the arguments
   Tensors inputs;    ///< of the expressions
   std::vector<ScalarBinding> scalars;
-  std::vector<std::string> unused;  ///< the input file's other tensors
-  Rotary rotary;                    ///< without its tables
+  std::vector<std::string> unused;     ///< the input file's other tensors
+  Rotary rotary;                       ///< without its tables
+  std::optional<std::int64_t> listed;  ///< blocks in each random list
   std::uint64_t seed = 0;
 };
 

@@ -19,6 +19,7 @@ void ProblemFlags::declare(Flags& flags) {
   flags.add("--softmax", "exp2|exp", softmax, "How exponentials are taken; default: exp2");
   flags.add("--sinks", sinks, "Give each query head a sink logit");
   flags.add("--dropout", dropout, "The share of weights to drop");
+  flags.add("--block-size", "Q[,KV]", block_size, "Attend only to listed blocks of this size");
 
   flags.group("Shape, where no file gives it");
   flags.add("--batch", batch, "Default: 1");
@@ -32,6 +33,7 @@ void ProblemFlags::declare(Flags& flags) {
   flags.add("--input", "FILE.safetensors", input, "q, k, v and the expressions' inputs, by name");
   flags.add("--fill", "NAME=RULE", fills, "An input as normal:8x64, values:1,2,3 or runs:300,200");
   flags.add("--scalar", "NAME=X", scalars, "The value of a run-time scalar");
+  flags.add("--listed", listed, "Blocks in each random list; default: an eighth of all");
   flags.add("--seed", seed, "Of random data and dropout; default: 0");
 
   flags.group("Decoding");

@@ -16,7 +16,7 @@ struct ProblemFlags {
 
   std::optional<std::string> variant{}, dtype{}, layout{}, mask{}, score{}, softmax{};
   std::optional<std::int64_t> head_dim{}, value_head_dim{};
-  std::optional<std::string> key_dtype{}, value_dtype{};
+  std::optional<std::string> key_dtype{}, value_dtype{}, block_size{};
   std::optional<double> scale{}, dropout{};
   bool causal = false;
   bool sinks = false;
@@ -27,7 +27,7 @@ struct ProblemFlags {
 
   std::optional<std::string> input{};
   std::vector<std::string> fills{}, scalars{};
-  std::optional<std::int64_t> seed{};
+  std::optional<std::int64_t> seed{}, listed{};
 
   std::optional<std::int64_t> page_size{}, splits{};
   std::optional<std::string> cache_lengths{}, rotary{};

@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "support/labelled.hpp"
+
 namespace flashjit::cli {
 
 Speed speed_of(const Variant& variant, bool backward, double seconds, std::optional<Work> work) {
@@ -79,10 +81,7 @@ Json json_of(const TimedPlan& timed) {
 }
 
 void print_line(std::string_view label, std::string_view text) {
-  for (const std::string& line : split(text, '\n')) {
-    fmt::print("{:<11} {}\n", label, line);
-    label = "";
-  }
+  fmt::print("{}", detail::labelled(label, text));
 }
 
 void print_problem(const Problem& problem) {

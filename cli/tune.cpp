@@ -34,6 +34,7 @@ Problem sample_of(Problem problem, const ProblemFlags& given) {
       (given.decode ? decode_operands_from : operands_from)(flags, problem.variant, none);
   problem.shape = operands.shape;
   problem.operands = std::move(operands.tensors);
+  problem.listed = 3;
   problem.complete();
   return problem;
 }

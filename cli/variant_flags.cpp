@@ -55,6 +55,17 @@ Variant read_variant(const std::string& path, const Variant& defaults) {
   }
 }
 
+Variant with_block_size(const Variant& variant, std::string_view text) {
+  const std::vector<std::string> sizes = split(text, ',');
+  if (sizes.empty() || sizes.size() > 2) {
+    fail("--block-size has {} numbers; expected Q,KV or one for both", sizes.size());
+  }
+  const auto size = [](const std::string& word) {
+    return narrow("--block-size", parse_integer("--block-size", word));
+  };
+  return variant.block_size(size(sizes.front()), size(sizes.back()));
+}
+
 void check_decoding_flags(const ProblemFlags& flags) {
   if (flags.decode && flags.backward) fail("decoding has no backward pass; leave out --backward");
   const auto require_decode = [&](std::string_view flag, bool given) {
@@ -92,6 +103,10 @@ Variant variant_from(const ProblemFlags& flags, const Tensors& file) {
   }
   if (flags.sinks) variant = variant.sinks(true);
   if (flags.dropout) variant = variant.dropout(*flags.dropout);
+  if (flags.block_size) variant = with_block_size(variant, *flags.block_size);
+  if (variant.block_size().q != 0 && file.contains("full_indices")) {
+    variant = variant.full_blocks(true);
+  }
   return variant;
 }
 

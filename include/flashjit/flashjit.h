@@ -321,6 +321,16 @@ FLASHJIT_API flashjit_status flashjit_mask_bytes(const flashjit_plan* plan,
                                                  const flashjit_forward_arguments* arguments,
                                                  size_t* bytes);
 
+/* As flashjit::explain, for a manifest's entry and the call's own `shape`. It needs no GPU. `arch`
+ * may be null for "sm_90a", and so may `arguments`. Of those it reads the cu_seqlens, inputs,
+ * scalars and blocks, all in host memory, and whether `prepared_mask.key` is set. `*json` has the
+ * members of `flashjit explain --json` and the report as "text", and is valid until this thread's
+ * next call. */
+FLASHJIT_API flashjit_status flashjit_explain(const char* entry, const flashjit_shape* shape,
+                                              const char* arch,
+                                              const flashjit_forward_arguments* arguments,
+                                              const char** json);
+
 /* Waits for `stream`, and fails if a length, slot or page of this call lies outside its cache.
  * flashjit_decode fails for them too, but on a GPU only by way of a later call. */
 FLASHJIT_API flashjit_status flashjit_check_cache(const flashjit_plan* plan,

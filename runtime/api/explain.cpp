@@ -5,25 +5,20 @@
 #include "generator/analysis/algebra.hpp"
 #include "generator/analysis/interpreter.hpp"
 #include "generator/expr/syntax.hpp"
-#include "runtime/arguments/binder.hpp"
+#include "runtime/explain/mask_bindings.hpp"
 #include "support/fail.hpp"
-#include "support/text.hpp"
 #include "support/within.hpp"
 
 namespace flashjit {
 namespace {
 
+using detail::analyse_mask;
 using detail::Analysis;
 using detail::fail;
 using detail::print_expression;
 using detail::within;
 
 constexpr std::int64_t kMaxTiles = std::int64_t{1} << 26;
-
-/// The score function has no say in verdicts, so its inputs need no values.
-Analysis analyse_mask(const Variant& variant) {
-  return detail::analyse(Variant{}.mask(variant.mask()), false, {});
-}
 
 /// Any `let` bindings of the limit stay in front.
 std::string inequality(std::string_view subject, std::string_view relation, const Expr& limit) {
@@ -32,56 +27,6 @@ std::string inequality(std::string_view subject, std::string_view relation, cons
   return text.insert(bindings == std::string::npos ? 0 : bindings + 2,
                      fmt::format("{} {} ", subject, relation));
 }
-
-template <class Named>
-bool has_name(const std::vector<Named>& list, const std::string& name) {
-  return std::ranges::count(list, name, &Named::name) != 0;
-}
-
-/// Leaves out the bindings that only the score function needs, and refuses those that nothing does.
-template <class Binding, class Named>
-std::vector<Binding> bindings_of_mask(std::string_view kind, const std::vector<Binding>& given,
-                                      const std::vector<Named>& in_variant,
-                                      const std::vector<Named>& in_mask) {
-  std::vector<Binding> kept;
-  for (const Binding& binding : given) {
-    if (!has_name(in_variant, binding.name)) {
-      fail("the variant has no {} '{}'; it has {}", kind, binding.name,
-           in_variant.empty() ? "none" : detail::names_of(in_variant));
-    }
-    if (has_name(in_mask, binding.name)) kept.push_back(binding);
-  }
-  return kept;
-}
-
-/// What a query gives the mask.
-struct MaskBindings {
-  MaskBindings(const Variant& variant, const Analysis& analysis, const TileQuery& query) {
-    const auto inputs = bindings_of_mask("input", query.inputs, variant.inputs(), analysis.inputs);
-    const auto scalars =
-        bindings_of_mask("scalar", query.scalars, variant.scalars(), analysis.scalars);
-    for (const Scalar& scalar : analysis.scalars) {
-      if (!scalar.fallback() && !has_name(scalars, scalar.name())) unbound.push_back(scalar.name());
-    }
-    has_scalars = unbound.empty();
-    for (const Input& input : analysis.inputs) {
-      if (!has_name(inputs, input.name())) unbound.push_back(input.name());
-    }
-    const detail::Binder binder(analysis, {});
-    if (has_scalars) binder.bind_scalars(scalars, values);
-    if (unbound.empty()) {
-      fj::Problem problem{};
-      problem.batch = 1;
-      problem.q.rows = static_cast<int>(query.seq_q);
-      problem.kv.rows = static_cast<int>(query.seq_k);
-      binder.bind_inputs({}, inputs, problem, values);
-    }
-  }
-
-  detail::HostBindings values{};
-  std::vector<std::string> unbound;
-  bool has_scalars = false;
-};
 
 template <class Classify>
 void fill(TileGrid& grid, const TileQuery& query, Classify classify) {
@@ -139,7 +84,7 @@ TileGrid classify_tiles(const Variant& variant, const TileQuery& query) {
          grid.columns, kMaxTiles);
   }
   const Analysis analysis = analyse_mask(variant);
-  const MaskBindings bound(variant, analysis, query);
+  const detail::MaskBindings bound(variant, analysis, query);
   grid.unbound = bound.unbound;
   if (grid.unbound.empty()) {
     detail::TileClassifier classifier(analysis);

@@ -234,6 +234,90 @@ static void check_plan_from_json(const flashjit_engine* engine) {
   flashjit_plan_destroy(plan);
 }
 
+enum { kQueries = 70, kKeys = 150 };
+
+/* With q = 0, a row's log-sum-exp is the log of the number of keys that it sees. */
+static flashjit_forward_arguments counting_call(float* lse) {
+  static float zeros[kKeys][kDim], out[kQueries][kDim];
+  flashjit_forward_arguments call = {
+      .struct_size = sizeof call,
+      .q = rows(zeros),
+      .k = rows(zeros),
+      .out = rows(out),
+      .lse = {NULL, FLASHJIT_FP32, 3, {1, 1, kQueries}, {kQueries, kQueries, 1}}};
+  call.lse.data = lse;
+  call.q.shape[1] = call.out.shape[1] = kQueries;
+  call.k.shape[1] = kKeys;
+  call.v = call.k;
+  return call;
+}
+
+static flashjit_status run_forward(const flashjit_plan* plan,
+                                   const flashjit_forward_arguments* call) {
+  size_t bytes = 0;
+  flashjit_status status = flashjit_forward_workspace_bytes(plan, call, &bytes);
+  if (status != FLASHJIT_OK) return status;
+  char* memory = malloc(bytes + kWorkspaceAlignment);
+  status = flashjit_forward(plan, call, aligned(memory), bytes, NULL);
+  free(memory);
+  return status;
+}
+
+static void check_lists(const flashjit_engine* engine) {
+  static const char kEntry[] = "{\"dtype\": \"fp32\", \"head_dim\": 8, \"block_size\": [64, 64]}";
+  const flashjit_shape shape = {.seq_q = kQueries, .seq_k = kKeys};
+  flashjit_plan* plan = NULL;
+  SUCCEEDS(flashjit_plan_from_json(engine, kEntry, &shape, NULL, &plan));
+  float lse[kQueries] = {0};
+  int32_t indices[2][3] = {{2, -1, 0}, {1, 1, 3}};
+  int32_t counts[2] = {3, 2};
+  flashjit_forward_arguments call = counting_call(lse);
+  REFUSED(run_forward(plan, &call), "blocks.indices");
+  call.blocks.indices = (flashjit_tensor){indices, FLASHJIT_INT32, 4, {1, 1, 2, 3}, {6, 6, 3, 1}};
+  REFUSED(run_forward(plan, &call), "hold 3; the keys have 3 blocks");
+  call.blocks.counts = (flashjit_tensor){counts, FLASHJIT_INT32, 3, {1, 1, 2}, {2, 2, 1}};
+  SUCCEEDS(run_forward(plan, &call));
+  NEAR(lse[63], log(22 + 64));
+  NEAR(lse[64], log(2 * 64));
+  flashjit_plan_destroy(plan);
+
+  const char* json = NULL;
+  SUCCEEDS(flashjit_explain(kEntry, &shape, "sm_80", &call, &json));
+  CHECK(json != NULL && strstr(json, "\"visible_pairs\":6272,") != NULL); /* 64 * 86 + 6 * 128 */
+  SUCCEEDS(flashjit_explain(kEntry, &shape, "sm_80", NULL, &json));
+  CHECK(json != NULL && strstr(json, "without values for indices") != NULL);
+  REFUSED(flashjit_explain(kEntry, &shape, "sm_10", NULL, &json), "sm_10");
+  CHECK(json == NULL);
+}
+
+static void check_prepared_mask(const flashjit_engine* engine) {
+  static const char kEntry[] =
+      "{\"dtype\": \"fp32\", \"head_dim\": 8, \"mask\": \"(q + kv) % every == 0\","
+      " \"scalars\": {\"every\": {\"type\": \"int\"}}}";
+  const flashjit_shape shape = {.seq_q = kQueries, .seq_k = kKeys};
+  flashjit_plan* plan = NULL;
+  SUCCEEDS(flashjit_plan_from_json(engine, kEntry, &shape, NULL, &plan));
+  float lse[kQueries] = {0};
+  flashjit_scalar every = {"every", 3};
+  flashjit_forward_arguments call = counting_call(lse);
+  call.scalars = &every;
+  call.num_scalars = 1;
+  flashjit_prepared_mask prepared = {NULL, 0, 0};
+  SUCCEEDS(flashjit_mask_bytes(plan, &call, &prepared.bytes));
+  char* memory = malloc(prepared.bytes + kWorkspaceAlignment);
+  prepared.data = aligned(memory);
+  REFUSED(flashjit_prepare_mask(plan, &call, NULL, NULL), "prepared is null");
+  SUCCEEDS(flashjit_prepare_mask(plan, &call, &prepared, NULL));
+  CHECK(prepared.key != 0);
+  call.prepared_mask = prepared;
+  SUCCEEDS(run_forward(plan, &call));
+  NEAR(lse[kQueries - 1], log(kKeys / 3.0));
+  every.value = 5;
+  REFUSED(run_forward(plan, &call), "prepared_mask was made for another call");
+  free(memory);
+  flashjit_plan_destroy(plan);
+}
+
 static void* fail_in_another_thread(void* unused) {
   CHECK(strcmp(flashjit_last_error(), "") == 0);
   REFUSED(flashjit_engine_create(NULL, NULL), "engine is null");
@@ -291,6 +375,8 @@ int main(void) {
   }
   flashjit_plan* plan = make_plan(engine);
   check_plan_from_json(engine);
+  check_lists(engine);
+  check_prepared_mask(engine);
   flashjit_plan* decoding_plan = make_decoding_plan(engine);
   flashjit_engine_destroy(engine);
   if (plan != NULL) check_calls(plan);

@@ -1,0 +1,107 @@
+#include "lists.hpp"
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+
+#include "flashjit/check.hpp"
+#include "operands.hpp"
+
+namespace flashjit::cli {
+namespace {
+
+constexpr std::int64_t kMaxListed = 1 << 22;
+constexpr double kMaxEntries = 1 << 28;
+
+std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
+
+HostTensor as_int32(std::string_view name, const HostTensor& given) {
+  if (given.dtype == DType::int32) return given;
+  if (is_floating(given.dtype) || given.dtype == DType::boolean) {
+    fail("{} is {} {}; expected integers", name, name_of(given.dtype), text_of(given.shape));
+  }
+  const std::vector<double> values = check::read(given.view());
+  HostTensor narrow = tensor_of(DType::int32, given.shape, values);
+  if (check::read(narrow.view()) != values)
+    fail("{} has a number that does not fit in int32", name);
+  return narrow;
+}
+
+/// For each block of queries, how many blocks of keys its longest sequence has.
+Extents listable_blocks(const Problem& problem) {
+  const auto [q_block, kv_block] = problem.variant.block_size();
+  const bool packed = problem.variant.layout() == Layout::thd;
+  Extents blocks(ceil_div(problem.shape.seq_q, q_block),
+                 packed ? 0 : ceil_div(problem.shape.seq_k, kv_block));
+  if (!packed) return blocks;
+  const auto boundaries = [&](const char* name) {
+    const std::vector<double> values = check::read(problem.operands.at(name).view());
+    return Extents(values.begin(), values.end());
+  };
+  const Extents q = boundaries("cu_seqlens_q");
+  const Extents k = boundaries("cu_seqlens_k");
+  for (std::size_t i = 1; i < q.size(); ++i) {
+    if (q[i] == q[i - 1]) continue;
+    for (std::int64_t row = q[i - 1] / q_block; row < ceil_div(q[i], q_block); ++row) {
+      blocks[row] = std::max(blocks[row], ceil_div(k[i] - k[i - 1], kv_block));
+    }
+  }
+  return blocks;
+}
+
+}  // namespace
+
+Tensors take_lists(const ProblemFlags& flags, const Variant& variant, Tensors& file) {
+  Tensors lists;
+  if (variant.block_size().q == 0) {
+    if (flags.listed) fail("--listed needs --block-size");
+    return lists;
+  }
+  within("--listed", flags.listed.value_or(0), 0, kMaxListed);
+  take_optional(file, {"indices", "counts", "full_indices", "full_counts"}, lists);
+  for (auto& [name, tensor] : lists) {
+    if (!lists.contains("indices")) fail("--input has {}; expected indices with it", name);
+    if (flags.listed) fail("--listed is for random lists, but --input has indices; leave it out");
+    tensor = as_int32(name, tensor);
+  }
+  return lists;
+}
+
+Tensors random_lists(const Problem& problem) {
+  const Extents blocks = listable_blocks(problem);
+  const std::int64_t most = blocks.empty() ? 0 : std::ranges::max(blocks);
+  const std::int64_t count = std::min(problem.listed.value_or(ceil_div(most, 8)), most);
+  const std::int64_t full = problem.variant.full_blocks() ? count / 2 : 0;
+  const bool packed = problem.variant.layout() == Layout::thd;
+  const std::int64_t planes = (packed ? 1 : problem.shape.batch) * problem.shape.kv_heads;
+  if (double(planes) * double(blocks.size()) * double(count) > kMaxEntries) {
+    fail("random lists of {} blocks would have over {} entries; lower --listed", count,
+         kMaxEntries);
+  }
+
+  std::mt19937_64 random(problem.seed);
+  std::vector<double> cut_entries;
+  std::vector<double> full_entries;
+  std::vector<double> deck;
+  for (std::int64_t i = 0; i < planes * std::ssize(blocks); ++i) {
+    if (const std::int64_t size = blocks[i % blocks.size()]; size != std::ssize(deck)) {
+      deck.resize(size);
+      std::iota(deck.begin(), deck.end(), 0);
+    }
+    for (std::int64_t place = 0; place < count; ++place) {
+      const std::int64_t left = std::ssize(deck) - place;
+      if (left > 0) std::swap(deck[place], deck[place + random() % left]);
+      (place < count - full ? cut_entries : full_entries).push_back(left > 0 ? deck[place] : -1);
+    }
+  }
+  const auto tensor = [&](std::int64_t width, const std::vector<double>& entries) {
+    Extents shape{problem.shape.kv_heads, std::ssize(blocks), width};
+    if (!packed) shape.insert(shape.begin(), problem.shape.batch);
+    return tensor_of(DType::int32, shape, entries);
+  };
+  Tensors lists{{"indices", tensor(count - full, cut_entries)}};
+  if (problem.variant.full_blocks()) lists["full_indices"] = tensor(full, full_entries);
+  return lists;
+}
+
+}  // namespace flashjit::cli
