@@ -13,6 +13,8 @@ from flashjit._drop_ins.block_mask import create_block_mask
 from flashjit._drop_ins.flex import flex_attention
 from flashjit._drop_ins.sdpa import scaled_dot_product_attention
 from flashjit._errors import Error, InternalError, InvalidArgument, PlatformError
+from flashjit._explain import explain
+from flashjit._explanation import Explanation
 from flashjit._native.faults import check_faults
 from flashjit._native.plans import CacheStatistics, cache_statistics
 from flashjit._pytorch.checkpointing import keep_attention
@@ -22,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CacheStatistics",
     "Error",
+    "Explanation",
     "InternalError",
     "InvalidArgument",
     "PlatformError",
@@ -31,6 +34,7 @@ __all__ = [
     "check_faults",
     "create_block_mask",
     "decode",
+    "explain",
     "flash_attn",
     "flash_attn_interface",
     "flex_attention",

@@ -71,6 +71,13 @@ def tree(run: Run) -> None:
     assert_close(out, plain(q[:, 45:], k, v, torch.cat([torch.ones(3, 45).bool(), ancestors], 1)))
 
 
+def explain(run: Run) -> None:
+    q = torch.empty(1, 1024, 2, 128, dtype=torch.bfloat16)
+    names = run(q=q, k=q, v=q)
+    assert names["report"].tiles.visible_pairs == 512 * 513
+    assert names["wasted"] >= 0
+
+
 def checkpointing(run: Run) -> None:
     def block(x: Tensor) -> Any:
         return flashjit.attention(x.sin(), x, x)
@@ -120,6 +127,7 @@ def replacements(run: Run) -> None:
 BY_NAME: dict[str, Callable[[Run], None]] = {
     "README": readme,
     "python": first_call,
+    "python/explain": explain,
     "python/decode": decode,
     "python/mla": mla,
     "python/speculative-trees": tree,

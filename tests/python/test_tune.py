@@ -38,6 +38,8 @@ def training() -> dict[str, Any]:
         "softcap": 5.0,
         "sinks": torch.randn(4),
         "deterministic": True,
+        "indices": torch.tensor([[[0, -1, 0]], [[-1, 0, -1]]]),
+        "block_size": 64,
         "score_mod": lambda score, b, h, q, kv: score + gain * table[kv],
         "mask_mod": lambda b, h, q, kv: kv % period != 1,
     }

@@ -53,8 +53,6 @@ def problem_flags(function: Function, call: Call, folder: Path) -> list[str]:
     options, (entry, device, sizes, bindings) = function.options(*call[0]), ready.request
     if chosen := [name for name in _CHOSEN if name in entry]:
         raise InvalidArgument(f"a call with {chosen[0]} has made its own choice; leave it out")
-    if "block_size" in entry:
-        raise InvalidArgument("a call with indices cannot be tuned; try settings with config")
     variant = dict(entry, scale=bindings.scale)
     passes = variant.pop("passes")
     flags = ["--kernels", variant.pop("kernels", "auto")]

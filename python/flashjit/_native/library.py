@@ -154,6 +154,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flashjit_engine_create": (c_void_p,) * 2,
     "flashjit_engine_get_info": (c_void_p,) * 2,
     "flashjit_engine_check_faults": (c_void_p,),
+    "flashjit_variant_from_json": (c_char_p, c_void_p),
+    "flashjit_variant_to_json": (c_void_p,) * 2,
     "flashjit_shape_class": (c_void_p,),
     "flashjit_plan_from_json": (c_void_p, c_char_p, c_void_p, c_void_p, c_void_p),
     "flashjit_forward_workspace_bytes": (c_void_p,) * 3,
@@ -164,6 +166,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flashjit_decode": RUN_SIGNATURE,
     "flashjit_mask_bytes": (c_void_p,) * 3,
     "flashjit_prepare_mask": (c_void_p,) * 4,
+    "flashjit_explain": (c_char_p, c_void_p, c_char_p, c_void_p, c_void_p),
     "flashjit_check_cache": (c_void_p,) * 3,
 }
 
@@ -201,7 +204,7 @@ def library() -> ctypes.CDLL:
         loaded = ctypes.CDLL(str(path))
         for name, argument_types in _SIGNATURES.items():
             getattr(loaded, name).argtypes = argument_types
-        for kind in ("engine", "plan"):
+        for kind in ("engine", "variant", "plan"):
             destroy = getattr(loaded, f"flashjit_{kind}_destroy")
             destroy.argtypes, destroy.restype = (c_void_p,), None
         loaded.flashjit_last_error.restype = c_char_p
