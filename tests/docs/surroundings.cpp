@@ -1,6 +1,7 @@
 // For each C++ block of the manual: the names that it uses, and whether it gave what it must.
 // test_examples.py writes the blocks to the .inc files, and names the one to run.
 #include <flashjit/distributed.hpp>
+#include <flashjit/explanation.hpp>
 #include <flashjit/tune.hpp>
 
 #include <algorithm>
@@ -92,6 +93,22 @@ struct Fragments : Problem {
     return check::Reference(variant, on_host).compare("d[bias]", bias_gradient.host()).passed();
   }
 
+  bool lists() {
+    Array all = filled({1, 1, 2, 3}, 0, DType::int32);
+    all.assign({1, -1, 0, 0, 1, -1});
+    void* chosen = all.tensor().data;
+#include "cpp/lists-of-blocks.cpp.inc"
+    return is_right(Variant());
+  }
+
+  bool prepared() {
+    const Plan plan = engine.plan(Variant().mask("same_document(document)"), shape);
+    const Array documents = filled({8}, 0, DType::int32);
+    const Tensor ids = documents.tensor();
+#include "cpp/prepared-masks.cpp.inc"
+    return is_right(Variant());
+  }
+
   bool checking() {
     const Variant variant;
     const ForwardArguments arguments{.q = q, .k = k, .v = v, .out = out};
@@ -150,6 +167,11 @@ bool logging() {
   return true;
 }
 
+bool explaining() {
+#include "cpp/explaining-a-call.cpp.inc"
+  return report.tiles.work->visible_pairs == 4096 * 4097 / 2;
+}
+
 bool language() {
 #include "language.cpp.inc"
   return variant.to_json() == same.to_json();
@@ -198,6 +220,9 @@ int main(int, char** argv) {
       {"cpp/segments-and-partial-results", [] { return Fragments(8, 2048).segments(); }},
       {"cpp/backward", [] { return Fragments().backward(); }},
       {"cpp/checking-results", [] { return Fragments().checking(); }},
+      {"cpp/lists-of-blocks", [] { return Fragments(256, 256).lists(); }},
+      {"cpp/prepared-masks", [] { return Fragments().prepared(); }},
+      {"cpp/explaining-a-call", explaining},
       {"cpp/logging", logging},
       {"distributed/from-c", [] { return Fragments(256, 256).one_rank(); }},
       {"language", language},
