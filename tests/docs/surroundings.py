@@ -71,6 +71,21 @@ def tree(run: Run) -> None:
     assert_close(out, plain(q[:, 45:], k, v, torch.cat([torch.ones(3, 45).bool(), ancestors], 1)))
 
 
+def lists(run: Run) -> None:
+    q, k, v = torch.randn(3, 1, 13 * 128, 1, 16)
+    block = torch.arange(13 * 128) // 128
+    block_scores = (torch.arange(13) != 5).float().expand(1, 1, 13, 13)
+    out = run(q=q, k=k, v=v, block_scores=block_scores)["out"]
+    assert_close(out, plain(q, k, v, (block != 5).expand(len(block), -1).tril()))
+
+
+def prepared_mask(run: Run) -> None:
+    q, k, v = random_qkv()
+    document = torch.arange(48) // 20
+    out = run(q=q, k=k, v=v, same_document=lambda b, h, q, kv: document[q] == document[kv])["out"]
+    assert_close(out, plain(q, k, v, (document[:, None] == document).tril()))
+
+
 def explain(run: Run) -> None:
     q = torch.empty(1, 1024, 2, 128, dtype=torch.bfloat16)
     names = run(q=q, k=q, v=q)
@@ -127,6 +142,8 @@ def replacements(run: Run) -> None:
 BY_NAME: dict[str, Callable[[Run], None]] = {
     "README": readme,
     "python": first_call,
+    "python/lists-of-blocks": lists,
+    "python/prepare_mask": prepared_mask,
     "python/explain": explain,
     "python/decode": decode,
     "python/mla": mla,
