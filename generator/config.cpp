@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "generator/analysis/parts.hpp"
 #include "generator/expr/node.hpp"
 #include "generator/family.hpp"
 #include "generator/shape_class.hpp"
@@ -94,7 +95,8 @@ KernelSpec spec_of(KernelKind kind, const Analysis& analysis, const PlanOptions&
       .masked = analysis.has_mask() || analysis.has_lists(),
       .heads_share_steps = variant.dropout() == 0 && !depends_on(variant.mask(), Variable::head),
       .tf32 = options.allow_tf32,
-      .block_size = variant.block_size()};
+      .block_size = variant.block_size(),
+      .tile_element_bytes = kind == KernelKind::decode ? 0 : tile_element_bytes(variant.score())};
 }
 
 /// An override may be for any kernel, whichever passes the plan has.

@@ -36,6 +36,7 @@ struct KernelSpec {
   bool heads_share_steps;  ///< neither the mask nor dropout tells them apart
   bool tf32;               ///< fp32 operands are rounded to tf32, not split
   BlockSize block_size{};
+  int tile_element_bytes = 0;  ///< of the score function's read that is worth staging
   bool fused = false;
   bool deterministic = false;
 
@@ -86,7 +87,8 @@ struct Algorithm {
   std::string parameters{};  ///< the type of its first argument
   int parameter_bytes = 0;
   std::string layout = "common/mma_layout.cuh";  ///< the template with its fragments' trait
-  Constants constants{};                         ///< beside the settings
+  bool stages_tile = false;  ///< it has shared memory for templates/common/staged_tile.cuh
+  Constants constants{};     ///< beside the settings
   std::map<std::string, std::string> generated_headers{};
 };
 

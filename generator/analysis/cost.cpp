@@ -1,5 +1,8 @@
 #include "generator/analysis/cost.hpp"
 
+#include <algorithm>
+#include <ranges>
+
 #include "generator/analysis/axis.hpp"
 #include "generator/expr/operations.hpp"
 
@@ -37,9 +40,23 @@ int node_cost(const Node& node) {
 
 }  // namespace
 
-int cost_of(const Expr& expr) {
+std::vector<Expr> computed_terms(const Expr& expr, std::span<const Expr> known) {
+  const std::vector<Expr> order = topological_order({&expr, 1});
+  ExprSet needed{expr};
+  std::vector<Expr> terms;
+  for (const Expr& term : std::views::reverse(order)) {
+    if (!needed.contains(term) ||
+        std::ranges::any_of(known, [&](const Expr& x) { return same(x, term); }))
+      continue;
+    terms.push_back(term);
+    for (const Expr& operand : node_of(term).operands) needed.insert(operand);
+  }
+  return terms;
+}
+
+int cost_of(const Expr& expr, std::span<const Expr> known) {
   int cost = 0;
-  for (const Expr& term : topological_order({&expr, 1})) {
+  for (const Expr& term : computed_terms(expr, known)) {
     if (!is_uniform(term)) cost += node_cost(node_of(term));
   }
   return cost;

@@ -1,5 +1,6 @@
 #include "generator/emit/expression.hpp"
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cmath>
@@ -62,7 +63,7 @@ std::string variable_text(Variable variable) {
   return format("{}{}", in_context ? "at." : "", variable_name(variable));
 }
 
-std::string_view storage_name(const Node& read) {
+std::string_view storage_of(const Node& read) {
   if (read.type == ValueType::real64) return "UnroundedFp64";
   constexpr std::array<std::string_view, 10> kNames{"Boolean", "Int8", "Uint8", "Int16", "Int32",
                                                     "Int64",   "Fp16", "Bf16",  "Fp32",  "Fp64"};
@@ -170,16 +171,20 @@ class Emitter {
  public:
   Emitter(const Analysis& analysis, std::span<const Expr> roots, std::span<const Expr> read_already,
           Rounding rounding)
-      : analysis_(analysis), ranges_(analysis.tiles) {
+      : analysis_(analysis),
+        ranges_(analysis.tiles),
+        has_product_(rounding == Rounding::as_in_score) {
     for (std::size_t i = 0; i < read_already.size(); ++i) {
       const Expr& load = read_already[i];
       values_.emplace(load, declare(type(load), format("reads.value_{}", i)));
     }
     const std::vector<Expr> order = topological_order(roots);
     // What a derivative compares must not change how the score function itself is rounded.
-    const bool has_score = !roots.empty() && analysis.has_score_function() &&
-                           same(roots.front(), analysis.variant.score());
-    exact_ = exact_reals(analysis, has_score ? roots.first(1) : roots, rounding);
+    const Expr score = analysis.variant.score();
+    const bool has_score =
+        rounding == Rounding::as_in_score ||
+        (!roots.empty() && analysis.has_score_function() && same(roots.front(), score));
+    exact_ = exact_reals(analysis, has_score ? std::span(&score, 1) : roots, rounding);
     const ExprSet needed = needed_nodes(roots, order);
     for (const Expr& expr : order) {
       if (needed.contains(expr) && !values_.contains(expr)) values_.emplace(expr, emit(expr));
@@ -228,7 +233,10 @@ class Emitter {
     const Node& node = node_of(expr);
     switch (node.op) {
       case Op::constant: return literal(node);
-      case Op::variable: return variable_text(node.variable);
+      case Op::variable:
+        if (node.variable != Variable::score || !has_product_) return variable_text(node.variable);
+        products_.emplace(expr, Factors{"product", "scale"});
+        return declare("float", "exact_multiply(product, scale)");
       case Op::summary_min: return format("summary_{}.min", node.integer);
       case Op::summary_max: return format("summary_{}.max", node.integer);
       case Op::scan_min: return scan(expr) + ".min";
@@ -246,7 +254,7 @@ class Emitter {
     std::vector<std::string> indices;
     indices.reserve(node.operands.size());
     for (const Expr& index : node.operands) indices.push_back(value(index));
-    return format("load_element<storage::{}>({})", storage_name(node),
+    return format("load_element<storage::{}>({})", storage_of(node),
                   element_arguments(analysis_, ranges_, node, indices));
   }
 
@@ -254,7 +262,7 @@ class Emitter {
   std::string scan(const Expr& expr) {
     const Node& node = node_of(expr);
     const std::string input = input_text(analysis_, node);
-    std::string call = format("scan_elements<storage::{}>({}", storage_name(node), input);
+    std::string call = format("scan_elements<storage::{}>({}", storage_of(node), input);
     for (std::size_t axis = 0; axis < node.operands.size() / 2; ++axis) {
       call += format(", places_on_axis({}, {}, {}.sizes[{}])", value(node.operands[2 * axis]),
                      value(node.operands[2 * axis + 1]), input, axis);
@@ -375,6 +383,7 @@ class Emitter {
 
   const Analysis& analysis_;
   Ranges ranges_;
+  bool has_product_;
   ExprSet exact_;
   ExprMap<Factors> products_;
   ExprMap<std::string> values_;
@@ -390,6 +399,19 @@ Statements emit_statements(const Analysis& analysis, std::span<const Expr> roots
   return Emitter(analysis, roots, read_already, rounding).take();
 }
 
+std::string emit_function(std::string_view signature, std::string_view statements,
+                          std::string_view result) {
+  std::string text = fmt::format("  FJ_DEVICE static {} {{\n", signature);
+  while (!statements.empty()) {
+    const std::size_t end = std::min(statements.find('\n'), statements.size() - 1) + 1;
+    const std::string_view line = statements.substr(0, end);
+    text += "    ";
+    text += line.substr(line.find_first_not_of(' '));
+    statements.remove_prefix(end);
+  }
+  return text + fmt::format("    return {};\n  }}\n", result);
+}
+
 std::string emit_gradient_offset(const Analysis& analysis, const Expr& load,
                                  std::span<const std::string> index_values) {
   const Node& node = node_of(load);
@@ -399,6 +421,15 @@ std::string emit_gradient_offset(const Analysis& analysis, const Expr& load,
   Ranges ranges;
   return format("element_number({})", element_arguments(analysis, ranges, node, index_values));
 }
+
+std::string emit_input_offset(const Analysis& analysis, const Expr& load,
+                              std::span<const std::string> index_values) {
+  Ranges ranges;
+  return format("element_offset({})",
+                element_arguments(analysis, ranges, node_of(load), index_values));
+}
+
+std::string_view storage_name(const Expr& load) { return storage_of(node_of(load)); }
 
 std::string_view holding_type(const Expr& value) {
   if (is_real(value.type())) return value.type() == ValueType::real ? "float" : "double";

@@ -17,8 +17,10 @@ struct Statements {
 };
 
 enum class Rounding : std::uint8_t {
-  by_use,  ///< floats take the fast forms, unless they decide something
-  exact,   ///< the roots will decide something
+  by_use,       ///< floats take the fast forms, unless they decide something
+  exact,        ///< the roots will decide something
+  as_in_score,  ///< what the score function has is rounded as there, and `score` is `product *
+                ///< scale`
 };
 
 /// The code expects in scope, as far as the roots use them:
@@ -32,10 +34,21 @@ Statements emit_statements(const Analysis& analysis, std::span<const Expr> roots
                            std::span<const Expr> read_already = {},
                            Rounding rounding = Rounding::by_use);
 
+/// A static member function that computes `statements` and returns `result`.
+std::string emit_function(std::string_view signature, std::string_view statements,
+                          std::string_view result);
+
 /// An `i64` expression: the number of the element that `load` reads, in a contiguous tensor of its
 /// input's shape. `index_values` are what emit_statements gave for the load's operands.
 std::string emit_gradient_offset(const Analysis& analysis, const Expr& load,
                                  std::span<const std::string> index_values);
+
+/// The same for the element's offset in the input itself.
+std::string emit_input_offset(const Analysis& analysis, const Expr& load,
+                              std::span<const std::string> index_values);
+
+/// The load's type in templates/common/expression.cuh's `storage`.
+std::string_view storage_name(const Expr& load);
 
 /// `int`, `i64`, `float` or `double`: what holds every value of the expression.
 std::string_view holding_type(const Expr& value);

@@ -17,27 +17,10 @@
 namespace flashjit::detail {
 namespace {
 
-/// A static member function that computes `statements` and returns `result`.
-std::string function(std::string_view signature, std::string_view statements,
-                     std::string_view result) {
-  std::string text = fmt::format("  FJ_DEVICE static {} {{\n", signature);
-  while (!statements.empty()) {
-    const std::size_t end = std::min(statements.find('\n'), statements.size() - 1) + 1;
-    const std::string_view line = statements.substr(0, end);
-    text += "    ";
-    text += line.substr(line.find_first_not_of(' '));
-    statements.remove_prefix(end);
-  }
-  return text + fmt::format("    return {};\n  }}\n", result);
-}
-
 std::string function_of(const Analysis& analysis, std::string_view signature, const Expr& value) {
   const Statements code = emit_statements(analysis, std::array{value});
-  return function(signature, code.text, code.values[0]);
+  return emit_function(signature, code.text, code.values[0]);
 }
-
-/// Beyond this, a copy of an expression for each of a thread's scores would be slow to compile.
-constexpr int kMostUnrolledCost = 64;
 
 std::string emit_summary(const Analysis& analysis, std::size_t index) {
   const Summary& summary = analysis.tiles.summaries[index];
@@ -62,7 +45,7 @@ std::string emit_band(const Analysis& analysis, const Band& band) {
     limits += fmt::format("{}{{int({}), int({})}}", i == 0 ? "" : ", ", code.values[i],
                           code.values[i + 1]);
   }
-  return function("Band band(const Context& at)", code.text, "{" + limits + "}");
+  return emit_function("Band band(const Context& at)", code.text, "{" + limits + "}");
 }
 
 /// The first few costly parts of the residual that vary along a step's columns but not down its
@@ -102,11 +85,11 @@ std::string emit_residual(const Analysis& analysis, bool keys_outer, std::size_t
              "    FJ_DEVICE ColumnReads map(Change change) const {{ return {{{}}}; }}\n"
              "  }};\n",
              members, mapped) +
-         function(fmt::format("ColumnReads read_column(const Context& at, int {})",
-                              keys_outer ? "q" : "kv"),
-                  reading.text, fmt::format("{{{}}}", fmt::join(reading.values, ", "))) +
-         function("bool visible(const Context& at, int q, int kv, const ColumnReads& reads)",
-                  code.text, code.values[0]);
+         emit_function(fmt::format("ColumnReads read_column(const Context& at, int {})",
+                                   keys_outer ? "q" : "kv"),
+                       reading.text, fmt::format("{{{}}}", fmt::join(reading.values, ", "))) +
+         emit_function("bool visible(const Context& at, int q, int kv, const ColumnReads& reads)",
+                       code.text, code.values[0]);
 }
 
 /// A pass for a dense tensor's bounds would cost as much as evaluating the mask, so it gets none.
@@ -133,7 +116,7 @@ std::string emit_verdict(const Analysis& analysis) {
   const Statements code =
       emit_statements(analysis, std::array{tiles.maybe_visible, tiles.all_visible});
   return "  template <class Lookup>\n" +
-         function(
+         emit_function(
              "Verdict verdict(const Context& at, int q_first, int q_last, int kv_first,\n"
              "                                   int kv_last, Lookup bounds)",
              lookups + code.text, fmt::format("{{{}, {}}}", code.values[0], code.values[1])) +
@@ -141,31 +124,6 @@ std::string emit_verdict(const Analysis& analysis) {
              "  template <class Visit>\n"
              "  FJ_DEVICE static void for_each_summary(Visit visit) {{{} }}\n",
              visits);
-}
-
-std::string emit_derivative(const Analysis& analysis, const Derivative& derivative) {
-  std::vector<Expr> roots{analysis.variant.score(), derivative.by_score};
-  for (const LoadDerivative& load : derivative.by_loads) {
-    roots.push_back(load.factor);
-    const std::vector<Expr>& indices = node_of(load.load).operands;
-    roots.insert(roots.end(), indices.begin(), indices.end());
-  }
-  const Statements code = emit_statements(analysis, roots);
-  std::string loads;
-  std::span<const std::string> rest = std::span(code.values).subspan(2);
-  for (const LoadDerivative& load : derivative.by_loads) {
-    const std::size_t rank = node_of(load.load).operands.size();
-    loads += fmt::format("{}{{{}, {}, {}}}", loads.empty() ? "" : ", ", load.input,
-                         emit_gradient_offset(analysis, load.load, rest.subspan(1, rank)), rest[0]);
-    rest = rest.subspan(1 + rank);
-  }
-  return fmt::format(
-             "  static constexpr bool kUnitSlope = {};\n"
-             "  static constexpr int kNumLoads = {};\n",
-             same(derivative.by_score, Expr(1.0)), derivative.by_loads.size()) +
-         function(
-             "Differential<kNumLoads> differentiate(const Context& at, float score, int q, int kv)",
-             code.text, fmt::format("{{{}, {}, {{{}}}}}", code.values[0], code.values[1], loads));
 }
 
 /// The summaries, and the start of `struct Variant`.
@@ -195,24 +153,19 @@ std::string emit_mask(const Analysis& analysis) {
          emit_residual(analysis, /*keys_outer=*/true, kMostShared) + "};\n";
 }
 
-std::string emit_variant(const Analysis& analysis, bool with_derivative, bool keys_outer) {
+std::string emit_variant(const Analysis& analysis, KernelKind kind, bool stages_tile) {
   constexpr std::size_t kMostShared = 3;  // each takes registers in a loop that has few
   std::string text = open_variant(analysis);
   text += fmt::format(
       "  static constexpr bool kHasMask = {};\n"
       "  static constexpr bool kHasResidual = {};\n"
       "  static constexpr bool kBulkyMask = {};\n"
-      "  static constexpr bool kHasScore = {};\n"
-      "  static constexpr bool kBulkyScore = {};\n",
+      "  static constexpr bool kHasScore = {};\n",
       analysis.has_mask(), analysis.has_residual(),
-      cost_of(analysis.tiles.residual) > kMostCheapCost, analysis.has_score_function(),
-      cost_of(analysis.variant.score()) > kMostUnrolledCost);
+      cost_of(analysis.tiles.residual) > kMostCheapCost, analysis.has_score_function());
   text += emit_band(analysis, analysis.tiles.band);
-  text += emit_residual(analysis, keys_outer, kMostShared);
-  text += function_of(analysis, "float score(const Context& at, float score, int q, int kv)",
-                      analysis.variant.score());
-  if (with_derivative) text += emit_derivative(analysis, analysis.derivative.value());
-  return text + "};\n";
+  text += emit_residual(analysis, kind == KernelKind::backward, kMostShared);
+  return text + emit_score(analysis, kind, stages_tile) + "};\n";
 }
 
 }  // namespace flashjit::detail

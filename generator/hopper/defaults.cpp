@@ -103,6 +103,8 @@ Config choose_backward(Config config) {
   const bool has_room = !is_wide(config) && config.head_dim <= 64 && config.suits_lists(128, 128);
   config.tile_queries = has_room ? 128 : 64;
   config.clear_dq_ahead = config.fused ? 1 : 0;
+  // Beside the widest heads there is no room to stage a tile.
+  if (!fits(config)) config.tile_element_bytes = 0;
   try_setting(config, &Config::item_stages, 2);
   try_setting(config, &Config::stages, 3);
   try_setting(config, &Config::value_stages, 3);
@@ -141,6 +143,7 @@ bool fuses(const KernelSpec& spec, const Workload& work, const PlanOptions& opti
   // With 64 keys a tile, adding dQ would take longer than computing the scores a second time.
   if (is_wide(spec)) return false;
   if (options.backward_form == BackwardForm::fused) return true;
+  if (spec.tile_element_bytes != 0) return false;  // only the split form has room to stage it
   // With few keys for each query, so do clearing and converting the sums.
   if (work.keys <= kFewKeys && work.queries > 2 * work.keys) return false;
   if (!options.deterministic) return true;

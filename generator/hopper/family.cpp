@@ -33,6 +33,9 @@ Algorithm algorithm_of(const Config& c) {
   constants.number("kLoaderWarps", c.kind == KernelKind::decode && !c.values_in_keys ? 2 : 1);
   constants.number("kAssistantWarps", assistant_warps(c));
   constants.number("kAssistantRegisters", kAssistantRegisters);
+  algorithm.stages_tile = staging_bytes(c) > 0;
+  constants.number("kStagingBytes", staging_bytes(c));
+  constants.number("kLastStagingWarp", (1 + consumers(c)) * kGroupWarps - 1);
   constants.number("kConsumers", consumers(c));
   constants.number("kConsumerRegisters", consumer_registers(c));
   algorithm.generated_headers["ptx/wgmma_shapes.cuh"] = emit_wgmma_shapes(c);

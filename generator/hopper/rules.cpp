@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "templates/common/parameters.cuh"
+
 namespace flashjit::detail::hopper {
 namespace {
 
@@ -70,6 +72,14 @@ int consumer_registers(const Config& c) {
   return std::min((pool - others) / consumers(c) / 8 * 8, kMaxRegisters);
 }
 
+int staging_bytes(const Config& c) {
+  // The fused form has no room.
+  if (c.tile_element_bytes == 0 || c.fused) return 0;
+  const fj::StagedShape warp(c.keys_outer(), c.keys_outer() ? c.tile_queries : c.tile_keys,
+                             c.tile_element_bytes);
+  return consumers(c) * kGroupWarps * warp.bytes();
+}
+
 int shared_bytes(const Config& c) {
   const int held = c.keys_outer() ? c.tile_keys : c.tile_queries;
   const int walked = c.keys_outer() ? c.tile_queries : c.tile_keys;
@@ -81,7 +91,7 @@ int shared_bytes(const Config& c) {
   const int more_keys = (held_key_stages(c) - c.item_stages) * tile_bytes(held, c.head_dim);
   return c.item_stages * item + more_keys + keys + (c.values_in_keys ? 0 : values) + staging +
          (c.keys_outer() ? exchange_bytes(c) : 0) + (c.attends() ? kWideRingBytes : 0) +
-         queue_depth(c) * kQueueSlotBytes + (c.has_lists() ? kListBytes : 0);
+         queue_depth(c) * kQueueSlotBytes + (c.has_lists() ? kListBytes : 0) + staging_bytes(c);
 }
 
 int matrix_registers(const Config& c) {

@@ -10,6 +10,7 @@ constexpr int kGroupRows = 64;
 constexpr int kAssistantRegisters = 56;
 constexpr int kMaxSharedBytes = 232448;
 constexpr int kGroupThreads = 128;
+constexpr int kGroupWarps = 4;
 constexpr int kAddressRegisters = 26;  // the least that a consumer needs beside its matrices
 
 /// docs/tuning.md says what each does.
@@ -46,6 +47,8 @@ int steps_in_flight(const Config& c);
 int held_key_stages(const Config& c);
 int queue_depth(const Config& c);
 int consumer_registers(const Config& c);
+/// For a tile of the score function's input; 0 if it is not staged.
+int staging_bytes(const Config& c);
 int shared_bytes(const Config& c);
 /// The registers of a consumer thread that hold matrices, which cannot be spilled.
 int matrix_registers(const Config& c);

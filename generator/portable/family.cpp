@@ -15,6 +15,7 @@ Algorithm algorithm_of(const Config& c) {
   algorithm.parameter_bytes =
       c.attends() ? sizeof(fj::ForwardParameters) : sizeof(fj::BackwardParameters);
   Constants& constants = algorithm.constants;
+  constants.number("kLastStagingWarp", 0);
   constants.flag("kTf32", c.tf32);
   constants.number("kRowGroups", row_groups(c));
   if (c.keys_outer()) {

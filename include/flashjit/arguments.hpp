@@ -138,7 +138,8 @@ struct BackwardArguments {
   Tensor dsinks{};  ///< optional: fp32 [all heads]; counts this call's queries
   Tensor dropout_seed{};
   std::vector<InputBinding> inputs{};
-  /// One for each of PlanOptions::input_gradients: contiguous fp32, in the input's shape.
+  /// One for each of PlanOptions::input_gradients: contiguous, in the input's shape. It is fp32 or,
+  /// unless it accumulates, of the input's 16-bit type.
   std::vector<InputBinding> dinputs{};
   std::vector<ScalarBinding> scalars{};
   std::optional<double> scale{};

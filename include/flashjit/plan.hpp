@@ -40,7 +40,7 @@ enum class Kernels : std::uint8_t {
 /// Asks for the gradient of one of the score function's floating-point inputs.
 struct InputGradient {
   std::string name;
-  std::int64_t max_elements = 0;  ///< sizes Plan::workspace_bytes() if deterministic or fp32
+  std::int64_t max_elements = 0;  ///< sizes Plan::workspace_bytes(), unless it is summed in place
 };
 
 struct PlanOptions {

@@ -158,7 +158,8 @@ void Binder::bind_gradients(const Views& views, BindingList<Tensor> given,
     }
     const Tensor& gradient = *found[i];
     const Tensor& input = bound[slot.input].value();
-    check_type(slot.label, gradient, fp32, fp32);
+    const bool may_round = size_of(input.dtype) == 2 && !call.accumulate.inputs;
+    check_type(slot.label, gradient, fp32, may_round ? input.dtype : fp32);
     if (gradient.rank != input.rank ||
         !std::equal(input.shape.begin(), input.shape.begin() + input.rank,
                     gradient.shape.begin())) {
@@ -171,7 +172,8 @@ void Binder::bind_gradients(const Views& views, BindingList<Tensor> given,
       check_contiguous(slot.label, gradient);
     }
     call.dinputs[slot.input] = {
-        static_cast<float*>(count > 0 ? gradient.data : views.placeholder()), count};
+        static_cast<float*>(count > 0 ? gradient.data : views.placeholder()), count,
+        float_type(gradient.dtype)};
   }
 }
 
@@ -181,7 +183,8 @@ void Binder::bind_placeholders(const Views& views, Bindings& bindings) const {
 
 void Binder::bind_largest_gradients(const Views& views, BackwardCall& call) const {
   for (const GradientSlot& slot : gradients_) {
-    call.dinputs[slot.input] = {static_cast<float*>(views.placeholder()), slot.max_elements};
+    call.dinputs[slot.input] = {static_cast<float*>(views.placeholder()), slot.max_elements,
+                                float_type(inputs_[slot.input].dtype())};
   }
 }
 

@@ -46,8 +46,11 @@ struct DecodeCall {
 
 /// A contiguous gradient in its input's shape.
 struct GradientView {
-  float* data;
+  float* data;  ///< of `type`
   std::int64_t num_elements;
+  fj::FloatType type = fj::FloatType::fp32;
+
+  [[nodiscard]] bool is_rounded() const { return type != fj::FloatType::fp32; }
 };
 
 struct BackwardCall {

@@ -43,7 +43,11 @@ void GradientCache::flush() {
 
 GradientStripes::GradientStripes(const Program& program, const BackwardCall& call, Arena& arena)
     : program_(program), call_(call) {
-  for (const int input : program.gradient_inputs) num_elements_ += call.dinputs[input].num_elements;
+  for (const int input : program.gradient_inputs) {
+    const GradientView& view = call.dinputs[input];
+    num_elements_ += view.num_elements;
+    sums_[input] = view.is_rounded() ? arena.take<float>(view.num_elements) : view.data;
+  }
   if (!program.deterministic || num_elements_ == 0) return;
   const Index room =
       std::min(std::min(num_elements_, kMaxCopiedElements) * kMaxCopies, kMaxCopiedElements);
@@ -57,7 +61,7 @@ GradientTargets GradientStripes::targets(int stripe) const {
   for (const int input : program_.gradient_inputs) {
     const GradientView& view = call_.dinputs[input];
     // An empty input still reads as one element, whose gradient has nowhere to go.
-    if (view.num_elements > 0) targets[input] = stripe == 0 ? view.data : copies_ + offset;
+    if (view.num_elements > 0) targets[input] = stripe == 0 ? sums_[input] : copies_ + offset;
     offset += view.num_elements;
   }
   return targets;
@@ -67,7 +71,7 @@ void GradientStripes::clear() const {
   std::fill_n(copies_, (count_ - 1) * num_elements_, 0.0F);
   if (call_.accumulate.inputs) return;
   for (const int input : program_.gradient_inputs) {
-    std::fill_n(call_.dinputs[input].data, call_.dinputs[input].num_elements, 0.0F);
+    std::fill_n(sums_[input], call_.dinputs[input].num_elements, 0.0F);
   }
 }
 
@@ -76,7 +80,16 @@ void GradientStripes::sum() const {
     const GradientTargets copies = targets(stripe);
     for (const int input : program_.gradient_inputs) {
       const GradientView& view = call_.dinputs[input];
-      for (Index i = 0; i < view.num_elements; ++i) view.data[i] += copies[input][i];
+      for (Index i = 0; i < view.num_elements; ++i) sums_[input][i] += copies[input][i];
+    }
+  }
+  for (const int input : program_.gradient_inputs) {
+    const GradientView& view = call_.dinputs[input];
+    constexpr Index kAtOnce = 1 << 20;
+    for (Index done = 0; view.is_rounded() && done < view.num_elements; done += kAtOnce) {
+      const fj::Rows rest{reinterpret_cast<std::uint16_t*>(view.data) + done, 0, 1, 0, view.type};
+      program_.access.write(rest, {}, static_cast<int>(std::min(kAtOnce, view.num_elements - done)),
+                            1, {sums_[input] + done, 1});
     }
   }
 }

@@ -51,6 +51,7 @@ class GradientStripes {
   const BackwardCall& call_;
   Index num_elements_ = 0;
   int count_ = 1;
+  GradientTargets sums_{};  ///< the gradients themselves, unless they are rounded
   float* copies_ = nullptr;
 };
 

@@ -20,7 +20,7 @@ class Dropout {
   [[nodiscard]] double factor(std::int64_t q, std::int64_t kv) const {
     const std::uint32_t row = mix(static_cast<std::uint32_t>(q) + a_);
     const std::uint32_t column = mix(static_cast<std::uint32_t>(kv) ^ b_);
-    return mix(row + column) < threshold_ ? 0 : keep_scale_;
+    return (row | 1) * (column | 1) < threshold_ ? 0 : keep_scale_;
   }
 
  private:

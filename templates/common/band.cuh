@@ -18,17 +18,15 @@ struct Verdict {
   bool all_visible;
 };
 
+// What a read of the score function varies with, which decides how its gradient is summed.
+enum class Place { uniform, query, key, diagonal, tile, scattered };
+
 // The score function at one place, and its derivatives by the score and by each of its loads.
 template <int Loads>
 struct Differential {
-  struct Load {
-    int input;
-    i64 element;
-    float factor;
-  };
   float value;
   float by_score;
-  Load loads[Loads > 0 ? Loads : 1];
+  float by_loads[Loads > 0 ? Loads : 1];
 };
 
 }  // namespace fj

@@ -26,10 +26,11 @@ struct DropoutPattern {
     absorb(static_cast<u32>(head));
   }
 
-  // The inner mixes are shared by a row or a column, which leaves one for each weight.
-  [[nodiscard]] constexpr bool keeps(const Dropout& dropout, int q, int kv) const {
-    return mix(mix(static_cast<u32>(q) + q_key) + mix(static_cast<u32>(kv) ^ kv_key)) >=
-           dropout.threshold;
+  // A weight's number is the product of two odd hashes, so it costs a single multiplication. It is
+  // uniform among the odd numbers, and those of any three weights are independent.
+  [[nodiscard]] constexpr u32 of_query(int q) const { return mix(static_cast<u32>(q) + q_key) | 1; }
+  [[nodiscard]] constexpr u32 of_key(int kv) const {
+    return mix(static_cast<u32>(kv) ^ kv_key) | 1;
   }
 
  private:

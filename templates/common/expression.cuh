@@ -141,12 +141,17 @@ FJ_DEVICE typename Storage::Value read_element(const InputView& input, i64 offse
   return Storage::decode(load_read_only(static_cast<const Stored*>(input.data) + offset));
 }
 
-template <class Storage, class... Indices>
-FJ_DEVICE typename Storage::Value load_element(const InputView& input, Indices... indices) {
+template <class... Indices>
+FJ_DEVICE i64 element_offset(const InputView& input, Indices... indices) {
   i64 offset = 0;
   int axis = 0;
   ((offset += place_on_axis(indices, input.sizes[axis]) * input.strides[axis], ++axis), ...);
-  return read_element<Storage>(input, offset);
+  return offset;
+}
+
+template <class Storage, class... Indices>
+FJ_DEVICE typename Storage::Value load_element(const InputView& input, Indices... indices) {
+  return read_element<Storage>(input, element_offset(input, indices...));
 }
 
 // The element's place in a contiguous tensor of the input's shape.

@@ -122,12 +122,27 @@ struct ForwardParameters {
   PerHead sinks;
 };
 
+// A warp's share of a tile of the score function's input, as it lies in shared memory: a row for
+// each query. The padding spreads the rows over the banks.
+struct StagedShape {
+  int queries, keys, row_bytes;
+
+  constexpr StagedShape(bool keys_outer, int columns, int element_bytes)
+      : queries(keys_outer ? columns : 16),
+        keys(keys_outer ? 16 : columns),
+        row_bytes(keys * element_bytes +
+                  (keys_outer ? element_bytes / 4 * 16 : greatest(8 * element_bytes, 16))) {}
+  [[nodiscard]] constexpr int bytes() const { return queries * row_bytes; }
+};
+
 // In deterministic mode each element of an input's gradient is summed in this many integers.
 constexpr int kFixedPointWords = 3;
 
 struct InputGradient {
   float* values;
   u64* fixed_point;
+  // No two scores share an element. `values` then has the input's own type, and starts as zeros.
+  bool is_stored = false;
 };
 
 // Where several items share a KV head, each writes dk and dv to a run of batch entries of its own.
@@ -219,9 +234,13 @@ struct AppendCall {
   FaultRecord* faults;
 };
 
-struct FixedPointSumCall {
+// Adds a gradient's fixed-point sums to its values, if it has any. If `rounded` is given, they go
+// there.
+struct GradientEndCall {
   InputGradient gradient;
   i64 num_elements;
+  unsigned short* rounded;
+  FloatType type;
 };
 
 }  // namespace fj

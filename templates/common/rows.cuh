@@ -330,10 +330,18 @@ FJ_DEVICE void transpose_bytes(const TransposeCall& call) {
   }
 }
 
-FJ_DEVICE void add_fixed_point_sums(const FixedPointSumCall& call) {
+FJ_DEVICE void end_gradient(const GradientEndCall& call) {
   const i64 element = i64{block_index()} * kRowThreads + thread_index();
-  if (element < call.num_elements)
-    call.gradient.values[element] += fixed_point_sum(call.gradient, element);
+  if (element >= call.num_elements) return;
+  float sum = call.gradient.values[element];
+  if (call.gradient.fixed_point != nullptr) sum += fixed_point_sum(call.gradient, element);
+  if (call.rounded == nullptr) {
+    call.gradient.values[element] = sum;
+  } else {
+    call.rounded[element] = static_cast<unsigned short>(call.type == FloatType::bf16
+                                                            ? pack<FloatType::bf16>(sum, 0.0F)
+                                                            : pack<FloatType::fp16>(sum, 0.0F));
+  }
 }
 
 }  // namespace fj

@@ -5,10 +5,9 @@
 #pragma once
 
 #include "common/exponent.cuh"
-#include "common/fixed_point.cuh"
+#include "common/input_gradients.cuh"
 #include "common/merge.cuh"
 #include "common/parameters.cuh"
-#include "common/scores.cuh"
 
 namespace fj {
 
@@ -60,46 +59,9 @@ class RowStatistics {
   PerRow<float> deltas_;
 };
 
-// Neighbouring scores often read the same element of an input (a slope, a bucket of a table), so
-// their terms are summed in a register until the element changes.
-class GradientRun {
- public:
-  FJ_DEVICE void add(const InputGradient& gradient, i64 element, float term) {
-    if (element != element_) flush(gradient);
-    element_ = element;
-    sum_ += term;
-  }
-
-  // The whole warp calls.
-  FJ_DEVICE void finish(const InputGradient& gradient) {
-    if (!any_lane(element_ != shuffle(element_, 0))) {
-      FJ_UNROLL
-      for (int bit = 1; bit < kWarpThreads; bit *= 2) sum_ += shuffle_xor(sum_, bit);
-      if (lane_index() != 0) sum_ = 0;
-    }
-    flush(gradient);
-  }
-
- private:
-  FJ_DEVICE void flush(const InputGradient& gradient) {
-    if (sum_ == 0) return;
-    if (Config::kExactSums) {
-      add_fixed_point(gradient, element_, sum_);
-    } else {
-      reduce_add(gradient.values + element_, sum_);
-    }
-    sum_ = 0;
-  }
-
-  i64 element_ = 0;
-  float sum_ = 0;
-};
-
-// Of the split form's two kernels, the one that holds the keys gives the inputs' gradients.
-constexpr int kGradientLoads = Config::kKeysOuter ? Variant::kNumLoads : 0;
-// Whether the weights are found without dP. A derivative needs the score again, and there are no
+// Whether the weights are found without dP. A derivative may need the score again, and there are no
 // registers to keep it beside the weight.
-constexpr bool kWeightsFirst = Variant::kUnitSlope && kGradientLoads == 0 && !Variant::kBulkyScore;
+constexpr bool kWeightsFirst = Variant::kWeightsFirst;
 
 // `Statistics` gives origin(i) and delta(i) for the query of element i, after fetch_deltas().
 // has_large() is true for the whole warp if any of those origins is large.
@@ -122,7 +84,9 @@ class ScoreGradient {
   // with the exponentials between them.
   template <class Await>
   FJ_DEVICE void shift_large_rows(float (&s)[kScores], Await await) {
+    kWeightsFirst ? score_parts_.fetch(places_) : slope_parts_.fetch(places_);
     places_.fetch_mask();
+    survivors_ = places_.survivors(p_.walk.problem.dropout);
     if (!Config::kFoldsScale || !has_large_) return;
     await();
     factor_ = kLog2E;
@@ -135,12 +99,11 @@ class ScoreGradient {
   // The part that can run while dP is still being computed.
   FJ_DEVICE void begin(float (&s)[kScores]) {
     if (kWeightsFirst) {
+      if (!Config::kFoldsScale) apply_score_function(s, places_, score_parts_, scale());
       FJ_UNROLL
-      for (int i = 0; i < kScores; ++i) {
-        if (!Config::kFoldsScale)
-          s[i] = Variant::score(places_.context(i), s[i] * scale(), places_.q(i), places_.kv(i));
+      for (int i = 0; i < kScores; ++i)
         s[i] = unnormalised_weight(s[i], factor_, statistics_.origin(i));
-      }
+      slope_parts_.fetch(places_);
       take_out_residuals(s);
     }
     statistics_.fetch_deltas();
@@ -154,6 +117,8 @@ class ScoreGradient {
 
   // In place of those three, for a thread that is handed what another's `begin` left in `s`.
   FJ_DEVICE void resume() {
+    slope_parts_.fetch(places_);
+    survivors_ = places_.survivors(p_.walk.problem.dropout);
     statistics_.fetch_deltas();
     if (kWeightsFirst || !places_.is_partial()) return;
     places_.find_mask();
@@ -162,76 +127,54 @@ class ScoreGradient {
   }
 
   // In place of `finish`, for a thread that needs only P.
-  FJ_DEVICE void finish_weights(float (&s)[kScores]) const {
+  FJ_DEVICE void finish_weights(float (&s)[kScores]) {
     float unused[kScores] = {};
-    finish<false>(s, unused);
+    finish(s, unused);
   }
 
   // Leaves P in `s`, without dropout's rescaling, and dS in `dp`.
-  template <bool WithInputs = true>
-  FJ_DEVICE void finish(float (&s)[kScores], float (&dp)[kScores]) const {
-    const Dropout& dropout = p_.walk.problem.dropout;
-    float products[kScores];
-    float by_new_score[kScores];
-    float values[kScores];
-    float slopes[kScores];
-    const auto differentiate = [&](int i, float product) {
-      const auto score = Variant::differentiate(places_.context(i), product * scale(), places_.q(i),
-                                                places_.kv(i));
-      values[i] = score.value;
-      slopes[i] = score.by_score;
-    };
-    if (Variant::kBulkyScore) for_each_score(s, differentiate);
+  FJ_DEVICE GradientTerms finish(float (&s)[kScores], float (&dp)[kScores]) {
+    constexpr bool kSums = kGradientLoads > 0;
     FJ_UNROLL
     for (int i = 0; i < kScores; ++i) {
-      if (!kWeightsFirst) {
-        products[i] = s[i];
-        if (!Variant::kBulkyScore) differentiate(i, s[i]);
+      if (Config::kDropout) dp[i] = survivors_[i] ? dp[i] * p_.walk.problem.dropout.keep_scale : 0;
+      if (kWeightsFirst) dp[i] = s[i] * (dp[i] - statistics_.delta(i));
+    }
+    // The terms need the residuals' share in dP - delta already, so that rare step subtracts here.
+    const bool is_centred = !kWeightsFirst && kSums && has_large_;
+    if (is_centred) {
+      FJ_UNROLL
+      for (int i = 0; i < kScores; ++i) dp[i] -= statistics_.delta(i);
+      take_out_residuals(dp);
+    }
+    GradientTerms terms;
+    const auto differentiate = [&](int i, float product, const auto& values) {
+      return Variant::differentiate(places_.context(i), product, scale(), places_.q(i),
+                                    places_.kv(i), values);
+    };
+    if constexpr (!kWeightsFirst) {
+      slope_parts_.for_each(s, differentiate, [&](int i, const auto& score) {
         // Computed apart from the choice, which would otherwise become a branch.
-        const float unmasked = unnormalised_weight(values[i], 1, statistics_.origin(i));
-        s[i] = visible_[i] ? unmasked : 0;
-      }
-      const bool kept = places_.survives_dropout(p_.walk.problem, i);
-      if (Config::kDropout) dp[i] = kept ? dp[i] * dropout.keep_scale : 0;
-      by_new_score[i] = s[i] * (dp[i] - statistics_.delta(i));
-      // Where the weight is 0 the slope need not be finite.
-      const float by_score = Variant::kUnitSlope ? by_new_score[i] : by_new_score[i] * slopes[i];
-      dp[i] = !Variant::kUnitSlope && s[i] == 0 ? 0 : by_score;
-      s[i] = kept ? s[i] : 0;
+        const float unmasked = unnormalised_weight(score.value, 1, statistics_.origin(i));
+        const float weight = visible_[i] ? unmasked : 0;
+        const float by_new_score = weight * fmaf(statistics_.delta(i), is_centred ? 0 : -1, dp[i]);
+        if (kSums) terms.add(i, s[i], by_new_score, score);
+        // Where the weight is 0 the slope need not be finite.
+        const float by_score = by_new_score * score.by_score;
+        dp[i] = !Variant::kUnitSlope && weight == 0 ? 0 : by_score;
+        s[i] = weight;
+      });
+      kSums ? take_out_residuals(s) : take_out_residuals(s, dp);
+    } else if constexpr (kSums) {
+      slope_parts_.for_each(s, differentiate,
+                            [&](int i, const auto& score) { terms.add(i, 0, dp[i], score); });
     }
-    if constexpr (WithInputs && kGradientLoads > 0) {
-      take_out_residuals(s, dp, by_new_score);
-      add_input_gradients(products, by_new_score);
-    } else if (!kWeightsFirst) {
-      take_out_residuals(s, dp);
-    }
+    if (Config::kDropout) survivors_.replace_hidden(s, 0);
+    return terms;
   }
 
  private:
   FJ_DEVICE float scale() const { return p_.walk.problem.scale; }
-
-  // A real loop, with its arrays in local memory: unrolled, it leaves no registers for the
-  // products.
-  FJ_DEVICE void add_input_gradients(const float (&products)[kScores],
-                                     const float (&by_new_score)[kScores]) const {
-    GradientRun runs[kGradientLoads > 0 ? kGradientLoads : 1];
-    Differential<Variant::kNumLoads> score;
-    FJ_NO_UNROLL
-    for (u32 n = 0; n < kScores; ++n) {
-      const int i = Layout::element_at(n / kScoresInRow, n % kScoresInRow);
-      score = Variant::differentiate(places_.context(i), products[i] * scale(), places_.q(i),
-                                     places_.kv(i));
-      FJ_UNROLL
-      for (int load = 0; load < kGradientLoads; ++load) {
-        const auto& [input, element, factor] = score.loads[load];
-        runs[load].add(p_.dinputs[input], element,
-                       by_new_score[i] == 0 ? 0 : by_new_score[i] * factor);
-      }
-    }
-    FJ_UNROLL
-    for (int load = 0; load < kGradientLoads; ++load)
-      runs[load].finish(p_.dinputs[score.loads[load].input]);
-  }
 
   // From what is proportional to weights that were taken relative to the rounded log-sum-exps.
   template <class... Arrays>
@@ -280,6 +223,9 @@ class ScoreGradient {
   const bool has_large_;
   float factor_ = scale() * kLog2E;  // from `s` to a base-2 exponent
   Visibility visible_;
+  Visibility survivors_;  // of dropout
+  ScoreParts<Variant::ScoreValues> score_parts_;
+  ScoreParts<Variant::SlopeValues> slope_parts_;
 };
 
 FJ_DEVICE float value_gradient_factor(const Problem& problem) {

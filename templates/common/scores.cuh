@@ -12,6 +12,13 @@ constexpr int kScores = Layout::kRows * kScoresInRow;
 // Whether all that a step can hide is the keys beyond the last.
 constexpr bool kOnlyEndCuts = !Variant::kHasMask && !Config::kKeysOuter;
 
+// Where a warp's lanes each find something for a column: how many each has, and which has a
+// place's.
+constexpr int kColumnsInLane = (kWarpColumns + kWarpThreads - 1) / kWarpThreads;
+FJ_DEVICE int owner_of(int place) {
+  return Layout::column_at(place) % kWarpThreads + Layout::first_column();
+}
+
 // A bit for each score.
 struct Visibility {
   static_assert(kScoresInRow < 64);
@@ -27,7 +34,7 @@ struct Visibility {
     FJ_UNROLL
     for (int bit = 0; bit < kScores; ++bit) {
       const int i = Layout::element_at(bit / kScoresInRow, bit % kScoresInRow);
-      values[i] = (*this)[i] ? values[i] : filler;
+      if (!(*this)[i]) values[i] = filler;
     }
   }
 };
@@ -85,6 +92,7 @@ class ScorePlaces {
   FJ_DEVICE u32 flags() const { return flags_; }
   FJ_DEVICE bool is_partial() const { return (flags_ & Step::kPartial) != 0; }
 
+  FJ_DEVICE const Step& step() const { return step_; }
   FJ_DEVICE Context context(int i) const {
     Context at = context_;
     at.head += rows_.heads.pick(Layout::row_of(i));
@@ -97,8 +105,34 @@ class ScorePlaces {
     return Config::kKeysOuter ? row(Layout::row_of(i)) : column(Layout::place_of(i));
   }
 
-  FJ_DEVICE bool survives_dropout(const Problem& problem, int i) const {
-    return !Config::kDropout || dropout_.keeps(problem.dropout, q(i), kv(i));
+  // Those of the warp's first row and column.
+  FJ_DEVICE int warp_row() const { return row(0) - lane_index() / Layout::kLanesInRow; }
+  FJ_DEVICE int warp_column() const { return column_ - Layout::first_column(); }
+
+  // The weights that dropout keeps. The lanes share the hashing of the columns.
+  FJ_DEVICE Visibility survivors(const Dropout& dropout) const {
+    if (!Config::kDropout) return {};
+    const auto hash = [&](bool is_key, int at) {
+      return is_key ? dropout_.of_key(at) : dropout_.of_query(at);
+    };
+    const PerRow<u32> rows = for_rows([&](int r) { return hash(Config::kKeysOuter, row(r)); });
+    u32 columns[kColumnsInLane];
+    FJ_UNROLL
+    for (int i = 0; i < kColumnsInLane; ++i) {
+      columns[i] = hash(!Config::kKeysOuter, warp_column() + i * kWarpThreads + lane_index());
+    }
+    PerRow<Visibility::Bits> dropped{};
+    FJ_UNROLL
+    for (int place = kScoresInRow - 1; place >= 0; --place) {
+      const u32 column = shuffle(columns[Layout::column_at(place) / kWarpThreads], owner_of(place));
+      FJ_UNROLL
+      for (int r = 0; r < Layout::kRows; ++r) {
+        // Halved, so that the difference's sign is the comparison, and one shift appends it.
+        const u32 difference = (rows[r] * column >> 1) - (dropout.threshold >> 1);
+        dropped[r] = dropped[r] << 1 | difference >> 31;
+      }
+    }
+    return {for_rows([&](int r) { return ~dropped[r]; })};
   }
 
   // For a partial step. The shortcut takes registers that not every kernel has.
@@ -213,21 +247,5 @@ class ScorePlaces {
   const int column_;
   CellBits<kWarpColumns> bits_;
 };
-
-// Calls visit(i, scores[i]) for each score. A bulky function would take minutes to compile once for
-// each, so it gets a real loop, and whatever `visit` indexes by i then lives in local memory.
-template <class Visit>
-FJ_DEVICE void for_each_score(const float (&scores)[kScores], Visit visit) {
-  if constexpr (Variant::kBulkyScore) {
-    float copies[kScores];
-    FJ_UNROLL
-    for (int i = 0; i < kScores; ++i) copies[i] = scores[i];
-    FJ_NO_UNROLL
-    for (int i = 0; i < kScores; ++i) visit(i, copies[i]);
-  } else {
-    FJ_UNROLL
-    for (int i = 0; i < kScores; ++i) visit(i, scores[i]);
-  }
-}
 
 }  // namespace fj

@@ -3,7 +3,7 @@
 
 #include "common/exponent.cuh"
 #include "common/merge.cuh"
-#include "common/scores.cuh"
+#include "common/score_parts.cuh"
 
 namespace fj {
 
@@ -11,20 +11,35 @@ namespace fj {
 // before the maximum.
 FJ_DEVICE bool scale_is_deferred(float scale) { return Config::kFoldsScale && scale > 0; }
 
-// Turns products into scores, and masks them.
-template <bool MayTakeShortcut = false>
-FJ_DEVICE void score_and_mask(float (&scores)[kScores], const ScorePlaces& places, float scale) {
-  if (Config::kFoldsScale && !(places.is_partial() | !scale_is_deferred(scale))) return;
-  if (!scale_is_deferred(scale)) {
-    float results[kScores];
-    for_each_score(scores, [&](int i, float product) {
-      results[i] = Variant::score(places.context(i), product * scale, places.q(i), places.kv(i));
-    });
-    FJ_UNROLL
-    for (int i = 0; i < kScores; ++i) scores[i] = results[i];
+// A step's mask, score function and dropout in the forward pass. Making it starts all that needs
+// no product.
+class StepScores {
+ public:
+  FJ_DEVICE StepScores(const Walk& walk, const Step& step, const Bindings& bindings,
+                       const ThreadRows& rows)
+      : places_(walk, step, bindings, rows) {
+    places_.find_mask();
+    parts_.fetch(places_);
+    places_.fetch_mask();
+    survivors = places_.survivors(walk.problem.dropout);
   }
-  if (places.is_partial()) places.hide<MayTakeShortcut>(scores, -infinity());
-}
+
+  FJ_DEVICE u32 flags() const { return places_.flags(); }
+
+  // Turns products into scores, and masks them.
+  template <bool MayTakeShortcut = false>
+  FJ_DEVICE void score_and_mask(float (&scores)[kScores], float scale) {
+    if (Config::kFoldsScale && !(places_.is_partial() | !scale_is_deferred(scale))) return;
+    if (!scale_is_deferred(scale)) apply_score_function(scores, places_, parts_, scale);
+    if (places_.is_partial()) places_.hide<MayTakeShortcut>(scores, -infinity());
+  }
+
+  Visibility survivors;  // of dropout
+
+ private:
+  ScorePlaces places_;
+  ScoreParts<Variant::ScoreValues> parts_;
+};
 
 // Weights are taken relative to a stale maximum, that of some earlier step, which saves rescaling.
 // Only a weight of 1 loses nothing when it is rounded for P V, and the error of one that dominates

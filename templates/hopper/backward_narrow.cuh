@@ -83,12 +83,12 @@ class NarrowBackward {
     for (u32 flags = 0; (flags & Step::kLast) == 0; ++n_) {
       shared_.q_ring.wait(n_, queries_are_in_);
       flags = shared_.schedule.steps[n_].flags;
-      find_score_gradient(flags);
+      const GradientTerms terms = find_score_gradient(flags);
       // The branch also keeps the assembler from holding S and dP in registers beside dQ.
       if (!Fused || n_ == 0) {
-        add_gradients<false>(0);
+        add_gradients<false>(0, terms);
       } else {
-        add_gradients<Fused>(dq_item);
+        add_gradients<Fused>(dq_item, terms);
         if (dq_item != item_) shared_.k_ring.release(dq_item);
       }
       dq_item = item_;
@@ -99,7 +99,7 @@ class NarrowBackward {
     store_gradient<Config::kValueDim>(p_.dv, to, dv_, value_gradient_factor(problem), p_.add_dkv);
   }
 
-  FJ_DEVICE void find_score_gradient(u32 flags) {
+  FJ_DEVICE GradientTerms find_score_gradient(u32 flags) {
     float s[kScores];
     float dp[kScores];
     const Step& step = shared_.schedule.steps[n_];
@@ -115,11 +115,12 @@ class NarrowBackward {
     await_products<0>(dp);
     shared_.v_ring.release_if((flags & Step::kLast) != 0, item_);
     if (!Fused) shared_.k_ring.release_if((flags & Step::kLast) != 0, item_);
-    gradient.finish(s, dp);
+    const GradientTerms terms = gradient.finish(s, dp);
     to_operand(weights_, s);
     to_operand(ds_, dp);
     pin(weights_);
     pin(ds_);
+    return terms;
   }
 
   // And waits for `s`. A warp is held up while it issues products, so the last steps of dP come
@@ -141,7 +142,7 @@ class NarrowBackward {
   }
 
   template <bool WithDq>
-  FJ_DEVICE void add_gradients(u32 dq_item) {
+  FJ_DEVICE void add_gradients(u32 dq_item, const GradientTerms& terms) {
     float dq[32];
     pin(dk_);
     pin(dv_);
@@ -158,6 +159,7 @@ class NarrowBackward {
     queries_are_in_ = shared_.q_ring.is_full(n_ + 1);
     dout_is_in_ = shared_.dout_ring.is_full(n_ + 1);
     if constexpr (WithDq) send_previous_dq(dq, staging_is_free);
+    InputGradients(p_, bindings_, shared_.schedule.steps[n_], rows(), terms).deliver();
     await_products<1>(dv_, weights_);
     shared_.dout_ring.release(n_);
     await_products<0>(dk_, ds_);

@@ -132,7 +132,7 @@ class Backward {
       shared_.v_ring.release_if((flags & Step::kLast) != 0, item_);
       shared_.handover_ring.wait(n_);
       handover().read(s);
-      gradient.finish(s, dp);
+      const GradientTerms terms = gradient.finish(s, dp);
 
       u32 ds[kScores / 2];
       to_operand(ds, dp);
@@ -141,6 +141,7 @@ class Backward {
       multiply(dk, ds, DownRows(queries(n_)), true);
       shared_.handover_ring.release(n_);
       dout_is_in = shared_.dout_ring.is_full(n_ + 1);
+      InputGradients(p_, bindings_, step(n_), ThreadRows(Layout::first_row()), terms).deliver();
       await_products<0>(dk, ds);
       shared_.q_ring.release(n_);
     }

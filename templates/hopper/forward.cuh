@@ -39,13 +39,11 @@ struct ForwardKernel {
       const Step& step = mma.wait_for_step(begins_item);
       float s[kScores];
       mma.issue_qk_and_previous_pv(s, (previous & Step::kFirst) == 0);
-      ScorePlaces places(p.walk, step, bindings, rows);
-      places.find_mask();
-      places.fetch_mask();
+      StepScores variant(p.walk, step, bindings, rows);
       const float scale = Config::kDescaled ? step.scale : p.walk.problem.scale;
-      previous = places.flags();
+      previous = variant.flags();
       mma.wait_for_qk(s, previous);
-      score_and_mask<kHasSpareRegisters>(s, places, scale);
+      variant.score_and_mask<kHasSpareRegisters>(s, scale);
       if (begins_item) {
         const PerRow<float> maxima = Softmax::maxima_of(s);
         output.store_previous_item(mma, softmax);
@@ -54,7 +52,7 @@ struct ForwardKernel {
         if (output.resume_item(mma, softmax)) previous &= ~Step::kFirst;
         row_max.begin_item(softmax);
       }
-      const auto keep = [&](int i) { return places.survives_dropout(p.walk.problem, i); };
+      const auto keep = [&](int i) { return variant.survivors[i]; };
       row_max.find_weights(mma, softmax, s, keep, (previous & Step::kFirst) != 0);
     }
     output.finish();

@@ -82,7 +82,7 @@ constexpr bool kMovesRegisters = Config::kConsumers > 1 || Config::kAssistantWar
 template <class Kernel, class Parameters>
 FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
   using Storage = typename Kernel::Storage;
-  static_assert(sizeof(Storage) <= Config::kSharedBytes);
+  static_assert(sizeof(Storage) + Config::kStagingBytes <= Config::kSharedBytes);
   static_assert(sizeof(Parameters) == Config::kParameterBytes, "host and device disagree");
   Storage& shared = shared_storage<Storage>();
   if (thread_index() == 0) {

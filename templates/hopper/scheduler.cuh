@@ -2,6 +2,7 @@
 // as steps. It runs ahead of the loads, so its own waits on memory hold nobody up.
 #pragma once
 
+#include "common/staged_tile.cuh"
 #include "common/tile_walk.cuh"
 #include "common/walk_checks.cuh"
 #include "hopper/stream_k.cuh"
@@ -14,6 +15,11 @@ namespace fj {
 // loaded.
 class StepQueue {
  public:
+  static constexpr int kDepth = Config::kQueueDepth;
+  static constexpr int kLead =
+      kDepth - Config::kStepsInFlight - 2 < 4 ? kDepth - Config::kStepsInFlight - 2 : 4;
+  static_assert(kLead >= 2);
+
   FJ_DEVICE void init() {
     steps_[kDepth - 1] = Step{};  // the step before the first, which loads nothing
     for (int i = 0; i < kLead; ++i) {
@@ -51,11 +57,6 @@ class StepQueue {
   FJ_DEVICE void wait_for_first() { first_ready_.wait(0); }
 
  private:
-  static constexpr int kDepth = Config::kQueueDepth;
-  static constexpr int kLead =
-      kDepth - Config::kStepsInFlight - 2 < 4 ? kDepth - Config::kStepsInFlight - 2 : 4;
-  static_assert(kLead >= 2);
-
   Step steps_[kDepth];
   Barrier ready_[kLead];
   Barrier loaded_[kLead];
@@ -153,6 +154,11 @@ class Scheduler : TileWalk {
     static_assert(sizeof(Step) <= kWarpThreads * sizeof(u32));
     if (count_ != item_start_) schedule_.steps.publish(count_ - 1, 0);
     Step& step = schedule_.steps.acquire(count_++);
+    // Any sooner, and the tiles on their way would crowd each other out of L2.
+    if (count_ > StepQueue::kLead) {
+      StagedTile<Variant::ScoreValues::Tile>::prefetch(schedule_.steps[count_ - StepQueue::kLead],
+                                                       bindings_);
+    }
     if (lane_index() < sizeof(Step) / sizeof(u32)) {
       reinterpret_cast<u32*>(&step)[lane_index()] = reinterpret_cast<u32*>(&draft_)[lane_index()];
     }

@@ -72,16 +72,16 @@ class Forward {
       commit_copies();
     }
 
+    Visibility survivors[kMTiles];
     FJ_UNROLL
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-      ScorePlaces own = places(n, m_tile);
-      own.find_mask();
-      own.fetch_mask();
-      score_and_mask(scores[m_tile], own, scale);
+      StepScores variant(p_.walk, step(n), bindings_, m_tiles_[m_tile].rows);
+      variant.score_and_mask(scores[m_tile], scale);
+      survivors[m_tile] = variant.survivors;
     }
     update_maxima(scores, is_first, scale);
     multiply<kWarpColumns, Config::kWeightType>(
-        out_, Weights{*this, scores, n},
+        out_, Weights{*this, scores, survivors},
         RightColumns(stage(n).values(), warp_column(), out_column()));
     if (is_last) store_item(n);
   }
@@ -102,13 +102,10 @@ class Forward {
 
     Forward& kernel;
     const float (&scores)[kMTiles][kScores];
-    u32 n;
+    const Visibility (&survivors)[kMTiles];
 
     FJ_DEVICE void load(Fragment& a, int m_tile, int round) const {
-      const ScorePlaces places = kernel.places(n, m_tile);
-      const auto survives = [&](int i) {
-        return places.survives_dropout(kernel.p_.walk.problem, kCount * round + i);
-      };
+      const auto survives = [&](int i) { return survivors[m_tile][kCount * round + i]; };
       float some[kCount];
       FJ_UNROLL
       for (int i = 0; i < kCount; ++i) some[i] = scores[m_tile][kCount * round + i];
@@ -124,9 +121,6 @@ class Forward {
   }
   FJ_DEVICE const Step& step(u32 n) const { return shared_.schedule[n]; }
   FJ_DEVICE Stage& stage(u32 n) const { return shared_.stages[n % Config::kStages]; }
-  FJ_DEVICE ScorePlaces places(u32 n, int m_tile) const {
-    return {p_.walk, step(n), bindings_, m_tiles_[m_tile].rows};
-  }
 
   FJ_DEVICE void fetch(u32 n, bool keys, bool values) {
     const Step& from = step(n);

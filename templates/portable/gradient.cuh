@@ -48,9 +48,10 @@ FJ_DEVICE void find_score_gradient(ScoreOperand& weights, ScoreOperand& ds,
     gradient.find_mask();
     gradient.shift_large_rows(s[m_tile], [] {});
     gradient.begin(s[m_tile]);
-    gradient.finish(s[m_tile], dp[m_tile]);
+    const GradientTerms terms = gradient.finish(s[m_tile], dp[m_tile]);
     to_operand(weights[m_tile], s[m_tile]);
     to_operand(ds[m_tile], dp[m_tile]);
+    InputGradients(p, bindings, step, score_rows(m_tile), terms).deliver();
   }
 }
 

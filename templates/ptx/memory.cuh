@@ -66,6 +66,20 @@ FJ_DEVICE void reduce_add(float* address, float x, float y) {
     reduce_add(address + 1, y);
   }
 }
+// These take no branch, whatever the code around them.
+FJ_DEVICE void reduce_add_if(bool condition, float* address, float x) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %2, 0; @p red.global.add.f32 [%0], %1;}" ::"l"(address),
+      "f"(x), "r"(int{condition}));
+}
+FJ_DEVICE void store_if(bool condition, u32* address, u32 x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b32 [%0], %1;}" ::"l"(address),
+               "r"(x), "r"(int{condition}));
+}
+FJ_DEVICE void store_if(bool condition, unsigned short* address, unsigned short x) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b16 [%0], %1;}" ::"l"(address),
+               "h"(x), "r"(int{condition}));
+}
 // Only since sm_90.
 FJ_DEVICE void reduce_add(float* address, float x, float y, float z, float w) {
   asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(x), "f"(y),

@@ -63,7 +63,8 @@ void emit_for_both_back_ends(const Analysis& analysis) {
   constexpr int kLanes = 8;
   cpu::Assembler assembler;
   cpu::write_variant(assembler, analysis, kLanes);
-  (void)emit_variant(analysis, analysis.derivative.has_value(), /*keys_outer=*/false);
+  (void)emit_variant(analysis, analysis.derivative ? KernelKind::backward : KernelKind::forward,
+                     /*stages_tile=*/true);
 }
 
 void check_derivatives(const Variant& variant) {

@@ -133,9 +133,9 @@ void Problem::pack() {
   poison_outside(v, 0, d.cu_seqlens_k);
 }
 
-void Problem::differentiate(const std::string& name) {
+void Problem::differentiate(const std::string& name, DType dtype) {
   const bool known = dinputs.contains(name);
-  const Array& gradient = dinputs[name] = Array(engine, fp32, inputs.at(name).shape());
+  const Array& gradient = dinputs[name] = Array(engine, dtype, inputs.at(name).shape());
   if (!known) options().input_gradients.push_back({name, gradient.host().num_elements()});
 }
 

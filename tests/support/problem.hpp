@@ -43,7 +43,7 @@ class Problem : public Operands {
           const Engine& engine = test::engine());
 
   /// Asks for the gradient of a bound input.
-  void differentiate(const std::string& name);
+  void differentiate(const std::string& name, DType dtype = fp32);
 
   /// Gives the variant's lists `width` places each: unsorted, with padding and repeats, and some
   /// empty. With `counted`, they have counts, and what lies beyond those is out of range.

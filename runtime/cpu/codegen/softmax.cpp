@@ -57,14 +57,14 @@ void write_backward(const TileLoops& tile, const Term& scores, const Term& gradi
   });
 }
 
-Term mix(Term x) {
+Term odd_hash(Term x) {
   Assembler& a = *x.assembler;
   const auto fold = [&](int shift) {
     return binary("xor", x, binary("lshr", x, a.integer(shift, i32)));
   };
   x = fold(16) * static_cast<std::int32_t>(fj::kFirstMixFactor);
   x = fold(15) * static_cast<std::int32_t>(fj::kSecondMixFactor);
-  return fold(16);
+  return binary("or", fold(16), a.integer(1, i32));
 }
 
 void write_drop(Assembler& a, const TileLoops& tile, const Term& weights, const Term& keys) {
@@ -73,9 +73,9 @@ void write_drop(Assembler& a, const TileLoops& tile, const Term& weights, const 
   const Term threshold = member(i32, keys, offsetof(DropoutKeys, threshold));
   const Term keep_scale = member(f32, keys, offsetof(DropoutKeys, keep_scale));
   tile.each_column([&](const Term& column) {
-    const Term q_hash = mix(tile.queries(column) + q_key);
+    const Term q_hash = odd_hash(tile.queries(column) + q_key);
     tile.each_key(column, [&](const Term& cell, const Term& kv) {
-      const Term hash = mix(q_hash + mix(binary("xor", kv, kv_key)));
+      const Term hash = q_hash * odd_hash(binary("xor", kv, kv_key));
       const Term kept = load(tile.floats(), weights, cell) * keep_scale;
       store(select(compare("ult", hash, threshold), a.real(0), kept), weights, cell);
     });

@@ -28,7 +28,7 @@ BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
       inverter_(std::move(inverter)),
       rows_(std::move(rows)),
       forward_(std::move(forward)),
-      gradient_inputs_(analysis.gradient_inputs) {
+      dinputs_(analysis, keys_.config().exact_sums()) {
   const bool packed = analysis.variant.layout() == Layout::thd;
   const std::int64_t tiles = shape.seq_k / keys_.config().tile_keys + 1;
   const std::int64_t items = (packed ? 1 : shape.batch) * shape.kv_heads * tiles;
@@ -78,11 +78,7 @@ BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
   if (config.ordered_dq()) {
     r.semaphores = take(sizeof(int) * batch_heads * keys_.q_slots(problem) * config.dq_semaphores);
   }
-  for (const int input : gradient_inputs_) {
-    if (!config.exact_sums()) break;
-    r.fixed_point[input] =
-        take(sizeof(fj::u64) * fj::kFixedPointWords * call.dinputs[input].num_elements);
-  }
+  r.input_sums = take(dinputs_.sums_bytes(call));
   if (config.fused && !is_fp32(call.dq)) {
     r.own = take(config.launcher->dq_bytes(batch_heads));
     r.dq = take(fp32_bytes(keys_.q_extents(problem, config.head_dim)));
@@ -166,12 +162,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
            base + r.cleared,
            static_cast<fj::i64>(zeros_end - r.cleared)},
           call, r, base, p.lse, stream);
-  for (const int input : gradient_inputs_) {
-    const GradientView& gradient = call.dinputs[input];
-    p.dinputs[input] = {gradient.data, reinterpret_cast<fj::u64*>(base + r.fixed_point[input])};
-    if (!call.accumulate.inputs)
-      gpu_->clear(gradient.data, sizeof(float) * gradient.num_elements, stream);
-  }
+  dinputs_.begin(*gpu_, call, base + r.input_sums, p.dinputs, stream);
   if (config.fused && r.dq == 0 && !p.add_dq) rows_.move({dq_extents, {}, p.dq, false}, stream);
 
   const auto sum_parts = [&](fj::Rows& gradient, std::size_t region, int width) {
@@ -198,10 +189,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   }
 
   rows_.move_all(endings, stream);
-  for (const int input : gradient_inputs_) {
-    if (config.exact_sums())
-      rows_.add_fixed_point_sums({p.dinputs[input], call.dinputs[input].num_elements}, stream);
-  }
+  dinputs_.end(rows_, call, p.dinputs, stream);
 }
 
 }  // namespace flashjit::detail

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <array>
 #include <optional>
-#include <vector>
 
 #include "runtime/cuda/attention/forward.hpp"
+#include "runtime/cuda/attention/input_gradients.hpp"
 #include "runtime/cuda/attention/inverter.hpp"
 #include "runtime/cuda/attention/persistent_kernel.hpp"
 #include "runtime/cuda/attention/rows.hpp"
@@ -28,8 +27,7 @@ class BackwardPass {
     std::size_t residuals = 0, large_row = 0, discarded = 0;
     std::size_t delta = 0, dk = 0, dv = 0;
     std::size_t cleared = 0;  ///< all from here on starts as zeros
-    std::size_t semaphores = 0;
-    std::array<std::size_t, fj::kMaxInputs> fixed_point{};
+    std::size_t semaphores = 0, input_sums = 0;
     std::size_t own = 0, dq = 0;  ///< the family's part, and the sums
     std::size_t end = 0;
   };
@@ -49,7 +47,7 @@ class BackwardPass {
   ListInverter inverter_;
   RowKernels rows_;
   std::optional<ForwardPass> forward_;  ///< finds the residuals that a call is not given
-  std::vector<int> gradient_inputs_;
+  InputGradients dinputs_;
   /// Too few tiles of keys to fill the GPU: a KV head's query heads go to several blocks.
   bool splits_heads_ = false;
 };

@@ -40,7 +40,7 @@ RowKernels::RowKernels(std::shared_ptr<Gpu> gpu, const Module& module)
       sum_sink_gradient_(load(module, "sum_sink_gradient", fj::kRowThreads * sizeof(float))),
       join_splits_(load(module, "join_splits")),
       transpose_bytes_(load(module, "transpose_bytes")),
-      add_fixed_point_sums_(load(module, "add_fixed_point_sums")) {}
+      end_gradient_(load(module, "end_gradient")) {}
 
 void RowKernels::merge(const MergeCall& call, Stream stream) const {
   launch(merge_, count_rows(call.extents) * fj::kLanesPerRow, &call, stream);
@@ -89,8 +89,8 @@ void RowKernels::transpose_bytes(const fj::TransposeCall& call, Stream stream) c
   launch(transpose_bytes_, count_rows(tiles) * fj::kRowThreads, &call, stream);
 }
 
-void RowKernels::add_fixed_point_sums(const fj::FixedPointSumCall& call, Stream stream) const {
-  launch(add_fixed_point_sums_, call.num_elements, &call, stream);
+void RowKernels::end_gradient(const fj::GradientEndCall& call, Stream stream) const {
+  launch(end_gradient_, call.num_elements, &call, stream);
 }
 
 void RowKernels::launch(const Kernel& kernel, std::int64_t threads, const void* call,

@@ -24,14 +24,14 @@ class RowKernels final : public RowOperations {
   void sum_sink_gradient(const fj::SinkGradientCall& call, Stream stream) const;
   void join_splits(fj::JoinCall call, Stream stream) const;
   void transpose_bytes(const fj::TransposeCall& call, Stream stream) const;
-  void add_fixed_point_sums(const fj::FixedPointSumCall& call, Stream stream) const;
+  void end_gradient(const fj::GradientEndCall& call, Stream stream) const;
 
  private:
   void launch(const Kernel& kernel, std::int64_t threads, const void* call, Stream stream) const;
 
   std::shared_ptr<Gpu> gpu_;
   Kernel merge_, move_, prepare_backward_, sum_sink_gradient_, join_splits_, transpose_bytes_,
-      add_fixed_point_sums_;
+      end_gradient_;
 };
 
 }  // namespace flashjit::detail

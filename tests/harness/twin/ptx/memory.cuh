@@ -63,6 +63,16 @@ FJ_DEVICE void reduce_add(float* address, Floats... values) {
   ((*address++ += values), ...);
 }
 
+FJ_DEVICE void reduce_add_if(bool condition, float* address, float x) {
+  if (condition) reduce_add(address, x);
+}
+template <class T>
+FJ_DEVICE void store_if(bool condition, T* address, T x) {
+  if (!condition) return;
+  harness::check_global(address, sizeof(T), "writes");
+  *address = x;
+}
+
 FJ_DEVICE u64 atomic_add(u64* address, u64 value) {
   return harness::replace(address, [](u64 old, u64 x, u64) { return old + x; }, value);
 }

@@ -1,0 +1,142 @@
+// The score function, its parts and its derivative, as templates/common/score_parts.cuh and
+// input_gradients.cuh use them.
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include <fmt/format.h>
+
+#include "generator/analysis/cost.hpp"
+#include "generator/analysis/parts.hpp"
+#include "generator/emit/expression.hpp"
+#include "generator/emit/kernel.hpp"
+#include "generator/expr/node.hpp"
+
+namespace flashjit::detail {
+namespace {
+
+constexpr std::string_view kArguments =
+    "const Context& at, float product, float scale, int q, int kv";
+
+Statements emit_in_score(const Analysis& analysis, std::span<const Expr> roots,
+                         std::span<const Expr> known = {}) {
+  return emit_statements(analysis, roots, known, Rounding::as_in_score);
+}
+
+std::string emit_tile(const Analysis& analysis, const std::optional<Expr>& load) {
+  if (!load) return "  using Tile = void;\n";
+  const Node& node = node_of(*load);
+  const Statements indices = emit_in_score(analysis, node.operands);
+  const Statements index = emit_in_score(analysis, {&node.operands[key_axis(*load)], 1});
+  return fmt::format(
+      "  struct Tile {{\n  using Storage = storage::{};\n"
+      "  static constexpr int kInput = {}, kRank = {}, kAxis = {};\n{}{}  }};\n",
+      storage_name(*load), analysis.input_index(node.name), node.operands.size(), key_axis(*load),
+      emit_function("i64 index(const Context& at, int kv)", index.text, index.values[0]),
+      emit_function("i64 offset(const Context& at, int q, int kv)", indices.text,
+                    emit_input_offset(analysis, *load, indices.values)));
+}
+
+std::string emit_values(const Analysis& analysis, std::string_view name, const ScoreParts& found) {
+  std::string text = fmt::format("  struct {} {{\n", name);
+  std::string from_tile;
+  for (std::size_t i = 0; i < found.parts.size(); ++i) {
+    text += fmt::format("  {} value_{};\n", holding_type(found.parts[i].value), i);
+    if (found.parts[i].place == Place::tile) from_tile = fmt::format(" value_{} = x; ", i);
+  }
+  for (const Place place : {Place::uniform, Place::query, Place::key, Place::diagonal}) {
+    std::string finding;
+    std::string taking;
+    for (std::size_t i = 0; i < found.parts.size(); ++i) {
+      if (found.parts[i].place != place) continue;
+      const Statements code = emit_in_score(analysis, {&found.parts[i].value, 1});
+      finding += fmt::format(" {{\n{}value_{} = {};\n}} ", code.text, i, code.values[0]);
+      taking += fmt::format(" value_{0} = change(from.value_{0}); ", i);
+    }
+    text += fmt::format(
+        "  FJ_DEVICE void find_{0}(const Context& at, int q, int kv) {{{1}}}\n"
+        "  FJ_DEVICE void take_{0}(const {2}& from, auto change) {{{3}}}\n",
+        name_of(place), finding, name, taking);
+  }
+  return text + fmt::format("  FJ_DEVICE void take_tile(auto x) {{{}}}\n{}  }};\n", from_tile,
+                            emit_tile(analysis, found.tile()));
+}
+
+/// Conversions of integers are, and most factors are those or constants.
+bool is_always_finite(const Expr& factor) {
+  const Node& node = node_of(factor);
+  if (node.op == Op::constant) return std::isfinite(node.real);
+  if (node.op == Op::negate) return is_always_finite(node.operands[0]);
+  return node.op == Op::convert && !is_real(node.operands[0].type());
+}
+
+std::string emit_loads(const Analysis& analysis, std::span<const LoadDerivative> loads) {
+  const Expr score = analysis.variant.score();
+  const Axes axes({&score, 1});
+  std::string text = fmt::format("  static constexpr int kNumLoads = {};\n", loads.size());
+  std::string visits;
+  for (std::size_t i = 0; i < loads.size(); ++i) {
+    const auto& [input, load, factor] = loads[i];
+    const Node& node = node_of(load);
+    const Statements indices = emit_in_score(analysis, node.operands);
+    text += fmt::format(
+        "  struct Load{0} {{\n  static constexpr int kIndex = {0}, kInput = {1};\n"
+        "  static constexpr FloatType kType = FloatType::{2};\n"
+        "  static constexpr Place kPlace = Place::{3};\n"
+        "  static constexpr bool kHasFiniteFactor = {4};\n{5}  }};\n",
+        i, input, name_of(size_of(node.storage) == 2 ? node.storage : fp32),
+        name_of(place_of(load, axes)), is_always_finite(factor),
+        emit_function(fmt::format("i64 element({})", kArguments), indices.text,
+                      emit_gradient_offset(analysis, load, indices.values)));
+    visits += fmt::format(" visit(Load{}{{}}); ", i);
+  }
+  return text + fmt::format("  FJ_DEVICE static void for_each_load(auto visit) {{{}}}\n", visits);
+}
+
+std::string emit_derivative(const Analysis& analysis, const ScoreParts& of_score, bool with_loads) {
+  const Derivative& derivative = analysis.derivative.value();
+  const std::span loads =
+      std::span(derivative.by_loads).first(with_loads ? derivative.by_loads.size() : 0);
+  const bool has_unit_slope = same(derivative.by_score, Expr(1.0));
+  const bool weights_first =
+      has_unit_slope && !of_score.is_bulky &&
+      std::ranges::none_of(loads, [](const LoadDerivative& x) {
+        return depends_on(x.factor, Variable::score) || depends_on(x.load, Variable::score);
+      });
+  // With the weights at hand, the score is not needed again.
+  std::vector<Expr> roots{weights_first ? Expr(0.0) : analysis.variant.score(),
+                          derivative.by_score};
+  for (const LoadDerivative& load : loads) roots.push_back(load.factor);
+  const ScoreParts parts = with_parts_of(weights_first ? ScoreParts{} : of_score, roots[0], roots);
+  const Statements code = emit_in_score(analysis, roots, parts.values());
+  return fmt::format("  static constexpr bool kUnitSlope = {}, kWeightsFirst = {};\n",
+                     has_unit_slope, weights_first) +
+         emit_loads(analysis, loads) + emit_values(analysis, "SlopeValues", parts) +
+         emit_function(
+             fmt::format("Differential<kNumLoads> differentiate({}, const SlopeValues& reads)",
+                         kArguments),
+             code.text,
+             fmt::format("{{{}, {}, {{{}}}}}", code.values[0], code.values[1],
+                         fmt::join(std::span(code.values).subspan(2), ", ")));
+}
+
+}  // namespace
+
+std::string emit_score(const Analysis& analysis, KernelKind kind, bool stages_tile) {
+  const Expr score = analysis.variant.score();
+  // In decoding, the rows of a tile are not consecutive queries of one head.
+  const ScoreParts parts =
+      kind == KernelKind::decode
+          ? ScoreParts{.parts = {}, .is_bulky = cost_of(score) > kMostUnrolledCost}
+          : parts_of_score(score, stages_tile);
+  const Statements code = emit_in_score(analysis, {&score, 1}, parts.values());
+  const std::string text =
+      fmt::format("  static constexpr bool kBulkyScore = {};\n", parts.is_bulky) +
+      emit_values(analysis, "ScoreValues", parts) +
+      emit_function(fmt::format("float score({}, const ScoreValues& reads)", kArguments), code.text,
+                    code.values[0]);
+  if (kind == KernelKind::forward || kind == KernelKind::decode) return text;
+  return text + emit_derivative(analysis, parts, kind == KernelKind::backward);
+}
+
+}  // namespace flashjit::detail

@@ -1,0 +1,272 @@
+// Sums the gradients of the score function's inputs. A warp first adds up the terms that share an
+// element by their place, so that few atomics are left.
+#pragma once
+
+#include "common/fixed_point.cuh"
+#include "common/score_parts.cuh"
+
+namespace fj {
+
+// Of the split form's two kernels, only the one that holds the keys has any.
+constexpr int kGradientLoads = Variant::kNumLoads;
+
+FJ_DEVICE void add_term(const InputGradient& gradient, i64 element, float term) {
+  if (term == 0) return;
+  if (Config::kExactSums) {
+    add_fixed_point(gradient, element, term);
+  } else {
+    reduce_add(gradient.values + element, term);
+  }
+}
+
+// Neighbouring terms often belong to one element, such as a bucket of a table. They are summed in a
+// register until the element changes.
+class GradientRun {
+ public:
+  FJ_DEVICE explicit GradientRun(const InputGradient& gradient) : gradient_(gradient) {}
+
+  FJ_DEVICE void add(i64 element, float term) {
+    if (term == 0) return;
+    if (element != element_) {
+      add_term(gradient_, element_, sum_);
+      sum_ = 0;
+    }
+    element_ = element;
+    sum_ += term;
+  }
+
+  // The whole warp calls, and its lanes join their last runs where they can.
+  FJ_DEVICE void finish() {
+    FJ_UNROLL
+    for (int bit = 1; bit < kWarpThreads; bit *= 2) {
+      const i64 element = shuffle_xor(element_, bit);
+      const float sum = shuffle_xor(sum_, bit);
+      if (element != element_ && sum != 0 && sum_ != 0) continue;
+      element_ = sum_ == 0 ? element : element_;
+      sum_ = (lane_index() & bit) == 0 ? sum_ + sum : 0;
+    }
+    add_term(gradient_, element_, sum_);
+  }
+
+ private:
+  const InputGradient& gradient_;
+  i64 element_ = 0;
+  float sum_ = 0;
+};
+
+// Adds `N` values over the lanes that have the same columns. Each round halves what a lane keeps.
+template <int N, int Bit = Layout::kLanesInRow>
+struct ColumnSums {
+  static constexpr int kHalf = (N + 1) / 2;
+  using Rest = ColumnSums<kHalf, 2 * Bit>;
+
+  // Calls visit(number, sum) for the lane's share. Beyond N the sums are 0.
+  FJ_DEVICE static void run(const float* values, auto visit, int first = 0) {
+    if constexpr (Bit == kWarpThreads) {
+      FJ_UNROLL
+      for (int i = 0; i < N; ++i) visit(first + i, values[i]);
+    } else {
+      const bool is_upper = (lane_index() & Bit) != 0;
+      float kept[kHalf];
+      FJ_UNROLL
+      for (int i = 0; i < kHalf; ++i) {
+        const float upper = i + kHalf < N ? values[i + kHalf] : 0;
+        kept[i] = (is_upper ? upper : values[i]) + shuffle_xor(is_upper ? values[i] : upper, Bit);
+      }
+      Rest::run(kept, visit, first + (is_upper ? kHalf : 0));
+    }
+  }
+};
+
+constexpr Place kRowPlace = Config::kKeysOuter ? Place::key : Place::query;
+constexpr Place kColumnPlace = Config::kKeysOuter ? Place::query : Place::key;
+
+// A thread's terms of one step. Each `Load` has its kIndex, its kInput of the type kType, its
+// kPlace, and element(at, product, scale, q, kv).
+struct GradientTerms {
+  float sums[greatest(kGradientLoads, 1)][kScores];  // each load uses as many as its place has
+  float products[kScores];                           // for an index that reads the score
+
+  FJ_DEVICE GradientTerms() {
+    FJ_UNROLL
+    for (int i = 0; i < kGradientLoads * kScores; ++i)
+      sums[i / kScores][i % kScores] = -0.0F;  // adds nothing
+  }
+
+  FJ_DEVICE void add(int i, float product, float by_new_score,
+                     const Differential<kGradientLoads>& score) {
+    products[i] = product;
+    Variant::for_each_load([&]<class Load>(Load) {
+      // Where the weight is 0 the factor need not be finite.
+      const bool is_void = !Load::kHasFiniteFactor && by_new_score == 0;
+      float& sum = sums[Load::kIndex][slot_of(Load::kPlace, i)];
+      sum += by_new_score * (is_void ? 0 : score.by_loads[Load::kIndex]);
+    });
+  }
+
+ private:
+  // A diagonal has the second row's place, or the first's two places earlier.
+  static constexpr int slot_of(Place place, int i) {
+    if (place == Place::uniform || place == kRowPlace) return Layout::row_of(i);
+    if (place == kColumnPlace) return Layout::place_of(i);
+    return place == Place::diagonal ? Layout::place_of(i) + 2 - 2 * Layout::row_of(i) : i;
+  }
+};
+
+// Adds them to the gradients. That is best done while the step's last products run.
+class InputGradients {
+ public:
+  FJ_DEVICE InputGradients(const BackwardParameters& p, const Bindings& bindings, const Step& step,
+                           const ThreadRows& rows, const GradientTerms& terms)
+      : p_(p), places_(p.walk, step, bindings, rows), terms_(terms) {}
+
+  // The whole warp calls.
+  FJ_DEVICE void deliver() const {
+    Variant::for_each_load([&]<class Load>(Load) {
+      if constexpr (Load::kPlace == Place::uniform || Load::kPlace == kRowPlace) {
+        deliver_rows<Load>();
+      } else if constexpr (Load::kPlace == kColumnPlace) {
+        deliver_columns<Load>();
+      } else if constexpr (Load::kPlace == Place::diagonal) {
+        deliver_diagonals<Load>();
+      } else if constexpr (Load::kPlace == Place::tile) {
+        deliver_tile<Load>();
+      } else {
+        deliver_one_by_one<Load>();
+      }
+    });
+  }
+
+ private:
+  template <class Load>
+  FJ_DEVICE i64 element_at(int q, int kv, float product = 0) const {
+    return Load::element(places_.context(0), product, p_.walk.problem.scale, q, kv);
+  }
+
+  template <class Load>
+  FJ_DEVICE void deliver_rows() const {
+    const float* sums = terms_.sums[Load::kIndex];
+    // Even lanes take the first row, and odd ones the second.
+    const int row = lane_index() % 2;
+    float sum = (row == 0 ? sums[0] : sums[1]) + shuffle_xor(row == 0 ? sums[1] : sums[0], 1);
+    sum += shuffle_xor(sum, 2);
+    bool has_sum = lane_index() % Layout::kLanesInRow < 2;
+    if (Load::kPlace == Place::uniform) {
+      FJ_UNROLL
+      for (int bit = 1; bit < kWarpThreads; bit *= bit == 1 ? 4 : 2) sum += shuffle_xor(sum, bit);
+      has_sum = lane_index() == 0;
+    }
+    const int position =
+        places_.warp_row() + lane_index() / Layout::kLanesInRow + Layout::row_at(row);
+    add_term(p_.dinputs[Load::kInput], element_at<Load>(position, position), has_sum ? sum : 0);
+  }
+
+  template <class Load>
+  FJ_DEVICE void deliver_columns() const {
+    ColumnSums<kScoresInRow>::run(terms_.sums[Load::kIndex], [&](u32 place, float sum) {
+      const int position =
+          places_.warp_column() + Layout::first_column() + Layout::column_at(place);
+      add_term(p_.dinputs[Load::kInput], element_at<Load>(position, position), sum);
+    });
+  }
+
+  // Each row is shifted by its number, which makes columns of the diagonals.
+  template <class Load>
+  FJ_DEVICE void deliver_diagonals() const {
+    constexpr int kSums = kScoresInRow + 2;
+    const int lane = lane_index();
+    float shifted[kSums + 2];
+    FJ_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      const int shift = lane / Layout::kLanesInRow + odd;
+      const int source = lane / 4 * 4 + (lane + shift / 2) % 4;
+      const bool is_from_next_group = lane % 4 < shift / 2;
+      const auto own = [&](int place) {
+        const float* pair = terms_.sums[Load::kIndex] + place;
+        return place < 0 || place >= kSums ? 0 : shift % 2 == 0 ? pair[0] : pair[1];
+      };
+      FJ_UNROLL
+      for (int place = 0; place < kSums + 2; place += 2) {
+        shifted[place + odd] = shuffle(is_from_next_group ? own(place) : own(place - 2), source);
+      }
+    }
+    GradientRun run(p_.dinputs[Load::kInput]);
+    ColumnSums<kSums + 2>::run(shifted, [&](u32 place, float sum) {
+      const DiagonalPair pair(places_, Layout::first_column() + Layout::column_at(place) - 16);
+      run.add(element_at<Load>(pair.q, pair.kv), sum);
+    });
+    run.finish();
+  }
+
+  // Hidden scores, which may lie outside the tensor, have no term.
+  template <class Load>
+  FJ_DEVICE void deliver_tile() const {
+    const InputGradient& gradient = p_.dinputs[Load::kInput];
+    if (gradient.is_stored) {
+      using Stored = If<Load::kType == FloatType::fp32, u32, unsigned short>;
+      for_each_element<Load>(
+          reinterpret_cast<Stored*>(gradient.values), [](Stored* element, float term) {
+            if constexpr (Load::kType == FloatType::fp32) {
+              store_if(term != 0, element, bits_of(term));
+            } else {
+              store_if(term != 0, element, static_cast<Stored>(pack<Load::kType>(term, 0.0F)));
+            }
+          });
+    } else if constexpr (Config::kExactSums) {
+      deliver_one_by_one<Load>();
+    } else {
+      for_each_element<Load>(gradient.values, [](float* element, float term) {
+        reduce_add_if(term != 0, element, term);
+      });
+    }
+  }
+
+  // An element's address is the sum of a part for its query and one for its key.
+  template <class Load, class Element>
+  FJ_DEVICE void for_each_element(Element* first, auto visit) const {
+    static_assert(Config::kKeysOuter || sizeof(Load) == 0);
+    const int query = places_.warp_column();
+    const int key = places_.warp_row();
+    const PerRow<i64> keys = for_rows([&](int row) {
+      return element_at<Load>(query, places_.kv(Layout::element_at(row, 0))) -
+             element_at<Load>(query, key);
+    });
+    FJ_UNROLL
+    for (int place = 0; place < kScoresInRow; place += kWarpThreads / Layout::kLanesInRow) {
+      const auto own = reinterpret_cast<u64>(
+          first + element_at<Load>(query + Layout::column_at(place) + lane_index(), key));
+      FJ_UNROLL
+      for (int next = place; next < least(place + kWarpThreads / Layout::kLanesInRow, kScoresInRow);
+           ++next) {
+        auto* const start = reinterpret_cast<Element*>(shuffle(own, owner_of(next)));
+        FJ_UNROLL
+        for (int row = 0; row < Layout::kRows; ++row) {
+          visit(start + keys[row], terms_.sums[Load::kIndex][Layout::element_at(row, next)]);
+        }
+      }
+    }
+  }
+
+  // A real loop, through local memory: unrolled, it leaves no registers for the products.
+  template <class Load>
+  FJ_DEVICE void deliver_one_by_one() const {
+    float terms[kScores];
+    float products[kScores];
+    FJ_UNROLL
+    for (int i = 0; i < kScores; ++i)
+      terms[i] = terms_.sums[Load::kIndex][i], products[i] = terms_.products[i];
+    GradientRun run(p_.dinputs[Load::kInput]);
+    FJ_NO_UNROLL
+    for (u32 n = 0; n < kScores; ++n) {
+      const int i = Layout::element_at(n / kScoresInRow, n % kScoresInRow);
+      run.add(element_at<Load>(places_.q(i), places_.kv(i), products[i]), terms[i]);
+    }
+    run.finish();
+  }
+
+  const BackwardParameters& p_;
+  const ScorePlaces places_;
+  const GradientTerms& terms_;
+};
+
+}  // namespace fj

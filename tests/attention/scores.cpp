@@ -1,0 +1,136 @@
+// Score functions whose reads and gradients take each of the kernels' ways.
+#include <fmt/core.h>
+
+#include "tests/attention/common.hpp"
+
+namespace flashjit::test {
+namespace {
+
+Variant narrow() { return Variant().head_dim(64); }
+Variant biased(DType type, std::string_view indices, int rank) {
+  return narrow()
+      .declare(Input("bias", type, rank))
+      .score(fmt::format("score + bias[{}]", indices));
+}
+
+void train(Problem& p, const std::string& name, const Extents& shape, double deviation = 1) {
+  p.input(name, shape).fill_normal(shape.size() + name.size(), deviation);
+  p.differentiate(name);
+}
+
+/// A slope, a gate on each side, and a table by distance.
+constexpr std::string_view kOneAxis =
+    "score + slopes[head] * (kv - q) + gates[batch, head, q] - gates[batch, head, kv] + "
+    "table[head, clamp((kv - q + 9) // 3, 0, 40)]";
+
+void train_one_axis(Problem& p) {
+  const Description& d = p.description;
+  train(p, "slopes", {d.heads}, 0.01);
+  train(p, "gates", {d.batch, d.heads, std::max(d.seq_q, d.seq_k)});
+  train(p, "table", {d.heads, 41});
+}
+
+}  // namespace
+
+TEST_SUITE_BEGIN("small");
+
+TEST_CASE("scores: values for each head, query, key and diagonal, and their gradients") {
+  Problem p(narrow().score(kOneAxis),
+            {.batch = 2, .heads = 2, .kv_heads = 1, .seq_q = 150, .seq_k = 270});
+  train_one_axis(p);
+  p.verify();
+}
+
+TEST_CASE("scores: a bias in any arrangement of memory") {
+  const Variant variant = shared::biased();
+  for (const int arrangement : {0, 1, 2, 3}) {
+    INFO(arrangement);
+    Problem p(variant,
+              {.batch = 2, .heads = 2, .seq_q = 70, .seq_k = arrangement == 1 ? 141 : 136});
+    p.input("lengths", {2}).fill(141);
+    // Aligned, with odd rows, transposed, and too short, so that its last key repeats.
+    const Extents shapes[] = {{2, 2, 70, 136}, {2, 2, 70, 141}, {2, 2, 136, 70}, {2, 1, 64, 128}};
+    Array& bias = p.input("bias", shapes[arrangement]);
+    if (arrangement == 2) bias = bias.transposed(2, 3);
+    for (const DType type : {fp32, bf16}) {
+      p.differentiate("bias", type);
+      p.verify();
+    }
+  }
+}
+
+TEST_SUITE_END();
+TEST_SUITE_BEGIN("wide");
+
+TEST_CASE("scores: one-axis values with every kind of kernel") {
+  for (const Variant& base :
+       {Variant().mask(dsl::causal()), Variant().head_dim(256), narrow().dtype(fp32),
+        Variant().head_dim(96).dtype(fp16).dropout(0.2)}) {
+    Problem p(base.score(kOneAxis), {.heads = 3, .seq_q = 333, .seq_k = 401});
+    train_one_axis(p);
+    p.verify();
+    p.options().deterministic = true;
+    p.verify();
+    check_repeatable(p, 3);
+  }
+}
+
+TEST_CASE("scores: values that multiply the score") {
+  for (const int head_dim : {64, 128, 192}) {
+    Problem p(Variant().head_dim(head_dim).score("score * (1 + temperatures[head]) * exp(gains[q] "
+                                                 "+ decays[kv]) * cos(rates[abs(q - kv)])"),
+              {.heads = 2, .seq_q = 260, .seq_k = 300});
+    train(p, "temperatures", {2}, 0.2);
+    for (const char* name : {"gains", "decays", "rates"}) train(p, name, {300}, 0.2);
+    p.verify();
+  }
+}
+
+TEST_CASE("scores: biases of every type, shared by the batch or the heads") {
+  for (const DType type : {bf16, fp16, fp32}) {
+    for (const int head_dim : {32, 128, 256}) {
+      Problem p(biased(type, "batch, head, q, kv", 4).head_dim(head_dim),
+                {.batch = 2, .heads = 2, .seq_q = 200, .seq_k = 328});
+      for (const Extents& shape : {Extents{2, 2, 200, 328}, {1, 2, 200, 328}, {2, 1, 200, 328}}) {
+        p.input("bias", shape);
+        p.options().input_gradients.clear();
+        p.dinputs.clear();
+        p.differentiate("bias", type);
+        p.verify();
+      }
+    }
+  }
+}
+
+TEST_CASE("scores: tiles that start elsewhere, or are read by a function of the query") {
+  for (const char* indices : {"q, kv + 8", "q // 2, kv - 3", "kv, q"}) {
+    Problem p(biased(bf16, indices, 2).mask(dsl::causal()), {.heads = 2, .seq_q = 264});
+    train(p, "bias", {272, 272});
+    p.verify();
+    p.options().deterministic = true;
+    p.verify();
+    check_repeatable(p, 2);
+  }
+}
+
+TEST_CASE("scores: a tile of truth values") {
+  Problem p(narrow()
+                .declare(Input("near", DType::boolean, 2))
+                .score("where(near[q, kv], score + 2, score)"),
+            {.seq_q = 200, .seq_k = 304});
+  p.input("near", {200, 304}).generate([](const Extents& at) { return at[0] * at[1] % 3 == 0; });
+  p.verify();
+}
+
+TEST_CASE("scores: tables by the rows and columns of an image") {
+  Problem p(narrow().score("score + table[head, q // 14 - kv // 14 + 13, q % 14 - kv % 14 + 13] + "
+                           "rows[q, kv // 14]"),
+            {.heads = 2, .seq_q = 196});
+  train(p, "table", {2, 27, 27});
+  train(p, "rows", {196, 14});
+  p.verify();
+}
+
+TEST_SUITE_END();
+
+}  // namespace flashjit::test
