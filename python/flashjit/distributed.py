@@ -232,6 +232,7 @@ def attention(
     entry["input_gradients"] = {name: tensors[inputs[name].place].numel() for name in trained}
     plan = communicator.plan_for(json.dumps(entry), shape, _named(schedule), bool(overlap))
     passes = KeepablePasses(plan, request, tensors, wanted, with_lse=True)
+    passes.rounds_gradients = False
     given = results(passes.run(tensors, list(scalars.values())), v, return_lse)
     out = given[0] if return_lse else given
     token_order.note(out, _TOKEN_AXES[request.sizes.layout], _member_of(group), _named(schedule))

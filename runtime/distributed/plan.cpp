@@ -107,6 +107,9 @@ auto translate(const RankPlan& plan, const Arguments& arguments) {
   if constexpr (std::is_same_v<Arguments, ForwardArguments>) {
     check_result_type("out", arguments.out, arguments.q);
   } else {
+    if (std::ranges::any_of(call.dinputs, &detail::GradientView::is_rounded)) {
+      fail("dinputs has a 16-bit gradient; expected fp32, as a distributed call adds to it");
+    }
     check_result_type("dq", arguments.dq, arguments.q);
     check_result_type("dk", arguments.dk, arguments.q);
     check_result_type("dv", arguments.dv, arguments.q);

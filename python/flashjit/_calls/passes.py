@@ -42,10 +42,13 @@ def gradient_places(wanted: int) -> list[int]:
     return [0, 1, 2, *(place for place in range(SINKS, wanted.bit_length()) if wanted >> place & 1)]
 
 
-def gradient_geometry(tensors: Tensors, place: int) -> Geometry:
-    """Autograd rounds the fp32 ones."""
+def gradient_geometry(tensors: Tensors, place: int, rounded: bool = True) -> Geometry:
+    """Autograd rounds the fp32 ones. The library does it for a 16-bit bias, which may be large."""
     tensor = tensors[place]
-    return dense_like(tensor) if place < SINKS else dense(tensor.shape, torch.float32)
+    if place < SINKS:
+        return dense_like(tensor)
+    is_own_type = rounded and tensor.ndim > 1 and tensor.element_size() == 2
+    return dense(tensor.shape, tensor.dtype if is_own_type else torch.float32)
 
 
 def _members(tensors: Tensors, request: Request) -> dict[str, View | int]:
@@ -143,6 +146,8 @@ class DecodePass(_Forward):
 class Passes(_Forward):
     """Both passes of `attention`."""
 
+    rounds_gradients = True  # a distributed call adds to them, and so needs fp32
+
     def __init__(
         self, plan: Plan, request: Request, tensors: Tensors, wanted: int, with_lse: bool
     ) -> None:
@@ -237,12 +242,14 @@ class Passes(_Forward):
             for name, (place, geometry) in bindings.inputs.items()
         }
         indices = {place: index for index, place in enumerate(self._gradient_places)}
-        geometries = [gradient_geometry(given, place) for place in indices]
+        geometries = [gradient_geometry(given, place, self.rounds_gradients) for place in indices]
         for place, index in indices.items():
             if place < len(MEMBERS):
                 members[f"d{MEMBERS[place]}"] = View(len(given) + index, geometries[index])
         dinputs = {
-            name: View(len(given) + indices[place], dense(geometry.shape, torch.float32))
+            name: View(
+                len(given) + indices[place], dense(geometry.shape, geometries[indices[place]].dtype)
+            )
             for name, (place, geometry) in inputs.items()
             if place in indices
         }
