@@ -36,11 +36,14 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
   constants.number("kQueryBlock", c.block_size.q);
   constants.number("kKeyBlock", c.block_size.kv);
   constants.flag("kAlignsQueries", variant.layout() == Layout::thd && analysis.has_lists());
-  // A score function needs the scale first, and fp32 would show the folded exponent's rounding.
-  constants.flag("kFoldsScale", variant.softmax() == Softmax::exp2 &&
-                                    !analysis.has_score_function() && c.types.weight != fp32);
+  // fp32 would show the folded exponent's rounding. A score function needs the scale first, and in
+  // the backward pass it then leaves no place for the branch that shifts large rows.
+  const bool folds = variant.softmax() == Softmax::exp2 && c.types.weight != fp32;
+  constants.flag("kFoldsScale", folds && !analysis.has_score_function());
+  constants.flag("kFoldsExponent", folds && (!analysis.has_score_function() || c.attends()));
   constants.flag("kDropout", variant.dropout() > 0);
   constants.flag("kKeysOuter", c.keys_outer());
+  constants.flag("kSumsInputs", c.keys_outer() && !analysis.gradient_inputs.empty());
   constants.flag("kOrderedDq", c.ordered_dq());
   if (c.attends()) {
     constants.flag("kValuesInKeys", c.values_in_keys);

@@ -113,6 +113,12 @@ struct GradientTerms {
   }
 };
 
+// A thread's sums for the uniform reads, from step to step: all blocks would add to the same few
+// elements, and wait for each other.
+struct CarriedSums {
+  float at[greatest(kGradientLoads, 1)] = {};
+};
+
 // Adds them to the gradients. That is best done while the step's last products run.
 class InputGradients {
  public:
@@ -121,9 +127,13 @@ class InputGradients {
       : p_(p), places_(p.walk, step, bindings, rows), terms_(terms) {}
 
   // The whole warp calls.
-  FJ_DEVICE void deliver() const {
+  FJ_DEVICE void deliver(CarriedSums& carried, bool ends_head) const {
     Variant::for_each_load([&]<class Load>(Load) {
-      if constexpr (Load::kPlace == Place::uniform || Load::kPlace == kRowPlace) {
+      if constexpr (Load::kPlace == Place::uniform) {
+        float& sum = carried.at[Load::kIndex];
+        sum += terms_.sums[Load::kIndex][0] + terms_.sums[Load::kIndex][1];
+        if (ends_head) deliver_uniform<Load>(sum);
+      } else if constexpr (Load::kPlace == kRowPlace) {
         deliver_rows<Load>();
       } else if constexpr (Load::kPlace == kColumnPlace) {
         deliver_columns<Load>();
@@ -144,18 +154,21 @@ class InputGradients {
   }
 
   template <class Load>
+  FJ_DEVICE void deliver_uniform(float& sum) const {
+    FJ_UNROLL
+    for (int bit = 1; bit < kWarpThreads; bit *= 2) sum += shuffle_xor(sum, bit);
+    if (lane_index() == 0) add_term(p_.dinputs[Load::kInput], element_at<Load>(0, 0), sum);
+    sum = 0;
+  }
+
+  template <class Load>
   FJ_DEVICE void deliver_rows() const {
     const float* sums = terms_.sums[Load::kIndex];
     // Even lanes take the first row, and odd ones the second.
     const int row = lane_index() % 2;
     float sum = (row == 0 ? sums[0] : sums[1]) + shuffle_xor(row == 0 ? sums[1] : sums[0], 1);
     sum += shuffle_xor(sum, 2);
-    bool has_sum = lane_index() % Layout::kLanesInRow < 2;
-    if (Load::kPlace == Place::uniform) {
-      FJ_UNROLL
-      for (int bit = 1; bit < kWarpThreads; bit *= bit == 1 ? 4 : 2) sum += shuffle_xor(sum, bit);
-      has_sum = lane_index() == 0;
-    }
+    const bool has_sum = lane_index() % Layout::kLanesInRow < 2;
     const int position =
         places_.warp_row() + lane_index() / Layout::kLanesInRow + Layout::row_at(row);
     add_term(p_.dinputs[Load::kInput], element_at<Load>(position, position), has_sum ? sum : 0);

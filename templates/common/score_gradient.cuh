@@ -157,11 +157,10 @@ class ScoreGradient {
         // Computed apart from the choice, which would otherwise become a branch.
         const float unmasked = unnormalised_weight(score.value, 1, statistics_.origin(i));
         const float weight = visible_[i] ? unmasked : 0;
-        const float by_new_score = weight * fmaf(statistics_.delta(i), is_centred ? 0 : -1, dp[i]);
+        const float by_new_score = weight * (dp[i] - (is_centred ? 0 : statistics_.delta(i)));
         if (kSums) terms.add(i, s[i], by_new_score, score);
         // Where the weight is 0 the slope need not be finite.
-        const float by_score = by_new_score * score.by_score;
-        dp[i] = !Variant::kUnitSlope && weight == 0 ? 0 : by_score;
+        dp[i] = by_new_score * (!Variant::kUnitSlope && weight == 0 ? 0 : score.by_score);
         s[i] = weight;
       });
       kSums ? take_out_residuals(s) : take_out_residuals(s, dp);

@@ -104,7 +104,7 @@ class Softmax {
   // Must follow `update` and the constructor. The folded exponent would round a large maximum by
   // too much, so such a row's scores are scaled and have it subtracted beforehand.
   FJ_DEVICE void shift_large_rows(float (&scores)[kScores]) const {
-    if (!Config::kFoldsScale || !any_row([&](int row) { return is_shifted(row); })) return;
+    if (!Config::kFoldsExponent || !any_row([&](int row) { return is_shifted(row); })) return;
     const float inverse = fast_divide(1, unit_);
     FJ_UNROLL
     for (int i = 0; i < kScores; ++i) {
@@ -156,7 +156,7 @@ class Softmax {
     return max_[row] == -infinity() ? 0 : exact_multiply(max_[row], unit_);
   }
   FJ_DEVICE bool is_shifted(int row) const {
-    return Config::kFoldsScale && is_large_origin(origins_[row]);
+    return Config::kFoldsExponent && is_large_origin(origins_[row]);
   }
 
   FJ_DEVICE float weight(float score, int row) const {

@@ -46,6 +46,7 @@ struct alignas(16) Step {
   static constexpr u32 kCutByBand = 8;
   static constexpr u32 kCutByResidual = 16;  // which must be evaluated
   static constexpr u32 kCutByBits = 128;     // of the mask's table
+  static constexpr u32 kEndsHead = 256;  // only where the inputs have gradients; kLast implies it
   static constexpr u32 kPartial = kCutByBand | kCutByResidual | kCutByBits;
   static constexpr u32 kFollows =
       32;  // the previous item of the (batch, head) has these columns too
@@ -70,6 +71,7 @@ struct alignas(16) Step {
   // In the mask's table: its first cell, and how many sixteens of that one's columns it leaves out.
   u32 cell : 30, skipped_sixteens : 2;
 
+  FJ_DEVICE bool ends_head() const { return (flags & (kEndsHead | kLast)) != 0; }
   FJ_DEVICE const TileSide& q() const { return Config::kKeysOuter ? columns : rows; }
   FJ_DEVICE const TileSide& kv() const { return Config::kKeysOuter ? rows : columns; }
   FJ_DEVICE Context context(const Bindings& bindings) const {

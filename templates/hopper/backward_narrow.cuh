@@ -159,7 +159,8 @@ class NarrowBackward {
     queries_are_in_ = shared_.q_ring.is_full(n_ + 1);
     dout_is_in_ = shared_.dout_ring.is_full(n_ + 1);
     if constexpr (WithDq) send_previous_dq(dq, staging_is_free);
-    InputGradients(p_, bindings_, shared_.schedule.steps[n_], rows(), terms).deliver();
+    const Step& step = shared_.schedule.steps[n_];
+    InputGradients(p_, bindings_, step, rows(), terms).deliver(carried_, step.ends_head());
     await_products<1>(dv_, weights_);
     shared_.dout_ring.release(n_);
     await_products<0>(dk_, ds_);
@@ -203,6 +204,7 @@ class NarrowBackward {
   float dv_[accumulators(Config::kValueDim)];
   u32 weights_[kScores / 2];
   u32 ds_[kScores / 2];
+  CarriedSums carried_;
 };
 
 using Backward = NarrowBackward<Config::kFused>;

@@ -118,6 +118,7 @@ class Backward {
     float dk[accumulators(Config::kHeadDim)] = {};
     shared_.v_ring.wait(item_);
     bool dout_is_in = false;
+    CarriedSums carried;
     for (u32 flags = 0; (flags & Step::kLast) == 0; ++n_) {
       float s[kScores];
       float dp[kScores];
@@ -141,7 +142,8 @@ class Backward {
       multiply(dk, ds, DownRows(queries(n_)), true);
       shared_.handover_ring.release(n_);
       dout_is_in = shared_.dout_ring.is_full(n_ + 1);
-      InputGradients(p_, bindings_, step(n_), ThreadRows(Layout::first_row()), terms).deliver();
+      InputGradients(p_, bindings_, step(n_), ThreadRows(Layout::first_row()), terms)
+          .deliver(carried, step(n_).ends_head());
       await_products<0>(dk, ds);
       shared_.q_ring.release(n_);
     }

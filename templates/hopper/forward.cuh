@@ -38,8 +38,10 @@ struct ForwardKernel {
       const bool begins_item = (previous & Step::kLast) != 0;
       const Step& step = mma.wait_for_step(begins_item);
       float s[kScores];
-      mma.issue_qk_and_previous_pv(s, (previous & Step::kFirst) == 0);
+      constexpr bool kEarly = Variant::kHasScore && Config::kEarlyWeights && !Config::kGuessPeaks;
+      if (!kEarly) mma.issue_qk_and_previous_pv(s, (previous & Step::kFirst) == 0);
       StepScores variant(p.walk, step, bindings, rows);
+      if (kEarly) mma.issue_qk_and_previous_pv(s, (previous & Step::kFirst) == 0);
       const float scale = Config::kDescaled ? step.scale : p.walk.problem.scale;
       previous = variant.flags();
       mma.wait_for_qk(s, previous);

@@ -152,7 +152,12 @@ class Scheduler : TileWalk {
   // A step is published only when the next is found, for then it is known not to be the last.
   FJ_DEVICE Step& copy_draft() {
     static_assert(sizeof(Step) <= kWarpThreads * sizeof(u32));
-    if (count_ != item_start_) schedule_.steps.publish(count_ - 1, 0);
+    if (count_ != item_start_) {
+      const bool ends_head =
+          Config::kSumsInputs &&
+          (Config::kInterleavesHeads || schedule_.steps[count_ - 1].head != draft_.head);
+      schedule_.steps.publish(count_ - 1, ends_head ? Step::kEndsHead : 0);
+    }
     Step& step = schedule_.steps.acquire(count_++);
     // Any sooner, and the tiles on their way would crowd each other out of L2.
     if (count_ > StepQueue::kLead) {

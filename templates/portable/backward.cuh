@@ -103,7 +103,7 @@ class Backward {
 
   FJ_DEVICE void compute(u32 n, bool /*is_first*/, bool is_last) {
     const Step& step = shared_.schedule[n];
-    add_key_gradients(n);
+    add_key_gradients(n, is_last || shared_.schedule[n + 1].head != step.head);
     if (Config::kStages == 1 || (Config::kFused && !kExchanges)) sync_block();
     if (Config::kStages == 1) fetch_queries(n + 1);
     if constexpr (Config::kFused) add_dq(p_, step, ds_tile(), shared_.keys.head);
@@ -129,7 +129,7 @@ class Backward {
     commit_copies();
   }
 
-  FJ_DEVICE void add_key_gradients(u32 n) {
+  FJ_DEVICE void add_key_gradients(u32 n, bool ends_head) {
     constexpr int kScoringWarps = kRowGroups * Config::kScoreGroups;
     const auto& queries = shared_.queries[n % Config::kStages];
     ScoreOperand weights;
@@ -138,7 +138,11 @@ class Backward {
       const ColumnStatistics statistics(shared_.statistics[n % Config::kStages]);
       find_score_gradient(
           weights, ds, p_, bindings_, shared_.schedule[n], shared_.keys, queries,
-          [&](int) { return statistics; }, [&] { fetch_queries(n + 1); });
+          [&](int) { return statistics; }, [&] { fetch_queries(n + 1); },
+          [&](int m_tile, const GradientTerms& terms) {
+            InputGradients(p_, bindings_, shared_.schedule[n], score_rows(m_tile), terms)
+                .deliver(carried_, ends_head && m_tile + 1 == kMTiles);
+          });
       if (kExchanges) write_operand(weight_tile(), warp_row(), warp_column(), weights);
       if (kScoreTiles > 0) write_operand(ds_tile(), warp_row(), warp_column(), ds);
     } else if (Config::kStages > 1) {
@@ -159,6 +163,7 @@ class Backward {
   Storage& shared_;
   Result<Config::kHeadDim> dk_;
   Result<Config::kValueDim> dv_;
+  CarriedSums carried_;
 };
 
 }  // namespace fj

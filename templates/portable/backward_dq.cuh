@@ -35,7 +35,8 @@ class BackwardDq {
     ScoreOperand ds;
     find_score_gradient(
         weights, ds, p_, bindings_, step, shared_.queries, keys,
-        [&](int m_tile) { return statistics_[m_tile]; }, [&] { fetch_keys(n + 1); });
+        [&](int m_tile) { return statistics_[m_tile]; }, [&] { fetch_keys(n + 1); },
+        [](int, const GradientTerms&) {});
     dq_.add(in_registers(ds), keys.head);
     if (Config::kStages == 1 || is_last) sync_block();
     if (Config::kStages == 1) fetch_keys(n + 1);

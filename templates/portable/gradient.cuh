@@ -28,13 +28,14 @@ struct TilePair {
 };
 
 // `statistics(m_tile)` is as ScoreGradient wants it. `prefetch()` runs after the first product,
-// which then hides the arithmetic of its addresses.
+// which then hides the arithmetic of its addresses. `deliver(m_tile, terms)` takes the inputs'
+// gradients.
 template <class Statistics, class Prefetch>
 FJ_DEVICE void find_score_gradient(ScoreOperand& weights, ScoreOperand& ds,
                                    const BackwardParameters& p, const Bindings& bindings,
                                    const Step& step, const TilePair<kTileRows>& held,
                                    const TilePair<kTileColumns>& walked, Statistics statistics,
-                                   Prefetch prefetch) {
+                                   Prefetch prefetch, auto deliver) {
   float s[kMTiles][kScores] = {};
   float dp[kMTiles][kScores] = {};
   multiply<Config::kHeadDim>(s, LeftRows(held.head, warp_row()),
@@ -51,7 +52,7 @@ FJ_DEVICE void find_score_gradient(ScoreOperand& weights, ScoreOperand& ds,
     const GradientTerms terms = gradient.finish(s[m_tile], dp[m_tile]);
     to_operand(weights[m_tile], s[m_tile]);
     to_operand(ds[m_tile], dp[m_tile]);
-    InputGradients(p, bindings, step, score_rows(m_tile), terms).deliver();
+    deliver(m_tile, terms);
   }
 }
 
