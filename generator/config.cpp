@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "generator/analysis/hidden_scores.hpp"
 #include "generator/analysis/parts.hpp"
 #include "generator/expr/node.hpp"
 #include "generator/family.hpp"
@@ -65,7 +66,7 @@ Workload workload_of(const Analysis& analysis, const Shape& shape) {
           .packed_rows = per_sequence(shape.seq_q * (shape.heads / shape.kv_heads), variant, shape),
           .grouped = shape.heads != shape.kv_heads,
           .packed = variant.layout() == Layout::thd,
-          .banded = !analysis.has_residual() && !analysis.has_lists(),
+          .banded = !with_hidden_scores(analysis).has_residual() && !analysis.has_lists(),
           .sparse = analysis.has_residual() || analysis.has_lists() ||
                     !same(analysis.tiles.band.diagonal_min, Band{}.diagonal_min),
           .busy = analysis.has_score_function() || variant.dropout() > 0,
@@ -85,6 +86,7 @@ KernelTypes types_of(const Variant& variant, KernelKind kind) {
 KernelSpec spec_of(KernelKind kind, const Analysis& analysis, const PlanOptions& options,
                    const Architecture& architecture) {
   const Variant& variant = analysis.variant;
+  const bool skips = kind != KernelKind::decode && with_hidden_scores(analysis).tiles.only_skips;
   return {
       .architecture = architecture,
       .kind = kind,
@@ -96,7 +98,8 @@ KernelSpec spec_of(KernelKind kind, const Analysis& analysis, const PlanOptions&
       .heads_share_steps = variant.dropout() == 0 && !depends_on(variant.mask(), Variable::head),
       .tf32 = options.allow_tf32,
       .block_size = variant.block_size(),
-      .tile_element_bytes = kind == KernelKind::decode ? 0 : tile_element_bytes(variant.score())};
+      .tile_element_bytes = kind == KernelKind::decode ? 0 : tile_element_bytes(variant.score()),
+      .skips_hidden_scores = skips};
 }
 
 /// An override may be for any kernel, whichever passes the plan has.

@@ -36,7 +36,8 @@ struct KernelSpec {
   bool heads_share_steps;  ///< neither the mask nor dropout tells them apart
   bool tf32;               ///< fp32 operands are rounded to tf32, not split
   BlockSize block_size{};
-  int tile_element_bytes = 0;  ///< of the score function's read that is worth staging
+  int tile_element_bytes = 0;        ///< of the score function's read that is worth staging
+  bool skips_hidden_scores = false;  ///< see with_hidden_scores()
   bool fused = false;
   bool deterministic = false;
 

@@ -178,6 +178,10 @@ Variant Variant::dropout(double rate) const {
   return with([&](State& state) { state.dropout = rate; });
 }
 
+Variant Variant::max_score(bool enabled) const {
+  return with([&](State& state) { state.max_score = enabled; });
+}
+
 Variant Variant::block_size(int q_block, int kv_block) const {
   constexpr int kUnit = 64;
   constexpr int kLargest = 4096;
@@ -212,6 +216,7 @@ double Variant::scale() const { return state_->scale.value_or(1 / std::sqrt(head
 Softmax Variant::softmax() const { return state_->softmax; }
 bool Variant::sinks() const { return state_->sinks; }
 double Variant::dropout() const { return state_->dropout; }
+bool Variant::max_score() const { return state_->max_score; }
 BlockSize Variant::block_size() const { return state_->block_size; }
 bool Variant::full_blocks() const { return state_->full_blocks; }
 std::vector<Input> Variant::inputs() const { return state_->used.inputs(); }

@@ -37,6 +37,7 @@ Variant read_options(const Field& root, Variant variant) {
     if (sizes.empty() || sizes.size() > 2) x->refuse("[queries, keys], or one number for both");
     variant = variant.block_size(sizes.front().integer(), sizes.back().integer());
   }
+  if (const auto x = root.find("max_score")) variant = variant.max_score(x->flag());
   if (const auto x = root.find("full_blocks")) variant = variant.full_blocks(x->flag());
   return variant;
 }
@@ -97,7 +98,7 @@ std::vector<std::string_view> detail::variant_keys() {
   return {"version",        "dtype",          "key_dtype",  "value_dtype", "head_dim",
           "value_head_dim", "values_in_keys", "layout",     "causal",      "mask",
           "score",          "scale",          "softmax",    "sinks",       "dropout",
-          "inputs",         "scalars",        "block_size", "full_blocks"};
+          "inputs",         "scalars",        "block_size", "full_blocks", "max_score"};
 }
 
 Variant Variant::from_json(std::string_view text, const Variant& defaults) {
@@ -133,6 +134,7 @@ std::string Variant::to_json() const {
   json["sinks"] = sinks();
   json["dropout"] = dropout();
   if (block_size().q != 0) json["block_size"] = {block_size().q, block_size().kv};
+  if (max_score()) json["max_score"] = true;
   if (full_blocks()) json["full_blocks"] = true;
   json["inputs"] = Json::object();
   json["scalars"] = Json::object();

@@ -30,6 +30,7 @@ struct Variant::State {
   Softmax softmax = Softmax::exp2;
   bool sinks = false;
   double dropout = 0;
+  bool max_score = false;
   BlockSize block_size{};
   bool full_blocks = false;
 

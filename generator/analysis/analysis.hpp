@@ -43,6 +43,8 @@ struct TileAnalysis {
   /// True only if `residual` is true on the whole tile.
   Expr all_visible = true;
   std::vector<Summary> summaries;
+  /// The residual is no part of the mask: the score function itself hides where it is false.
+  bool only_skips = false;
 };
 
 /// One read of an input by the score function: d(new score) / d(that element).

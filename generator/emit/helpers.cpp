@@ -58,7 +58,9 @@ FJ_KERNEL(fj::kRowThreads) {0}(FJ_PARAMETER fj::MaskCall call, FJ_PARAMETER fj::
 
 KernelSource emit_mask_kernels(const Analysis& analysis, std::string_view layout) {
   // The mask's inputs come first, and variants that differ only in the others share this unit.
-  const std::size_t inputs = Variant().mask(analysis.variant.mask()).inputs().size();
+  const std::size_t inputs = analysis.tiles.only_skips
+                                 ? analysis.inputs.size()
+                                 : Variant().mask(analysis.variant.mask()).inputs().size();
   return unit_of("mask",
                  open_tiled_unit(analysis.variant, inputs, {fj::kCellSize, fj::kCellSize}, false) +
                      fmt::format(kMaskUnit, fmt::arg("mask", emit_mask(analysis)),

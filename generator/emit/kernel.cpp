@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "generator/analysis/hidden_scores.hpp"
 #include "generator/request.hpp"
 
 namespace flashjit {
@@ -48,6 +49,7 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
   if (c.attends()) {
     constants.flag("kValuesInKeys", c.values_in_keys);
     constants.flag("kSinks", variant.sinks());
+    constants.flag("kMaxScore", variant.max_score());
   } else {
     constants.flag("kFused", c.fused);
     constants.flag("kExactSums", c.exact_sums());
@@ -117,7 +119,7 @@ void Constants::setting(const Setting& row) {
 }
 
 KernelSource emit_kernel(const Analysis& planned, const KernelConfig& config) {
-  Analysis analysis = planned;
+  Analysis analysis = config.skips_hidden_scores ? with_hidden_scores(planned) : planned;
   // A pass over the mask's inputs would take as long as decoding itself.
   if (config.kind == KernelKind::decode) analysis.tiles = analyse_tiles_without_summaries(planned);
   const Algorithm& algorithm = config.algorithm;
@@ -148,12 +150,15 @@ std::vector<KernelSource> emit_units(const Analysis& analysis,
   for (const KernelConfig& config : configs) {
     units.push_back(emit_kernel(analysis, config));
     needs_rows |= config.kind != KernelKind::forward || size_of(config.types.value) == 1;
-    needs_mask |= config.kind != KernelKind::decode && analysis.has_residual();
+    needs_mask |= config.kind != KernelKind::decode &&
+                  (analysis.has_residual() || config.skips_hidden_scores);
   }
   const auto has = [&](KernelKind kind) {
     return std::ranges::count(configs, kind, &KernelConfig::kind) != 0;
   };
-  if (needs_mask) units.push_back(emit_mask_kernels(analysis, configs.front().algorithm.layout));
+  if (needs_mask)
+    units.push_back(
+        emit_mask_kernels(with_hidden_scores(analysis), configs.front().algorithm.layout));
   if (analysis.has_lists() && has(KernelKind::backward))
     units.push_back(emit_inverting_kernel(analysis.variant));
   if (needs_rows) units.push_back(emit_row_kernels());

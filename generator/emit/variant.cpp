@@ -132,12 +132,9 @@ std::string open_variant(const Analysis& analysis) {
   std::string text;
   for (std::size_t i = 0; i < analysis.tiles.summaries.size(); ++i)
     text += emit_summary(analysis, i);
-  const MaskPlanes planes(analysis);
   return text +
-         fmt::format(
-             "struct Variant {{\n"
-             "  static constexpr bool kMaskPerBatch = {}, kMaskPerHead = {};\n",
-             planes.per_batch, planes.per_head) +
+         fmt::format("struct Variant {{\n  static constexpr bool kOnlySkips = {};\n",
+                     analysis.tiles.only_skips) +
          emit_verdict(analysis);
 }
 
@@ -149,7 +146,7 @@ std::string emit_mask(const Analysis& analysis) {
   return open_variant(analysis) +
          fmt::format("  static constexpr bool kBulkyMask = {};\n",
                      cost_of(analysis.tiles.residual) > kMostUnrolledMask) +
-         emit_band(analysis, MaskPlanes(analysis).band) +
+         emit_band(analysis, band_of_planes(analysis)) +
          emit_residual(analysis, /*keys_outer=*/true, kMostShared) + "};\n";
 }
 
@@ -161,7 +158,7 @@ std::string emit_variant(const Analysis& analysis, KernelKind kind, bool stages_
       "  static constexpr bool kHasResidual = {};\n"
       "  static constexpr bool kBulkyMask = {};\n"
       "  static constexpr bool kHasScore = {};\n",
-      analysis.has_mask(), analysis.has_residual(),
+      analysis.has_mask(), analysis.has_residual() && !analysis.tiles.only_skips,
       cost_of(analysis.tiles.residual) > kMostCheapCost, analysis.has_score_function());
   text += emit_band(analysis, analysis.tiles.band);
   text += emit_residual(analysis, kind == KernelKind::backward, kMostShared);

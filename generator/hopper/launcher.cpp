@@ -96,7 +96,8 @@ class HopperLauncher final : public Launcher {
   // No first part may be in the first wave: that is not drawn, so its block might not have started.
   // A mask could leave a first part nothing to see, and the second would then round differently.
   [[nodiscard]] bool uses_stream_k(std::int64_t items, int blocks) const {
-    return c_.relay != 0 && !c_.masked && items > std::int64_t{2} * blocks;
+    return c_.relay != 0 && !c_.masked && !c_.skips_hidden_scores &&
+           items > std::int64_t{2} * blocks;
   }
 
   Config c_;

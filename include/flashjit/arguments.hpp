@@ -110,6 +110,9 @@ struct ForwardArguments {
   Tensor lse_residual{};
   BlockLists blocks{};
   PreparedMask prepared_mask{};  ///< optional
+  /// With Variant::max_score: contiguous, and otherwise like `lse`. It is over this call's keys,
+  /// without the sink, and minus infinity for a row that sees none.
+  Tensor max_score{};
 };
 
 /// Which gradients are added to what their tensors hold. Those must be fp32.
@@ -188,6 +191,7 @@ struct DecodeArguments {
   std::vector<ScalarBinding> scalars{};
   std::optional<double> scale{};
   Tensor lse_residual{};  ///< optional
+  Tensor max_score{};     ///< with Variant::max_score
 };
 
 }  // namespace flashjit

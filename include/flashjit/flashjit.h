@@ -236,6 +236,7 @@ typedef struct flashjit_forward_arguments {
   flashjit_tensor lse_residual, previous_lse_residual;
   flashjit_block_lists blocks;
   flashjit_prepared_mask prepared_mask;
+  flashjit_tensor max_score;
 } flashjit_forward_arguments;
 
 enum { FLASHJIT_ACCUMULATE_DQ = 1, FLASHJIT_ACCUMULATE_DKV = 2, FLASHJIT_ACCUMULATE_INPUTS = 4 };
@@ -289,6 +290,7 @@ typedef struct flashjit_decode_arguments {
   double scale;
   int64_t has_scale;
   flashjit_tensor lse_residual;
+  flashjit_tensor max_score;
 } flashjit_decode_arguments;
 
 /* Enough for this call, which may exceed the planned shape. */

@@ -68,6 +68,8 @@ class FLASHJIT_API Variant {
   [[nodiscard]] Variant sinks(bool enabled) const;
   /// The share of weights to drop, in [0, 1). All rates above 0 share their kernels.
   [[nodiscard]] Variant dropout(double rate) const;
+  /// The forward pass and decoding also give each row's greatest score.
+  [[nodiscard]] Variant max_score(bool enabled) const;
   /// Each block of queries attends only to the blocks of keys that a call lists for it; see
   /// BlockLists. The sizes are multiples of 64, up to 4096.
   [[nodiscard]] Variant block_size(int q_block, int kv_block) const;
@@ -89,6 +91,7 @@ class FLASHJIT_API Variant {
   [[nodiscard]] Softmax softmax() const;
   [[nodiscard]] bool sinks() const;
   [[nodiscard]] double dropout() const;
+  [[nodiscard]] bool max_score() const;
   [[nodiscard]] BlockSize block_size() const;
   [[nodiscard]] bool full_blocks() const;
   /// What the mask and the score function use, in order of first use.

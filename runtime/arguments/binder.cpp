@@ -178,7 +178,9 @@ void Binder::bind_gradients(const Views& views, BindingList<Tensor> given,
 }
 
 void Binder::bind_placeholders(const Views& views, Bindings& bindings) const {
-  std::fill_n(bindings.inputs, inputs_.size(), single_element(views.placeholder()));
+  fj::InputView view = single_element(views.placeholder());
+  std::ranges::fill(view.strides, 1);  // as if it differed along every axis
+  std::fill_n(bindings.inputs, inputs_.size(), view);
 }
 
 void Binder::bind_largest_gradients(const Views& views, BackwardCall& call) const {

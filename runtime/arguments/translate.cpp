@@ -238,6 +238,19 @@ fj::LseRows Translator::log_sum_exps(bool is_previous, const Tensor& lse, const 
   return rows;
 }
 
+fj::Rows Translator::max_scores(const Tensor& tensor, Extents extents,
+                                const fj::LseRows& lse) const {
+  if (!variant_.max_score()) {
+    refuse_if_given("max_score", tensor, "the variant has no max_score");
+    return {};
+  }
+  const fj::Rows view = views_.numbers("max_score", tensor, extents, Access::write);
+  if (tensor.num_elements() > 0) check_contiguous("max_score", tensor);
+  check_apart({"max_score", view}, {{"lse", lse.rounded}, {"lse_residual", lse.residual}},
+              views_.placeholder());
+  return view;
+}
+
 void Translator::continue_from(const Partial& previous, Extents extents, ForwardCall& call) const {
   check_type("previous.out", previous.out, fp32, fp32, ", as it is a partial result");
   call.previous_out = views_.vectors("previous.out", previous.out, extents,
@@ -273,6 +286,7 @@ ForwardCall Translator::translate(const ForwardArguments& arguments,
               views_.placeholder());
   if (partial) check_type("lse", arguments.lse, fp32, fp32, ", as partial is set");
   call.lse = log_sum_exps(false, arguments.lse, arguments.lse_residual, q, Access::write);
+  call.max_score = max_scores(arguments.max_score, q, call.lse);
   if (arguments.previous.given()) continue_from(arguments.previous, q, call);
   if (!partial || arguments.sinks.given()) call.sinks = sinks(arguments.sinks, call.problem);
   if (partial) call.sinks = {};

@@ -59,6 +59,8 @@ class Translator {
   [[nodiscard]] fj::LseRows log_sum_exps(bool is_previous, const Tensor& lse,
                                          const Tensor& residual, Extents extents,
                                          Access access) const;
+  [[nodiscard]] fj::Rows max_scores(const Tensor& tensor, Extents extents,
+                                    const fj::LseRows& lse) const;
   void continue_from(const Partial& previous, Extents extents, ForwardCall& call) const;
   [[nodiscard]] fj::PerHead sinks(const Tensor& tensor, const fj::Problem& problem) const;
   [[nodiscard]] fj::Dropout dropout(const Tensor& seed) const;

@@ -298,6 +298,7 @@ DecodeCall Translator::translate(const DecodeArguments& arguments,
   };
   call.lse = log_sum_exps(false, ungrouped("lse", arguments.lse),
                           ungrouped("lse_residual", arguments.lse_residual), q, Access::write);
+  call.max_score = max_scores(ungrouped("max_score", arguments.max_score), q, call.lse);
 
   call.problem.scale = scale(arguments.scale);
   call.problem.dropout = dropout({});

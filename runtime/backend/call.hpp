@@ -21,6 +21,7 @@ struct ForwardCall {
   /// Between the elements of one of V's vectors: 1, unless V is fp8 and its row stride is 1.
   std::int64_t v_column_stride = 1;
   Workspace prepared_mask{};  ///< null: the call prepares its mask itself
+  fj::Rows max_score{};
 
   [[nodiscard]] bool is_empty() const { return !problem.has(problem.q); }
 };
@@ -38,6 +39,7 @@ struct DecodeCall {
   fj::PerHead sinks;
   fj::Descales descales;
   int num_splits;  ///< 0: automatic
+  fj::Rows max_score;
 
   [[nodiscard]] bool is_empty() const {
     return !problem.has(problem.q) && !problem.has(cache.fresh);
@@ -76,7 +78,7 @@ struct BackwardCall {
   }
   /// That pass, with no tensor for its other results.
   [[nodiscard]] ForwardCall finding(const fj::Rows& residuals) const {
-    return {problem, bindings, q, k, v, {}, {}, {{}, residuals}, {}, sinks, {}, 1, prepared_mask};
+    return {problem, bindings, q, k, v, {}, {}, {{}, residuals}, {}, sinks, {}};
   }
 };
 

@@ -166,6 +166,7 @@ Call<ForwardArguments> to_call(const flashjit_forward_arguments* pointer) {
       .lse_residual = to_tensor(given.previous_lse_residual, "previous_lse_residual")};
   arguments.partial = given.partial != 0;
   arguments.descales = to_descales(given.descales);
+  arguments.max_score = to_tensor(given.max_score, "max_score");
   return call;
 }
 
@@ -210,6 +211,7 @@ Call<DecodeArguments> to_call(const flashjit_decode_arguments* pointer) {
                       .interleaved = given.rotary.halves == 0,
                       .advance_queries = given.rotary.fixed_queries == 0};
   arguments.descales = to_descales(given.descales);
+  arguments.max_score = to_tensor(given.max_score, "max_score");
   return call;
 }
 

@@ -106,8 +106,15 @@ class ForwardWorker final : TileVisitor {
           state.started ? SoftmaxState{state.peak[i], state.total[i]} : SoftmaxState{};
       program_.access.finish(result_, walker_.query_row(queries.begin + i), width, softmax,
                              repeated(rows[i]));
+      store_max_score(walker_.query_row(queries.begin + i),
+                      state.started ? state.peak[i] : -kInfinity);
     }
     state.started = false;
+  }
+
+  void store_max_score(RowIndex row, float score) const {
+    if (call_.max_score.data != nullptr)
+      program_.access.write(call_.max_score, row, 1, 1, {&score});
   }
 
   /// Rows of no sequence see no key, whatever the previous result holds there.
@@ -118,6 +125,7 @@ class ForwardWorker final : TileVisitor {
       for (int row = rows.begin; row < rows.end; ++row) {
         program_.access.finish(result, {block.entry, row, block.head}, program_.value_head_dim, {},
                                {});
+        store_max_score({block.entry, row, block.head}, -kInfinity);
       }
     }
   }
@@ -148,6 +156,7 @@ void attend(const Program& program, const ForwardCall& call, const fj::CacheInde
 ForwardCall attention_of(const Program& program, const DecodeCall& call, Arena& arena) {
   ForwardCall forward{call.problem, call.bindings, call.q, call.k,     call.v,       call.out,
                       {},           call.lse,      {},     call.sinks, call.descales};
+  forward.max_score = call.max_score;
   if (call.rotary.cos != nullptr) {
     fj::Rows& q = forward.q;
     q.head_stride = program.head_dim;

@@ -119,9 +119,10 @@ void DriverGpu::launch(const Kernel& kernel, std::uint32_t blocks, void** parame
               "launching a kernel");
 }
 
-void DriverGpu::clear(void* memory, std::size_t bytes, Stream stream) const {
+void DriverGpu::fill(void* memory, unsigned char value, std::size_t bytes, Stream stream) const {
   if (bytes == 0) return;
-  cuda::check(context_->api().fill(cuda::address_of(memory), 0, bytes, stream), "clearing memory");
+  cuda::check(context_->api().fill(cuda::address_of(memory), value, bytes, stream),
+              "filling memory");
 }
 
 void DriverGpu::encode(void* map, const TensorMapSpec& spec) const {

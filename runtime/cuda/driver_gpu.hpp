@@ -27,7 +27,7 @@ class DriverGpu final : public Gpu {
 
   void launch(const Kernel& kernel, std::uint32_t blocks, void** parameters,
               Stream stream) const override;
-  void clear(void* memory, std::size_t bytes, Stream stream) const override;
+  void fill(void* memory, unsigned char value, std::size_t bytes, Stream stream) const override;
   void encode(void* map, const TensorMapSpec& spec) const override;
 
   [[nodiscard]] const cuda::Context& context() const { return *context_; }

@@ -37,7 +37,7 @@ struct TensorMapSpec;
 class Gpu {
  public:
   /// Makes the GPU's primary context current on this thread for its lifetime. `launch`,
-  /// `clear` and `encode` need one.
+  /// `fill` and `encode` need one.
   class Scope {
    public:
     explicit Scope(const Gpu& gpu) : gpu_(gpu), pushed_(gpu.push_context()) {}
@@ -72,7 +72,7 @@ class Gpu {
     void* addresses[] = {const_cast<Parameters*>(parameters)...};
     launch(kernel, blocks, addresses, stream);
   }
-  virtual void clear(void* memory, std::size_t bytes, Stream stream) const = 0;
+  virtual void fill(void* memory, unsigned char value, std::size_t bytes, Stream stream) const = 0;
   /// `map` is 128 bytes, aligned to 128.
   virtual void encode(void* map, const TensorMapSpec& spec) const = 0;
 

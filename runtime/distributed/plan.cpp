@@ -30,6 +30,8 @@ void refuse_composition(const ForwardArguments& arguments) {
   if (arguments.partial || arguments.previous.given()) {
     fail("a distributed call gives a finished result; expected neither partial nor previous");
   }
+  if (arguments.max_score.given())
+    fail("a distributed call gives no max_score; expected it left out");
 }
 
 void refuse_composition(const BackwardArguments& arguments) {

@@ -7,7 +7,7 @@
 #include "flashjit/platform.hpp"
 #include "generator/emit/kernel.hpp"
 #include "generator/request.hpp"
-#include "runtime/cuda/attention/mask.hpp"
+#include "runtime/cuda/attention/mask_layout.hpp"
 #include "runtime/explain/census.hpp"
 #include "runtime/explain/first_sequence.hpp"
 #include "support/fail.hpp"
@@ -18,15 +18,7 @@ namespace {
 
 constexpr std::int64_t kMaxTiles = 1 << 22;
 
-/// Lets the runtime lay out a mask's memory, with no GPU to launch on.
-class UnloadedModule final : public Module {
- public:
-  [[nodiscard]] Kernel kernel(const char* entry, int /*threads*/, int /*bytes*/) const override {
-    return {.function = const_cast<char*>(entry)};
-  }
-};
-
-/// By the runtime's own rules. The memory is never touched.
+/// By the runtime's own rules.
 bool makes_table(const Analysis& analysis, const Shape& shape, const ExplainedCall& call) {
   if (!analysis.has_residual()) return false;
   static int unread = 0;
@@ -42,11 +34,12 @@ bool makes_table(const Analysis& analysis, const Shape& shape, const ExplainedCa
   problem.kv_heads = static_cast<int>(shape.kv_heads);
   const auto [q_block, kv_block] = analysis.variant.block_size();
   if (q_block != 0) problem.lists = {q_block, kv_block, 1, 1, {}, {}};
-  const UnloadedModule module;
-  const MaskKernels kernels(nullptr, &module, analysis);
-  const std::size_t bytes =
-      call.prepared_mask ? kernels.table_bytes(problem) : kernels.workspace_bytes(problem, {});
-  return kernels.prepared(problem, {&unread, bytes}).cells != nullptr;
+  Bindings bindings{};  // for planes of the greatest number
+  for (fj::InputView& input : bindings.inputs) std::ranges::fill(input.strides, 1);
+  const MaskLayout layout(analysis);
+  return layout.has_table(problem, bindings,
+                          call.prepared_mask ? layout.table_bytes(problem, bindings)
+                                             : layout.workspace_bytes(problem, bindings, {}));
 }
 
 TileExplanation explain_tiles(const Analysis& planned, const Shape& shape,

@@ -34,7 +34,7 @@ RowWalker::RowWalker(const Tiling& tiling, std::atomic<std::int64_t>* budget)
     return;
   }
   band_ = limits_of(analysis.tiles.band, tiling);
-  table_band_ = limits_of(MaskPlanes(analysis).band, tiling);
+  table_band_ = limits_of(band_of_planes(analysis), tiling);
   if (analysis.has_residual()) {
     residual_.emplace(analysis, bound.values, tiling.query, tiling.sequence);
   }

@@ -96,7 +96,7 @@ void Trial::run_afresh(const Plan& plan) {
   const Gpu::Scope scope(gpu);
   for (const Result& result : results_) {
     const Tensor& tensor = result.tensor;
-    gpu.clear(tensor.data, tensor.num_elements() * size_of(tensor.dtype), nullptr);
+    gpu.fill(tensor.data, 0, tensor.num_elements() * size_of(tensor.dtype), nullptr);
   }
   launch(plan);
   engine_.synchronize();

@@ -102,7 +102,7 @@ FJ_DEVICE void classify_cells(const MaskCall& call, const Bindings& bindings) {
   if (sequence.is_padding(problem) || q.empty()) return;
   const Context at = sequence.context(problem, bindings, head);
   const Band band = Variant::band(at);
-  const MaskPlane plane = MaskPlane::of(walk, entry, head);
+  const MaskPlane plane = MaskPlane::of(walk.mask, entry, head);
   const int num_cells = (sequence.kv.rows + kCellSize - 1) / kCellSize;
   ListRow list{};
   if (is_listed) {
@@ -125,6 +125,10 @@ FJ_DEVICE void classify_cells(const MaskCall& call, const Bindings& bindings) {
       const Verdict verdict =
           meets(band, q, kv) ? judge_box(walk, at, sequence, head, q, kv) : Verdict{};
       is_undecided = verdict.maybe_visible && !verdict.all_visible;
+      // One pair is enough to keep a cell, so most of a bias is never read here.
+      if (Variant::kOnlySkips && is_undecided) {
+        is_undecided = !Variant::visible(at, q.max, kv.min, Variant::read_column(at, q.max));
+      }
       if (!is_undecided) {
         set_cell(plane, q_slot, kv_slot, verdict.maybe_visible ? kFullCell : kEmptyCell);
       } else if (is_listed) {  // several lists may name it
@@ -219,12 +223,14 @@ FJ_DEVICE void evaluate_cells(const MaskCall& call, const Bindings& bindings) {
     const int kv_slot = cell % table.kv_cells;
     const int q_slot = cell / table.kv_cells % table.q_cells;
     const MaskPlane plane{table, static_cast<int>(cell / table.kv_cells / table.q_cells)};
-    const int heads = MaskPlane::heads(walk.problem);
+    const int heads = table.heads;
     const Sequence sequence = sequence_at(walk, walk.problem.q, plane.number / heads, q_slot);
     const CellEvaluation bits(sequence.context(walk.problem, bindings, plane.number % heads),
                               cell_positions(sequence.q, q_slot),
                               cell_positions(sequence.kv, kv_slot));
-    u32 entry = bits.is_empty() ? kEmptyCell : bits.is_full() ? kFullCell : kUnstoredCell;
+    u32 entry = bits.is_empty()                         ? kEmptyCell
+                : Variant::kOnlySkips || bits.is_full() ? kFullCell
+                                                        : kUnstoredCell;
     if (entry == kUnstoredCell) {
       const u32 stored =
           lane_index() == 0 ? static_cast<u32>(atomic_add(&work.counters->stored, 1)) : 0;

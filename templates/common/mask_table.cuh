@@ -20,19 +20,14 @@ constexpr int cells_spanned(int rows) {
   return (rows + 2 * kCellSize - alignment - 1) / kCellSize;
 }
 
-constexpr int groups_in(int cells) { return (cells + kCellsInGroup - 1) / kCellsInGroup; }
-
 // The part of the table that serves one head of one sequence.
 struct MaskPlane {
   const MaskTable& table;
   int number;
 
-  FJ_DEVICE static int heads(const Problem& problem) {
-    return Variant::kMaskPerHead ? problem.heads : 1;
-  }
-  FJ_DEVICE static MaskPlane of(const Walk& walk, int batch_entry, int head) {
-    return {walk.mask, (Variant::kMaskPerBatch ? batch_entry : 0) * heads(walk.problem) +
-                           (Variant::kMaskPerHead ? head : 0)};
+  FJ_DEVICE static MaskPlane of(const MaskTable& table, int batch_entry, int head) {
+    return {table,
+            least(batch_entry, table.entries - 1) * table.heads + least(head, table.heads - 1)};
   }
 
   FJ_DEVICE int cell(int q, int kv) const {

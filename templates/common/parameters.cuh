@@ -42,6 +42,7 @@ struct WorkOrder {
 // Each side's cells are numbered by slot, as tiles are.
 constexpr int kCellSize = 64;
 constexpr int kCellsInGroup = 32;
+constexpr int groups_in(int cells) { return (cells + kCellsInGroup - 1) / kCellsInGroup; }
 constexpr int kMaxSummaries = 16;
 constexpr int kSummaryCellBytes = 16;
 
@@ -61,7 +62,8 @@ struct MaskView {
 // the batch entries and heads that the mask does not tell apart.
 struct MaskTable {
   int q_cells, kv_cells;
-  char* summaries;  // their bounds on each cell, one array after another
+  int entries, heads;  // of the planes: the call's, or 1
+  char* summaries;     // their bounds on each cell, one array after another
   int first_summary[kMaxSummaries + 1];
   u32* cells;  // [plane][q cell][kv cell]; null: there are only the summaries
   MaskView by_queries, by_keys;
@@ -120,6 +122,7 @@ struct ForwardParameters {
   Rows q, k, v, out, previous_out;
   LseRows lse, previous_lse;
   PerHead sinks;
+  Rows max_score;
 };
 
 // A warp's share of a tile of the score function's input, as it lies in shared memory: a row for

@@ -53,14 +53,18 @@ class Softmax {
     for (int row = 0; row < Layout::kRows; ++row) raise(row, maxima);
   }
 
-  FJ_DEVICE static PerRow<float> maxima_of(const float (&scores)[kScores]) {
+  FJ_DEVICE static PerRow<float> lane_maxima_of(const float (&scores)[kScores]) {
     float chains[Layout::kRows][2];
     FJ_UNROLL
     for (int i = 0; i < kScores; ++i) {
       float& chain = chains[Layout::row_of(i)][Layout::place_of(i) % 2];
       chain = Layout::place_of(i) < 2 ? scores[i] : fmaxf(chain, scores[i]);
     }
-    return for_rows([&](int row) { return row_max(fmaxf(chains[row][0], chains[row][1])); });
+    return for_rows([&](int row) { return fmaxf(chains[row][0], chains[row][1]); });
+  }
+  FJ_DEVICE static PerRow<float> maxima_of(const float (&scores)[kScores]) {
+    const PerRow<float> own = lane_maxima_of(scores);
+    return for_rows([&](int row) { return row_max(own[row]); });
   }
 
   // This and the other questions have one answer for the whole warp.

@@ -96,11 +96,11 @@ class ClassifiedTiles : protected BandTiles {
 
   FJ_DEVICE u32 classify(int tile) const {
     const u32 flags = has_table() ? look_up(tile) : judge({tile, tile});
-    return flags == kEmpty ? kEmpty : flags | BandTiles::classify(tile);
+    return flags == kEmpty ? kEmpty : (Variant::kOnlySkips ? 0 : flags) | BandTiles::classify(tile);
   }
 
   FJ_DEVICE void describe(Step& step) const {
-    if (!has_table()) return;
+    if (Variant::kOnlySkips || !has_table()) return;
     const int column = step.columns.position;
     step.cell = cell(row_cells().min, column_cells({column, column}).min);
     step.skipped_sixteens = u32(column - column_side().position) % kCellSize / 16;
@@ -119,7 +119,7 @@ class ClassifiedTiles : protected BandTiles {
  private:
   FJ_DEVICE bool has_table() const { return !Config::kDecode && walk_.mask.cells != nullptr; }
   FJ_DEVICE MaskPlane plane() const {
-    return MaskPlane::of(walk_, draft_.batch_entry, draft_.head);
+    return MaskPlane::of(walk_.mask, draft_.batch_entry, draft_.head);
   }
   FJ_DEVICE int cell(int row, int column) const {
     return Config::kKeysOuter ? plane().cell(column, row) : plane().cell(row, column);
@@ -249,7 +249,7 @@ class ListedTiles : protected Tiles {
   }
 };
 
-using MaskedTiles = If<Variant::kHasResidual, ClassifiedTiles, BandTiles>;
+using MaskedTiles = If<Variant::kHasResidual || Variant::kOnlySkips, ClassifiedTiles, BandTiles>;
 using TileSource = If<Config::kKeyBlock != 0, ListedTiles<MaskedTiles>, MaskedTiles>;
 
 }  // namespace fj

@@ -5,6 +5,7 @@
 // step multiplies zeros, and a blank step ends the last item.
 #pragma once
 
+#include "common/max_score.cuh"
 #include "hopper/forward_output.cuh"
 #include "hopper/row_max.cuh"
 
@@ -32,6 +33,7 @@ struct ForwardKernel {
     ForwardMma<Storage, RowMax::kEarlyScores> mma(p, shared, group);
     const ForwardOutput output(p, shared, rows, group);
     RowMax row_max;
+    MaxScores max_scores;
     Softmax softmax(p.walk.problem.scale);
 
     for (u32 previous = Step::kFirst | Step::kLast;; mma.advance()) {
@@ -46,6 +48,8 @@ struct ForwardKernel {
       previous = variant.flags();
       mma.wait_for_qk(s, previous);
       variant.score_and_mask<kHasSpareRegisters>(s, scale);
+      max_scores.add(s);
+      if ((previous & Step::kLast) != 0) max_scores.store(p, step, rows, scale);
       if (begins_item) {
         const PerRow<float> maxima = Softmax::maxima_of(s);
         output.store_previous_item(mma, softmax);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/epilogue.cuh"
+#include "common/max_score.cuh"
 #include "portable/cache_rows.cuh"
 #include "portable/key_groups.cuh"
 #include "portable/queries.cuh"
@@ -77,6 +78,9 @@ class Forward {
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
       StepScores variant(p_.walk, step(n), bindings_, m_tiles_[m_tile].rows);
       variant.score_and_mask(scores[m_tile], scale);
+      MTile& own = m_tiles_[m_tile];
+      own.max_scores.add(scores[m_tile]);
+      if (is_last) own.max_scores.store(p_, step(n), own.rows, scale);
       survivors[m_tile] = variant.survivors;
     }
     update_maxima(scores, is_first, scale);
@@ -94,6 +98,7 @@ class Forward {
   struct MTile {
     ThreadRows rows{0};
     Softmax softmax{1};
+    MaxScores max_scores{};
   };
 
   // The left operand of P V. Each round computes its own, so few are in registers at a time.

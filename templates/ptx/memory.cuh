@@ -66,6 +66,8 @@ FJ_DEVICE void reduce_add(float* address, float x, float y) {
     reduce_add(address + 1, y);
   }
 }
+FJ_DEVICE void reduce_max(int* address, int x) { atomicMax(address, x); }
+FJ_DEVICE void reduce_min(u32* address, u32 x) { atomicMin(address, x); }
 // These take no branch, whatever the code around them.
 FJ_DEVICE void reduce_add_if(bool condition, float* address, float x) {
   asm volatile(

@@ -1,4 +1,7 @@
 // Score functions whose reads and gradients take each of the kernels' ways.
+#include <algorithm>
+#include <cmath>
+
 #include <fmt/core.h>
 
 #include "tests/attention/common.hpp"
@@ -59,8 +62,107 @@ TEST_CASE("scores: a bias in any arrangement of memory") {
   }
 }
 
+TEST_CASE("scores: each row's greatest") {
+  // With q = 0 the scores are the function's own.
+  const Variant variant = narrow()
+                              .max_score(true)
+                              .sinks(true)
+                              .mask(dsl::causal())
+                              .score("score + heights[kv] - 0.25 * q");
+  const auto expected = [](const Array& heights, std::int64_t q, std::int64_t keys) {
+    const std::vector<double> all = heights.values();
+    return keys <= 0
+               ? kMinusInfinity
+               : *std::max_element(all.begin(), all.begin() + keys) - 0.25 * static_cast<double>(q);
+  };
+  const auto bind = [](Operands& p) {
+    p.q.fill(0);
+    p.sinks.fill(100);
+    p.input("heights", {300}).generate([](const Extents& at) {
+      return at[0] * 37 % 101 / 8.0 + at[0] / 16;
+    });
+    p.upload();
+    return Array(p.engine, fp32, p.lse.shape());
+  };
+
+  Problem p(variant, {.heads = 2, .seq_q = 310, .seq_k = 300, .backward = false});
+  ForwardArguments call = p.forward_arguments();
+  const Array greatest = bind(p);
+  call.inputs = p.forward_arguments().inputs;
+  CHECK_THROWS_WITH_AS(p.launch(call), doctest::Contains("max_score is missing"), InvalidArgument);
+  call.max_score = greatest.device();
+  p.launch(call);
+  greatest.fetch();
+  const std::vector<double> rows = greatest.values();
+  for (int i = 0; i < 2 * 310; ++i)
+    REQUIRE(rows[i] == expected(p.inputs["heights"], i % 310, i % 310 - 9));
+
+  Decoding d(variant, {.heads = 2, .lengths = {300, 1, 0}, .queries = {2}, .splits = 3});
+  const Array decoded = bind(d);
+  DecodeArguments request = d.arguments();
+  request.max_score = decoded.device();
+  d.launch(request);
+  decoded.fetch();
+  for (int i = 0; i < 12; ++i) {
+    CHECK(decoded.values()[i] ==
+          expected(d.inputs["heights"], i % 2, d.requests.lengths[i / 4] - 1 + i % 2));
+  }
+}
+
+TEST_CASE("scores: tiles that a bias hides are skipped") {
+  // Long enough to repay the table, but nearly all hidden.
+  Problem p(shared::biased(), {.heads = 16, .seq_q = 64, .seq_k = 16384, .backward = false});
+  p.input("lengths", {1}).fill(16384);
+  p.input("bias", {1, 1, 64, 16384}).generate([](const Extents& at) {
+    return at[3] < 100 || (at[2] == 5 && at[3] == 9001) ? 0.5 : kMinusInfinity;
+  });
+  p.verify();
+  if (p.engine.device() == DeviceKind::cpu) return;
+  const std::vector<double> clean = p.out.values();
+  p.v.slice(1, 1024, 7000).poison();
+  p.forward();
+  CHECK(largest_difference(p.out.values(), clean) == 0);
+}
+
 TEST_SUITE_END();
 TEST_SUITE_BEGIN("wide");
+
+TEST_CASE("scores: the greatest of plain products, on every kind of forward kernel") {
+  for (const Variant& variant :
+       {Variant(), narrow(), Variant().head_dim(256), narrow().dtype(fp32).scale(-0.5)}) {
+    // Enough tiles for stream-K.
+    Problem p(variant.max_score(true), {.heads = 16, .seq_q = 2200, .backward = false});
+    p.q.generate([](const Extents& at) { return at[3] == 0 ? at[1] % 5 - 2 : 0; });
+    p.k.generate([](const Extents& at) { return at[3] == 0 && at[1] == 100 * at[2] ? 2 : -1; });
+    p.upload();
+    const Array greatest(p.engine, fp32, p.lse.shape());
+    ForwardArguments call = p.forward_arguments();
+    call.max_score = greatest.device();
+    p.launch(call);
+    greatest.fetch();
+    const std::vector<double> rows = greatest.values();
+    for (int i = 0; i < 16 * 2200; ++i) {
+      const double q = variant.scale() * (i % 2200 % 5 - 2);
+      REQUIRE(rows[i] == doctest::Approx(std::max(2 * q, -q)).epsilon(1e-6));
+    }
+  }
+}
+
+TEST_CASE("scores: hidden tiles have gradients of zero") {
+  for (const Extents& shape : {Extents{1, 1, 1024, 1024}, {2, 8, 1024, 1024}}) {
+    Problem p(biased(bf16, "batch, head, q, kv", 4), {.batch = 2, .heads = 8, .seq_q = 1024});
+    p.input("bias", shape).generate([](const Extents& at) {
+      return (at[2] / 200 + at[3] / 300 + at[1]) % 3 == 0 || at[2] > 900
+                 ? kMinusInfinity
+                 : std::sin(at[2] + 2 * at[3]);
+    });
+    p.differentiate("bias", bf16);
+    p.verify();
+  }
+  Problem p(narrow().score("where(abs(q - kv) % 512 < 100, score, -inf)"),
+            {.heads = 16, .seq_q = 1024});
+  verify_both_forms(p);
+}
 
 TEST_CASE("scores: one-axis values with every kind of kernel") {
   for (const Variant& base :

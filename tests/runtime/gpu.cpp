@@ -76,7 +76,7 @@ TEST_SUITE("gpu" * doctest::skip()) {
         const Gpu::Scope scope(gpu);
         void* address = sum.data();
         std::array<void*, 1> parameters{&address};
-        gpu.clear(address, sum.bytes(), stream.get());
+        gpu.fill(address, 0, sum.bytes(), stream.get());
         for (const auto& loaded : modules) {
           gpu.launch(loaded->kernel("add", 1, 200 << 10), 1, parameters.data(), stream.get());
         }

@@ -56,9 +56,7 @@ BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
   };
   take(forward_ && finds_residuals(call) ? forward_->bytes_without_mask(call.finding({}))
                                          : PersistentKernel::kCounterBytes);
-  if (call.prepared_mask.data == nullptr)
-    r.mask_bytes = mask_.workspace_bytes(problem, mask_readers(call));
-  r.mask = take(r.mask_bytes);
+  r.mask = take(mask_.bytes_for(call, mask_readers(call)));
   r.inverse = take(ListInverter::workspace_bytes(problem));
   if (finds_residuals(call)) {
     r.residuals = take(fp32_bytes(keys_.q_extents(problem, 1)));
@@ -103,8 +101,9 @@ int BackwardPass::heads_per_item(const fj::Problem& problem) const {
 }
 
 void BackwardPass::prepare(fj::PrepareCall job, const BackwardCall& call, const Regions& r,
-                           char* base, fj::LseRows& lse, Stream stream) const {
+                           char* base, fj::BackwardParameters& p, Stream stream) const {
   if (!forward_ || r.residuals == 0) return rows_.prepare_backward(job, stream);
+  fj::LseRows& lse = p.lse;
   job.large_row = reinterpret_cast<fj::u32*>(base + r.large_row);
   job.large = fj::large_lse(call.q.type);
   job.residuals = lse.residual =
@@ -112,8 +111,8 @@ void BackwardPass::prepare(fj::PrepareCall job, const BackwardCall& call, const 
   rows_.prepare_backward(job, stream);
   ForwardCall forward = call.finding(lse.residual);
   forward.out = {base + r.discarded, 0, 0, 0, fj::FloatType::fp32};
-  if (call.prepared_mask.data == nullptr) forward.prepared_mask = {base + r.mask, r.mask_bytes};
-  forward_->run(forward, base, stream, {job.deltas.extents, lse.rounded, job.large_row});
+  forward_->run(forward, p.walk.mask, {job.deltas.extents, lse.rounded, job.large_row}, base,
+                stream);
 }
 
 void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream) const {
@@ -134,10 +133,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   p.dq_semaphores = reinterpret_cast<int*>(base + r.semaphores);
 
   const fj::MaskTable table = p.walk.mask =
-      call.prepared_mask.data != nullptr
-          ? mask_.prepared(problem, call.prepared_mask)
-          : mask_.prepare(problem, call.bindings, {base + r.mask, r.mask_bytes}, mask_readers(call),
-                          stream);
+      mask_.table_for(call, base + r.mask, mask_readers(call), stream);
   inverter_.run(p.walk, base + r.inverse, stream);
 
   RowExtents summed = keys_.q_extents(problem, config.value_dim);
@@ -161,7 +157,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   prepare({{summed, call.out, call.dout, call.dlse, p.delta, call.bare_lse()},
            base + r.cleared,
            static_cast<fj::i64>(zeros_end - r.cleared)},
-          call, r, base, p.lse, stream);
+          call, r, base, p, stream);
   dinputs_.begin(*gpu_, call, base + r.input_sums, p.dinputs, stream);
   if (config.fused && r.dq == 0 && !p.add_dq) rows_.move({dq_extents, {}, p.dq, false}, stream);
 

@@ -23,7 +23,7 @@ class BackwardPass {
  private:
   /// Offsets into the workspace, which starts with the tile counter. Zero: not needed.
   struct Regions {
-    std::size_t mask = 0, mask_bytes = 0, inverse = 0;
+    std::size_t mask = 0, inverse = 0;
     std::size_t residuals = 0, large_row = 0, discarded = 0;
     std::size_t delta = 0, dk = 0, dv = 0;
     std::size_t cleared = 0;  ///< all from here on starts as zeros
@@ -36,9 +36,9 @@ class BackwardPass {
   [[nodiscard]] bool finds_residuals(const BackwardCall& call) const;
   [[nodiscard]] MaskReaders mask_readers(const BackwardCall& call) const;
   [[nodiscard]] int heads_per_item(const fj::Problem& problem) const;
-  /// Runs `job`, and gives `lse` the residuals that it lacks if a forward pass can find them.
+  /// Runs `job`, and gives `p.lse` the residuals that it lacks if a forward pass can find them.
   void prepare(fj::PrepareCall job, const BackwardCall& call, const Regions& r, char* base,
-               fj::LseRows& lse, Stream stream) const;
+               fj::BackwardParameters& p, Stream stream) const;
 
   std::shared_ptr<Gpu> gpu_;
   PersistentKernel keys_;

@@ -136,6 +136,7 @@ void DecodePass::run(const DecodeCall& call, void* workspace, Stream stream) con
     p.q = contiguous_rows(base + PersistentKernel::kCounterBytes,
                           kernel_.q_extents(problem, config.head_dim), call.q.type);
   }
+  kernel_.start_max_scores(call.problem, p.max_score = call.max_score, stream);
   append(call, p.q, stream);
   if (problem.q.rows == 0 || p.walk.order.num_items == 0) return;
 

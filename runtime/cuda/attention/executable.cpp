@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "generator/analysis/hidden_scores.hpp"
 #include "generator/emit/kernel.hpp"
 #include "runtime/cuda/attention/backward.hpp"
 #include "runtime/cuda/attention/decode.hpp"
@@ -37,10 +38,10 @@ struct GpuExecutable final : Executable {
   }
 
   [[nodiscard]] std::size_t mask_bytes(const ForwardCall& call) const override {
-    return mask.table_bytes(call.problem);
+    return mask.can_be_prepared() ? mask.table_bytes(call.problem, call.bindings) : 0;
   }
   void prepare_mask(const ForwardCall& call, Workspace memory, Stream stream) const override {
-    mask.prepare(call.problem, call.bindings, memory, {}, stream);
+    if (mask.can_be_prepared()) mask.prepare(call.problem, call.bindings, memory, {}, stream);
   }
 
   MaskKernels mask;
@@ -76,7 +77,7 @@ std::shared_ptr<const Executable> compile_attention(const std::shared_ptr<Gpu>& 
   };
   std::optional<RowKernels> rows;
   if (const Module* module = helper("rows")) rows.emplace(gpu, *module);
-  const MaskKernels mask(gpu, helper("mask"), analysis);
+  const MaskKernels mask(gpu, helper("mask"), with_hidden_scores(analysis));
 
   auto executable = std::make_shared<GpuExecutable>(mask);
   if (auto forward = kernel(KernelKind::forward))

@@ -10,23 +10,28 @@ constexpr MaskReaders kReaders{.queries = true, .keys = false};
 
 }  // namespace
 
-std::size_t ForwardPass::mask_bytes(const ForwardCall& call) const {
-  return call.prepared_mask.data != nullptr ? 0 : mask_.workspace_bytes(call.problem, kReaders);
-}
-
 std::size_t ForwardPass::values_offset(const ForwardCall& call) const {
-  return PersistentKernel::kCounterBytes + mask_bytes(call) +
+  return PersistentKernel::kCounterBytes +
          kernel_.config().launcher->forward_bytes(kernel_.num_items(call.problem, {}),
                                                   kernel_.max_blocks());
 }
 
-std::size_t ForwardPass::workspace_bytes(const ForwardCall& call) const {
+std::size_t ForwardPass::bytes_without_mask(const ForwardCall& call) const {
   const RowExtents values = kernel_.kv_extents(call.problem, kernel_.config().value_dim);
-  return values_offset(call) + (call.v_column_stride == 1 ? 0 : num_elements(values));
+  return values_offset(call) + (call.v_column_stride == 1 ? 0 : aligned(num_elements(values)));
 }
 
-void ForwardPass::run(const ForwardCall& call, void* workspace, Stream stream,
-                      const fj::IfLarge& only_if) const {
+std::size_t ForwardPass::workspace_bytes(const ForwardCall& call) const {
+  return aligned(bytes_without_mask(call)) + mask_.bytes_for(call, kReaders);
+}
+
+void ForwardPass::run(const ForwardCall& call, void* workspace, Stream stream) const {
+  char* const own = static_cast<char*>(workspace) + aligned(bytes_without_mask(call));
+  run(call, mask_.table_for(call, own, kReaders, stream), {}, workspace, stream);
+}
+
+void ForwardPass::run(const ForwardCall& call, const fj::MaskTable& table,
+                      const fj::IfLarge& only_if, void* workspace, Stream stream) const {
   char* const base = static_cast<char*>(workspace);
   fj::ForwardParameters p{};
   p.only_if = only_if;
@@ -37,19 +42,15 @@ void ForwardPass::run(const ForwardCall& call, void* workspace, Stream stream,
   if (call.problem.q.rows == 0 || p.walk.order.num_items == 0) return;
   p.walk.descales = call.descales;
   const Gpu::Scope scope(*gpu_);
+  kernel_.start_max_scores(call.problem, p.max_score = call.max_score, stream);
   if (call.v_column_stride != 1) {
     // TMA could not cut such rows off at the end of a sequence.
     const RowExtents values = kernel_.kv_extents(call.problem, kernel_.config().value_dim);
     p.v = contiguous_rows(base + values_offset(call), values, call.v.type);
     rows_.value().transpose_bytes({values, call.v, p.v, call.v_column_stride}, stream);
   }
-  char* const table = base + PersistentKernel::kCounterBytes;
-  const std::size_t table_bytes = mask_bytes(call);
-  p.walk.mask =
-      call.prepared_mask.data != nullptr
-          ? mask_.prepared(call.problem, call.prepared_mask)
-          : mask_.prepare(call.problem, call.bindings, {table, table_bytes}, kReaders, stream);
-  kernel_.launch(p, call.bindings, workspace, table + table_bytes, stream);
+  p.walk.mask = table;
+  kernel_.launch(p, call.bindings, workspace, base + PersistentKernel::kCounterBytes, stream);
 }
 
 }  // namespace flashjit::detail

@@ -20,17 +20,15 @@ class ForwardPass {
         rows_(std::move(rows)) {}
 
   [[nodiscard]] std::size_t workspace_bytes(const ForwardCall& call) const;
-  /// What it needs if it is given a prepared mask.
-  [[nodiscard]] std::size_t bytes_without_mask(const ForwardCall& call) const {
-    return workspace_bytes(call) - mask_bytes(call);
-  }
-  void run(const ForwardCall& call, void* workspace, Stream stream,
-           const fj::IfLarge& only_if = {}) const;
+  void run(const ForwardCall& call, void* workspace, Stream stream) const;
+
+  /// The same for the backward pass, which has made the mask's table and may need residuals.
+  [[nodiscard]] std::size_t bytes_without_mask(const ForwardCall& call) const;
+  void run(const ForwardCall& call, const fj::MaskTable& table, const fj::IfLarge& only_if,
+           void* workspace, Stream stream) const;
 
  private:
-  [[nodiscard]] std::size_t mask_bytes(const ForwardCall& call) const;
-  /// Where a row-major copy of V starts, after the tile counter, the mask's table and the family's
-  /// part.
+  /// Where a row-major copy of V starts, after the tile counter and the family's part.
   [[nodiscard]] std::size_t values_offset(const ForwardCall& call) const;
 
   std::shared_ptr<Gpu> gpu_;

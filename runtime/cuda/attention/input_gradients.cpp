@@ -74,7 +74,7 @@ void InputGradients::begin(const Gpu& gpu, const BackwardCall& call, char* sums,
         fixed_point != 0 ? reinterpret_cast<fj::u64*>(sums) : nullptr, is_stored(gradient, call)};
     sums += fixed_point + unrounded;
     if (!call.accumulate.inputs && unrounded == 0)
-      gpu.clear(view.data, fj::bytes_of(view.type) * view.num_elements, stream);
+      gpu.fill(view.data, 0, fj::bytes_of(view.type) * view.num_elements, stream);
   }
 }
 

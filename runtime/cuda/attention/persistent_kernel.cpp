@@ -108,6 +108,12 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
   return walk;
 }
 
+void PersistentKernel::start_max_scores(const fj::Problem& problem, const fj::Rows& max_score,
+                                        Stream stream) const {
+  if (max_score.data != nullptr)
+    gpu_->fill(max_score.data, 0xff, fp32_bytes(q_extents(problem, 1)), stream);
+}
+
 void PersistentKernel::enqueue(const void* parameters, const fj::Walk& walk,
                                const Bindings& bindings, Stream stream) const {
   gpu_->start(attention_, std::min(walk.order.num_items, max_blocks_), stream, parameters,

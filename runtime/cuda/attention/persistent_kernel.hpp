@@ -44,6 +44,9 @@ class PersistentKernel {
   /// `scratch` has kCounterBytes.
   [[nodiscard]] fj::Walk walk(const fj::Problem& problem, ItemShape item, void* scratch) const;
 
+  /// Prepares a contiguous tensor for templates/common/max_score.cuh, if it is given.
+  void start_max_scores(const fj::Problem& problem, const fj::Rows& max_score, Stream stream) const;
+
   /// `own` is the family's part of the workspace; see Launch.
   template <class Parameters>
   void launch(const Parameters& p, const Bindings& bindings, void* workspace, char* own,

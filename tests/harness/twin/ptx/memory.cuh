@@ -63,6 +63,14 @@ FJ_DEVICE void reduce_add(float* address, Floats... values) {
   ((*address++ += values), ...);
 }
 
+FJ_DEVICE void reduce_max(int* address, int x) {
+  harness::check_global(address, sizeof x, "updates");
+  if (x > *address) *address = x;
+}
+FJ_DEVICE void reduce_min(u32* address, u32 x) {
+  harness::check_global(address, sizeof x, "updates");
+  if (x < *address) *address = x;
+}
 FJ_DEVICE void reduce_add_if(bool condition, float* address, float x) {
   if (condition) reduce_add(address, x);
 }

@@ -1,0 +1,40 @@
+// Each row's greatest score. The softmax's own maximum will not do, as it is stale.
+#pragma once
+
+#include "common/softmax.cuh"
+
+namespace fj {
+
+class MaxScores {
+ public:
+  // `scores` are as score_and_mask leaves them.
+  FJ_DEVICE void add(const float (&scores)[kScores]) {
+    if (!Config::kMaxScore) return;
+    const PerRow<float> maxima = Softmax::lane_maxima_of(scores);
+    greatest_ = for_rows([&](int r) { return fmaxf(greatest_[r], maxima[r]); });
+  }
+
+  // After an item's last step. Splits and groups of warps may share a row, so this is atomic. The
+  // tensor starts as all ones, which either comparison replaces.
+  FJ_DEVICE void store(const ForwardParameters& p, const Step& step, const ThreadRows& rows,
+                       float scale) {
+    if (!Config::kMaxScore) return;
+    const Destination to = rows.in(step.batch_entry, step.head, step.rows.row, step.stored_rows);
+    FJ_UNROLL
+    for (int r = 0; r < Layout::kRows; ++r) {
+      const u32 bits = bits_of(row_max(greatest_[r]) * (scale_is_deferred(scale) ? scale : 1));
+      greatest_[r] = -infinity();
+      if (p.max_score.data == nullptr || !to.exists(r) || lane_index() % Layout::kLanesInRow != 0)
+        continue;
+      // Positive floats are ordered as their bits, and negative ones the other way round.
+      float* const target = &to.number(p.max_score, r);
+      bits >> 31 == 0 ? reduce_max(reinterpret_cast<int*>(target), static_cast<int>(bits))
+                      : reduce_min(reinterpret_cast<u32*>(target), bits);
+    }
+  }
+
+ private:
+  PerRow<float> greatest_ = for_rows([](int) { return -infinity(); });
+};
+
+}  // namespace fj
