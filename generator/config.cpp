@@ -59,6 +59,13 @@ bool has_tanh(const Expr& expr) {
                              [](const Expr& part) { return node_of(part).op == Op::tanh; });
 }
 
+bool may_rise(const Analysis& analysis) {
+  const auto parts = parts_of_score(analysis.variant.score(), true);
+  const bool by_distance = parts.is_bulky || std::ranges::count(parts.parts, Place::diagonal,
+                                                                &ScoreParts::Part::place) != 0;
+  return by_distance && same(analysis.tiles.band.diagonal_max, Band{}.diagonal_max);
+}
+
 Workload workload_of(const Analysis& analysis, const Shape& shape) {
   const Variant& variant = analysis.variant;
   return {.queries = per_sequence(shape.seq_q, variant, shape),
@@ -70,6 +77,7 @@ Workload workload_of(const Analysis& analysis, const Shape& shape) {
           .sparse = analysis.has_residual() || analysis.has_lists() ||
                     !same(analysis.tiles.band.diagonal_min, Band{}.diagonal_min),
           .busy = analysis.has_score_function() || variant.dropout() > 0,
+          .unsteady = variant.dropout() > 0 || may_rise(analysis),
           .capped = has_tanh(variant.score())};
 }
 

@@ -26,6 +26,9 @@ struct Workload {
   bool banded;  ///< the band is all of the mask
   bool sparse;  ///< a query may see few keys however long the sequence is
   bool busy;    ///< each score costs more than its exponential, in time and in registers
+  /// Dropout, or a bias by distance that may rise from tile to tile, as it does where the walk does
+  /// not begin at the diagonal: the rows' maxima cannot be guessed.
+  bool unsteady;
   bool capped;  ///< the score function has a tanh, which doubles the special-function unit's work
 };
 

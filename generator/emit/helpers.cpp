@@ -88,11 +88,13 @@ KernelSource emit_row_kernels() {
     int blocks = 1;             ///< on a multiprocessor, at least
     bool waits_itself = false;  ///< for the previous kernel
   };
-  constexpr Entry kEntries[] = {
-      {"move_rows", "MoveCalls", 6},        {"merge_rows", "MergeCall"},
-      {"prepare_backward", "PrepareCall"},  {"sum_sink_gradient", "SinkGradientCall"},
-      {"join_splits", "JoinCall", 1, true}, {"transpose_bytes", "TransposeCall"},
-      {"end_gradient", "GradientEndCall"}};
+  constexpr Entry kEntries[] = {{"move_rows", "MoveCalls", 6},
+                                {"merge_rows", "MergeCall"},
+                                {"prepare_backward", "PrepareCall", 1, true},
+                                {"sum_sink_gradient", "SinkGradientCall"},
+                                {"join_splits", "JoinCall", 1, true},
+                                {"transpose_bytes", "TransposeCall"},
+                                {"end_gradient", "GradientEndCall"}};
   std::string source = "#include \"common/rows.cuh\"\n\n";
   for (const Entry& entry : kEntries) {
     source += fmt::format(

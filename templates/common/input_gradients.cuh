@@ -211,24 +211,23 @@ class InputGradients {
     run.finish();
   }
 
-  // Hidden scores, which may lie outside the tensor, have no term.
   template <class Load>
   FJ_DEVICE void deliver_tile() const {
     const InputGradient& gradient = p_.dinputs[Load::kInput];
     if (gradient.is_stored) {
       using Stored = If<Load::kType == FloatType::fp32, u32, unsigned short>;
       for_each_element<Load>(
-          reinterpret_cast<Stored*>(gradient.values), [](Stored* element, float term) {
+          reinterpret_cast<Stored*>(gradient.values), [](bool exists, Stored* element, float term) {
             if constexpr (Load::kType == FloatType::fp32) {
-              store_if(term != 0, element, bits_of(term));
+              store_if(exists, element, bits_of(term));
             } else {
-              store_if(term != 0, element, static_cast<Stored>(pack<Load::kType>(term, 0.0F)));
+              store_if(exists, element, static_cast<Stored>(pack<Load::kType>(term, 0.0F)));
             }
           });
     } else if constexpr (Config::kExactSums) {
       deliver_one_by_one<Load>();
     } else {
-      for_each_element<Load>(gradient.values, [](float* element, float term) {
+      for_each_element<Load>(gradient.values, [](bool, float* element, float term) {
         reduce_add_if(term != 0, element, term);
       });
     }
@@ -244,6 +243,14 @@ class InputGradients {
       return element_at<Load>(query, places_.kv(Layout::element_at(row, 0))) -
              element_at<Load>(query, key);
     });
+    // How many of the step's queries there are from the thread's first on; none beyond the last
+    // key.
+    const Step& step = places_.step();
+    const PerRow<int> queries = for_rows([&](int row) {
+      const bool exists =
+          places_.kv(Layout::element_at(row, 0)) < step.rows.position + step.stored_rows;
+      return exists ? step.columns.position + step.columns.loaded - places_.q(0) : 0;
+    });
     FJ_UNROLL
     for (int place = 0; place < kScoresInRow; place += kWarpThreads / Layout::kLanesInRow) {
       const auto own = reinterpret_cast<u64>(
@@ -254,7 +261,8 @@ class InputGradients {
         auto* const start = reinterpret_cast<Element*>(shuffle(own, owner_of(next)));
         FJ_UNROLL
         for (int row = 0; row < Layout::kRows; ++row) {
-          visit(start + keys[row], terms_.sums[Load::kIndex][Layout::element_at(row, next)]);
+          visit(Layout::column_at(next) < queries[row], start + keys[row],
+                terms_.sums[Load::kIndex][Layout::element_at(row, next)]);
         }
       }
     }

@@ -67,6 +67,7 @@ struct MaskTable {
   int first_summary[kMaxSummaries + 1];
   u32* cells;  // [plane][q cell][kv cell]; null: there are only the summaries
   MaskView by_queries, by_keys;
+  bool is_ignored;  // a residual that only skips: every tile must be visited
 };
 
 // For building it.
@@ -144,7 +145,7 @@ constexpr int kFixedPointWords = 3;
 struct InputGradient {
   float* values;
   u64* fixed_point;
-  // No two scores share an element. `values` then has the input's own type, and starts as zeros.
+  // No two scores share an element. `values` then has the input's own type.
   bool is_stored = false;
 };
 
@@ -184,6 +185,8 @@ struct PrepareCall {
   DeltaCall deltas;
   void* zeros;
   i64 zero_bytes;
+  // The previous kernel began after all earlier work, and writes nothing that this one touches.
+  bool overlaps_previous = false;
   FaultRecord* faults = nullptr;
   // For IfLarge, unless `large_row` is null. The residuals are set to 0.
   u32* large_row = nullptr;

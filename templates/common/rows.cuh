@@ -187,6 +187,8 @@ FJ_DEVICE bool has_gradient(const DeltaCall& call, const RowPlace& place) {
 }
 
 FJ_DEVICE void prepare_backward(const PrepareCall& call) {
+  // One block must wait in any case, as the next kernel waits only for this one.
+  if (!call.overlaps_previous || block_index() == 0) wait_for_previous_kernel();
   const i64 chunks = call.zero_bytes / sizeof(Words4);
   const i64 share = (chunks / kRowThreads / num_blocks() + 1) * kRowThreads;
   const i64 first = block_from_end() * share;

@@ -24,8 +24,8 @@ class ScoreParts {
   static_assert(Layout::kRows == 2 && Layout::row_at(1) == Layout::column_at(2));
 
  public:
+  // All but a tile, for which there is fetch_bias().
   FJ_DEVICE void fetch(const ScorePlaces& places) {
-    tile_.fetch(places);
     const Context at = places.context(0);
     FJ_UNROLL
     for (int r = 0; r < Layout::kRows; ++r) {

@@ -17,6 +17,8 @@ class StagedTile {
   static constexpr int kBytes = kShape.bytes();
 
  public:
+  static constexpr bool kExists = true;
+
   // Starts the way from memory to L2 of a step's whole tile. The whole warp calls.
   FJ_DEVICE static void prefetch(const Step& step, const Bindings& bindings) {
     constexpr int kKeysInLine = 128 / kElementBytes;
@@ -30,7 +32,7 @@ class StagedTile {
   }
 
   // Only starts the copy, if the tensor's rows are contiguous and aligned.
-  FJ_DEVICE void fetch(const ScorePlaces& places) const {
+  FJ_DEVICE static void fetch(const ScorePlaces& places) {
     const Context at = places.context(0);
     const int q = Config::kKeysOuter ? places.warp_column() : places.warp_row();
     const int kv = Config::kKeysOuter ? places.warp_row() : places.warp_column();
@@ -137,10 +139,20 @@ class StagedTile {
 template <>
 class StagedTile<void> {
  public:
+  static constexpr bool kExists = false;
+
   FJ_DEVICE static void prefetch(const Step&, const Bindings&) {}
   FJ_DEVICE static void fetch(const ScorePlaces&) {}
   FJ_DEVICE static void await() {}
   FJ_DEVICE static int take(int, int) { return 0; }
 };
+
+// The score function's. It takes longer to come than Q K', so it is best fetched a step ahead.
+using BiasTile = StagedTile<Variant::ScoreValues::Tile>;
+
+FJ_DEVICE void fetch_bias(const Walk& walk, const Step& step, const Bindings& bindings,
+                          const ThreadRows& rows) {
+  BiasTile::fetch(ScorePlaces(walk, step, bindings, rows));
+}
 
 }  // namespace fj

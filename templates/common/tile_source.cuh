@@ -95,6 +95,7 @@ class ClassifiedTiles : protected BandTiles {
       : BandTiles(walk, bindings, draft) {}
 
   FJ_DEVICE u32 classify(int tile) const {
+    if (is_ignored()) return BandTiles::classify(tile);
     const u32 flags = has_table() ? look_up(tile) : judge({tile, tile});
     return flags == kEmpty ? kEmpty : (Variant::kOnlySkips ? 0 : flags) | BandTiles::classify(tile);
   }
@@ -109,7 +110,7 @@ class ClassifiedTiles : protected BandTiles {
   FJ_DEVICE u32 promising_groups(Interval tiles) const {
     const int last = tiles.max - lane_index() * kWarpThreads;
     bool promising = last >= tiles.min;
-    if (promising && tiles.max - tiles.min >= 2 * kWarpThreads) {
+    if (promising && !is_ignored() && tiles.max - tiles.min >= 2 * kWarpThreads) {
       const Interval group{greatest(last - kWarpThreads + 1, tiles.min), last};
       promising = has_table() ? has_cells(group) : judge(group) != kEmpty;
     }
@@ -117,6 +118,7 @@ class ClassifiedTiles : protected BandTiles {
   }
 
  private:
+  FJ_DEVICE bool is_ignored() const { return Variant::kOnlySkips && walk_.mask.is_ignored; }
   FJ_DEVICE bool has_table() const { return !Config::kDecode && walk_.mask.cells != nullptr; }
   FJ_DEVICE MaskPlane plane() const {
     return MaskPlane::of(walk_.mask, draft_.batch_entry, draft_.head);

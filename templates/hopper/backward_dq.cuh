@@ -55,6 +55,7 @@ class BackwardDq {
   FJ_DEVICE static void consume(const HopperBackward& p, const Bindings& bindings, Storage& shared,
                                 int group) {
     BackwardDq consumer(p, bindings, shared, group);
+    consumer.fetch_bias_of(0);
     for (; consumer.item_begins(); ++consumer.item_) consumer.run_item();
   }
 
@@ -79,6 +80,12 @@ class BackwardDq {
     return (step(n_).flags & Step::kEnd) == 0;
   }
 
+  FJ_DEVICE void fetch_bias_of(u32 n) const {
+    if (!BiasTile::kExists) return;
+    shared_.k_ring.wait(n);
+    if ((step(n).flags & Step::kEnd) == 0) fetch_bias(p_.walk, step(n), bindings_, rows_);
+  }
+
   FJ_DEVICE void run_item() {
     RowStatistics statistics(p_, step(n_), rows_);
     float dq[accumulators(Config::kHeadDim)] = {};
@@ -90,6 +97,7 @@ class BackwardDq {
       find_score_gradient(ds, statistics, flags);
       pin(dq);
       multiply(dq, ds, DownRows(keys()), true);
+      fetch_bias_of(n_ + 1);
       await_products<0>(dq, ds);
       shared_.k_ring.release(n_);
     }

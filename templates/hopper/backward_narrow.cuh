@@ -50,6 +50,7 @@ class NarrowBackward {
   FJ_DEVICE static void consume(const HopperBackward& p, const Bindings& bindings, Storage& shared,
                                 int group) {
     NarrowBackward consumer(p, bindings, shared, group);
+    shared.fetch_bias_of(0, p.walk, bindings, consumer.rows());
     for (; shared.item_begins_at(consumer.n_); ++consumer.item_) consumer.run_item();
     if constexpr (Fused) {
       if (consumer.n_ > 0) consumer.finish_dq(consumer.item_ - 1);
@@ -159,6 +160,7 @@ class NarrowBackward {
     queries_are_in_ = shared_.q_ring.is_full(n_ + 1);
     dout_is_in_ = shared_.dout_ring.is_full(n_ + 1);
     if constexpr (WithDq) send_previous_dq(dq, staging_is_free);
+    shared_.fetch_bias_of(n_ + 1, p_.walk, bindings_, rows());
     const Step& step = shared_.schedule.steps[n_];
     InputGradients(p_, bindings_, step, rows(), terms).deliver(carried_, step.ends_head());
     await_products<1>(dv_, weights_);

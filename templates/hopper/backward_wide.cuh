@@ -81,6 +81,7 @@ class Backward {
     await_products<0>(s);
     for (;; ++n_) {
       const bool is_last = (step(n_).flags & Step::kLast) != 0;
+      fetch_bias(p_.walk, step(n_), bindings_, ThreadRows(Layout::first_row()));
       auto gradient = score_gradient();
       gradient.find_mask();
       const bool handover_is_free = shared_.handover_ring.is_free(n_);
@@ -127,6 +128,7 @@ class Backward {
       shared_.q_ring.wait(n_);
       flags = step(n_).flags;
       auto gradient = score_gradient();
+      if (!kWeightsFirst) fetch_bias(p_.walk, step(n_), bindings_, ThreadRows(Layout::first_row()));
       gradient.resume();
       await_products<0>(dp);
       shared_.dout_ring.release(n_);

@@ -40,14 +40,15 @@ struct ForwardKernel {
       const bool begins_item = (previous & Step::kLast) != 0;
       const Step& step = mma.wait_for_step(begins_item);
       float s[kScores];
-      constexpr bool kEarly = Variant::kHasScore && Config::kEarlyWeights && !Config::kGuessPeaks;
-      if (!kEarly) mma.issue_qk_and_previous_pv(s, (previous & Step::kFirst) == 0);
+      mma.issue_qk_and_previous_pv(s, (previous & Step::kFirst) == 0);
+      if (mma.n() == 0) fetch_bias(p.walk, step, bindings, rows);
       StepScores variant(p.walk, step, bindings, rows);
-      if (kEarly) mma.issue_qk_and_previous_pv(s, (previous & Step::kFirst) == 0);
       const float scale = Config::kDescaled ? step.scale : p.walk.problem.scale;
       previous = variant.flags();
       mma.wait_for_qk(s, previous);
       variant.score_and_mask<kHasSpareRegisters>(s, scale);
+      if (BiasTile::kExists && (previous & Step::kEnd) == 0)
+        fetch_bias(p.walk, mma.wait_for_next_step(), bindings, rows);
       max_scores.add(s);
       if ((previous & Step::kLast) != 0) max_scores.store(p, step, rows, scale);
       if (begins_item) {

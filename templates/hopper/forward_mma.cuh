@@ -31,6 +31,11 @@ class ForwardMma {
     return step;
   }
 
+  FJ_DEVICE const Step& wait_for_next_step() const {
+    shared_.wait_for_keys(n_ + 1, false);
+    return shared_.schedule.steps[n_ + 1];
+  }
+
   FJ_DEVICE void issue_qk_and_previous_pv(float (&s)[kScores], bool adds_to_o) {
     const bool values_are_in = shared_.values_are_in(n_);
     const auto keys = shared_.keys(n_);

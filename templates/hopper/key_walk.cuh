@@ -123,6 +123,12 @@ struct KeyWalkStorage : KeyWalkTiles {
     return (schedule.steps[n].flags & Step::kEnd) == 0;
   }
 
+  // Waits for step n, unless there is no bias.
+  FJ_DEVICE void fetch_bias_of(u32 n, const Walk& walk, const Bindings& bindings,
+                               const ThreadRows& rows) {
+    if (BiasTile::kExists && item_begins_at(n)) fetch_bias(walk, schedule.steps[n], bindings, rows);
+  }
+
   FJ_DEVICE void load(const HopperBackward& p) {
     for (u32 n = 0, item = 0;; ++n) {
       const Step& step = schedule.steps.wait(n);

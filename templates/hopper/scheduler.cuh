@@ -161,8 +161,7 @@ class Scheduler : TileWalk {
     Step& step = schedule_.steps.acquire(count_++);
     // Any sooner, and the tiles on their way would crowd each other out of L2.
     if (count_ > StepQueue::kLead) {
-      StagedTile<Variant::ScoreValues::Tile>::prefetch(schedule_.steps[count_ - StepQueue::kLead],
-                                                       bindings_);
+      BiasTile::prefetch(schedule_.steps[count_ - StepQueue::kLead], bindings_);
     }
     if (lane_index() < sizeof(Step) / sizeof(u32)) {
       reinterpret_cast<u32*>(&step)[lane_index()] = reinterpret_cast<u32*>(&draft_)[lane_index()];

@@ -132,9 +132,11 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   p.add_dq = call.accumulate.dq, p.add_dkv = call.accumulate.dkv;
   p.dq_semaphores = reinterpret_cast<int*>(base + r.semaphores);
 
-  const fj::MaskTable table = p.walk.mask =
-      mask_.table_for(call, base + r.mask, mask_readers(call), stream);
-  inverter_.run(p.walk, base + r.inverse, stream);
+  fj::MaskTable table{};
+  table.is_ignored = dinputs_.wants_all_tiles(call);
+  if (!table.is_ignored) table = mask_.table_for(call, base + r.mask, mask_readers(call), stream);
+  p.walk.mask = table;
+  const bool inverts = inverter_.run(p.walk, base + r.inverse, stream);
 
   RowExtents summed = keys_.q_extents(problem, config.value_dim);
   if (r.delta != 0) {
@@ -156,7 +158,8 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   }
   prepare({{summed, call.out, call.dout, call.dlse, p.delta, call.bare_lse()},
            base + r.cleared,
-           static_cast<fj::i64>(zeros_end - r.cleared)},
+           static_cast<fj::i64>(zeros_end - r.cleared),
+           inverts},
           call, r, base, p, stream);
   dinputs_.begin(*gpu_, call, base + r.input_sums, p.dinputs, stream);
   if (config.fused && r.dq == 0 && !p.add_dq) rows_.move({dq_extents, {}, p.dq, false}, stream);

@@ -10,7 +10,8 @@
 namespace flashjit::detail {
 
 InputGradients::InputGradients(const Analysis& analysis, bool exact_sums)
-    : exact_sums_(exact_sums) {
+    : exact_sums_(exact_sums),
+      visits_all_(!analysis.has_mask() && analysis.variant.layout() != Layout::thd) {
   const Expr score = analysis.variant.score();
   const Axes axes({&score, 1});
   const std::vector<LoadDerivative>& loads = analysis.derivative.value().by_loads;
@@ -47,6 +48,17 @@ bool InputGradients::is_stored(const Gradient& gradient, const BackwardCall& cal
          tells_apart(q, p.q.start, p.q.rows) && tells_apart(kv, p.kv.start, p.kv.rows);
 }
 
+bool InputGradients::is_covered(const Gradient& gradient, const BackwardCall& call) const {
+  const fj::Problem& p = call.problem;
+  return visits_all_ && is_stored(gradient, call) &&
+         call.dinputs[gradient.input].num_elements ==
+             std::int64_t{p.batch} * p.heads * p.q.rows * p.kv.rows;
+}
+
+bool InputGradients::wants_all_tiles(const BackwardCall& call) const {
+  return std::ranges::any_of(gradients_, [&](const Gradient& x) { return is_covered(x, call); });
+}
+
 InputGradients::Bytes InputGradients::bytes_of(const Gradient& gradient,
                                                const BackwardCall& call) const {
   if (is_stored(gradient, call)) return {};
@@ -73,7 +85,7 @@ void InputGradients::begin(const Gpu& gpu, const BackwardCall& call, char* sums,
         unrounded != 0 ? reinterpret_cast<float*>(sums + fixed_point) : view.data,
         fixed_point != 0 ? reinterpret_cast<fj::u64*>(sums) : nullptr, is_stored(gradient, call)};
     sums += fixed_point + unrounded;
-    if (!call.accumulate.inputs && unrounded == 0)
+    if (!call.accumulate.inputs && unrounded == 0 && !is_covered(gradient, call))
       gpu.fill(view.data, 0, fj::bytes_of(view.type) * view.num_elements, stream);
   }
 }

@@ -35,8 +35,10 @@ std::size_t ListInverter::workspace_bytes(const fj::Problem& problem) {
   return s.spans_bytes() + s.planes * s.entries * sizeof(int);
 }
 
-void ListInverter::run(fj::Walk& walk, char* workspace, Stream stream) const {
-  if (walk.problem.lists.q_block == 0 || walk.problem.batch == 0) return;
+bool ListInverter::run(fj::Walk& walk, char* workspace, Stream stream) const {
+  if (walk.problem.lists.q_block == 0 || !walk.problem.has(walk.problem.kv) ||
+      walk.problem.batch == 0)
+    return false;
   const Sizes s(walk.problem);
   walk.inverse = {
       reinterpret_cast<fj::Interval*>(workspace),
@@ -45,6 +47,7 @@ void ListInverter::run(fj::Walk& walk, char* workspace, Stream stream) const {
   const int parts = (s.kv_slots + fj::kKeyBlocksTogether - 1) / fj::kKeyBlocksTogether;
   gpu_->start(kernel_, checked_count(static_cast<double>(s.planes) * parts, "blocks of keys"),
               stream, &walk);
+  return true;
 }
 
 }  // namespace flashjit::detail

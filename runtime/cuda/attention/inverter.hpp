@@ -15,8 +15,8 @@ class ListInverter {
   ListInverter(std::shared_ptr<Gpu> gpu, const Module* module);
 
   [[nodiscard]] static std::size_t workspace_bytes(const fj::Problem& problem);
-  /// Sets `walk.inverse`, and launches the kernel that fills it.
-  void run(fj::Walk& walk, char* workspace, Stream stream) const;
+  /// Sets `walk.inverse`, and launches the kernel that fills it. False if there is nothing to do.
+  bool run(fj::Walk& walk, char* workspace, Stream stream) const;
 
  private:
   std::shared_ptr<Gpu> gpu_;

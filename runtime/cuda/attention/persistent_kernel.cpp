@@ -66,7 +66,9 @@ int PersistentKernel::swizzle_size(const fj::Problem& problem, ItemShape item) c
   const std::int64_t usual = config_.ordered_dq() ? l2_bytes_ * 2 / 5 : l2_bytes_ / 4;
   const std::int64_t budget =
       config_.section_megabytes != 0 ? std::int64_t{config_.section_megabytes} << 20 : usual;
-  const std::int64_t resident = std::max<std::int64_t>((budget + head_bytes / 2) / head_bytes, 1);
+  // Lists read all over a head at once, so only whole heads count.
+  const std::int64_t slack = config_.has_lists() ? 0 : head_bytes / 2;
+  const std::int64_t resident = std::max<std::int64_t>((budget + slack) / head_bytes, 1);
   const int sharing = config_.keys_outer() ? 1 : problem.heads / problem.kv_heads;
   return static_cast<int>(std::min<std::int64_t>(resident * sharing, kMaxCount));
 }
