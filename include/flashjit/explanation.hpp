@@ -45,6 +45,15 @@ struct TileExplanation {
   std::vector<std::string> picture;  ///< `.` is empty, `#` full, and `+` anything else
 };
 
+/// One read of an input by the score function.
+struct ReadExplanation {
+  std::string read;
+  std::string place;  ///< `uniform`, `query`, `key`, `diagonal`, `tile` or `scattered`
+  /// By kernel, why it is loaded anew for each score there. Empty if all take the fast way.
+  std::map<std::string, std::string> slow{};
+  std::string gradient{};  ///< how it is summed; empty if none is asked for
+};
+
 struct KernelExplanation {
   std::string name;
   std::map<std::string, int> config;
@@ -61,6 +70,10 @@ struct FLASHJIT_API Explanation {
   std::string derivative;  ///< of the score function, or `none: ` and the reason
   TileExplanation tiles;
   std::vector<KernelExplanation> kernels;
+  std::vector<ReadExplanation> reads{};
+  /// The score is minus infinity where this is false, and the kernels can skip tiles by it. Empty
+  /// if they cannot. `tiles` does not count those.
+  std::string finite_scores{};
 
   /// As `flashjit explain` prints it.
   [[nodiscard]] std::string str() const;

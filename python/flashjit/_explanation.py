@@ -24,6 +24,16 @@ class Tiles:
 
 
 @dataclass(frozen=True)
+class Read:
+    """One read of a tensor by the score function."""
+
+    read: str
+    place: str  # "uniform", "query", "key", "diagonal", "tile" or "scattered"
+    slow: dict[str, str]  # by kernel, why it is loaded anew for each score there
+    gradient: str | None  # how it is summed, if it is wanted
+
+
+@dataclass(frozen=True)
 class Kernel:
     name: str
     config: dict[str, int]
@@ -46,6 +56,8 @@ class Explanation:
     tiles: Tiles
     kernels: list[Kernel]
     text: str
+    reads: list[Read]
+    finite_scores: str | None  # tiles where it is false throughout can be skipped too
 
     def __repr__(self) -> str:
         return self.text.rstrip("\n")
@@ -60,6 +72,7 @@ def explanation_of(report: dict[str, Any], arch: str) -> Explanation:
     parts = {
         "arch": arch,
         "tiles": _filled(Tiles, report["tiles"]),
+        "reads": [_filled(Read, read) for read in report["reads"]],
         "kernels": [_filled(Kernel, kernel) for kernel in report["kernels"]],
     }
     explanation: Explanation = _filled(Explanation, report | parts)

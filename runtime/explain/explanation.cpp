@@ -5,11 +5,13 @@
 #include <fmt/format.h>
 
 #include "flashjit/platform.hpp"
+#include "generator/analysis/hidden_scores.hpp"
 #include "generator/emit/kernel.hpp"
 #include "generator/request.hpp"
 #include "runtime/cuda/attention/mask_layout.hpp"
 #include "runtime/explain/census.hpp"
 #include "runtime/explain/first_sequence.hpp"
+#include "runtime/explain/reads.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit {
@@ -117,7 +119,11 @@ Explanation explain(const Variant& variant, const Shape& shape, const PlanOption
                           explain_mask(variant),
                           detail::derivative_of(variant),
                           detail::explain_tiles(analysis, complete, configs.front(), call),
-                          {}};
+                          {},
+                          detail::explain_reads(analysis, configs)};
+  if (configs.front().skips_hidden_scores) {
+    explanation.finite_scores = detail::with_hidden_scores(analysis).tiles.residual.str();
+  }
   std::vector<std::future<KernelExplanation>> kernels;
   for (const KernelSource& unit : detail::emit_units(analysis, configs)) {
     kernels.push_back(std::async(std::launch::async, detail::explain_kernel, unit, call.arch));

@@ -36,6 +36,15 @@ std::string text_of(const TileExplanation& tiles) {
          labelled("work", tiles.work ? text_of(*tiles.work) : "not counted " + tiles.uncounted);
 }
 
+std::string text_of(const ReadExplanation& read) {
+  std::string text = fmt::format("{}: {}", read.read, read.place);
+  for (const auto& [kernel, reason] : read.slow) {
+    text += fmt::format("\n  slow in {}, where each score loads it: {}", kernel, reason);
+  }
+  if (!read.gradient.empty()) text += "\n  gradient: " + read.gradient;
+  return labelled("read", text);
+}
+
 std::string text_of(const KernelExplanation& kernel) {
   std::string text = fmt::format("{}: {} threads, {} bytes of shared memory", kernel.name,
                                  kernel.threads, kernel.shared_bytes);
@@ -45,6 +54,8 @@ std::string text_of(const KernelExplanation& kernel) {
   for (const auto& [name, value] : kernel.config) text += fmt::format("\n  {}={}", name, value);
   return labelled("kernel", text);
 }
+
+Json or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 Json json_of(const TileExplanation& tiles) {
   const auto count = [&](std::int64_t TileWork::* member) {
@@ -66,6 +77,13 @@ Json json_of(const TileExplanation& tiles) {
           {"picture", tiles.picture}};
 }
 
+Json json_of(const ReadExplanation& read) {
+  return {{"read", read.read},
+          {"place", read.place},
+          {"slow", read.slow},
+          {"gradient", or_null(read.gradient)}};
+}
+
 Json json_of(const KernelExplanation& kernel) {
   Json json{{"name", kernel.name},
             {"config", kernel.config},
@@ -84,13 +102,18 @@ Json json_of(const KernelExplanation& kernel) {
 
 std::string Explanation::str() const {
   std::string text = labelled("mask", variant.mask().str()) +
-                     labelled("score", variant.score().str()) + labelled("derivative", derivative) +
-                     listed("band", mask.band);
+                     labelled("score", variant.score().str()) + labelled("derivative", derivative);
+  for (const ReadExplanation& read : reads) text += text_of(read);
+  text += listed("band", mask.band);
   if (mask.residual != "true") {
     text += labelled("per tile", mask.residual);
     text += labelled("decided by", tiles.has_table ? "a table of the mask, exactly" : "bounds");
   }
   text += listed("summaries", mask.summaries) + text_of(tiles);
+  if (!finite_scores.empty()) {
+    text += listed("also skips", {"tiles with no pair where " + finite_scores,
+                                  "if the call repays finding them; the above is the mask alone"});
+  }
   for (const KernelExplanation& kernel : kernels) text += text_of(kernel);
   return text;
 }
@@ -99,6 +122,9 @@ std::string Explanation::to_json() const {
   Json json{{"derivative", derivative},    {"band", mask.band},       {"residual", mask.residual},
             {"summaries", mask.summaries}, {"tiles", json_of(tiles)}, {"kernels", Json::array()}};
   for (const KernelExplanation& kernel : kernels) json["kernels"].push_back(json_of(kernel));
+  json["reads"] = Json::array();
+  for (const ReadExplanation& read : reads) json["reads"].push_back(json_of(read));
+  json["finite_scores"] = or_null(finite_scores);
   return json.dump(2, ' ', false, Json::error_handler_t::replace);
 }
 

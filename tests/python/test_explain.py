@@ -132,3 +132,43 @@ def test_mistakes_are_named() -> None:
         flashjit.explain(
             *empty_qkv(1, 64, 1, 64, device="meta"), mask_mod=lambda b, h, q, kv: ids[kv] > 0
         )
+
+
+@without_compiling
+def test_it_places_each_read_and_names_the_slow_ones() -> None:
+    q, k, v = empty_qkv(1, 256, 2, 64)
+    slopes, gates, table = (torch.zeros(n, requires_grad=True) for n in (2, 256, 512))
+    first, second = (torch.zeros(256, 256) for _ in range(2))
+
+    def reads(score_mod: Any, **options: Any) -> list[tuple[str, bool, bool]]:
+        report = flashjit.explain(q, k, v, score_mod=score_mod, **options)
+        assert ("slow in" in str(report)) == any(x.slow for x in report.reads)
+        return sorted((x.place, bool(x.slow), x.gradient is not None) for x in report.reads)
+
+    assert reads(lambda s, b, h, q, kv: s * slopes[h] + gates[q] - gates[kv] + table[kv - q]) == [
+        (place, False, True) for place in ("diagonal", "key", "query", "uniform")
+    ]
+    assert reads(lambda s, b, h, q, kv: s + table[q ^ kv]) == [("scattered", True, True)]
+    staged, loaded = ("tile", False, False), ("tile", True, False)
+    assert reads(lambda s, b, h, q, kv: s * first[q, kv] + second[q, kv]) == [staged, loaded]
+    assert reads(None, bias=first, arch="sm_80") == [loaded]
+
+    def chain(steps: int) -> Any:
+        def score_mod(s: Any, b: Any, h: Any, q: Any, kv: Any) -> Any:
+            for i in range(steps):
+                s = s * s + gates[kv + i]
+            return s
+
+        return score_mod
+
+    assert sum(slow for _, slow, _ in reads(chain(6))) == 2  # four values for each key are kept
+    assert all(slow for _, slow, _ in reads(chain(40)))
+
+
+@without_compiling
+def test_it_says_when_a_bias_can_hide_tiles() -> None:
+    q, k, v = empty_qkv(1, 256, 2, 64)
+    report = flashjit.explain(q, k, v, bias=torch.zeros(256, 256))
+    assert "bias" in (report.finite_scores or "")
+    assert "the mask alone" in str(report)
+    assert flashjit.explain(q, k, v, alibi_slopes=torch.ones(2)).finite_scores is None
