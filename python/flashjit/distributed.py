@@ -165,6 +165,8 @@ def _describe(
             raise InvalidArgument("distributed attention takes no out=; copy its result")
         if options.get("prepared_mask") is not None:
             raise InvalidArgument("distributed attention takes no prepared_mask; leave it out")
+        if options.get("return_max_score"):
+            raise InvalidArgument("distributed attention takes no return_max_score; leave it out")
         block_lists.refuse(
             "distributed attention", options.get("indices"), options.get("block_size")
         )

@@ -216,6 +216,7 @@ def check_disagreements(rank: int, x: Tensor) -> None:
     refusal("tokens; expected", x[:, :4] if rank == 0 else x)
     refusal("layout is 'x'|rank 1 was given a bad argument", layout="x" if rank == 1 else "bshd")
     refusal("takes no indices", indices=torch.zeros(1, 1, 1, 1).int(), block_size=64)
+    refusal("takes no return_max_score", return_max_score=True)
     refusal("takes no prepared_mask", prepared_mask=flashjit.prepare_mask(x, x, x, causal=True))
     refusal("does not broadcast", bias=random(16, 16))
 

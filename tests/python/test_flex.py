@@ -144,7 +144,6 @@ def test_hints_are_not_passed_over_in_silence() -> None:
     ("options", "message"),
     [
         ({"enable_gqa": False}, "enable_gqa=True"),
-        ({"return_aux": original.AuxRequest(max_scores=True)}, "max_scores"),
         ({"return_aux": original.AuxRequest(), "return_lse": True}, "not both"),
         ({"block_mask": original.noop_mask}, "create_block_mask"),
         (

@@ -13,7 +13,7 @@ from flashjit._calls.out import filled
 from flashjit._calls.passes import ATTENTION
 from flashjit._calls.prepared import Results
 from flashjit._calls.prepared_mask import PreparedMask
-from flashjit._calls.residuals import with_residual
+from flashjit._calls.results import with_row_numbers
 from flashjit._pytorch import routes
 
 
@@ -43,6 +43,7 @@ def attention(
     v_descale: Descale = None,
     deterministic: bool = False,
     return_lse: bool = False,
+    return_max_score: bool = False,
     out: Tensor | None = None,
     softmax: str = "exp2",
     backward_form: str = "automatic",
@@ -50,8 +51,9 @@ def attention(
     kernels: str = "automatic",
     allow_tf32: bool = False,
 ) -> Any:
-    """Differentiable attention on CUDA or CPU tensors. Returns `out`, or `(out, lse)`.
+    """Differentiable attention on CUDA or CPU tensors.
 
+    Returns `out`, or a tuple of `out` and those of `lse` and `max_score` that are asked for.
     A score is scaled and then passes through softcap, ALiBi, the bias and `score_mod`. A key is
     seen if `causal`, `window`, `mask_mod` and `indices` all allow it. A row that sees none gives 0.
 
@@ -78,6 +80,7 @@ def attention(
             that broadcasts to [batch, kv_heads].
         deterministic: gradients are bit-identical from run to run.
         return_lse: also give the log-sum-exp: float32 [batch, heads, seq_q], or [heads, tokens].
+        return_max_score: also give each row's greatest score, shaped as lse, without a gradient.
         out: takes the output, and is returned. There are no gradients then.
         softmax: "exp2", or "exp", which never folds the scale into the exponent and is slower.
         backward_form: "automatic", "fused" or "split".
@@ -94,7 +97,7 @@ def attention(
     # fmt: off
     options = (  # as in AttentionOptions
         layout, causal, left, right, scale, softcap, softmax, names, values, kernels, allow_tf32,
-        dropout, deterministic, backward_form, block_q, block_kv,
+        return_max_score, dropout, deterministic, backward_form, block_q, block_kv,
     )
     tensors = (  # as in attention_checks.MEMBERS
         q, k, v, cu_seqlens_q, cu_seqlens_k, q_descale, k_descale, v_descale,
@@ -108,13 +111,13 @@ def attention(
 
 
 def results(given: Results, v: Tensor, return_lse: bool, out: Tensor | None = None) -> Any:
-    result, lse, residual = given
+    result = given[0]
     value_head_dim = v.shape[-1]
     if value_head_dim % FP8_HEAD_DIM_MULTIPLE != 0 and value_head_dim != result.shape[-1]:
         result = result[..., :value_head_dim].contiguous()
     if out is not None:
         result = filled(out, result)
-    return (result, with_residual(lse, residual)) if return_lse else result
+    return with_row_numbers(result, given, return_lse) if return_lse or len(given) > 3 else result
 
 
 def precompile(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:

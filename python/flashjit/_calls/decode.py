@@ -10,7 +10,7 @@ from flashjit._calls.checks import Descale
 from flashjit._calls.options import MaskMod, ScoreMod, Window, overrides, window_sides
 from flashjit._calls.out import filled
 from flashjit._calls.passes import DECODE
-from flashjit._calls.residuals import with_residual
+from flashjit._calls.results import with_row_numbers
 from flashjit._pytorch import routes
 
 
@@ -51,6 +51,7 @@ def decode(
     batch_invariant: bool = False,
     check: bool = False,
     return_lse: bool = False,
+    return_max_score: bool = False,
     out: Tensor | None = None,
     softmax: str = "exp2",
     config: Mapping[str, int] | None = None,
@@ -59,7 +60,7 @@ def decode(
 ) -> Any:
     """Appends `k_new` and `v_new`, if given, and attends to each request's whole cache.
 
-    Returns `out`, or `(out, lse)`. It has no gradients, never copies a cache, and reads all
+    Returns as `attention` does. It has no gradients, never copies a cache, and reads all
     tensors on their device, so a CUDA graph follows their contents. Options not listed here are
     those of `attention`.
 
@@ -89,8 +90,8 @@ def decode(
     # fmt: off
     options = (  # as in DecodeOptions
         layout, causal, left, right, scale, softcap, softmax, names, values, kernels, allow_tf32,
-        value_head_dim, rotary_interleaved, rotary_advance_queries, num_splits, batch_invariant,
-        check,
+        return_max_score, value_head_dim, rotary_interleaved, rotary_advance_queries, num_splits,
+        batch_invariant, check,
     )
     tensors = (  # as in decode_checks.MEMBERS
         q, k_cache, v_cache, k_new, v_new, lengths, slots, left_padding, page_table, cu_seqlens_q,
@@ -98,12 +99,9 @@ def decode(
         alibi_slopes, bias,
     )
     # fmt: on
-    result, lse, residual = routes.call(
-        DECODE, options, tensors, score_mod, mask_mod, return_lse, out
-    )
-    if out is not None:
-        result = filled(out, result)
-    return (result, with_residual(lse, residual)) if return_lse else result
+    given = routes.call(DECODE, options, tensors, score_mod, mask_mod, return_lse, out)
+    result = given[0] if out is None else filled(out, given[0])
+    return with_row_numbers(result, given, return_lse) if return_lse or len(given) > 3 else result
 
 
 def precompile_decode(

@@ -29,6 +29,7 @@ class AttentionOptions(NamedTuple):
     config_values: tuple[int, ...]
     kernels: str
     allow_tf32: bool
+    return_max_score: bool
     dropout: float
     deterministic: bool
     backward_form: str
@@ -51,6 +52,7 @@ class DecodeOptions(NamedTuple):
     config_values: tuple[int, ...]
     kernels: str
     allow_tf32: bool
+    return_max_score: bool
     value_head_dim: int | None
     rotary_interleaved: bool
     rotary_advance_queries: bool
@@ -79,6 +81,8 @@ def entry_keys(options: Options) -> dict[str, Any]:
     keys: dict[str, Any] = {
         name: x for name, x in given if name in _ENTRY_KEYS and x and x != "automatic"
     }
+    if options.return_max_score:
+        keys["max_score"] = True
     if options.config_names:
         keys["config"] = dict(zip(options.config_names, options.config_values, strict=True))
     return keys
@@ -161,5 +165,6 @@ def checked_options(options: Either, **own: Any) -> Either:
         softmax=one_of(options.softmax, "softmax", ("exp2", "exp")),
         kernels=one_of(options.kernels, "kernels", ("automatic", "portable")),
         allow_tf32=bool(options.allow_tf32),
+        return_max_score=bool(options.return_max_score),
         **own,
     )

@@ -75,9 +75,12 @@ class _Forward:
         self._out = seen = dense((*tensors[0].shape[:-1], sizes.value_head_dim), dtype)
         if len(seen.shape) > 4:  # the library sees no groups
             seen = dense((*seen.shape[:2], sizes.heads, sizes.value_head_dim), dtype)
-        self._lse = dense(sizes.lse_shape(), torch.float32) if with_lse else None
-        results = (_SEED if self._drops else None, seen, self._lse, self._lse)
-        for place, (name, geometry) in enumerate(zip(_RESULTS, results, strict=True), len(tensors)):
+        rows = dense(sizes.lse_shape(), torch.float32)
+        self._lse = rows if with_lse else None
+        self._max_score = rows if "max_score" in entry else None
+        results = (_SEED if self._drops else None, seen, self._lse, self._lse, self._max_score)
+        named = zip((*_RESULTS, "max_score"), results, strict=True)
+        for place, (name, geometry) in enumerate(named, len(tensors)):
             if geometry is not None:
                 members[name] = View(place, geometry)
         self._launcher_with = partial(Launcher, plan, entry["passes"][0], self._gpu, bindings)
@@ -98,7 +101,10 @@ class _Forward:
             increment_version(out)
         else:
             launcher, out = self._launcher, memory.allocate(self._out, gpu)
+        results: Results
         results = out, lse and memory.allocate(lse, gpu), lse and memory.allocate(lse, gpu)
+        if self._max_score:
+            results += (memory.allocate(self._max_score, gpu),)
         table = None if mask is None else mask._table_for(tensors)
         launcher.run((*tensors, seed, *results), numbers, check, table)
         return results
@@ -157,7 +163,7 @@ class Passes(_Forward):
         # By signature: hooks may give saved tensors back with other strides, and dout has its own.
         self._backward: dict[Any, _Backward] = {}
         self._usual: tuple[Callable[..., bool], _Backward] | None = None  # is quicker to recognise
-        self.with_lse = with_lse
+        self.only_out = not (with_lse or self._max_score)
 
     def run(
         self,
@@ -174,7 +180,7 @@ class Passes(_Forward):
             return self.forward(tensors, numbers, seed, out, False, mask)
         differentiable = [tensors[place] for place in self._gradient_places]
         recorded = record((self, tensors, numbers, seed, mask), *differentiable)
-        results: Results = recorded if self.with_lse else (recorded, None, None)
+        results: Results = (recorded, None, None) if self.only_out else recorded
         return results
 
     def prepare_mask(self, tensors: Tensors, numbers: Sequence[float]) -> MaskTable:

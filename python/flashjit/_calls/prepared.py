@@ -20,7 +20,8 @@ from flashjit._tracing.trace import OPTION_INPUTS
 
 Plain = tuple[Any, ...]  # of numbers, texts and tuples of those
 Call = tuple[Plain, Tensors, Sequence[float]]
-Results = tuple[Tensor, Any, Any]  # out; and, unless nobody needs them, lse and its residual
+# out; lse and its residual, or None if nobody needs them; and only if it is asked for, max_score.
+Results = tuple[Any, ...]
 
 _MOST_CALLS = 4096
 _calls: dict[tuple[Any, ...], Any] = {}

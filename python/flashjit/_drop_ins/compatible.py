@@ -95,7 +95,7 @@ def attend_heads_first(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     result = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), **options)
     if isinstance(result, Tensor):
         return result.transpose(1, 2)
-    return result[0].transpose(1, 2), result[1]
+    return result[0].transpose(1, 2), *result[1:]
 
 
 def attend_or_decode(

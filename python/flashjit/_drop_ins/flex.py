@@ -51,14 +51,10 @@ def flex_attention(
         key, value = key.expand(of_q[0], -1, -1, -1), value.expand(of_q[0], -1, -1, -1)
     if return_aux is not None and return_lse:
         raise InvalidArgument("give return_aux or return_lse, not both")
-    if return_aux is not None and return_aux.max_scores:
-        raise InvalidArgument(
-            "return_aux.max_scores is not supported: the kernels need not find a row's maximum; "
-            "the log-sum-exp exceeds it by at most the logarithm of the number of keys"
-        )
     if kernel_options:
         warn_of_hint("kernel_options")
     with_lse = return_lse if return_aux is None else return_aux.lse
+    with_max = return_aux is not None and return_aux.max_scores
     result = attend_heads_first(
         query,
         key,
@@ -66,13 +62,16 @@ def flex_attention(
         scale=scale,
         score_mod=score_mod,
         return_lse=with_lse,
+        return_max_score=with_max,
         **({} if block_mask is None else options_of(block_mask, query, of_k[2])),
     )
     if return_aux is None:
         return result
     from torch.nn.attention.flex_attention import AuxOutput
 
-    return (result[0], AuxOutput(lse=result[1])) if with_lse else (result, AuxOutput())
+    if not (with_lse or with_max):
+        return result, AuxOutput()
+    return result[0], AuxOutput(result[1] if with_lse else None, result[-1] if with_max else None)
 
 
 def options_of(block_mask: Any, query: Tensor, seq_k: int) -> dict[str, Any]:

@@ -112,6 +112,7 @@ class ForwardArguments(ctypes.Structure):
         *_members(TensorView, "previous_out previous_lse q_descale k_descale v_descale"),
         *_members(TensorView, "lse_residual previous_lse_residual"),
         *_SPARSITY_MEMBERS,
+        ("max_score", TensorView),
     )
 
 
@@ -139,7 +140,7 @@ class DecodeArguments(ctypes.Structure):
         *_members(c_int32, "halves fixed_queries"),
         *_NUMBER_MEMBERS,
         ("has_scale", c_int64),
-        ("lse_residual", TensorView),
+        *_members(TensorView, "lse_residual max_score"),
     )
 
 

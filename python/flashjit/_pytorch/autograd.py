@@ -46,16 +46,17 @@ class _Attention(torch.autograd.Function):
         results: Results = passes.forward(tensors, numbers, seed, None, False, mask)
         # Every tensor goes through save_for_backward, which checkpointing and offloading hook
         # into, and which notices a change made in place before the backward pass.
-        ctx.save_for_backward(*tensors, seed, *results)
+        ctx.save_for_backward(*tensors, seed, *results[:3])
         ctx.call = passes, numbers, mask
-        if not passes.with_lse:  # each output costs host time in both passes
-            return results[0]
-        ctx.mark_non_differentiable(results[2])
+        if passes.only_out:  # each output costs host time in both passes
+            out: Tensor = results[0]
+            return out
+        ctx.mark_non_differentiable(*results[2:])
         ctx.set_materialize_grads(False)
         return results
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Any = None, _: None = None) -> Tensors:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Any = None, *_: None) -> Tensors:
         (passes, numbers, mask), saved = ctx.call, ctx.saved_tensors
         if not torch.is_grad_enabled():
             return None, *passes.backward(saved, numbers, dout, dlse, mask)

@@ -45,6 +45,10 @@ def keep_attention() -> tuple[Any, Any]:
     """
     operators = torch.ops.flashjit
     contexts: tuple[Any, Any] = create_selective_checkpoint_contexts(
-        [operators.attention.default, operators._pending_forward.default]
+        [
+            operators.attention.default,
+            operators.attention_with_max_score.default,
+            operators._pending_forward.default,
+        ]
     )
     return contexts

@@ -20,10 +20,10 @@ def _run(name: str, text: str, tensors: list[Tensor]) -> Any:
     options, places, numbers = json.loads(text)
     plain, given = tuple(tuple(x) if type(x) is list else x for x in options), iter(tensors)
     arguments = tuple(next(given) if x == _TENSOR else x for x in places)
-    return getattr(operators, name)(plain, arguments, numbers)
+    return list(getattr(operators, name)(plain, arguments, numbers))
 
 
-_SCHEMA = "(str name, str call, Tensor[] tensors) -> (Tensor, Tensor, Tensor)"
+_SCHEMA = "(str name, str call, Tensor[] tensors) -> Tensor[]"
 torch.library.define("flashjit::traced", _SCHEMA)
 torch.library.impl("flashjit::traced", "CompositeImplicitAutograd", _run)
 
@@ -42,4 +42,4 @@ def record(function: Function, call: Call) -> Any:
     places = [_TENSOR if isinstance(x, Tensor) else x for x in tensors]
     text = json.dumps([options, places, numbers], default=_number)
     given = [x for x in tensors if isinstance(x, Tensor)]
-    return torch.ops.flashjit.traced(function.name, text, given)
+    return tuple(torch.ops.flashjit.traced(function.name, text, given))

@@ -41,7 +41,15 @@ _SCHEMA_TYPES = {
     tuple[str, ...]: "str[]",
     tuple[int, ...]: "int[]",
 }
-_SAVED = 4  # beside the call: the seed and the results
+_SAVED = 4  # beside the call: the seed, out, lse and its residual
+# A schema fixes the number of results, so each operator that gives `Results` has a twin.
+_TWIN = "_with_max_score"
+_RETURNS = {"": "(Tensor, Tensor, Tensor)", _TWIN: "(Tensor, Tensor, Tensor, Tensor)"}
+_MAX_SCORE = AttentionOptions._fields.index("return_max_score")  # as in DecodeOptions
+
+
+def _operator(name: str, options: tuple[Any, ...]) -> Any:
+    return getattr(torch.ops.flashjit, name + _TWIN if options[_MAX_SCORE] else name).default
 
 
 def _parameters(tensors: Sequence[str], options: Any, **types: str) -> str:
@@ -87,7 +95,7 @@ def _empty_results(function: Function, *call: Any) -> Results:
         (*q.shape[:-1], sizes.value_head_dim), dtype=function.steps.output_type(tensors)
     )
     lse = q.new_empty(sizes.lse_shape(), dtype=torch.float32)
-    return out, lse, torch.empty_like(lse)
+    return out, lse, *(torch.empty_like(lse) for _ in range(1 + options[_MAX_SCORE]))
 
 
 def _forward(seed: Tensor | None, *call: Any) -> Any:
@@ -116,8 +124,8 @@ def _fake_backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> list[T
 
 def _keep(ctx: Any, seed: Tensor | None, call: Call, results: Results) -> None:
     ctx.options, tensors, ctx.numbers = call
-    ctx.save_for_backward(seed, *results, *tensors)
-    ctx.mark_non_differentiable(results[2])
+    ctx.save_for_backward(seed, *results[:3], *tensors)
+    ctx.mark_non_differentiable(*results[2:])
     ctx.set_materialize_grads(False)
 
 
@@ -144,7 +152,7 @@ class _Plain:
 
 def _forward_of(plain: _Plain, seed: Tensor | None, *tensors: Any) -> Any:
     call = _spelled(ATTENTION.names, plain.options, tensors, plain.numbers)
-    return torch.ops.flashjit.attention.default(seed, *call)
+    return _operator("attention", plain.options)(seed, *call)
 
 
 def _backward_of(plain: _Plain, dout: Any, dlse: Any, *saved: Any) -> Tensors:
@@ -159,7 +167,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
     _keep(ctx, inputs[0], call, output)
 
 
-def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
+def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> tuple[Any, ...]:
     gradients = _gradients(ctx, ctx.trained, _backward_of, dout, dlse)
     # PyTorch takes an empty list, of whatever type, for a list of tensors.
     others: list[Any] = [
@@ -190,7 +198,7 @@ class _Transformable(torch.autograd.Function):
         _keep(ctx, seed, (plain.options, tuple(tensors), plain.numbers), output)
 
     @staticmethod
-    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> tuple[Any, ...]:
         trained = sum(1 << i for i, needed in enumerate(ctx.needs_input_grad[2:]) if needed)
         return None, None, *_gradients(ctx, trained, _Gradients.apply, dout, dlse)
 
@@ -228,38 +236,43 @@ def _fake_decode(*call: Any) -> Results:
     return _empty_results(DECODE, *call)
 
 
-def _define_all() -> None:
-    results = "(Tensor, Tensor, Tensor)"
-    call = _parameters(ATTENTION.names, AttentionOptions, q="Tensor", k="Tensor", v="Tensor")
-    forward = _define("attention", f"(Tensor? seed, {call}) -> {results}", _forward, _fake_forward)
-    forward.register_autograd(_differentiate, setup_context=_save)
-    saved = "Tensor? seed, Tensor out, Tensor lse, Tensor lse_residual"
-    own = f"int wanted, Tensor? dout, Tensor? dlse, {saved}"
-    backward = _define(
-        "attention_backward", f"({own}, {call}) -> Tensor[]", _backward, _fake_backward
-    )
-    backward.register_autograd(refuse_second_derivative)
+_CALL = _parameters(ATTENTION.names, AttentionOptions, q="Tensor", k="Tensor", v="Tensor")
 
-    # Two operators, since a compiler may copy a cache that it believes to be written.
+
+def _define_attention(name: str, results: str) -> None:
+    forward = _define(name, f"(Tensor? seed, {_CALL}) -> {results}", _forward, _fake_forward)
+    forward.register_autograd(_differentiate, setup_context=_save)
+    operator = getattr(torch.ops.flashjit, name)
+    forward.register_vmap(partial(_mapped, operator, 1))
+    _count(operator, ATTENTION, 1)
+
+
+def _define_backward() -> None:
+    saved = "Tensor? seed, Tensor out, Tensor lse, Tensor lse_residual"
+    schema = f"(int wanted, Tensor? dout, Tensor? dlse, {saved}, {_CALL}) -> Tensor[]"
+    backward = _define("attention_backward", schema, _backward, _fake_backward)
+    backward.register_autograd(refuse_second_derivative)
+    operator, own = torch.ops.flashjit.attention_backward, 3 + _SAVED
+    backward.register_vmap(partial(_mapped, operator, own))
+    _count(operator, ATTENTION, own, factor=2)
+
+
+def _define_decoding(name: str, results: str) -> None:
+    """Two operators, since a compiler may copy a cache that it believes to be written."""
     call = _parameters(DECODE.names, DecodeOptions, q="Tensor", k_cache="Tensor")
-    reading = _define("decode", f"({call}) -> {results}", _decode, _fake_decode)
+    _define(name, f"({call}) -> {results}", _decode, _fake_decode).register_vmap(_mapped_decode)
     call = _parameters(
         DECODE.names, DecodeOptions, q="Tensor", k_cache="Tensor(a!)", v_cache="Tensor(b!)?"
     )
-    _define(
-        "append_and_decode", f"({call}) -> {results}", _decode, _fake_decode, "k_cache", "v_cache"
-    )
-
-    ours, before_backward = torch.ops.flashjit, 3 + _SAVED
-    forward.register_vmap(partial(_mapped, ours.attention, 1))
-    backward.register_vmap(partial(_mapped, ours.attention_backward, before_backward))
-    reading.register_vmap(_mapped_decode)
-    _count(ours.attention, ATTENTION, 1)
-    _count(ours.attention_backward, ATTENTION, before_backward, factor=2)
-    _count([ours.decode, ours.append_and_decode], DECODE, 0)
+    appending = f"append_and_{name}"
+    _define(appending, f"({call}) -> {results}", _decode, _fake_decode, "k_cache", "v_cache")
+    _count([getattr(torch.ops.flashjit, x) for x in (name, appending)], DECODE, 0)
 
 
-_define_all()
+_define_backward()
+for _suffix, _results in _RETURNS.items():
+    _define_attention(f"attention{_suffix}", _results)
+    _define_decoding(f"decode{_suffix}", _results)
 
 
 def _only_trained(tensors: Tensors, wanted: int) -> Tensors:
@@ -313,6 +326,4 @@ def decode(plain: tuple[Any, ...], tensors: Tensors, numbers: Sequence[float]) -
     options, tensors = decode_checks.checked(options, tensors)
     decode_checks.check_gradients(options, tensors, trained_places(tensors))
     call = _spelled(DECODE.names, options, _only_trained(tensors, 0), numbers)
-    if appends:
-        return torch.ops.flashjit.append_and_decode.default(*call)
-    return torch.ops.flashjit.decode.default(*call)
+    return _operator("append_and_decode" if appends else "decode", options)(*call)

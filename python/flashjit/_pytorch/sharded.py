@@ -129,6 +129,6 @@ class Shards:
         return tuple(
             [
                 self._dtensor.DTensor.from_local(x, self._mesh, self._placements(axes, None))
-                for x, axes in zip(results, (self._axes[0], of_lse, of_lse), strict=True)
+                for x, axes in zip(results, (self._axes[0], of_lse, of_lse, of_lse), strict=False)
             ]
         )
