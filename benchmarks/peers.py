@@ -15,6 +15,7 @@
     benchmarks/peers.py activations --activations layers.safetensors
     benchmarks/peers.py peaked --rounds 0
     benchmarks/peers.py masks --match natten --peers none
+    benchmarks/peers.py scores --match bias
 
 Each result is checked before it is timed. Contenders take turns in rounds of six calls, after a
 rest, with the L2 cache flushed before each call and the host's time left out. A rate is from the
@@ -29,6 +30,11 @@ ratio of times. An error is the root mean square of sampled rows' relative error
 In the grid `masks`, `fj` is given a function, or lists of blocks as `indices`, and `fj_bm` is the
 FlexAttention drop-in with PyTorch's BlockMask. Every BlockMask is built beforehand, while
 flashjit's own work on a mask is timed. FLOPs count the visible pairs.
+
+In the grid `scores`, `plain` is flashjit on the same shape and mask without the score function or
+dropout, and `efficient` is PyTorch's memory-efficient SDPA. The backward pass includes the trained
+tensors' gradients. With dropout, only a result's mean and noise can be checked. FlexAttention's
+backward pass takes minutes there, so it runs only if --peers names it.
 
 The grids `peaked` and `activations` repeat one sequence along the batch, to fill the GPU. Under
 each rate they give the errors of out, dq, dk and dv over those of FlashAttention-2. Here an error
@@ -50,7 +56,7 @@ import torch  # noqa: E402
 
 from peers_suite import drawing, report, standings  # noqa: E402
 from peers_suite.cases import PASSES, Case  # noqa: E402
-from peers_suite.contenders import PEERS, Contender, Flashjit, FlexDropIn  # noqa: E402
+from peers_suite.contenders import PEERS, Contender, Flashjit, FlexDropIn, Plain  # noqa: E402
 from peers_suite.masks import MASKS  # noqa: E402
 from peers_suite.options import chosen_grids, make_parser  # noqa: E402
 from peers_suite.results import read_json, write_json  # noqa: E402
@@ -84,6 +90,8 @@ def _our_contenders(args: argparse.Namespace, example: Case) -> list[Flashjit]:
     ]
     if example.variant in MASKS:
         ours.append(FlexDropIn("fj_bm"))
+    if example.row:
+        ours.append(Plain())
     for name, extra in _extras(args).items():
         overrides = dict(extra)
         storage = overrides.pop("storage", "e4m3" if example.kind == "fp8" else "plain")
@@ -95,7 +103,7 @@ def _our_contenders(args: argparse.Namespace, example: Case) -> list[Flashjit]:
 
 
 def _peers(args: argparse.Namespace, cases: list[Case]) -> list[Contender]:
-    has_variants = any(case.window or case.variant not in ("full", "causal") for case in cases)
+    has_variants = any(x.window or x.plain.variant not in ("full", "causal") for x in cases)
     usual = [name for name in PEERS if args.rounds and (name != "flex" or has_variants)]
     return [PEERS[name] for name in (usual if args.peers is None else args.peers)]
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from peers_suite import masks
+from peers_suite import masks, score_functions
 from peers_suite.activations import Layer
 from peers_suite.peaks import ALL_PEAKS, SHARPER_PEAKS, Peaks
 
@@ -36,7 +36,7 @@ class Case:
     seq_q: int
     seq_k: int
     head_dim: int
-    variant: str = "causal"  # "full", or one of VARIANTS or of masks.MASKS
+    variant: str = "causal"  # "full", or one of VARIANTS, masks.MASKS or score_functions.ROWS
     layout: str = "bshd"
     dtype: str = "bf16"
     device: str = "cuda"
@@ -52,9 +52,19 @@ class Case:
 
     @property
     def passes(self) -> tuple[str, ...]:
-        if self.variant in masks.MASKS:
+        if self.variant in masks.MASKS or self.row:
             return PASSES[:2]
         return PASSES if self.kind == "attention" else PASSES[:1]
+
+    @property
+    def row(self) -> score_functions.Row | None:
+        """In the grid `scores`."""
+        return score_functions.ROWS.get(self.variant)
+
+    @property
+    def plain(self) -> "Case":
+        """Without that row's score function or dropout."""
+        return replace(self, variant=self.row.mask) if self.row else self
 
     @property
     def extents(self) -> masks.Extents:
@@ -137,6 +147,11 @@ GRIDS: dict[str, list[Case]] = {
         for name in masks.MASKS
         for batch, tokens in [_MASK_SIZES.get(name, (1, 16384))]
     ],
+    "scores": [
+        Case(x.batch, x.heads, x.heads, x.tokens, x.tokens, dim, name)
+        for name, x in score_functions.ROWS.items()
+        for dim in x.head_dims
+    ],
     "activations": [],  # a case for each layer of a file
     "cpu": [Case(1, 8, 8, 2048, 2048, 64, dtype="fp32", device="cpu")],
 }
@@ -191,7 +206,15 @@ def block_mask_of(case: Case) -> Any:
 
 
 @functools.cache
+def function_of(case: Case) -> score_functions.ScoreFunction:
+    return case.row.make(case.extents) if case.row else score_functions.ScoreFunction()
+
+
+@functools.cache
 def define(case: Case) -> Definition:
+    if case.row:
+        plain, function = define(case.plain), function_of(case)
+        return Definition(plain.options | function.options, plain.mask_mod, function.score_mod)
     if case.variant in masks.MASKS:
         mask_mod, size, indices, _ = mask_of(case)
         listed = {"indices": indices, "block_size": size}
@@ -248,7 +271,7 @@ def _visible_pairs(case: Case) -> int:
 
 
 def forward_flops(case: Case) -> float:
-    return 2.0 * (case.head_dim + case.value_head_dim) * case.heads * _visible_pairs(case)
+    return 2.0 * (case.head_dim + case.value_head_dim) * case.heads * _visible_pairs(case.plain)
 
 
 def cache_elements(case: Case) -> int:

@@ -68,6 +68,17 @@ def relative_error(case: Case, qkv: Sequence[Tensor], out: Tensor) -> float:
     return float(errors.square().mean().sqrt())
 
 
+def difference(actual: Tensor, expected: Tensor, factor: float = 1.0) -> str | None:
+    errors = (actual.float() - expected).norm(dim=-1)
+    sizes = expected.float().norm(dim=-1)
+    typical = sizes.square().mean().sqrt() + 1e-4
+    whole = float(errors.square().mean().sqrt() / typical)
+    row = float((errors / (sizes + typical)).max())
+    if whole <= _WHOLE_LIMIT * factor and row <= _ROW_LIMIT * factor:  # NaN fails
+        return None
+    return f"by {whole:.2g} overall and {row:.2g} in its worst row"
+
+
 class Checker:
     """Compares a sample with the reference, and all the rest with the first good result."""
 
@@ -86,19 +97,8 @@ class Checker:
                 ("the reference", _sample(self._case, result), self._expected[name]),
                 (source, result, whole),
             ):
-                if difference := self._difference(actual, expected, factor):
-                    return f"{name} differs from {against} {difference}"
+                if how := difference(actual, expected, factor):
+                    return f"{name} differs from {against} {how}"
         for name, result in () if fp8 else named.items():
             self._accepted.setdefault(name, (contender, result))
         return None
-
-    @staticmethod
-    def _difference(actual: Tensor, expected: Tensor, factor: float) -> str | None:
-        errors = (actual.float() - expected).norm(dim=-1)
-        sizes = expected.float().norm(dim=-1)
-        typical = sizes.square().mean().sqrt() + 1e-4
-        whole = float(errors.square().mean().sqrt() / typical)
-        row = float((errors / (sizes + typical)).max())
-        if whole <= _WHOLE_LIMIT * factor and row <= _ROW_LIMIT * factor:  # NaN fails
-            return None
-        return f"by {whole:.2g} overall and {row:.2g} in its worst row"

@@ -12,18 +12,27 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flashjit
 from flashjit._drop_ins.flex import options_of
-from peers_suite.cases import PASSES, Case, Data, block_mask_of, define, make_data, mask_of
+from peers_suite.cases import (
+    PASSES,
+    Case,
+    Data,
+    block_mask_of,
+    define,
+    function_of,
+    make_data,
+    mask_of,
+)
 from peers_suite.masks import BOOLEAN, FUNCTIONS, LISTS
 from peers_suite.storage import STORAGES, Stored, store, swap_to_layout
 
-Run = Callable[[], tuple[Tensor, ...]]  # gives (out,) or (dq, dk, dv)
+Run = Callable[[], tuple[Tensor, ...]]  # gives (out,), or (dq, dk, dv, *of trained tensors)
 
 
-def _bind(attend: Callable[[], Tensor], data: Data, pass_name: str) -> Run:
+def _bind(attend: Callable[[], Tensor], case: Case, data: Data, pass_name: str) -> Run:
     if pass_name == "fwd":
         return lambda: (attend().detach(),)
-    out = attend()
-    return lambda: torch.autograd.grad(out, (data.q, data.k, data.v), data.dout, retain_graph=True)
+    out, leaves = attend(), (data.q, data.k, data.v, *function_of(case).trained)
+    return lambda: torch.autograd.grad(out, leaves, data.dout, retain_graph=True)
 
 
 def _heads_first(data: Data) -> list[Tensor]:
@@ -45,14 +54,15 @@ def _has_block_mask(case: Case) -> bool:
 
 
 def _sdpa(backend: SDPBackend, case: Case, data: Data) -> Callable[[], Tensor]:
-    mask = mask_of(case).dense if case.variant == BOOLEAN else None
-    causal, grouped = case.variant == "causal", case.heads != case.kv_heads
+    function = function_of(case)
+    mask = mask_of(case).dense if case.variant == BOOLEAN else function.bias
+    causal, grouped = case.plain.variant == "causal", case.heads != case.kv_heads
 
     def attend() -> Tensor:
         q, k, v = _heads_first(data)
         with sdpa_kernel(backend):
             out = torch.nn.functional.scaled_dot_product_attention(
-                q, k, v, mask, is_causal=causal, enable_gqa=grouped
+                q, k, v, mask, function.dropout, is_causal=causal, enable_gqa=grouped
             )
         return out.transpose(1, 2)
 
@@ -60,7 +70,7 @@ def _sdpa(backend: SDPBackend, case: Case, data: Data) -> Callable[[], Tensor]:
 
 
 def _flash_attention_2(case: Case, data: Data) -> Callable[[], Tensor]:
-    if _is_plain(case):
+    if _is_plain(case.plain):
         return _sdpa(SDPBackend.FLASH_ATTENTION, case, data)
     longest = (max(case.lengths),) * 2 if case.packed else (case.seq_q, case.seq_k)
     left, right = (None if x < 0 else x for x in define(case).options.get("window", (-1, -1)))
@@ -138,16 +148,17 @@ def load_flex_compiler() -> None:
 class Peer:
     name: str
     device: str
-    covers: Callable[[Case], bool]
+    covers: Callable[[Case], bool]  # outside the grid `scores`, whose rows name their peers
     make: Callable[[Case, Data], Callable[[], Tensor]]
     passes: tuple[str, ...] = ("fwd", "bwd")
     storage: str = "plain"
 
     def supports(self, case: Case) -> bool:
-        return case.device == self.device and not case.is_mla and self.covers(case)
+        covered = self.name in case.row.peers if case.row else self.covers(case)
+        return case.device == self.device and not case.is_mla and covered
 
     def bind(self, case: Case, data: Data, pass_name: str) -> Run:
-        return _bind(self.make(case, data), data, pass_name)
+        return _bind(self.make(case, data), case, data, pass_name)
 
     def precompile(self, case: Case, pass_name: str) -> None:
         """A peer builds or loads its kernels in its first call."""
@@ -169,6 +180,12 @@ PEERS = {
             "cuda",
             lambda c: c.variant in ("full", "causal", "window1024"),
             _flash_attention_2,
+        ),
+        Peer(
+            "efficient",
+            "cuda",
+            lambda _: False,
+            functools.partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION),
         ),
         Peer("torch", "cpu", _suits_sdpa, functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION)),
     )
@@ -210,7 +227,7 @@ class Flashjit:
                 out: Tensor = flashjit.attention(*tensors, **options)[0]
             return swap_to_layout(case, out)
 
-        return _bind(attend, data, pass_name)
+        return _bind(attend, case, data, pass_name)
 
 
 @dataclass(frozen=True)
@@ -235,7 +252,20 @@ class FlexDropIn(Flashjit):
                 out: Tensor = flashjit.flex_attention(q, k, v, None, blocks, return_lse=True)[0]
             return out.transpose(1, 2)
 
-        return _bind(attend, data, pass_name)
+        return _bind(attend, case, data, pass_name)
+
+
+@dataclass(frozen=True)
+class Plain(Flashjit):
+    """The same shape and mask, without the score function or dropout."""
+
+    name: str = "plain"
+
+    def precompile(self, case: Case, pass_name: str) -> None:
+        super().precompile(case.plain, pass_name)
+
+    def bind(self, case: Case, data: Data, pass_name: str) -> Run:
+        return super().bind(case.plain, data, pass_name)
 
 
 Contender = Peer | Flashjit

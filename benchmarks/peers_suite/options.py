@@ -15,7 +15,7 @@ from peers_suite.storage import STORAGES
 _ALL_STORAGES = list(dict.fromkeys(name for names in STORAGES.values() for name in names))
 _WORDS = {"form": "backward_form", **{x: x for x in ("softmax", "kernels", "storage")}}
 _SCORED_GRIDS = ("peaked", "activations")
-_GRIDS_ON_ANY_DEVICE = (*_SCORED_GRIDS, "masks")
+_GRIDS_ON_ANY_DEVICE = (*_SCORED_GRIDS, "masks", "scores")
 
 
 def _integers(text: str) -> list[int]:
@@ -81,7 +81,7 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
     add(
         "--peers",
         type=_some_of(PEERS),
-        help=f"of {','.join(PEERS)}, or none; by default all, but flex only for variants",
+        help=f"of {','.join(PEERS)}, or none; by default all, but flex only for variants and masks",
     )
     add(
         "--config",
@@ -129,9 +129,7 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
     add("--kind", choices=STORAGES, help="attention by default")
     add("--page-size", **number, choices=[2**i for i in range(13)], help="16 by default")
     add("--dtype", choices=DTYPES)
-    add(
-        "--device", choices=("cuda", "cpu"), help="also for the grids peaked, activations and masks"
-    )
+    add("--device", choices=("cuda", "cpu"), help="also for peaked, activations, masks and scores")
     return parser
 
 
@@ -182,6 +180,9 @@ def _named_grid(parser: argparse.ArgumentParser, args: argparse.Namespace, name:
     if name == "masks" and args.device == "cpu":
         small: dict[str, Any] = {"heads": 2, "kv_heads": 2, "seq_q": 1024, "seq_k": 1024}
         return [replace(case, **small, device="cpu") for case in cases]
+    if name == "scores" and args.device == "cpu":
+        small = {"batch": 2, "heads": 4, "kv_heads": 4, "seq_q": 128, "seq_k": 128}
+        return [replace(case, **small, device="cpu") for case in cases]
     return cases
 
 
@@ -210,6 +211,6 @@ def chosen_grids(
         parser.error("--splits needs a grid or a shape that decodes")
     if args.tune is not None and (args.tune <= 0 or args.device == "cpu" or "cpu" in grids):
         parser.error("--tune takes a positive number of seconds, and cases on a GPU")
-    if args.tune and "masks" in grids:
-        parser.error("--tune does not know the grid `masks`; try settings with --config")
+    if args.tune and (unknown := sorted(grids.keys() & {"masks", "scores"})):
+        parser.error(f"--tune does not know the grid `{unknown[0]}`; try settings with --config")
     return grids

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from peers_suite.accuracy import baseline
 from peers_suite.cases import Case
-from peers_suite.contenders import PEERS
+from peers_suite.contenders import PEERS, Plain
 from peers_suite.masks import BOOLEAN, FUNCTIONS, LISTS, MASKS
 from peers_suite.results import Result
 from peers_suite.standings import standings
@@ -37,6 +37,7 @@ class Table:
         self._cpu, self._kind = cases[0].device == "cpu", cases[0].kind
         self._baseline = baseline(cases[0]).name
         self._masks = {case.label: case.variant for case in cases if case.variant in MASKS}
+        self._has_score_functions = cases[0].row is not None
         self._label_width = max(_LABEL_WIDTH, *(len(case.label) for case in cases))
 
     def _find(self, case: str, column: Column) -> Result | None:
@@ -83,9 +84,10 @@ class Table:
             return [self._mean_ratio([case], column, base).strip("~") for column in self._columns]
 
         seconds = cells(lambda r: statistics.median(r.seconds) if r.seconds else None, 1e6, 1)
-        if self._masks:
+        if self._masks or self._has_score_functions:
             seconds = [x.partition(".")[0] for x in seconds]
-            return {"microseconds": seconds, **{f"speed / {x}": speeds(x) for x in PEERS}}
+            bases = (Plain.name, *PEERS)
+            return {"microseconds": seconds, **{f"speed / {x}": speeds(x) for x in bases}}
         if self._kind == "decode":
             return {"microseconds": seconds, **{f"speed / {x}": speeds(x) for x in ("cudnn", "fj")}}
         if self._kind == "fp8":
@@ -115,7 +117,7 @@ class Table:
         return "\n".join(lines)
 
     def _mean_ratio(self, cases: Sequence[str], column: Column, base: str) -> str:
-        if column[1] in PEERS or column[1] == base:
+        if column[1] in (*PEERS, Plain.name, base):
             return ""
         results = [r for r in self._results if r.grid == self._grid and r.case in cases]
         for x in standings(results, base, column[1]):

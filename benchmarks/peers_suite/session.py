@@ -19,6 +19,7 @@ from peers_suite.cases import Case, Data, cache_elements, forward_flops, make_da
 from peers_suite.checking import FP8_KERNEL_LIMIT, Checker, relative_error
 from peers_suite.contenders import PEERS, Contender, Flashjit, Run, load_flex_compiler
 from peers_suite.results import Result
+from peers_suite.score_checking import ScoreChecker
 from peers_suite.storage import as_seen, in_fp8
 from peers_suite.timing import CpuTimer, GpuTimer, Timer
 
@@ -139,7 +140,8 @@ class Session:
         case, data = job.case, make_data(job.case)
         flops = forward_flops(case)
         backward = any(name != "fwd" for name, _ in entries)
-        checker = Accuracy(case, data) if case.scores else Checker(case, data, backward)
+        checking = ScoreChecker if case.row else Checker
+        checker = Accuracy(case, data) if case.scores else checking(case, data, backward)
         timer: Timer = GpuTimer() if case.device == "cuda" else CpuTimer()
         for pass_name in self.passes:
             work = flops * (1 if pass_name == "fwd" else _BACKWARD_FLOPS_FACTOR)
@@ -162,7 +164,7 @@ class Session:
         data: Data,
         contender: Contender,
         result: Result,
-        checker: Checker | Accuracy,
+        checker: Checker | ScoreChecker | Accuracy,
     ) -> Run | None:
         with self._attempt(case, contender, result):
             if error := self._compile_errors.get((case, result.pass_name, contender.name)):

@@ -10,6 +10,7 @@ PEER_TITLES = {
     "cudnn": "cuDNN",
     "flex": "FlexAttention",
     "fa2": "FlashAttention-2",
+    "efficient": "memory-efficient SDPA",
     "torch": "PyTorch",
 }
 # A shape is listed if flashjit's speed is below this share of the other contender's.

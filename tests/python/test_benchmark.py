@@ -24,6 +24,7 @@ from peers_suite.checking import Checker
 from peers_suite.contenders import PEERS, Flashjit
 from peers_suite.peaks import ALL_PEAKS, Peaks
 from peers_suite.results import Result, write_json
+from peers_suite.score_checking import ScoreChecker
 
 
 def test_a_run_times_every_contender_and_leaves_refused_overrides_blank(
@@ -287,3 +288,28 @@ def test_saved_runs_are_joined_summarised_and_drawn(
     picture = ElementTree.parse(tmp_path / "c.svg").getroot()
     assert len(picture.findall("{*}circle")) == 3
     assert {"<grid>", "2.00\N{MULTIPLICATION SIGN}"} <= set(picture.itertext())
+
+
+def test_the_grid_of_scores_gives_microseconds_and_ratios(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
+) -> None:
+    assert set(run_peers("scores --head-dims 32,64", tmp_path, monkeypatch)) == {
+        "fj",
+        "plain",
+        "torch",
+    }
+    printed = capsys.readouterr().out
+    assert printed.count("microseconds") == printed.count("speed / plain") == 8
+    assert printed.count("speed / torch") == 1
+
+
+@pytest.mark.parametrize("variant", ["gate", "slopes", "pair_bias", "dropout"])
+def test_a_wrong_gradient_of_a_score_function_is_noticed(variant: str) -> None:
+    case = Case(2, 4, 4, 128, 128, 64, variant, device="cpu")
+    data = make_data(case)
+    checker = ScoreChecker(case, data, backward=True)
+    *others, last = Flashjit("fj").bind(case, data, "bwd")()
+    assert checker.fault("fj", (*others, last)) is None
+    assert "differs" in str(checker.fault("fj", (*others, last * 0.9)))
+    if variant == "dropout":
+        assert "noise" in str(checker.fault("fj", Flashjit("fj").bind(case.plain, data, "fwd")()))
