@@ -134,6 +134,7 @@ Tensors Problem::results() const {
       {"out", {variant.output_dtype(), query_extents(layout, shape, variant.value_head_dim())}},
       {"lse", {fp32, lse_extents(layout, shape)}},
       {"lse_residual", {fp32, lse_extents(layout, shape)}}};
+  if (variant.max_score()) all["max_score"] = {fp32, lse_extents(layout, shape)};
   if (!options.backward) return all;
   for (const std::string name : {"q", "k", "v"}) {
     all["d" + name] = {variant.dtype(), operands.at(name).shape};
@@ -181,6 +182,7 @@ std::string Problem::summary() const {
 ForwardArguments Views::forward(const Problem& problem) const {
   auto arguments = shared_arguments<ForwardArguments>(*this, problem);
   arguments.descales = descales_of(operands);
+  arguments.max_score = find(results, "max_score");
   return arguments;
 }
 
@@ -201,7 +203,8 @@ DecodeArguments Views::decode(const Problem& problem) const {
           .sinks = operand("sinks"),
           .inputs = bindings_of(inputs),
           .scalars = problem.scalars,
-          .lse_residual = find(results, "lse_residual")};
+          .lse_residual = find(results, "lse_residual"),
+          .max_score = find(results, "max_score")};
 }
 
 BackwardArguments Views::backward(const Problem& problem) const {

@@ -18,6 +18,7 @@ void ProblemFlags::declare(Flags& flags) {
   flags.add("--scale", scale, "Default: 1 / sqrt(head size)");
   flags.add("--softmax", "exp2|exp", softmax, "How exponentials are taken; default: exp2");
   flags.add("--sinks", sinks, "Give each query head a sink logit");
+  flags.add("--max-score", max_score, "Also give each row's greatest score");
   flags.add("--dropout", dropout, "The share of weights to drop");
   flags.add("--block-size", "Q[,KV]", block_size, "Attend only to listed blocks of this size");
 

@@ -20,6 +20,7 @@ struct ProblemFlags {
   std::optional<double> scale{}, dropout{};
   bool causal = false;
   bool sinks = false;
+  bool max_score = false;
   bool values_in_keys = false;
 
   std::optional<std::int64_t> batch{}, heads{}, kv_heads{}, seq_q{}, seq_k{};

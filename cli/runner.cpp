@@ -31,7 +31,7 @@ void keep_only(std::vector<Binding>& bindings, const std::vector<Declared>& used
 template <class Arguments>
 Arguments counting(Arguments call, const Variant& counter) {
   call.scale = 0;
-  call.sinks = {};
+  call.sinks = call.max_score = {};
   keep_only(call.inputs, counter.inputs());
   keep_only(call.scalars, counter.scalars());
   return call;
@@ -130,7 +130,8 @@ Tensors Runner::download() const {
 // With every score 0, a row's log-sum-exp is the log of the number of keys that it sees. So the
 // device counts, under any mask, in the time of one forward pass.
 std::optional<Work> Runner::count_work() const {
-  const Variant counter = problem_.variant.score(dsl::score).sinks(false).dropout(0);
+  const Variant counter =
+      problem_.variant.score(dsl::score).sinks(false).dropout(0).max_score(false);
   const bool decode = problem_.options.decode;
   std::optional<Plan> plan;
   try {
@@ -166,6 +167,7 @@ std::vector<check::Comparison> compare(const Problem& problem, const Tensors& re
     comparisons.back().tensor = name;
   };
   for (const char* name : {"out", "lse"}) add(name, name);
+  if (problem.variant.max_score()) add("max_score", "max_score");
   for (const std::string& name : problem.appended()) add(name, name);
   if (!problem.options.backward) return comparisons;
   for (const char* name : {"dq", "dk", "dv"}) add(name, name);

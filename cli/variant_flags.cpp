@@ -102,6 +102,7 @@ Variant variant_from(const ProblemFlags& flags, const Tensors& file) {
     variant = variant.softmax(static_cast<Softmax>(kind));
   }
   if (flags.sinks) variant = variant.sinks(true);
+  if (flags.max_score) variant = variant.max_score(true);
   if (flags.dropout) variant = variant.dropout(*flags.dropout);
   if (flags.block_size) variant = with_block_size(variant, *flags.block_size);
   if (variant.block_size().q != 0 && file.contains("full_indices")) {

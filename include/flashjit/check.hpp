@@ -36,9 +36,10 @@ struct FLASHJIT_API Comparison {
 };
 
 /// What a call should give. It takes a whole problem: no placement, partial result or accumulation.
-/// The results are `out` and `lse`; for a backward call also `dq`, `dk`, `dv`, `dsinks`, and `d[x]`
-/// for each input x named in `dinputs`; for decoding with new rows also `k_cache` and `v_cache`,
-/// whose other rows must keep their values exactly. No tensor of the arguments is written.
+/// The results are `out`, `lse`, and `max_score` if the variant has it; for a backward call also
+/// `dq`, `dk`, `dv`, `dsinks`, and `d[x]` for each input x named in `dinputs`; for decoding with
+/// new rows also `k_cache` and `v_cache`, whose other rows must keep their values exactly. No
+/// tensor of the arguments is written.
 class FLASHJIT_API Reference {
  public:
   /// `threads` 0 means one for each core.

@@ -149,6 +149,10 @@ class Worker {
       variances_.at("lse").values[lse_place] =
           noise_.forward(row, {scores_, weights_, kept_, sink_weight_, lse}, score_);
     }
+    if (problem_.variant.max_score() && count > 0) {
+      results_.at("max_score").values[lse_place] = std::ranges::max(scores_);
+      if constexpr (kExact) variances_.at("max_score").values[lse_place] = noise_.of_max_score();
+    }
     for (std::size_t i = 0; i < count; ++i) row.forward[i] = rounded(weights_[i] * kept_[i]);
   }
 
@@ -272,7 +276,7 @@ Results attention(const Problem& problem, DType precision, Results& variances, T
 
 Exact exact_attention(const Problem& problem, ThreadPool& pool) {
   Exact exact{.values = {}, .variances = problem.empty_results()};
-  std::ranges::fill(exact.variances.at("lse").values, 0);
+  for (auto& entry : exact.variances) std::ranges::fill(entry.second.values, 0);
   exact.values = attention<double>(problem, DType::fp64, exact.variances, pool);
   add_summation_noise(problem, exact.values, exact.variances);
   return exact;
@@ -283,7 +287,8 @@ Results plain_attention(const Problem& problem, ThreadPool& pool) {
   Results no_variances;
   Results results = attention<float>(problem, precision, no_variances, pool);
   for (auto& [name, result] : results) {
-    for (double& value : result.values) value = round_to(name == "lse" ? fp32 : precision, value);
+    for (double& value : result.values)
+      value = round_to(is_row_statistic(name) ? fp32 : precision, value);
   }
   return results;
 }

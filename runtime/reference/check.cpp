@@ -104,6 +104,15 @@ struct Result {
 };
 using Judged = std::map<std::string, Result>;
 
+DType stored_type(const Problem& problem, const std::string& result) {
+  for (const InputBinding& wanted : problem.arguments.dinputs) {
+    const Tensor& gradient = wanted.tensor;
+    const bool is_narrow = gradient.given() && size_of(gradient.dtype) == 2;
+    if (is_narrow && result == gradient_name(wanted.name)) return gradient.dtype;
+  }
+  return is_row_statistic(result) ? fp32 : problem.variant.output_dtype();
+}
+
 Judged compute(const Problem& problem, int threads) {
   if (threads < 0) fail("threads is {}; expected 0 or more", threads);
   detail::ThreadPool pool(threads);
@@ -116,7 +125,7 @@ Judged compute(const Problem& problem, int threads) {
     result.plain_error = plain_error(plain.at(name), exact, dtype);
     result.allowances =
         allowances(exact, std::move(variances.at(name)), plain_allowance(name, result.plain_error),
-                   worst_case_factor(problem, name), name == "lse" ? fp32 : dtype);
+                   worst_case_factor(problem, name), stored_type(problem, name));
     result.shape = exact.shape;
     result.values = std::move(exact.values);
   }

@@ -81,6 +81,7 @@ double terms_of(const Problem& problem, const std::string& result) {
     queries = std::max(queries, sequence.q_len);
     all_queries += sequence.q_len;
   }
+  if (result == "max_score") return 1;
   if (result == "out" || result == "lse" || result == "dq") return static_cast<double>(keys);
   const Int group = problem.q.heads() / std::max<Int>(problem.k.heads(), 1);
   if (result == "dk" || result == "dv") return static_cast<double>(queries * group);
@@ -167,6 +168,21 @@ double Noise::forward(const Row& row, const Softmax& softmax, Evaluator& score) 
         flushed(square(softmax.kept[i]) * (square(p[i]) * of_weights_[i] + rounding(rounded)));
   }
   return of_lse_;
+}
+
+double Noise::of_max_score() const {
+  const std::span<const double> scores = softmax_.scores;
+  const std::size_t top = std::ranges::max_element(scores) - scores.begin();
+  if (scores[top] == -kInfinity) return 0;
+  // Any score that its error can lift to the top may be the one that a kernel gives.
+  double variance = 0;
+  for (std::size_t i = 0; i < scores.size(); ++i) {
+    if (scores[i] == -kInfinity) continue;
+    const double reach = 8 * std::sqrt(of_scores_[i] + of_scores_[top]);
+    if (std::isnan(reach)) return kUnknown;
+    if (scores[i] + reach >= scores[top]) variance = std::max(variance, of_scores_[i]);
+  }
+  return variance + kFp32 * square(scores[top]);
 }
 
 void Noise::backward(const Row& row, Evaluator& score, double dlse) {
@@ -285,7 +301,7 @@ double worst_case_factor(const Problem& problem, const std::string& result) {
 
 void add_summation_noise(const Problem& problem, const Results& exact, Results& variances) {
   for (auto& [name, variance] : variances) {
-    if (name == "lse") continue;
+    if (is_row_statistic(name)) continue;
     const double unit = sum_variance(terms_of(problem, name));
     const std::vector<double>& values = exact.at(name).values;
     for (std::size_t i = 0; i < values.size(); ++i) variance.values[i] += unit * square(values[i]);

@@ -36,6 +36,8 @@ class Noise {
              Matrix<double>& dout);
   /// `row` has its q.k, and `score` has just been evaluated for it. Gives the variance of its lse.
   double forward(const Row& row, const Softmax& softmax, Evaluator& score);
+  /// Follows `forward` for a row that has keys. The variance of its greatest score.
+  [[nodiscard]] double of_max_score() const;
   /// Follows `forward`, while `row` has its dout.v.
   void backward(const Row& row, Evaluator& score, double dlse);
   /// Ends the rows since the last call, which `out` has by now.

@@ -189,6 +189,9 @@ Results Problem::empty_results() const {
   results["out"] = zeros(vectors_shape(variant.layout(), q, v.width()));
   std::vector<double>& lse = (results["lse"] = zeros(numbers_shape(variant.layout(), q))).values;
   for (std::int64_t i = 0; i < std::ssize(lse); ++i) lse[i] = sink(i / q.rows() % q.heads());
+  if (variant.max_score()) {
+    results["max_score"] = {results["lse"].shape, std::vector(lse.size(), -kInfinity)};
+  }
   if (!backward()) return results;
 
   results["dq"] = zeros(shape_of(arguments.q));

@@ -82,6 +82,9 @@ void require_shapes(const Descales& descales, std::int64_t sequences, std::int64
 /// 1 if `descale` is absent.
 double descale_at(const Tensor& descale, std::int64_t sequence, std::int64_t kv_head);
 
+/// These results have a number in fp32 for each row, whatever the output type.
+inline bool is_row_statistic(std::string_view name) { return name == "lse" || name == "max_score"; }
+
 inline std::string gradient_name(const std::string& input) { return "d[" + input + "]"; }
 
 }  // namespace flashjit::detail::reference

@@ -89,6 +89,7 @@ TEST_CASE("scores: each row's greatest") {
   ForwardArguments call = p.forward_arguments();
   const Array greatest = bind(p);
   call.inputs = p.forward_arguments().inputs;
+  call.max_score = {};
   CHECK_THROWS_WITH_AS(p.launch(call), doctest::Contains("max_score is missing"), InvalidArgument);
   call.max_score = greatest.device();
   p.launch(call);

@@ -370,3 +370,18 @@ def test_doctor_reports_every_component() -> None:
     assert components == {"driver", "gpu", "nvrtc", "nccl", "llvm", "cache"}
     if "cuda" not in result["devices"]:
         assert flashjit("run", "--device", "cuda", *SMALL, status=1).stderr
+
+
+@pytest.mark.parametrize("words", [("--backward", "--sinks"), ("--decode", "--seq-k", "30")])
+def test_run_writes_and_checks_the_greatest_scores(words: tuple[str, ...]) -> None:
+    done = flashjit(*RUN, *SMALL, *words, "--causal", "--max-score", "--check", "--output", "out")
+    assert "max_score" in done.stdout
+    results = load_file("out")
+    assert results["max_score"].shape == results["lse"].shape
+    assert np.isfinite(results["max_score"]).any()
+    assert (results["max_score"] <= results["lse"] + 1e-6).all()
+
+
+def test_explain_says_that_decoding_loads_each_read_for_each_score() -> None:
+    (read,) = report("explain", "--decode", "--score", "score + gates[kv]")["reads"]
+    assert (read["read"], read["place"], list(read["slow"])) == ("gates[kv]", "key", ["decode"])

@@ -225,7 +225,8 @@ std::optional<Peaks> random_peaks(Case& c) {
 Comparisons run_attention(Case& c, Random& random) {
   const Variant& variant = c.subject.variant;
   c.kind = c.subject.options.backward ? Kind::backward : Kind::forward;
-  const bool distributes = size_of(variant.dtype()) > 1 && variant.block_size().q == 0;
+  const bool distributes =
+      size_of(variant.dtype()) > 1 && variant.block_size().q == 0 && !variant.max_score();
   if (c.index % 4 == 2 && distributes) c.kind = Kind::schedule;
   const bool must_match = c.kind == Kind::schedule && variant.layout() == Layout::thd;
   const Lengths n = random_lengths(c, random.one_in(2) || must_match, random);
@@ -245,7 +246,10 @@ Comparisons run_attention(Case& c, Random& random) {
   prepare(p, c, n, movable, random);
   if (const auto peaks = random_peaks(c)) impose(*peaks, p);
   for (const InputGradient& gradient : c.subject.options.input_gradients) {
-    p.differentiate(gradient.name);
+    const DType own = p.inputs.at(gradient.name).host().dtype;
+    const bool is_own = size_of(own) == 2 && c.kind != Kind::schedule && c.index % 2 == 1;
+    p.differentiate(gradient.name, is_own ? own : fp32);
+    if (is_own) c.description += fmt::format("; d{} in {}", gradient.name, name_of(own));
   }
   c.kind == Kind::schedule ? run_distributed(p, c, random) : run_alone(p, c, random);
   return compare(p, p.reference(1));

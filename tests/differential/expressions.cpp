@@ -183,6 +183,31 @@ Variant with_random_expressions(const Variant& variant, Random& random) {
   return writer.variant.mask(mask).score(score);
 }
 
+Variant with_placed_read(const Variant& variant, Random& random) {
+  using dsl::batch, dsl::floor_div, dsl::head, dsl::kv, dsl::q;
+  const DType type = random.pick({fp32, bf16, bf16, fp16});
+  const int width = random.pick({3, 8, 13, 64});
+  const auto input = [&](const string& role, int rank) {
+    return Input(role + "_last", type, rank);
+  };
+  const auto read = [&]() -> Expr {
+    switch (random.between(0, 9)) {
+      case 0: return input("gain", 1)(head) * ((q + kv) % 3);
+      case 1: return input("row", 2)(head, floor_div(q, width)) * (kv % 2);
+      case 2: return input("column", 2)(batch, q) - input("column", 2)(batch, kv);
+      case 3: return input("table", 2)(head, floor_div(kv - q, width) + 6);
+      case 4: return input("bias", 2)(floor_div(q, 2), kv + (width - 8));
+      case 5: return input("bias", 3)(head, q, floor_div(kv, width));
+      case 6:
+        return input("image", 3)(head, floor_div(q, width) - floor_div(kv, width) + 6,
+                                 q % width - kv % width + 6);
+      case 7: return input("holes", 2)(q, kv);
+      default: return input("holes", 4)(batch, head, q, kv);
+    }
+  };
+  return variant.score(variant.score() + read());
+}
+
 Variant with_costly_mask(const Variant& variant, Random& random) {
   const int kind = random.between(0, 3);
   const int width = random.pick({5, 13, 16, 24});

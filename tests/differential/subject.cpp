@@ -49,6 +49,13 @@ Variant with_random_sparsity(Variant variant, const PlanOptions& passes, unsigne
   return variant.block_size(q_block, kv_block).full_blocks(random.one_in(3));
 }
 
+/// With draws of its own, for the same reason.
+Variant with_random_extras(Variant variant, unsigned seed) {
+  Random random(seed ^ 0x5c04e5U);
+  if (random.one_in(3)) variant = with_placed_read(variant, random);
+  return variant.max_score(random.one_in(4));
+}
+
 /// A walk through the settings that the tuner knows, from the default of a short or long problem.
 PlanOptions on_gpu_configured(const Variant& variant, PlanOptions options, Random& random) {
   const int keys = random.pick({512, 4096, 32768});
@@ -104,6 +111,7 @@ Subject random_subject(unsigned seed) {
     variant = variant.dropout(random.pick({0.1, 0.5}));
   }
   variant = with_random_sparsity(with_random_expressions(variant, random), options, seed);
+  variant = with_random_extras(variant, seed);
 
   options.batch_invariant = options.decode && random.one_in(5);
   if (options.backward) {

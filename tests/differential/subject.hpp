@@ -29,6 +29,8 @@ Variant with_random_expressions(const Variant& variant, Random& random);
 
 /// `variant` with a mask that also does much arithmetic on each query and on each key.
 Variant with_costly_mask(const Variant& variant, Random& random);
+/// Adds a read of any place to the score, or a bias that hides whole tiles.
+Variant with_placed_read(const Variant& variant, Random& random);
 
 /// The inputs that may be differentiated.
 std::vector<std::string> smooth_inputs(const Variant& variant);

@@ -11,7 +11,15 @@ namespace {
 
 using Int = std::int64_t;
 
-enum class Content : std::uint8_t { normal, slopes, truths, documents, key_count, query_count };
+enum class Content : std::uint8_t {
+  normal,
+  slopes,
+  holes,
+  truths,
+  documents,
+  key_count,
+  query_count
+};
 
 struct Role {
   /// An input of lower rank has the last of them. Batch, head, a sequence's queries and keys, the
@@ -33,7 +41,8 @@ const Role& role_of(std::string_view name) {
       {"gate", {"k", normal}},          {"slopes", {"h", slopes, true}},
       {"bias", {"bhqk", normal, true}}, {"table", {"ht", normal, true}},
       {"gain", {"h", normal, true}},    {"row", {"hq", normal, true}},
-      {"column", {"bk", normal, true}}};
+      {"column", {"bk", normal, true}}, {"image", {"htt", normal, true}},
+      {"holes", {"bhqk", holes, true}}};
   return roles.at(stem_of(name));
 }
 
@@ -51,12 +60,25 @@ Extents shape_of(const Input& input, const Sizes& s, Random& random) {
   return shape;
 }
 
+/// Rectangles of minus infinity, some of which are whole tiles.
+void fill_with_holes(const Array& array, Random& random) {
+  const int rows = random.pick({50, 64, 128, 200});
+  const int columns = random.pick({64, 100, 128, 256});
+  const int period = random.between(2, 4);
+  array.generate([&](const Extents& at) {
+    const Int block =
+        at.front() * (at.size() > 2 ? 1 : 0) + at.end()[-2] / rows + at.back() / columns;
+    return block % period == 0 ? random.between(-16, 16) / 8.0 : -HUGE_VAL;
+  });
+}
+
 void fill(const Array& array, Content content, const Sizes& sizes, Random& random) {
   const int period = random.pick({2, 10, 70, 300});
   int run = 0;
   const auto next_run = [&] { return run += random.one_in(period) ? 1 : 0; };
   const auto up_to = [&](Int most) { return random.between(0, static_cast<int>(most) + 2); };
-  if (content == Content::normal) return;
+  if (content == Content::holes) fill_with_holes(array, random);
+  if (content == Content::normal || content == Content::holes) return;
   array.generate([&](const Extents&) -> double {
     switch (content) {
       case Content::slopes: return std::exp2(-random.between(1, 8));

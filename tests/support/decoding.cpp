@@ -61,6 +61,7 @@ Decoding::Decoding(const Variant& variant, const Requests& given, const Engine& 
   shape.back() = variant.value_head_dim();
   out = {engine, r.fp32_out ? fp32 : variant.output_dtype(), shape};
   lse = {engine, fp32, packed ? Extents{r.heads, shape[0]} : Extents{count, r.heads, r.queries[0]}};
+  if (variant.max_score()) max_score = {engine, fp32, lse.shape()};
   if (packed) cu_seqlens_q = integers(cumulative(r.queries));
   if (variant.sinks()) {
     sinks = {engine, fp32, {r.heads}};
@@ -207,10 +208,9 @@ DecodeArguments Decoding::arguments(Side side) const {
           .sinks = on(side, sinks),
           .inputs = bindings(side, inputs),
           .scalars = scalars,
-          .scale = scale};
+          .scale = scale,
+          .max_score = on(side, max_score)};
 }
-
-std::map<std::string, Array> Decoding::outputs() const { return {{"out", out}, {"lse", lse}}; }
 
 std::map<std::string, Array> Decoding::results() const {
   std::map<std::string, Array> all = outputs();

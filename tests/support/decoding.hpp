@@ -44,8 +44,7 @@ class Decoding : public Operands {
   void launch(const DecodeArguments& arguments);
   [[nodiscard]] DecodeArguments arguments(Side side = Side::device) const;
 
-  /// out and lse; those, and with an append the cache.
-  [[nodiscard]] std::map<std::string, Array> outputs() const;
+  /// The outputs, and with an append the cache.
   [[nodiscard]] std::map<std::string, Array> results() const override;
   /// One request's part of out, followed by that of lse.
   [[nodiscard]] std::vector<double> result_of(int request) const;

@@ -100,6 +100,12 @@ const Plan& Operands::plan() {
   return *plan_;
 }
 
+std::map<std::string, Array> Operands::outputs() const {
+  std::map<std::string, Array> all{{"out", out}, {"lse", lse}};
+  if (max_score.given()) all["max_score"] = max_score;
+  return all;
+}
+
 std::map<std::string, Array> Operands::arrays() const {
   std::map<std::string, Array> all = results();
   all.merge(own_arrays());

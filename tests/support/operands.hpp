@@ -37,12 +37,15 @@ class Operands {
   void collect(const std::map<std::string, Array>& written) const;
   /// Judges the results as the host now holds them.
   void check_results(const check::Reference& reference) const;
+  /// What the forward pass or decoding gives, by the reference's names.
+  [[nodiscard]] std::map<std::string, Array> outputs() const;
   /// All that the passes write, by the reference's names.
   [[nodiscard]] virtual std::map<std::string, Array> results() const = 0;
 
   const Engine& engine;
   const Variant variant;
   Array q, k, v, out, lse, sinks, cu_seqlens_q;
+  Array max_score;                        ///< if the variant has it
   Array lse_residual;                     ///< stays on the device
   Array q_descale, k_descale, v_descale;  ///< each fp8 tensor has one
   std::map<std::string, Array> inputs;

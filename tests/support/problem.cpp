@@ -45,6 +45,7 @@ Problem::Problem(const Variant& variant, const Description& given, const Engine&
   if (d.memory == Memory::column_major_v) v = column_major(v);
   out = vectors(result_type, d.seq_q, d.heads, variant.value_head_dim());
   lse = {engine, fp32, packed ? Extents{d.heads, d.seq_q} : Extents{d.batch, d.heads, d.seq_q}};
+  if (variant.max_score()) max_score = {engine, fp32, lse.shape()};
   if (variant.sinks()) sinks = {engine, fp32, {d.heads}};
   make_descales(d.batch, d.kv_heads);
   if (d.backward) {
@@ -218,6 +219,7 @@ Arguments Problem::shared_arguments(Side side) const {
 ForwardArguments Problem::forward_arguments(Side side) const {
   auto arguments = shared_arguments<ForwardArguments>(side);
   arguments.descales = descales(side);
+  arguments.max_score = on(side, max_score);
   return arguments;
 }
 
@@ -232,8 +234,6 @@ BackwardArguments Problem::backward_arguments(Side side) const {
   arguments.dinputs = bindings(side, dinputs);
   return arguments;
 }
-
-std::map<std::string, Array> Problem::outputs() const { return {{"out", out}, {"lse", lse}}; }
 
 std::map<std::string, Array> Problem::gradients() const {
   std::map<std::string, Array> all{{"dq", dq}, {"dk", dk}, {"dv", dv}, {"dsinks", dsinks}};

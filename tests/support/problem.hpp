@@ -66,8 +66,7 @@ class Problem : public Operands {
   /// By default on all cores.
   [[nodiscard]] check::Reference reference(int threads = 0) const;
 
-  /// By the reference's names: out and lse; the gradients; both.
-  [[nodiscard]] std::map<std::string, Array> outputs() const;
+  /// By the reference's names: the gradients; those and the outputs.
   [[nodiscard]] std::map<std::string, Array> gradients() const;
   [[nodiscard]] std::map<std::string, Array> results() const override;
 
