@@ -7,6 +7,7 @@
 #include "flashjit/platform.hpp"
 #include "generator/analysis/hidden_scores.hpp"
 #include "generator/emit/kernel.hpp"
+#include "generator/expr/syntax.hpp"
 #include "generator/request.hpp"
 #include "runtime/cuda/attention/mask_layout.hpp"
 #include "runtime/explain/census.hpp"
@@ -122,7 +123,8 @@ Explanation explain(const Variant& variant, const Shape& shape, const PlanOption
                           {},
                           detail::explain_reads(analysis, configs)};
   if (configs.front().skips_hidden_scores) {
-    explanation.finite_scores = detail::with_hidden_scores(analysis).tiles.residual.str();
+    explanation.finite_scores =
+        detail::print_expression(detail::with_hidden_scores(analysis).tiles.residual);
   }
   std::vector<std::future<KernelExplanation>> kernels;
   for (const KernelSource& unit : detail::emit_units(analysis, configs)) {

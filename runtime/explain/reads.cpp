@@ -5,6 +5,7 @@
 #include "generator/analysis/cost.hpp"
 #include "generator/analysis/parts.hpp"
 #include "generator/expr/node.hpp"
+#include "generator/expr/syntax.hpp"
 
 namespace flashjit::detail {
 namespace {
@@ -59,7 +60,7 @@ std::vector<ReadExplanation> explain_reads(const Analysis& analysis,
     if (node_of(load).op != Op::load || seen.contains(load)) continue;
     seen.insert(load);
     const Place place = place_of(load, axes);
-    ReadExplanation read{load.str(), std::string(name_of(place))};
+    ReadExplanation read{print_expression(load), std::string(name_of(place))};
     for (const KernelConfig& kernel : kernels) {
       const std::string_view reason = why_slow(score, load, place, kernel);
       if (!reason.empty()) read.slow.emplace(name_of(kernel.kind), reason);

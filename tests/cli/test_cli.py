@@ -374,6 +374,7 @@ def test_doctor_reports_every_component() -> None:
 
 @pytest.mark.parametrize("words", [("--backward", "--sinks"), ("--decode", "--seq-k", "30")])
 def test_run_writes_and_checks_the_greatest_scores(words: tuple[str, ...]) -> None:
+    words += ("--dtype", "fp16")
     done = flashjit(*RUN, *SMALL, *words, "--causal", "--max-score", "--check", "--output", "out")
     assert "max_score" in done.stdout
     results = load_file("out")
