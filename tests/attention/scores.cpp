@@ -79,7 +79,7 @@ TEST_CASE("scores: each row's greatest") {
     p.q.fill(0);
     p.sinks.fill(100);
     p.input("heights", {300}).generate([](const Extents& at) {
-      return at[0] * 37 % 101 / 8.0 + at[0] / 16;
+      return at[0] * 37 % 101 / 8.0 + std::floor(at[0] / 16.0);
     });
     p.upload();
     return Array(p.engine, fp32, p.lse.shape());
