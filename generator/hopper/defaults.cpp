@@ -25,7 +25,7 @@ void try_setting(Config& config, Setting Config::* setting, int value) {
 }
 
 Config choose_forward(Config config, const Workload& work) {
-  config.guess_peaks = work.unsteady ? 0 : 1;
+  config.guess_peaks = work.unsteady || work.capped ? 0 : 1;
   const int widest = std::max(config.head_dim, config.value_dim);
   const bool has_room = widest <= 128 && !work.busy;
   const bool widens = config.types.value != config.types.weight;

@@ -185,7 +185,7 @@ struct PrepareCall {
   DeltaCall deltas;
   void* zeros;
   i64 zero_bytes;
-  // The previous kernel began after all earlier work, and writes nothing that this one touches.
+  // The kernels that may still run are this pass's, and write nothing that this one touches.
   bool overlaps_previous = false;
   FaultRecord* faults = nullptr;
   // For IfLarge, unless `large_row` is null. The residuals are set to 0.

@@ -137,6 +137,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   if (!table.is_ignored) table = mask_.table_for(call, base + r.mask, mask_readers(call), stream);
   p.walk.mask = table;
   const bool inverts = inverter_.run(p.walk, base + r.inverse, stream);
+  const bool made_table = table.cells != nullptr && !mask_.is_prepared(call);
 
   RowExtents summed = keys_.q_extents(problem, config.value_dim);
   if (r.delta != 0) {
@@ -159,7 +160,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   prepare({{summed, call.out, call.dout, call.dlse, p.delta, call.bare_lse()},
            base + r.cleared,
            static_cast<fj::i64>(zeros_end - r.cleared),
-           inverts},
+           inverts || made_table},
           call, r, base, p, stream);
   dinputs_.begin(*gpu_, call, base + r.input_sums, p.dinputs, stream);
   if (config.fused && r.dq == 0 && !p.add_dq) rows_.move({dq_extents, {}, p.dq, false}, stream);
