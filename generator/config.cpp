@@ -59,6 +59,13 @@ bool has_tanh(const Expr& expr) {
                              [](const Expr& part) { return node_of(part).op == Op::tanh; });
 }
 
+bool gathers(const Expr& score) {
+  const Axes axes({&score, 1});
+  return std::ranges::any_of(topological_order({&score, 1}), [&](const Expr& part) {
+    return node_of(part).op == Op::load && place_of(part, axes) >= Place::separable;
+  });
+}
+
 bool may_rise(const Analysis& analysis) {
   const auto parts = parts_of_score(analysis.variant.score(), true);
   const bool by_distance = parts.is_bulky || std::ranges::count(parts.parts, Place::diagonal,
@@ -78,7 +85,8 @@ Workload workload_of(const Analysis& analysis, const Shape& shape) {
                     !same(analysis.tiles.band.diagonal_min, Band{}.diagonal_min),
           .busy = analysis.has_score_function() || variant.dropout() > 0,
           .unsteady = variant.dropout() > 0 || may_rise(analysis),
-          .capped = has_tanh(variant.score())};
+          .capped = has_tanh(variant.score()),
+          .gathers = gathers(variant.score())};
 }
 
 KernelTypes types_of(const Variant& variant, KernelKind kind) {

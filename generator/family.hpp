@@ -29,7 +29,8 @@ struct Workload {
   /// Dropout, or a bias by distance that may rise from tile to tile, as it does where the walk does
   /// not begin at the diagonal: the rows' maxima cannot be guessed.
   bool unsteady;
-  bool capped;  ///< the score function has a tanh, which doubles the special-function unit's work
+  bool capped;   ///< the score function has a tanh, which doubles the special-function unit's work
+  bool gathers;  ///< it has a separable or scattered read, whose addresses take many registers
 };
 
 /// How well a family suits a kernel, beside the portable one.

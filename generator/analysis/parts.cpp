@@ -10,7 +10,9 @@
 namespace flashjit::detail {
 namespace {
 
-constexpr int kMostPartsInPlace = 4;  // each takes registers while the products run
+// Each takes registers while the products run.
+constexpr int kMostPartsInPlace = 4;
+constexpr int kMostSeparable = 2;
 
 bool reads_keys(const Expr& index) { return depends_on(index, Variable::kv); }
 
@@ -22,6 +24,15 @@ bool follows_keys(const Expr& index) {
   const auto& operands = node.operands;
   return (is_uniform(operands[1]) && follows_keys(operands[0])) ||
          (node.op == Op::add && is_uniform(operands[0]) && follows_keys(operands[1]));
+}
+
+bool is_separable(const Expr& index) {
+  if (!is_joint(index)) return true;
+  const Node& node = node_of(index);
+  const bool is_linear =
+      node.op == Op::add || node.op == Op::subtract || node.op == Op::negate ||
+      (node.op == Op::multiply && std::ranges::any_of(node.operands, is_uniform));
+  return is_linear && std::ranges::all_of(node.operands, is_separable);
 }
 
 bool is_worth_sharing(const Expr& value) {
@@ -40,12 +51,15 @@ void add_parts(ScoreParts& found, std::span<const Expr> roots, const ExprSet& fi
   for (const Expr& term : std::views::reverse(order)) {
     if (!needed.contains(term) || fixed.contains(term)) continue;
     const Node& node = node_of(term);
-    const Place place = node.op == Op::load        ? place_of(term, axes)
-                        : axes(term) == Axis::pair ? Place::scattered
-                                                   : static_cast<Place>(axes(term));
-    const auto taken = std::ranges::count(found.parts, place, &ScoreParts::Part::place);
-    const bool fits = place == Place::tile ? stages_tile && taken == 0 && size_of(node.storage) <= 4
-                                           : place != Place::scattered && taken < kMostPartsInPlace;
+    Place place = node.op == Op::load        ? place_of(term, axes)
+                  : axes(term) == Axis::pair ? Place::scattered
+                                             : static_cast<Place>(axes(term));
+    if (place == Place::tile && (!stages_tile || found.tile() || size_of(node.storage) > 4)) {
+      place = Place::separable;
+    }
+    const bool fits = place != Place::scattered &&
+                      std::ranges::count(found.parts, place, &ScoreParts::Part::place) <
+                          (place == Place::separable ? kMostSeparable : kMostPartsInPlace);
     if (fits && is_worth_sharing(term)) {
       found.parts.push_back({term, place});
     } else if (axes(term) == Axis::pair) {
@@ -58,17 +72,21 @@ void add_parts(ScoreParts& found, std::span<const Expr> roots, const ExprSet& fi
 
 std::string_view name_of(Place place) {
   return std::array{
-      "uniform", "query", "key", "diagonal", "tile", "scattered"}[static_cast<int>(place)];
+      "uniform", "query", "key", "diagonal", "tile", "separable", "scattered"}[static_cast<int>(
+      place)];
 }
 
 Place place_of(const Expr& load, const Axes& axes) {
   if (axes(load) != Axis::pair) return static_cast<Place>(axes(load));
   const std::vector<Expr>& indices = node_of(load).operands;
-  const bool is_tile = !depends_on(load, Variable::score) &&
-                       std::ranges::count_if(indices, reads_keys) == 1 &&
-                       follows_keys(indices[key_axis(load)]);
-  return is_tile ? Place::tile : Place::scattered;
+  if (depends_on(load, Variable::score)) return Place::scattered;
+  if (std::ranges::count_if(indices, reads_keys) == 1 && follows_keys(indices[key_axis(load)])) {
+    return Place::tile;
+  }
+  return std::ranges::all_of(indices, is_separable) ? Place::separable : Place::scattered;
 }
+
+bool is_joint(const Expr& index) { return depends_on(index, Variable::q) && reads_keys(index); }
 
 int key_axis(const Expr& load) {
   const std::vector<Expr>& indices = node_of(load).operands;

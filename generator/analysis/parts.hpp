@@ -18,12 +18,15 @@ enum class Place : std::uint8_t {
   key,
   diagonal,
   tile,       ///< `bias[head, q, kv]`: one index follows the keys, and no other reads them
-  scattered,  ///< `table[x[q] - x[kv]]`: a load and an atomic addition for each score
+  separable,  ///< `table[x[q] - x[kv]]`: each index is a term of the query plus one of the key
+  scattered,  ///< `table[x[q] * x[kv]]`: each score finds its own address
 };
 
 std::string_view name_of(Place place);
 /// `axes` knows the load.
 Place place_of(const Expr& load, const Axes& axes);
+/// Whether an index reads both the query and the key.
+bool is_joint(const Expr& index);
 /// The index of a tile's load that follows the keys.
 int key_axis(const Expr& load);
 
@@ -33,7 +36,7 @@ struct ScoreParts {
     Expr value;
     Place place;
   };
-  std::vector<Part> parts;  ///< at most one is a tile
+  std::vector<Part> parts;  ///< at most one is a tile; another counts as separable
   /// Even without them it is too long to be written out for each of a thread's scores. It then has
   /// no parts.
   bool is_bulky = false;

@@ -23,18 +23,55 @@ Statements emit_in_score(const Analysis& analysis, std::span<const Expr> roots,
   return emit_statements(analysis, roots, known, Rounding::as_in_score);
 }
 
+/// The members of every kind of read.
+std::string emit_read(const Analysis& analysis, const Expr& load) {
+  const Node& node = node_of(load);
+  const Statements indices = emit_in_score(analysis, node.operands);
+  return fmt::format("  using Storage = storage::{};\n  static constexpr int kInput = {};\n{}",
+                     storage_name(load), analysis.input_index(node.name),
+                     emit_function("i64 offset(const Context& at, int q, int kv)", indices.text,
+                                   emit_input_offset(analysis, load, indices.values)));
+}
+
 std::string emit_tile(const Analysis& analysis, const std::optional<Expr>& load) {
   if (!load) return "  using Tile = void;\n";
   const Node& node = node_of(*load);
-  const Statements indices = emit_in_score(analysis, node.operands);
   const Statements index = emit_in_score(analysis, {&node.operands[key_axis(*load)], 1});
   return fmt::format(
-      "  struct Tile {{\n  using Storage = storage::{};\n"
-      "  static constexpr int kInput = {}, kRank = {}, kAxis = {};\n{}{}  }};\n",
-      storage_name(*load), analysis.input_index(node.name), node.operands.size(), key_axis(*load),
-      emit_function("i64 index(const Context& at, int kv)", index.text, index.values[0]),
-      emit_function("i64 offset(const Context& at, int q, int kv)", indices.text,
-                    emit_input_offset(analysis, *load, indices.values)));
+      "  struct Tile {{\n{}  static constexpr int kRank = {}, kAxis = {};\n{}  }};\n",
+      emit_read(analysis, *load), node.operands.size(), key_axis(*load),
+      emit_function("i64 index(const Context& at, int kv)", index.text, index.values[0]));
+}
+
+std::string emit_joint_axes(const Analysis& analysis, const Expr& load) {
+  const std::vector<Expr>& operands = node_of(load).operands;
+  unsigned axes = 0;
+  for (std::size_t i = 0; i < operands.size(); ++i) axes |= is_joint(operands[i]) ? 1U << i : 0;
+  const Statements indices = emit_in_score(analysis, operands);
+  return fmt::format("  static constexpr u32 kJointAxes = {};\n", axes) +
+         emit_function("Indices indices(const Context& at, int q, int kv)", indices.text,
+                       fmt::format("{{{{{}}}}}", fmt::join(indices.values, ", ")));
+}
+
+std::string emit_separable(const Analysis& analysis, const ScoreParts& found) {
+  std::string text;
+  std::string visits;
+  int count = 0;
+  std::size_t widest = 1;
+  for (std::size_t i = 0; i < found.parts.size(); ++i) {
+    const auto& [load, place] = found.parts[i];
+    if (place != Place::separable) continue;
+    text += fmt::format(
+        "  struct Separable{0} {{\n  static constexpr int kIndex = {0};\n{1}{2}"
+        "  FJ_DEVICE static void give(auto& values, auto x) {{ values.value_{3} = x; }}\n  }};\n",
+        count, emit_read(analysis, load), emit_joint_axes(analysis, load), i);
+    visits += fmt::format(" visit(Separable{}{{}}); ", count++);
+    widest = std::max<std::size_t>(widest, size_of(node_of(load).storage));
+  }
+  return text + fmt::format(
+                    "  static constexpr int kNumSeparable = {}, kSeparableBytes = {};\n"
+                    "  FJ_DEVICE static void for_each_separable(auto visit) {{{}}}\n",
+                    count, widest, visits);
 }
 
 std::string emit_values(const Analysis& analysis, std::string_view name, const ScoreParts& found) {
@@ -58,8 +95,8 @@ std::string emit_values(const Analysis& analysis, std::string_view name, const S
         "  FJ_DEVICE void take_{0}(const {2}& from, auto change) {{{3}}}\n",
         name_of(place), finding, name, taking);
   }
-  return text + fmt::format("  FJ_DEVICE void take_tile(auto x) {{{}}}\n{}  }};\n", from_tile,
-                            emit_tile(analysis, found.tile()));
+  return text + fmt::format("  FJ_DEVICE void take_tile(auto x) {{{}}}\n{}{}  }};\n", from_tile,
+                            emit_tile(analysis, found.tile()), emit_separable(analysis, found));
 }
 
 /// Conversions of integers are, and most factors are those or constants.
@@ -79,15 +116,17 @@ std::string emit_loads(const Analysis& analysis, std::span<const LoadDerivative>
     const auto& [input, load, factor] = loads[i];
     const Node& node = node_of(load);
     const Statements indices = emit_in_score(analysis, node.operands);
+    const Place place = place_of(load, axes);
     text += fmt::format(
         "  struct Load{0} {{\n  static constexpr int kIndex = {0}, kInput = {1};\n"
         "  static constexpr FloatType kType = FloatType::{2};\n"
         "  static constexpr Place kPlace = Place::{3};\n"
-        "  static constexpr bool kHasFiniteFactor = {4};\n{5}  }};\n",
-        i, input, name_of(size_of(node.storage) == 2 ? node.storage : fp32),
-        name_of(place_of(load, axes)), is_always_finite(factor),
+        "  static constexpr bool kHasFiniteFactor = {4};\n{5}{6}  }};\n",
+        i, input, name_of(size_of(node.storage) == 2 ? node.storage : fp32), name_of(place),
+        is_always_finite(factor),
         emit_function(fmt::format("i64 element({})", kArguments), indices.text,
-                      emit_gradient_offset(analysis, load, indices.values)));
+                      emit_gradient_offset(analysis, load, indices.values)),
+        place == Place::separable ? emit_joint_axes(analysis, load) : "");
     visits += fmt::format(" visit(Load{}{{}}); ", i);
   }
   return text + fmt::format("  FJ_DEVICE static void for_each_load(auto visit) {{{}}}\n", visits);

@@ -97,10 +97,10 @@ Config choose_decode(Config config, const Workload& work, bool batch_invariant) 
   return config;
 }
 
-Config choose_backward(Config config) {
+Config choose_backward(Config config, const Workload& work) {
   config.tile_keys = is_wide(config) ? 64 : 128;
   const bool has_room = !is_wide(config) && config.head_dim <= 64 && config.suits_lists(128, 128);
-  config.tile_queries = has_room ? 128 : 64;
+  config.tile_queries = has_room && !work.gathers ? 128 : 64;
   config.clear_dq_ahead = config.fused ? 1 : 0;
   // Beside the widest heads there is no room to stage a tile.
   if (!fits(config)) config.tile_element_bytes = 0;
@@ -156,7 +156,7 @@ Config default_config(const KernelSpec& spec, const Workload& work, const PlanOp
   if (!spec.suits_lists(config.tile_queries, kGroupRows)) config.tile_queries = kGroupRows;
   if (spec.kind == KernelKind::forward) return choose_forward(config, work);
   if (spec.kind == KernelKind::decode) return choose_decode(config, work, options.batch_invariant);
-  return spec.keys_outer() ? choose_backward(config) : choose_backward_dq(config, work);
+  return spec.keys_outer() ? choose_backward(config, work) : choose_backward_dq(config, work);
 }
 
 }  // namespace flashjit::detail::hopper

@@ -48,7 +48,8 @@ struct TileExplanation {
 /// One read of an input by the score function.
 struct ReadExplanation {
   std::string read;
-  std::string place;  ///< `uniform`, `query`, `key`, `diagonal`, `tile` or `scattered`
+  /// `uniform`, `query`, `key`, `diagonal`, `tile`, `separable` or `scattered`
+  std::string place;
   /// By kernel, why it is loaded anew for each score there. Empty if all take the fast way.
   std::map<std::string, std::string> slow{};
   std::string gradient{};  ///< how it is summed; empty if none is asked for

@@ -28,7 +28,7 @@ class Read:
     """One read of a tensor by the score function."""
 
     read: str
-    place: str  # "uniform", "query", "key", "diagonal", "tile" or "scattered"
+    place: str  # "uniform", "query", "key", "diagonal", "tile", "separable" or "scattered"
     slow: dict[str, str]  # by kernel, why it is loaded anew for each score there
     gradient: str | None  # how it is summed, if it is wanted
 

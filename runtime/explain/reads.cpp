@@ -21,11 +21,8 @@ std::string_view why_slow(const Expr& score, const Expr& load, Place place,
       std::ranges::none_of(computed_terms(score, parts.values()), is_load)) {
     return "";
   }
-  if (place == Place::scattered) return "its indices follow no query, key, diagonal or tile";
-  if (place != Place::tile) return "too many other values are kept in the same place";
-  if (size_of(node_of(load).storage) > 4) return "a tile of 8-byte elements is not staged";
-  return kernel.algorithm.stages_tile ? "only one tile is staged, and that is another"
-                                      : "this kernel has no shared memory for a tile";
+  return place == Place::scattered ? "an index is no sum of a query's term and a key's"
+                                   : "too many other values are kept in the same place";
 }
 
 std::string_view summation(Place place, bool exact) {
@@ -37,6 +34,11 @@ std::string_view summation(Place place, bool exact) {
     case Place::tile:
       return exact ? "stored if each score has its own element; else added in a loop, which is slow"
                    : "stored if each score has its own element; else added for each score";
+    case Place::separable:
+      return exact
+                 ? "summed over a warp's keys if they share an element; else added in a loop, "
+                   "which is slow"
+                 : "summed over a warp's keys if they share an element; else added for each score";
     case Place::scattered: break;
   }
   return "added in a loop, once for each run of scores with one element, which is slow";

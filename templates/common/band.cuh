@@ -19,7 +19,11 @@ struct Verdict {
 };
 
 // What a read of the score function varies with, which decides how its gradient is summed.
-enum class Place { uniform, query, key, diagonal, tile, scattered };
+enum class Place { uniform, query, key, diagonal, tile, separable, scattered };
+
+struct Indices {
+  i64 at[kMaxInputRank];
+};
 
 // The score function at one place, and its derivatives by the score and by each of its loads.
 template <int Loads>

@@ -2,87 +2,19 @@
 // element by their place, so that few atomics are left.
 #pragma once
 
-#include "common/fixed_point.cuh"
 #include "common/score_parts.cuh"
+#include "common/separable_gradient.cuh"
 
 namespace fj {
 
 // Of the split form's two kernels, only the one that holds the keys has any.
 constexpr int kGradientLoads = Variant::kNumLoads;
 
-FJ_DEVICE void add_term(const InputGradient& gradient, i64 element, float term) {
-  if (term == 0) return;
-  if (Config::kExactSums) {
-    add_fixed_point(gradient, element, term);
-  } else {
-    reduce_add(gradient.values + element, term);
-  }
-}
-
-// Neighbouring terms often belong to one element, such as a bucket of a table. They are summed in a
-// register until the element changes.
-class GradientRun {
- public:
-  FJ_DEVICE explicit GradientRun(const InputGradient& gradient) : gradient_(gradient) {}
-
-  FJ_DEVICE void add(i64 element, float term) {
-    if (term == 0) return;
-    if (element != element_) {
-      add_term(gradient_, element_, sum_);
-      sum_ = 0;
-    }
-    element_ = element;
-    sum_ += term;
-  }
-
-  // The whole warp calls, and its lanes join their last runs where they can.
-  FJ_DEVICE void finish() {
-    FJ_UNROLL
-    for (int bit = 1; bit < kWarpThreads; bit *= 2) {
-      const i64 element = shuffle_xor(element_, bit);
-      const float sum = shuffle_xor(sum_, bit);
-      if (element != element_ && sum != 0 && sum_ != 0) continue;
-      element_ = sum_ == 0 ? element : element_;
-      sum_ = (lane_index() & bit) == 0 ? sum_ + sum : 0;
-    }
-    add_term(gradient_, element_, sum_);
-  }
-
- private:
-  const InputGradient& gradient_;
-  i64 element_ = 0;
-  float sum_ = 0;
-};
-
-// Adds `N` values over the lanes that have the same columns. Each round halves what a lane keeps.
-template <int N, int Bit = Layout::kLanesInRow>
-struct ColumnSums {
-  static constexpr int kHalf = (N + 1) / 2;
-  using Rest = ColumnSums<kHalf, 2 * Bit>;
-
-  // Calls visit(number, sum) for the lane's share. Beyond N the sums are 0.
-  FJ_DEVICE static void run(const float* values, auto visit, int first = 0) {
-    if constexpr (Bit == kWarpThreads) {
-      FJ_UNROLL
-      for (int i = 0; i < N; ++i) visit(first + i, values[i]);
-    } else {
-      const bool is_upper = (lane_index() & Bit) != 0;
-      float kept[kHalf];
-      FJ_UNROLL
-      for (int i = 0; i < kHalf; ++i) {
-        const float upper = i + kHalf < N ? values[i + kHalf] : 0;
-        kept[i] = (is_upper ? upper : values[i]) + shuffle_xor(is_upper ? values[i] : upper, Bit);
-      }
-      Rest::run(kept, visit, first + (is_upper ? kHalf : 0));
-    }
-  }
-};
-
 constexpr Place kRowPlace = Config::kKeysOuter ? Place::key : Place::query;
 constexpr Place kColumnPlace = Config::kKeysOuter ? Place::query : Place::key;
 
 // A thread's terms of one step. Each `Load` has its kIndex, its kInput of the type kType, its
-// kPlace, and element(at, product, scale, q, kv).
+// kPlace, and element(at, product, scale, q, kv); a separable one also what `separate` needs.
 struct GradientTerms {
   float sums[greatest(kGradientLoads, 1)][kScores];  // each load uses as many as its place has
   float products[kScores];                           // for an index that reads the score
@@ -105,11 +37,10 @@ struct GradientTerms {
   }
 
  private:
-  // A diagonal has the second row's place, or the first's two places earlier.
   static constexpr int slot_of(Place place, int i) {
     if (place == Place::uniform || place == kRowPlace) return Layout::row_of(i);
     if (place == kColumnPlace) return Layout::place_of(i);
-    return place == Place::diagonal ? Layout::place_of(i) + 2 - 2 * Layout::row_of(i) : i;
+    return place == Place::diagonal ? diagonal_slot(Layout::row_of(i), Layout::place_of(i)) : i;
   }
 };
 
@@ -141,6 +72,8 @@ class InputGradients {
         deliver_diagonals<Load>();
       } else if constexpr (Load::kPlace == Place::tile) {
         deliver_tile<Load>();
+      } else if constexpr (Load::kPlace == Place::separable) {
+        if (!deliver_separable<Load>()) deliver_one_by_one<Load>();
       } else {
         deliver_one_by_one<Load>();
       }
@@ -177,35 +110,16 @@ class InputGradients {
   template <class Load>
   FJ_DEVICE void deliver_columns() const {
     ColumnSums<kScoresInRow>::run(terms_.sums[Load::kIndex], [&](u32 place, float sum) {
-      const int position =
-          places_.warp_column() + Layout::first_column() + Layout::column_at(place);
-      add_term(p_.dinputs[Load::kInput], element_at<Load>(position, position), sum);
+      const int query = places_.warp_column() + Layout::first_column() + Layout::column_at(place);
+      add_term(p_.dinputs[Load::kInput], element_at<Load>(query, places_.warp_row()), sum);
     });
   }
 
-  // Each row is shifted by its number, which makes columns of the diagonals.
   template <class Load>
   FJ_DEVICE void deliver_diagonals() const {
-    constexpr int kSums = kScoresInRow + 2;
-    const int lane = lane_index();
-    float shifted[kSums + 2];
-    FJ_UNROLL
-    for (int odd = 0; odd < 2; ++odd) {
-      const int shift = lane / Layout::kLanesInRow + odd;
-      const int source = lane / 4 * 4 + (lane + shift / 2) % 4;
-      const bool is_from_next_group = lane % 4 < shift / 2;
-      const auto own = [&](int place) {
-        const float* pair = terms_.sums[Load::kIndex] + place;
-        return place < 0 || place >= kSums ? 0 : shift % 2 == 0 ? pair[0] : pair[1];
-      };
-      FJ_UNROLL
-      for (int place = 0; place < kSums + 2; place += 2) {
-        shifted[place + odd] = shuffle(is_from_next_group ? own(place) : own(place - 2), source);
-      }
-    }
     GradientRun run(p_.dinputs[Load::kInput]);
-    ColumnSums<kSums + 2>::run(shifted, [&](u32 place, float sum) {
-      const DiagonalPair pair(places_, Layout::first_column() + Layout::column_at(place) - 16);
+    sum_diagonals<kScoresInRow>(terms_.sums[Load::kIndex], [&](int diagonal, float sum) {
+      const DiagonalPair pair(places_, diagonal);
       run.add(element_at<Load>(pair.q, pair.kv), sum);
     });
     run.finish();
@@ -268,19 +182,32 @@ class InputGradients {
     }
   }
 
+  // False if it leaves the terms to the loop.
+  template <class Load>
+  FJ_DEVICE bool deliver_separable() const {
+    const SeparableGradient gradient(
+        p_.dinputs[Load::kInput], terms_.sums[Load::kIndex],
+        separate<Load>(places_, [&](int q, int kv) { return element_at<Load>(q, kv); }));
+    return gradient.deliver();
+  }
+
   // A real loop, through local memory: unrolled, it leaves no registers for the products.
   template <class Load>
   FJ_DEVICE void deliver_one_by_one() const {
-    float terms[kScores];
-    float products[kScores];
+    constexpr bool kMayReadScore = Load::kPlace == Place::scattered;
+    LocalScores terms;
+    LocalScores products;
     FJ_UNROLL
-    for (int i = 0; i < kScores; ++i)
-      terms[i] = terms_.sums[Load::kIndex][i], products[i] = terms_.products[i];
+    for (int i = 0; i < kScores; ++i) {
+      terms[i] = terms_.sums[Load::kIndex][i];
+      if (kMayReadScore) products[i] = terms_.products[i];
+    }
     GradientRun run(p_.dinputs[Load::kInput]);
     FJ_NO_UNROLL
     for (u32 n = 0; n < kScores; ++n) {
       const int i = Layout::element_at(n / kScoresInRow, n % kScoresInRow);
-      run.add(element_at<Load>(places_.q(i), places_.kv(i), products[i]), terms[i]);
+      run.add(element_at<Load>(places_.q(i), places_.kv(i), kMayReadScore ? products[i] : 0),
+              terms[i]);
     }
     run.finish();
   }

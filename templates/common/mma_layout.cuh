@@ -24,6 +24,8 @@ struct Layout {
   // Counted from the thread's first row and column.
   static constexpr int row_at(int row) { return 8 * row; }
   static constexpr int column_at(int place) { return place / 2 * 8 + place % 2; }
+  // In whichever lane has it.
+  static constexpr int place_of_column(u32 column) { return column / 8 * 2 + column % 2; }
   static constexpr u32 places_before(u32 column) { return (column + 7) / 8 + (column + 6) / 8; }
 
   // Within the 64 rows of a warpgroup.

@@ -153,7 +153,7 @@ class ScoreGradient {
                                     places_.kv(i), values);
     };
     if constexpr (!kWeightsFirst) {
-      slope_parts_.for_each(s, differentiate, [&](int i, const auto& score) {
+      slope_parts_.for_each(places_, s, differentiate, [&](int i, const auto& score) {
         // Computed apart from the choice, which would otherwise become a branch.
         const float unmasked = unnormalised_weight(score.value, 1, statistics_.origin(i));
         const float weight = visible_[i] ? unmasked : 0;
@@ -165,7 +165,7 @@ class ScoreGradient {
       });
       kSums ? take_out_residuals(s) : take_out_residuals(s, dp);
     } else if constexpr (kSums) {
-      slope_parts_.for_each(s, differentiate,
+      slope_parts_.for_each(places_, s, differentiate,
                             [&](int i, const auto& score) { terms.add(i, 0, dp[i], score); });
     }
     if (Config::kDropout) survivors_.replace_hidden(s, 0);

@@ -2,9 +2,14 @@
 // for its row, column or diagonal while the products run, and its lanes pass them round.
 #pragma once
 
+#include "common/separable_reads.cuh"
 #include "common/staged_tile.cuh"
 
 namespace fj {
+
+// For a real loop, which takes them to local memory. The compiler would put another array of the
+// same size in the same place, and so take that out of its registers.
+using LocalScores = float[kScores + 1];
 
 // A warp's pair on the diagonal that lies so many columns to the right of its first row's.
 struct DiagonalPair {
@@ -43,15 +48,17 @@ class ScoreParts {
       const DiagonalPair pair(places, i * kWindowStep + lane_index() - 15);
       diagonals_[i].find_diagonal(at, pair.q, pair.kv);
     }
+    separable_.fetch(places);
   }
 
   // Calls use(i, compute(i, scores[i], its Values)) for each score. A bulky function would take
   // minutes to compile once for each, so it gets a real loop, through local memory.
   template <class Compute, class Use>
-  FJ_DEVICE void for_each(const float (&scores)[kScores], Compute compute, Use use) {
+  FJ_DEVICE void for_each(const ScorePlaces& places, const float (&scores)[kScores],
+                          Compute compute, Use use) {
     if constexpr (Variant::kBulkyScore) {
-      float copies[kScores];
-      decltype(compute(0, 0.0F, Values{})) results[kScores];
+      LocalScores copies;
+      decltype(compute(0, 0.0F, Values{})) results[kScores + 1];
       FJ_UNROLL
       for (int i = 0; i < kScores; ++i) copies[i] = scores[i];
       FJ_NO_UNROLL
@@ -59,6 +66,8 @@ class ScoreParts {
       FJ_UNROLL
       for (int i = 0; i < kScores; ++i) use(i, results[i]);
     } else {
+      typename SeparableReads<Values>::Copies copies;
+      separable_.settle(places, copies);
       tile_.await();
       // The second row's diagonals are those that the first had two places earlier.
       Values diagonals[kScoresInRow + 2] = {diagonal(0), diagonal(1)};
@@ -75,6 +84,7 @@ class ScoreParts {
           take_column(values, column, same);
           values.take_diagonal(diagonals[place + 2 - 2 * r], same);
           values.take_tile(tile_.take(r, place));
+          separable_.give(values, r, place);
           const int i = Layout::element_at(r, place);
           use(i, compute(i, scores[i], values));
         }
@@ -109,13 +119,14 @@ class ScoreParts {
   Values columns_[kColumnsInLane];
   Values diagonals_[kWindows];
   StagedTile<typename Values::Tile> tile_;
+  SeparableReads<Values> separable_;
 };
 
 // Replaces products by their scores.
 FJ_DEVICE void apply_score_function(float (&scores)[kScores], const ScorePlaces& places,
                                     ScoreParts<Variant::ScoreValues>& parts, float scale) {
   parts.for_each(
-      scores,
+      places, scores,
       [&](int i, float product, const auto& values) {
         return Variant::score(places.context(i), product, scale, places.q(i), places.kv(i), values);
       },

@@ -17,6 +17,8 @@ FJ_DEVICE T shuffle_xor(T value, int lane_bits) {
 }
 
 FJ_DEVICE int warp_sum(int value) { return __reduce_add_sync(~0U, value); }
+FJ_DEVICE u32 warp_min(u32 value) { return __reduce_min_sync(~0U, value); }
+FJ_DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0U, value); }
 FJ_DEVICE u32 ballot(bool vote) { return __ballot_sync(~0U, vote); }
 FJ_DEVICE bool any_lane(bool vote) { return __any_sync(~0U, vote); }
 

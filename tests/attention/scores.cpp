@@ -33,6 +33,29 @@ void train_one_axis(Problem& p) {
   train(p, "table", {d.heads, 41});
 }
 
+void verify_image_tables(const Variant& base, bool deterministic) {
+  const Variant variant =
+      base.declare(Scalar("w", ValueType::integer))
+          .declare(Scalar("centre", ValueType::integer))
+          .score(
+              "score + table[head, q // w - kv // w + centre, q % w - kv % w + w - 1] + "
+              "rows[batch, head, q, kv // w]");
+  struct Image {
+    std::int64_t width, centre, table_rows;
+  };
+  // A warp's keys lie in one row of the image, or in several; then indices are negative or clamped.
+  for (const auto [width, centre, table_rows] : {Image{32, 4, 9}, {14, 10, 21}, {14, 2, 9}}) {
+    INFO(width, " ", centre);
+    Problem p(variant, {.seq_q = 150, .seq_k = 141});
+    p.options().deterministic = deterministic;
+    p.scalars = {{"w", width}, {"centre", centre}};
+    train(p, "table", {p.description.heads, table_rows, 2 * width - 1});
+    train(p, "rows", {1, p.description.heads, 150, 11});
+    p.verify();
+    if (deterministic) check_repeatable(p, 3);
+  }
+}
+
 }  // namespace
 
 TEST_SUITE_BEGIN("small");
@@ -42,6 +65,10 @@ TEST_CASE("scores: values for each head, query, key and diagonal, and their grad
             {.batch = 2, .heads = 2, .kv_heads = 1, .seq_q = 150, .seq_k = 270});
   train_one_axis(p);
   p.verify();
+}
+
+TEST_CASE("scores: tables by row and column of an image, and for each query") {
+  verify_image_tables(narrow(), false);
 }
 
 TEST_CASE("scores: a bias in any arrangement of memory") {
@@ -175,6 +202,14 @@ TEST_CASE("scores: one-axis values with every kind of kernel") {
     p.options().deterministic = true;
     p.verify();
     check_repeatable(p, 3);
+  }
+}
+
+TEST_CASE("scores: tables of an image with every kind of kernel") {
+  for (const Variant& base :
+       {narrow(), Variant().mask(dsl::causal()), Variant().head_dim(256), narrow().dtype(fp32)}) {
+    verify_image_tables(base, false);
+    verify_image_tables(base, true);
   }
 }
 

@@ -149,9 +149,14 @@ def test_it_places_each_read_and_names_the_slow_ones() -> None:
         (place, False, True) for place in ("diagonal", "key", "query", "uniform")
     ]
     assert reads(lambda s, b, h, q, kv: s + table[q ^ kv]) == [("scattered", True, True)]
-    staged, loaded = ("tile", False, False), ("tile", True, False)
-    assert reads(lambda s, b, h, q, kv: s * first[q, kv] + second[q, kv]) == [staged, loaded]
-    assert reads(None, bias=first, arch="sm_80") == [loaded]
+    assert reads(lambda s, b, h, q, kv: s + table[q // 16 - kv // 16]) == [
+        ("separable", False, True)
+    ]
+    assert reads(None, bias=first, arch="sm_80") == [("tile", False, False)]
+    four = reads(
+        lambda s, b, h, q, kv: s * first[q, kv] + second[q, kv] + first[kv, q] + second[kv, q]
+    )
+    assert sum(slow for _, slow, _ in four) == 1  # one is staged, and two have their addresses kept
 
     def chain(steps: int) -> Any:
         def score_mod(s: Any, b: Any, h: Any, q: Any, kv: Any) -> Any:

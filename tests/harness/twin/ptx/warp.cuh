@@ -27,6 +27,16 @@ FJ_DEVICE int warp_sum(int value) {
   return static_cast<int>(sum);
 }
 
+FJ_DEVICE u32 warp_max(u32 value) {
+  const u64* values = harness::exchange("warp_max", value);
+  for (int lane = 0; lane < 32; ++lane) {
+    const auto other = static_cast<u32>(harness::value_of(values, lane));
+    value = other > value ? other : value;
+  }
+  return value;
+}
+FJ_DEVICE u32 warp_min(u32 value) { return ~warp_max(~value); }
+
 FJ_DEVICE u32 ballot(bool vote) {
   const u64* votes = harness::exchange("ballot", vote);
   u32 bits = 0;
