@@ -378,7 +378,9 @@ class Emitter {
       return format("{0}({1}({2}) {3} {1}({4}))", narrow ? "int" : "i64", narrow ? "u32" : "u64", a,
                     quotient ? '/' : '%', b);
     }
-    return format("{}({}, {})", quotient ? "floor_quotient" : "floor_remainder", a, b);
+    const bool is_unsigned = narrow && ranges_(node.operands[0]).min >= 0;
+    return format("{}({}, {})", quotient ? "floor_quotient" : "floor_remainder",
+                  is_unsigned ? format("u32({})", a) : a, b);
   }
 
   const Analysis& analysis_;

@@ -38,6 +38,15 @@ FJ_DEVICE T floor_quotient(T a, T b) {
   return b == 0 ? T(0) : b == -1 ? T(0 - u64(a)) : quotient;
 }
 
+// For a dividend that is an int and not negative. All else then depends on the divisor alone.
+FJ_DEVICE int floor_quotient(u32 a, int b) {
+  const u32 size = b < 0 ? 0 - u32(b) : b == 0 ? 1 : u32(b);
+  return int((a + (b < 0 ? size - 1 : 0)) / size) * (b < 0 ? -1 : b == 0 ? 0 : 1);
+}
+FJ_DEVICE int floor_remainder(u32 a, int b) {
+  return int((b == 0 ? 0 : a) - u32(floor_quotient(a, b)) * u32(b));
+}
+
 // An int is shifted only where the result fits one, so 31 does for every larger count.
 template <class T>
 FJ_DEVICE int shift_count(T count) {
@@ -125,10 +134,14 @@ struct Bf16 : Real<unsigned short> {
 }  // namespace storage
 
 // A negative index counts from the end, and one still out of range is clamped.
-template <class Index>
-FJ_DEVICE u32 place_on_axis(Index index, int size) {
-  const Index place = index < 0 ? index + size : index;
-  return u32(place < 0 ? 0 : place < size ? place : size - 1);
+FJ_DEVICE u32 place_on_axis(int index, int size) {
+  const u32 from_end = u32(index) + u32(size);
+  const int place = int(from_end < u32(index) ? from_end : u32(index));
+  const int below_end = place < size - 1 ? place : size - 1;
+  return u32(below_end > 0 ? below_end : 0);
+}
+FJ_DEVICE u32 place_on_axis(i64 index, int size) {
+  return place_on_axis(int(index) == index ? int(index) : int(index >> 63) ^ 0x7fffffff, size);
 }
 FJ_DEVICE u32 place_on_axis(u32 index, int size) {
   const u32 last = u32(size - 1);

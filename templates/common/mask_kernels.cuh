@@ -122,13 +122,14 @@ FJ_DEVICE void classify_cells(const MaskCall& call, const Bindings& bindings) {
     bool is_undecided = false;
     if (cell < num_cells) {
       const Interval kv = cell_positions(sequence.kv, kv_slot);
-      const Verdict verdict =
-          meets(band, q, kv) ? judge_box(walk, at, sequence, head, q, kv) : Verdict{};
-      is_undecided = verdict.maybe_visible && !verdict.all_visible;
-      // One pair is enough to keep a cell, so most of a bias is never read here.
-      if (Variant::kOnlySkips && is_undecided) {
-        is_undecided = !Variant::visible(at, q.max, kv.min, Variant::read_column(at, q.max));
+      Verdict verdict{};
+      if (meets(band, q, kv)) {
+        // One pair is enough to keep a cell, so most of a bias is never read here.
+        const bool is_kept = Variant::kOnlySkips &&
+                             Variant::visible(at, q.max, kv.min, Variant::read_column(at, q.max));
+        verdict = is_kept ? Verdict{true, true} : judge_box(walk, at, sequence, head, q, kv);
       }
+      is_undecided = verdict.maybe_visible && !verdict.all_visible;
       if (!is_undecided) {
         set_cell(plane, q_slot, kv_slot, verdict.maybe_visible ? kFullCell : kEmptyCell);
       } else if (is_listed) {  // several lists may name it

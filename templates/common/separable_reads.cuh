@@ -100,8 +100,11 @@ class SeparableReads {
 
   FJ_DEVICE void fetch(const ScorePlaces& places) {
     Values::for_each_separable([&]<class Read>(Read) {
-      offsets_[Read::kIndex] = separate<Read>(
-          places, [&](int q, int kv) { return address_of<Read>(places.context(0), q, kv); });
+      const Context at = places.context(0);
+      SeparateOffsets& offsets = offsets_[Read::kIndex];
+      offsets = separate<Read>(places, [&](int q, int kv) { return Read::offset(at, q, kv); });
+      rows_[Read::kIndex] =
+          for_rows([&](int r) -> const void* { return first_element<Read>(at) + offsets.rows[r]; });
     });
   }
 
@@ -115,15 +118,14 @@ class SeparableReads {
       FJ_NO_UNROLL
       for (u32 n = 0; n < kScores; ++n) {
         const int i = Layout::element_at(n / kScoresInRow, n % kScoresInRow);
-        own[n] = load_read_only(reinterpret_cast<const Stored*>(
-            address_of<Read>(places.context(0), places.q(i), places.kv(i))));
+        const Context at = places.context(0);
+        own[n] =
+            load_read_only(first_element<Read>(at) + Read::offset(at, places.q(i), places.kv(i)));
       }
-      offsets.rows = for_rows([&](int r) { return reinterpret_cast<i64>(own + r * kScoresInRow); });
+      rows_[Read::kIndex] = for_rows([&](int r) -> const void* { return own + r * kScoresInRow; });
       FJ_UNROLL
-      for (int i = 0; i < kColumnsInLane; ++i) {
-        offsets.columns[i] =
-            Layout::place_of_column(i * kWarpThreads + lane_index()) * int{sizeof(Stored)};
-      }
+      for (int i = 0; i < kColumnsInLane; ++i)
+        offsets.columns[i] = Layout::place_of_column(i * kWarpThreads + lane_index());
     });
   }
 
@@ -131,22 +133,21 @@ class SeparableReads {
   FJ_DEVICE void give(Values& values, int row, int place) {
     Values::for_each_separable([&]<class Read>(Read) {
       using Stored = typename Read::Storage::Stored;
-      const SeparateOffsets& offsets = offsets_[Read::kIndex];
-      if (row == 0) column_[Read::kIndex] = offsets.column(place);
-      const i64 address = offsets.rows[row] + column_[Read::kIndex];
-      Read::give(values, Read::Storage::decode(*reinterpret_cast<const Stored*>(address)));
+      if (row == 0) column_[Read::kIndex] = offsets_[Read::kIndex].column(place);
+      const auto* elements = static_cast<const Stored*>(rows_[Read::kIndex][row]);
+      Read::give(values, Read::Storage::decode(elements[column_[Read::kIndex]]));
     });
   }
 
  private:
   template <class Read>
-  FJ_DEVICE static i64 address_of(const Context& at, int q, int kv) {
-    using Stored = typename Read::Storage::Stored;
-    return reinterpret_cast<i64>(static_cast<const Stored*>(at.bindings.inputs[Read::kInput].data) +
-                                 Read::offset(at, q, kv));
+  FJ_DEVICE static auto first_element(const Context& at) {
+    return static_cast<const typename Read::Storage::Stored*>(
+        at.bindings.inputs[Read::kInput].data);
   }
 
   SeparateOffsets offsets_[kCount];
+  PerRow<const void*> rows_[kCount];
   int column_[kCount];
 };
 
