@@ -77,13 +77,16 @@ class ScoreGradient {
         statistics_(statistics),
         has_large_(statistics.has_large()) {}
 
-  // Comes first, and best before S takes its registers.
-  FJ_DEVICE void find_mask() { places_.find_mask(); }
+  // Comes first, before S takes its registers. A mask that needs few does not hold S up.
+  FJ_DEVICE void find_mask() {
+    if (Variant::kBulkyMask) places_.find_mask();
+  }
 
   // Comes next. `await` waits for the products in `s`; most steps need not, and can issue dP's
   // with the exponentials between them.
   template <class Await>
   FJ_DEVICE void shift_large_rows(float (&s)[kScores], Await await) {
+    if (!Variant::kBulkyMask) places_.find_mask();
     kWeightsFirst ? score_parts_.fetch(places_) : slope_parts_.fetch(places_);
     places_.fetch_mask();
     survivors_ = places_.survivors(p_.walk.problem.dropout);

@@ -81,7 +81,10 @@ class Softmax {
   template <int N>
   FJ_DEVICE static bool may_be_too_large(const u32 (&weights)[N], const PerRow<float>& sums) {
     // The sums rule most steps out, and only they count the weights that were dropped.
-    if (!any_row([&](int row) { return sums[row] > kMaxWeight - 1; })) return false;
+    float greatest_sum = sums[0];
+    FJ_UNROLL
+    for (int row = 1; row < Layout::kRows; ++row) greatest_sum = fmaxf(greatest_sum, sums[row]);
+    if (!any_lane(greatest_sum > kMaxWeight - 1)) return false;
     if (Config::kDropout) return true;
     u32 most = weights[0];  // positive floats are ordered as their bits
     FJ_UNROLL

@@ -51,11 +51,12 @@ class LazyRowMax {
     }
     mma.wait_for_pv();
     mma.release_values();
-    if (!needs_maxima_) {
+    bool finds_maxima = needs_maxima_;  // left as it is in most steps, which frees a register
+    if (!finds_maxima) {
       sums = softmax.weigh<kEarlyScores, kScores>(mma.p, s, keep, sums);
-      needs_maxima_ = Softmax::may_be_too_large(mma.p, sums);
+      finds_maxima = Softmax::may_be_too_large(mma.p, sums);
     }
-    if (needs_maxima_) {
+    if (finds_maxima) {
       const PerRow<float> maxima = Softmax::maxima_of(s);
       if (softmax.must_update(maxima)) {
         scale_rows(mma.o, softmax.update(maxima));
