@@ -235,12 +235,14 @@ def test_each_gradient(device: str, dtype: torch.dtype) -> None:
     operands = torch.cartesian_prod(points, points[[0, 3, 4, 5, 7]]).to(dtype).T
     functions, slopes, usable = {}, [], []
     for name, function in (EXACT | CLOSE).items():
-        leaves = operands.double().requires_grad_()
+        # Whether a value ties with a bound such as 0.1 depends on its type.
+        leaves = operands.to(dtype if "clamp" in name else torch.float64, copy=True)
+        leaves.requires_grad_()
         result = eagerly(function, *leaves)
         if result is None or not result.requires_grad or name in ("floor_divide", "x // 7"):
             continue
         functions[name] = function
-        slopes.append(torch.autograd.grad(result.sum(), leaves)[0])
+        slopes.append(torch.autograd.grad(result.sum(), leaves)[0].double())
         usable.append((result.abs() < 1e30) & (slopes[-1].abs() < 1e30).all(0))
     used, expected = torch.stack(usable).to(device), torch.stack(slopes, 1)
     leaves = operands[:, None].expand(expected.shape).to(device, copy=True).requires_grad_()

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from flashjit._errors import InvalidArgument
+from flashjit._tracing import ties
 from flashjit._tracing.promotion import apply, common_type, compare, convert
 from flashjit._tracing.terms import BOOL, INT, REAL, Term, constant, memoised
 
@@ -182,19 +183,37 @@ def _where(condition: Term, input: Term, other: Term) -> Term:
     )
 
 
+def _passing_over_nan(name: str, on_truth: Operation, order: str) -> Operation:
+    first = f"where({{0}} {order} {{1}} || {{1}} != {{1}}, {{0}}, {{1}})"
+    return _extremum(name, on_truth, name + "({0}, {1})" if ties.FMIN_SHARES else first)
+
+
+def _clamp_between(input: Term, low: Term, high: Term) -> Term:
+    dtype = common_type((input, low, high))
+    if not dtype.is_floating_point:
+        return _minimum(_maximum(convert(input, dtype), low), high)
+    value = "clamp({0}, {1}, {2})"  # at a tie its input has the whole slope
+    if low.weak and high.weak:
+        if ties.CLAMP_IS_FLAT_AT_NUMBERS:
+            value = "where({0} <= {1} || {0} >= {2}, where({0} <= {1}, min({1}, {2}), {2}), {0})"
+    elif ties.CLAMP_SHARES_WITH_TENSORS:
+        value = f"where({{1}} >= {{2}}, {value}, "
+        value += "where({0} < {2}, max({0}, {1}), min({0}, {2})))"
+    template = "where({0} != {0} || {1} != {1} || {2} != {2}, nan, " + value + ")"
+    return apply(template, (input, low, high), REAL, closed=True)
+
+
 def _clamp(input: Term, min: Term | None = None, max: Term | None = None) -> Term:
     if min is not None and max is not None:
-        dtype = common_type((input, min, max))
-        if not dtype.is_floating_point:
-            return _minimum(_maximum(convert(input, dtype), min), max)
-        template = "where({0} != {0} || {1} != {1} || {2} != {2}, nan, clamp({0}, {1}, {2}))"
-        return apply(template, (input, min, max), REAL, closed=True)
+        return _clamp_between(input, min, max)
     bound, extremum, beyond = (max, _minimum, ">") if min is None else (min, _maximum, "<")
     if bound is None:
         return input
-    if REAL not in (input.kind, bound.kind):
+    if REAL not in (input.kind, bound.kind) or (ties.CLAMP_SHARES_WITH_TENSORS and not bound.weak):
         return extremum(input, bound)
-    # At a tie a clamp gives its input the whole slope, where a lone min or max would halve it.
+    if ties.CLAMP_IS_FLAT_AT_NUMBERS and bound.weak:
+        beyond += "="
+    # Unlike a lone min or max, this does not halve the slope at a tie.
     template = f"where({{0}} {beyond} {{1}} || {{1}} != {{1}}, {{1}}, {{0}})"
     return apply(template, (input, bound), REAL, closed=True)
 
@@ -318,8 +337,8 @@ _BY_NAMES: dict[str, Operation] = {
     "log_sigmoid logsigmoid": _unary("min({0}, 0) - log1p(exp(-abs({0})))", REAL),
     "min minimum": _minimum,
     "max maximum": _maximum,
-    "fmin": _extremum("min", _and, "where({0} <= {1} || {1} != {1}, {0}, {1})"),
-    "fmax": _extremum("max", _or, "where({0} >= {1} || {1} != {1}, {0}, {1})"),
+    "fmin": _passing_over_nan("min", _and, "<="),
+    "fmax": _passing_over_nan("max", _or, ">="),
     "clamp clip": _clamp,
     "clamp_min": lambda input, min: _clamp(input, min=min),
     "clamp_max": lambda input, max: _clamp(input, max=max),
