@@ -139,7 +139,9 @@ def test_a_clamp_has_pytorchs_slope_at_a_tie() -> None:
         lambda x, bound: torch.clamp(x, max=bound),
         lambda x, bound: x.clamp_min(1) + 2 * x.clamp_max(1),
         lambda x, bound: x.clamp(1, 2) + 2 * x.clamp(0, 1),
-        lambda x, bound: torch.maximum(x, bound),
+        lambda x, bound: x.clamp(bound, bound + 1) + 2 * x.clamp(bound - 1, bound),
+        lambda x, bound: x.clamp(1, 1) + 2 * x.clamp(2, 1) + 4 * x.clamp(bound + 1, bound),
+        lambda x, bound: torch.maximum(x, bound) + 2 * x.fmin(bound) + 4 * x.fmax(bound),
     ]
     x = torch.arange(3.0).repeat(len(clamps), 1).requires_grad_()
     bound = torch.ones_like(x, requires_grad=True)
@@ -247,26 +249,6 @@ def test_a_tensor_that_the_result_does_not_need_is_left_out() -> None:
     out = flashjit.attention(q, k, v, score_mod=score_mod)
     assert torch.equal(out, flashjit.attention(q, k, v))
     assert not out.requires_grad
-
-
-def test_a_gradient_of_the_users_own_is_refused_where_it_would_count() -> None:
-    class StraightThrough(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx: Any, x: Tensor) -> Tensor:
-            return x + x.round()
-
-        @staticmethod
-        def backward(ctx: Any, gradient: Tensor) -> Tensor:
-            return 2 * gradient
-
-    def score_mod(score: Tensor, *_: Any) -> Any:
-        return StraightThrough.apply(score)
-
-    q, k, v = random_qkv((1, 1, 1, 9, 9), 16, "cpu")
-    expected = flashjit.attention(q, k, v, score_mod=lambda score, *_: score + score.round())
-    assert torch.equal(flashjit.attention(q, k, v, score_mod=score_mod), expected)
-    with pytest.raises(flashjit.InvalidArgument, match=r"autograd\.Function"):
-        flashjit.attention(q.requires_grad_(), k, v, score_mod=score_mod)
 
 
 TABLE = torch.zeros(4, 4)

@@ -21,9 +21,9 @@ from torch.overrides import TorchFunctionMode
 from flashjit._calls import residuals
 from flashjit._calls.checks import Tensors
 from flashjit._pytorch import operators
-from flashjit._tracing.mods import NO_MODS, evaluate, indices_beside, mods_of
+from flashjit._tracing.mods import NO_MODS, evaluate, evaluate_eagerly, indices_beside, mods_of
 from flashjit._tracing.proxy import Proxy
-from flashjit._tracing.trace import INCOMING, OPTION_INPUTS, Trace
+from flashjit._tracing.trace import INCOMING, OPTION_INPUTS, Trace, trains_score
 
 torch.compiler.allow_in_graph([residuals.attach, residuals.read])
 
@@ -38,11 +38,12 @@ def _is_scalar(value: Any) -> bool:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _begin(q: Tensor) -> Any:
-    """The score."""
+def _begin(tensors: Any) -> Any:
+    """The score. Unless it requires a gradient, Dynamo drops an autograd.Function's backward."""
     if _only_shapes_matter():
-        return q.new_empty((), dtype=torch.float32)
-    return Proxy(Trace(q, in_graph=True), INCOMING)
+        trained = torch.is_grad_enabled() and trains_score(tensors)
+        return tensors[0].new_empty((), dtype=torch.float32, requires_grad=trained).clone()
+    return Proxy(Trace(tensors, in_graph=True), INCOMING)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -102,12 +103,11 @@ def call_operator(
 
     def traced() -> Any:
         if torch.compiler.is_dynamo_compiling():
-            score = _begin(tensors[0])
+            score = _begin(tensors)
             # Dynamo counts entering a mode as a side effect, although it is left again.
             results = _with_side_effects(_evaluate, score_mod, mask_mod, score)
         else:  # it has given up, and left this to Python
-            score = Proxy(Trace(tensors[0]), INCOMING)
-            results = evaluate(score_mod, mask_mod, score)
+            score, results = evaluate_eagerly(score_mod, mask_mod, tensors)
         return _finish(name, options, tensors, score, results)
 
     # One node, which no graph break or partitioning can cut while Proxy objects are in flight.

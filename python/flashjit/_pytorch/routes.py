@@ -18,9 +18,7 @@ from flashjit._calls.prepared_mask import PreparedMask, check_prepared_mask
 from flashjit._pytorch import jit, lazy, operators
 from flashjit._pytorch.autograd import refuse_forward_mode
 from flashjit._pytorch.lazy import PLAIN_TYPES, transforms_are_active
-from flashjit._tracing.mods import NO_MODS, evaluate, mods_of
-from flashjit._tracing.proxy import Proxy
-from flashjit._tracing.trace import INCOMING, Trace
+from flashjit._tracing.mods import NO_MODS, evaluate_eagerly, mods_of
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -43,8 +41,9 @@ def traced(options: tuple[Any, ...], tensors: Tensors, score_mod: Any, mask_mod:
     if (score_mod is None and mask_mod is None) or not isinstance(tensors[0], Tensor):
         options += NO_MODS
     else:
-        trace = Trace(tensors[0])
-        options += mods_of(trace, evaluate(score_mod, mask_mod, Proxy(trace, INCOMING)))
+        score, results = evaluate_eagerly(score_mod, mask_mod, tensors)
+        trace = score._trace
+        options += mods_of(trace, results)
         tensors, numbers = (*tensors, *trace.tensors), trace.numbers
     if forward_ad._current_level >= 0:
         _refuse_forward_mode(tensors)

@@ -1,12 +1,13 @@
 """Runs a call's `score_mod` and `mask_mod`, and gives their text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from flashjit._errors import InvalidArgument
 from flashjit._native.library import MAX_LENGTH
+from flashjit._tracing.custom_gradients import has_stray_nodes, nodes_made, refuse_in
 from flashjit._tracing.promotion import convert
 from flashjit._tracing.proxy import Proxy, term_of
 from flashjit._tracing.terms import BOOL, KIND_NAMES, Term, memoised, text_of
@@ -51,6 +52,23 @@ def evaluate(
     if not callable(score_mod):
         raise _not_a_function(score_mod, "score_mod")
     return score_mod(score, *indices(score)), *mask
+
+
+def evaluate_eagerly(
+    score_mod: Any, mask_mod: Any, given: Sequence[Any]
+) -> tuple[Proxy, tuple[Any, ...]]:
+    """The incoming score and the results, for a call with the tensors `given`."""
+    trace, first = Trace(given), nodes_made()
+    score = Proxy(trace, INCOMING)
+    results = evaluate(score_mod, mask_mod, score)
+    if (
+        nodes_made() != first
+        and score_mod is not None
+        and trace.trains
+        and has_stray_nodes(first, trace.tensors)
+    ):
+        refuse_in(lambda: evaluate(score_mod, None, Proxy(Trace(given), INCOMING)))
+    return score, results
 
 
 @memoised

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd.forward_ad import _set_fwd_grad_enabled
 
 from flashjit._errors import InvalidArgument
 from flashjit._tracing import grids
@@ -16,10 +17,10 @@ from flashjit._tracing.names import cannot_take, name_of, unknown
 from flashjit._tracing.operations import OPERATIONS
 from flashjit._tracing.promotion import convert
 from flashjit._tracing.terms import INT, KIND_NAMES, REAL, Term, constant, kind_of
-from flashjit._tracing.trace import Trace
+from flashjit._tracing.trace import Trace, refuse_custom_gradient
 
 _GET_ITEM = torch.Tensor.__getitem__
-_is_grad_enabled = torch.is_grad_enabled
+_is_grad_enabled, _has_tangents = torch.is_grad_enabled, torch._C._is_fwd_grad_enabled
 _UNARY = {getattr(torch, name): OPERATIONS[name] for name in ("abs", "exp", "exp2", "log", "tanh")}
 # These give the tensor itself if they have nothing to do, so a later change in place reaches both.
 _MAY_ALIAS = frozenset(
@@ -49,7 +50,12 @@ class Proxy:
     def __init__(self, trace: Trace, term: Term) -> None:
         self._trace = trace
         self._term = term
-        if term.sources and trace.trains and not _is_grad_enabled():
+        # A Function's forward turns off both modes, and Dynamo turns only the first on again.
+        if (
+            term.sources
+            and trace.trains
+            and (not _is_grad_enabled() or _has_tangents() < trace.has_tangents)
+        ):
             trace.refuse_if_trained(term)
 
     @property
@@ -92,8 +98,10 @@ class Proxy:
             return _embedding(trace, args, kwargs or {})
         name = name_of(function)
         if name == "approx.tanh":  # attn-gym's operator, whose Function has the slope of tanh
-            with torch.set_grad_enabled(trace.trains):
+            with torch.set_grad_enabled(trace.trains), _set_fwd_grad_enabled(trace.has_tangents):
                 return _call(trace, "tanh", args, kwargs)
+        if name.endswith("custom_function_call"):  # `apply`, under torch.func
+            refuse_custom_gradient()
         if name.endswith("_") and isinstance(args[0], Proxy):
             return args[0].__getattr__(name)(*args[1:], **(kwargs or {}))
         return _call(trace, name, args, kwargs)

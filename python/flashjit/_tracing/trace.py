@@ -4,8 +4,9 @@ import ctypes
 import dis
 import numbers
 import sys
+from collections.abc import Sequence
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -125,11 +126,32 @@ def from_start(trace: "Trace", index: Term, size: int) -> Term:
     return OPERATIONS["where"](OPERATIONS["lt"](index, constant(0)), wrapped, index)
 
 
+def refuse_custom_gradient() -> NoReturn:
+    raise InvalidArgument(
+        "torch.no_grad and the backward of an autograd.Function cannot be traced in a "
+        "score function; write it with PyTorch's own operations"
+    )
+
+
+def _is_trained(tensor: Any) -> bool:
+    """torch.vmap hides that a tensor requires a gradient."""
+    while isinstance(tensor, Tensor) and torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return isinstance(tensor, Tensor) and tensor.requires_grad
+
+
+def trains_score(given: Sequence[Any]) -> bool:
+    """Of a call's own tensors, q and k come first, and the `OPTION_INPUTS` last."""
+    return any(_is_trained(x) for x in (*given[:2], *given[-len(OPTION_INPUTS) :]))
+
+
 class Trace:
     __slots__ = (
         "_default_is_wide",
+        "_given",
         "_merged",
         "_tables",
+        "has_tangents",
         "in_graph",
         "numbers",
         "q",
@@ -137,11 +159,13 @@ class Trace:
         "trains",
     )
 
-    def __init__(self, q: Tensor, in_graph: bool = False) -> None:
+    def __init__(self, given: Sequence[Any], in_graph: bool = False) -> None:
         """`in_graph`: torch.compile has already told constants from the numbers that vary."""
-        self.q = q
+        self._given = given
+        self.q: Tensor = given[0]
         self.in_graph = in_graph
         self.trains = torch.is_grad_enabled()
+        self.has_tangents = torch._C._is_fwd_grad_enabled()
         self.tensors: list[Tensor] = []
         self.numbers: list[Any] = []
         # Values that found no place of their own, by type and class: their input, and its entries.
@@ -151,12 +175,14 @@ class Trace:
 
     def refuse_if_trained(self, term: Term) -> None:
         """For a value that is computed with gradients turned off."""
-        inputs = enumerate([self.q] * len(OPTION_INPUTS) + self.tensors)
-        if any(term.sources >> i & 1 and x is not None and x.requires_grad for i, x in inputs):
-            raise InvalidArgument(
-                "torch.no_grad and the backward of an autograd.Function cannot be traced in a "
-                "score function; write it with PyTorch's own operations"
-            )
+        inputs = [[x] for x in self.tensors]
+        for place, entries in self._tables.values():
+            inputs[place] = entries
+        if (term.sources & INCOMING.sources and trains_score(self._given)) or any(
+            term.sources >> place & 1 and any(map(_is_trained, tensors))
+            for place, tensors in enumerate(inputs, len(OPTION_INPUTS))
+        ):
+            refuse_custom_gradient()
 
     def _entry(self, value: Any, dtype: torch.dtype) -> Term:
         """Adds a number or a lone element to a table, which is one input however long it grows."""
