@@ -15,6 +15,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import flashjit
 from flashjit import scaled_dot_product_attention as sdpa
+from flashjit.flash_attn.layers import rotary
 
 BOTH, HEADS, WHOLE = (Shard(0), Shard(1)), (Shard(1), Shard(1)), (Replicate(), Replicate())
 
@@ -116,6 +117,26 @@ def check_dropout(mesh: Any, rank: int) -> None:
         assert not torch.equal(ranks[0], ranks[1])
 
 
+def check_rotary(mesh: Any) -> None:
+    x, (cos, sin), starts = torch.randn(2, 6, 4, 16), torch.randn(2, 10, 6), torch.tensor([0, 3])
+
+    def shifted(x: Tensor, cos: Tensor, sin: Tensor, starts: Tensor) -> Tensor:
+        return rotary.apply_rotary_emb(x.clone(), cos, sin, True, True, starts)
+
+    def packed(x: Tensor, edges: Tensor) -> Tensor:
+        return rotary.apply_rotary_emb(x, cos, sin, cu_seqlens=edges)
+
+    for how in ((Shard(0), Shard(2)), (Replicate(), Shard(1))):
+        assert check(mesh, rotary.apply_rotary_emb, (x, how), (cos, None), (sin, WHOLE)) == how
+        check(mesh, shifted, (x, how), (cos, WHOLE), (sin, None), (starts, (Shard(0), Replicate())))
+        check(mesh, rotary.apply_rotary_emb_torch, (x, how), (cos[:6], None), (sin[:6], WHOLE))
+        check(mesh, lambda qkv: rotary.RotaryEmbedding(8)(qkv.clone(), num_heads_q=2), (x, how))
+        check(mesh, rotary.rotate_half, (x, how))
+    kv = torch.randn(2, 6, 2, 4, 16), (Shard(0), Shard(3))
+    check(mesh, lambda kv: rotary.apply_rotary_emb_kv_(kv.clone(), cos, sin), kv)
+    check(mesh, packed, (x[0], BOTH), (torch.tensor([0, 1, 6], dtype=torch.int32), None))
+
+
 def run(rank: int, store: str) -> None:
     dist.init_process_group("gloo", store=dist.FileStore(store, 4), rank=rank, world_size=4)
     torch.set_num_threads(1)
@@ -123,6 +144,7 @@ def run(rank: int, store: str) -> None:
     mesh = init_device_mesh("cpu", (2, 2))
     check_attention(mesh)
     check_decode(mesh)
+    check_rotary(mesh)
     check_dropout(mesh, rank)
     dist.destroy_process_group()
 

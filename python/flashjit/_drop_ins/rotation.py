@@ -1,25 +1,39 @@
 """The rotary embedding in PyTorch's own operations, for the cases that `decode` does not cover."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from flashjit._errors import InvalidArgument
 from flashjit._native.faults import unless
+from flashjit._pytorch.sharded import by_rows, whole
 
 _OUTSIDE_TABLES = "a rotary position lies outside rotary_cos and rotary_sin"
 
 
 def turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     """The tables have a row for each of x's."""
-    half, axis = cos.shape[-1], -1 if interleaved else -2
+    half = cos.shape[-1]
     if cos.shape != sin.shape or 2 * half > x.shape[-1]:
         raise InvalidArgument(
             f"the rotary tables have {half} and {sin.shape[-1]} columns; expected equal shapes, "
             f"and at most half the head size, {x.shape[-1]}"
         )
+    tables = whole(cos).unsqueeze(-2), whole(sin).unsqueeze(-2)
+    return by_rows(partial(_turned, interleaved=interleaved), x, *tables)
+
+
+def _turned(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    half, axis = cos.shape[-1], -1 if interleaved else -2
     wide = torch.float64 if x.dtype == torch.float64 else torch.float32
-    cos, sin = cos.unsqueeze(-2).to(wide), sin.unsqueeze(-2).to(wide)
-    pairs = x[..., : 2 * half].to(wide).unflatten(-1, (half, 2) if interleaved else (2, half))
+    cos, sin = cos.to(wide), sin.to(wide)
+    trained = cos.requires_grad or sin.requires_grad  # then x is saved, and may be overwritten
+    pairs = (
+        x[..., : 2 * half]
+        .to(wide, copy=trained)
+        .unflatten(-1, (half, 2) if interleaved else (2, half))
+    )
     a, b = pairs.unbind(axis)
     front = torch.stack([a * cos - b * sin, a * sin + b * cos], dim=axis).flatten(-2)
     return torch.cat([front.to(x.dtype), x[..., 2 * half :]], dim=-1)
@@ -42,6 +56,7 @@ def rotated(
     interleaved: bool,
 ) -> Tensor:
     """Each sequence begins at its position in `starts`, and stays there unless `advance`."""
+    cu_seqlens, starts, cos, sin = whole(cu_seqlens), whole(starts), whole(cos), whole(sin)
     if cu_seqlens is None:
         rows = torch.arange(x.shape[-3], device=x.device)
         sequence, used = torch.arange(x.shape[0], device=x.device)[:, None], rows >= 0

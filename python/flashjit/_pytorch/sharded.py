@@ -21,6 +21,25 @@ def is_sharded(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and hasattr(tensor, "placements")
 
 
+def whole(value: Any) -> Any:
+    return value.full_tensor() if is_sharded(value) else value
+
+
+def by_rows(function: Callable[..., Tensor], x: Any, *tables: Tensor) -> Tensor:
+    """For a function of each vector of `x`, and of plain tables whose rows broadcast to it."""
+    if not is_sharded(x):
+        return function(x, *tables)
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    mesh, cuts = x.device_mesh, [Shard(axis) for axis in range(x.ndim - 1)]
+    kept = [how if how in cuts else Replicate() for how in x.placements]
+    rows = [DTensor.from_local(y, mesh, run_check=False).expand(*x.shape[:-1], -1) for y in tables]
+    operands: list[Any] = [x, *rows]
+    local = function(*(y.redistribute(mesh, kept).to_local() for y in operands))
+    strides = local.new_empty(x.shape, device="meta").stride()
+    return DTensor.from_local(local.contiguous(), mesh, kept, shape=x.shape, stride=strides)
+
+
 def on_shards(function: Callable[..., Tensor], x: Any, other: Any) -> Tensor:
     """For a function that DTensors do not know, and whose result is laid out as `x` is."""
     if not is_sharded(x):

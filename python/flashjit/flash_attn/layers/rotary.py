@@ -12,6 +12,7 @@ from torch import Tensor
 from flashjit._drop_ins.flash_common import split_qkv, unstacked
 from flashjit._drop_ins.rotation import rotated, turned
 from flashjit._errors import InvalidArgument
+from flashjit._pytorch.sharded import by_rows
 
 __all__ = [
     "RotaryEmbedding",
@@ -27,8 +28,12 @@ __all__ = [
 def rotate_half(x: Tensor, interleaved: bool = False) -> Tensor:
     """A quarter turn of each pair."""
     axis = -1 if interleaved else -2
-    a, b = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
-    return torch.stack([-b, a], dim=axis).flatten(-2)
+
+    def turn(x: Tensor) -> Tensor:
+        a, b = x.unflatten(-1, (-1, 2) if interleaved else (2, -1)).unbind(axis)
+        return torch.stack([-b, a], dim=axis).flatten(-2)
+
+    return by_rows(turn, x)
 
 
 def apply_rotary_emb_torch(
