@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from flashjit._drop_ins import packing, selection
+from flashjit._drop_ins import continuous, packing, selection
 from flashjit._drop_ins.compatible import attend_or_decode, both, check_mask, element_of
 from flashjit._drop_ins.flex import mask_of, options_of
 from flashjit._drop_ins.model_mask import ModelMask, make_mask
@@ -21,7 +21,7 @@ __all__ = ["register"]
 # transformers takes any name that contains "flash" for a version of FlashAttention, and loads that.
 _NAME = "fjit"
 _UNSUPPORTED = ("output_attentions", "head_mask")
-_KNOWN = (*packing.KEYWORDS, *selection.KEYWORDS)
+_KNOWN = (*packing.KEYWORDS, *selection.KEYWORDS, *continuous.KEYWORDS)
 # Models hand their own inputs and the loss's down through every layer. These are not for attention.
 _PASSING_THROUGH = frozenset(
     """
@@ -38,6 +38,9 @@ _MASK_DECIDES = (
     *("lightglue", "moonshine", "moonshine_streaming", "nllb_moe", "pegasus_x", "videoprism"),
     "phi4_multimodal",
 )
+_OTHER_IMPLEMENTATIONS = ("sdpa", "flash_attn", "flex_attn", "attention_backend")
+# Files of models that claim none of those, so that nothing has ever read their layers' `is_causal`.
+_only_eager: set[str] = set()
 
 
 def register() -> str:
@@ -46,6 +49,7 @@ def register() -> str:
 
     AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, make_mask)
+    continuous.enable(_NAME, _attention)
     choose = PreTrainedModel.get_correct_attn_implementation
     if not hasattr(choose, "checks_for_flashjit"):
         PreTrainedModel.get_correct_attn_implementation = _checking_models(choose)
@@ -57,13 +61,9 @@ def _checking_models(choose: Callable[..., str]) -> Callable[..., str]:
 
     @functools.wraps(choose)
     def checked(model: Any, requested_attention: str | None, *args: Any, **kwargs: Any) -> str:
-        if requested_attention == f"paged|{_NAME}":
-            raise InvalidArgument(
-                "continuous batching (generate_batch) is not supported; use generate, or "
-                'attn_implementation="sdpa"'
-            )
-        if requested_attention == _NAME:
+        if requested_attention in (_NAME, f"paged|{_NAME}"):
             _keep_own_attention(model)
+            _note_only_eager(model)
         return choose(model, requested_attention, *args, **kwargs)
 
     checked.checks_for_flashjit = True  # type: ignore[attr-defined]
@@ -88,6 +88,18 @@ def _keep_own_attention(model: Any) -> None:
         )
 
 
+def _note_only_eager(model: Any) -> None:
+    for name in {x.__module__ for x in type(model).__mro__} & sys.modules.keys():
+        classes = [x for x in vars(sys.modules[name]).values() if isinstance(x, type)]
+        models = [x for x in classes if x.__module__ == name and hasattr(x, "_supports_sdpa")]
+        if models and not any(
+            getattr(x, f"_supports_{other}", False)
+            for x in models
+            for other in _OTHER_IMPLEMENTATIONS
+        ):
+            _only_eager.add(name)
+
+
 def _holds_tensor(value: Any) -> bool:
     if isinstance(value, dict):
         value = list(value.values())
@@ -107,6 +119,23 @@ def _refuse_unknown(keywords: dict[str, Any]) -> None:
             )
 
 
+def _family(module: torch.nn.Module) -> str:
+    return type(module).__module__.rpartition(".modeling_")[2]
+
+
+def _is_causal_without_mask(module: torch.nn.Module, queries: int) -> bool:
+    """Eager attention then sees every key, and the other implementations ask the layer."""
+    if not getattr(module, "is_causal", True) or _family(module) in _MASK_DECIDES:
+        return False
+    if queries > 1 and type(module).__module__ in _only_eager:
+        raise InvalidArgument(
+            f"a {type(module).__name__} gets no mask, and its model is written only for eager "
+            'attention, which ignores is_causal; use attn_implementation="eager", or set '
+            "is_causal = False on the layer"
+        )
+    return True
+
+
 def _check_is_causal(module: torch.nn.Module, is_causal: bool, mask: ModelMask) -> None:
     """Eager attention follows the mask and the flash path the layer, so no guess is safe."""
     if is_causal == mask.is_causal or mask.shape[2] == 1:
@@ -116,7 +145,7 @@ def _check_is_causal(module: torch.nn.Module, is_causal: bool, mask: ModelMask) 
         intended = mask.has_overlay and getattr(config, "use_bidirectional_attention", False)
     else:
         intended = mask.has_overlay or not getattr(config, "is_causal", True)
-    if not intended and type(module).__module__.rpartition(".modeling_")[2] not in _MASK_DECIDES:
+    if not intended and _family(module) not in _MASK_DECIDES:
         raise InvalidArgument(
             f"a {type(module).__name__} has is_causal={is_causal}, but the model made a "
             f"{'causal' if mask.is_causal else 'bidirectional'} mask for it; choose with the "
@@ -141,7 +170,13 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Takes [batch, head, seq, dim], and gives [batch, seq, head, dim] and no weights."""
     _refuse_unknown(others)
-    if is_causal is None:
+    if continuous.is_batch(others):
+        others |= {"attention_mask": attention_mask, "position_bias": position_bias}
+        scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
+        return continuous.attend(module, query, key, value, others, **scores), None
+    if is_causal is None and attention_mask is None:
+        is_causal = _is_causal_without_mask(module, query.shape[2])
+    elif is_causal is None:
         is_causal = getattr(module, "is_causal", None)
     scores_shape = (*query.shape[:3], key.shape[2])
     causal, window, mask_mod, padding, bias = False, None, None, None, position_bias

@@ -32,10 +32,13 @@ def test_architecture_agrees_with_eager_attention(device: str, family: str) -> N
 
 
 @pytest.mark.parametrize("family", ["bloom", "falcon", "gptj", "mpt"])
-def test_a_model_with_attention_of_its_own_keeps_it_and_says_so(family: str) -> None:
-    with pytest.warns(UserWarning, match="has attention of its own"):
-        verdict, reason = compare(family)
-    assert verdict == "agrees without flashjit", reason
+def test_a_model_warns_exactly_if_it_keeps_attention_of_its_own(
+    family: str, recwarn: pytest.WarningsRecorder
+) -> None:
+    """Which ones do depends on the version of transformers."""
+    verdict, reason = compare(family)
+    warned = any("has attention of its own" in str(x.message) for x in recwarn)
+    assert verdict == ("agrees without flashjit" if warned else "agrees"), reason
 
 
 @pytest.mark.filterwarnings("error:.*attention of its own")
@@ -155,8 +158,15 @@ def test_lists_of_keys_in_another_form_are_refused(name: str) -> None:
         twins("llama")[0](padded()[0], **{name: torch.zeros(2, 4, LENGTH, 3, dtype=torch.int32)})
 
 
-def test_continuous_batching_is_refused() -> None:
-    with pytest.raises(flashjit.InvalidArgument, match="generate_batch"):
-        twins("llama")[0].generate_batch(
-            [[5, 6, 7]], transformers.GenerationConfig(max_new_tokens=2)
-        )
+def test_a_layer_without_a_mask_is_causal_only_if_its_model_means_that(device: str) -> None:
+    def attend(layer: torch.nn.Module) -> Any:
+        return transformers.AttentionInterface()[NAME](layer, *qkv, None)[0].transpose(1, 2)
+
+    qkv = torch.randn(3, 2, 1, LENGTH, 16, device=device)
+    causal = functional.scaled_dot_product_attention(*qkv, is_causal=True)
+    assert_close(attend(twins("llama")[0].model.layers[0].self_attn), causal)
+    known = twins("bridgetower")[0].cross_modal_image_layers[0].attention.self
+    assert known.is_causal
+    assert_close(attend(known), functional.scaled_dot_product_attention(*qkv))
+    with pytest.raises(flashjit.InvalidArgument, match="written only for eager"):
+        attend(next(x for x in twins("splinter")[0].modules() if hasattr(x, "query")))
