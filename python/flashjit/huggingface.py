@@ -136,6 +136,10 @@ def _is_causal_without_mask(module: torch.nn.Module, queries: int) -> bool:
     return True
 
 
+def _window_sides(window: int | tuple[int, int] | None) -> tuple[int, int] | None:
+    return window if window is None or isinstance(window, tuple) else (window - 1, window - 1)
+
+
 def _check_is_causal(module: torch.nn.Module, is_causal: bool, mask: ModelMask) -> None:
     """Eager attention follows the mask and the flash path the layer, so no guess is safe."""
     if is_causal == mask.is_causal or mask.shape[2] == 1:
@@ -162,7 +166,7 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
-    sliding_window: int | None = None,
+    sliding_window: int | tuple[int, int] | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
@@ -192,7 +196,9 @@ def _attention(
         by_positions = False
     elif attention_mask is None or attention_mask.ndim == 2:
         causal = by_positions = is_causal is None or bool(is_causal)
-        window = None if sliding_window is None else (sliding_window - 1, sliding_window - 1)
+        # transformers' own models put a window into the mask wherever eager attention has one.
+        if attention_mask is not None or not type(module).__module__.startswith("transformers."):
+            window = _window_sides(sliding_window)
         padding = None if attention_mask is None else attention_mask.bool()
     else:
         by_positions = False

@@ -20,6 +20,7 @@ SPREAD = {
     "they slice or inspect the mask": "doge t5gemma2 deepseek_v4 recurrent_gemma",
     "they list each query's keys": "deepseek_v32 glm_moe_dsa minimax_m3_vl_text",
     "their mask broadcasts": "bridgetower",
+    "a layer has a window that no mask applies": "diffusion_gemma moonshine_streaming_encoder",
     "other decoders": "gpt2 llama4_text qwen3_next gemma3",
     "encoders and towers": "modernbert bart whisper vit qwen2_vl_vision",
 }
