@@ -15,12 +15,15 @@ from flashjit._drop_ins import continuous
 NEW_TOKENS = 6
 SIZES = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+LATENT = {"num_key_value_heads": 4, "q_lora_rank": 16, "kv_lora_rank": 16, "v_head_dim": 16}
+LATENT |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 8}
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "grouped heads": ("llama", {}),
     "an odd head size": ("llama", {"head_dim": 12}),
     "a window": ("mistral", {"sliding_window": 7}),
     "softcap": ("gemma2", {"sliding_window": 7, "attn_logit_softcapping": 0.05}),
     "sinks and a window": ("gpt_oss", {"sliding_window": 7, "num_local_experts": 4}),
+    "a latent cache": ("deepseek_v3", LATENT),
     "sinks": ("gpt_oss", {"layer_types": ["full_attention"] * 2, "num_local_experts": 4}),
 }
 
@@ -75,13 +78,22 @@ def random_prompts() -> list[list[int]]:
     return [*prompts, prompts[1][:26]]
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", [x for x in MODELS if x != "a latent cache"])
 def test_a_batch_agrees_with_eager_attention(device: str, kind: str, calls: Any) -> None:
     (ours, eager), prompts = twins(kind, device), random_prompts()
     check(batched(ours, prompts), eager, prompts)
     assert calls["attention"] > 0
     assert (calls["decode"] > 0) == (kind in ("grouped heads", "sinks"))
     assert ours.config._attn_implementation == NAME
+
+
+def test_a_latent_cache_works_if_transformers_has_one(device: str) -> None:
+    (ours, eager), prompts = twins("a latent cache", device), random_prompts()
+    results = batched(ours, prompts)
+    if "paged|sdpa" in transformers.AttentionInterface():
+        assert all("made its paged cache for 16" in x.error for x in results)
+    else:
+        check(results, eager, prompts)
 
 
 def test_pages_of_another_size_are_gathered(device: str, calls: Any) -> None:

@@ -20,7 +20,7 @@ SPREAD = {
     "they slice or inspect the mask": "doge t5gemma2 deepseek_v4 recurrent_gemma",
     "they list each query's keys": "deepseek_v32 glm_moe_dsa minimax_m3_vl_text",
     "their mask broadcasts": "bridgetower",
-    "a layer has a window that no mask applies": "diffusion_gemma moonshine_streaming_encoder",
+    "a layer has a window that no mask applies": "moonshine_streaming_encoder",
     "other decoders": "gpt2 llama4_text qwen3_next gemma3",
     "encoders and towers": "modernbert bart whisper vit qwen2_vl_vision",
 }
@@ -159,9 +159,10 @@ def test_lists_of_keys_in_another_form_are_refused(name: str) -> None:
         twins("llama")[0](padded()[0], **{name: torch.zeros(2, 4, LENGTH, 3, dtype=torch.int32)})
 
 
-def test_a_layer_without_a_mask_is_causal_only_if_its_model_means_that(device: str) -> None:
+def test_a_layer_without_a_mask_has_no_window_and_is_causal_only_if_meant(device: str) -> None:
     def attend(layer: torch.nn.Module) -> Any:
-        return transformers.AttentionInterface()[NAME](layer, *qkv, None)[0].transpose(1, 2)
+        function = transformers.AttentionInterface()[NAME]
+        return function(layer, *qkv, None, sliding_window=2)[0].transpose(1, 2)
 
     qkv = torch.randn(3, 2, 1, LENGTH, 16, device=device)
     causal = functional.scaled_dot_product_attention(*qkv, is_causal=True)

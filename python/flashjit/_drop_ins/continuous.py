@@ -106,6 +106,11 @@ def _updated(
         raise InvalidArgument(
             f"layer {layer} has not updated the cache of continuous batching; use generate"
         )
+    elif k.shape[-1] != cache.head_dim:
+        raise InvalidArgument(
+            f"layer {layer} has keys of size {k.shape[-1]}, but this version of transformers has "
+            f"made its paged cache for {cache.head_dim}; use generate, or a later version"
+        )
     elif table is None:
         if extra := k.shape[-1] - v.shape[-1]:  # the cache has one head size
             v = torch.nn.functional.pad(v, (0, extra))
