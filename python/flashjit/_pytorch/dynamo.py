@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.utils import (
     _disable_side_effect_safety_checks_for_current_subtracer as _with_side_effects,
 )
 from torch._dynamo.utils import get_current_node
+from torch._functorch.autograd_function import autograd_function_apply
 from torch._higher_order_ops.wrap import wrap
 from torch.overrides import TorchFunctionMode
 
@@ -23,7 +25,13 @@ from flashjit._calls.checks import Tensors
 from flashjit._pytorch import operators
 from flashjit._tracing.mods import NO_MODS, evaluate, evaluate_eagerly, indices_beside, mods_of
 from flashjit._tracing.proxy import Proxy
-from flashjit._tracing.trace import INCOMING, OPTION_INPUTS, Trace, trains_score
+from flashjit._tracing.trace import (
+    INCOMING,
+    OPTION_INPUTS,
+    Trace,
+    refuse_custom_gradient,
+    trains_score,
+)
 
 torch.compiler.allow_in_graph([residuals.attach, residuals.read])
 
@@ -81,6 +89,23 @@ def _evaluate(score_mod: Any, mask_mod: Any, score: Tensor) -> Any:
         return evaluate(score_mod, mask_mod, score, _indices)
 
 
+def _refuse_identities(last: Any) -> None:
+    """An autograd.Function whose forward returns its argument leaves nothing for a Proxy to see."""
+    traced = set()
+    for node in last.graph.nodes:
+        inputs = [x.meta.get("example_value") for x in node.all_input_nodes if x in traced]
+        if inputs or node.target is _begin:
+            traced.add(node)
+        if node.target is autograd_function_apply and any(
+            isinstance(x, Tensor) and x.requires_grad for x in inputs
+        ):
+            forward = InstructionTranslator.current_tx().output.nn_modules[node.args[0].target]
+            results = forward.graph.output_node().args[0][0]
+            results = results if isinstance(results, (tuple, list)) else [results]
+            if any(getattr(x, "op", None) == "placeholder" for x in results):
+                refuse_custom_gradient()
+
+
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _finish(
     name: str, options: tuple[Any, ...], tensors: Tensors, score: Any, results: tuple[Any, ...]
@@ -90,6 +115,8 @@ def _finish(
         trace = score._trace
         mods = mods_of(trace, results)
         return function((*options, *mods), (*tensors, *trace.tensors), trace.numbers)
+    if _only_shapes_matter():
+        _refuse_identities(get_current_node())
     if isinstance(results[0], Tensor):  # as if captured, so that out needs a gradient if it does
         sources = INCOMING.sources | 1 << len(OPTION_INPUTS)
         return function((*options, *NO_MODS[:2], sources), (*tensors, results[0]), ())
