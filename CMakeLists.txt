@@ -1,5 +1,10 @@
 cmake_minimum_required(VERSION 3.22)
-project(flashjit VERSION 0.1.0 LANGUAGES C CXX)
+
+file(STRINGS include/flashjit/version.h version REGEX "^#define FLASHJIT_VERSION_[A-Z]+ [0-9]+$")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS include/flashjit/version.h)
+list(TRANSFORM version REPLACE ".* " "")
+list(JOIN version . version)
+project(flashjit VERSION ${version} LANGUAGES C CXX)
 
 option(FLASHJIT_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(FLASHJIT_INSTALL "Give `cmake --install` the library" ${PROJECT_IS_TOP_LEVEL})
@@ -62,8 +67,10 @@ target_include_directories(flashjit PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_D
 target_link_libraries(flashjit
   PRIVATE "$<BUILD_INTERFACE:${fmt_target}>" Threads::Threads ${CMAKE_DL_LIBS})
 # Hidden visibility does not reach the standard library's templates.
-target_link_options(flashjit PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map")
-set_target_properties(flashjit PROPERTIES LINK_DEPENDS "${PROJECT_SOURCE_DIR}/cmake/exports.map")
+set(exports "${PROJECT_BINARY_DIR}/generated/exports.map")
+configure_file(cmake/exports.map.in "${exports}" @ONLY)
+target_link_options(flashjit PRIVATE "LINKER:--version-script=${exports}")
+set_target_properties(flashjit PROPERTIES LINK_DEPENDS "${exports}")
 
 add_subdirectory(runtime/cpu/llvm)
 
@@ -75,9 +82,13 @@ if(PROJECT_IS_TOP_LEVEL)
 endif()
 
 if(SKBUILD AND PROJECT_IS_TOP_LEVEL)
+  # A wheel cannot hold symbolic links, so there the library has only its plain name.
   include(cmake/Wheel.cmake)
-elseif(FLASHJIT_INSTALL)
-  include(cmake/Install.cmake)
+else()
+  set_target_properties(flashjit PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+  if(FLASHJIT_INSTALL)
+    include(cmake/Install.cmake)
+  endif()
 endif()
 
 if(FLASHJIT_BUILD_TESTS)

@@ -11,6 +11,5 @@ target_include_directories(flashjit_cli PRIVATE .. "${CMAKE_CURRENT_BINARY_DIR}"
 set_target_properties(flashjit_cli PROPERTIES OUTPUT_NAME flashjit)
 target_link_libraries(flashjit_cli
   PRIVATE flashjit::flashjit CLI11::CLI11 ${fmt_target} nlohmann_json::nlohmann_json Threads::Threads)
-target_compile_definitions(flashjit_cli PRIVATE FLASHJIT_VERSION="${PROJECT_VERSION}")
 # The work is done in the library, and the parsers' templates are slow to optimise.
 target_compile_options(flashjit_cli PRIVATE -O1)

@@ -5,6 +5,7 @@
 
 #include "command.hpp"
 #include "flashjit/log.hpp"
+#include "flashjit/version.h"
 
 namespace flashjit::cli {
 namespace {
@@ -48,7 +49,7 @@ void add_flag(CLI::App& parser, const Flag& flag) {
 
 int dispatch(int argc, char** argv) {
   CLI::App app("Compiles and runs attention variants.", "flashjit");
-  app.set_version_flag("--version", "flashjit " FLASHJIT_VERSION);
+  app.set_version_flag("--version", std::string("flashjit ") + flashjit_version());
   app.require_subcommand(0, 1);
   app.get_formatter()->column_width(36);
   std::map<const CLI::App*, std::unique_ptr<Command>> by_parser;

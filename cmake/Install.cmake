@@ -22,6 +22,7 @@ set(package "${CMAKE_INSTALL_LIBDIR}/cmake/flashjit")
 install(EXPORT flashjit NAMESPACE flashjit:: FILE flashjitTargets.cmake DESTINATION "${package}")
 file(CONFIGURE OUTPUT generated/flashjitConfig.cmake @ONLY
   CONTENT "include(\"\${CMAKE_CURRENT_LIST_DIR}/flashjitTargets.cmake\")\n")
+# find_package is followed by a compile, so its rule is that of sources; exports.map.in has the binaries'.
 write_basic_package_version_file("${PROJECT_BINARY_DIR}/generated/flashjitConfigVersion.cmake"
   COMPATIBILITY SameMajorVersion)
 install(FILES "${PROJECT_BINARY_DIR}/generated/flashjitConfig.cmake"

@@ -12,6 +12,7 @@
 #include <stdint.h>
 
 #include "flashjit/export.h"
+#include "flashjit/version.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -6,3 +6,4 @@
 #include "flashjit/log.hpp"
 #include "flashjit/plan.hpp"
 #include "flashjit/variant.hpp"
+#include "flashjit/version.h"

@@ -1,5 +1,7 @@
 """Attention for PyTorch, with kernels compiled for exactly the variant that a call describes."""
 
+import typing as _typing
+
 from flashjit import flash_attn, flash_attn_interface, huggingface
 from flashjit._calls.attention import attention, precompile
 from flashjit._calls.decode import decode, precompile_decode
@@ -16,10 +18,19 @@ from flashjit._errors import Error, InternalError, InvalidArgument, PlatformErro
 from flashjit._explain import explain
 from flashjit._explanation import Explanation
 from flashjit._native.faults import check_faults
+from flashjit._native.library import version as _version
 from flashjit._native.plans import CacheStatistics, cache_statistics
 from flashjit._pytorch.checkpointing import keep_attention
 
-__version__ = "0.1.0"
+if _typing.TYPE_CHECKING:
+    __version__: str
+else:
+    # On demand, so that importing the package does not load the library.
+    def __getattr__(name: str) -> str:
+        if name == "__version__":
+            return _version()
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 __all__ = [
     "CacheStatistics",

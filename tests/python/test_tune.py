@@ -25,8 +25,8 @@ ROOT = Path(__file__).parents[2]
 def test_the_version_is_the_same_everywhere() -> None:
     printed = subprocess.run([program_path(), "--version"], capture_output=True, text=True).stdout
     assert printed.split() == ["flashjit", flashjit.__version__]
-    declared = re.findall('^version = "(.*)"', (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
-    assert declared == [flashjit.__version__]
+    header = (ROOT / "include/flashjit/version.h").read_text()
+    assert re.findall(r"FLASHJIT_VERSION_\w+ (\d+)", header) == flashjit.__version__.split(".")
 
 
 def training() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Uses an installed flashjit as a user would. scripts/test-wheel runs it in a new environment."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -19,6 +20,7 @@ def command(*arguments: str, status: int = 0) -> str:
 
 
 assert Path(flashjit.__file__).is_relative_to(sys.prefix)
+assert flashjit.__version__ == importlib.metadata.version("flashjit")
 for device in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:
     q = torch.randn(1, 2, 100, 64, dtype=torch.bfloat16, device=device)
     torch.testing.assert_close(

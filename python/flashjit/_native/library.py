@@ -217,6 +217,12 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def version() -> str:
+    function = library().flashjit_version
+    function.restype = c_char_p
+    return str(function().decode())
+
+
 def check(status: int) -> None:
     if status:
         message = library().flashjit_last_error().decode(errors="replace")
