@@ -21,6 +21,10 @@ HostTensor tensor_of(DType dtype, const Extents& shape, const std::vector<double
   return tensor;
 }
 
+void require_usable(const HostTensor& tensor) {
+  if (!tensor.obstacle.empty()) fail("cannot use --input: {}", tensor.obstacle);
+}
+
 bool is_floating(DType dtype) {
   return dtype == fp16 || dtype == bf16 || dtype == fp32 || dtype == DType::fp64 || is_fp8(dtype);
 }

@@ -18,6 +18,9 @@ struct HostTensor {
   DType dtype = fp32;
   Extents shape{};
   std::vector<char> data{};
+  /// Why nothing can use this tensor of a file. It is then plain bytes, and an error only if
+  /// wanted.
+  std::string obstacle{};
 
   /// The same tensor with its elements at `address`.
   [[nodiscard]] Tensor at(const void* address) const { return {address, dtype, shape}; }
@@ -30,6 +33,8 @@ struct HostTensor {
 using Tensors = std::map<std::string, HostTensor>;
 
 HostTensor tensor_of(DType dtype, const Extents& shape, const std::vector<double>& values);
+/// Throws the obstacle, if there is one.
+void require_usable(const HostTensor& tensor);
 bool is_floating(DType dtype);
 std::string text_of(const Extents& shape);
 

@@ -95,11 +95,14 @@ Extents extents(Layout layout, std::int64_t batch, std::int64_t rows, std::int64
 HostTensor take(Tensors& file, const std::string& name, std::string_view needed_by) {
   auto node = file.extract(name);
   if (node.empty()) fail("--input has no tensor '{}', which {} needs", name, needed_by);
+  require_usable(node.mapped());
   return std::move(node.mapped());
 }
 
 void take_optional(Tensors& file, std::initializer_list<const char*> names, Tensors& into) {
-  for (const char* name : names) into.insert(file.extract(name));
+  for (const char* name : names) {
+    if (file.contains(name)) into.emplace(name, take(file, name, ""));
+  }
 }
 
 Extents parse_lengths(std::string_view flag, std::string_view text) {

@@ -17,7 +17,10 @@ Tensors inputs_from(const ProblemFlags& flags, const Variant& variant, const Ten
   const std::vector<Input> used = variant.inputs();
   Tensors inputs;
   for (const Input& input : used) {
-    if (const auto found = file.find(input.name()); found != file.end()) inputs.insert(*found);
+    const auto found = file.find(input.name());
+    if (found == file.end()) continue;
+    require_usable(found->second);
+    inputs.insert(*found);
   }
   for (const auto& [name, rule] : parse_assignments("--fill", flags.fills)) {
     const auto input = std::ranges::find(used, name, &Input::name);

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <set>
 
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "files.hpp"
@@ -100,21 +101,35 @@ Extents counts(const json& fields, const char* key) {
   return list.get<Extents>();
 }
 
+Entry unusable(const std::string& name, const Extents& offsets, const std::string& reason) {
+  const HostTensor bytes{.dtype = DType::uint8,
+                         .shape = {offsets[1] - offsets[0]},
+                         .obstacle = tensor_named(name) + ": " + reason};
+  return {name, bytes, std::size_t(offsets[0]), std::size_t(offsets[1])};
+}
+
 Entry read_entry(const std::string& name, const json& fields) try {
   const Extents shape = counts(fields, "shape");
   const Extents offsets = counts(fields, "data_offsets");
   const json type = fields.value("dtype", json());
-  const auto* found =
-      std::ranges::find(kTypeNames, type.is_string() ? type.get<std::string>() : "");
+  if (!type.is_string()) fail("its dtype is {}; expected a name such as BF16", shown(type));
+  if (offsets.size() != 2 || offsets[1] < offsets[0]) {
+    fail("its data_offsets are {}; expected a start and an end", shown(offsets));
+  }
+  const auto* found = std::ranges::find(kTypeNames, type.get<std::string>());
   if (found == kTypeNames.end()) {
-    fail(
-        "its dtype is {}; expected BF16, F16, F32, F64, F8_E4M3, F8_E5M2, I8, U8, I16, I32, I64 or "
-        "BOOL",
-        shown(type));
+    return unusable(name, offsets,
+                    fmt::format("its dtype is {}; expected one of {}", shown(type),
+                                fmt::join(kTypeNames, ", ")));
+  }
+  if (std::cmp_greater(shape.size(), Tensor::kMaxRank)) {
+    return unusable(
+        name, offsets,
+        fmt::format("it has {} axes; expected at most {}", shape.size(), Tensor::kMaxRank));
   }
   const HostTensor tensor{static_cast<DType>(found - kTypeNames.begin()), shape};
   const std::size_t bytes = tensor.bytes();
-  if (offsets.size() != 2 || std::cmp_not_equal(offsets[1] - offsets[0], bytes)) {
+  if (std::cmp_not_equal(offsets[1] - offsets[0], bytes)) {
     fail("its data_offsets are {}, but {} {} takes {} bytes", shown(offsets), *found,
          text_of(shape), bytes);
   }

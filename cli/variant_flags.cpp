@@ -20,6 +20,7 @@ void follow(const Tensors& file, const std::string& name, Change change) {
   const auto found = file.find(name);
   if (found == file.end()) return;
   const HostTensor& tensor = found->second;
+  require_usable(tensor);
   try {
     if (tensor.shape.size() != 3 && tensor.shape.size() != 4) {
       fail("expected 4 axes, or 3 for packed sequences");

@@ -1,11 +1,15 @@
 // From bytes to a JSON document of bounded size.
 
+#include <iconv.h>
+
+#include <cstdint>
 #include <set>
 
 #include <nlohmann/json.hpp>
 
 #include "generator/json.hpp"
 #include "support/fail.hpp"
+#include "support/fork.hpp"
 #include "support/quote.hpp"
 
 namespace flashjit::detail {
@@ -15,17 +19,25 @@ constexpr std::size_t kMaxDepth = 8;
 constexpr std::size_t kMaxKeys = 1024;
 constexpr std::size_t kMaxValues = std::size_t{1} << 18;
 
-/// PowerShell and Notepad save UTF-16. Only comments and labels can hold anything beyond ASCII.
-std::string narrowed(std::string_view text, std::string_view what) {
-  const bool big_endian = text.starts_with("\xFE\xFF");
-  if (!big_endian && !text.starts_with("\xFF\xFE")) return std::string(text);
-  if (text.size() % 2 != 0) fail("{}'s UTF-16 text ends in the middle of a character", what);
-  std::string result;
-  for (std::size_t i = 2; i < text.size(); i += 2) {
-    const char high = text[big_endian ? i : i + 1];
-    const char low = text[big_endian ? i + 1 : i];
-    result += high == 0 && (low & 0x80) == 0 ? low : '?';
+/// PowerShell and Notepad save UTF-16, after a byte order mark.
+std::string as_utf8(std::string text, std::string_view what) {
+  if (!text.starts_with("\xFE\xFF") && !text.starts_with("\xFF\xFE")) return text;
+  std::string result(2 * text.size(), '\0');
+  char* in = text.data();
+  char* out = result.data();
+  std::size_t unread = text.size();
+  std::size_t room = result.size();
+  const ForkGuard guard;  // glibc loads the converter as a shared library
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<std::intptr_t>(converter) == -1) {
+    fail("{} is UTF-16, for which this system has no converter; save it as UTF-8", what);
   }
+  iconv(converter, &in, &unread, &out, &room);
+  iconv_close(converter);
+  if (unread != 0) {
+    fail("{}'s UTF-16 text has half a character at byte {}", what, text.size() - unread);
+  }
+  result.resize(result.size() - room);
   return result;
 }
 
@@ -108,7 +120,7 @@ class Inspector final : public Json::json_sax_t {
 Json parse_json(std::string_view text, std::string_view what) {
   if (text.size() > kMaxJsonBytes)
     fail("{} has more than {} MiB of JSON", what, kMaxJsonBytes >> 20);
-  const std::string bytes = narrowed(text, what);
+  const std::string bytes = as_utf8(std::string(text), what);
   if (bytes.empty()) fail("{} is not valid JSON: it is empty", what);
   // The JSON library would stop at it and ignore the rest.
   if (bytes.find('\0') != std::string::npos) {

@@ -176,6 +176,54 @@ def test_a_wrong_tensor_is_refused(change: Tensors, words: tuple[str, ...], mess
     assert message in refusal(*RUN, *FILE, *words)
 
 
+def save_with_extra(name: str, dtype: str, shape: list[int], size: int) -> None:
+    """Writes the header itself, since NumPy lacks most of these types."""
+    whole = save(qkv())
+    end = 8 + struct.unpack("<Q", whole[:8])[0]
+    header = json.loads(whole[8:end])
+    for fields in header.values():
+        fields["data_offsets"] = [offset + size for offset in fields["data_offsets"]]
+    header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [0, size]}
+    text = json.dumps(header).encode()
+    Path("in.safetensors").write_bytes(
+        struct.pack("<Q", len(text)) + text + b"\xff" * size + whole[end:]
+    )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "size"),
+    [
+        ("U16", [3], 6),
+        ("U32", [], 4),
+        ("U64", [0, 2], 0),
+        ("C64", [2], 16),
+        ("F8_E8M0", [5], 5),
+        ("F4", [2, 3], 3),
+        ("F32", [1] * 8, 4),
+    ],
+)
+def test_an_unused_tensor_may_be_of_any_kind(dtype: str, shape: list[int], size: int) -> None:
+    expected = run_on(qkv())["out"]
+    save_with_extra("extra", dtype, shape, size)
+    assert "--input: extra" in flashjit(*RUN, *FILE, "--output", "again.safetensors").stderr
+    assert np.array_equal(load_file("again.safetensors")["out"], expected)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("ids", ("--mask", "ids[q] == ids[kv]")),
+        ("sinks", ()),
+        ("q_descale", ()),
+        ("dout", ("--backward",)),
+        ("dlse", ("--backward",)),
+    ],
+)
+def test_a_used_tensor_of_another_type_is_refused(name: str, words: tuple[str, ...]) -> None:
+    save_with_extra(name, "U16", [7], 14)
+    assert f"the tensor '{name}': its dtype is \"U16\"" in refusal(*RUN, *FILE, *words)
+
+
 def with_k(**fields: object) -> Callable[[bytes], bytes]:
     def damage(whole: bytes) -> bytes:
         end = 8 + struct.unpack("<Q", whole[:8])[0]

@@ -167,7 +167,7 @@ HEADERS: dict[str, Callable[[], str]] = {
     "none of q, k, v": lambda: empty_tensors(4096),
     "more than 262144 values": lambda: '{"q": {"shape": [' + "1," * (7 * MIB) + "1]}}",
     "100000 axes": lambda: json.dumps(
-        {"q": {"dtype": "U8", "shape": [1] * 100_000, "data_offsets": [0, 1]}}
+        {"q": {"dtype": "U8", "shape": [1] * 100_000, "data_offsets": [0, 0]}}
     ),
     "nested too deeply": lambda: '{"q": [' + "{}," * MIB + "{}]}",
     "cut short": lambda: json.dumps(

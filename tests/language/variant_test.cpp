@@ -111,6 +111,25 @@ TEST_CASE("JSON reads as people save it") {
   }
 }
 
+TEST_CASE("UTF-16 keeps its characters beyond ASCII") {
+  const auto refusal = [](const std::string& text) {
+    try {
+      (void)Variant::from_json(text);
+    } catch (const flashjit::InvalidArgument& error) {
+      return std::string(error.what());
+    }
+    return std::string();
+  };
+  std::string text = "\xFF\xFE";
+  for (const char16_t c : std::u16string_view(u"{\"t\u00EAte\U0001F600\": 1}")) {
+    text += {static_cast<char>(c & 0xFF), static_cast<char>(c >> 8)};
+  }
+  CHECK(refusal(text).find("key") != std::string::npos);
+  CHECK(refusal(text) == refusal("{\"t\u00EAte\U0001F600\": 1}"));
+  CHECK(refusal(text.substr(0, 5)).ends_with("half a character at byte 4"));
+  CHECK(refusal(text.substr(0, 16)).ends_with("half a character at byte 14"));
+}
+
 TEST_CASE("bad JSON is refused with its cause") {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"", "not valid JSON: it is empty"},
