@@ -27,16 +27,21 @@ set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/bin")
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY "${PROJECT_BINARY_DIR}/lib")
 add_compile_options(-Wall -Wextra)
+include(cmake/Compiler.cmake)
 include(cmake/Sanitize.cmake)
 
 find_package(Threads REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json 3.11 REQUIRED)
+include(cmake/Dependencies.cmake)
 
-set(fmt_target fmt::fmt)
 if(FLASHJIT_SELF_CONTAINED)
-  set(fmt_target fmt::fmt-header-only)
-  add_link_options(-static-libstdc++)
+  # Red Hat's compilers come without the static library.
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -static-libstdc++ FLASHJIT_HAS_STATIC_CXX_LIBRARY)
+  if(FLASHJIT_HAS_STATIC_CXX_LIBRARY)
+    add_link_options(-static-libstdc++)
+  else()
+    message(NOTICE "flashjit: there is no libstdc++.a, so the binaries will need the shared library.")
+  endif()
 endif()
 
 file(GLOB_RECURSE templates CONFIGURE_DEPENDS templates/*.cuh)
@@ -57,7 +62,8 @@ add_library(flashjit_internal STATIC ${sources} "${embedded}")
 target_include_directories(flashjit_internal
   PUBLIC include . templates PRIVATE "${PROJECT_BINARY_DIR}/generated")
 target_link_libraries(flashjit_internal
-  PUBLIC ${fmt_target} nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
+  PUBLIC ${fmt_target} nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS}
+  PRIVATE flashjit_xxhash)
 
 add_library(flashjit SHARED $<TARGET_OBJECTS:flashjit_internal>)
 add_library(flashjit::flashjit ALIAS flashjit)

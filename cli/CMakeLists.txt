@@ -1,5 +1,3 @@
-find_package(CLI11 REQUIRED)
-
 file(READ grids.csv grids)
 file(CONFIGURE OUTPUT grids.inc CONTENT "R\"(@grids@)\"" @ONLY)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS grids.csv)

@@ -1,6 +1,7 @@
 #include "host_tensor.hpp"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "flags.hpp"
 #include "flashjit/check.hpp"

@@ -3,14 +3,20 @@
 install(TARGETS flashjit LIBRARY DESTINATION flashjit)
 if(TARGET flashjit_llvm)
   install(TARGETS flashjit_llvm LIBRARY DESTINATION flashjit)
-else()
-  message(WARNING "This wheel has no CPU back end: that needs LLVM 15 or later (llvm-19-dev).")
 endif()
 
 set_target_properties(flashjit_cli PROPERTIES INSTALL_RPATH "$ORIGIN/..")
 install(TARGETS flashjit_cli RUNTIME DESTINATION flashjit/bin)
 install(PROGRAMS python/launcher.py DESTINATION "${SKBUILD_SCRIPTS_DIR}" RENAME flashjit)
 install(DIRECTORY manifests DESTINATION flashjit)
+
+foreach(name fmt nlohmann_json xxhash cli11)
+  install(FILES ${notice_of_${name}} DESTINATION flashjit/notices/${name})
+endforeach()
+set(FLASHJIT_NOTICES "" CACHE PATH "A folder with the notices of what the toolchain links in")
+if(FLASHJIT_NOTICES)
+  install(DIRECTORY "${FLASHJIT_NOTICES}/" DESTINATION flashjit/notices)
+endif()
 
 foreach(target flashjit flashjit_llvm flashjit_cli)
   if(TARGET ${target})

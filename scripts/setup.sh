@@ -32,7 +32,7 @@ missing_packages() {
   python3 -c 'import ensurepip' 2>/dev/null || printf 'python3-venv '
 }
 
-# Installs what the build needs, and the packages named.
+# Installs what the build needs, and the packages named. The tests need them; the demo does not.
 install_packages() {
   if ! have apt-get; then
     echo "Without apt, nothing is installed. The build needs what Debian calls:" \
@@ -56,8 +56,26 @@ install_packages() {
     die "could not install these packages: $missing"
 }
 
+# For a user who may have neither root nor apt: CMake then fetches the libraries, and pip the tools.
+install_what_can_be() {
+  if have apt-get && { ((EUID == 0)) || sudo -n true 2>/dev/null; }; then
+    (install_packages) || echo "Going on without them."
+  fi
+  have "${CXX:-c++}" || have g++ || have clang++ || die "there is no C++ compiler; name one in CXX"
+  PATH=$PWD/.venv/bin:$PATH
+  local tools=()
+  [[ $(cmake --version 2>/dev/null) =~ version\ (3\.(2[2-9]|[3-9][0-9])|[4-9]) ]] || tools+=(cmake)
+  have ninja || have make || tools+=(ninja)
+  if ((${#tools[@]} > 0)); then
+    echo "Downloading ${tools[*]} into .venv"
+    pip_install --upgrade "${tools[@]}"
+    hash -r
+  fi
+}
+
 pip_install() {
-  [[ -x .venv/bin/pip ]] || python3 -m venv .venv
+  [[ -x .venv/bin/pip ]] || python3 -m venv .venv ||
+    die "python3 cannot make an environment; it needs its venv and ensurepip modules"
   .venv/bin/python -m pip install --quiet --disable-pip-version-check --no-compile "$@" ||
     die "could not download from PyPI. With a network, run: .venv/bin/pip install $*"
 }
@@ -116,7 +134,7 @@ build_while() {
   # shellcheck disable=SC2064  # the number is meant to be expanded now
   trap "kill -- -$downloads 2>/dev/null" EXIT
   configure "$tests"
-  cmake --build build --parallel "$(nproc)"
+  cmake --build build --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}"
   wait "$downloads"
   trap - EXIT
 }

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "generator/analysis/cost.hpp"
 #include "generator/analysis/parts.hpp"

@@ -4,6 +4,7 @@
 #include <ranges>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "generator/analysis/cost.hpp"
 #include "generator/analysis/planes.hpp"

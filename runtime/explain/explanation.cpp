@@ -3,6 +3,7 @@
 #include <future>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "flashjit/platform.hpp"
 #include "generator/analysis/hidden_scores.hpp"

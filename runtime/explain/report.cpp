@@ -1,5 +1,6 @@
 // An Explanation as text and as JSON.
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
 #include "flashjit/explanation.hpp"

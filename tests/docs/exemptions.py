@@ -34,7 +34,6 @@ NOT_RUN = {
     "installs, as scripts/test-embedding and scripts/test-wheel do": (
         "cmake --install ",
         "pip install ",
-        "sudo apt-get install ",
     ),
     "a long benchmark for GPUs": ("mpirun ", "build/bin/bench_distributed", "benchmarks/peers.py "),
 }

@@ -31,7 +31,7 @@ file(GLOB device CONFIGURE_DEPENDS device/*.cpp)
 set_source_files_properties(${device} PROPERTIES COMPILE_OPTIONS "-O2;-fno-strict-aliasing")
 set_source_files_properties(device/wgmma.cpp device/mma.cpp PROPERTIES COMPILE_OPTIONS "-O3;-ffp-contract=fast")
 add_library(harness_cuda SHARED ${device} mock/driver.cpp mock/modules.cpp mock/tensor_maps.cpp)
-target_link_libraries(harness_cuda PRIVATE harness_common Boost::context fmt::fmt ${CMAKE_DL_LIBS})
+target_link_libraries(harness_cuda PRIVATE harness_common Boost::context ${fmt_target} ${CMAKE_DL_LIBS})
 set_target_properties(harness_cuda PROPERTIES
   OUTPUT_NAME cuda SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY "${folder}")
 
