@@ -138,18 +138,6 @@ struct Fragments : Problem {
   }
 };
 
-bool readme() {
-  const Extents rows{2, 64, 16, 128};
-  Array zeros = filled(rows), ones = filled(rows, 1), result = filled(rows);
-  const Array documents = counting({64}, 20);
-  const Tensor q_ = zeros.tensor(), k_ = q_, v_ = ones.tensor(), out = result.tensor();
-  const Tensor ids = documents.tensor();
-  const Buffer workspace = device().allocate(64 << 20);
-  const Stream stream{};
-#include "README.cpp.inc"
-  return all_are(result, 1);
-}
-
 bool plan_then_run() {
   Array queries = filled({2, 1024, 16, 128}), result = filled({2, 1024, 16, 128});
   const Array ones = filled({2, 1024, 4, 128}, 1), logs = filled({2, 16, 1024}, 0, fp32);
@@ -215,7 +203,6 @@ bool latent() {
 
 int main(int, char** argv) {
   const std::map<std::string, bool (*)()> examples{
-      {"README", readme},
       {"cpp/plan-then-run", plan_then_run},
       {"cpp/segments-and-partial-results", [] { return Fragments(8, 2048).segments(); }},
       {"cpp/backward", [] { return Fragments().backward(); }},

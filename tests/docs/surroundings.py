@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import flashjit
 import flashjit.distributed
+import recipes
 
 # Runs the block with these names, beside `torch` and `flashjit`, and gives all that it then has.
 Run = Callable[..., dict[str, Any]]
@@ -31,10 +32,10 @@ def plain(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None = None, cap: floa
 
 
 def readme(run: Run) -> None:
-    q, k, v = random_qkv()
-    document = torch.arange(48) // 20
-    out = run(q=q, k=k, v=v, document=document)["out"]
-    assert_close(out, plain(q, k, v, (document[:, None] == document).tril(), cap=30))
+    names = run()
+    q, k, v, out, document = (names[x].cpu().float() for x in ("q", "k", "v", "out", "document"))
+    seen = (document[:, None] == document).tril()
+    assert_close(out, plain(q, k, v, seen, cap=30), atol=0.02, rtol=0.02)
 
 
 def first_call(run: Run) -> None:
@@ -141,6 +142,7 @@ def replacements(run: Run) -> None:
 
 BY_NAME: dict[str, Callable[[Run], None]] = {
     "README": readme,
+    **recipes.BY_NAME,
     "python": first_call,
     "python/lists-of-blocks": lists,
     "python/prepare_mask": prepared_mask,

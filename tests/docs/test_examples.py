@@ -6,10 +6,12 @@ A fragment gets the names that it uses, and has its results checked, in `surroun
 
 import dataclasses
 import functools
+import json
 import os
 import re
 import shutil
 import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -89,6 +91,12 @@ def program(language: str, folder: Path) -> Path:
 
 
 def run_compiled(block: Block, shared: Path, **variables: str) -> None:
+    if block.name == "README":  # a whole program, whose first line says how to run it
+        Path("first.cpp").write_text(block.text)
+        for folder in ("include", "build"):
+            Path(folder).symlink_to(ROOT / folder)
+        shell(block.text.splitlines()[0].removeprefix("// "), 0, **variables)
+        return
     directive = f'#include "{label(block)}.inc"'
     source = f"surroundings.{block.language}"
     assert directive in (HERE / source).read_text(), f"{source} lacks {directive}"
@@ -124,6 +132,19 @@ def run_expression(block: Block, shared: Path, **variables: str) -> None:
     shell('flashjit emit --score "$TEXT"', TEXT=block.text)
 
 
+@functools.cache
+def pictures(folder: Path) -> dict[str, str]:
+    """From a process without NVRTC, since `explain` would otherwise compile every kernel."""
+    command = f"'{sys.executable}' '{HERE}/recipes.py' >'{folder}/pictures'"
+    shell(command, FLASHJIT_NVRTC="/absent", PYTHONPATH=os.pathsep.join(sys.path), **NO_GPU)
+    return json.loads((folder / "pictures").read_text())
+
+
+def run_picture(block: Block, shared: Path, **variables: str) -> None:
+    drawn = pictures(shared)[block.name]
+    assert block.text == drawn, f"{block.path}:{block.line} should be\n{drawn}"
+
+
 RUNNERS: dict[str, Callable[..., None]] = {
     "c": run_compiled,
     "cpp": run_compiled,
@@ -132,6 +153,7 @@ RUNNERS: dict[str, Callable[..., None]] = {
     "json": run_json,
     "jsonc": run_json,
     "flashjit": run_expression,
+    "tiles": run_picture,
 }
 ON_A_GPU = [block for block in EXAMPLES if block.text.startswith(NEED_A_GPU)]
 UNFINISHED = [block for block in EXAMPLES if block.text.startswith(NEED_A_GPU + COMPILE_MUCH)]

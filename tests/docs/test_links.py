@@ -13,7 +13,9 @@ def leads_somewhere(link: str, source: Path) -> bool:
     return target.exists() and (not anchor or anchor in manual.read(target).anchors)
 
 
-@pytest.mark.parametrize("path", manual.PAGES, ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [*manual.PAGES, manual.ROOT / "CONTRIBUTING.md"], ids=lambda path: path.name
+)
 def test_links_resolve(path: Path) -> None:
     relative = [link for link in manual.read(path).links if "://" not in link]
     assert [link for link in relative if not leads_somewhere(link, path)] == []
