@@ -6,14 +6,18 @@ if(POLICY CMP0135)
 endif()
 
 option(FLASHJIT_SYSTEM_LIBRARIES "Prefer the system's small libraries to the pinned ones" ON)
+# Remembered, since CMake may run again from a shell without it, and a changed URL is fetched anew.
+if(DEFINED ENV{FLASHJIT_ARCHIVES})
+  set(FLASHJIT_ARCHIVES "$ENV{FLASHJIT_ARCHIVES}" CACHE STRING "Where the pinned archives are" FORCE)
+endif()
 
 # Makes `target` of the headers in `folder` of a release. Its own CMake files are not run.
 function(flashjit_download name target repository tag folder sha256)
   set(url "https://github.com/${repository}/archive/refs/tags/${tag}.tar.gz")
   string(REGEX REPLACE ".*/(.*) v?" "\\1-" file "${repository} ${tag}.tar.gz")
   string(TOUPPER "FETCHCONTENT_SOURCE_DIR_flashjit_${name}" unpacked)
-  if(NOT "$ENV{FLASHJIT_ARCHIVES}" STREQUAL "")
-    set(url "$ENV{FLASHJIT_ARCHIVES}/${file}")
+  if(FLASHJIT_ARCHIVES)
+    set(url "${FLASHJIT_ARCHIVES}/${file}")
   endif()
   if(NOT ${unpacked} AND NOT EXISTS "${FETCHCONTENT_BASE_DIR}/flashjit_${name}-src/${folder}/")
     message(NOTICE "flashjit: fetching ${url}. Without the internet, install ${name}, or put "

@@ -5,6 +5,7 @@
 #include <sys/file.h>
 #include <sys/random.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -63,7 +64,8 @@ std::string temporary_beside(const std::string& path) {
   if (getrandom(&bits, sizeof bits, GRND_NONBLOCK) != sizeof bits) {
     timespec now{};
     clock_gettime(CLOCK_REALTIME, &now);
-    bits = static_cast<std::uint64_t>(gettid()) << 32 | now.tv_nsec;
+    // glibc has gettid only from 2.30 on.
+    bits = static_cast<std::uint64_t>(syscall(SYS_gettid)) << 32 | now.tv_nsec;
   }
   return fmt::format("{}/flashjit-{:016x}{}", parent_of(path), bits, kUnfinishedSuffix);
 }

@@ -18,6 +18,13 @@ constexpr std::size_t kLongestQuote = 300;
 /// Far above any intent: a longer one means that the peer speaks another protocol.
 constexpr std::uint64_t kLongestText = std::uint64_t{1} << 28;
 
+/// Not local to its function, where comparing it crashes GCC 11.
+struct Header {
+  std::uint64_t bytes;
+  std::uint64_t hash;
+  bool operator==(const Header&) const = default;
+};
+
 using Entries = std::vector<std::pair<std::string_view, std::string_view>>;
 
 Entries entries_of(std::string_view text) {
@@ -71,11 +78,6 @@ void Intent::extend(const Intent& other) {
 }
 
 std::vector<std::string> gather_texts(Transport& transport, const std::string& mine) {
-  struct Header {
-    std::uint64_t bytes;
-    std::uint64_t hash;
-    bool operator==(const Header&) const = default;
-  };
   const Header own{mine.size(), std::hash<std::string>{}(mine)};
   std::vector<Header> headers(transport.ranks());
   transport.all_gather(&own, headers.data(), sizeof(Header));
