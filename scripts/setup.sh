@@ -108,7 +108,7 @@ install_python_tools() {
 configure() {
   local generator=()
   if [[ ! -f build/CMakeCache.txt ]] && have ninja; then generator=(-G Ninja); fi
-  cmake -S . -B build "${generator[@]}" --log-level=WARNING -DFLASHJIT_BUILD_TESTS="$1"
+  cmake -S . -B build "${generator[@]}" --log-level=NOTICE -DFLASHJIT_BUILD_TESTS="$1"
 }
 
 # Configures build-$1 for the sanitizer $1, address or thread. The first also serves the fuzzers.
