@@ -107,7 +107,8 @@ def test_a_compiled_model_gets_padded_batches(device: str, kind: str) -> None:
     (ours, eager), prompts = twins(kind, device), random_prompts()
     how = transformers.CompileConfig(backend="eager", mode=None, fullgraph=False, dynamic=True)
     torch.compiler.reset()
-    results = batched(ours, prompts, varlen_compile_config=how, decode_compile_config=how)
+    compiled = {"varlen_compile_config": how, "decode_compile_config": how}
+    results = batched(ours, prompts, use_cuda_graph=False, **compiled)
     check(results, eager, prompts)
 
 
