@@ -163,7 +163,7 @@ class ScoreGradient {
         const float by_new_score = weight * (dp[i] - (is_centred ? 0 : statistics_.delta(i)));
         if (kSums) terms.add(i, s[i], by_new_score, score);
         // Where the weight is 0 the slope need not be finite.
-        dp[i] = by_new_score * (!Variant::kUnitSlope && weight == 0 ? 0 : score.by_score);
+        dp[i] = by_new_score * (!Variant::kUnitSlope && by_new_score == 0 ? 0 : score.by_score);
         s[i] = weight;
       });
       kSums ? take_out_residuals(s) : take_out_residuals(s, dp);

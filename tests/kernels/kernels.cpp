@@ -72,6 +72,7 @@ std::vector<Sample> samples() {
           {"fused full 96", Variant().head_dim(96), fused},
           {"fused packed 128", packed, fused},
           {"fused softcap 128", softcap, fused},
+          {"fused scalar softcap 128", causal.score("scalar cap: float; softcap(cap)"), fused},
           {"split documents 128", documents, split},
           {"split causal 256", causal.head_dim(256), split},
           {"decode 128", causal, decode, one_query},
