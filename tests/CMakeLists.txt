@@ -15,6 +15,10 @@ function(flashjit_test_program subject)
 endfunction()
 
 file(GLOB subjects CONFIGURE_DEPENDS */CMakeLists.txt)
+if(CMAKE_CROSSCOMPILING)
+  # The others compile code as they run, or need a back end.
+  list(FILTER subjects INCLUDE REGEX "/(analysis|cache|fuzz|language|runtime)/CMakeLists.txt$")
+endif()
 foreach(subject IN LISTS subjects)
   get_filename_component(folder "${subject}" DIRECTORY)
   add_subdirectory("${folder}")
