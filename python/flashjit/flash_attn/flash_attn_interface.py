@@ -67,10 +67,12 @@ def flash_attn_kvpacked_func(
 ) -> Any:
     """`flash_attn_func` for kv of shape [batch, seq, 2, head, dim]."""
     k, v = unstacked(kv, "kv", 5)
-    options = flash2.options_of(
-        None, None, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    # fmt: off
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
     )
-    return _attend(q, k, v, options, deterministic, return_attn_probs)
+    # fmt: on
 
 
 def flash_attn_qkvpacked_func(
@@ -86,10 +88,12 @@ def flash_attn_qkvpacked_func(
 ) -> Any:
     """`flash_attn_func` for qkv of shape [batch, seq, 3, head, dim]."""
     q, k, v = unstacked(qkv, "qkv", 5)
-    options = flash2.options_of(
-        None, None, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    # fmt: off
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
     )
-    return _attend(q, k, v, options, deterministic, return_attn_probs)
+    # fmt: on
 
 
 def flash_attn_varlen_func(
@@ -151,17 +155,12 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` for kv of shape [token, 2, head, dim]."""
     k, v = unstacked(kv, "kv", 4)
-    options = flash2.options_of(
-        cu_seqlens_q,
-        cu_seqlens_k,
-        dropout_p,
-        softmax_scale,
-        causal,
-        window_size,
-        softcap,
-        alibi_slopes,
+    # fmt: off
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale,
+        causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
     )
-    return _attend(q, k, v, options, deterministic, return_attn_probs, (max_seqlen_q, max_seqlen_k))
+    # fmt: on
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -179,10 +178,12 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Any:
     """`flash_attn_varlen_func` for qkv of shape [token, 3, head, dim]."""
     q, k, v = unstacked(qkv, "qkv", 4)
-    options = flash2.options_of(
-        cu_seqlens, cu_seqlens, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes
+    # fmt: off
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p, softmax_scale,
+        causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
     )
-    return _attend(q, k, v, options, deterministic, return_attn_probs, (max_seqlen, max_seqlen))
+    # fmt: on
 
 
 def flash_attn_with_kvcache(
