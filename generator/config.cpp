@@ -151,8 +151,9 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
                                     const PlanOptions& options, const Architecture& architecture) {
   const Workload work = workload_of(analysis, shape_class(shape));
   const auto spec = [&](KernelKind kind) { return spec_of(kind, analysis, options, architecture); };
-  check_override_names(std::array{spec(forward), spec(backward), spec(backward_dq), spec(decode)},
-                       work, options);
+  const std::array specs{spec(forward), spec(backward), spec(backward_dq), spec(decode)};
+  const auto& [forward_spec, keys_spec, dq_spec, decode_spec] = specs;
+  check_override_names(specs, work, options);
   std::vector<KernelConfig> configs;
   const auto add = [&](const KernelSpec& kernel) {
     const KernelConfig& c =
@@ -162,15 +163,15 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
         "config: the {} kernel's tiles are ({}, {}); expected divisors of the block_size, ({}, {})",
         name_of(c.kind), c.tile_queries, c.tile_keys, c.block_size.q, c.block_size.kv);
   };
-  if (options.forward) add(spec(forward));
+  if (options.forward) add(forward_spec);
   if (options.backward) {
-    KernelSpec keys = spec(backward);
+    KernelSpec keys = keys_spec;
     keys.fused = fuses(keys, work, options);
     keys.deterministic = options.deterministic && (keys.fused || !analysis.gradient_inputs.empty());
     add(keys);
-    if (!keys.fused) add(spec(backward_dq));
+    if (!keys.fused) add(dq_spec);
   }
-  if (options.decode) add(spec(decode));
+  if (options.decode) add(decode_spec);
   return configs;
 }
 

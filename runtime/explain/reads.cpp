@@ -57,10 +57,8 @@ std::vector<ReadExplanation> explain_reads(const Analysis& analysis,
   const Expr score = analysis.variant.score();
   const Axes axes({&score, 1});
   std::vector<ReadExplanation> reads;
-  ExprSet seen;
   for (const Expr& load : topological_order({&score, 1})) {
-    if (node_of(load).op != Op::load || seen.contains(load)) continue;
-    seen.insert(load);
+    if (node_of(load).op != Op::load) continue;
     const Place place = place_of(load, axes);
     ReadExplanation read{print_expression(load), std::string(name_of(place))};
     for (const KernelConfig& kernel : kernels) {
