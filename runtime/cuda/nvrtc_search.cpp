@@ -1,5 +1,9 @@
 // Which NVRTC to use, and what to tell a user who needs another.
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/sendfile.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <climits>
@@ -7,6 +11,7 @@
 #include <cstdlib>
 #include <functional>
 #include <map>
+#include <system_error>
 
 #include "runtime/cuda/driver.hpp"
 #include "runtime/cuda/libraries.hpp"
@@ -23,10 +28,9 @@ namespace {
 constexpr int kOldestMajor = 12;
 constexpr int kNewestMajor = 13;
 
-Library open(const std::string& file) {
+void resolve_functions(Library& library, const std::string& file) {
   void* const handle = dlopen(file.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) throw PlatformError(dlerror());
-  Library library;
   const auto resolve = [&]<class Function>(Function& function, const char* symbol) {
     function = reinterpret_cast<Function>(dlsym(handle, symbol));
     if (function == nullptr) fail<PlatformError>("{} lacks {}", file, symbol);
@@ -34,6 +38,36 @@ Library open(const std::string& file) {
 #define FLASHJIT_RESOLVE(name, symbol, result, parameters) resolve(library.name, #symbol);
   FLASHJIT_NVRTC_FUNCTIONS(FLASHJIT_RESOLVE)
 #undef FLASHJIT_RESOLVE
+}
+
+/// NVRTC keeps some of a compile's options for the rest of the process, and cuDNN's make our
+/// kernels slower. A copy of the file has state of its own. Others who ask for the library by name
+/// get the original, which was loaded first.
+Library private_copy_of(const Library& shared) {
+  constexpr std::size_t kLongestName = 249;
+  const int original = ::open(shared.path.c_str(), O_RDONLY | O_CLOEXEC);
+  // It stays open, as the loader knows the copy by this number.
+  const int copy = memfd_create(shared.path.substr(0, kLongestName).c_str(), MFD_CLOEXEC);
+  ssize_t sent = 0;
+  while ((sent = sendfile(copy, original, nullptr, INT_MAX)) > 0) {
+  }
+  close(original);
+  try {
+    if (sent < 0) throw PlatformError(std::system_category().message(errno));
+    Library own = shared;
+    resolve_functions(own, fmt::format("/proc/self/fd/{}", copy));
+    return own;
+  } catch (const PlatformError& error) {
+    // Some systems let no code run from memory files.
+    close(copy);
+    log(LogLevel::info, "sharing {} with the rest of the process: {}", shared.path, error.what());
+    return shared;
+  }
+}
+
+Library open(const std::string& file) {
+  Library library;
+  resolve_functions(library, file);
   library.path = file_holding(reinterpret_cast<const void*>(library.version));
   auto& [major, minor] = library.release;
   library.version(&major, &minor);
@@ -130,7 +164,7 @@ const Library& library() {
   (void)cuda::driver_version();
   std::unique_lock lock(mutex);
   if (found != nullptr) return *found;
-  found = new Library(search());
+  found = new Library(private_copy_of(search()));
   lock.unlock();
   log(LogLevel::debug, "loaded {} from {}", found->release.name(), found->path);
   return *found;

@@ -1,5 +1,6 @@
 #include "flashjit/platform.hpp"
 
+#include <dlfcn.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -48,6 +49,16 @@ TEST_CASE("a compiled kernel comes back from the disk with its report") {
   CHECK(warm.cached);
   CHECK(warm.cubin == cold.cubin);
   CHECK(warm.log == cold.log);
+}
+
+TEST_CASE("the compiler shares no state with other users of NVRTC in the process") {
+  const detail::nvrtc::Library& own = detail::nvrtc::library();
+  const std::string soname = "libnvrtc.so." + std::to_string(own.release.major);
+  for (const std::string& name : {own.path, soname}) {
+    void* const shared = dlopen(name.c_str(), RTLD_NOW | RTLD_LOCAL);
+    REQUIRE(shared != nullptr);
+    CHECK(dlsym(shared, "nvrtcCompileProgram") != reinterpret_cast<void*>(own.compile));
+  }
 }
 
 TEST_CASE("spills are reported") {

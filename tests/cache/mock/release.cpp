@@ -1,7 +1,5 @@
 // Stands in for one release of NVRTC, with the faults of the real one, or for a driver's version.
 // A copy in the folder `12.6/lib` is release 12.6. Its cubins cannot run.
-#include <dlfcn.h>
-
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -9,6 +7,7 @@
 #include <vector>
 
 #include "runtime/cuda/nvrtc.hpp"
+#include "tests/support/own_file.hpp"
 
 using namespace flashjit::detail::nvrtc;
 
@@ -27,9 +26,7 @@ struct Unit {
 Unit& unit_of(Program program) { return *static_cast<Unit*>(program); }
 
 Release release() {
-  Dl_info self{};
-  dladdr(reinterpret_cast<void*>(&release), &self);
-  std::string folder = self.dli_fname;
+  std::string folder = flashjit::test::own_file();
   folder.erase(folder.rfind("/lib/"));
   Release found;
   std::sscanf(&folder[folder.rfind('/') + 1], "%d.%d", &found.major, &found.minor);

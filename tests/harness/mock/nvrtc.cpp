@@ -1,7 +1,6 @@
 // The mock libnvrtc: compiles a kernel's text for the host, against the twin of ptx/.
 #include "runtime/cuda/nvrtc.hpp"
-
-#include <dlfcn.h>
+#include "tests/support/own_file.hpp"
 
 #include <cstdlib>
 #include <filesystem>
@@ -69,9 +68,7 @@ std::vector<std::string> compile_command(const fs::path& folder, int capability)
   for (std::string word; std::getline(words, word, '|');) command.push_back(word);
   command.push_back("-fdebug-prefix-map=" + fs::canonical(folder).string() + "=.");
   command.push_back("-DFJ_HARNESS_CAPABILITY=" + std::to_string(capability));
-  Dl_info self{};
-  dladdr(reinterpret_cast<void*>(&nvrtcVersion), &self);
-  const fs::path driver = fs::absolute(self.dli_fname).replace_filename("libcuda.so.1");
+  const fs::path driver = fs::path(flashjit::test::own_file()).replace_filename("libcuda.so.1");
   command.insert(command.end(), {"-I.", "-xc++", "kernel.cu", "-xnone", "-o", "kernel.so", driver,
                                  "-lm", "-lc", "-lgcc"});
   return command;
