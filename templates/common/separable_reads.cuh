@@ -86,6 +86,88 @@ FJ_DEVICE SeparateOffsets separate(const ScorePlaces& places, auto offset) {
   return found;
 }
 
+// A table for each query, such as table[q, kv / width] or table[q, kv % width], has a line of its
+// own for each of a warp's rows, and a load takes a turn in L1 for each line. So this loads a run
+// of columns at a time, with as few loads as their offsets allow. The whole warp calls.
+template <int Bytes>
+class ColumnRuns {
+ public:
+  static constexpr int kColumns = 16;
+  static constexpr int kPlaces = kColumns / Layout::kLanesInRow;
+
+  FJ_DEVICE void survey(const SeparateOffsets& offsets, const PerRow<const void*>& rows, u32 size) {
+    bool breaks_pair = false;
+    FJ_UNROLL
+    for (const void* row : rows.at) breaks_pair |= reinterpret_cast<u64>(row) % (2 * size) != 0;
+    FJ_UNROLL
+    for (int i = 0; i < kColumnsInLane; ++i) {
+      const int own = offsets.columns[i];
+      const bool wraps = i > 0 && lane_index() == kWarpThreads - 1;
+      const int left = shuffle(wraps ? offsets.columns[i - (i > 0)] : own, lane_index() - 1);
+      changes_[i] = ballot(own != left);
+      breaks_pair |= lane_index() % 2 == 0 ? own % 2 != 0 : own != left + 1;
+    }
+    has_pairs_ = !any_lane(breaks_pair);
+  }
+
+  // In the order of the places, and of the rows within each.
+  template <class Stored>
+  FJ_DEVICE Stored take(const SeparateOffsets& offsets, const PerRow<const void*>& rows, int row,
+                        int place) {
+    if (place % kPlaces == 0 && row == 0) load<Stored>(offsets, rows, place);
+    return reinterpret_cast<Stored*>(values_[row])[place % kPlaces];
+  }
+
+ private:
+  template <class Stored>
+  FJ_DEVICE void load(const SeparateOffsets& offsets, const PerRow<const void*>& rows, int first) {
+    struct alignas(2 * sizeof(Stored)) Pair {
+      Stored at[2];
+    };
+    const auto element = [&](int row, int column) {
+      return static_cast<const Stored*>(rows[row]) + column;
+    };
+    const auto own = [&](int row) { return reinterpret_cast<Stored*>(values_[row]); };
+    const u32 changes = changes_in(first);
+    if (first > 0 && (changes | changes_in(first - kPlaces) >> 1) == 0) return;
+    if (changes >> 1 == 0) {
+      const int column = offsets.column(first);
+      FJ_UNROLL
+      for (int i = 0; i < Layout::kRows * kPlaces; ++i) {
+        own(i / kPlaces)[i % kPlaces] = *element(i / kPlaces, column);
+      }
+    } else if (has_pairs_) {
+      FJ_UNROLL
+      for (int i = 0; i < kPlaces; i += 2) {
+        const int column = offsets.column(first + i);
+        FJ_UNROLL
+        for (int row = 0; row < Layout::kRows; ++row) {
+          const Pair pair = *reinterpret_cast<const Pair*>(element(row, column));
+          own(row)[i] = pair.at[0];
+          own(row)[i + 1] = pair.at[1];
+        }
+      }
+    } else {
+      FJ_UNROLL
+      for (int i = 0; i < kPlaces; ++i) {
+        const int column = offsets.column(first + i);
+        FJ_UNROLL
+        for (int row = 0; row < Layout::kRows; ++row) own(row)[i] = *element(row, column);
+      }
+    }
+  }
+
+  // A bit for each column of a run whose offset is not that of the column before.
+  FJ_DEVICE u32 changes_in(int first) const {
+    const int column = Layout::column_at(greatest(first, 0));
+    return changes_[column / kWarpThreads] >> column % kWarpThreads & ((1U << kColumns) - 1);
+  }
+
+  u32 changes_[kColumnsInLane];
+  bool has_pairs_;
+  alignas(8) char values_[Layout::kRows][kPlaces * Bytes];
+};
+
 // Those of a score function. `Values` has their number, the bytes of their widest element, and
 // for_each_separable(visit). Each `Read` also has kIndex, Storage, offset(at, q, kv) and
 // give(values, x).
@@ -94,7 +176,7 @@ class SeparableReads {
   static constexpr int kCount = greatest(Values::kNumSeparable, 1);
 
  public:
-  struct alignas(8) Copies {
+  struct alignas(16) Copies {
     char at[kCount][kScores * Values::kSeparableBytes];
   };
 
@@ -113,19 +195,9 @@ class SeparableReads {
     Values::for_each_separable([&]<class Read>(Read) {
       using Stored = typename Read::Storage::Stored;
       SeparateOffsets& offsets = offsets_[Read::kIndex];
-      if (offsets.are_exact) return;
-      auto* const own = reinterpret_cast<Stored*>(copies.at[Read::kIndex]);
-      FJ_NO_UNROLL
-      for (u32 n = 0; n < kScores; ++n) {
-        const int i = Layout::element_at(n / kScoresInRow, n % kScoresInRow);
-        const Context at = places.context(0);
-        own[n] =
-            load_read_only(first_element<Read>(at) + Read::offset(at, places.q(i), places.kv(i)));
-      }
-      rows_[Read::kIndex] = for_rows([&](int r) -> const void* { return own + r * kScoresInRow; });
-      FJ_UNROLL
-      for (int i = 0; i < kColumnsInLane; ++i)
-        offsets.columns[i] = Layout::place_of_column(i * kWarpThreads + lane_index());
+      if (!offsets.are_exact) copy<Read>(places, copies);
+      if (kTakesRuns<Read>)
+        runs_[Read::kIndex].survey(offsets, rows_[Read::kIndex], sizeof(Stored));
     });
   }
 
@@ -133,6 +205,11 @@ class SeparableReads {
   FJ_DEVICE void give(Values& values, int row, int place) {
     Values::for_each_separable([&]<class Read>(Read) {
       using Stored = typename Read::Storage::Stored;
+      if constexpr (kTakesRuns<Read>) {
+        const Stored stored = runs_[Read::kIndex].template take<Stored>(
+            offsets_[Read::kIndex], rows_[Read::kIndex], row, place);
+        return Read::give(values, Read::Storage::decode(stored));
+      }
       if (row == 0) column_[Read::kIndex] = offsets_[Read::kIndex].column(place);
       const auto* elements = static_cast<const Stored*>(rows_[Read::kIndex][row]);
       Read::give(values, Read::Storage::decode(elements[column_[Read::kIndex]]));
@@ -140,6 +217,27 @@ class SeparableReads {
   }
 
  private:
+  template <class Read>
+  static constexpr bool kTakesRuns = !Config::kKeysOuter && Read::kJointAxes == 0;
+
+  template <class Read>
+  FJ_DEVICE void copy(const ScorePlaces& places, Copies& copies) {
+    using Stored = typename Read::Storage::Stored;
+    SeparateOffsets& offsets = offsets_[Read::kIndex];
+    auto* const own = reinterpret_cast<Stored*>(copies.at[Read::kIndex]);
+    FJ_NO_UNROLL
+    for (u32 n = 0; n < kScores; ++n) {
+      const int i = Layout::element_at(n / kScoresInRow, n % kScoresInRow);
+      const Context at = places.context(0);
+      own[n] =
+          load_read_only(first_element<Read>(at) + Read::offset(at, places.q(i), places.kv(i)));
+    }
+    rows_[Read::kIndex] = for_rows([&](int r) -> const void* { return own + r * kScoresInRow; });
+    FJ_UNROLL
+    for (int i = 0; i < kColumnsInLane; ++i)
+      offsets.columns[i] = Layout::place_of_column(i * kWarpThreads + lane_index());
+  }
+
   template <class Read>
   FJ_DEVICE static auto first_element(const Context& at) {
     return static_cast<const typename Read::Storage::Stored*>(
@@ -149,6 +247,7 @@ class SeparableReads {
   SeparateOffsets offsets_[kCount];
   PerRow<const void*> rows_[kCount];
   int column_[kCount];
+  ColumnRuns<Values::kSeparableBytes> runs_[kCount];
 };
 
 }  // namespace fj
