@@ -27,6 +27,10 @@ the same queries; a head size of 576 is MLA. In the fp8 grid, `fj` and the peers
 has a row-major V, `e4m3_vt` a column-major one, and `mixed` a bf16 one. Every "speed" and mean is a
 ratio of times. An error is the root mean square of sampled rows' relative errors against float64.
 
+In the grid `serving` every cache is paged, and the queries are packed. A label such as
+1x512q33280 + 255x256..4096 is one request of 512 queries and 33280 keys, and 255 of one query whose
+keys are drawn from that range. PyTorch has no kernel for these, so there is no peer.
+
 In the grid `masks`, `fj` is given a function, or lists of blocks as `indices`, and `fj_bm` is the
 FlexAttention drop-in with PyTorch's BlockMask. Every BlockMask is built beforehand, while
 flashjit's own work on a mask is timed. FLOPs count the visible pairs.
@@ -84,10 +88,9 @@ def _extras(args: argparse.Namespace) -> dict[str, dict[str, Any]]:
 
 def _our_contenders(args: argparse.Namespace, example: Case) -> list[Flashjit]:
     forms = {"decode": ("paged", "fp8_kv"), "fp8": STORAGES["fp8"][1:]}.get(example.kind, ())
-    ours = [
-        Flashjit("fj"),
-        *(Flashjit(x, storage=x) for x in forms[: 1 if example.is_mla else None]),
-    ]
+    ours = [Flashjit("fj"), *(Flashjit(x, storage=x) for x in forms[bool(example.requests) :])]
+    if example.requests:
+        ours.append(Flashjit("invariant", {"batch_invariant": True}))
     if example.variant in MASKS:
         ours.append(FlexDropIn("fj_bm"))
     if example.row:

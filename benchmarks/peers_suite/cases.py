@@ -15,6 +15,7 @@ from torch import Tensor
 from peers_suite import masks, score_functions
 from peers_suite.activations import Layer
 from peers_suite.peaks import ALL_PEAKS, SHARPER_PEAKS, Peaks
+from peers_suite.requests import BATCHES, Batch, pages_of, queries_and_keys
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PASSES = ("fwd", "bwd", "det")  # det is the deterministic backward pass
@@ -45,6 +46,7 @@ class Case:
     window: tuple[int, int] | None = None  # left and right, on top of the variant
     given_lengths: tuple[int, ...] = ()  # if packed; by default drawn from 1 to seq_q
     scores: Peaks | Layer | None = None  # one such sequence, repeated; by default all is normal
+    requests: Batch = ()  # in the grid `serving`, whose queries are packed and whose cache is paged
 
     @property
     def packed(self) -> bool:
@@ -84,6 +86,8 @@ class Case:
         lengths = f"s<={self.seq_q}" if self.packed else f"s{self.seq_q}x{self.seq_k}"
         heads = f"h{self.heads}/{self.kv_heads}"
         pages = f" p{self.page_size}" if self.kind == "decode" else ""
+        if self.requests:
+            return f"{' + '.join(map(str, self.requests))} {heads} d{self.head_dim}{pages}"
         window = f" w{self.window[0]},{self.window[1]}" if self.window else ""
         form = f"{window}{pages}{' bhsd' * (self.layout == 'bhsd')}"
         form += f" {self.dtype} {self.scores}" if self.scores else ""
@@ -119,6 +123,15 @@ def _tabled(row: dict[str, str]) -> Case:
     return replace(case, kind=row["grid"]) if row["grid"] in ("decode", "fp8") else case
 
 
+def _served(heads: int, kv_heads: int, requests: Batch) -> Case:
+    queries, keys = zip(*queries_and_keys(requests), strict=True)
+    dim, page_size = (MLA_HEAD_DIMS[0], 64) if kv_heads == 1 else (128, 16)
+    case = Case(len(keys), heads, kv_heads, max(queries), max(keys), dim, "causal", "thd")
+    return replace(
+        case, kind="decode", page_size=page_size, given_lengths=queries, requests=requests
+    )
+
+
 _PEAKED = (
     (1000, "causal", "bf16", ALL_PEAKS),
     (4096, "causal", "bf16", ALL_PEAKS),
@@ -136,6 +149,7 @@ GRIDS: dict[str, list[Case]] = {
         Case(128, heads, 1, queries, 4096, MLA_HEAD_DIMS[0], variant, kind="decode", page_size=64)
         for heads, queries, variant in _MLA
     ],
+    "serving": [_served(*row) for row in BATCHES],
     "peaked": [
         _scored(length, 16, 16, dim, variant=variant, dtype=dtype, scores=peaks)
         for dim in (64, 128, 256)
@@ -251,6 +265,8 @@ def define(case: Case) -> Definition:
 
 def _visible_pairs(case: Case) -> int:
     """Of one head, in all sequences together."""
+    if case.requests:
+        return sum(q * k - q * (q - 1) // 2 for q, k in queries_and_keys(case.requests) if k)
     if case.packed:
         return sum(
             _visible_pairs(replace(case, batch=1, seq_q=length, seq_k=length, layout="bshd"))
@@ -276,7 +292,8 @@ def forward_flops(case: Case) -> float:
 
 def cache_elements(case: Case) -> int:
     """Of K and V together."""
-    return case.batch * case.seq_k * case.kv_heads * case.head_dim * (1 if case.is_mla else 2)
+    keys = sum(k for _, k in queries_and_keys(case.requests)) or case.batch * case.seq_k
+    return keys * case.kv_heads * case.head_dim * (1 if case.is_mla else 2)
 
 
 class Data(NamedTuple):
@@ -310,15 +327,18 @@ def make_data(case: Case, filled: bool = True) -> Data:
     if case.scores and filled:
         return _repeated(case, case.scores, generator)
 
-    def tensor(length: int, heads: int, dim: int = case.head_dim) -> Tensor:
+    def tensor(length: int, heads: int, dim: int = case.head_dim, paged: bool = False) -> Tensor:
         rows = (sum(case.lengths),) if case.packed else (case.batch, length)
+        if paged:
+            rows = (sum(pages_of(case.requests, case.page_size)), case.page_size)
         x = torch.empty(*rows, heads, dim, dtype=DTYPES[case.dtype], device=case.device)
         if case.layout == "bhsd":
             x = x.view(case.batch, heads, length, dim).transpose(1, 2).detach()
         return x.normal_(generator=generator) if filled else x
 
-    q, k = tensor(case.seq_q, case.heads), tensor(case.seq_k, case.kv_heads)
-    v = k[..., : case.value_head_dim] if case.is_mla else tensor(case.seq_k, case.kv_heads)
+    cache = functools.partial(tensor, case.seq_k, case.kv_heads, paged=bool(case.requests))
+    q, k = tensor(case.seq_q, case.heads), cache()
+    v = k[..., : case.value_head_dim] if case.is_mla else cache()
     if case.kind != "decode":
         q, k, v = (x.requires_grad_() for x in (q, k, v))
     elif filled:

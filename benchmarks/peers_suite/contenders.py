@@ -155,7 +155,7 @@ class Peer:
 
     def supports(self, case: Case) -> bool:
         covered = self.name in case.row.peers if case.row else self.covers(case)
-        return case.device == self.device and not case.is_mla and covered
+        return case.device == self.device and not case.is_mla and not case.requests and covered
 
     def bind(self, case: Case, data: Data, pass_name: str) -> Run:
         return _bind(self.make(case, data), case, data, pass_name)

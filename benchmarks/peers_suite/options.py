@@ -15,7 +15,7 @@ from peers_suite.storage import STORAGES
 _ALL_STORAGES = list(dict.fromkeys(name for names in STORAGES.values() for name in names))
 _WORDS = {"form": "backward_form", **{x: x for x in ("softmax", "kernels", "storage")}}
 _SCORED_GRIDS = ("peaked", "activations")
-_GRIDS_ON_ANY_DEVICE = (*_SCORED_GRIDS, "masks", "scores")
+_GRIDS_ON_ANY_DEVICE = (*_SCORED_GRIDS, "masks", "scores", "serving")
 
 
 def _integers(text: str) -> list[int]:
@@ -129,7 +129,11 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
     add("--kind", choices=STORAGES, help="attention by default")
     add("--page-size", **number, choices=[2**i for i in range(13)], help="16 by default")
     add("--dtype", choices=DTYPES)
-    add("--device", choices=("cuda", "cpu"), help="also for peaked, activations, masks and scores")
+    add(
+        "--device",
+        choices=("cuda", "cpu"),
+        help="also for peaked, activations, masks, scores and serving",
+    )
     return parser
 
 
@@ -183,6 +187,8 @@ def _named_grid(parser: argparse.ArgumentParser, args: argparse.Namespace, name:
     if name == "scores" and args.device == "cpu":
         small = {"batch": 2, "heads": 4, "kv_heads": 4, "seq_q": 128, "seq_k": 128}
         return [replace(case, **small, device="cpu") for case in cases]
+    if name == "serving" and args.device == "cpu":
+        return [replace(case, device="cpu") for case in cases]
     return cases
 
 
@@ -211,6 +217,6 @@ def chosen_grids(
         parser.error("--splits needs a grid or a shape that decodes")
     if args.tune is not None and (args.tune <= 0 or args.device == "cpu" or "cpu" in grids):
         parser.error("--tune takes a positive number of seconds, and cases on a GPU")
-    if args.tune and (unknown := sorted(grids.keys() & {"masks", "scores"})):
+    if args.tune and (unknown := sorted(grids.keys() & {"masks", "scores", "serving"})):
         parser.error(f"--tune does not know the grid `{unknown[0]}`; try settings with --config")
     return grids

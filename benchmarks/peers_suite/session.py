@@ -20,6 +20,7 @@ from peers_suite.checking import FP8_KERNEL_LIMIT, Checker, relative_error
 from peers_suite.contenders import PEERS, Contender, Flashjit, Run, load_flex_compiler
 from peers_suite.results import Result
 from peers_suite.score_checking import ScoreChecker
+from peers_suite.serving import ServingChecker
 from peers_suite.storage import as_seen, in_fp8
 from peers_suite.timing import CpuTimer, GpuTimer, Timer
 
@@ -140,7 +141,7 @@ class Session:
         case, data = job.case, make_data(job.case)
         flops = forward_flops(case)
         backward = any(name != "fwd" for name, _ in entries)
-        checking = ScoreChecker if case.row else Checker
+        checking = ScoreChecker if case.row else ServingChecker if case.requests else Checker
         checker = Accuracy(case, data) if case.scores else checking(case, data, backward)
         timer: Timer = GpuTimer() if case.device == "cuda" else CpuTimer()
         for pass_name in self.passes:
@@ -164,7 +165,7 @@ class Session:
         data: Data,
         contender: Contender,
         result: Result,
-        checker: Checker | ScoreChecker | Accuracy,
+        checker: Checker | ScoreChecker | ServingChecker | Accuracy,
     ) -> Run | None:
         with self._attempt(case, contender, result):
             if error := self._compile_errors.get((case, result.pass_name, contender.name)):

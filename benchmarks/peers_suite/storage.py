@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from peers_suite.cases import Case, Data
+from peers_suite.serving import tables_of
 
 # By the kind of case.
 STORAGES = {
@@ -76,6 +77,10 @@ def swap_to_layout(case: Case, x: Tensor) -> Tensor:
 def store(case: Case, data: Data, storage: str) -> Stored:
     tensors = [data.q, data.k] if case.is_mla else [data.q, data.k, data.v]
     options: dict[str, Any] = {}
+    if case.requests:
+        tensors[1:] = [x.to(_E4M3) if in_fp8(storage, "k") else x for x in tensors[1:]]
+        options = {"layout": case.layout, "value_head_dim": case.value_head_dim}
+        return Stored(tuple(tensors), options | tables_of(case))
     for place, name in enumerate("qkv"[: len(tensors)]):
         if in_fp8(storage, name):
             tensors[place], options[f"{name}_descale"] = _quantised(tensors[place], case.kv_heads)

@@ -62,6 +62,12 @@ def test_decoding_counts_the_bytes_of_each_cache(
     assert sizes == {"torch": 2, "fj": 2, "paged": 2, "fp8_kv": 1, "fj1": 1, "s3": 2}
 
 
+def test_an_uneven_batch_is_checked_and_counts_its_true_lengths(tmp_path, monkeypatch):
+    results = run_peers("serving --match 252x0", tmp_path, monkeypatch)
+    sizes = {name: result["bytes"] / (4 * 16384 * 8 * 256) for name, result in results.items()}
+    assert sizes == {"fj": 2, "fp8_kv": 1, "invariant": 2}
+
+
 def test_fp8_reports_its_error_with_and_without_the_rounding_of_its_inputs(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
