@@ -39,11 +39,11 @@ std::int64_t per_sequence(std::int64_t count, const Variant& variant, const Shap
 const Family& family_of(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
   if (forces_portable(options)) return kPortableFamily;
   const auto lacks_override = [&](const Family& family) {
-    return find_unknown(options.config, settings_of(spec.kind, family.table()),
-                        fmt::format("{}.", name_of(spec.kind))) != nullptr;
+    return find_unknown(options.config, settings_of(spec.role(), family.table()),
+                        fmt::format("{}.", name_of(spec.role()))) != nullptr;
   };
   for (const Family* family : kFamilies) {
-    const Suitability suits = family->suitability(spec, work, options);
+    const Suitability suits = family->suitability(spec, work);
     if (suits == Suitability::never) continue;
     // Overrides that suit one shape must not be refused at another.
     if (suits == Suitability::always || lacks_override(kPortableFamily) ||
@@ -73,11 +73,17 @@ bool may_rise(const Analysis& analysis) {
   return by_distance && same(analysis.tiles.band.diagonal_max, Band{}.diagonal_max);
 }
 
-Workload workload_of(const Analysis& analysis, const Shape& shape) {
+/// Whether each request of a decoding batch gets the kernel that its own queries call for.
+bool sorts_requests(const Variant& variant, const PlanOptions& options) {
+  return variant.layout() == Layout::thd || options.batch_invariant;
+}
+
+Workload workload_of(const Analysis& analysis, const Shape& shape, const PlanOptions& options) {
   const Variant& variant = analysis.variant;
   return {.queries = per_sequence(shape.seq_q, variant, shape),
           .keys = per_sequence(shape.seq_k, variant, shape),
-          .packed_rows = per_sequence(shape.seq_q * (shape.heads / shape.kv_heads), variant, shape),
+          .packed_rows =
+              shape.heads / shape.kv_heads * (sorts_requests(variant, options) ? 1 : shape.seq_q),
           .grouped = shape.heads != shape.kv_heads,
           .packed = variant.layout() == Layout::thd,
           .banded = !with_hidden_scores(analysis).has_residual() && !analysis.has_lists(),
@@ -123,7 +129,7 @@ void check_override_names(std::span<const KernelSpec> specs, const Workload& wor
                           const PlanOptions& options) {
   std::vector<KernelSetting> settings;
   for (const KernelSpec& spec : specs) {
-    std::ranges::copy(settings_of(spec.kind, family_of(spec, work, options).table()),
+    std::ranges::copy(settings_of(spec.role(), family_of(spec, work, options).table()),
                       std::back_inserter(settings));
   }
   if (const std::string* unknown = find_unknown(options.config, settings)) {
@@ -149,10 +155,11 @@ bool fuses(const KernelSpec& keys, const Workload& work, const PlanOptions& opti
 
 std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape,
                                     const PlanOptions& options, const Architecture& architecture) {
-  const Workload work = workload_of(analysis, shape_class(shape));
+  const Workload work = workload_of(analysis, shape_class(shape), options);
   const auto spec = [&](KernelKind kind) { return spec_of(kind, analysis, options, architecture); };
-  const std::array specs{spec(forward), spec(backward), spec(backward_dq), spec(decode)};
-  const auto& [forward_spec, keys_spec, dq_spec, decode_spec] = specs;
+  std::array specs{spec(forward), spec(backward), spec(backward_dq), spec(decode), spec(decode)};
+  auto& [forward_spec, keys_spec, dq_spec, decode_spec, prefill_spec] = specs;
+  prefill_spec.prefill = true;
   check_override_names(specs, work, options);
   std::vector<KernelConfig> configs;
   const auto add = [&](const KernelSpec& kernel) {
@@ -161,7 +168,7 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
     if (c.suits_lists(c.tile_queries, c.tile_keys)) return;
     fail(
         "config: the {} kernel's tiles are ({}, {}); expected divisors of the block_size, ({}, {})",
-        name_of(c.kind), c.tile_queries, c.tile_keys, c.block_size.q, c.block_size.kv);
+        name_of(c.role()), c.tile_queries, c.tile_keys, c.block_size.q, c.block_size.kv);
   };
   if (options.forward) add(forward_spec);
   if (options.backward) {
@@ -172,6 +179,10 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
     if (!keys.fused) add(dq_spec);
   }
   if (options.decode) add(decode_spec);
+  if (options.decode && sorts_requests(analysis.variant, options)) {
+    add(prefill_spec);
+    if (configs.back().tile_queries <= configs.end()[-2].tile_queries) configs.pop_back();
+  }
   return configs;
 }
 
@@ -179,7 +190,8 @@ std::vector<Shape> representative_shapes() {
   return {{1, 1, 1, 1, kShortKeys},    {1, 1, 1, kLongKeys, kLongKeys},
           {1, 1, 1, 1, 2 * kLongKeys}, {1, 1, 1, kFewRows + 1, kShortKeys},
           {1, 1, 1, 1, kFewKeys},      {1, 1, 1, kLongKeys, kFewKeys},
-          {1, 1, 1, kLongKeys, 1}};
+          {1, 1, 1, kLongKeys, 1},     {1, 32, 1, 1, kShortKeys},
+          {1, 128, 1, 1, kShortKeys}};
 }
 
 }  // namespace flashjit::detail

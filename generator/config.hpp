@@ -40,7 +40,9 @@ struct KernelSpec {
   bool skips_hidden_scores = false;  ///< see with_hidden_scores()
   bool fused = false;
   bool deterministic = false;
+  bool prefill = false;  ///< see KernelRole
 
+  [[nodiscard]] KernelRole role() const { return {kind, prefill}; }
   [[nodiscard]] bool has_lists() const { return block_size.q != 0; }
   /// A tile must lie within one block of the lists.
   [[nodiscard]] bool suits_lists(int tile_queries, int tile_keys) const {
@@ -99,7 +101,7 @@ struct KernelConfig : KernelSpec, Geometry {
   Algorithm algorithm;
   std::shared_ptr<const Launcher> launcher;
 
-  [[nodiscard]] std::vector<KernelSetting> settings() const { return settings_of(kind, table); }
+  [[nodiscard]] std::vector<KernelSetting> settings() const { return settings_of(role(), table); }
 };
 
 /// The kernels that a plan needs, in the order that they run. Refuses, by name, what the

@@ -19,7 +19,8 @@ constexpr int round_up(int value, int multiple) {
 /// All that the defaults depend on, besides head sizes and types.
 struct Workload {
   std::int64_t queries, keys;  ///< in a typical sequence
-  /// In decoding: a typical request's queries times the heads in a group.
+  /// In decoding: the heads in a group, times the queries of the requests that no prefill kernel
+  /// is for.
   std::int64_t packed_rows;
   bool grouped;  ///< query heads share a KV head
   bool packed;
@@ -42,8 +43,9 @@ struct Family {
   using Rule = Result (*)(const KernelSpec&, const Workload&, const PlanOptions&);
 
   std::vector<Setting> (*table)();
-  Rule<Suitability> suitability;  ///< null for the portable family itself
-  Rule<bool> fuses;               ///< a backward pass that does not ask for the split form
+  /// Null for the portable family itself.
+  Suitability (*suitability)(const KernelSpec&, const Workload&);
+  Rule<bool> fuses;  ///< a backward pass that does not ask for the split form
   /// Its defaults, with the overrides. Refuses what it cannot run.
   Rule<KernelConfig> configure;
 };

@@ -77,9 +77,6 @@ void check_fp8(const Variant& variant, const PlanOptions& options) {
     fail("{} has no backward pass; expected fp16, bf16 or fp32 with PlanOptions::backward", type);
   }
   if (variant.dropout() > 0) fail("dropout is {}; expected none with {}", variant.dropout(), type);
-  if (variant.values_in_keys()) {
-    fail("values_in_keys is set with {} keys; expected fp16, bf16 or fp32", type);
-  }
   if (variant.head_dim() % 16 != 0) {
     fail("head_dim is {}; expected a multiple of 16 with {}", variant.head_dim(), type);
   }

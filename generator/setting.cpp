@@ -13,24 +13,25 @@ constexpr std::string_view kRetired[] = {"forward.queries_in_registers",
 
 }  // namespace
 
-std::string_view name_of(KernelKind kind) {
-  return std::array{"forward", "backward", "backward_dq", "decode"}[static_cast<int>(kind)];
+std::string_view name_of(KernelRole role) {
+  if (role.prefill) return "prefill";
+  return std::array{"forward", "backward", "backward_dq", "decode"}[static_cast<int>(role.kind)];
 }
 
-std::vector<KernelSetting> settings_of(KernelKind kind, std::span<const Setting> rows) {
+std::vector<KernelSetting> settings_of(KernelRole role, std::span<const Setting> rows) {
   std::vector<KernelSetting> settings;
   for (const Setting& row : rows) {
-    const Allowed allowed = row.allowed[static_cast<int>(kind)];
+    const Allowed allowed = row.allowed[static_cast<int>(role.kind)];
     if (allowed.min > allowed.max) continue;
-    settings.push_back({allowed, fmt::format("{}.{}", name_of(kind), row.name), row.value});
+    settings.push_back({allowed, fmt::format("{}.{}", name_of(role), row.name), row.value});
   }
   return settings;
 }
 
-void override_rows(std::span<Setting> rows, KernelKind kind, const Overrides& overrides) {
+void override_rows(std::span<Setting> rows, KernelRole role, const Overrides& overrides) {
   for (Setting& row : rows) {
-    const auto [min, max, step] = row.allowed[static_cast<int>(kind)];
-    const auto found = overrides.find(fmt::format("{}.{}", name_of(kind), row.name));
+    const auto [min, max, step] = row.allowed[static_cast<int>(role.kind)];
+    const auto found = overrides.find(fmt::format("{}.{}", name_of(role), row.name));
     if (found == overrides.end() || min > max) continue;
     const auto& [name, value] = *found;
     if (value < min || value > max || (value - min) % step != 0) {

@@ -19,7 +19,14 @@ enum class KernelKind : std::uint8_t {
   decode,       ///< the forward kernel on a KV cache
 };
 
-std::string_view name_of(KernelKind kind);
+/// Which of a plan's kernels it is.
+struct KernelRole {
+  KernelKind kind;
+  /// Decoding's second kernel, for the requests whose queries do not fit one tile of the first.
+  bool prefill = false;
+};
+
+std::string_view name_of(KernelRole role);
 
 using Overrides = std::map<std::string, int>;
 
@@ -64,16 +71,16 @@ struct KernelSetting : Allowed {
 };
 
 /// Those of `rows` that a kernel of this kind lets users override.
-std::vector<KernelSetting> settings_of(KernelKind kind, std::span<const Setting> rows);
+std::vector<KernelSetting> settings_of(KernelRole role, std::span<const Setting> rows);
 
 /// Refuses a value that is not allowed.
-void override_rows(std::span<Setting> rows, KernelKind kind, const Overrides& overrides);
+void override_rows(std::span<Setting> rows, KernelRole role, const Overrides& overrides);
 
 /// Applies them to `table`, and gives its rows.
 template <class Table>
-std::vector<Setting> override_table(Table& table, KernelKind kind, const Overrides& overrides) {
+std::vector<Setting> override_table(Table& table, KernelRole role, const Overrides& overrides) {
   auto rows = std::bit_cast<RowsOf<Table>>(table);
-  override_rows(rows, kind, overrides);
+  override_rows(rows, role, overrides);
   table = std::bit_cast<Table>(rows);
   return {rows.begin(), rows.end()};
 }

@@ -92,7 +92,7 @@ KernelSource emit_row_kernels() {
                                 {"merge_rows", "MergeCall"},
                                 {"prepare_backward", "PrepareCall", 1, true},
                                 {"sum_sink_gradient", "SinkGradientCall"},
-                                {"join_splits", "JoinCall", 1, true},
+                                {"join_splits", "JoinCall", 4, true},
                                 {"transpose_bytes", "TransposeCall"},
                                 {"end_gradient", "GradientEndCall"}};
   std::string source = "#include \"common/rows.cuh\"\n\n";

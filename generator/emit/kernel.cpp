@@ -124,7 +124,7 @@ KernelSource emit_kernel(const Analysis& planned, const KernelConfig& config) {
   if (config.kind == KernelKind::decode) analysis.tiles = analyse_tiles_without_summaries(planned);
   const Algorithm& algorithm = config.algorithm;
   KernelSource unit;
-  unit.name = name_of(config.kind);
+  unit.name = name_of(config.role());
   unit.source = fmt::format(
       kKernelUnit, fmt::arg("inputs", analysis.inputs.size()),
       fmt::arg("config", emit_config(analysis, config)),

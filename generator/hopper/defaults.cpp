@@ -73,15 +73,15 @@ Config choose_forward(Config config, const Workload& work) {
   return config;
 }
 
-Config choose_decode(Config config, const Workload& work, bool batch_invariant) {
+Config choose_decode(Config config, const Workload& work) {
   config.guess_peaks = work.busy ? 0 : 1;
   // A second consumer halves the passes over the cache, if there are rows for it.
-  const bool many_rows = work.packed_rows > kGroupRows && !batch_invariant;
+  const bool many_rows = config.prefill || work.packed_rows > kGroupRows;
   const int widest = std::max(config.head_dim, config.value_dim);
   const bool has_room = widest <= (config.types.has_fp8() ? 192 : 256);
   config.tile_queries = many_rows && has_room ? 2 * kGroupRows : kGroupRows;
   // Two tiles that serve as K and V are in use at once, so only a third is ever loading.
-  config.stages = config.values_in_keys ? 3 : 2;
+  config.stages = config.values_in_keys && column_groups(config) == 1 ? 3 : 2;
   while (shared_bytes(config) > kMaxSharedBytes ||
          matrix_registers(config) + 40 > consumer_registers(config)) {
     config.tile_keys = config.tile_keys / 2;
@@ -128,13 +128,11 @@ Config choose_backward_dq(Config config, const Workload& work) {
 
 }  // namespace
 
-Suitability suitability(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
+Suitability suitability(const KernelSpec& spec, const Workload& work) {
   using enum Suitability;
   if (spec.architecture.capability != 90 || spec.types.query == fp32) return never;
-  // Few rows do not repay widening an fp8 cache in shared memory, nor 64-row products on wide
-  // heads.
-  const bool is_costly = spec.types.has_fp8() || spec.values_in_keys;
-  if (spec.kind != KernelKind::decode || !is_costly || options.batch_invariant) return always;
+  // Few rows do not repay widening an fp8 cache in shared memory.
+  if (spec.kind != KernelKind::decode || !spec.types.has_fp8() || spec.prefill) return always;
   return work.packed_rows <= kFewRows ? at_other_shapes : at_this_shape;
 }
 
@@ -151,11 +149,14 @@ bool fuses(const KernelSpec& spec, const Workload& work, const PlanOptions& opti
   return work.keys > kShortKeys && (!work.grouped || spec.heads_share_steps);
 }
 
-Config default_config(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
+Config default_config(const KernelSpec& spec, const Workload& work) {
   Config config{spec, {}};
+  // K's widened tiles are V's too.
+  if (spec.values_in_keys) config.types.weight = spec.types.score;
+  if (spec.attends() && column_groups(config) > 1) config.tile_element_bytes = 0;  // no room
   if (!spec.suits_lists(config.tile_queries, kGroupRows)) config.tile_queries = kGroupRows;
   if (spec.kind == KernelKind::forward) return choose_forward(config, work);
-  if (spec.kind == KernelKind::decode) return choose_decode(config, work, options.batch_invariant);
+  if (spec.kind == KernelKind::decode) return choose_decode(config, work);
   return spec.keys_outer() ? choose_backward(config, work) : choose_backward_dq(config, work);
 }
 

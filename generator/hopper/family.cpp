@@ -11,8 +11,10 @@ Algorithm locate(const Config& c) {
   const auto at = [](std::string_view header, std::string_view type) -> Algorithm {
     return {fmt::format("hopper/{}.cuh", header), fmt::format("run_roles<fj::{}>", type)};
   };
-  if (c.kind == KernelKind::forward) return at("forward", "Forward");
-  if (c.kind == KernelKind::decode) return at("forward", "Decode");
+  if (c.attends()) {
+    return at(column_groups(c) > 1 ? "forward_wide" : "forward",
+              c.kind == KernelKind::decode ? "Decode" : "Forward");
+  }
   if (c.kind == KernelKind::backward_dq) return at("backward_dq", "BackwardDq");
   return at(is_wide(c) ? "backward_wide" : "backward_narrow", "Backward");
 }
@@ -30,8 +32,13 @@ Algorithm algorithm_of(const Config& c) {
   constants.number("kScoreGroups", 1);
   constants.number("kStepsInFlight", steps_in_flight(c));
   constants.number("kQueueDepth", queue_depth(c));
-  constants.number("kLoaderWarps", c.kind == KernelKind::decode && !c.values_in_keys ? 2 : 1);
+  constants.number(
+      "kLoaderWarps",
+      c.kind == KernelKind::decode && (!c.values_in_keys || front_columns(c) != 0) ? 2 : 1);
+  constants.number("kFrontColumns", front_columns(c));
   constants.number("kAssistantWarps", assistant_warps(c));
+  constants.number("kWideningWarps", column_groups(c) > 1 ? kGroupWarps : assistant_warps(c));
+  constants.number("kWarps", warpgroups(c) * kGroupWarps);
   constants.number("kAssistantRegisters", kAssistantRegisters);
   algorithm.stages_tile = staging_bytes(c) > 0;
   constants.number("kStagingBytes", staging_bytes(c));
@@ -43,15 +50,15 @@ Algorithm algorithm_of(const Config& c) {
 }
 
 KernelConfig configure(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
-  Config c = default_config(spec, work, options);
-  const std::vector<Setting> table = override_table<Settings>(c, c.kind, options.config);
+  Config c = default_config(spec, work);
+  const std::vector<Setting> table = override_table<Settings>(c, c.role(), options.config);
   if (!fits(c)) {
     fail(
         "config: the {} kernel would need {} bytes of shared memory and {} registers a thread, "
         "but has {} and {}; choose smaller tiles or fewer stages (in decoding tile_keys is a power "
         "of two, and values wider than 256 need tile_queries 64)",
-        name_of(c.kind), shared_bytes(c), matrix_registers(c) + kAddressRegisters, kMaxSharedBytes,
-        consumer_registers(c));
+        name_of(c.role()), shared_bytes(c), matrix_registers(c) + kAddressRegisters,
+        kMaxSharedBytes, consumer_registers(c));
   }
   const Geometry geometry{.tile_queries = c.tile_queries,
                           .tile_keys = c.tile_keys,

@@ -57,8 +57,10 @@ class HopperLauncher final : public Launcher {
     p.box_rows = c_.tile_keys;
     if (cache.page_table != nullptr) p.box_rows = std::min(1 << cache.page_shift, p.box_rows);
     if (!decodes) encode(launch, p.q_map, p.q, false, c_.head_dim, kGroupRows);
-    encode(launch, p.k_map, p.k, no_keys, c_.head_dim, p.box_rows);
-    encode(launch, p.v_map, p.v, no_keys, c_.value_dim, p.box_rows);
+    const int front = front_columns(c_);
+    if (!no_keys) p.k.data = static_cast<char*>(p.k.data) + front * size_of(c_.types.key);
+    encode(launch, p.k_map, p.k, no_keys, c_.head_dim - front, p.box_rows);
+    encode(launch, p.v_map, p.v, no_keys, front != 0 ? front : c_.value_dim, p.box_rows);
     if (c_.staged_output != 0 && p.out.type != fj::FloatType::fp32) {
       encode(launch, p.out_map, p.out, false, c_.value_dim, fj::kOutBoxRows);
     }

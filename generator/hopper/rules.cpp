@@ -12,6 +12,7 @@ constexpr int kRegistersPerLane = 512;  // in each quarter of a multiprocessor
 constexpr int kQueueSlotBytes = 192;    // a step, and its share of the barriers
 constexpr int kWideRingBytes = 64;      // the barriers that K and V each have for widening
 constexpr int kListBytes = 64;          // where the scheduler keeps an item's list
+constexpr int kDivisionBytes = 192;     // and how decoding's batch is divided
 constexpr int kMaxRegisters = 240;
 constexpr int kWideStages = 2;
 
@@ -36,6 +37,11 @@ int exchange_bytes(const Config& c) {
   return statistics + (c.fused ? 2 * ds + consumers(c) * kFloatBlock : 0);
 }
 
+/// What the first consumer of the wide forward loop hands to the second: P, and five numbers a row.
+int weights_bytes(const Config& c) {
+  return column_groups(c) > 1 ? kGroupRows * (2 * c.tile_keys + 5 * 4) : 0;
+}
+
 }  // namespace
 
 bool is_wide(const KernelSpec& c) {
@@ -46,11 +52,16 @@ bool is_wide(const KernelSpec& c) {
 
 int column_groups(const Config& c) { return c.value_dim > 256 ? 2 : 1; }
 
+int front_columns(const Config& c) {
+  return c.attends() && c.values_in_keys && column_groups(c) > 1 ? c.value_dim / 2 : 0;
+}
+
 int consumers(const Config& c) {
   return c.keys_outer() ? 2 : c.tile_queries / kGroupRows * column_groups(c);
 }
 
 int assistant_warps(const Config& c) {
+  if (c.attends() && column_groups(c) > 1) return 0;  // the second consumer widens
   if (c.types.key != c.types.score) return 4;
   return c.types.value != c.types.weight || c.fused ? 2 : 0;
 }
@@ -85,13 +96,17 @@ int shared_bytes(const Config& c) {
   const int walked = c.keys_outer() ? c.tile_queries : c.tile_keys;
   const int item = tile_bytes(held, c.head_dim, c.types.score) +
                    (c.attends() ? 0 : tile_bytes(held, c.value_dim));
-  const int keys = feed_bytes(walked, c.head_dim, c.stages, c.types.key, c.types.score);
+  const int front = front_columns(c);
+  const int keys = feed_bytes(walked, c.head_dim - front, c.stages, c.types.key, c.types.score) +
+                   feed_bytes(walked, front, c.stages, c.types.key, c.types.score);
   const int values = feed_bytes(walked, c.value_dim, c.value_stages, c.types.value, c.types.weight);
   const int staging = c.staged_output * tile_bytes(held, c.value_dim);
   const int more_keys = (held_key_stages(c) - c.item_stages) * tile_bytes(held, c.head_dim);
   return c.item_stages * item + more_keys + keys + (c.values_in_keys ? 0 : values) + staging +
-         (c.keys_outer() ? exchange_bytes(c) : 0) + (c.attends() ? kWideRingBytes : 0) +
-         queue_depth(c) * kQueueSlotBytes + (c.has_lists() ? kListBytes : 0) + staging_bytes(c);
+         (c.keys_outer() ? exchange_bytes(c) : 0) +
+         (c.attends() ? kWideRingBytes + weights_bytes(c) : 0) +
+         (c.kind == KernelKind::decode ? kDivisionBytes : 0) + queue_depth(c) * kQueueSlotBytes +
+         (c.has_lists() ? kListBytes : 0) + staging_bytes(c);
 }
 
 int matrix_registers(const Config& c) {

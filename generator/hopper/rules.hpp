@@ -37,6 +37,8 @@ struct Config : KernelSpec, Settings {};
 bool is_wide(const KernelSpec& c);
 /// How many consumers share the output's columns, and so the same rows.
 int column_groups(const Config& c);
+/// Where V is the front of K, the wide loop loads so many columns apart from the rest; else 0.
+int front_columns(const Config& c);
 int consumers(const Config& c);
 /// Those that add dQ or widen fp8: none, two of the producers, or a warpgroup of their own.
 int assistant_warps(const Config& c);
@@ -58,9 +60,9 @@ bool sums_raw_dq(const Config& c);
 bool fits(const Config& config);
 
 // What is fastest, in defaults.cpp.
-Suitability suitability(const KernelSpec& spec, const Workload& work, const PlanOptions& options);
+Suitability suitability(const KernelSpec& spec, const Workload& work);
 bool fuses(const KernelSpec& spec, const Workload& work, const PlanOptions& options);
-Config default_config(const KernelSpec& spec, const Workload& work, const PlanOptions& options);
+Config default_config(const KernelSpec& spec, const Workload& work);
 
 std::shared_ptr<const Launcher> make_launcher(const Config& c);
 /// The header ptx/wgmma_shapes.cuh: the matrix instructions that this kernel issues.

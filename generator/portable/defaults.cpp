@@ -70,22 +70,21 @@ Layouts decode_layouts(const Config& c, bool many_rows) {
   return layouts;
 }
 
-Layouts layouts_for(const Config& c, const Workload& work, const PlanOptions& options) {
+Layouts layouts_for(const Config& c, const Workload& work) {
   if (c.kind == KernelKind::forward) return forward_layouts();
   if (c.kind != KernelKind::decode) return c.keys_outer() ? backward_layouts(c) : dq_layouts();
-  return decode_layouts(c,
-                        options.batch_invariant ? c.values_in_keys : work.packed_rows > kMTileRows);
+  return decode_layouts(c, c.prefill || work.packed_rows > kMTileRows);
 }
 
 }  // namespace
 
-Config default_config(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
+Config default_config(const KernelSpec& spec, const Workload& work) {
   Config config{spec, {}};
   // fp8 is widened in registers, and the queries follow it to fp16.
   if (config.types.has_fp8()) config.types.score = fp16;
   const int spare = 56 + (work.busy ? 16 : 0) + (config.types.score == fp32 ? 24 : 0);
   std::string reason;
-  for (const Layout& layout : layouts_for(config, work, options)) {
+  for (const Layout& layout : layouts_for(config, work)) {
     if (!config.suits_lists(layout.tile_queries, layout.tile_keys)) continue;
     config.tile_queries = layout.tile_queries;
     config.tile_keys = layout.tile_keys;
@@ -102,7 +101,7 @@ Config default_config(const KernelSpec& spec, const Workload& work, const PlanOp
     return may_hold && obstacle(holding, spare + 16).empty() ? holding : config;
   }
   fail("with {} and heads of {} and {}, even the smallest {} kernel {}", name_of(config.types.key),
-       config.head_dim, config.value_dim, name_of(config.kind), reason);
+       config.head_dim, config.value_dim, name_of(config.role()), reason);
 }
 
 }  // namespace flashjit::detail::portable

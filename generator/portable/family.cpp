@@ -31,10 +31,10 @@ bool fuses(const KernelSpec& /*spec*/, const Workload& /*work*/, const PlanOptio
 }
 
 KernelConfig configure(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
-  Config c = default_config(spec, work, options);
-  const std::vector<Setting> table = override_table<Settings>(c, c.kind, options.config);
+  Config c = default_config(spec, work);
+  const std::vector<Setting> table = override_table<Settings>(c, c.role(), options.config);
   if (const std::string reason = obstacle(c, kAddressRegisters); !reason.empty()) {
-    fail("config: the {} kernel {}; choose other tiles, warps, blocks or stages", name_of(c.kind),
+    fail("config: the {} kernel {}; choose other tiles, warps, blocks or stages", name_of(c.role()),
          reason);
   }
   const Geometry geometry{.tile_queries = c.tile_queries,

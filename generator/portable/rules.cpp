@@ -12,6 +12,7 @@ namespace {
 constexpr int kLineBytes = 128;
 constexpr int kStripe = 32;
 constexpr int kScheduleBytes = 2304;
+constexpr int kDivisionBytes = 256;  // more of the schedule, in decoding
 constexpr int kRegisterFile = 65536;
 constexpr int kMaxRegisters = 255;
 
@@ -109,7 +110,8 @@ bool exchanges_scores(const Config& c) { return c.score_groups > 1 || c.column_g
 
 int shared_bytes(const Config& c) {
   int bytes = c.stages * stage_bytes(c) + tile_bytes(held_rows(c), c.head_dim, c.types.score) +
-              kScheduleBytes + (c.has_lists() ? kLineBytes : 0);
+              kScheduleBytes + (c.has_lists() ? kLineBytes : 0) +
+              (c.kind == KernelKind::decode ? kDivisionBytes : 0);
   if (c.attends()) return bytes + round_up(4 * c.tile_queries, kLineBytes);
   bytes += tile_bytes(held_rows(c), c.value_dim, c.types.value);
   if (!c.keys_outer()) return bytes;

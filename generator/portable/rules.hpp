@@ -46,6 +46,6 @@ int shared_bytes(const Config& c);
 std::string obstacle(const Config& c, int spare_registers);
 
 /// What is fastest, in defaults.cpp.
-Config default_config(const KernelSpec& spec, const Workload& work, const PlanOptions& options);
+Config default_config(const KernelSpec& spec, const Workload& work);
 
 }  // namespace flashjit::detail::portable

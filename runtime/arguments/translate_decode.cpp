@@ -304,6 +304,9 @@ DecodeCall Translator::translate(const DecodeArguments& arguments,
   call.problem.dropout = dropout({});
   call.sinks = sinks(arguments.sinks, call.problem);
   call.descales = descales(arguments.descales, call.problem);
+  if (variant_.values_in_keys() && !arguments.descales.v.given()) {
+    call.descales.v = call.descales.k;
+  }
   call.num_splits = options_.num_splits;
   binder_.bind_inputs(views_, lists.inputs, call.problem, call.bindings);
   binder_.bind_scalars(lists.scalars, call.bindings);

@@ -63,7 +63,7 @@ std::vector<ReadExplanation> explain_reads(const Analysis& analysis,
     ReadExplanation read{print_expression(load), std::string(name_of(place))};
     for (const KernelConfig& kernel : kernels) {
       const std::string_view reason = why_slow(score, load, place, kernel);
-      if (!reason.empty()) read.slow.emplace(name_of(kernel.kind), reason);
+      if (!reason.empty()) read.slow.emplace(name_of(kernel.role()), reason);
       if (kernel.keys_outer() && has_gradient(analysis, load)) {
         read.gradient = summation(place, kernel.exact_sums());
       }

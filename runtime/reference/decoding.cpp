@@ -76,7 +76,9 @@ Problem Decoding::problem() const {
                                .inputs = call_.inputs,
                                .scalars = call_.scalars,
                                .scale = call_.scale};
-  Problem problem(variant_, call, call_.descales, k_.vectors, v_.vectors, sequences_);
+  Descales descales = call_.descales;
+  if (variant_.values_in_keys() && !descales.v.given()) descales.v = descales.k;
+  Problem problem(variant_, call, descales, k_.vectors, v_.vectors, sequences_);
   problem.rotated = call_.rotary.cos.given();
   return problem;
 }

@@ -18,15 +18,28 @@ FJ_DEVICE bool is_needed(const ForwardParameters& p) {
                                  *number % extents.heads));
 }
 
+// Stands for a Softmax in the epilogue.
+struct MergedRows {
+  Merged rows[Layout::kRows];
+
+  FJ_DEVICE Merged result(int r) const { return rows[r]; }
+};
+
 // Making one needs no output, so it can overlap the item's last product.
 class Epilogue {
  public:
-  FJ_DEVICE Epilogue(const auto& p, const Destination& to, const auto& softmax, float value_scale)
-      : p_(p), to_(to), rows_(for_rows([&](int row) { return softmax.result(row); })) {
-    const float factor = value_scale * (Config::kDropout ? p.walk.problem.dropout.keep_scale : 1);
+  FJ_DEVICE Epilogue(const auto& p, const Step& last, const Destination& to, const auto& softmax)
+      : p_(p),
+        to_(to),
+        is_split_(Config::kDecode && last.part != 0),
+        rows_(for_rows([&](int row) { return softmax.result(row); })) {
+    const float factor = (Config::kDescaled ? last.value_scale : 1) *
+                         (Config::kDropout ? p.walk.problem.dropout.keep_scale : 1);
     FJ_UNROLL
     for (Merged& row : rows_.at) row.weight_a *= factor;
   }
+
+  FJ_DEVICE const Rows& out() const { return is_split_ ? p_.parts : p_.out; }
 
   // Normalises the rows, merges in the previous result and the sink, and stores them: the
   // log-sum-exps itself, and `out` by calling `store`.
@@ -54,7 +67,7 @@ class Epilogue {
     const LogSumExp lse{for_rows([&](int r) { return rows_[r].lse.rounded; }).pick(lane),
                         for_rows([&](int r) { return rows_[r].lse.residual; }).pick(lane)};
     if ((row < to_.end_row) & (lane < Layout::kRows) & (to_.from_column == 0)) {
-      lse.store(p_.lse, to_.batch, row, to_.heads.pick(lane));
+      lse.store(is_split_ ? p_.parts_lse : p_.lse, to_.batch, row, to_.heads.pick(lane));
     }
   }
 
@@ -83,11 +96,14 @@ class Epilogue {
     }
   }
 
-  FJ_DEVICE bool has_sinks() const { return Config::kSinks && p_.sinks.data != nullptr; }
+  FJ_DEVICE bool has_sinks() const {
+    return Config::kSinks && p_.sinks.data != nullptr && !is_split_;
+  }
   FJ_DEVICE bool continues() const { return !Config::kDecode && p_.previous_out.data != nullptr; }
 
   const ForwardParameters& p_;
   const Destination to_;
+  const bool is_split_;
   PerRow<Merged> rows_;
 };
 

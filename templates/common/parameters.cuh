@@ -4,6 +4,7 @@
 #include "common/divisor.cuh"
 #include "common/fault.cuh"
 #include "common/interval.cuh"
+#include "common/splitting.cuh"
 
 namespace fj {
 
@@ -31,10 +32,6 @@ struct WorkOrder {
   int heads_per_item;
   Divisor q_slots;
   Divisor kv_slots;
-  // In decoding an item's rows are this many queries, each for all its heads, and `splits` items
-  // share the keys.
-  int tile_queries;
-  Divisor splits;
   bool sorts_sequences;  // packed ones, in the last swizzle group; see longest_first()
 };
 
@@ -101,6 +98,7 @@ struct Walk {
   CacheIndex cache;  // only in decoding
   FaultRecord* faults;
   InverseLists inverse;  // only for a kernel that holds keys
+  Splitting splitting;   // only in decoding
 };
 
 struct MaskCall {
@@ -116,7 +114,6 @@ struct IfLarge {
   const u32* row;  // null: the kernel runs in any case
 };
 
-// In decoding, split s writes to batch entries from s * (entries in q) on.
 struct ForwardParameters {
   IfLarge only_if;
   Walk walk;
@@ -124,6 +121,9 @@ struct ForwardParameters {
   LseRows lse, previous_lse;
   PerHead sinks;
   Rows max_score;
+  // The results of decoding's splits. The batch axis counts their rows; see SplitNote.
+  Rows parts;
+  LseRows parts_lse;
 };
 
 // A warp's share of a tile of the score function's input, as it lies in shared memory: a row for
@@ -200,18 +200,6 @@ struct SinkGradientCall {
   Rows delta;
   PerHead sinks, dsinks;
   bool add;
-};
-
-// Joins the partial results in `splits` runs of batch entries. Neighbouring lanes take the same
-// four columns of a few splits each, so that all loads are in flight at once.
-constexpr int kSplitsPerLane = 4;
-struct JoinCall {
-  RowExtents extents;
-  int splits;
-  Rows parts_out, out;
-  LseRows parts_lse, lse;
-  PerHead sinks;
-  int lane_bits = 0;  // log2 of the lanes that share four columns
 };
 
 // Copies one-byte elements whose rows are adjacent to a tensor whose columns are.

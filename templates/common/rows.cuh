@@ -4,6 +4,7 @@
 
 #include "common/chunk.cuh"
 #include "common/fixed_point.cuh"
+#include "common/join.cuh"
 #include "common/merge.cuh"
 #include "common/raise.cuh"
 #include "common/tensor.cuh"
@@ -241,75 +242,6 @@ FJ_DEVICE void sum_sink_gradient(const SinkGradientCall& call) {
   if (thread_index() != 0) return;
   float& target = static_cast<float*>(call.dsinks.data)[block_index() * call.dsinks.stride];
   target = call.add ? target + sum : sum;
-}
-
-// Four columns of a partial result.
-struct Part {
-  LogSumExp lse;
-  Floats4 sum{};
-
-  FJ_DEVICE void absorb(const Part& other) {
-    const Merged both = merge(lse, other.lse);
-    lse = both.lse;
-    FJ_UNROLL
-    for (int i = 0; i < 4; ++i)
-      sum.at[i] = sum.at[i] * both.weight_a + other.sum.at[i] * both.weight_b;
-  }
-  FJ_DEVICE Part of_lane(int lane_bit) const {
-    Part other{{shuffle_xor(lse.rounded, lane_bit), shuffle_xor(lse.residual, lane_bit)}};
-    FJ_UNROLL
-    for (int i = 0; i < 4; ++i) other.sum.at[i] = shuffle_xor(sum.at[i], lane_bit);
-    return other;
-  }
-};
-
-FJ_DEVICE void join_splits(const JoinCall& call) {
-  const RowExtents& extents = call.extents;
-  const u32 quads = extents.width / 4;
-  const u32 lanes = 1U << call.lane_bits;
-  const u64 thread =
-      (u64{static_cast<u32>(block_index())} * kRowThreads + thread_index()) >> call.lane_bits;
-  const u32 index = static_cast<u32>(thread / quads);
-  const int column = static_cast<int>(thread - u64{index} * quads) * 4;
-  const int head = index % extents.heads;
-  const int row = index / extents.heads % extents.rows;
-  const int batch = index / extents.heads / extents.rows;
-  const int own = thread_index() & (lanes - 1);
-  const bool exists = batch < extents.batch;
-  wait_for_previous_kernel();  // only now, as the divisions above take long
-  Part total;
-  FJ_NO_UNROLL
-  for (int first = 0; first < call.splits; first += kSplitsPerLane * lanes) {
-    Part parts[kSplitsPerLane];
-    FJ_UNROLL
-    for (int i = 0; i < kSplitsPerLane; ++i) {
-      const int split = first + i * lanes + own;
-      if (!exists || split >= call.splits) continue;
-      const int entry = split * extents.batch + batch;
-      const float* four = row_of<float>(call.parts_out, entry, row, head) + column;
-      parts[i] = {LogSumExp::load(call.parts_lse, entry, row, head),
-                  *reinterpret_cast<const Floats4*>(four)};
-    }
-    FJ_UNROLL
-    for (int i = 0; i < kSplitsPerLane; ++i) total.absorb(parts[i]);
-  }
-  FJ_NO_UNROLL
-  for (u32 bit = 1; bit < lanes; bit *= 2) total.absorb(total.of_lane(bit));
-  if (!exists || own != 0) return;
-
-  if (call.sinks.data != nullptr) total.absorb({{read_number(call.sinks, head)}});
-  if (column == 0) total.lse.store(call.lse, batch, row, head);
-  if (call.out.type == FloatType::fp32) {
-    *reinterpret_cast<Floats4*>(row_of<float>(call.out, batch, row, head) + column) = total.sum;
-    return;
-  }
-  const float* sum = total.sum.at;
-  u32* pairs = reinterpret_cast<u32*>(row_of<short>(call.out, batch, row, head) + column);
-  FJ_UNROLL
-  for (int j = 0; j < 2; ++j) {
-    pairs[j] = call.out.type == FloatType::bf16 ? pack<FloatType::bf16>(sum[2 * j], sum[2 * j + 1])
-                                                : pack<FloatType::fp16>(sum[2 * j], sum[2 * j + 1]);
-  }
 }
 
 // A block for each 64 rows of a head. A thread gathers 16 columns of a row; its neighbours read the

@@ -99,7 +99,7 @@ FJ_DEVICE PackedSlot longest_first(const Side& side, int tile_rows, int rank, in
 }
 
 FJ_DEVICE int tile_queries(const Walk& walk) {
-  return Config::kDecode ? walk.order.tile_queries : Config::kTileQueries;
+  return Config::kDecode ? walk.splitting.tile_queries.value() : Config::kTileQueries;
 }
 
 struct Sequence {

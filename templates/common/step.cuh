@@ -65,8 +65,9 @@ struct alignas(16) Step {
   int global_batch, global_head, q_len, kv_len, q_start, kv_start;
   DropoutPattern dropout;
   int out_entry;  // the batch entry of the item's result, which may be a part of the whole
-  int part;       // in stream-K: n for the first of item n - 1, and -n for the second
-  float scale;    // with fp8: these two have the descales in them
+  // In stream-K: n for the first of item n - 1, and -n for the second. In decoding: 1 for a split.
+  int part;
+  float scale;  // with fp8: these two have the descales in them
   float value_scale;
   // In the mask's table: its first cell, and how many sixteens of that one's columns it leaves out.
   u32 cell : 30, skipped_sixteens : 2;

@@ -12,10 +12,8 @@ namespace fj {
 struct Item {
   u32 batch_head;
   int slot;
-  int split;
 
-  FJ_DEVICE static Item at(const WorkOrder& order, u32 work_index) {
-    const u32 number = Config::kDecode ? order.splits.quotient(work_index) : work_index;
+  FJ_DEVICE static Item at(const WorkOrder& order, u32 number) {
     const Divisor& slots = Config::kKeysOuter ? order.kv_slots : order.q_slots;
     const u32 after_first = order.first_swizzle_size.value();
     const u32 before_last = order.num_batch_heads - order.last_swizzle_size.value();
@@ -30,8 +28,7 @@ struct Item {
     const int slot = slots.remainder(line);
     // Under a causal mask the last queries and the first keys have most to do.
     return {first + slots.quotient(line) * width.value() + width.remainder(place),
-            Config::kKeysOuter ? slot : slots.value() - 1 - slot,
-            Config::kDecode ? static_cast<int>(order.splits.remainder(work_index)) : 0};
+            Config::kKeysOuter ? slot : slots.value() - 1 - slot};
   }
 };
 
@@ -43,12 +40,13 @@ struct Item {
 template <bool Ordered>
 class TileCounter {
  public:
-  FJ_DEVICE explicit TileCounter(const WorkOrder& order) : order_(order) {}
+  FJ_DEVICE TileCounter(const WorkOrder& order, const int& num_items)
+      : order_(order), num_items_(num_items) {}
 
   // The whole warp calls. Each block must go on until it gets `num_items` or more.
   FJ_DEVICE int next(bool is_first) const {
     if (!Ordered && is_first) return block_index();
-    if (order_.counter == nullptr) return order_.num_items;
+    if (!is_needed()) return num_items_;
     int drawn = 0;
     if (lane_index() == 0) drawn = draw();
     return shuffle(drawn, 0) + (Ordered ? 0 : num_blocks());
@@ -56,7 +54,7 @@ class TileCounter {
 
   // Once, before the first draw.
   FJ_DEVICE void open() const {
-    if (order_.counter == nullptr || lane_index() != 0) return;
+    if (!is_needed() || lane_index() != 0) return;
     const u64 found = atomic_compare_exchange(order_.counter, 0, kTag);
     if (found != 0 && found - kTag >= num_draws()) {
       atomic_compare_exchange(order_.counter, found, kTag);
@@ -67,7 +65,10 @@ class TileCounter {
   // As floats of any width these bits are signalling NaNs, which no arithmetic leaves behind.
   static constexpr u64 kTag = 0xff93'7fa5'ffb1'0000ULL;
 
-  FJ_DEVICE u32 num_draws() const { return order_.num_items + (Ordered ? num_blocks() : 0); }
+  FJ_DEVICE bool is_needed() const {
+    return Config::kDecode ? num_items_ > num_blocks() : order_.counter != nullptr;
+  }
+  FJ_DEVICE u32 num_draws() const { return num_items_ + (Ordered ? num_blocks() : 0); }
 
   FJ_DEVICE int draw() const {
     const u32 drawn = static_cast<u32>(atomic_add(order_.counter, 1) - kTag);
@@ -76,6 +77,7 @@ class TileCounter {
   }
 
   const WorkOrder& order_;
+  const int& num_items_;
 };
 
 }  // namespace fj

@@ -8,6 +8,7 @@
 #pragma once
 
 #include "common/block_lists.cuh"
+#include "common/division.cuh"
 #include "common/mask_table.cuh"
 #include "common/raise.cuh"
 #include "common/step.cuh"
@@ -18,7 +19,12 @@ namespace fj {
 struct Draft {
   Step step;  // what the steps of the current item and head have in common
   Sequence sequence;
-  int split;
+  struct Split {
+    DivisionState division;
+    Share share;
+  };
+  struct NoSplit {};
+  If<Config::kDecode, Split, NoSplit> split;
   struct List : ListRow {
     int index_limit;
   };

@@ -7,6 +7,20 @@
 
 namespace fj {
 
+// The scheduling warp calls, after its last item. Decoding's join reads the notes before it waits.
+FJ_DEVICE void end_walk() {
+  if (Config::kDecode) {
+    fence_release();
+    sync_warp();
+  }
+  let_next_kernel_start();
+}
+
+// The whole block calls, once it may read global memory, and then synchronises.
+FJ_DEVICE void survey_batch(const Walk& walk, const Bindings& bindings, auto& draft) {
+  if constexpr (Config::kDecode) Division(walk, bindings, draft.split.division).survey();
+}
+
 class TileWalk : protected TileSource {
  protected:
   FJ_DEVICE TileWalk(const Walk& walk, const Bindings& bindings, Draft& draft)
@@ -19,9 +33,25 @@ class TileWalk : protected TileSource {
     sync_warp();
   }
 
+  // Before the rest. In decoding, the block has called survey_batch().
+  FJ_DEVICE void begin_walk() {
+    in_decoding([&](auto& split) { Division(walk_, bindings_, split.division).begin(); });
+  }
+  FJ_DEVICE const int& num_work_indices() const {
+    const int* count = &walk_.order.num_items;
+    in_decoding([&](auto& split) { count = &split.division.num_indices; });
+    return *count;
+  }
+  // In decoding a work index may stand for several items. `begin_item` then ignores its argument.
+  FJ_DEVICE bool work_index_goes_on() const {
+    bool goes_on = false;
+    in_decoding([&](auto& split) { goes_on = split.division.run_goes_on(); });
+    return goes_on;
+  }
+
   // False for an unused slot.
   FJ_DEVICE bool begin_item(int work_index) {
-    const Problem& problem = walk_.problem;
+    if constexpr (Config::kDecode) return begin_piece(work_index, item_.split);
     const WorkOrder& order = walk_.order;
     const Item item = Item::at(order, work_index);
     const int entry = order.runs_per_entry.quotient(item.batch_head);
@@ -29,22 +59,14 @@ class TileWalk : protected TileSource {
     const Sequence sequence = Sequence::at(walk_, index);
     const Segment& side = row_side(sequence);
     const int tile = slot - side.slot;
-    const int skipped = side.rows_before(tile_rows(), tile);
-    if (tile < 0 || skipped >= side.rows) return false;
+    if (tile < 0 || side.rows_before(tile_rows(), tile) >= side.rows) return false;
 
     const u32 run =
         Config::kPacked ? item.batch_head : order.runs_per_entry.remainder(item.batch_head);
-    const int part = Config::kKeysOuter ? order.runs_per_kv_head.remainder(run) : item.split;
+    const int part = Config::kKeysOuter ? order.runs_per_kv_head.remainder(run) : 0;
     edit([&] {
-      item_.sequence = sequence;
-      item_.split = item.split;
-      draft_.batch_entry = sequence.batch_entry();
-      draft_.out_entry = draft_.batch_entry + part * (Config::kPacked ? 1 : problem.batch);
-      draft_.head = run * order.heads_per_item;
-      draft_.kv_head = order.runs_per_kv_head.quotient(run);
-      draft_.rows = {side.row + skipped, side.position + skipped, 0};
-      draft_.stored_rows = least(side.rows, side.rows_before(tile_rows(), tile + 1)) - skipped;
-      draft_.row_tile = tile;
+      set_item(sequence, tile, run);
+      draft_.out_entry = draft_.batch_entry + part * (Config::kPacked ? 1 : walk_.problem.batch);
     });
     return true;
   }
@@ -69,7 +91,9 @@ class TileWalk : protected TileSource {
   // The source's entries for this head of the item.
   FJ_DEVICE Interval begin_columns(int head) {
     edit([&] { begin_head(head); });
-    return share_of_split(entries());
+    Interval own = entries();
+    in_decoding([&](auto& split) { own = split.share.of(own); });
+    return own;
   }
 
   // This and the next are for a single lane. `step` is a copy of the draft.
@@ -95,6 +119,37 @@ class TileWalk : protected TileSource {
   }
 
  private:
+  template <class Visit>
+  FJ_DEVICE void in_decoding(Visit visit) const {
+    if constexpr (Config::kDecode) visit(item_.split);
+  }
+
+  FJ_DEVICE bool begin_piece(int work_index, auto& split) {
+    Piece piece;
+    if (!Division(walk_, bindings_, split.division).next(work_index, piece)) return false;
+    const Sequence sequence = Sequence::at(walk_, piece.request);
+    edit([&] {
+      set_item(sequence, piece.tile, piece.head_run);
+      split.share = piece.share;
+      draft_.part = piece.part_row >= 0 ? 1 : 0;
+      const int own_row = draft_.rows.row * walk_.order.heads_per_item + draft_.head;
+      draft_.out_entry = piece.part_row >= 0 ? piece.part_row - own_row : draft_.batch_entry;
+    });
+    return true;
+  }
+
+  FJ_DEVICE void set_item(const Sequence& sequence, int tile, u32 head_run) {
+    const Segment& side = row_side(sequence);
+    const int skipped = side.rows_before(tile_rows(), tile);
+    item_.sequence = sequence;
+    draft_.batch_entry = sequence.batch_entry();
+    draft_.head = head_run * walk_.order.heads_per_item;
+    draft_.kv_head = walk_.order.runs_per_kv_head.quotient(head_run);
+    draft_.rows = {side.row + skipped, side.position + skipped, 0};
+    draft_.stored_rows = least(side.rows, side.rows_before(tile_rows(), tile + 1)) - skipped;
+    draft_.row_tile = tile;
+  }
+
   FJ_DEVICE PackedSlot find_packed(const Item& item) const {
     const Problem& problem = walk_.problem;
     const WorkOrder& order = walk_.order;
@@ -149,14 +204,6 @@ class TileWalk : protected TileSource {
     if (factors.data == nullptr) return 1;
     return factors
         .data[item_.sequence.index * factors.batch_stride + draft_.kv_head * factors.head_stride];
-  }
-
-  FJ_DEVICE Interval share_of_split(Interval all) const {
-    if (!Config::kDecode) return all;
-    const Divisor& splits = walk_.order.splits;
-    const int share = splits.quotient(all.max - all.min + splits.value());
-    const int first = all.min + item_.split * share;
-    return all & Interval{first, first + share - 1};
   }
 };
 

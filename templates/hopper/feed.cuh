@@ -30,6 +30,8 @@ FJ_DEVICE bool load_from_cache(TileType& tile, const HopperForward& p, const Ten
   };
   int first = lane_index() * p.box_rows;
   Coordinates box = box_from(first);  // while the buffer is still in use
+  // The wide loop has room for only two tiles, which is too little to hide the way from memory.
+  if (Config::kValueDim > 256 && first < TileType::kRows) TileType::prefetch_box(map, box);
   Barrier& full = acquire();
   if (lane_index() == 0) full.arrive_expecting(sizeof(tile));
   sync_warp();
@@ -56,8 +58,8 @@ class Feed {
 
   FJ_DEVICE void init() {
     constexpr int kConsumerWarps = Config::kConsumers * kGroupWarps;
-    landed_.init(1, kWidens ? Config::kAssistantWarps : kConsumerWarps);
-    if (kWidens) widened_.init(Config::kAssistantWarps, kConsumerWarps);
+    landed_.init(1, kWidens ? Config::kWideningWarps : kConsumerWarps);
+    if (kWidens) widened_.init(Config::kWideningWarps, kConsumerWarps);
   }
 
   // For the loading warp, or outside decoding one lane of it. False if a page is missing.

@@ -12,23 +12,12 @@
 namespace fj {
 
 template <class Queries>
-struct ForwardKernel {
+struct ForwardKernel : ForwardProducers<Queries> {
   using Storage = ForwardStorage<Queries>;
-
-  FJ_DEVICE static void on_draw(const HopperForward& p, int work_index, const Step* item) {
-    const bool is_read_at_once = Config::kDecode && work_index < num_blocks();
-    if (item != nullptr && !is_read_at_once) Queries::prefetch(p, *item);
-  }
-  FJ_DEVICE static void load(const HopperForward& p, const Bindings& bindings, Storage& shared) {
-    shared.load(p, bindings);
-  }
-  FJ_DEVICE static void assist(const HopperForward&, Storage& shared, int warp) {
-    shared.widen(warp);
-  }
 
   FJ_DEVICE static void consume(const HopperForward& p, const Bindings& bindings, Storage& shared,
                                 int group) {
-    const ThreadRows rows(group / kColumnGroups * kGroupRows + Layout::first_row(),
+    const ThreadRows rows(group * kGroupRows + Layout::first_row(),
                           Config::kDecode ? p.walk.order.heads_per_item : 1);
     ForwardMma<Storage, RowMax::kEarlyScores> mma(p, shared, group);
     const ForwardOutput output(p, shared, rows, group);

@@ -16,19 +16,8 @@ class ForwardMma {
   FJ_DEVICE u32 n() const { return n_; }
   FJ_DEVICE void advance() { ++n_; }
 
-  // For its keys, and for the queries of an item that it begins.
   FJ_DEVICE const Step& wait_for_step(bool begins_item) {
-    const Step& step = shared_.schedule.steps[n_];
-    // Behind a block's first keys its gathered queries would take microseconds.
-    const bool queries_lead = Config::kDecode && n_ == 0;
-    if (queries_lead) {
-      shared_.schedule.steps.wait_for_first();
-    } else {
-      shared_.wait_for_keys(n_, keys_are_in_);
-    }
-    if (begins_item) shared_.queries.begin(shared_.q, parameters_, step, group_, ++item_);
-    if (queries_lead) shared_.wait_for_keys(0, false);
-    return step;
+    return shared_.wait_for_step(parameters_, n_, keys_are_in_, group_, begins_item, item_);
   }
 
   FJ_DEVICE const Step& wait_for_next_step() const {
@@ -38,14 +27,13 @@ class ForwardMma {
 
   FJ_DEVICE void issue_qk_and_previous_pv(float (&s)[kScores], bool adds_to_o) {
     const bool values_are_in = shared_.values_are_in(n_);
-    const auto keys = shared_.keys(n_);
+    const AlongColumns keys(shared_.keys(n_));
     ping_pong_.take();
-    multiply(s, AlongColumns(shared_.q[group_ / kColumnGroups][item_ % Config::kItemStages]), keys,
-             false);
+    multiply(s, AlongColumns(shared_.q[group_][item_ % Config::kItemStages]), keys, false);
     shared_.wait_for_values(n_, values_are_in);
     pin(o);
     pin(p);
-    const auto values = shared_.values(n_, group_);
+    const DownRows values(shared_.values(n_));
     wgmma_fence();
     if constexpr (kEarlySteps > 0) issue<0, kEarlySteps>(o, p, values, adds_to_o);
     issue<kEarlySteps>(o, p, values, adds_to_o);

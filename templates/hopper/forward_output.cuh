@@ -18,9 +18,8 @@ class ForwardOutput {
   // next item's maxima, and the last product.
   FJ_DEVICE void store_previous_item(auto& mma, const Softmax& softmax) const {
     const Step& last = shared_.schedule.steps[mma.n() - 1];
-    Destination to = rows_.in(last);
-    to.from_column = group_ % kColumnGroups * kGroupValueDim;
-    Epilogue epilogue(p_, to, softmax, Config::kDescaled ? last.value_scale : 1);
+    const Destination to = rows_.in(last);
+    Epilogue epilogue(p_, last, to, softmax);
     mma.wait_for_pv();
     if (mma.n() == 0) return;
     if (Config::kRelay && last.part > 0) return handoff(last).give(mma.o, softmax);
@@ -28,7 +27,7 @@ class ForwardOutput {
       if (Config::kStagedOutput && p_.out.type != FloatType::fp32) {
         shared_.staging(group_).store(mma.o, p_, last, group_);
       } else {
-        store_rows<kGroupValueDim>(p_.out, to, mma.o, false);
+        store_rows<kGroupValueDim>(epilogue.out(), to, mma.o, false);
       }
     });
   }

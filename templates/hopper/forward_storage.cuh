@@ -1,5 +1,5 @@
 // The forward pass's shared memory, and the warps that fill it. Filling n of V is for step n - 1,
-// whose weights meet their values during step n.
+// whose weights meet their values during step n; in the wide loop it is for step n.
 #pragma once
 
 #include "hopper/feed.cuh"
@@ -9,14 +9,18 @@
 namespace fj {
 
 constexpr int kGroupValueDim = Config::kValueDim / kColumnGroups;
+constexpr bool kWide = kColumnGroups > 1;
 
 template <class Queries>
 class ForwardStorage {
-  using Keys = Feed<Config::kKeyType, Config::kScoreType, Config::kHeadDim, Config::kStages>;
-  using Values =
-      Feed<Config::kValueType, Config::kWeightType, Config::kValueDim, Config::kValueStages>;
+  // With Config::kFrontColumns, `v` brings those of the keys and `k` the rest.
+  using Keys = Feed<Config::kKeyType, Config::kScoreType, Config::kHeadDim - Config::kFrontColumns,
+                    Config::kStages>;
+  using Values = Feed<Config::kValueType, Config::kWeightType,
+                      Config::kFrontColumns != 0 ? Config::kFrontColumns : Config::kValueDim,
+                      Config::kFrontColumns != 0 ? Config::kStages : Config::kValueStages>;
   // V is then the front of the previous step's K, which stays until those weights have met it.
-  static constexpr bool kShared = Config::kValuesInKeys;
+  static constexpr bool kShared = Config::kValuesInKeys && !kWide;
   static constexpr int kFeedBytes = Keys::kBytes + (kShared ? 0 : Values::kBytes);
 
  public:
@@ -36,36 +40,51 @@ class ForwardStorage {
       const Step& step = steps.wait(n);
       const u32 flags = step.flags;
       if (loads_keys && !k.load(tiles, n, p, p.k_map, p.k, step)) check_pages(p, bindings, step);
-      if (loads_values) v.load(value_tiles(), n, p, p.v_map, p.v, steps[n - 1]);
+      if (loads_values && !(kWide && (flags & Step::kEnd) != 0))
+        v.load(value_tiles(), n, p, p.v_map, p.v, steps[kWide ? n : n - 1]);
       if ((flags & Step::kFirst) != 0) queries.load(q, p, step, item++);
       if ((flags & Step::kEnd) != 0) return;
       if (!Config::kDecode || lane_index() == 0) steps.mark_loaded(n);
     }
   }
 
-  FJ_DEVICE void widen(int warp) {
-    for (u32 n = 0;; ++n) {
-      k.widen(tiles, n, schedule.steps, warp);
-      if (v.widen(value_tiles(), n, schedule.steps, warp)) return;
-    }
+  // True after the block's last step.
+  FJ_DEVICE bool widen(u32 n, int warp) {
+    const bool is_end = k.widen(tiles, n, schedule.steps, warp);
+    return kShared || (kWide && is_end) ? is_end : v.widen(value_tiles(), n, schedule.steps, warp);
   }
 
   // The rest is for the consumers.
+  // For its keys, and for the queries of an item that it begins.
+  FJ_DEVICE const Step& wait_for_step(const HopperForward& p, u32 n, bool keys_were_in, int group,
+                                      bool begins_item, u32& item) {
+    const Step& step = schedule.steps[n];
+    // Behind a block's first keys its gathered queries would take microseconds.
+    const bool queries_lead = Config::kDecode && n == 0;
+    if (queries_lead) {
+      schedule.steps.wait_for_first();
+    } else {
+      wait_for_keys(n, keys_were_in);
+    }
+    if (begins_item) queries.begin(q, p, step, group, ++item);
+    if (queries_lead) wait_for_keys(0, false);
+    return step;
+  }
+
   FJ_DEVICE bool keys_are_in(u32 n) { return k.ring().is_full(n); }
   FJ_DEVICE void wait_for_keys(u32 n, bool were_in) { k.ring().wait(n, were_in); }
-  FJ_DEVICE auto keys(u32 n) { return AlongColumns(Keys::operand(tiles, n)); }
+  FJ_DEVICE const auto& keys(u32 n) { return Keys::operand(tiles, n); }
   FJ_DEVICE void release_keys(u32 n) {
     if (!kShared) k.ring().release(n);
   }
 
   FJ_DEVICE bool values_are_in(u32 n) { return kShared || v.ring().is_full(n); }
-  FJ_DEVICE void wait_for_values(u32 n, bool were_in) { v.ring().wait(n, were_in); }
-  FJ_DEVICE auto values(u32 n, int group) {
+  FJ_DEVICE void wait_for_values(u32 n, bool were_in) { v.ring().wait(n, kShared || were_in); }
+  FJ_DEVICE const auto& values(u32 n) {
     if constexpr (kShared) {
-      const int atom = group % kColumnGroups * kGroupValueDim / kAtomColumns;
-      return DownRows(Keys::operand(tiles, n > 0 ? n - 1 : 0), atom);
+      return Keys::operand(tiles, n > 0 ? n - 1 : 0);
     } else {
-      return DownRows(Values::operand(value_tiles(), n));
+      return Values::operand(value_tiles(), n);
     }
   }
   FJ_DEVICE void release_values(u32 n) {
@@ -98,6 +117,23 @@ class ForwardStorage {
   }
 
   FJ_DEVICE char* value_tiles() { return tiles + Keys::kBytes; }
+};
+
+// The roles of a forward kernel beside its consumers.
+template <class Queries>
+struct ForwardProducers {
+  using Storage = ForwardStorage<Queries>;
+
+  FJ_DEVICE static void on_draw(const HopperForward& p, int, const Step* item) {
+    if (item != nullptr) Queries::prefetch(p, *item);
+  }
+  FJ_DEVICE static void load(const HopperForward& p, const Bindings& bindings, Storage& shared) {
+    shared.load(p, bindings);
+  }
+  FJ_DEVICE static void assist(const HopperForward&, Storage& shared, int warp) {
+    for (u32 n = 0; !shared.widen(n, warp); ++n) {
+    }
+  }
 };
 
 }  // namespace fj

@@ -93,6 +93,7 @@ FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
     prefetch_map((&p.q_map)[map]);
   }
   wait_for_previous_kernel();
+  survey_batch(p.walk, bindings, shared.schedule.draft);
   sync_block();
 
   // The shuffle tells the assembler that the whole warp has the same value.
@@ -105,7 +106,7 @@ FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
         if constexpr (requires { Kernel::on_draw; }) Kernel::on_draw(p, work_index, item);
       });
       // Any sooner, and its blocks would sit on the multiprocessors that are left free for NCCL.
-      let_next_kernel_start();
+      end_walk();
       check_indices(p.walk);  // while the others finish
     } else if (warp <= Config::kLoaderWarps) {
       Kernel::load(p, bindings, shared);

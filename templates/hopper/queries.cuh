@@ -37,7 +37,7 @@ class CopiedQueries {
 
   // For a consumer.
   FJ_DEVICE void begin(QueryTiles&, const HopperForward&, const Step&, int group, u32 item) {
-    rings_[group].wait(item);
+    if (group < kRowGroups) rings_[group].wait(item);
   }
   FJ_DEVICE void release_if(bool condition, int group, u32 item) {
     rings_[group].release_if(condition, item);
@@ -102,7 +102,8 @@ class GatheredQueries {
   }
 
  private:
-  static constexpr int kBatch = 4;
+  // Only the wide loop has registers to spare between its items.
+  static constexpr int kBatch = kColumnGroups > 1 ? 18 : 4;
 
   // Eight elements.
   FJ_DEVICE static Words4 read(const Rows& q, const Destination& from, int column) {

@@ -91,16 +91,18 @@ class Scheduler : TileWalk {
  private:
   template <class OnDraw>
   FJ_DEVICE void walk_items(OnDraw on_draw) {
-    const TileCounter<Config::kOrderedDq> counter(walk_.order);
+    begin_walk();
+    const TileCounter<Config::kOrderedDq> counter(walk_.order, num_work_indices());
     if (Config::kOrderedDq) counter.open();
     clear_draft();
     for (bool is_first = true;; is_first = false) {
-      const int work_index = counter.next(is_first);
-      if (work_index >= walk_.order.num_items) break;
+      const int work_index = work_index_goes_on() ? 0 : counter.next(is_first);
+      if (work_index >= num_work_indices()) break;
       const StreamKPart part(walk_.order, stream_k_, work_index);
       const bool is_used = begin_item(part.item());
       if (Config::kRelay) edit([&] { draft_.part = part.number(); });
-      on_draw(work_index, is_used ? &draft_ : nullptr);
+      // Decoding's consumers read their first queries at once.
+      if (!Config::kDecode || !is_first) on_draw(work_index, is_used ? &draft_ : nullptr);
       if (is_used) walk_item();
       if (is_first && !Config::kOrderedDq) counter.open();
     }

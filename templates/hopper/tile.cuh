@@ -65,7 +65,9 @@ struct Tile {
   // Starts the way from memory to L2 for a load whose buffer is still in use.
   FJ_DEVICE static void prefetch(const TensorMap& map, const Rows& tensor, int batch, int head,
                                  TileSide rows) {
-    Coordinates box = box_at<Type>(tensor, kRows, batch, head, rows.row, rows.loaded);
+    prefetch_box(map, box_at<Type>(tensor, kRows, batch, head, rows.row, rows.loaded));
+  }
+  FJ_DEVICE static void prefetch_box(const TensorMap& map, Coordinates box) {
     FJ_UNROLL
     for (int atom = 0; atom < kAtoms; ++atom, box.at[0] += kAtomRowBytes / bytes_of(Type)) {
       tma_prefetch(map, box);
@@ -90,15 +92,15 @@ struct Tile {
   }
 };
 
-// An operand whose sum runs along the tile's columns, as Q and K in Q K'.
-template <class TileType>
+// An operand whose sum runs along the tile's columns, as Q and K in Q K', or along some of them.
+template <class TileType, int Bytes = TileType::kRowBytes>
 struct AlongColumns {
   static constexpr bool kTransposed = false;
   static constexpr FloatType kType = TileType::kType;
-  static constexpr int kSteps = round_up(TileType::kRowBytes, 32) / 32;
+  static constexpr int kSteps = round_up(Bytes, 32) / 32;
 
-  FJ_DEVICE explicit AlongColumns(const TileType& tile, int from_row = 0)
-      : first_(opaque(tile.address(from_row) / 16 | 1 << 16)) {}
+  FJ_DEVICE explicit AlongColumns(const TileType& tile, int from_row = 0, int from_atom = 0)
+      : first_(opaque(tile.address(from_row, from_atom) / 16 | 1 << 16)) {}
   FJ_DEVICE u32 operator[](int step) const {
     return first_ + (step / 4 * TileType::kAtomBytes + step % 4 * 32) / 16;
   }

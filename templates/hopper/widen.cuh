@@ -26,13 +26,13 @@ FJ_DEVICE Words4 widen(u32 low, u32 high) {
 // swizzle puts in different banks, so each thread keeps its place in the pattern from row to row.
 template <class Wide, class Narrow>
 FJ_DEVICE void widen_tile(Wide& target, const Narrow& source, int warp) {
-  constexpr int kRowsAtOnce = 8 * Config::kAssistantWarps;
+  constexpr int kRowsAtOnce = 8 * Config::kWideningWarps;
   constexpr int kChunks = Narrow::kRowBytes / 16;
   constexpr int kTurnBytes = kRowsAtOnce * kAtomRowBytes;
   constexpr int kTurns = Narrow::kRows / kRowsAtOnce;
   constexpr int kLoads = (kChunks + 3) / 4 * kTurns;
   // Shared memory answers slowly, so as many loads are in flight as the registers allow.
-  constexpr int kAhead = Config::kAssistantWarps > 2 ? 7 : Config::kProducerRegisters > 32 ? 4 : 2;
+  constexpr int kAhead = Config::kWideningWarps > 2 ? 7 : Config::kProducerRegisters > 32 ? 4 : 2;
   static_assert(Narrow::kRows % kRowsAtOnce == 0);
   const u32 row = warp * 8 + lane_index() % 8;
   const u32 chunk = lane_index() / 8;

@@ -181,9 +181,9 @@ class Forward {
     Destination to = m_tiles_[m_tile].rows.in(step(n));
     to.from_column = out_column();
     if (bytes_of(Config::kValueType) == 1) restore_columns(out_[m_tile]);
-    Epilogue(p_, to, rows, Config::kDescaled ? step(n).value_scale : 1)
-        .finish<kOutWidth>(out_[m_tile],
-                           [&] { store_rows<kOutWidth>(p_.out, to, out_[m_tile], false); });
+    Epilogue epilogue(p_, step(n), to, rows);
+    epilogue.finish<kOutWidth>(
+        out_[m_tile], [&] { store_rows<kOutWidth>(epilogue.out(), to, out_[m_tile], false); });
   }
 
   const ForwardParameters& p_;

@@ -2,17 +2,10 @@
 // item's end the first of those with the same rows merges the others'.
 #pragma once
 
-#include "common/softmax.cuh"
+#include "common/epilogue.cuh"
 #include "portable/warps.cuh"
 
 namespace fj {
-
-// Stands for a Softmax in the epilogue.
-struct MergedRows {
-  Merged rows[2];
-
-  FJ_DEVICE Merged result(int r) const { return rows[r]; }
-};
 
 // A warp's partial result on its way through shared memory.
 template <int N>

@@ -59,12 +59,16 @@ class Refill : TileWalk {
   static constexpr int kBatch = Schedule::kDepth - kLead - 2;
 
   FJ_DEVICE void draw_item() {
-    const TileCounter<Config::kOrderedDq> counter(walk_.order);
-    if (at_.draws == (Config::kOrderedDq ? 0 : 1)) counter.open();
-    const int work_index = counter.next(at_.draws++ == 0);
-    if (work_index >= walk_.order.num_items) {
+    if (at_.draws == 0) begin_walk();
+    const TileCounter<Config::kOrderedDq> counter(walk_.order, num_work_indices());
+    int work_index = 0;
+    if (!work_index_goes_on()) {
+      if (at_.draws == (Config::kOrderedDq ? 0 : 1)) counter.open();
+      work_index = counter.next(at_.draws++ == 0);
+    }
+    if (work_index >= num_work_indices()) {
       at_.next_flags = Step::kEnd;
-      let_next_kernel_start();
+      end_walk();
     } else if (begin_item(work_index)) {
       at_.next_flags = Step::kFirst;
       if (has_columns()) at_.heads = begin_heads();
@@ -112,6 +116,7 @@ FJ_DEVICE void run_steps(const Parameters& p, const Bindings& bindings) {
     schedule.cursor = Cursor{};
   }
   wait_for_previous_kernel();
+  survey_batch(p.walk, bindings, schedule.draft);
   sync_block();
   // The last warp is idle while the first schedules. The shuffle tells the assembler that it stays
   // together.

@@ -113,6 +113,7 @@ FJ_DEVICE void store_release(u64* address, u64 value) {
 FJ_DEVICE void add_release(int* address, int value) {
   asm volatile("red.release.gpu.global.add.s32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
+FJ_DEVICE void fence_release() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 FJ_DEVICE void pause() { asm volatile("nanosleep.u32 20;"); }
 
 }  // namespace fj

@@ -151,6 +151,15 @@ void check_changing_lengths(const Requests& requests) {
   p.verify();
 }
 
+/// With queries of zeros the log-sum-exp counts the keys, so it shows any that the division loses
+/// or doubles.
+void check_division(const Variant& variant, const Requests& requests) {
+  Decoding p(variant, requests);
+  p.verify();
+  p.q.fill(0);
+  p.verify();
+}
+
 }  // namespace
 
 TEST_SUITE_BEGIN("small");
@@ -205,6 +214,40 @@ TEST_CASE("decoding follows the lengths on the device") {
   check_changing_lengths({.heads = 4, .lengths = {2048, 1, 0, 0, 17, 512, 255, 256}});
 }
 
+TEST_CASE("decoding divides long requests among short and empty ones") {
+  for (const Numbers& lengths : {Numbers{40, 3000, 0, 130, 7},
+                                 {1500, 900, 2100},
+                                 {1280, 1280},
+                                 {1280, 1280, 1280, 1280, 1280, 1280}}) {
+    check_division(shared::causal(), {.heads = 4, .kv_heads = 2, .lengths = lengths});
+  }
+  Decoding sinks(shared::window().sinks(true), {.heads = 2, .lengths = {0, 900, 0}});
+  sinks.scalars = window_sides(-1, 0);
+  sinks.verify();
+  Numbers many(300, 2);
+  many[40] = many[290] = 1700;
+  check_division(shared::causal(), {.lengths = many, .page_size = 16});
+}
+
+TEST_CASE("decoding divides a chunk over a long prefix, beside a long request of one query") {
+  check_division(shared::packed_causal(), {.heads = 8,
+                                           .kv_heads = 2,
+                                           .lengths = {20, 1400, 2500, 1100, 64},
+                                           .queries = {1, 70, 1, 16, 17},
+                                           .page_size = 16});
+}
+
+TEST_CASE("decoding's workspace grows with the tokens only by their rotated queries") {
+  const auto bytes = [](std::int64_t tokens) {
+    const Shape shape{256, 32, 8, tokens, 131072};
+    return engine()
+        .plan(shared::packed_causal(), shape, {.forward = false, .decode = true})
+        .workspace_bytes();
+  };
+  const std::size_t rotated_queries = std::size_t{16384} * 32 * shared::causal().head_dim() * 2;
+  CHECK(bytes(16384) <= bytes(256) + rotated_queries);
+}
+
 TEST_CASE("decoding gives fp32 output, and needs no log-sum-exp") {
   for (const int splits : {1, 3}) {
     Decoding p(shared::causal(),
@@ -244,6 +287,14 @@ TEST_CASE("a batch-invariant decode keeps its bits next to a prefill chunk") {
                              {.lengths = {200, 900}, .queries = {70, 1}, .ids = {1, 9}})) == 0);
 }
 
+TEST_CASE("a batch-invariant chunk keeps its bits next to decodes") {
+  const Variant variant = shared::packed_causal();
+  CHECK(largest_difference(
+            invariant_result(variant, {.lengths = {900}, .queries = {20}, .ids = {9}}),
+            invariant_result(variant,
+                             {.lengths = {700, 900}, .queries = {1, 20}, .ids = {1, 9}})) == 0);
+}
+
 TEST_CASE("Mistral decoding ignores the freed pages behind its window") {
   for (const int page_size : {0, 4, 16}) {
     Decoding p(shared::window(), {.heads = 8,
@@ -274,6 +325,15 @@ TEST_CASE("DeepSeek-V3 latent decoding with 16 heads") {
 TEST_CASE("DeepSeek-V3 latent decoding with 128 heads") {
   Decoding p(latent(), {.heads = 128, .lengths = {150, 1}, .page_size = 64});
   check_splits(p, {2});
+}
+
+TEST_CASE("latent decoding over an fp8 cache") {
+  for (const int heads : {16, 64}) {
+    Decoding p(
+        latent().key_dtype(e4m3),
+        {.heads = heads, .lengths = {330, 20}, .fresh = {1}, .page_size = 64, .quantise = true});
+    check_splits(p, {0});
+  }
 }
 
 TEST_CASE("Qwen2.5 decoding mixes a prefill chunk with decodes over an fp8 cache") {

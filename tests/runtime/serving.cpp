@@ -57,7 +57,6 @@ TEST_CASE("planning refuses types and sizes that a pass cannot take") {
   refused(fp8.dropout(0.5), {}, "dropout is 0.5; expected none with e4m3");
   refused(fp8.head_dim(72), {}, "head_dim is 72; expected a multiple of 16");
   refused(fp8.value_head_dim(24), {}, "value_head_dim is 24; expected a multiple of 16");
-  refused(fp8.values_in_keys(true), decoding(), "values_in_keys is set with e4m3");
   refused(plain().dropout(0.5), decoding(), "expected none with PlanOptions::decode");
   refused(plain().head_dim(320), decoding(), "head_dim is 320; expected from 8 to 256");
   refused(latent.value_head_dim(512), {}, "values_in_keys can only decode");

@@ -76,7 +76,7 @@ void Operands::make_descales(std::int64_t sequences, std::int64_t kv_heads,
   };
   q_descale = make(variant.dtype(), 2);
   k_descale = make(variant.key_dtype(), 9);
-  v_descale = variant.values_in_keys() ? k_descale : make(variant.value_dtype(), 4);
+  v_descale = variant.values_in_keys() ? Array() : make(variant.value_dtype(), 4);
 }
 
 Descales Operands::descales(Side side) const {

@@ -2,68 +2,26 @@
 
 #include <algorithm>
 
-#include "generator/expr/node.hpp"
 #include "runtime/cuda/attention/layout.hpp"
 #include "templates/common/index_rules.cuh"
 
 namespace flashjit::detail {
 namespace {
 
-/// Beyond this many items for each block, a last wave that is not full hardly counts.
-constexpr int kItemsPerBlock = 4;
-constexpr int kLeastTilesInSplit = 4;
-constexpr int kInvariantSplits = 8;
 constexpr int kMostCheckingBlocks = 4096;
-
-/// Each item costs about a microsecond, so: the fewest that keep enough blocks busy to use all of
-/// the memory's bandwidth, or else the most that are worth having.
-int choose_splits(std::int64_t all_items, int tiles, int blocks) {
-  constexpr double kEnough = 0.85;
-  const auto items =
-      static_cast<int>(std::clamp<std::int64_t>(all_items, 1, kItemsPerBlock * blocks));
-  const int most = std::min(kItemsPerBlock * blocks / items, tiles / kLeastTilesInSplit);
-  int splits = std::max(std::min(blocks / items, most), 1);
-  const auto busy_share = [&] {
-    const int waves = (items * splits + blocks - 1) / blocks;
-    return 1.0 * items * splits / (waves * blocks);
-  };
-  while (splits < most && busy_share() < kEnough) ++splits;
-  return splits;
-}
 
 }  // namespace
 
-DecodePass::DecodePass(std::shared_ptr<Gpu> gpu, PersistentKernel kernel, RowKernels rows,
-                       const Module& append, const Analysis& analysis, bool batch_invariant)
+DecodePass::DecodePass(std::shared_ptr<Gpu> gpu, CacheAttention decode,
+                       std::optional<CacheAttention> prefill, const Module& append,
+                       bool batch_invariant)
     : gpu_(std::move(gpu)),
-      kernel_(std::move(kernel)),
-      rows_(std::move(rows)),
+      kernel_(decode.kernel()),
+      decode_(std::move(decode)),
+      prefill_(std::move(prefill)),
       append_(
           append.kernel("append_rows", fj::kRowThreads, fj::kRowThreads * sizeof(fj::AppendRun))),
-      mask_reads_head_(depends_on(analysis.variant.mask(), Variable::head)),
       batch_invariant_(batch_invariant) {}
-
-int DecodePass::fixed_splits(const DecodeCall& call) const {
-  return call.num_splits == 0 && batch_invariant_ ? kInvariantSplits : call.num_splits;
-}
-
-ItemShape DecodePass::item_shape(const DecodeCall& call) const {
-  const KernelConfig& config = kernel_.config();
-  const int group = group_size(call.problem);
-  // The heads of a tile share its steps, so they must share the mask.
-  ItemShape item{.heads = mask_reads_head_ ? 1 : std::min(group, config.tile_queries)};
-  while (group % item.heads != 0) --item.heads;
-
-  // Packed requests have spare slots, which cost nothing and so must not count.
-  const int spare = call.problem.q.cu_seqlens == nullptr ? 0 : fj::kPaddingSequences;
-  const std::int64_t items =
-      kernel_.num_batch_heads(call.problem, item) * (kernel_.q_slots(call.problem, item) - spare);
-  item.splits =
-      fixed_splits(call) != 0
-          ? fixed_splits(call)
-          : choose_splits(items, call.cache.capacity / config.tile_keys, kernel_.max_blocks());
-  return item;
-}
 
 std::size_t DecodePass::parts_offset(const DecodeCall& call) const {
   const RowExtents queries = kernel_.q_extents(call.problem, kernel_.config().head_dim);
@@ -75,15 +33,8 @@ std::size_t DecodePass::parts_offset(const DecodeCall& call) const {
 }
 
 std::size_t DecodePass::workspace_bytes(const DecodeCall& call) const {
-  const KernelConfig& config = kernel_.config();
-  const std::size_t rows = num_elements(kernel_.q_extents(call.problem, 1));
-  const std::size_t blocks = kernel_.max_blocks();
-  const std::size_t splits = fixed_splits(call);
-  // A smaller call may choose more splits, so the automatic ones are counted by their bounds.
-  const std::size_t part_rows =
-      splits != 0 ? (splits > 1 ? splits * rows : 0)
-                  : kItemsPerBlock * blocks * std::min<std::size_t>(rows, config.tile_queries);
-  return parts_offset(call) + part_rows * (config.value_dim + 2) * sizeof(float);
+  return parts_offset(call) +
+         std::max(decode_.splits_bytes(call), prefill_ ? prefill_->splits_bytes(call) : 0);
 }
 
 void DecodePass::append(const DecodeCall& call, const fj::Rows& rotated_q, Stream stream) const {
@@ -120,40 +71,28 @@ void DecodePass::append(const DecodeCall& call, const fj::Rows& rotated_q, Strea
   gpu_->start(append_, blocks, stream, &parameters);
 }
 
-void DecodePass::run(const DecodeCall& call, void* workspace, Stream stream) const {
+void DecodePass::run(const DecodeCall& given, void* workspace, Stream stream) const {
   const Gpu::Scope scope(*gpu_);
-  const KernelConfig& config = kernel_.config();
-  const fj::Problem& problem = call.problem;
-  const ItemShape item = item_shape(call);
+  const fj::Problem& problem = given.problem;
   char* const base = static_cast<char*>(workspace);
-  fj::ForwardParameters p{};
-  p.walk = kernel_.walk(problem, item, workspace);
-  p.q = call.q, p.k = call.k, p.v = call.v, p.sinks = call.sinks;
-  p.out = call.out, p.lse = call.lse;
-  p.walk.descales = call.descales;
-  p.walk.cache = call.cache;
+  DecodeCall call = given;
   if (call.rotary.cos != nullptr) {
-    p.q = contiguous_rows(base + PersistentKernel::kCounterBytes,
-                          kernel_.q_extents(problem, config.head_dim), call.q.type);
+    call.q = contiguous_rows(base + PersistentKernel::kCounterBytes,
+                             kernel_.q_extents(problem, kernel_.config().head_dim), call.q.type);
   }
-  kernel_.start_max_scores(call.problem, p.max_score = call.max_score, stream);
-  append(call, p.q, stream);
-  if (problem.q.rows == 0 || p.walk.order.num_items == 0) return;
+  kernel_.start_max_scores(problem, call.max_score, stream);
+  append(given, call.q, stream);
+  if (problem.q.rows == 0) return;
 
-  const RowExtents out = kernel_.q_extents(problem, config.value_dim);
-  if (item.splits > 1) {
-    const RowExtents parts{out.batch * item.splits, out.rows, out.heads, out.width};
-    char* const first = base + parts_offset(call);
-    p.out = contiguous_rows(first, parts, fj::FloatType::fp32);
-    const RowExtents numbers{parts.batch, parts.rows, parts.heads, 1};
-    char* const lse = first + fp32_bytes(parts);
-    p.lse = {contiguous_rows(lse, numbers, fj::FloatType::fp32),
-             contiguous_rows(lse + fp32_bytes(numbers), numbers, fj::FloatType::fp32)};
-    p.sinks = {};
+  const bool is_packed = problem.q.cu_seqlens != nullptr;
+  // Where requests have a query each, as good as surely, a second launch would only cost time.
+  const bool looks_even = is_packed && problem.q.rows <= problem.batch && !batch_invariant_;
+  const int few = prefill_ && !looks_even ? decode_.tile_queries(problem) : fj::kMaxLength;
+  char* const splits = base + parts_offset(call);
+  if (prefill_ && problem.q.rows > few) {
+    prefill_->run(call, {few + 1, fj::kMaxLength}, workspace, splits, stream);
   }
-  kernel_.launch(p, call.bindings, workspace, nullptr, stream);
-  if (item.splits > 1)
-    rows_.join_splits({out, item.splits, p.out, call.out, p.lse, call.lse, call.sinks}, stream);
+  if (is_packed || problem.q.rows <= few) decode_.run(call, {1, few}, workspace, splits, stream);
 }
 
 }  // namespace flashjit::detail

@@ -64,9 +64,10 @@ std::shared_ptr<const Executable> compile_attention(const std::shared_ptr<Gpu>& 
   const std::vector<KernelSource> units = emit_units(analysis, configs);
   const auto modules = gpu->load(units);
 
-  const auto kernel = [&](KernelKind kind) -> std::optional<PersistentKernel> {
+  const auto kernel = [&](KernelKind kind,
+                          bool prefill = false) -> std::optional<PersistentKernel> {
     for (std::size_t i = 0; i < configs.size(); ++i) {
-      if (configs[i].kind != kind) continue;
+      if (configs[i].kind != kind || configs[i].prefill != prefill) continue;
       return PersistentKernel(gpu, *modules[i], analysis, configs[i], options.sm_margin);
     }
     return std::nullopt;
@@ -87,9 +88,14 @@ std::shared_ptr<const Executable> compile_attention(const std::shared_ptr<Gpu>& 
                                       ListInverter(gpu, helper("lists")), rows.value(),
                                       executable->forward_pass, analysis, shape);
   }
-  if (auto decode = kernel(KernelKind::decode)) {
-    executable->decode_pass.emplace(gpu, std::move(*decode), rows.value(), *modules.back(),
-                                    analysis, options.batch_invariant);
+  const auto over_cache = [&](bool prefill) -> std::optional<CacheAttention> {
+    auto found = kernel(KernelKind::decode, prefill);
+    if (!found) return std::nullopt;
+    return CacheAttention(std::move(*found), rows.value(), analysis, options.batch_invariant);
+  };
+  if (auto decode = over_cache(false)) {
+    executable->decode_pass.emplace(gpu, std::move(*decode), over_cache(true), *modules.back(),
+                                    options.batch_invariant);
   }
   return executable;
 }

@@ -21,7 +21,7 @@ PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, const Module& modul
       packed_(analysis.variant.layout() == Layout::thd),
       max_blocks_((gpu_->num_multiprocessors() - sm_margin) * config.blocks_per_multiprocessor),
       l2_bytes_(gpu_->l2_bytes()),
-      attention_(module.kernel(std::string(name_of(config.kind)).c_str(), config.threads,
+      attention_(module.kernel(std::string(name_of(config.role())).c_str(), config.threads,
                                config.shared_bytes)) {
   attention_.starts_early = true;  // it waits for the previous kernel itself
 }
@@ -44,14 +44,12 @@ std::int64_t PersistentKernel::num_batch_heads(const fj::Problem& problem, ItemS
 
 std::int64_t PersistentKernel::num_items(const fj::Problem& problem, ItemShape item) const {
   const int slots = config_.keys_outer() ? kv_slots(problem) : q_slots(problem, item);
-  return checked_count(static_cast<double>(num_batch_heads(problem, item)) * slots * item.splits,
-                       "tiles");
+  return checked_count(static_cast<double>(num_batch_heads(problem, item)) * slots, "tiles");
 }
 
 int PersistentKernel::swizzle_size(const fj::Problem& problem, ItemShape item) const {
   // Items of equal length need no sorting, and are best kept together by what they read, unless
   // they wait on one another.
-  if (config_.kind == KernelKind::decode) return packed_ ? kMaxCount : 1;
   if (!config_.masked && !packed_ && !config_.ordered_dq()) return 1;
   const fj::Side& walked = config_.keys_outer() ? problem.q : problem.kv;
   const int rows = packed_ ? walked.rows / std::max(problem.batch, 1) : walked.rows;
@@ -74,7 +72,7 @@ int PersistentKernel::swizzle_size(const fj::Problem& problem, ItemShape item) c
 }
 
 fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void* scratch) const {
-  fj::Walk walk{problem, {}, {}, {}, {}, gpu_->faults(), {}};
+  fj::Walk walk{problem, {}, {}, {}, {}, gpu_->faults(), {}, {}};
   fj::WorkOrder& order = walk.order;
   order.num_items = static_cast<int>(num_items(problem, item));
   if (order.num_items == 0) return walk;
@@ -84,7 +82,7 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
   order.num_batch_heads = static_cast<int>(num_batch_heads(problem, item));
   const int group = std::min(swizzle_size(problem, item), order.num_batch_heads);
   int last_group = group;
-  if (config_.kind != KernelKind::decode && (config_.masked || packed_)) {
+  if (config_.masked || packed_) {
     // Its longest items must start early enough for the others to fill in round them.
     const int head_items = order.num_items / order.num_batch_heads;
     const int enough = (kWavesInLastGroup * max_blocks_ + head_items / 2) / head_items;
@@ -103,8 +101,6 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
   order.runs_per_entry = fj::Divisor(problem.heads / item.heads);
   order.runs_per_kv_head = fj::Divisor(problem.heads / problem.kv_heads / item.heads);
   order.heads_per_item = item.heads;
-  order.tile_queries = tile_queries(item);
-  order.splits = fj::Divisor(item.splits);
   order.q_slots = fj::Divisor(q_slots(problem, item));
   order.kv_slots = fj::Divisor(kv_slots(problem));
   return walk;

@@ -14,7 +14,6 @@ namespace flashjit::detail {
 /// What a work item spans, besides its slot.
 struct ItemShape {
   int heads = 1;
-  int splits = 1;  ///< in decoding, of the keys
 };
 
 /// One loaded attention kernel, with the order of its work.
@@ -37,6 +36,7 @@ class PersistentKernel {
   [[nodiscard]] RowExtents kv_extents(const fj::Problem& problem, int width) const {
     return {packed_ ? 1 : problem.batch, problem.kv.rows, problem.kv_heads, width};
   }
+  [[nodiscard]] int tile_queries(ItemShape item) const;
   [[nodiscard]] int q_slots(const fj::Problem& problem, ItemShape item = {}) const;
   [[nodiscard]] std::int64_t num_batch_heads(const fj::Problem& problem, ItemShape item = {}) const;
   [[nodiscard]] std::int64_t num_items(const fj::Problem& problem, ItemShape item) const;
@@ -61,7 +61,6 @@ class PersistentKernel {
  private:
   void enqueue(const void* parameters, const fj::Walk& walk, const Bindings& bindings,
                Stream stream) const;
-  [[nodiscard]] int tile_queries(ItemShape item) const;
   [[nodiscard]] int kv_slots(const fj::Problem& problem) const;
   [[nodiscard]] int swizzle_size(const fj::Problem& problem, ItemShape item) const;
 

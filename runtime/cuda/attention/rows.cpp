@@ -74,13 +74,9 @@ void RowKernels::sum_sink_gradient(const fj::SinkGradientCall& call, Stream stre
   launch(sum_sink_gradient_, std::int64_t{call.dsinks.size} * fj::kRowThreads, &call, stream);
 }
 
-void RowKernels::join_splits(fj::JoinCall call, Stream stream) const {
-  constexpr int kMaxLaneBits = 4;
-  while (call.lane_bits < kMaxLaneBits && fj::kSplitsPerLane << call.lane_bits < call.splits) {
-    ++call.lane_bits;
-  }
-  const std::int64_t quads = count_rows(call.extents) * (call.extents.width / 4);
-  launch(join_splits_, quads << call.lane_bits, &call, stream);
+void RowKernels::join_splits(const fj::JoinCall& call, int notes, Stream stream) const {
+  launch(join_splits_, std::int64_t{notes} * call.blocks_per_note.value() * fj::kRowThreads, &call,
+         stream);
 }
 
 void RowKernels::transpose_bytes(const fj::TransposeCall& call, Stream stream) const {

@@ -22,7 +22,8 @@ class RowKernels final : public RowOperations {
   void move_all(fj::MoveCalls calls, Stream stream) const;
   void prepare_backward(fj::PrepareCall call, Stream stream) const;
   void sum_sink_gradient(const fj::SinkGradientCall& call, Stream stream) const;
-  void join_splits(fj::JoinCall call, Stream stream) const;
+  /// With blocks for so many notes at a time.
+  void join_splits(const fj::JoinCall& call, int notes, Stream stream) const;
   void transpose_bytes(const fj::TransposeCall& call, Stream stream) const;
   void end_gradient(const fj::GradientEndCall& call, Stream stream) const;
 

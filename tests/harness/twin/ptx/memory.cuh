@@ -109,6 +109,7 @@ FJ_DEVICE void add_release(int* address, int value) {
   *address += value;
   harness::publish();
 }
+FJ_DEVICE void fence_release() {}
 FJ_DEVICE void pause() { harness::sleep(); }
 
 }  // namespace fj

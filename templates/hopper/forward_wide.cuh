@@ -1,0 +1,192 @@
+// The forward pass and decoding for values wider than 256, of which each of two consumers sums
+// half. The first finds the scores, and hands P to the second. That one has time left, and widens
+// the tiles if they are fp8.
+//
+// The second's P V of step n - 1 runs beside the softmax of step n, which keeps the tensor cores
+// busy. Where V is the front of K, a tile takes a third of shared memory. So its columns come in
+// two parts, and each is refilled as soon as the consumer that sums it is done.
+#pragma once
+
+#include "common/epilogue.cuh"
+#include "common/max_score.cuh"
+#include "hopper/forward_storage.cuh"
+
+namespace fj {
+
+// What a step leaves for P V.
+struct StepWeights {
+  u32 p[kScores / 2];
+  PerRow<float> shrink;  // of O so far
+  MergedRows result;     // in an item's last step
+};
+
+// Each thread of the first consumer hands its own to the same thread of the second.
+class WeightsExchange {
+ public:
+  FJ_DEVICE void give(const StepWeights& own, u32 n, bool is_last) {
+    if (n > 0) named_sync(kFree, 2 * kGroupThreads);
+    FJ_UNROLL
+    for (int i = 0; i < kScores / 2; i += 4)
+      p_[i / 4][thread()] = {own.p[i], own.p[i + 1], own.p[i + 2], own.p[i + 3]};
+    if (thread() % Layout::kLanesInRow == 0) {
+      shrinks_[thread() / Layout::kLanesInRow] = own.shrink;
+      if (is_last) results_[thread() / Layout::kLanesInRow] = own.result;
+    }
+    named_arrive(kFull, 2 * kGroupThreads);
+  }
+
+  FJ_DEVICE void take(StepWeights& own, bool is_last) const {
+    named_sync(kFull, 2 * kGroupThreads);
+    FJ_UNROLL
+    for (int i = 0; i < kScores / 2; i += 4) {
+      const Words4 four = p_[i / 4][thread()];
+      FJ_UNROLL
+      for (int j = 0; j < 4; ++j) own.p[i + j] = four.at[j];
+    }
+    own.shrink = shrinks_[thread() / Layout::kLanesInRow];
+    if (is_last) own.result = results_[thread() / Layout::kLanesInRow];
+    named_arrive(kFree, 2 * kGroupThreads);
+  }
+
+  // The second consumer's turn on the tensor cores.
+  FJ_DEVICE static void pass() { named_arrive(kTurn, 2 * kGroupThreads); }
+  FJ_DEVICE static void await_turn() { named_sync(kTurn, 2 * kGroupThreads); }
+
+  // Where both must have come before either goes on.
+  FJ_DEVICE static void meet() { named_sync(kMeeting, 2 * kGroupThreads); }
+
+ private:
+  static constexpr int kFull = 1, kFree = 2, kTurn = 4, kMeeting = 5;  // the queries have barrier 3
+
+  FJ_DEVICE static u32 thread() { return thread_index() % kGroupThreads; }
+
+  Words4 p_[kScores / 8][kGroupThreads];
+  PerRow<float> shrinks_[kGroupThreads / Layout::kLanesInRow];
+  MergedRows results_[kGroupThreads / Layout::kLanesInRow];
+};
+
+template <class Queries>
+struct WideKernel : ForwardProducers<Queries> {
+  struct Storage : ForwardStorage<Queries> {
+    WeightsExchange exchange;
+  };
+
+  FJ_DEVICE static void consume(const HopperForward& p, const Bindings& bindings, Storage& shared,
+                                int group) {
+    const ThreadRows rows(Layout::first_row(), Config::kDecode ? p.walk.order.heads_per_item : 1);
+    if (group == 1) shared.widen(0, warp_in_group());
+    for (u32 n = 0, item = ~0U;;) {
+      if ((shared.wait_for_step(p, n, false, group, true, item).flags & Step::kEnd) != 0) return;
+      float o[accumulators(kGroupValueDim)] = {};
+      Softmax softmax(1);
+      MaxScores max_scores;
+      StepWeights weights{};
+      for (bool is_last = false, must_pass = false; !is_last; ++n) {
+        shared.wait_for_keys(n, false);
+        const Step& step = shared.schedule.steps[n];
+        is_last = (step.flags & Step::kLast) != 0;
+        if (group == 0) {
+          float s[kScores];
+          issue_qk(s, shared, n, item, must_pass);
+          StepScores variant(p.walk, step, bindings, rows);
+          const float scale = Config::kDescaled ? step.scale : p.walk.problem.scale;
+          await_products<0>(s);
+          kFront != 0 ? shared.release_values(n) : shared.release_keys(n);
+          shared.queries.release_if(is_last, 0, item);
+          variant.score_and_mask(s, scale);
+          max_scores.add(s);
+          if (is_last) max_scores.store(p, step, rows, scale);
+          find_weights(weights, softmax, s, variant, scale);
+          shared.exchange.give(weights, n, is_last);
+          must_pass = kTakesTurns;
+        } else {
+          shared.release_keys(n);
+          shared.widen(n + 1, warp_in_group());
+          shared.exchange.take(weights, is_last);
+        }
+        if (any_row([&](int row) { return weights.shrink[row] != 1; }))
+          scale_rows(o, weights.shrink);
+        if (kTakesTurns && group == 1 && !is_last) WeightsExchange::await_turn();
+        add_values(o, weights.p, shared, n, group);
+      }
+      store(p, shared.schedule.steps[n - 1], rows, group, o, weights.result);
+    }
+  }
+
+ private:
+  static constexpr int kFront = Config::kFrontColumns;
+  // A consumer that widens has no time to wait.
+  static constexpr bool kTakesTurns = Config::kValueType == Config::kWeightType;
+
+  FJ_DEVICE static void issue_qk(float (&s)[kScores], Storage& shared, u32 n, u32 item,
+                                 bool must_pass) {
+    constexpr int kBytes = bytes_of(Config::kScoreType);
+    const QueryTile& q = shared.q[0][item % Config::kItemStages];
+    multiply(
+        s,
+        AlongColumns<QueryTile, (Config::kHeadDim - kFront) * kBytes>(q, 0, kFront / kAtomColumns),
+        AlongColumns(shared.keys(n)), false);
+    if constexpr (kFront != 0) {
+      shared.wait_for_values(n, false);
+      multiply(s, AlongColumns<QueryTile, kFront * kBytes>(q), AlongColumns(shared.values(n)),
+               true);
+    }
+    if (must_pass) WeightsExchange::pass();
+  }
+
+  // Of two parts of the keys, the first consumer has the one that starts in V's middle.
+  FJ_DEVICE static int first_column(int group) { return (1 - group) * kGroupValueDim; }
+
+  template <int N>
+  FJ_DEVICE static void add_values(float (&o)[N], u32 (&p)[kScores / 2], Storage& shared, u32 n,
+                                   int group) {
+    const bool is_in_keys = kFront != 0 && group == 0;
+    if (!is_in_keys) shared.wait_for_values(n, false);
+    DownRows values(shared.values(n), kFront != 0 ? 0 : first_column(group) / kAtomColumns);
+    if constexpr (kFront != 0) {
+      DownRows keys(shared.keys(n));
+      values.swap_if(is_in_keys, keys);
+    }
+    pin(o);
+    pin(p);
+    multiply(o, p, values, true);
+    await_products<0>(o, p);
+    is_in_keys ? shared.release_keys(n) : shared.release_values(n);
+  }
+
+  FJ_DEVICE static void find_weights(StepWeights& weights, Softmax& softmax, float (&s)[kScores],
+                                     const StepScores& variant, float scale) {
+    const PerRow<float> maxima = Softmax::maxima_of(s);
+    weights.shrink = for_rows([](int) { return 1.0F; });
+    if ((variant.flags() & Step::kFirst) != 0) {
+      softmax = Softmax(scale, maxima);
+      softmax.shift_large_rows(s);
+    } else if (softmax.must_update(maxima)) {
+      weights.shrink = softmax.update(maxima);
+      softmax.shift_large_rows(s);
+    }
+    softmax.add(
+        softmax.weigh<0, kScores>(weights.p, s, [&](int i) { return variant.survivors[i]; }));
+    if ((variant.flags() & Step::kLast) == 0) return;
+    FJ_UNROLL
+    for (int row = 0; row < Layout::kRows; ++row) weights.result.rows[row] = softmax.result(row);
+  }
+
+  template <int N>
+  FJ_DEVICE static void store(const HopperForward& p, const Step& last, const ThreadRows& rows,
+                              int group, float (&o)[N], const MergedRows& result) {
+    Destination to = rows.in(last);
+    to.from_column = first_column(group);
+    Epilogue epilogue(p, last, to, result);
+    epilogue.finish<kGroupValueDim>(o, [&] {
+      // The previous log-sum-exps, which both have read, may lie where one stores the new.
+      if (!Config::kDecode && p.previous_out.data != nullptr) WeightsExchange::meet();
+      store_rows<kGroupValueDim>(epilogue.out(), to, o, false);
+    });
+  }
+};
+
+using Forward = WideKernel<CopiedQueries>;
+using Decode = WideKernel<GatheredQueries>;
+
+}  // namespace fj
