@@ -16,7 +16,7 @@
 namespace fj {
 
 // The part of an item's tiles of keys that one split walks.
-struct Share {
+struct KeyShare {
   int from, to, whole;
 
   FJ_DEVICE Interval of(Interval tiles) const {
@@ -33,7 +33,7 @@ struct Share {
 // An item, or a split of one.
 struct Piece {
   int request, tile, head_run;
-  Share share;
+  KeyShare share;
   int part_row;  // where its result goes among the splits'; -1 if it is the whole
 };
 

@@ -21,7 +21,7 @@ struct Draft {
   Sequence sequence;
   struct Split {
     DivisionState division;
-    Share share;
+    KeyShare share;
   };
   struct NoSplit {};
   If<Config::kDecode, Split, NoSplit> split;
