@@ -38,7 +38,7 @@ Algorithm algorithm_of(const Config& c) {
   constants.number("kFrontColumns", front_columns(c));
   constants.number("kAssistantWarps", assistant_warps(c));
   constants.number("kWideningWarps", column_groups(c) > 1 ? kGroupWarps : assistant_warps(c));
-  constants.number("kWarps", warpgroups(c) * kGroupWarps);
+  constants.number("kSurveyWarps", kGroupWarps);
   constants.number("kAssistantRegisters", kAssistantRegisters);
   algorithm.stages_tile = staging_bytes(c) > 0;
   constants.number("kStagingBytes", staging_bytes(c));

@@ -12,7 +12,7 @@ constexpr int kRegistersPerLane = 512;  // in each quarter of a multiprocessor
 constexpr int kQueueSlotBytes = 192;    // a step, and its share of the barriers
 constexpr int kWideRingBytes = 64;      // the barriers that K and V each have for widening
 constexpr int kListBytes = 64;          // where the scheduler keeps an item's list
-constexpr int kDivisionBytes = 192;     // and how decoding's batch is divided
+constexpr int kDivisionBytes = 128;     // and how decoding's batch is divided
 constexpr int kMaxRegisters = 240;
 constexpr int kWideStages = 2;
 

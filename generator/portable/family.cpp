@@ -16,6 +16,7 @@ Algorithm algorithm_of(const Config& c) {
       c.attends() ? sizeof(fj::ForwardParameters) : sizeof(fj::BackwardParameters);
   Constants& constants = algorithm.constants;
   constants.number("kLastStagingWarp", 0);
+  constants.number("kSurveyWarps", std::min<int>(c.warps, 4));
   constants.flag("kTf32", c.tf32);
   constants.number("kRowGroups", row_groups(c));
   if (c.keys_outer()) {

@@ -12,7 +12,7 @@ namespace {
 constexpr int kLineBytes = 128;
 constexpr int kStripe = 32;
 constexpr int kScheduleBytes = 2304;
-constexpr int kDivisionBytes = 256;  // more of the schedule, in decoding
+constexpr int kDivisionBytes = 128;  // more of the schedule, in decoding
 constexpr int kRegisterFile = 65536;
 constexpr int kMaxRegisters = 255;
 

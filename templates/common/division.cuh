@@ -39,7 +39,7 @@ struct Piece {
 
 // In shared memory.
 struct DivisionState {
-  static constexpr int kMaxWarps = 8;
+  static constexpr int kMaxWarps = 4;
 
   // Each warp has surveyed a range of the requests.
   u32 all_costs[kMaxWarps], most_cost[kMaxWarps];
@@ -63,8 +63,8 @@ class Division {
   FJ_DEVICE Division(const Walk& walk, const Bindings& bindings, DivisionState& state)
       : walk_(walk), rule_(walk.splitting), bindings_(bindings), state_(state) {}
 
-  // The whole block calls, and must synchronise before `begin`. One warp runs a few hundred
-  // instructions a microsecond, so an even batch must not take a second round.
+  // The block's first kWarps call. One warp runs only a few hundred instructions a microsecond, so
+  // an even batch must not take a second round.
   FJ_DEVICE void survey() const {
     u32 line = 0, most_cost = 0;
     for_own_requests([&](int request) {
@@ -78,13 +78,14 @@ class Division {
     leave(state_.all_costs, warp_sum(line));
     leave(state_.most_cost, warp_max(most_cost));
     if (thread_index() == 0) state_.has_empty = false;
-    sync_block();
+    meet();
 
     const int all = warp_sum(of_warp(state_.all_costs));
     const int share = rule_.runs.quotient(all);
     const bool is_even = suits_even_splits(warp_max(of_warp(state_.most_cost)), share);
     const int short_cost = !rule_.has_line || all >= kMaxLine ? kMaxLength : share / kShortShare;
     if (thread_index() == 0) state_.is_even = is_even, state_.short_cost = short_cost;
+    sync_warp();
     if (is_even) return;
 
     u32 drawn = line = 0;
@@ -98,6 +99,7 @@ class Division {
     leave(state_.sums[0], warp_sum(drawn));
     leave(state_.sums[1], warp_sum(line));
     if (has_empty) state_.has_empty = true;
+    meet();
   }
 
   // From here on the scheduling warp calls.
@@ -106,10 +108,11 @@ class Division {
     if (!state_.is_even) {
       const int line = warp_sum(of_warp(state_.sums[1]));
       drawn = warp_sum(of_warp(state_.sums[0]));
-      // Short items need not wait for all of the line.
-      const int half_share = least(state_.short_cost, kMaxLine) * kShortShare / 2;
+      // The blocks that the line leaves free start on the short items at once. Products then run
+      // beside loads, and the short items still even out the end.
+      const int most_of_share = least(state_.short_cost, kMaxLine) * (kShortShare - 1);
       length = greatest(rule_.runs.quotient(line + rule_.runs.value() - 1),
-                        greatest(half_share, rule_.least_run));
+                        greatest(most_of_share, rule_.least_run));
       line_indices = u32(line + length - 1) / length * rule_.lanes.value();
     }
     if (lane_index() == 0) {
@@ -144,7 +147,8 @@ class Division {
   }
 
  private:
-  static constexpr int kWarps = least(Config::kWarps, DivisionState::kMaxWarps);
+  static constexpr int kWarps = Config::kSurveyWarps;
+  static constexpr int kBarrier = 15;
   static constexpr int kFirstRequest = Config::kPacked ? -1 : 0;  // see kPaddingSequences
   // More tiles than a card's memory holds. With that much to do, whole items balance well enough.
   static constexpr int kMaxLine = 1 << 21;
@@ -173,16 +177,15 @@ class Division {
     return lane_index() < kWarps ? values[lane_index()] : 0;
   }
 
+  FJ_DEVICE static void meet() { named_sync(kBarrier, kWarps * kWarpThreads); }
   FJ_DEVICE void for_own_requests(auto visit) const {
-    const int warp = thread_index() / kWarpThreads;
-    const int first = kFirstRequest + warp * range_size();
-    const int end = warp < kWarps ? least(first + range_size(), end_request()) : first;
+    const int first = kFirstRequest + thread_index() / kWarpThreads * range_size();
+    const int end = least(first + range_size(), end_request());
     FJ_NO_UNROLL
     for (int request = first + lane_index(); request < end; request += kWarpThreads) visit(request);
   }
   FJ_DEVICE static void leave(u32* values, u32 own) {
-    const int warp = thread_index() / kWarpThreads;
-    if (warp < kWarps && lane_index() == 0) values[warp] = own;
+    if (lane_index() == 0) values[thread_index() / kWarpThreads] = own;
   }
 
   // Whether the line would gain less than finding it costs.

@@ -16,7 +16,24 @@ FJ_DEVICE void end_walk() {
   let_next_kernel_start();
 }
 
-// The whole block calls, once it may read global memory, and then synchronises.
+// Decoding reads its lengths and then its page table before it can load a key. One warp of each
+// block starts their way to L2, first of all.
+FJ_DEVICE void prefetch_indices(const Walk& walk) {
+  if (!Config::kDecode) return;
+  const auto prefetch = [](const int* numbers, i64 count, int line) {
+    constexpr int kInLine = 32;
+    if (numbers != nullptr && line * kInLine < count) prefetch_line(numbers + line * kInLine);
+  };
+  const CacheIndex& cache = walk.cache;
+  const int requests = walk.problem.batch;
+  prefetch(cache.lengths, requests, lane_index());
+  prefetch(walk.problem.q.cu_seqlens, requests + 1, lane_index());
+  prefetch(cache.page_table, requests * cache.page_table_stride,
+           block_index() * kWarpThreads + lane_index());
+}
+
+// The first Config::kSurveyWarps call, once they may read global memory. The first of them
+// schedules.
 FJ_DEVICE void survey_batch(const Walk& walk, const Bindings& bindings, auto& draft) {
   if constexpr (Config::kDecode) Division(walk, bindings, draft.split.division).survey();
 }
@@ -33,7 +50,7 @@ class TileWalk : protected TileSource {
     sync_warp();
   }
 
-  // Before the rest. In decoding, the block has called survey_batch().
+  // Before the rest. It must follow survey_batch().
   FJ_DEVICE void begin_walk() {
     in_decoding([&](auto& split) { Division(walk_, bindings_, split.division).begin(); });
   }

@@ -30,8 +30,6 @@ FJ_DEVICE bool load_from_cache(TileType& tile, const HopperForward& p, const Ten
   };
   int first = lane_index() * p.box_rows;
   Coordinates box = box_from(first);  // while the buffer is still in use
-  // The wide loop has room for only two tiles, which is too little to hide the way from memory.
-  if (Config::kValueDim > 256 && first < TileType::kRows) TileType::prefetch_box(map, box);
   Barrier& full = acquire();
   if (lane_index() == 0) full.arrive_expecting(sizeof(tile));
   sync_warp();

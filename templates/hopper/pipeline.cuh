@@ -91,9 +91,10 @@ FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
     fence_async_proxy();
   } else if (const u32 map = thread_index() - kWarpThreads; map < Parameters::kMaps) {
     prefetch_map((&p.q_map)[map]);
+  } else if (Config::kDecode && thread_index() / kWarpThreads == 2) {
+    prefetch_indices(p.walk);
   }
   wait_for_previous_kernel();
-  survey_batch(p.walk, bindings, shared.schedule.draft);
   sync_block();
 
   // The shuffle tells the assembler that the whole warp has the same value.
@@ -101,6 +102,8 @@ FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
   const int group = warp / kGroupWarps - 1;
   if (group < 0) {
     if (kMovesRegisters) shrink_registers<Config::kProducerRegisters>();
+    // Ahead of the consumers' code it would keep the assembler from using uniform registers there.
+    survey_batch(p.walk, bindings, shared.schedule.draft);
     if (warp == 0) {
       Scheduler(p, bindings, shared.schedule).run([&](int work_index, const Step* item) {
         if constexpr (requires { Kernel::on_draw; }) Kernel::on_draw(p, work_index, item);

@@ -65,9 +65,7 @@ struct Tile {
   // Starts the way from memory to L2 for a load whose buffer is still in use.
   FJ_DEVICE static void prefetch(const TensorMap& map, const Rows& tensor, int batch, int head,
                                  TileSide rows) {
-    prefetch_box(map, box_at<Type>(tensor, kRows, batch, head, rows.row, rows.loaded));
-  }
-  FJ_DEVICE static void prefetch_box(const TensorMap& map, Coordinates box) {
+    Coordinates box = box_at<Type>(tensor, kRows, batch, head, rows.row, rows.loaded);
     FJ_UNROLL
     for (int atom = 0; atom < kAtoms; ++atom, box.at[0] += kAtomRowBytes / bytes_of(Type)) {
       tma_prefetch(map, box);

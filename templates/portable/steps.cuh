@@ -115,8 +115,10 @@ FJ_DEVICE void run_steps(const Parameters& p, const Bindings& bindings) {
     schedule.draft.step = Step{};
     schedule.cursor = Cursor{};
   }
+  if (Config::kDecode && warp_index() == Config::kWarps - 1) prefetch_indices(p.walk);
   wait_for_previous_kernel();
-  survey_batch(p.walk, bindings, schedule.draft);
+  if (Config::kDecode && shuffle(warp_index(), 0) < Config::kSurveyWarps)
+    survey_batch(p.walk, bindings, schedule.draft);
   sync_block();
   // The last warp is idle while the first schedules. The shuffle tells the assembler that it stays
   // together.

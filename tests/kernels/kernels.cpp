@@ -80,6 +80,7 @@ std::vector<Sample> samples() {
           {"decode 128 over e4m3", causal.key_dtype(e4m3), decode, one_query},
           {"decode 128 over e4m3, 32 rows", causal.key_dtype(e4m3), decode, {8, 32, 1, 1, 8192}},
           {"decode 576/512", latent, decode, {8, 128, 1, 1, 8192}},
+          {"decode 576/512 over e4m3", latent.key_dtype(e4m3), decode, {8, 128, 1, 1, 8192}},
           {"Ampere causal 128", causal, {}, many, "sm_80"},
           {"Ampere fused 128", causal, fused, many, "sm_80"},
           {"Ampere split documents 64", documents.head_dim(64), split, many, "sm_86"},
@@ -111,15 +112,22 @@ Lines flaws_of(const std::string& log, const std::string& disassembly) {
   }
   Lines since_product;
   bool after_product = false;
+  int products = 0, moves = 0, moves_since_product = 0;
   for (const std::string& line : lines_of(disassembly)) {
     if (has(line, "GMMA.") || has(line, " HMMA.")) {
       flaws.insert(flaws.end(), since_product.begin(), since_product.end());
       since_product.clear();
       after_product = true;
+      ++products;
+      moves += std::exchange(moves_since_product, 0);
+    } else if (after_product && has(line, " R2UR")) {
+      ++moves_since_product;
     } else if (after_product && (has(line, " STL") || has(line, " LDL"))) {
       since_product.push_back(line);
     }
   }
+  if (moves > 2 * products)
+    flaws.emplace_back("the products' descriptors are not in uniform registers");
   // mma.sync is not serialised by a spill as wgmma is, so a few words cost nothing worth noting.
   if (has(disassembly, " HMMA.") && flaws.size() <= kHarmlessSpills) flaws.clear();
   if (!after_product) flaws.emplace_back("no tensor-core instruction");
@@ -263,6 +271,9 @@ TEST_CASE("the inspection finds each kind of flaw, and overlooks spills outside 
   CHECK(flaws_of("ptxas info : (C7510) Potential Performance Loss", product).size() == 1);
   CHECK(flaws_of("ptxas info : 'setmaxnreg' ignored", product).size() == 1);
   CHECK(flaws_of("", "").size() == 1);
+  std::string moving = product;
+  for (int i = 0; i < 5; ++i) moving += "/*0120*/ R2UR UR4, R2 ;\n";
+  CHECK(flaws_of("", moving + product).size() == 1);
   const std::string portable = "/*0100*/ HMMA.16816.F32.BF16 R24, R4, R8, R24 ;\n";
   std::string loop = portable;
   for (std::size_t i = 0; i < kHarmlessSpills; ++i) loop += spill;

@@ -84,15 +84,23 @@ void DecodePass::run(const DecodeCall& given, void* workspace, Stream stream) co
   append(given, call.q, stream);
   if (problem.q.rows == 0) return;
 
-  const bool is_packed = problem.q.cu_seqlens != nullptr;
-  // Where requests have a query each, as good as surely, a second launch would only cost time.
-  const bool looks_even = is_packed && problem.q.rows <= problem.batch && !batch_invariant_;
-  const int few = prefill_ && !looks_even ? decode_.tile_queries(problem) : fj::kMaxLength;
   char* const splits = base + parts_offset(call);
+  const int few = prefill_ ? last_for_decode(problem) : fj::kMaxLength;
   if (prefill_ && problem.q.rows > few) {
     prefill_->run(call, {few + 1, fj::kMaxLength}, workspace, splits, stream);
   }
-  if (is_packed || problem.q.rows <= few) decode_.run(call, {1, few}, workspace, splits, stream);
+  const bool may_have_few = problem.q.cu_seqlens != nullptr ? few > 0 : problem.q.rows <= few;
+  if (may_have_few) decode_.run(call, {1, few}, workspace, splits, stream);
+}
+
+int DecodePass::last_for_decode(const fj::Problem& problem) const {
+  const int tile = decode_.tile_queries(problem);
+  if (batch_invariant_ || problem.q.rows <= tile) return tile;
+  // Requests then have a query each, as good as surely, and a second launch would only cost time.
+  if (problem.q.rows <= problem.batch) return fj::kMaxLength;
+  // Over 16-bit keys the taller tile keeps up with memory, and one launch overlaps both kinds of
+  // work.
+  return size_of(kernel_.config().types.key) == 2 ? 0 : tile;
 }
 
 }  // namespace flashjit::detail

@@ -16,6 +16,8 @@ class DecodePass {
   void run(const DecodeCall& call, void* workspace, Stream stream) const;
 
  private:
+  /// Requests with more queries than this go to `prefill_`.
+  [[nodiscard]] int last_for_decode(const fj::Problem& problem) const;
   /// Where the splits' results start, after the kernel's scratch and the rotated queries.
   [[nodiscard]] std::size_t parts_offset(const DecodeCall& call) const;
   /// Writes the call's new rows to its cache, and with a rotary embedding its rotated queries to
