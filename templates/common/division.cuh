@@ -108,11 +108,10 @@ class Division {
     if (!state_.is_even) {
       const int line = warp_sum(of_warp(state_.sums[1]));
       drawn = warp_sum(of_warp(state_.sums[0]));
-      // The blocks that the line leaves free start on the short items at once. Products then run
-      // beside loads, and the short items still even out the end.
-      const int most_of_share = least(state_.short_cost, kMaxLine) * (kShortShare - 1);
+      // A short line is not worth cutting finely, as the short items keep the other blocks busy.
+      const int half_share = least(state_.short_cost, kMaxLine) * kShortShare / 2;
       length = greatest(rule_.runs.quotient(line + rule_.runs.value() - 1),
-                        greatest(most_of_share, rule_.least_run));
+                        greatest(half_share, rule_.least_run));
       line_indices = u32(line + length - 1) / length * rule_.lanes.value();
     }
     if (lane_index() == 0) {

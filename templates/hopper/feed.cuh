@@ -50,6 +50,7 @@ class Feed {
   using Operand = Tile<Config::kTileKeys, Width, Used>;
 
  public:
+  static constexpr int kRowBytes = Landed::kRowBytes;
   // Tiles and barriers lie apart, since tiles need their alignment; so each call is given `tiles`.
   static constexpr int kBytes =
       Stages * sizeof(Landed) + (kWidens ? kWideStages * sizeof(Operand) : 0);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hopper/feed.cuh"
+#include "hopper/head_start.cuh"
 #include "hopper/output_staging.cuh"
 #include "hopper/queries.cuh"
 
@@ -62,6 +63,10 @@ class ForwardStorage {
     // Behind a block's first keys its gathered queries would take microseconds.
     const bool queries_lead = Config::kDecode && n == 0;
     if (queries_lead) {
+      if (group == 0 && Config::kKeyBlock == 0) {
+        prefetch_first_tiles<kGroupThreads, Keys::kRowBytes, kShared ? 0 : Values::kRowBytes>(
+            p, thread_index() % kGroupThreads);
+      }
       schedule.steps.wait_for_first();
     } else {
       wait_for_keys(n, keys_were_in);

@@ -2,9 +2,9 @@
 // half. The first finds the scores, and hands P to the second. That one has time left, and widens
 // the tiles if they are fp8.
 //
-// The second's P V of step n - 1 runs beside the softmax of step n, which keeps the tensor cores
-// busy. Where V is the front of K, a tile takes a third of shared memory. So its columns come in
-// two parts, and each is refilled as soon as the consumer that sums it is done.
+// Where V is the front of K, a tile takes a third of shared memory. So a step's P V follows its Q
+// K' at once, and the columns come in two parts, each of which is refilled as soon as it has been
+// summed.
 #pragma once
 
 #include "common/epilogue.cuh"
@@ -48,15 +48,11 @@ class WeightsExchange {
     named_arrive(kFree, 2 * kGroupThreads);
   }
 
-  // The second consumer's turn on the tensor cores.
-  FJ_DEVICE static void pass() { named_arrive(kTurn, 2 * kGroupThreads); }
-  FJ_DEVICE static void await_turn() { named_sync(kTurn, 2 * kGroupThreads); }
-
   // Where both must have come before either goes on.
   FJ_DEVICE static void meet() { named_sync(kMeeting, 2 * kGroupThreads); }
 
  private:
-  static constexpr int kFull = 1, kFree = 2, kTurn = 4, kMeeting = 5;  // the queries have barrier 3
+  static constexpr int kFull = 1, kFree = 2, kMeeting = 4;  // the queries have barrier 3
 
   FJ_DEVICE static u32 thread() { return thread_index() % kGroupThreads; }
 
@@ -81,13 +77,13 @@ struct WideKernel : ForwardProducers<Queries> {
       Softmax softmax(1);
       MaxScores max_scores;
       StepWeights weights{};
-      for (bool is_last = false, must_pass = false; !is_last; ++n) {
+      for (bool is_last = false; !is_last; ++n) {
         shared.wait_for_keys(n, false);
         const Step& step = shared.schedule.steps[n];
         is_last = (step.flags & Step::kLast) != 0;
         if (group == 0) {
           float s[kScores];
-          issue_qk(s, shared, n, item, must_pass);
+          issue_qk(s, shared, n, item);
           StepScores variant(p.walk, step, bindings, rows);
           const float scale = Config::kDescaled ? step.scale : p.walk.problem.scale;
           await_products<0>(s);
@@ -98,7 +94,6 @@ struct WideKernel : ForwardProducers<Queries> {
           if (is_last) max_scores.store(p, step, rows, scale);
           find_weights(weights, softmax, s, variant, scale);
           shared.exchange.give(weights, n, is_last);
-          must_pass = kTakesTurns;
         } else {
           shared.release_keys(n);
           shared.widen(n + 1, warp_in_group());
@@ -106,7 +101,6 @@ struct WideKernel : ForwardProducers<Queries> {
         }
         if (any_row([&](int row) { return weights.shrink[row] != 1; }))
           scale_rows(o, weights.shrink);
-        if (kTakesTurns && group == 1 && !is_last) WeightsExchange::await_turn();
         add_values(o, weights.p, shared, n, group);
       }
       store(p, shared.schedule.steps[n - 1], rows, group, o, weights.result);
@@ -115,11 +109,8 @@ struct WideKernel : ForwardProducers<Queries> {
 
  private:
   static constexpr int kFront = Config::kFrontColumns;
-  // A consumer that widens has no time to wait.
-  static constexpr bool kTakesTurns = Config::kValueType == Config::kWeightType;
 
-  FJ_DEVICE static void issue_qk(float (&s)[kScores], Storage& shared, u32 n, u32 item,
-                                 bool must_pass) {
+  FJ_DEVICE static void issue_qk(float (&s)[kScores], Storage& shared, u32 n, u32 item) {
     constexpr int kBytes = bytes_of(Config::kScoreType);
     const QueryTile& q = shared.q[0][item % Config::kItemStages];
     multiply(
@@ -131,7 +122,6 @@ struct WideKernel : ForwardProducers<Queries> {
       multiply(s, AlongColumns<QueryTile, kFront * kBytes>(q), AlongColumns(shared.values(n)),
                true);
     }
-    if (must_pass) WeightsExchange::pass();
   }
 
   // Of two parts of the keys, the first consumer has the one that starts in V's middle.
