@@ -80,6 +80,7 @@ bool sorts_requests(const Variant& variant, const PlanOptions& options) {
 
 Workload workload_of(const Analysis& analysis, const Shape& shape, const PlanOptions& options) {
   const Variant& variant = analysis.variant;
+  const bool windowed = !same(analysis.tiles.band.diagonal_min, Band{}.diagonal_min);
   return {.queries = per_sequence(shape.seq_q, variant, shape),
           .keys = per_sequence(shape.seq_k, variant, shape),
           .packed_rows =
@@ -87,8 +88,8 @@ Workload workload_of(const Analysis& analysis, const Shape& shape, const PlanOpt
           .grouped = shape.heads != shape.kv_heads,
           .packed = variant.layout() == Layout::thd,
           .banded = !with_hidden_scores(analysis).has_residual() && !analysis.has_lists(),
-          .sparse = analysis.has_residual() || analysis.has_lists() ||
-                    !same(analysis.tiles.band.diagonal_min, Band{}.diagonal_min),
+          .sparse = analysis.has_residual() || analysis.has_lists() || windowed,
+          .windowed = windowed,
           .busy = analysis.has_score_function() || variant.dropout() > 0,
           .unsteady = variant.dropout() > 0 || may_rise(analysis),
           .capped = has_tanh(variant.score()),

@@ -67,7 +67,8 @@ struct Geometry {
   int threads;
   int shared_bytes;
   int blocks_per_multiprocessor = 1;
-  int dq_semaphores = 1;  ///< counters for each tile of queries, if additions to dQ are ordered
+  bool draws_heads = false;  ///< it can draw an item for several heads at once
+  int dq_semaphores = 1;     ///< counters for each tile of queries, if additions to dQ are ordered
 };
 
 /// The members of a kernel's `struct Config`.

@@ -24,9 +24,10 @@ struct Workload {
   std::int64_t packed_rows;
   bool grouped;  ///< query heads share a KV head
   bool packed;
-  bool banded;  ///< the band is all of the mask
-  bool sparse;  ///< a query may see few keys however long the sequence is
-  bool busy;    ///< each score costs more than its exponential, in time and in registers
+  bool banded;    ///< the band is all of the mask
+  bool sparse;    ///< a query may see few keys however long the sequence is
+  bool windowed;  ///< so by the band alone
+  bool busy;      ///< each score costs more than its exponential, in time and in registers
   /// Dropout, or a bias by distance that may rise from tile to tile, as it does where the walk does
   /// not begin at the diagonal: the rows' maxima cannot be guessed.
   bool unsteady;

@@ -45,6 +45,7 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
   constants.flag("kDropout", variant.dropout() > 0);
   constants.flag("kKeysOuter", c.keys_outer());
   constants.flag("kSumsInputs", c.keys_outer() && !analysis.gradient_inputs.empty());
+  constants.flag("kDrawsHeads", c.draws_heads);
   constants.flag("kOrderedDq", c.ordered_dq());
   if (c.attends()) {
     constants.flag("kValuesInKeys", c.values_in_keys);

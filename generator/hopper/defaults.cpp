@@ -36,9 +36,11 @@ Config choose_forward(Config config, const Workload& work) {
   const bool is_one_tile = !config.masked && work.keys > config.tile_keys && work.keys <= kFewKeys;
   const bool has_quick_products = widest <= 64 || (config.types.has_fp8() && !widens);
   const bool is_narrow = widest <= 64 && !config.types.has_fp8();
+  // A taller tile meets more keys that a window hides, and two would be a third empty.
+  const bool wants_short_tile = is_short || work.windowed || (!work.packed && work.queries <= 256);
   if (has_room && is_one_tile) {
     config.tile_keys = kFewKeys;
-  } else if (has_room && has_quick_products && !is_short && !config.has_lists()) {
+  } else if (has_room && has_quick_products && !wants_short_tile && !config.has_lists()) {
     // The softmax is the limit, and a third consumer hides it.
     config.tile_queries = 192;
     config.producer_registers = 32;
@@ -143,6 +145,8 @@ bool fuses(const KernelSpec& spec, const Workload& work, const PlanOptions& opti
   if (spec.tile_element_bytes != 0) return false;  // only the split form has room to stage it
   // With few keys for each query, so do clearing and converting the sums.
   if (work.keys <= kFewKeys && work.queries > 2 * work.keys) return false;
+  // Short sequences of wide heads are bound by memory, of which the sums take half.
+  if (spec.head_dim > 64 && work.keys <= (spec.masked ? 512 : 256)) return false;
   if (!options.deterministic) return true;
   // An item waits for its turn at each tile of dQ. That costs little only if it is long, and walks
   // those tiles once.

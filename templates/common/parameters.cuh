@@ -30,6 +30,8 @@ struct WorkOrder {
   Divisor runs_per_entry;
   Divisor runs_per_kv_head;
   int heads_per_item;
+  // Short items are drawn for so many heads at once, which then count as one (batch, head).
+  int heads_per_draw;
   Divisor q_slots;
   Divisor kv_slots;
   bool sorts_sequences;  // packed ones, in the last swizzle group; see longest_first()

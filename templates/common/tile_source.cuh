@@ -19,6 +19,7 @@ namespace fj {
 struct Draft {
   Step step;  // what the steps of the current item and head have in common
   Sequence sequence;
+  int heads_left;  // of the current draw
   struct Split {
     DivisionState division;
     KeyShare share;

@@ -52,6 +52,7 @@ class TileWalk : protected TileSource {
 
   // Before the rest. It must follow survey_batch().
   FJ_DEVICE void begin_walk() {
+    if (Config::kDrawsHeads) edit([&] { item_.heads_left = 0; });
     in_decoding([&](auto& split) { Division(walk_, bindings_, split.division).begin(); });
   }
   FJ_DEVICE const int& num_work_indices() const {
@@ -59,9 +60,9 @@ class TileWalk : protected TileSource {
     in_decoding([&](auto& split) { count = &split.division.num_indices; });
     return *count;
   }
-  // In decoding a work index may stand for several items. `begin_item` then ignores its argument.
+  // A work index may stand for several items. `begin_item` then ignores its argument.
   FJ_DEVICE bool work_index_goes_on() const {
-    bool goes_on = false;
+    bool goes_on = Config::kDrawsHeads && item_.heads_left > 0;
     in_decoding([&](auto& split) { goes_on = split.division.run_goes_on(); });
     return goes_on;
   }
@@ -70,7 +71,15 @@ class TileWalk : protected TileSource {
   FJ_DEVICE bool begin_item(int work_index) {
     if constexpr (Config::kDecode) return begin_piece(work_index, item_.split);
     const WorkOrder& order = walk_.order;
-    const Item item = Item::at(order, work_index);
+    if (work_index_goes_on()) {
+      edit([&] {
+        --item_.heads_left;
+        draft_.kv_head = order.runs_per_kv_head.quotient(++draft_.head);
+      });
+      return true;
+    }
+    Item item = Item::at(order, work_index);
+    if (Config::kDrawsHeads) item.batch_head *= order.heads_per_draw;
     const int entry = order.runs_per_entry.quotient(item.batch_head);
     const auto [index, slot] = Config::kPacked ? find_packed(item) : PackedSlot{entry, item.slot};
     const Sequence sequence = Sequence::at(walk_, index);
@@ -83,6 +92,7 @@ class TileWalk : protected TileSource {
     const int part = Config::kKeysOuter ? order.runs_per_kv_head.remainder(run) : 0;
     edit([&] {
       set_item(sequence, tile, run);
+      if (Config::kDrawsHeads) item_.heads_left = order.heads_per_draw - 1;
       draft_.out_entry = draft_.batch_entry + part * (Config::kPacked ? 1 : walk_.problem.batch);
     });
     return true;

@@ -52,6 +52,14 @@ TEST_SUITE("small" * doctest::skip(!on_hopper_kernels())) {
     check_relay_keeps_bits(p);
   }
 
+  TEST_CASE("short items are drawn for several heads at once") {
+    Problem p(shared::packed_causal(), {.heads = 12 * heads_for(1, 3),
+                                        .kv_heads = 4 * heads_for(1, 3),
+                                        .cu_seqlens_q = cumulative({20, 0, 30, 140, 9, 1})});
+    p.options().backward_form = BackwardForm::split;
+    p.verify();
+  }
+
   TEST_CASE("the backward kernel clears the sums of later heads itself") {
     Problem p(shared::full(), {.heads = heads_for(3, 2) + 1, .seq_q = 67, .seq_k = 180});
     p.verify();

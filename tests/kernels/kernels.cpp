@@ -15,6 +15,7 @@
 #include "flashjit/flashjit.hpp"
 #include "flashjit/inspect.hpp"
 #include "flashjit/platform.hpp"
+#include "generator/config.hpp"
 #include "support/file.hpp"
 #include "tests/harness/mock/process.hpp"
 
@@ -177,6 +178,26 @@ TEST_CASE("a variant always gives the same source, and no other variant does") {
     REQUIRE(!units.empty());
     CHECK(std::ranges::equal(units, second[i].units(), same));
     for (const KernelSource& unit : units) CHECK(sources.insert(unit.source).second);
+  }
+}
+
+TEST_CASE("the shapes that warming takes reach the kernels of every other") {
+  const PlanOptions all{.backward = true, .decode = true};
+  for (const Variant& variant :
+       {Variant().head_dim(64), Variant(), Variant().mask("causal"),
+        Variant().mask("window(127, 0)").head_dim(64).layout(Layout::thd)}) {
+    std::set<std::string> warmed;
+    for (const Shape& shape : detail::representative_shapes()) {
+      for (const KernelSource& unit : emit(variant, shape, all, "sm_90a"))
+        warmed.insert(unit.source);
+    }
+    for (const std::int64_t queries : {1, 200, 300, 5000}) {
+      for (const std::int64_t keys : {100, 170, 200, 500, 1000, 4096, 20000}) {
+        for (const KernelSource& unit : emit(variant, {1, 8, 2, queries, keys}, all, "sm_90a")) {
+          CHECK_MESSAGE(warmed.contains(unit.source), unit.name, " ", queries, " x ", keys);
+        }
+      }
+    }
   }
 }
 

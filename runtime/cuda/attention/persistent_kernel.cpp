@@ -71,16 +71,30 @@ int PersistentKernel::swizzle_size(const fj::Problem& problem, ItemShape item) c
   return static_cast<int>(std::min<std::int64_t>(resident * sharing, kMaxCount));
 }
 
+int PersistentKernel::heads_per_draw(const fj::Problem& problem, int items) const {
+  // Drawing an item and finding its sequence takes longer than a step. Longer items hide that.
+  constexpr int kLeastDrawsPerBlock = 8;
+  const int keys = problem.kv.rows / (packed_ ? std::max(problem.batch, 1) : 1);
+  const int most = keys <= config_.tile_keys ? 8 : packed_ && keys <= 4 * config_.tile_keys ? 2 : 1;
+  if (!config_.draws_heads) return 1;
+  int heads = std::clamp(items / max_blocks_ / kLeastDrawsPerBlock, 1, most);
+  while (problem.heads % heads != 0) --heads;
+  return heads;
+}
+
 fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void* scratch) const {
   fj::Walk walk{problem, {}, {}, {}, {}, gpu_->faults(), {}, {}};
   fj::WorkOrder& order = walk.order;
   order.num_items = static_cast<int>(num_items(problem, item));
   if (order.num_items == 0) return walk;
+  order.heads_per_draw = heads_per_draw(problem, order.num_items);
+  order.num_items /= order.heads_per_draw;
   if (order.num_items > max_blocks_ || config_.ordered_dq()) {
     order.counter = static_cast<fj::u64*>(scratch);
   }
-  order.num_batch_heads = static_cast<int>(num_batch_heads(problem, item));
-  const int group = std::min(swizzle_size(problem, item), order.num_batch_heads);
+  order.num_batch_heads = static_cast<int>(num_batch_heads(problem, item)) / order.heads_per_draw;
+  const int group =
+      std::clamp(swizzle_size(problem, item) / order.heads_per_draw, 1, order.num_batch_heads);
   int last_group = group;
   if (config_.masked || packed_) {
     // Its longest items must start early enough for the others to fill in round them.
