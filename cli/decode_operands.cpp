@@ -148,9 +148,6 @@ Operands from_flags(const ProblemFlags& flags, const Variant& variant, Tensors& 
   tensors["cache_lengths"] = lengths_before(flags, result, keys);
   const Int longest = std::max<Int>(std::ranges::max(keys), 1);
   const Int rows = within("--page-size", flags.page_size.value_or(longest), 1, kMaxLength);
-  if (flags.page_size && (rows & (rows - 1)) != 0) {
-    fail("--page-size is {}; expected a power of two", rows);
-  }
   const Int pages = (longest + rows - 1) / rows;
   shape.seq_k = pages * rows;
   if (flags.page_size) {

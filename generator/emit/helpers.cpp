@@ -90,12 +90,13 @@ KernelSource emit_row_kernels() {
   };
   constexpr Entry kEntries[] = {{"move_rows", "MoveCalls", 6},
                                 {"merge_rows", "MergeCall"},
+                                {"append_slots", "SlotAppendCall"},
                                 {"prepare_backward", "PrepareCall", 1, true},
                                 {"sum_sink_gradient", "SinkGradientCall"},
                                 {"join_splits", "JoinCall", 4, true},
                                 {"transpose_bytes", "TransposeCall"},
                                 {"end_gradient", "GradientEndCall"}};
-  std::string source = "#include \"common/rows.cuh\"\n\n";
+  std::string source = "#include \"common/append_slots.cuh\"\n#include \"common/rows.cuh\"\n\n";
   for (const Entry& entry : kEntries) {
     source += fmt::format(
         "FJ_RESIDENT_KERNEL(fj::kRowThreads, {2}) {0}(FJ_PARAMETER fj::{1} call) {{\n"

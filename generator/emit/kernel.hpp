@@ -10,7 +10,8 @@ namespace flashjit::detail {
 /// Its entry point has the kernel's name.
 KernelSource emit_kernel(const Analysis& analysis, const KernelConfig& config);
 
-/// The kernels of templates/common/rows.cuh, which are the same for every variant.
+/// The kernels of templates/common/rows.cuh and append_slots.cuh, which are the same for every
+/// variant.
 KernelSource emit_row_kernels();
 
 /// The kernel of templates/common/append.cuh, likewise.

@@ -2,6 +2,8 @@
 #include "generator/launcher.hpp"
 
 #include <algorithm>
+#include <bit>
+#include <numeric>
 
 #include "generator/hopper/rules.hpp"
 #include "templates/hopper/parameters.cuh"
@@ -24,6 +26,14 @@ void encode(const Launch& launch, fj::TensorMap& map, const fj::Rows& tensor, bo
                  .strides_bytes = {static_cast<std::uint64_t>(tensor.row_stride) * element_bytes,
                                    fj::kMapUnitBytes, fj::kMapUnitBytes * kOffsets, 16},
                  .box = {kSwizzleBytes / element_bytes, rows, 1, 1, 1}});
+}
+
+/// The rows of a box that copies from pages. If it does not divide them, or they may start anywhere
+/// in a tile, up to two boxes of a tile come a row at a time, and so it is small.
+int page_box_rows(const fj::CacheIndex& cache, int tile_keys) {
+  const int page = cache.page_rows.value();
+  const int uneven = page >= 32 ? 16 : std::min<int>(std::bit_floor<unsigned>(page), 8);
+  return cache.left_padding != nullptr ? uneven : std::max(std::gcd(page, tile_keys), uneven);
 }
 
 class HopperLauncher final : public Launcher {
@@ -54,13 +64,18 @@ class HopperLauncher final : public Launcher {
     const bool decodes = c_.kind == KernelKind::decode;
     const bool no_keys =
         decodes ? cache.entries == 0 || cache.capacity == 0 : p.walk.problem.kv.rows == 0;
-    p.box_rows = c_.tile_keys;
-    if (cache.page_table != nullptr) p.box_rows = std::min(1 << cache.page_shift, p.box_rows);
+    const bool is_paged = cache.page_table != nullptr;
+    p.box_rows = is_paged ? page_box_rows(cache, c_.tile_keys) : c_.tile_keys;
     if (!decodes) encode(launch, p.q_map, p.q, false, c_.head_dim, kGroupRows);
     const int front = front_columns(c_);
     if (!no_keys) p.k.data = static_cast<char*>(p.k.data) + front * size_of(c_.types.key);
-    encode(launch, p.k_map, p.k, no_keys, c_.head_dim - front, p.box_rows);
-    encode(launch, p.v_map, p.v, no_keys, front != 0 ? front : c_.value_dim, p.box_rows);
+    const auto encode_keys = [&](fj::TensorMap& k_map, fj::TensorMap& v_map, int box_rows) {
+      encode(launch, k_map, p.k, no_keys, c_.head_dim - front, box_rows);
+      encode(launch, v_map, p.v, no_keys, front != 0 ? front : c_.value_dim, box_rows);
+    };
+    encode_keys(p.k_map, p.v_map, p.box_rows);
+    if (is_paged && (cache.left_padding != nullptr || cache.page_rows.value() % p.box_rows != 0))
+      encode_keys(p.k_row_map, p.v_row_map, 1);
     if (c_.staged_output != 0 && p.out.type != fj::FloatType::fp32) {
       encode(launch, p.out_map, p.out, false, c_.value_dim, fj::kOutBoxRows);
     }

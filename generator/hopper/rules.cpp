@@ -121,7 +121,7 @@ int matrix_registers(const Config& c) {
 bool sums_raw_dq(const Config& c) { return c.fused && c.tile_queries == kGroupRows; }
 
 bool fits(const Config& config) {
-  // A tile of a paged cache is whole pages or part of one.
+  // The boxes that copy a cache's pages must divide a tile.
   if (config.kind == KernelKind::decode &&
       !std::has_single_bit(static_cast<unsigned>(config.tile_keys)))
     return false;

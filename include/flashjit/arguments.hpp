@@ -52,7 +52,8 @@ struct Placement {
   std::int64_t head_offset = 0;  ///< in query heads
 };
 
-/// Attention over some of the keys: a normalised fp32 output and a log-sum-exp without the sink.
+/// Attention over some of the keys: a normalised output and a log-sum-exp. One that the forward
+/// pass continues is fp32, and without the sink.
 struct Partial {
   Tensor out{};
   Tensor lse{};
@@ -157,12 +158,12 @@ struct BackwardArguments {
 /// there.
 struct KvCache {
   /// Contiguous: [slots, capacity, kv_heads, dim], or with `bhsd` [slots, kv_heads, capacity, dim].
-  /// Paged: the same with pages for slots, and the page size, a power of two, for the capacity.
+  /// Paged: the same with pages for slots, and the page size for the capacity.
   Tensor k{};
   Tensor v{};             ///< absent with Variant::values_in_keys
   Tensor lengths{};       ///< [requests], before the append, left padding included; absent: full
   Tensor slots{};         ///< contiguous only, optional: [requests], each one's slot
-  Tensor left_padding{};  ///< contiguous only, optional: [requests], each one's first row
+  Tensor left_padding{};  ///< optional: [requests], each one's first row
   Tensor page_table{};    ///< [requests, pages for each]; giving it makes the cache paged
 };
 
@@ -192,6 +193,29 @@ struct DecodeArguments {
   std::optional<double> scale{};
   Tensor lse_residual{};  ///< optional
   Tensor max_score{};     ///< with Variant::max_score
+};
+
+/// Writes each token's keys and values to the row of a cache that is named for it.
+struct AppendArguments {
+  Tensor k_new{};  ///< [token, kv_head, dim]; in the cache's type, or quantised if that is fp8
+  Tensor v_new{};
+  Tensor k_cache{};  ///< as KvCache::k
+  Tensor v_cache{};  ///< optional, with `v_new`
+  /// int32 or int64 [token] on the device: page * page size + row. A negative one is skipped.
+  Tensor slot_mapping{};
+  Tensor k_descale{};  ///< optional, for an fp8 cache: fp32 [kv_heads], a stride of 0 allowed
+  Tensor v_descale{};
+  Layout layout = Layout::bshd;  ///< with `bhsd` the cache has its heads before its rows
+  bool allow_repeats = false;    ///< tokens may share a slot, which then holds any mix of them
+};
+
+/// Joins the results of attention over disjoint sets of keys. The result may replace a part.
+struct MergeArguments {
+  std::vector<Partial> parts{};  ///< from 1 to 16, each in fp16, bf16 or fp32
+  Tensor out{};                  ///< in any of those types
+  Tensor lse{};                  ///< optional
+  Tensor lse_residual{};         ///< optional; NaN where it depends on one that a part lacks
+  Layout layout = Layout::bshd;
 };
 
 }  // namespace flashjit

@@ -66,6 +66,11 @@ class FLASHJIT_API Engine {
   [[nodiscard]] Plan plan(const Variant& variant, const Shape& shape,
                           const PlanOptions& options = {}) const;
 
+  /// These need no plan, and launch one kernel each. An engine's first such call loads both, even
+  /// if its tensors are empty; later ones are like a Plan's.
+  void append(const AppendArguments& arguments, Stream stream = {}) const;
+  void merge(const MergeArguments& arguments, Stream stream = {}) const;
+
   [[nodiscard]] DeviceKind device() const;
   [[nodiscard]] std::string device_name() const;
   [[nodiscard]] CacheStatistics cache_statistics() const;

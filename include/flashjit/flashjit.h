@@ -340,6 +340,39 @@ FLASHJIT_API flashjit_status flashjit_check_cache(const flashjit_plan* plan,
                                                   const flashjit_decode_arguments* arguments,
                                                   void* stream);
 
+/* ---- Calls without a plan ---- */
+
+enum { FLASHJIT_LAYOUT_BSHD = 0, FLASHJIT_LAYOUT_BHSD = 1, FLASHJIT_LAYOUT_THD = 2 };
+
+typedef struct flashjit_append_arguments {
+  size_t struct_size;
+  flashjit_tensor k_new, v_new, k_cache, v_cache;
+  flashjit_tensor slot_mapping;
+  flashjit_tensor k_descale, v_descale;
+  int32_t layout; /* FLASHJIT_LAYOUT_, of the cache */
+  int32_t allow_repeats;
+} flashjit_append_arguments;
+
+typedef struct flashjit_partial {
+  flashjit_tensor out, lse, lse_residual;
+} flashjit_partial;
+
+typedef struct flashjit_merge_arguments {
+  size_t struct_size;
+  const flashjit_partial* parts;
+  size_t num_parts;
+  flashjit_tensor out, lse, lse_residual;
+  int64_t layout; /* FLASHJIT_LAYOUT_ */
+} flashjit_merge_arguments;
+
+/* An engine's first call of either loads the kernels of both. */
+FLASHJIT_API flashjit_status flashjit_append(const flashjit_engine* engine,
+                                             const flashjit_append_arguments* arguments,
+                                             void* stream);
+FLASHJIT_API flashjit_status flashjit_merge(const flashjit_engine* engine,
+                                            const flashjit_merge_arguments* arguments,
+                                            void* stream);
+
 #ifdef __cplusplus
 }
 #endif

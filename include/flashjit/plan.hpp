@@ -79,7 +79,8 @@ class FLASHJIT_API Plan {
   [[nodiscard]] std::size_t mask_bytes(const ForwardArguments& arguments) const;
 
   /// The checking mode, for use before `decode`. Waits for `stream`, reads the lengths and indices
-  /// from the device, and throws InvalidArgument for a wrong one, or for two appends to one row.
+  /// from the device, and throws InvalidArgument for a wrong one, for two appends to one row, or
+  /// for an append onto a row that a request reads as an earlier one.
   void check_cache(const DecodeArguments& arguments, Stream stream = {}) const;
 
   /// Enough for every call within the planned shape.

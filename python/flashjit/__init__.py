@@ -3,6 +3,7 @@
 import typing as _typing
 
 from flashjit import flash_attn, flash_attn_interface, huggingface
+from flashjit._calls.append import append
 from flashjit._calls.attention import attention, precompile
 from flashjit._calls.decode import decode, precompile_decode
 from flashjit._calls.merge import merge
@@ -40,6 +41,7 @@ __all__ = [
     "InvalidArgument",
     "PlatformError",
     "PreparedMask",
+    "append",
     "attention",
     "cache_statistics",
     "check_faults",

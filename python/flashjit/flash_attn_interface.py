@@ -15,7 +15,7 @@ from flashjit._calls.attention import attention
 from flashjit._calls.merge import merge
 from flashjit._calls.out import filled
 from flashjit._drop_ins import flash3, single_passes
-from flashjit._drop_ins.compatible import both, warn_of_hint
+from flashjit._drop_ins.compatible import warn_of_hint
 from flashjit._drop_ins.flash_common import (
     OVER_A_CACHE,
     cap_of,
@@ -222,14 +222,9 @@ def flash_attn_with_kvcache(
             keys = keys + flash3.lengths(k, cu_seqlens_k_new)
         padding: Any = 0 if cache_leftpad is None else cache_leftpad
         shift = keys - padding - flash3.lengths(q, cu_seqlens_q)
-        mask_mod = flash3.same_chunk(attention_chunk, shift, 0 if page_table is None else padding)
+        mask_mod = flash3.same_chunk(attention_chunk, shift)
     if page_table is not None and cache_batch_idx is not None:
         page_table, cache_batch_idx = torch.index_select(page_table, 0, cache_batch_idx), None
-    kernels = "automatic"
-    if page_table is not None and cache_leftpad is not None:
-        # Hopper's kernel reads whole pages, and the padding may hold NaN.
-        kernels = "portable" if k_cache.is_cuda else kernels
-        mask_mod, cache_leftpad = both(mask_mod, flash3.keys_from(cache_leftpad)), None
 
     options: dict[str, Any] = {
         "lengths": cache_seqlens,
@@ -251,7 +246,6 @@ def flash_attn_with_kvcache(
         "softcap": cap_of(softcap),
         "mask_mod": mask_mod,
         "num_splits": splits_of(num_splits),
-        "kernels": kernels,
         "return_lse": return_softmax_lse,
     }
     if latent:

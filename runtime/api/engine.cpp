@@ -5,6 +5,7 @@
 
 #include "cache/cache.hpp"
 #include "runtime/api/plan_state.hpp"
+#include "runtime/arguments/translate_rows.hpp"
 #include "runtime/backend/streams.hpp"
 #include "runtime/cuda/driver.hpp"
 #include "runtime/tuning/choices.hpp"
@@ -105,6 +106,23 @@ Plan Engine::plan(const Variant& variant, const Shape& shape, const PlanOptions&
     fail<PlatformError>("{}, with this among the manifest's variants: {}", miss.what(),
                         entry_text(request));
   }
+}
+
+void Engine::append(const AppendArguments& arguments, Stream stream) const {
+  check_faults();
+  const detail::SlotAppendCall call = detail::translate(*device_, arguments);
+  device_->row_operations()->append(call, stream);
+}
+
+void Engine::merge(const MergeArguments& arguments, Stream stream) const {
+  detail::merge(*device_, arguments, arguments.parts, stream);
+}
+
+void detail::merge(Device& device, const MergeArguments& arguments, std::span<const Partial> parts,
+                   Stream stream) {
+  device.report_faults();
+  const MergeCall call = translate(device, arguments, parts);
+  device.row_operations()->merge(call, stream);
 }
 
 DeviceKind Engine::device() const { return device_->kind(); }

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 
 #include "generator/request.hpp"
 #include "runtime/arguments/translate.hpp"
@@ -44,5 +45,9 @@ inline const PlanState& state_of(const Plan& plan) { return Internals::state(pla
 /// A plan with just these options, whatever has been tuned. `shape` has its defaults filled in.
 Plan plan_untuned(const std::shared_ptr<Device>& device, const Variant& variant, const Shape& shape,
                   const PlanOptions& options);
+
+/// Engine::merge, which the C interface calls with parts of its own.
+void merge(Device& device, const MergeArguments& arguments, std::span<const Partial> parts,
+           Stream stream);
 
 }  // namespace flashjit::detail

@@ -7,6 +7,7 @@
 
 #include "generator/analysis/interpreter.hpp"
 #include "runtime/arguments/faults.hpp"
+#include "support/fail.hpp"
 #include "templates/common/block_lists.cuh"
 #include "templates/common/index_rules.cuh"
 
@@ -73,11 +74,37 @@ class RequestChecker {
   RequestChecker(const Analysis& analysis, const DecodeCall& call, bool inputs_on_host)
       : analysis_(analysis), call_(call), cache_(call.cache), inputs_on_host_(inputs_on_host) {}
 
-  void run() && {
+  void run() {
     check_sequences(call_.problem);
     check_boundaries(FaultKind::new_boundary, cache_.fresh, call_.problem.batch);
     for (int request = 0; request < call_.problem.batch; ++request) check(request);
     check_overlaps();
+  }
+
+  /// After `run`. The call itself allows this, as its appends come first; but it is also what a
+  /// shared page that was not copied looks like.
+  void check_readers() {
+    for (int request = 0; request < call_.problem.batch; ++request) {
+      if (fj::is_padding_request(cache_, request)) continue;
+      const fj::Interval old{fj::cached_rows(cache_, request).min,
+                             fj::length_before_append(cache_, request) - 1};
+      for_each_entry(old, [&](int origin, fj::Interval rows) {
+        const int entry = fj::entry_of(cache_, request, rows.min);
+        if (entry < 0) return;
+        for (const auto& run : std::ranges::equal_range(runs_, entry, {}, &fj::AppendRun::entry)) {
+          const fj::Interval both =
+              rows & fj::Interval{origin + run.rows.min, origin + run.rows.max};
+          if (both.empty() || !sees(request, both)) continue;
+          int row = both.min;
+          while (row < both.max && !sees(request, {row, row})) ++row;
+          fail(
+              "request {0} appends to row {1} of {2} {3}, which request {4} reads; expected a {2} "
+              "of its own for a request that appends",
+              run.request, row - origin, cache_.page_table != nullptr ? "page" : "slot", entry,
+              request);
+        }
+      });
+    }
   }
 
  private:
@@ -93,36 +120,49 @@ class RequestChecker {
       refuse(fj::position_fault(call_.rotary, request, length + rotated - 1));
     }
     if (cache_.page_table == nullptr) return;
-    check_pages({request, 0, queries.size(), length + fresh, queries.min, 0}, length);
+    const fj::Interval keys = fj::cached_rows(cache_, request);
+    for_each_entry({std::min(keys.min, length), keys.max}, [&](int, fj::Interval rows) {
+      const fj::Fault fault = fj::page_fault(cache_, request, rows.min);
+      if (fault.kind != FaultKind::none && (rows.max >= length || sees(request, rows)))
+        refuse(fault);
+    });
   }
 
-  /// The request has `length` rows before the append.
-  void check_pages(const Sequence& sequence, int length) {
-    const int size = 1 << cache_.page_shift;
-    for (int first = 0; first < sequence.kv_len; first += size) {
-      const int last = std::min(first + size, sequence.kv_len) - 1;
-      const fj::Fault fault = fj::page_fault(cache_, sequence.batch, first);
-      if (last >= length) refuse(fault);
-      if (fault.kind == FaultKind::none || sequence.q_len == 0) continue;
-      if (!sight_) sight_.emplace(analysis_, call_, inputs_on_host_);
-      if (sight_->sees(sequence, {0, sequence.q_len - 1, first, last})) refuse(fault);
-    }
+  /// Cuts some of a request's rows at its pages, and calls visit(the page's first row, its share).
+  template <class Visit>
+  void for_each_entry(fj::Interval rows, const Visit& visit) const {
+    if (rows.empty()) return;
+    const int size = fj::rows_in_entry(cache_);
+    for (int origin = rows.min / size * size; origin <= rows.max; origin += size)
+      visit(origin, rows & fj::Interval{origin, origin + size - 1});
   }
 
-  void check_overlaps() const {
-    std::vector<fj::AppendRun> runs(fj::count_runs(cache_, call_.problem.batch));
-    for (int i = 0; i < std::ssize(runs); ++i)
-      runs[i] = fj::append_run(cache_, call_.problem.batch, i);
-    std::ranges::sort(runs, {}, [](const auto& run) { return std::pair{run.entry, run.rows.min}; });
-    for (std::size_t i = 1; i < runs.size(); ++i)
-      refuse(fj::overlap_fault(cache_, runs[i - 1], runs[i]));
+  /// Whether a query sees any of these rows, which lie behind the request's left padding.
+  bool sees(int request, fj::Interval rows) {
+    const fj::Interval queries = fj::rows_of_request(call_.problem.q, request);
+    if (queries.empty()) return false;
+    const fj::Interval keys = fj::cached_rows(cache_, request);
+    if (!sight_) sight_.emplace(analysis_, call_, inputs_on_host_);
+    return sight_->sees({request, 0, queries.size(), keys.size(), queries.min, 0},
+                        {0, queries.size() - 1, rows.min - keys.min, rows.max - keys.min});
+  }
+
+  void check_overlaps() {
+    runs_.resize(fj::count_runs(cache_, call_.problem.batch));
+    for (int i = 0; i < std::ssize(runs_); ++i)
+      runs_[i] = fj::append_run(cache_, call_.problem.batch, i);
+    std::ranges::sort(runs_, {},
+                      [](const auto& run) { return std::pair{run.entry, run.rows.min}; });
+    for (std::size_t i = 1; i < runs_.size(); ++i)
+      refuse(fj::overlap_fault(cache_, runs_[i - 1], runs_[i]));
   }
 
   const Analysis& analysis_;
   const DecodeCall& call_;
   const fj::CacheIndex& cache_;
   bool inputs_on_host_;
-  std::optional<Sight> sight_;  ///< made for the first page that is missing
+  std::optional<Sight> sight_;       ///< made on first need
+  std::vector<fj::AppendRun> runs_;  ///< sorted
 };
 
 }  // namespace
@@ -136,6 +176,19 @@ void check_sequences(const fj::Problem& problem) {
 
 void check_requests(const Analysis& analysis, const DecodeCall& call) {
   RequestChecker(analysis, call, true).run();
+}
+
+void check_slots(const SlotAppendCall& call) {
+  std::vector<std::pair<int, int>> tokens;  // by slot
+  for (int token = 0; token < call.mapping.tokens; ++token) {
+    const int slot = call.mapping.slot_of(token);
+    refuse(call.mapping.fault_of(token, slot));
+    if (slot >= 0 && !call.allows_repeats) tokens.emplace_back(slot, token);
+  }
+  std::ranges::sort(tokens);
+  const auto found = std::ranges::adjacent_find(tokens, {}, &std::pair<int, int>::first);
+  if (found != tokens.end())
+    refuse({FaultKind::repeated_slot, found[0].second, found[1].second, found->first});
 }
 
 void check_cache(Device& device, const Analysis& analysis, const DecodeCall& call) {
@@ -157,9 +210,11 @@ void check_cache(Device& device, const Analysis& analysis, const DecodeCall& cal
   download(cache.lengths, requests);
   download(cache.slots, requests);
   download(cache.left_padding, requests);
-  cache.page_table_stride = cache.capacity >> cache.page_shift;
+  cache.page_table_stride = cache.page_rows.quotient(cache.capacity);
   download(cache.page_table, cache.page_table_stride, requests, call.cache.page_table_stride);
-  RequestChecker(analysis, copy, device.kind() == DeviceKind::cpu).run();
+  RequestChecker checker(analysis, copy, device.kind() == DeviceKind::cpu);
+  checker.run();
+  checker.check_readers();
 }
 
 }  // namespace flashjit::detail

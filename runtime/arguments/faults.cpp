@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <bit>
+#include <climits>
 
 #include "support/fail.hpp"
 
@@ -62,6 +63,14 @@ std::string describe(const fj::Fault& fault) {
       return fmt::format(
           "requests {} and {} both append to row {} of {} {}; expected a row of its own for each",
           subject, value, detail, kind == FaultKind::shared_slot ? "slot" : "page", limit);
+    case FaultKind::mapped_slot:
+      return fmt::format("slot_mapping[{}] is {}{}; the cache has {} slots, pages times their rows",
+                         subject, value, value == INT_MAX ? " or more" : "", limit);
+    case FaultKind::repeated_slot:
+      return fmt::format(
+          "slot_mapping gives tokens {} and {} the slot {}; expected a slot of its own for each, a "
+          "negative one for a token to be skipped, or allow_repeats",
+          subject, value, limit);
     case FaultKind::block_count:
       return fmt::format(
           "sequence {}: the count of blocks for block {} of the queries is {}; expected from 0 to "
@@ -73,6 +82,13 @@ std::string describe(const fj::Fault& fault) {
           detail, subject, value, limit);
     case FaultKind::residual: return describe_lse("lse", fault);
     case FaultKind::previous_residual: return describe_lse("previous.lse", fault);
+    case FaultKind::part_residual:
+      return fmt::format(
+          "part {} of a merge has the log-sum-exp {} at head {}, row {}, where fp32 has no room "
+          "for "
+          "the logarithm of the sum; give its lse_residual too, or in Python pass the lse that "
+          "flashjit returned or copy its `residual` attribute",
+          limit, std::bit_cast<float>(value), subject, detail);
     case FaultKind::none:
     case FaultKind::count: break;
   }

@@ -58,19 +58,6 @@ fj::PerHead sink_gradients(const Views& views, const Tensor& tensor, const fj::P
   return view;
 }
 
-void check_same_or_apart(Named previous, Named result, const void* placeholder) {
-  const fj::Rows& a = previous.view;
-  const fj::Rows& b = result.view;
-  if (a.data != b.data || a.data == placeholder) return;
-  if (a.type != b.type || a.batch_stride != b.batch_stride || a.row_stride != b.row_stride ||
-      a.head_stride != b.head_stride) {
-    fail(
-        "{} starts at the same address as {}, with another type or other strides; expected the "
-        "same tensor, or memory of its own",
-        previous.name, result.name);
-  }
-}
-
 fj::Descale descale_of(const Views& views, std::string_view name, const Tensor& tensor,
                        DType scaled, const fj::Problem& problem) {
   if (!tensor.given()) return {};

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <bit>
 
 #include "runtime/arguments/translate.hpp"
 #include "support/dtype.hpp"
@@ -98,11 +97,7 @@ std::int64_t row_stride_of(const Views& views, std::string_view name, const Tens
 void index_pages(const Views& views, const KvCache& cache, Extents extents, int requests,
                  fj::CacheIndex& index) {
   refuse_if_given("cache.slots", cache.slots, "the cache is paged");
-  refuse_if_given("cache.left_padding", cache.left_padding, "the cache is paged");
-  const auto page_size = static_cast<std::uint64_t>(extents.rows);
-  if (!std::has_single_bit(page_size)) {
-    fail("cache.k has pages of {} rows; expected a power of two, as the cache is paged", page_size);
-  }
+  if (extents.rows == 0) fail("cache.k has pages of 0 rows; expected at least 1");
   const Tensor& table = cache.page_table;
   check_type("cache.page_table", table, DType::int32, DType::int32);
   const std::int64_t most_pages = fj::kMaxLength / extents.rows;
@@ -114,7 +109,7 @@ void index_pages(const Views& views, const KvCache& cache, Extents extents, int 
   const bool empty = table.num_elements() == 0;
   index.page_table = static_cast<const int*>(empty ? views.placeholder() : table.data);
   index.page_table_stride = empty ? 0 : row_stride_of(views, "cache.page_table", table);
-  index.page_shift = std::countr_zero(page_size);
+  index.page_rows = fj::Divisor(static_cast<int>(extents.rows));
   index.capacity = static_cast<int>(table.shape[1] * extents.rows);
 }
 
@@ -125,7 +120,6 @@ void index_slots(const Views& views, const KvCache& cache, Extents extents, int 
          extents.batch, requests);
   }
   index.slots = per_request(views, "cache.slots", cache.slots, requests);
-  index.left_padding = per_request(views, "cache.left_padding", cache.left_padding, requests);
   index.capacity = static_cast<int>(extents.rows);
 }
 
@@ -212,6 +206,8 @@ void Translator::translate_cache(const DecodeArguments& arguments, DecodeCall& c
 
   call.cache.entries = static_cast<int>(extents.batch);
   call.cache.lengths = per_request(views_, "cache.lengths", cache.lengths, problem.batch);
+  call.cache.left_padding =
+      per_request(views_, "cache.left_padding", cache.left_padding, problem.batch);
   if (cache.page_table.given()) {
     index_pages(views_, cache, extents, problem.batch, call.cache);
   } else {

@@ -200,6 +200,19 @@ void check_apart(Named written, std::initializer_list<Named> others, const void*
   }
 }
 
+void check_same_or_apart(Named previous, Named result, const void* placeholder) {
+  const fj::Rows& a = previous.view;
+  const fj::Rows& b = result.view;
+  if (a.data != b.data || a.data == placeholder) return;
+  if (a.type != b.type || a.batch_stride != b.batch_stride || a.row_stride != b.row_stride ||
+      a.head_stride != b.head_stride) {
+    fail(
+        "{} starts at the same address as {}, with another type or other strides; expected the "
+        "same tensor, or memory of its own",
+        previous.name, result.name);
+  }
+}
+
 fj::Rows contiguous(void* data, std::int64_t rows, std::int64_t heads, int width, DType dtype) {
   return {data, rows * heads * width, heads * width, width, float_type(dtype)};
 }

@@ -90,4 +90,7 @@ struct Named {
 /// Refuses a tensor that is written and starts where another does, unless it is empty.
 void check_apart(Named written, std::initializer_list<Named> others, const void* placeholder);
 
+/// For a result that may replace an earlier one: refuses another view from the same address.
+void check_same_or_apart(Named previous, Named result, const void* placeholder);
+
 }  // namespace flashjit::detail

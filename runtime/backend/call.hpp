@@ -4,7 +4,9 @@
 #include <cstdint>
 
 #include "flashjit/arguments.hpp"
+#include "templates/common/cache_index.cuh"
 #include "templates/common/problem.cuh"
+#include "templates/common/slot_mapping.cuh"
 
 /// Calls as the back ends get them: checked, and in one layout.
 namespace flashjit::detail {
@@ -86,5 +88,6 @@ using fj::DeltaCall;
 using fj::MergeCall;
 using fj::MoveCall;
 using fj::RowExtents;
+using fj::SlotAppendCall;
 
 }  // namespace flashjit::detail

@@ -33,12 +33,13 @@ class Executable {
                             Stream /*stream*/) const {}
 };
 
-/// The row-wise operations that join partial results. They serve every variant.
+/// The row-wise operations round attention. They serve every variant.
 class RowOperations {
  public:
   virtual ~RowOperations() = default;
 
   virtual void merge(const MergeCall& call, Stream stream) const = 0;
+  virtual void append(const SlotAppendCall& call, Stream stream) const = 0;
   virtual void move(const MoveCall& call, Stream stream) const = 0;
   virtual void row_delta(const DeltaCall& call, Stream stream) const = 0;
 };

@@ -14,6 +14,7 @@ static_assert(FLASHJIT_E5M2 == static_cast<int>(DType::e5m2) + 1);
 static_assert(FLASHJIT_DEVICE_CPU == static_cast<int>(DeviceKind::cpu));
 static_assert(FLASHJIT_KERNELS_PORTABLE == static_cast<int>(Kernels::portable));
 static_assert(FLASHJIT_BACKWARD_SPLIT == static_cast<int>(BackwardForm::split));
+static_assert(FLASHJIT_LAYOUT_THD == static_cast<int>(Layout::thd));
 static_assert(FLASHJIT_MAX_RANK == Tensor::kMaxRank);
 
 // No struct will grow this large, so a size beyond it was never set.
@@ -213,6 +214,32 @@ Call<DecodeArguments> to_call(const flashjit_decode_arguments* pointer) {
   arguments.descales = to_descales(given.descales);
   arguments.max_score = to_tensor(given.max_score, "max_score");
   return call;
+}
+
+AppendArguments to_append(const flashjit_append_arguments* pointer) {
+  const auto given = checked(pointer, "arguments");
+  return {.k_new = to_tensor(given.k_new, "k_new"),
+          .v_new = to_tensor(given.v_new, "v_new"),
+          .k_cache = to_tensor(given.k_cache, "k_cache"),
+          .v_cache = to_tensor(given.v_cache, "v_cache"),
+          .slot_mapping = to_tensor(given.slot_mapping, "slot_mapping"),
+          .k_descale = to_tensor(given.k_descale, "k_descale"),
+          .v_descale = to_tensor(given.v_descale, "v_descale"),
+          .layout = to_enum(given.layout, Layout::thd, "layout", "FLASHJIT_LAYOUT_"),
+          .allow_repeats = given.allow_repeats != 0};
+}
+
+MergeArguments to_merge(const flashjit_merge_arguments& given) {
+  return {
+      .out = to_tensor(given.out, "out"),
+      .lse = to_tensor(given.lse, "lse"),
+      .lse_residual = to_tensor(given.lse_residual, "lse_residual"),
+      .layout = to_enum(to_int(given.layout, "layout"), Layout::thd, "layout", "FLASHJIT_LAYOUT_")};
+}
+
+Partial to_partial(const flashjit_partial& given) {
+  return {to_tensor(given.out, "a part's out"), to_tensor(given.lse, "a part's lse"),
+          to_tensor(given.lse_residual, "a part's lse_residual")};
 }
 
 PlanOptions to_plan_options(const flashjit_plan_options& options) {

@@ -90,6 +90,11 @@ Call<ForwardArguments> to_call(const flashjit_forward_arguments* pointer);
 Call<BackwardArguments> to_call(const flashjit_backward_arguments* pointer);
 Call<DecodeArguments> to_call(const flashjit_decode_arguments* pointer);
 
+AppendArguments to_append(const flashjit_append_arguments* pointer);
+/// Without the parts.
+MergeArguments to_merge(const flashjit_merge_arguments& given);
+Partial to_partial(const flashjit_partial& given);
+
 template <class Binding, class Value>
 std::vector<Binding> copied(BindingList<Value> list) {
   std::vector<Binding> bindings;

@@ -1,10 +1,13 @@
 // The functions that flashjit/flashjit.h declares.
+#include <algorithm>
+#include <array>
 #include <exception>
 #include <new>
 
 #include "flashjit/log.hpp"
 #include "generator/shape_class.hpp"
 #include "runtime/api/plan_state.hpp"
+#include "runtime/arguments/translate_rows.hpp"
 #include "runtime/c/boundary.hpp"
 #include "runtime/manifest/manifest.hpp"
 
@@ -229,4 +232,23 @@ flashjit_status flashjit_check_cache(const flashjit_plan* plan,
                                      const flashjit_decode_arguments* arguments, void* stream) {
   return c::guarded(
       [&] { c::required(plan, "plan").plan.check_cache(c::to_arguments(arguments), stream); });
+}
+
+flashjit_status flashjit_append(const flashjit_engine* engine,
+                                const flashjit_append_arguments* arguments, void* stream) {
+  return c::guarded(
+      [&] { c::required(engine, "engine").engine.append(c::to_append(arguments), stream); });
+}
+
+flashjit_status flashjit_merge(const flashjit_engine* engine,
+                               const flashjit_merge_arguments* arguments, void* stream) {
+  return c::guarded([&] {
+    const auto& device = flashjit::detail::device_of(c::required(engine, "engine").engine);
+    const flashjit_merge_arguments given = c::checked(arguments, "arguments");
+    flashjit::detail::check_part_count(given.num_parts);
+    std::array<flashjit::Partial, fj::kMaxMergeParts> parts;
+    std::ranges::transform(c::array_of(given.parts, given.num_parts, "parts"), parts.begin(),
+                           c::to_partial);
+    flashjit::detail::merge(*device, c::to_merge(given), {parts.data(), given.num_parts}, stream);
+  });
 }

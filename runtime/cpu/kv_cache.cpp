@@ -119,4 +119,13 @@ void append(const RowAccess& access, const DecodeCall& call, int head_dim, int v
       });
 }
 
+void append_to_slot(const RowAccess& access, const fj::AppendPart& part,
+                    const fj::SlotMapping& mapping, RowIndex from) {
+  const int slot = mapping.slot_of(from.row);
+  if (slot < 0) return;
+  const int rows = mapping.page_rows.value();
+  carry_row(access, {part.source, part.target, part.extents.width, nullptr, part.descale}, from,
+            {slot / rows, slot % rows, from.head}, 0, 0);
+}
+
 }  // namespace flashjit::detail::cpu

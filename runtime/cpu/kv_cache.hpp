@@ -17,4 +17,8 @@ void read_cached(const RowAccess& access, const fj::CacheIndex& cache, const fj:
 void append(const RowAccess& access, const DecodeCall& call, int head_dim, int value_dim,
             const fj::Rows& rotated_q);
 
+/// Writes one vector of new rows to its token's slot, which must have been checked.
+void append_to_slot(const RowAccess& access, const fj::AppendPart& part,
+                    const fj::SlotMapping& mapping, RowIndex from);
+
 }  // namespace flashjit::detail::cpu

@@ -4,10 +4,13 @@
 #include <bit>
 #include <cmath>
 #include <cstddef>
+#include <span>
 #include <utility>
 
+#include "runtime/arguments/check_cache.hpp"
 #include "runtime/arguments/faults.hpp"
 #include "runtime/cpu/fp8.hpp"
+#include "runtime/cpu/kv_cache.hpp"
 
 namespace flashjit::detail::cpu {
 namespace {
@@ -28,6 +31,13 @@ template <class Body>
 void for_each_piece(int width, const Body& body) {
   for (int column = 0; column < width; column += kMaxWidth)
     body(column, std::min(kMaxWidth, width - column));
+}
+
+void add_piece(const RowAccess& access, const fj::Rows& tensor, RowIndex at, int column, int size,
+               float share, Piece& sum) {
+  Piece part;
+  access.read(from_column(tensor, column), at, 1, size, {part.data()});
+  for (int i = 0; i < size; ++i) sum[i] += share * part[i];
 }
 
 void refuse_if_large(fj::FaultKind kind, float lse, RowIndex at) {
@@ -64,12 +74,15 @@ class CpuRowOperations final : public RowOperations {
       : access_(kernels), pool_(std::move(pool)) {}
 
   void merge(const MergeCall& call, Stream /*stream*/) const override {
-    const RowResult result{call.b_out,       call.b_lse, call.sinks,
-                           call.head_offset, call.out,   call.lse};
-    for_each_row(call.extents, [&](RowIndex at) {
-      access_.finish(result, at, call.extents.width, access_.state(call.a_lse, at), call.a_out,
-                     true);
-    });
+    for_each_row(call.extents, [&](RowIndex at) { merge_row(call, at); });
+  }
+
+  void append(const SlotAppendCall& call, Stream /*stream*/) const override {
+    check_slots(call);
+    for (const fj::AppendPart* part : {&call.k, &call.v}) {
+      for_each_row(part->extents,
+                   [&](RowIndex at) { append_to_slot(access_, *part, call.mapping, at); });
+    }
   }
 
   void move(const MoveCall& call, Stream /*stream*/) const override {
@@ -92,6 +105,47 @@ class CpuRowOperations final : public RowOperations {
   }
 
  private:
+  void merge_row(const MergeCall& call, RowIndex at) const {
+    const std::span parts(call.parts, call.count);
+    std::array<SoftmaxState, fj::kMaxMergeParts> states;
+    const float sink = call.sinks.data != nullptr
+                           ? access_.number(call.sinks, at.head + call.head_offset)
+                           : -kInfinity;
+    float peak = sink;
+    for (int i = 0; i < call.count; ++i) {
+      states[i] = access_.state(parts[i].lse, at);
+      peak = std::max(peak, states[i].peak);
+    }
+    if (peak == -kInfinity) peak = 0;
+
+    std::array<float, fj::kMaxMergeParts> weights{};
+    double total = std::exp(double{sink} - peak);
+    int unknown = -1;  // a part that counts, and whose residual would
+    for (int i = 0; i < call.count; ++i) {
+      if (states[i].peak == -kInfinity) continue;
+      const bool is_bare = parts[i].lse.residual.data == nullptr || std::isnan(states[i].total);
+      total += weights[i] = static_cast<float>(std::exp(double{states[i].peak} - peak) *
+                                               (is_bare ? 1 : states[i].total));
+      if (is_bare && weights[i] > 0 && fj::is_finite_from(fj::kNeedsResidual, peak)) unknown = i;
+    }
+    if (unknown >= 0 && weights[unknown] != static_cast<float>(total)) {
+      refuse({fj::FaultKind::part_residual, at.head, std::bit_cast<int>(states[unknown].peak),
+              unknown, at.row});
+    }
+    for_each_piece(call.extents.width, [&](int column, int size) {
+      Piece sum{};
+      for (int i = 0; i < call.count; ++i) {
+        if (weights[i] == 0) continue;
+        add_piece(access_, parts[i].out, at, column, size, static_cast<float>(weights[i] / total),
+                  sum);
+      }
+      access_.write(from_column(call.out, column), at, 1, size, {sum.data()});
+    });
+    const auto lse = static_cast<float>(peak + std::log(total));
+    const double residual = total == 0 ? 0 : double{peak} - lse + std::log(total);
+    access_.write(call.lse, at, lse, unknown >= 0 ? NAN : static_cast<float>(residual));
+  }
+
   template <class Body>
   void for_each_row(const RowExtents& extents, const Body& body) const {
     constexpr int kRowsPerTask = 512;
@@ -141,6 +195,11 @@ void RowAccess::write(const fj::Rows& tensor, RowIndex first, int rows, int widt
                                          tensor.row_stride, rows, width);
 }
 
+void RowAccess::write(const fj::LseRows& lse, RowIndex at, float rounded, float residual) const {
+  if (lse.rounded.data != nullptr) write(lse.rounded, at, 1, 1, {&rounded});
+  if (lse.residual.data != nullptr) write(lse.residual, at, 1, 1, {&residual});
+}
+
 void RowAccess::deliver(const fj::Rows& tensor, RowIndex first, int rows, int width, Matrix source,
                         bool add) const {
   if (rows == 0) return;
@@ -179,32 +238,27 @@ void RowAccess::deliver(const fj::PerHead& tensor, int head, float value, bool a
 }
 
 void RowAccess::finish(const RowResult& result, RowIndex at, int width, SoftmaxState own,
-                       const fj::Rows& values, bool is_normalised) const {
+                       const fj::Rows& values) const {
   const SoftmaxState other =
       result.other_out.data != nullptr ? state(result.other_lse, at) : SoftmaxState{};
   const float sink = result.sinks.data != nullptr
                          ? number(result.sinks, at.head + result.head_offset)
                          : -kInfinity;
-  Shares shares = merge_shares(own, other, sink);
+  const Shares shares = merge_shares(own, other, sink);
   if (result.other_lse.residual.data == nullptr && shares.own * shares.other != 0)
     refuse_if_large(fj::FaultKind::previous_residual, other.peak, at);
-  if (is_normalised) shares.own *= static_cast<float>(own.total);
   for_each_piece(result.out.data != nullptr ? width : 0, [&](int column, int size) {
     Piece sum;
-    Piece part;
     std::fill_n(sum.begin(), size, 0.0F);
     for (const auto& [tensor, share] :
          {std::pair{&values, shares.own}, {&result.other_out, shares.other}}) {
       // An empty result may hold anything, and a NaN share may belong to one that is absent.
       if (share == 0 || tensor->data == nullptr) continue;
-      read(from_column(*tensor, column), at, 1, size, {part.data()});
-      for (int i = 0; i < size; ++i) sum[i] += share * part[i];
+      add_piece(*this, *tensor, at, column, size, share, sum);
     }
     write(from_column(result.out, column), at, 1, size, {sum.data()});
   });
-  const auto& [rounded, residual] = result.lse;
-  if (rounded.data != nullptr) write(rounded, at, 1, 1, {&shares.lse});
-  if (residual.data != nullptr) write(residual, at, 1, 1, {&shares.residual});
+  write(result.lse, at, shares.lse, shares.residual);
 }
 
 float RowAccess::delta(const DeltaCall& call, RowIndex at) const {

@@ -66,6 +66,7 @@ class RowAccess {
   void read_columns(const fj::Rows& tensor, Index column_stride, RowIndex first, int rows,
                     int width, Matrix target) const;
   void write(const fj::Rows& tensor, RowIndex first, int rows, int width, Matrix source) const;
+  void write(const fj::LseRows& lse, RowIndex at, float rounded, float residual) const;
   /// Adds to what the tensor holds if `add`. A null source is zero. `width` <= kMaxWidth.
   void deliver(const fj::Rows& tensor, RowIndex first, int rows, int width, Matrix source,
                bool add) const;
@@ -78,7 +79,7 @@ class RowAccess {
   /// Normalises `values`, a sum of value vectors under the weights of `own`, merges it and writes
   /// it. `values` is not read if `own` has seen no key.
   void finish(const RowResult& result, RowIndex at, int width, SoftmaxState own,
-              const fj::Rows& values, bool is_normalised = false) const;
+              const fj::Rows& values) const;
   [[nodiscard]] float delta(const DeltaCall& call, RowIndex at) const;
 
  private:

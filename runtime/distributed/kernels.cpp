@@ -14,8 +14,6 @@ bool is_packed(const Call& call) {
   return call.problem.q.cu_seqlens != nullptr;
 }
 
-fj::Rows repeated(float* numbers) { return {numbers, 0, 0, 0, fj::FloatType::fp32}; }
-
 }  // namespace
 
 void move_numbers(const RowOperations& rows, float* source, float* target, fj::i64 target_stride,
@@ -72,15 +70,13 @@ void StepKernels::aim(Call& call, const Compute& compute) const {
 }
 
 ForwardKernels::ForwardKernels(const Problem& problem, const RankProgram& program, int rank,
-                               const ForwardCall& call, void* buffers, const Launcher& launcher,
-                               float* nothing)
+                               const ForwardCall& call, void* buffers, const Launcher& launcher)
     : StepKernels(
           problem, program,
           Binding(problem, program, rank, is_packed(call),
                   {call.q, call.k, call.v, call.out, call.lse.rounded, call.lse.residual}, buffers),
           launcher),
-      call_(call),
-      nothing_(nothing) {}
+      call_(call) {}
 
 std::pair<fj::Rows, fj::LseRows> ForwardKernels::partial(const Region& region, Place place) const {
   return {binding_.rows(Payload::query_results, TensorName::out, region, place),
@@ -105,15 +101,11 @@ void ForwardKernels::move_results(const Move& move) const {
   }
   MergeCall merge{};
   merge.extents = extents(move.region, size_.value_head_dim);
-  std::tie(merge.a_out, merge.a_lse) =
-      move.from ? partial(move.region, *move.from)
-                : std::pair(repeated(nothing_),
-                            fj::LseRows{repeated(nothing_ + size_.value_head_dim), {}});
-  if (move.to.continues) {
-    merge.b_out = merge.a_out;
-    merge.b_lse = merge.a_lse;
-    std::tie(merge.a_out, merge.a_lse) = earlier(move.region, move.to);
-  }
+  const auto add = [&](const std::pair<fj::Rows, fj::LseRows>& part) {
+    merge.parts[merge.count++] = {part.first, part.second};
+  };
+  if (move.to.continues) add(earlier(move.region, move.to));
+  if (move.from) add(partial(move.region, *move.from));
   std::tie(merge.out, merge.lse) = partial(move.region, move.to.place);
   merge.sinks = sinks_for(move.to);
   merge.head_offset = call_.problem.head_offset + move.region.heads.begin;

@@ -56,9 +56,8 @@ class StepKernels {
 
 class ForwardKernels final : public StepKernels {
  public:
-  /// `nothing` is the result over no keys, for one row: on the device, zeros and minus infinity.
   ForwardKernels(const Problem& problem, const RankProgram& program, int rank,
-                 const ForwardCall& call, void* buffers, const Launcher& launcher, float* nothing);
+                 const ForwardCall& call, void* buffers, const Launcher& launcher);
 
   [[nodiscard]] std::size_t workspace_bytes() const override;
 
@@ -72,7 +71,6 @@ class ForwardKernels final : public StepKernels {
   [[nodiscard]] fj::PerHead sinks_for(const Output& output) const;
 
   ForwardCall call_;
-  float* nothing_;
 };
 
 class BackwardKernels final : public StepKernels {

@@ -140,10 +140,9 @@ detail::Intent intent_of(const RankPlan& plan, Pass pass, const Call& call) {
   return intent;
 }
 
-/// `extra` ends the arguments of the Kernels' constructor.
-template <class Kernels, class Arguments, class... Extra>
+template <class Kernels, class Arguments>
 void run(const RankPlan& plan, Pass pass, const Arguments& arguments, Workspace workspace,
-         Stream stream, Extra... extra) {
+         Stream stream) {
   detail::Transport& transport = *plan.transport;
   const auto lock = transport.acquire();
   std::optional<Kernels> kernels;
@@ -157,8 +156,7 @@ void run(const RankPlan& plan, Pass pass, const Arguments& arguments, Workspace 
     detail::check_workspace(workspace, buffer_bytes + planned(plan, pass).kernel_bytes);
     const detail::Launcher launcher{*detail::state_of(*plan.local).executable, *plan.rows,
                                     static_cast<std::byte*>(workspace.data) + buffer_bytes, stream};
-    kernels.emplace(plan.problem, program, transport.rank(), call, workspace.data, launcher,
-                    extra...);
+    kernels.emplace(plan.problem, program, transport.rank(), call, workspace.data, launcher);
     detail::check_workspace(workspace, buffer_bytes + kernels->workspace_bytes());
     return intent_of(plan, pass, call);
   });
@@ -178,8 +176,7 @@ Plan::Plan(const Communicator& communicator, const Variant& variant, const Shape
           detail::plan_rank(detail::Internals::transport(communicator), variant, shape, options)) {}
 
 void Plan::forward(const ForwardArguments& arguments, Workspace workspace, Stream stream) const {
-  run<detail::ForwardKernels>(*state_, Pass::forward, arguments, workspace, stream,
-                              static_cast<float*>(state_->nothing.data()));
+  run<detail::ForwardKernels>(*state_, Pass::forward, arguments, workspace, stream);
 }
 
 void Plan::backward(const BackwardArguments& arguments, Workspace workspace, Stream stream) const {

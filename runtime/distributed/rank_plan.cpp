@@ -1,7 +1,6 @@
 #include "runtime/distributed/rank_plan.hpp"
 
 #include <algorithm>
-#include <limits>
 
 #include "support/fail.hpp"
 
@@ -121,10 +120,6 @@ void load(RankPlan& plan, const Variant& variant, const Options& options) {
   for (const auto& pass : plan.passes) {
     if (pass) pass->kernel_bytes = kernel_bytes(plan, pass->program);
   }
-  std::vector<float> nothing(variant.value_head_dim(), 0.0F);
-  nothing.push_back(-std::numeric_limits<float>::infinity());
-  plan.nothing = transport.engine().allocate(nothing.size() * sizeof(float));
-  plan.nothing.upload(nothing.data(), plan.nothing.bytes());
 }
 
 }  // namespace

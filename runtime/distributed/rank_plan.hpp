@@ -28,7 +28,6 @@ struct RankPlan {
   Intent intent;
   std::optional<flashjit::Plan> local{};  ///< for the rank's typical block
   std::shared_ptr<const RowOperations> rows{};
-  Buffer nothing{};                                      ///< see ForwardKernels
   std::array<std::unique_ptr<PlannedPass>, 2> passes{};  ///< by Pass
 };
 

@@ -2,10 +2,8 @@
 // widths are run-time values, so one compile serves every variant.
 #pragma once
 
-#include "common/chunk.cuh"
-#include "common/fp8.cuh"
+#include "common/carry.cuh"
 #include "common/index_checks.cuh"
-#include "common/parameters.cuh"
 #include "ptx/barrier.cuh"
 
 namespace fj {
@@ -63,58 +61,13 @@ FJ_DEVICE Chunk load_rotated(const Rows& tensor, i64 start, int column, const Ro
   return rotated;
 }
 
-FJ_DEVICE void store_quantised(const Rows& tensor, i64 index, Chunk chunk, float descale) {
-  u64 bytes = 0;
-  FJ_UNROLL
-  for (int i = 0; i < Chunk::kSize; i += 2) {
-    const float low = chunk[i] / descale;
-    const float high = chunk[i + 1] / descale;
-    const u64 pair = tensor.type == FloatType::e4m3 ? to_fp8<FloatType::e4m3>(low, high)
-                                                    : to_fp8<FloatType::e5m2>(low, high);
-    bytes |= pair << 8 * i;
-  }
-  *Chunk::at<u64, char>(tensor, index) = bytes;
-}
-
-// Takes a row to the vector at `target`, rotating its first `rotated` elements.
-FJ_DEVICE void carry_row(const AppendPart& part, const NewRow& row, i64 target,
-                         const Rotary& rotary, int rotated, int position) {
-  const i64 source = offset_of(part.source, row.batch, row.row, row.head);
-  const Descale& descales = part.descale;
-  const float descale =
-      descales.data == nullptr
-          ? 1
-          : descales.data[row.request * descales.batch_stride + row.head * descales.head_stride];
-  FJ_NO_UNROLL
-  for (int column = thread_index() % kLanesPerRow * Chunk::kSize; column < part.extents.width;
-       column += kLanesPerRow * Chunk::kSize) {
-    if (bytes_of(part.source.type) == 1) {
-      *Chunk::at<u64, char>(part.target, target + column) =
-          *Chunk::at<u64, char>(part.source, source + column);
-      continue;
-    }
-    Chunk chunk = column < rotated ? load_rotated(part.source, source, column, rotary,
-                                                  least(position, rotary.positions - 1))
-                                   : Chunk::load(part.source, source + column);
-    if (bytes_of(part.target.type) == 1) {
-      store_quantised(part.target, target + column, chunk, descale);
-    } else {
-      chunk.store(part.target, target + column);
-    }
-  }
-}
-
 // The last blocks compare every run with those before it, a square of kRowThreads at a time.
 FJ_DEVICE void check_overlaps(const AppendCall& call) {
   auto& others = shared_storage<AppendRun[kRowThreads]>();
   const int runs = static_cast<int>(count_runs(call.cache, call.requests));
-  const int side = (runs + kRowThreads - 1) / kRowThreads;
-  FJ_NO_UNROLL
-  for (i64 square = block_index() - call.first_checking_block; square < i64{side} * side;
-       square += num_blocks() - call.first_checking_block) {
-    const int own = static_cast<int>(square / side) * kRowThreads + thread_index();
-    const int first = static_cast<int>(square % side) * kRowThreads;
-    if (first > own) continue;
+  for_each_square(runs, call.first_checking_block, [&](int row, int first) {
+    if (first > row) return;
+    const int own = row + thread_index();
     const AppendRun run = append_run(call.cache, call.requests, own);
     sync_block();
     others[thread_index()] = append_run(call.cache, call.requests, first + thread_index());
@@ -123,7 +76,7 @@ FJ_DEVICE void check_overlaps(const AppendCall& call) {
       if (others[i].entry != run.entry) continue;
       raise_fault(call.faults, overlap_fault(call.cache, run, others[i]));
     }
-  }
+  });
 }
 
 FJ_DEVICE void append_rows(const AppendCall& call) {
@@ -152,8 +105,13 @@ FJ_DEVICE void append_rows(const AppendCall& call) {
     raise_unless_padding(call.faults, call.cache,
                          position_fault(call.rotary, row.request, position));
   }
-  carry_row(part, row, offset_of(part.target, entry, target_row, row.head), call.rotary, rotated,
-            position);
+  const i64 source = offset_of(part.source, row.batch, row.row, row.head);
+  const i64 target = offset_of(part.target, entry, target_row, row.head);
+  carry_vector(part, source, target, row.request, row.head, [&](int column) {
+    return column < rotated ? load_rotated(part.source, source, column, call.rotary,
+                                           least(position, call.rotary.positions - 1))
+                            : Chunk::load(part.source, source + column);
+  });
 }
 
 }  // namespace fj

@@ -22,12 +22,16 @@ enum class FaultKind : int {
   // subject and value: two requests; limit: the slot or page; detail: the row that both append to
   shared_slot,
   shared_page,
+  // subject: a token of an append by slot mapping
+  mapped_slot,    // limit: the slots
+  repeated_slot,  // value: a later token; limit: the slot of both
   // subject: a block of queries; detail: the sequence
   block_count,  // limit: the lists' width
   block,        // limit: the blocks of keys
   // subject: a head; value: the bits of a log-sum-exp; detail: its row
   residual,
   previous_residual,
+  part_residual,  // limit: the part of a merge
   count,
 };
 

@@ -51,7 +51,7 @@ constexpr Fault position_fault(const Rotary& rotary, int request, int position) 
 
 // For a row within a paged cache's capacity. It counts if it is appended, or a query sees it.
 constexpr Fault page_fault(const CacheIndex& cache, int request, int row) {
-  const int column = row >> cache.page_shift;
+  const int column = static_cast<int>(cache.page_rows.quotient(row));
   const int page = cache.page_table[request * cache.page_table_stride + column];
   if (has_entry(cache, page)) return {};
   return {FaultKind::page, request, page, cache.entries, column};
@@ -71,15 +71,15 @@ constexpr int first_run(const CacheIndex& cache, int request) {
   const Side& fresh = cache.fresh;
   const i64 row = fresh.cu_seqlens == nullptr ? i64{request} * fresh.rows
                                               : clamped(fresh.cu_seqlens[request], 0, fresh.rows);
-  return static_cast<int>(row >> cache.page_shift) + 2 * request;
+  return static_cast<int>(cache.page_rows.quotient(static_cast<u32>(row))) + 2 * request;
 }
 
 // At least as many as there are; 0 if none can overlap.
 constexpr i64 count_runs(const CacheIndex& cache, int requests) {
   const i64 rows = i64{cache.fresh.cu_seqlens == nullptr ? requests : 1} * cache.fresh.rows;
-  if (rows < 2) return 0;
-  if (cache.page_table != nullptr) return (rows >> cache.page_shift) + i64{2} * requests;
-  return cache.slots != nullptr ? requests : 0;
+  if (rows == 0) return 0;
+  if (cache.page_table == nullptr) return cache.slots != nullptr ? requests : 0;
+  return cache.page_rows.quotient(static_cast<u32>(rows)) + i64{2} * requests;
 }
 
 constexpr AppendRun append_run(const CacheIndex& cache, int requests, int number) {
@@ -89,12 +89,13 @@ constexpr AppendRun append_run(const CacheIndex& cache, int requests, int number
     (first_run(cache, middle) <= number ? request : end) = middle;
   }
   const int length = length_before_append(cache, request);
-  const int shift = cache.page_table != nullptr ? cache.page_shift : 30;
-  const i64 start = i64{(length >> shift) + number - first_run(cache, request)} << shift;
+  const int size = rows_in_entry(cache);
+  const i64 start =
+      (i64{cache.page_rows.quotient(length)} + number - first_run(cache, request)) * size;
   const int last = cached_rows(cache, request).max;
   if (start < 0 || start > last || is_padding_request(cache, request)) return {};
   const int origin = static_cast<int>(start);
-  const Interval rows = Interval{length - origin, last - origin} & Interval{0, (1 << shift) - 1};
+  const Interval rows = Interval{length - origin, last - origin} & Interval{0, size - 1};
   return {request, rows.empty() ? -1 : entry_of(cache, request, origin), rows};
 }
 

@@ -1,6 +1,7 @@
 // What the kernels of every family are launched with. The host includes this file too.
 #pragma once
 
+#include "common/cache_index.cuh"
 #include "common/divisor.cuh"
 #include "common/fault.cuh"
 #include "common/interval.cuh"
@@ -166,6 +167,9 @@ struct BackwardParameters {
 constexpr int kLanesPerRow = 8;
 constexpr int kRowThreads = 256;
 
+// In shared memory: each part's weight in each of a block's rows.
+using MergeWeights = float[kRowThreads / kLanesPerRow][kMaxMergeParts];
+
 struct Move {
   MoveCall call;
   int parts = 1;  // an fp32 source may be the sum of so many runs of batch entries
@@ -210,14 +214,6 @@ struct TransposeCall {
   RowExtents extents;
   Rows source, target;
   i64 column_stride;
-};
-
-// The new keys, the new values or the queries, which take the blocks from `first_block` on.
-struct AppendPart {
-  RowExtents extents;
-  Rows source, target;
-  Descale descale;
-  int first_block;
 };
 
 struct AppendCall {

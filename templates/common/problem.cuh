@@ -127,25 +127,6 @@ struct Descales {
   Descale q, k, v;
 };
 
-// Where each request's keys and values lie. The cache's tensors are Rows whose batch axis counts
-// slots or pages. Nothing that the arrays hold may lead to an access outside the cache:
-//  - a request's keys are rows [first, end) of its slot, or of its pages laid end to end, where
-//    end = min(clamp(lengths[r], 0, capacity) + its new rows, capacity), first =
-//    clamp(left_padding[r], 0, end);
-//  - a slot or page number outside [0, entries) reads as zeros, and writes to it are dropped.
-// index_rules.cuh says which such values are faults.
-struct CacheIndex {
-  const int* lengths;       // before the append; null: `capacity`
-  const int* slots;         // null: request r has slot r
-  const int* left_padding;  // null: 0
-  const int* page_table;    // [request][capacity >> page_shift]; null for a contiguous cache
-  i64 page_table_stride;
-  int page_shift;  // log2 of the rows in a page
-  int entries;     // slots or pages
-  int capacity;    // the most rows that a request can have
-  Side fresh;      // the rows to append: `rows` for each request, or packed by its cu_seqlens
-};
-
 // Rotates the first `dim` elements of new keys and of queries. Row t of a request is at position
 // clamp(lengths[r], 0, capacity) + t, which is cut to the tables' last.
 struct Rotary {
@@ -178,19 +159,40 @@ struct BindingsFor {
   InputView inputs[Inputs > 0 ? Inputs : 1];
 };
 
+struct FaultRecord;
+
 // The extents of a row-wise operation. `width` is a multiple of 8.
 struct RowExtents {
   int batch, rows, heads, width;
 };
 
-// out, lse = the merge of two partial results and, if given, the sinks. `b` and `lse` may be
-// absent; `out` and `lse` may be `a`'s.
+// Attention over some of the keys. A row whose log-sum-exp is minus infinity is not read.
+struct MergePart {
+  Rows out;
+  LseRows lse;  // a residual that is absent or NaN is not known
+};
+
+// out, lse = the merge of `count` parts and, if given, the sinks. `lse` may be absent, and both may
+// be those of a part.
+constexpr int kMaxMergeParts = 16;
 struct MergeCall {
   RowExtents extents;
-  Rows a_out, b_out, out;
-  LseRows a_lse, b_lse, lse;
+  Rows out;
+  LseRows lse;
   PerHead sinks;
   int head_offset;
+  int count;
+  FaultRecord* faults;
+  MergePart parts[kMaxMergeParts];
+};
+
+// New keys or values on their way into a cache, or queries to be rotated. On a GPU they take the
+// blocks from `first_block` on.
+struct AppendPart {
+  RowExtents extents;
+  Rows source, target;
+  Descale descale;
+  int first_block;
 };
 
 // target = source, or target += source, between any types and strides. An absent source is zero.

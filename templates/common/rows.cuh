@@ -130,23 +130,73 @@ FJ_DEVICE void move_rows(const MoveCalls& calls) {
   move(calls.at[i], block - calls.first_block[i]);
 }
 
+// A row's lanes share its parts' log-sum-exps. Gives the whole's, and leaves each part's weight.
+FJ_DEVICE LogSumExp weigh_parts(const MergeCall& call, const RowPlace& place, float* weights) {
+  constexpr int kEach = kMaxMergeParts / kLanesPerRow;
+  const auto part_at = [](int i) { return i * kLanesPerRow + thread_index() % kLanesPerRow; };
+  LogSumExp sink;
+  if (call.sinks.data != nullptr) sink = {read_number(call.sinks, place.head + call.head_offset)};
+  LogSumExp own[kEach];
+  bool is_bare[kEach] = {};
+  float top = sink.rounded;
+  FJ_UNROLL
+  for (int i = 0; i < kEach; ++i) {
+    if (!place.exists || part_at(i) >= call.count) continue;
+    const LseRows& rows = call.parts[part_at(i)].lse;
+    own[i] = place.load(rows);
+    is_bare[i] = rows.residual.data == nullptr || own[i].residual != own[i].residual;
+    if (is_bare[i] || own[i].rounded == -infinity()) own[i].residual = 0;
+    top = fmaxf(top, own[i].rounded);
+  }
+  FJ_UNROLL
+  for (int bit = 1; bit < kLanesPerRow; bit *= 2) top = fmaxf(top, shuffle_xor(top, bit));
+  if (top == -infinity()) top = 0;
+
+  float shares[kEach];
+  float sum = 0;
+  int unknown = 0;  // parts that count, and whose residual would
+  FJ_UNROLL
+  for (int i = 0; i < kEach; ++i) {
+    sum += shares[i] = own[i].sum_below(top);
+    is_bare[i] = is_bare[i] && shares[i] > 0 && is_finite_from(kNeedsResidual, top);
+    unknown += is_bare[i] ? 1 : 0;
+  }
+  FJ_UNROLL
+  for (int bit = 1; bit < kLanesPerRow; bit *= 2) {
+    sum += shuffle_xor(sum, bit);
+    unknown += shuffle_xor(unknown, bit);
+  }
+  sum += sink.sum_below(top);
+  FJ_UNROLL
+  for (int i = 0; i < kEach; ++i) {
+    weights[part_at(i)] = shares[i] == 0 ? 0 : shares[i] / sum;
+    if (!is_bare[i] || shares[i] == sum) continue;
+    raise_fault(call.faults, {FaultKind::part_residual, place.head,
+                              static_cast<int>(bits_of(own[i].rounded)), part_at(i), place.row});
+  }
+  LogSumExp whole = LogSumExp::of(top, sum);
+  if (unknown > 0) whole.residual = float_from_bits(0x7fc00000U);  // NaN
+  return whole;
+}
+
 FJ_DEVICE void merge_rows(const MergeCall& call) {
   const RowPlace place(call.extents);
-  Merged row{};
-  if (place.exists) {
-    row = merge(place.load(call.a_lse), place.load(call.b_lse));
-    if (call.sinks.data != nullptr) {
-      const Merged all = merge(row.lse, {read_number(call.sinks, place.head + call.head_offset)});
-      row = {all.lse, row.weight_a * all.weight_a, row.weight_b * all.weight_a};
-    }
-  }
-  sync_warp();  // the result may replace `a`
-  if (place.leads()) place.store(call.lse, row.lse);
+  float* weights = shared_storage<MergeWeights>()[thread_index() / kLanesPerRow];
+  const LogSumExp whole = weigh_parts(call, place, weights);
+  sync_warp();
+  if (place.leads()) place.store(call.lse, whole);
   place.for_each_chunk([&](int column) {
-    Chunk chunk{};
-    chunk.add(place.load(call.a_out, column), row.weight_a);
-    chunk.add(place.load(call.b_out, column), row.weight_b);
-    place.store(call.out, column, chunk);
+    Chunk sum{};
+    FJ_NO_UNROLL
+    for (int part = 0; part < call.count; part += 2) {
+      const auto load = [&](int i) {
+        return weights[i] == 0 ? Chunk{} : place.load(call.parts[i].out, column);
+      };
+      const Chunk chunks[] = {load(part), load(part + 1)};
+      sum.add(chunks[0], weights[part]);
+      sum.add(chunks[1], weights[part + 1]);
+    }
+    place.store(call.out, column, sum);
   });
 }
 

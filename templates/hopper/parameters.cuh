@@ -29,6 +29,7 @@ constexpr int handoff_bytes(int width) { return 16 * 4 * width + 1024; }
 
 struct ForwardMaps {
   TensorMap q_map, k_map, v_map, out_map;
+  TensorMap k_row_map, v_row_map;  // with boxes of one row, if pages may end inside a box
 };
 struct BackwardMaps {
   TensorMap q_map, k_map, v_map, dout_map, dq_map;
@@ -36,7 +37,7 @@ struct BackwardMaps {
 
 struct HopperForward : ForwardMaps, ForwardParameters {
   static constexpr int kMaps = 4;  // side by side, from q_map on
-  int box_rows = 0;  // of k_map and v_map in decoding: a tile, or a page if that is smaller
+  int box_rows = 0;  // of k_map and v_map in decoding: a tile, or a power of two that fits a page
   StreamK stream_k{};
 };
 

@@ -1,5 +1,6 @@
 // KV caches: pages, slots, layouts and appends.
 #include "tests/attention/common.hpp"
+#include "tests/support/peaks.hpp"
 
 namespace flashjit::test {
 namespace {
@@ -46,6 +47,34 @@ TEST_CASE("a paged cache agrees with a contiguous one") {
 
 TEST_CASE("a paged fp8 cache agrees with a contiguous one") {
   check_pages(shared::fp8_cache(), {.heads = 4, .kv_heads = 2, .lengths = {300, 13}}, {1, 16, 256});
+}
+
+TEST_CASE("pages may have any size") {
+  const Requests requests{
+      .heads = 4, .kv_heads = 2, .lengths = {400, 13, 95}, .queries = {3}, .fresh = {3}};
+  check_pages(shared::causal(), requests, {3, 12, 17, 48, 100, 528});
+  check_pages(shared::causal().layout(Layout::bhsd), requests, {48, 33});
+  check_pages(shared::fp8_cache(), {.heads = 8, .lengths = {300, 13}, .queries = {3}}, {24, 50});
+}
+
+TEST_CASE("pages may start with left padding, which may hold anything or be freed") {
+  const Requests plain{.heads = 8, .lengths = {300, 0, 77, 2, 140}, .queries = {3}, .fresh = {3}};
+  for (const Variant& variant : {shared::causal(), shared::fp8_cache()}) {
+    Decoding unpadded(variant, plain);
+    impose({Peaks::Kind::sink, 8}, unpadded);
+    for (const int size : {1, 4, 16, 37, 256}) {
+      CAPTURE(size);
+      Requests r = plain;
+      r.page_size = size;
+      r.left_padding = {3, 50, 130, 5, 256};
+      for (std::size_t i = 0; i < r.lengths.size(); ++i) r.lengths[i] += r.left_padding[i];
+      Decoding padded(variant, r);
+      impose({Peaks::Kind::sink, 8}, padded);
+      padded.page_table.slice(0, 2, 1).slice(1, 0, 130 / size).fill(-1);
+      verify_alike(unpadded, padded);
+      CHECK_NOTHROW(padded.plan().check_cache(padded.arguments()));
+    }
+  }
 }
 
 TEST_CASE("NaN beyond a cache's lengths changes no bit") {
@@ -185,7 +214,7 @@ TEST_SUITE("large" * doctest::skip(!on_gpu())) {
 
   TEST_CASE("long paged caches agree with contiguous ones") {
     check_pages(shared::causal(), {.heads = 28, .kv_heads = 4, .lengths = {8191, 3000, 1, 5000}},
-                {1, 16, 256});
+                {1, 16, 17, 48, 256, 1000});
   }
 }
 

@@ -296,7 +296,7 @@ TEST_CASE("a batch-invariant chunk keeps its bits next to decodes") {
 }
 
 TEST_CASE("Mistral decoding ignores the freed pages behind its window") {
-  for (const int page_size : {0, 4, 16}) {
+  for (const int page_size : {0, 4, 16, 19}) {
     Decoding p(shared::window(), {.heads = 8,
                                   .kv_heads = 2,
                                   .lengths = {700, 256, 100, 333},
@@ -325,6 +325,13 @@ TEST_CASE("DeepSeek-V3 latent decoding with 16 heads") {
 TEST_CASE("DeepSeek-V3 latent decoding with 128 heads") {
   Decoding p(latent(), {.heads = 128, .lengths = {150, 1}, .page_size = 64});
   check_splits(p, {2});
+}
+
+TEST_CASE("latent decoding over odd pages with left padding") {
+  for (const Variant& variant : {latent(), latent().key_dtype(e4m3)}) {
+    Decoding(variant, {.heads = 64, .lengths = {200, 30}, .page_size = 21, .left_padding = {0, 26}})
+        .verify();
+  }
 }
 
 TEST_CASE("latent decoding over an fp8 cache") {

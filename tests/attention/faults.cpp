@@ -88,6 +88,11 @@ TEST_CASE("fault: two requests append to one row") {
   Decoding slots(shared::causal(), {.lengths = {7, 30, 11}, .fresh = {5}, .slots = {2, 0, 2}});
   check_overlap(slots, "requests 0 and 2 both append to row 11 of slot 2");
 
+  Decoding odd(shared::causal(), {.lengths = {4, 5}, .fresh = {5}, .page_size = 3});
+  const auto shared_page = static_cast<int>(page_entry(odd, 0, 2).values()[0]);
+  page_entry(odd, 1, 3).fill(shared_page);
+  check_overlap(odd, fmt::format("requests 0 and 1 both append to row 0 of page {}", shared_page));
+
   // Far apart among many, and not in their first pages.
   for (const int page_size : {1, 16}) {
     Requests requests{.lengths = std::vector(150, 13),
@@ -100,6 +105,18 @@ TEST_CASE("fault: two requests append to one row") {
     page_entry(p, 148, 16 / page_size).fill(page);
     check_overlap(p, fmt::format("requests 3 and 148 both append to row 0 of page {}", page));
   }
+}
+
+TEST_CASE("fault: check_cache alone refuses an append onto a row that another request reads") {
+  Decoding p(shared::packed_causal(),
+             {.lengths = {17, 25}, .queries = {1, 1}, .fresh = {1, 0}, .page_size = 16});
+  const auto page = static_cast<int>(page_entry(p, 1, 1).values()[0]);
+  page_entry(p, 0, 1).fill(page);
+  p.verify();
+  const std::string message =
+      fmt::format("request 0 appends to row 1 of page {}, which request 1 reads", page);
+  CHECK_THROWS_WITH_AS(p.plan().check_cache(p.arguments()), Contains(message.c_str()),
+                       InvalidArgument);
 }
 
 TEST_CASE("fault: a length outside the cache") {
@@ -123,7 +140,7 @@ TEST_CASE("fault: the last of many requests, which has no query") {
 }
 
 TEST_CASE("fault: a page outside the cache, read or appended to") {
-  for (const int page_size : {2, 16, 128}) {
+  for (const int page_size : {2, 16, 19, 128}) {
     for (const auto& [row, page] : {std::pair{0, 9999}, {64, INT_MIN}, {140, -1}}) {
       Decoding p(shared::causal(),
                  {.heads = 2, .lengths = {9, 140}, .fresh = {1}, .page_size = page_size});

@@ -318,6 +318,48 @@ static void check_prepared_mask(const flashjit_engine* engine) {
   flashjit_plan_destroy(plan);
 }
 
+static void check_append_and_merge(const flashjit_engine* engine) {
+  static float fresh[2][kDim] = {{1}, {5}}, cache[2][3][kDim], lses[2] = {0, 1.0986123F};
+  static float out[kDim], lse;
+  int64_t slots[2] = {4, -1};
+  flashjit_append_arguments append = {
+      .struct_size = sizeof append,
+      .k_new = {fresh, FLASHJIT_FP32, 3, {2, 1, kDim}, {kDim, kDim, 1}},
+      .k_cache = {cache, FLASHJIT_FP32, 4, {2, 1, 3, kDim}, {(int64_t)3 * kDim, kDim, kDim, 1}},
+      .slot_mapping = {slots, FLASHJIT_INT64, 1, {2}, {1}},
+      .layout = FLASHJIT_LAYOUT_BHSD};
+  SUCCEEDS(flashjit_append(engine, &append, NULL));
+  CHECK(cache[1][1][0] == 1);
+  slots[1] = 4;
+  REFUSED(flashjit_append(engine, &append, NULL), "tokens 0 and 1 the slot 4");
+  append.allow_repeats = 1;
+  SUCCEEDS(flashjit_append(engine, &append, NULL));
+  append.layout = 3;
+  REFUSED(flashjit_append(engine, &append, NULL), "layout is 3");
+
+  flashjit_partial parts[2] = {{.out = {fresh[0], FLASHJIT_FP32, 3, {1, 1, kDim}, {kDim, kDim, 1}},
+                                .lse = {&lses[0], FLASHJIT_FP32, 2, {1, 1}, {1, 1}}}};
+  parts[1] = parts[0];
+  parts[1].out.data = fresh[1];
+  parts[1].lse.data = &lses[1];
+  flashjit_merge_arguments merge = {.struct_size = sizeof merge,
+                                    .parts = parts,
+                                    .num_parts = 2,
+                                    .out = parts[0].out,
+                                    .lse = parts[0].lse,
+                                    .layout = FLASHJIT_LAYOUT_THD};
+  merge.out.data = out;
+  merge.lse.data = &lse;
+  SUCCEEDS(flashjit_merge(engine, &merge, NULL));
+  NEAR(out[0], 4);
+  NEAR(lse, log(4));
+  merge.num_parts = 17;
+  REFUSED(flashjit_merge(engine, &merge, NULL), "there are 17 parts");
+  merge.num_parts = 2;
+  merge.parts = NULL;
+  REFUSED(flashjit_merge(engine, &merge, NULL), "parts is null");
+}
+
 static void* fail_in_another_thread(void* unused) {
   CHECK(strcmp(flashjit_last_error(), "") == 0);
   REFUSED(flashjit_engine_create(NULL, NULL), "engine is null");
@@ -377,6 +419,7 @@ int main(void) {
   check_plan_from_json(engine);
   check_lists(engine);
   check_prepared_mask(engine);
+  check_append_and_merge(engine);
   flashjit_plan* decoding_plan = make_decoding_plan(engine);
   flashjit_engine_destroy(engine);
   if (plan != NULL) check_calls(plan);

@@ -259,7 +259,8 @@ Requests describe_requests(const Case& c, const Lengths& n, Random& random) {
   const Variant& variant = c.subject.variant;
   const bool packed = variant.layout() == Layout::thd;
   Requests r{.heads = n.heads(), .kv_heads = n.kv_heads, .lengths = n.kv, .queries = n.q};
-  if (c.index % 2 == 1) r.page_size = random.pick({1, 2, 8, 16, 16, 64, 256});
+  if (c.index % 2 == 1)
+    r.page_size = random.pick({1, 2, 8, 16, 16, 64, 256, 48, random.between(3, 150)});
   if (c.index % 3 != 0) {
     r.fresh = n.q;
     if (random.one_in(4)) r.fresh.assign(n.q.size(), random.between(1, 4));
@@ -283,7 +284,7 @@ Requests describe_requests(const Case& c, const Lengths& n, Random& random) {
     random.shuffle(r.slots);
     r.slots.pop_back();
   }
-  if (r.page_size == 0 && random.one_in(3)) {
+  if (random.one_in(3)) {
     for (const int length : n.kv) r.left_padding.push_back(random.between(0, length));
   }
   r.grouped = random.one_in(4) && variant.layout() == Layout::bshd;

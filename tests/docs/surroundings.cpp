@@ -182,6 +182,32 @@ bool decoding() {
   return all_are(result, 1);
 }
 
+bool appending() {
+  const Engine& engine = device();
+  const std::int64_t num_pages = 2;
+  Array keys = filled({num_pages, 48, 8, 128}), values = filled({num_pages, 48, 8, 128});
+  Array mapping = filled({3}, 0, DType::int64);
+  mapping.assign({95, -1, 0});
+  const Array ones = filled({3, 8, 128}, 1);
+  void *k_pages = keys.tensor().data, *v_pages = values.tensor().data;
+  void *k_data = ones.tensor().data, *v_data = k_data, *slots = mapping.tensor().data;
+  const Stream stream{};
+#include "serving/appending-by-slot-mapping.cpp.inc"
+  return std::ranges::count(values.values(), 1) == 2 * 8 * 128 && keys.values().back() == 1;
+}
+
+bool merging() {
+  const Engine& engine = device();
+  const Array ones = filled({1, 2, 4, 8}, 1), threes = filled({1, 2, 4, 8}, 3);
+  Array result = filled({1, 2, 4, 8});
+  const Array zeros = filled({1, 4, 2}, 0, fp32), logs = filled({1, 4, 2}, 0, fp32);
+  const Tensor prefix_out = ones.tensor(), own_out = threes.tensor(), out = result.tensor();
+  const Tensor prefix_lse = zeros.tensor(), own_lse = prefix_lse, lse = logs.tensor();
+  const Stream stream{};
+#include "serving/merging.cpp.inc"
+  return all_are(result, 2);
+}
+
 bool decodes(const Variant& variant) {
   const Shape shape{.heads = 2, .kv_heads = 1, .seq_q = 4, .seq_k = 64};
   return device().plan(variant, shape, {.forward = false, .decode = true}).workspace_bytes() > 0;
@@ -214,6 +240,8 @@ int main(int, char** argv) {
       {"distributed/from-c", [] { return Fragments(256, 256).one_rank(); }},
       {"language", language},
       {"serving", decoding},
+      {"serving/appending-by-slot-mapping", appending},
+      {"serving/merging", merging},
       {"serving/what-expressions-see", speculation},
       {"serving/mla", latent},
       {"tuning/from-c", [] { return Fragments(256, 256).tuning(); }}};

@@ -51,6 +51,11 @@ def decode(run: Run) -> None:
     assert_close(names["k_cache"][0, 5], names["k"][0, 0])
 
 
+def append(run: Run) -> None:
+    names = run(device="cpu")
+    assert_close(names["v_cache"][1, 2:4], names["v"][:2])
+
+
 def mla(run: Run) -> None:
     q, cache = torch.randn(2, 1, 4, 576).bfloat16(), torch.randn(2, 8, 1, 576).bfloat16()
     out = run(q=q, cache=cache, lengths=torch.tensor([1, 8]))["out"]
@@ -148,6 +153,7 @@ BY_NAME: dict[str, Callable[[Run], None]] = {
     "python/prepare_mask": prepared_mask,
     "python/explain": explain,
     "python/decode": decode,
+    "python/append": append,
     "python/mla": mla,
     "python/speculative-trees": tree,
     "python/keep_attention": checkpointing,

@@ -2,6 +2,7 @@
 
 import math
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import flashjit
+from flashjit._native import rows
 from reference import Problem, assert_same_bits, random_qkv, random_tensor
 
 SMALL = (2, 4, 2, 70, 90)
@@ -137,6 +139,20 @@ def test_merged_parts_equal_the_whole(device: str) -> None:
     out, lse = flashjit.merge(*zip(*parts, strict=True))
     dq, dk, dv = torch.autograd.grad((out, lse), (q, k, v), (problem.dout, problem.dlse))
     problem.check({"out": out.detach(), "lse": lse.detach(), "dq": dq, "dk": dk, "dv": dv})
+
+
+@pytest.mark.parametrize("count", [1, 3, 16, 17])
+def test_merging_without_gradients_is_one_call_of_the_library(device: str, count: int) -> None:
+    q, k, v = (x.detach() for x in leaves(device))
+    q = q * 4  # peaked, so that the parts' weights differ widely
+    parts = [
+        flashjit.attention(q.float(), keys, values, return_lse=True)
+        for keys, values in zip(*(x.float().tensor_split(count, 1) for x in (k, v)), strict=True)
+    ]
+    with mock.patch.object(rows, "merge", wraps=rows.merge) as kernel:
+        out, lse = flashjit.merge(*zip(*parts, strict=True))
+    assert kernel.call_count == (count <= 16)
+    Problem(q.float(), k.float(), v.float(), backward=False).check({"out": out, "lse": lse})
 
 
 @pytest.mark.parametrize(

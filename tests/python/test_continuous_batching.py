@@ -96,10 +96,10 @@ def test_a_latent_cache_works_if_transformers_has_one(device: str) -> None:
         check(results, eager, prompts)
 
 
-def test_pages_of_another_size_are_gathered(device: str, calls: Any) -> None:
+def test_pages_of_any_size_are_read_in_place(device: str, calls: Any) -> None:
     (ours, eager), prompts = twins("grouped heads", device), random_prompts()
     check(batched(ours, prompts, page=12), eager, prompts)
-    assert calls.keys() == {"attention"}
+    assert calls["decode"] > 0
 
 
 @pytest.mark.parametrize("kind", ["grouped heads", "sinks and a window"])

@@ -1,6 +1,7 @@
 """The options that only FlashAttention-3 has."""
 
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 import flashjit
 from drop_ins import check_call, with_kvcache
 from flashjit import flash_attn_interface as fa3
+from flashjit._drop_ins import flash_common
 from reference import Problem, boundaries, random_descale, random_qkv, random_tensor
 from serving import Requests
 
@@ -131,6 +133,20 @@ def test_cache_with_packed_queries_chunks_and_left_padding(device: str, page_siz
         options["cache_batch_idx"] = torch.tensor([2, 1, 0], dtype=torch.int32, device=device)
     results = with_kvcache(fa3, requests, causal=True, attention_chunk=24, **options)
     requests.check(results, causal=True, mask_mod=chunks(24, [1, 60, 52], device))
+
+
+def test_pages_of_48_rows_behind_their_heads_are_read_in_place(device: str) -> None:
+    requests = Requests(device, (4, 2), [2, 130, 57], 2, 64, page_size=48, append=True)
+    caches = {
+        name: requests.arguments[name].transpose(1, 2).contiguous().transpose(1, 2)
+        for name in ("k_cache", "v_cache")
+    }
+    with mock.patch.object(flash_common, "decode", wraps=flashjit.decode) as decode:
+        results = with_kvcache(fa3, requests, causal=True, **caches)
+    for seen, (name, cache) in zip(decode.call_args.args[1:], caches.items(), strict=True):
+        assert seen is cache
+        requests.arguments[name].view(torch.int16).copy_(cache.view(torch.int16))
+    requests.check(results, causal=True)
 
 
 @pytest.mark.parametrize("packed", ["q", "k"])

@@ -239,4 +239,4 @@ def test_drop_ins_take_no_address_of_a_wrapper(device):
 def test_merge_computes_with_pytorch(lazy):
     outs, lses = torch.randn(2, 1, 4, 2, 8), torch.randn(2, 1, 2, 4)
     actual = flashjit.merge([outs[0], lazy(outs[1])], [lses[0], lazy(lses[1])])
-    assert all(map(same, actual, flashjit.merge(outs, lses)))
+    assert all(map(same, actual, flashjit.merge(outs.requires_grad_(), lses)))

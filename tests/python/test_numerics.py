@@ -72,7 +72,8 @@ def test_merged_parts_of_a_hidden_row_count_by_their_keys(device, compiled):
         torch.testing.assert_close(v.grad, torch.full_like(v, 1 / 8))
 
 
-def test_merge_refuses_such_parts_once_they_have_lost_their_residuals(device):
+@pytest.mark.parametrize("trained", [False, True], ids=["by the kernel", "by PyTorch"])
+def test_merge_refuses_such_parts_once_they_have_lost_their_residuals(device, trained):
     q, k, v, bias = hidden_row(3, -1e9, device)
     v[:, 2] = 3
 
@@ -81,7 +82,7 @@ def test_merge_refuses_such_parts_once_they_have_lost_their_residuals(device):
             out, lse = flashjit.attention(
                 q, k[:, keys], v[:, keys], bias=bias[keys], return_lse=True
             )
-            yield out, lse.clone()
+            yield out.requires_grad_(trained), lse.clone()
 
     def merge():
         out, _ = flashjit.merge(*zip(*parts(), strict=True))

@@ -36,7 +36,8 @@ def struct_facts(struct):
     yield f"sizeof({c_type}) == {ctypes.sizeof(struct)}"
     for member, kind in struct._fields_:
         cached = struct is library.DecodeArguments and member in IN_CACHE
-        path = f"cache.{member}" if cached else PATHS.get(member, member)
+        paths = {} if struct is library.AppendArguments else PATHS
+        path = f"cache.{member}" if cached else paths.get(member, member)
         value = f"(({c_type}*)0)->{path}"
         yield f"offsetof({c_type}, {path}) == {getattr(struct, member).offset}"
         yield f"sizeof({value}) == {ctypes.sizeof(kind)}"
@@ -53,6 +54,7 @@ def test_structs_and_constants():
     assert {library.DecodeArguments, communicator._Options} < structs
     constants = {name: library.DTYPE_CODES[x] for x, name in library.DTYPE_NAMES.items()}
     constants |= {f"device_{name}": code for name, code in library.DEVICE_KINDS.items()}
+    constants |= {f"layout_{name}": code for name, code in library.LAYOUT_CODES.items()}
     constants |= {"max_rank": library.MAX_RANK, "unique_id_bytes": communicator._UNIQUE_ID_BYTES}
     statuses = ("invalid_argument", "platform_error", "out_of_memory")
     constants |= dict(zip(statuses, library._EXCEPTIONS, strict=True))

@@ -110,12 +110,12 @@ TEST_CASE("a wrong cache or append is refused by name") {
 
   valid.cache.page_table = tensor(7, kInt, {2, 3}, {10, 1});
   const fj::CacheIndex index = translator.translate(valid).cache;
-  CHECK(Strides{index.capacity, index.page_shift, index.page_table_stride} == Strides{48, 4, 10});
-  REFUSED("cache.k has pages of 12 rows", a.cache.k.shape[1] = a.cache.v.shape[1] = 12);
+  CHECK(Strides{index.capacity, index.page_rows.value(), index.page_table_stride} ==
+        Strides{48, 16, 10});
+  REFUSED("cache.k has pages of 0 rows", a.cache.k.shape[1] = a.cache.v.shape[1] = 0);
   REFUSED("cache.page_table has the shape [3, 3]", a.cache.page_table.shape[0] = 3);
   REFUSED("cache.page_table has the strides [10, 2]", a.cache.page_table.strides[1] = 2);
   REFUSED("cache.slots is given, but the cache is paged", a.cache.slots = a.cache.lengths);
-  REFUSED("cache.left_padding is given", a.cache.left_padding = a.cache.lengths);
 }
 
 TEST_CASE("packed new rows follow the queries unless they have boundaries of their own") {
@@ -213,7 +213,6 @@ TEST_CASE("the checking mode names the request and the value") {
   says({.padding = {0, 4}}, "request 1: cache.left_padding is 4; expected from 0 to 3");
   says({.slots = {0, 5}}, "request 1: cache.slots is 5; the cache has 5 slots");
   says({.lengths = {0, 2}, .slots = {3, 3}}, "requests 0 and 1 both append to row 2 of slot 3");
-  says({.lengths = {0, 3}, .slots = {3, 3}}, "nothing");
   says({.lengths = {0, 8}, .positions = 10}, "request 1: it reaches the rotary position 10");
   says({.starts = {0, 4, 3}}, "cu_seqlens_q[2] is 3");
   says({.starts = {0, 4, 7}}, "cu_seqlens_q[2] is 7");
@@ -233,6 +232,26 @@ TEST_CASE("the checking mode minds only the slots and pages in use") {
   says({.lengths = {0, 20}, .pages = {0, 1, 9, 2}}, "cache.page_table[1][0] is 9");
   says({.lengths = {0, 20}, .pages = {0, 1, 9, 2}, .variant = windowed}, "nothing");
   says({.lengths = {0, 19}, .pages = {0, 1, 9, 2}, .variant = windowed}, "[1][0] is 9");
+  says({.lengths = {0, 20}, .padding = {0, 16}, .pages = {0, 1, 9, 2}}, "nothing");
+  says({.lengths = {0, 20}, .padding = {0, 15}, .pages = {0, 1, 9, 2}}, "[1][0] is 9");
+  says({.lengths = {0, 15}, .padding = {0, 17}, .pages = {0, 1, 9, 2}}, "[1][0] is 9");
+}
+
+TEST_CASE("the checking mode finds an append onto rows that a request reads") {
+  const auto says = check_complaint;
+  const Variant windowed = plain().mask("q + kv_len - q_len - kv < 5");
+  says({.lengths = {0, 3}, .slots = {3, 3}},
+       "request 0 appends to row 0 of slot 3, which request 1 reads");
+  says({.lengths = {0, 3}, .slots = {3, 3}, .padding = {0, 3}}, "nothing");
+  says({.lengths = {0, 9}, .slots = {3, 3}, .starts = {0, 6, 6}}, "nothing");
+  // A shared page that was not copied before the append.
+  says({.lengths = {25, 17}, .pages = {0, 1, 0, 1}},
+       "request 1 appends to row 1 of page 1, which request 0 reads");
+  says({.lengths = {16, 5}, .pages = {0, 0, 1, 2}},
+       "request 0 appends to row 0 of page 0, which request 0 reads");
+  // A page that was freed behind a window, and is in use again.
+  says({.lengths = {13, 20}, .pages = {0, 1, 0, 2}, .variant = windowed}, "nothing");
+  says({.lengths = {13, 19}, .pages = {0, 1, 0, 2}, .variant = windowed}, "row 15 of page 0");
 }
 
 }  // namespace

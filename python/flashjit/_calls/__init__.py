@@ -1,1 +1,1 @@
-"""`attention`, `decode` and `merge`: from their arguments to a request for a plan, and a launch."""
+"""The public calls: from their arguments to a request for a plan, and a launch."""

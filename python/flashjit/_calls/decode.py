@@ -70,8 +70,8 @@ def decode(
             [pages, page size, kv_heads, dim]. In q's type, or fp8.
         lengths: [requests], the rows in use before the append; not updated. By default, all.
         slots: [requests], where each request lies in a contiguous cache.
-        left_padding: [requests], each one's first row in a contiguous cache.
-        page_table: [requests, pages for each]. The page size is a power of two.
+        left_padding: [requests], each one's first row.
+        page_table: [requests, pages for each].
         k_new, v_new: laid out as q, and written to the cache from row `lengths` on.
         rotary_cos, rotary_sin: [positions, rotated size / 2]; rotate q and `k_new`.
         rotary_interleaved: pairs are neighbours, not the two halves.
@@ -81,7 +81,8 @@ def decode(
         value_head_dim: without `v_cache`, the values are this many leading elements of the keys.
         num_splits: how many blocks share a request's keys; 0 is automatic.
         batch_invariant: a request's bits depend on nothing but the request.
-        check: first waits for the device, and refuses lengths, slots and pages outside the cache.
+        check: first waits for the device, and refuses lengths, slots and pages outside the cache,
+            and an append onto a row that a request reads.
     """
     if indices is not None or block_size is not None:
         block_lists.refuse("decode", indices, block_size)

@@ -5,10 +5,16 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
+from flashjit._calls.checks import FLOAT_TYPES
 from flashjit._calls.residuals import residual_of, with_residual
 from flashjit._errors import InvalidArgument
+from flashjit._native import memory, rows
 from flashjit._native.faults import unless
+from flashjit._native.library import DEVICE_KINDS, MAX_HEADS, MAX_MERGE_PARTS
+from flashjit._pytorch.lazy import is_plain
+from flashjit._pytorch.routes import is_watched
 from flashjit._pytorch.sharded import on_shards
 
 _NEEDS_RESIDUAL = 2.0**14  # as in the library
@@ -50,18 +56,41 @@ def _unless_lacking(top: Tensor, lacking: Tensor) -> Tensor:
     return checked
 
 
-def merge(
-    outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor, *, layout: str = "bshd"
-) -> tuple[Tensor, Tensor]:
-    """The `(out, lse)` of attention over all keys, from those over each part of them.
+def _suits_kernel(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> bool:
+    """It has no gradients, and PyTorch cannot see it."""
+    if torch.compiler.is_compiling() or is_watched() or forward_ad._current_level >= 0:
+        return False
+    out, trains = outs[0], torch.is_grad_enabled()
+    numbers = [*lses, *(x.residual for x in lses if hasattr(x, "residual"))]
+    return (
+        len(outs) <= MAX_MERGE_PARTS
+        and out.device.type in DEVICE_KINDS
+        and out.numel() > 0
+        and out.shape[-1] % 8 == 0
+        and lses[0].shape[-2] <= MAX_HEADS
+        and all(is_plain(x) and not (trains and x.requires_grad) for x in (*outs, *numbers))
+        and all(x.dtype in FLOAT_TYPES for x in outs)
+        and all(x.dtype == torch.float32 and x.device == out.device for x in numbers)
+    )
 
-    Differentiable. A part whose log-sum-exp is minus infinity counts for nothing. Give `sinks`
-    to only one of the parts.
-    """
-    outs, lses = list(outs), list(lses)
-    if outs and outs[0].ndim == 3 and layout == "bshd":
-        layout = "thd"
-    _check(outs, lses, layout)
+
+def _by_kernel(
+    outs: Sequence[Tensor], lses: Sequence[Tensor], layout: str
+) -> tuple[Tensor, Tensor]:
+    parts = [
+        (memory.aligned(out), lse, getattr(lse, "residual", None))
+        for out, lse in zip(outs, lses, strict=True)
+    ]
+    numbers = memory.dense(lses[0].shape, torch.float32)
+    out, lse, residual = results = [
+        memory.allocate(geometry, outs[0].device.index)
+        for geometry in (memory.dense(outs[0].shape, outs[0].dtype), numbers, numbers)
+    ]
+    rows.merge(parts, results, layout)
+    return out, with_residual(lse, residual)
+
+
+def _by_pytorch(outs: list[Tensor], lses: list[Tensor], layout: str) -> tuple[Tensor, Tensor]:
     stacked = torch.stack(lses)
     stacked = stacked.to(torch.promote_types(stacked.dtype, torch.float32))
     # Rows that no part sees are kept away from inf - inf, whose gradient is NaN too.
@@ -82,3 +111,18 @@ def merge(
     for out, weight, unseen in zip(outs, weights, hidden, strict=True):
         total = total + weight[..., None] * out.masked_fill(unseen[..., None], 0)
     return total.to(outs[0].dtype), with_residual(lse.masked_fill(empty, -math.inf), residual)
+
+
+def merge(
+    outs: Sequence[Tensor] | Tensor, lses: Sequence[Tensor] | Tensor, *, layout: str = "bshd"
+) -> tuple[Tensor, Tensor]:
+    """The `(out, lse)` of attention over all keys, from those over each part of them.
+
+    Differentiable. A part whose log-sum-exp is minus infinity counts for nothing. Give `sinks`
+    to only one of the parts.
+    """
+    outs, lses = list(outs), list(lses)
+    if outs and outs[0].ndim == 3 and layout == "bshd":
+        layout = "thd"
+    _check(outs, lses, layout)
+    return (_by_kernel if _suits_kernel(outs, lses) else _by_pytorch)(outs, lses, layout)

@@ -45,7 +45,7 @@ def enable(name: str, attend: Callable[..., Any]) -> None:
     def check_tables(original: Any, config: Any, batching: Any, *args: Any, **kwargs: Any) -> None:
         if config._attn_implementation != paged:
             original(config, batching, *args, **kwargs)
-        elif not _reads_pages(config, batching):
+        elif not _reads_pages(config):
             batching.max_blocks_per_request = 0
 
     if paged != name:
@@ -77,14 +77,12 @@ def _layer_type(config: Any, layer: int) -> str:
     return "sliding_attention" if slides else "full_attention"
 
 
-def _reads_pages(config: Any, batching: Any) -> bool:
+def _reads_pages(config: Any) -> bool:
     """Whether `decode` can use the cache where it lies. Rings and latents have no block tables."""
-    page = getattr(batching, "page_size", None) or batching.block_size
     head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return (
         all(_layer_type(config, i) == "full_attention" for i in range(config.num_hidden_layers))
         and not hasattr(config, "kv_lora_rank")
-        and page & (page - 1) == 0
         and head % 8 == 0
     )
 

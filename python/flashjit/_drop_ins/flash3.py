@@ -9,7 +9,7 @@ from torch import Tensor
 from flashjit._calls.attention import attention
 from flashjit._calls.decode import decode
 from flashjit._drop_ins.compatible import MaskMod, both, is_readable
-from flashjit._drop_ins.flash_common import finer_table, pages_of_one_row, smaller_pages
+from flashjit._drop_ins.flash_common import pages_of_one_row
 from flashjit._drop_ins.inference import for_inference
 from flashjit._errors import InvalidArgument
 from flashjit._native.library import FP8_TYPES
@@ -54,13 +54,9 @@ def _of(values: PerSequence, b: Any) -> Any:
     return values[b] if isinstance(values, Tensor) and values.ndim else values
 
 
-def same_chunk(size: int, shift: PerSequence, first_key: PerSequence = 0) -> MaskMod:
-    """Query q stands at q + shift among the keys, which count from `first_key`."""
-    return lambda b, h, q, kv: (q + _of(shift, b)) // size == (kv - _of(first_key, b)) // size
-
-
-def keys_from(first: Tensor) -> MaskMod:
-    return lambda b, h, q, kv: kv >= first[b]
+def same_chunk(size: int, shift: PerSequence) -> MaskMod:
+    """Query q stands at q + shift among the keys."""
+    return lambda b, h, q, kv: (q + _of(shift, b)) // size == kv // size
 
 
 def used_part(
@@ -169,19 +165,14 @@ def _joined_view(v: Tensor, k: Tensor) -> Tensor | None:
 def latent_decode(
     q: Tensor, qv: Tensor | None, k_cache: Tensor, v_cache: Tensor, **options: Any
 ) -> Any:
-    q, dim, rows = _latent_query(q, qv, v_cache, options), v_cache.shape[-1], v_cache.shape[1]
+    q, dim = _latent_query(q, qv, v_cache, options), v_cache.shape[-1]
     k_new, v_new = options.pop("k_new"), options.pop("v_new")
     if (k_new is None) != (v_new is None):
         raise InvalidArgument("give both k and v to append, or neither")
     new = None if k_new is None else torch.cat([v_new, k_new], dim=-1)
-    odd_pages = options["page_table"] is not None and rows & (rows - 1) != 0
     view = _joined_view(v_cache, k_cache)
-    if view is not None and odd_pages and view.stride(0) != rows * view.stride(1):
-        view = None
-    cache = used = torch.cat([v_cache, k_cache], dim=-1) if view is None else view
-    if odd_pages:
-        used, options["page_table"] = smaller_pages(cache), finer_table(options["page_table"], rows)
-    result = decode(q, used, k_new=new, value_head_dim=dim, **options)
+    cache = torch.cat([v_cache, k_cache], dim=-1) if view is None else view
+    result = decode(q, cache, k_new=new, value_head_dim=dim, **options)
     if new is not None and view is None:
         v_cache.copy_(cache[..., :dim])
         k_cache.copy_(cache[..., dim:])

@@ -63,7 +63,7 @@ def pages_of_one_row(starts: Tensor, longest: int) -> Tensor:
 
 
 def decode_any_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, options: dict[str, Any]) -> Any:
-    """`decode` for every head size, stride and page size, through a copy where there is no view."""
+    """`decode` for every head size and stride, through a copy where there is no view."""
     return for_inference(OVER_A_CACHE, _decode_any_cache, (q, k_cache, v_cache), options)
 
 
@@ -73,9 +73,7 @@ def _decode_any_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, **options: An
             f"the caches have the shapes {list(k_cache.shape)} and {list(v_cache.shape)}; expected "
             "[slot or page, row, kv_head, dim]"
         )
-    table, rows = options.get("page_table"), k_cache.shape[1]
-    whole_pages = table is None or rows & (rows - 1) == 0
-    if whole_pages and is_readable(k_cache) and is_readable(v_cache):
+    if is_readable(k_cache) and is_readable(v_cache):
         return decode(q, k_cache, v_cache, **options)
 
     if q.shape[-1] != k_cache.shape[-1]:
@@ -86,15 +84,11 @@ def _decode_any_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, **options: An
         options["scale"] = q.shape[-1] ** -0.5
     caches = (k_cache, v_cache)
     extra = [head_padding(cache) for cache in caches]
-    in_place = [is_readable(x) and x.stride(0) == rows * x.stride(1) for x in caches]
-    used = [caches[i] if in_place[i] else _padded_copy(caches[i], extra[i]) for i in range(2)]
+    used = [x if is_readable(x) else _padded_copy(x, head_padding(x)) for x in caches]
     for name, count in zip(("k_new", "v_new"), extra, strict=True):
         if options.get(name) is not None:
             options[name] = _padded_copy(options[name], count)
-    k, v = used
-    if not whole_pages:
-        k, v, options["page_table"] = smaller_pages(k), smaller_pages(v), finer_table(table, rows)
-    result = decode(_padded_copy(q, extra[0]), k, v, **options)
+    result = decode(_padded_copy(q, extra[0]), *used, **options)
     if options.get("k_new") is not None:
         for cache, copy in zip(caches, used, strict=True):
             if copy is not cache:
@@ -109,19 +103,6 @@ def _padded_copy(tensor: Tensor, extra: int) -> Tensor:
     copy = tensor.new_zeros((*tensor.shape[:-1], tensor.shape[-1] + extra))
     copy[..., : tensor.shape[-1]] = tensor
     return copy
-
-
-def smaller_pages(cache: Tensor) -> Tensor:
-    """A view whose page size is the greatest power of two that divides the cache's."""
-    rows = cache.shape[1]
-    return cache.view(-1, rows & -rows, *cache.shape[2:])
-
-
-def finer_table(table: Any, rows: int) -> Any:
-    """The page table for `smaller_pages` of a cache with pages of `rows`."""
-    parts = rows // (rows & -rows)
-    offsets = torch.arange(parts, dtype=table.dtype, device=table.device)
-    return (table[..., None] * parts + offsets).flatten(-2)
 
 
 def infinite_if_empty(lse: Tensor) -> Tensor:

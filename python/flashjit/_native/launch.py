@@ -12,8 +12,8 @@ from torch import Tensor
 from flashjit._native import faults, memory
 from flashjit._native.library import (
     DTYPE_CODES,
-    MAX_RANK,
     STRUCTS,
+    WRITE_VIEW,
     Input,
     PreparedMask,
     Scalar,
@@ -25,8 +25,6 @@ from flashjit._native.plans import Plan
 
 _WORKSPACE_ALIGNMENT = 256
 _WORD_BYTES = 8
-# A TensorView without its address, for each rank.
-_VIEWS = [struct.Struct(f"8xii{n}q{8 * (MAX_RANK - n)}x{n}q") for n in range(MAX_RANK + 1)]
 _write_double = struct.Struct("d").pack_into
 
 
@@ -101,7 +99,7 @@ class Launcher:
     def _write_view(self, offset: int, view: View) -> None:
         shape, strides, dtype = view.geometry
         rank = len(shape)
-        _VIEWS[rank].pack_into(self._words, offset, DTYPE_CODES[dtype], rank, *shape, *strides)
+        WRITE_VIEW[rank](self._words, offset, 0, DTYPE_CODES[dtype], rank, *shape, *strides)
         self._addresses.append((offset // _WORD_BYTES, view.place))
 
     def _start_array(self, member: str, count: int) -> None:

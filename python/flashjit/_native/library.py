@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 from ctypes import c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,10 @@ from flashjit._errors import InternalError, InvalidArgument, PlatformError
 
 MAX_RANK = 6
 MAX_LENGTH = 1 << 28  # of a sequence
+MAX_HEADS = 1 << 16
+MAX_MERGE_PARTS = 16
 DEVICE_KINDS = {"cuda": 1, "cpu": 2}
+LAYOUT_CODES = {"bshd": 0, "bhsd": 1, "thd": 2}
 
 # By their names in a variant's JSON, in the order of the header's constants.
 DTYPE_NAMES = {
@@ -45,6 +49,12 @@ class TensorView(ctypes.Structure):
         *_members(c_int32, "dtype rank"),
         *_members(c_int64 * MAX_RANK, "shape strides"),
     )
+
+
+# For each rank: writes a TensorView, given a buffer, an offset and its members, spelled out.
+WRITE_VIEW = [
+    struct.Struct(f"Qii{n}q{8 * (MAX_RANK - n)}x{n}q").pack_into for n in range(MAX_RANK + 1)
+]
 
 
 class EngineOptions(ctypes.Structure):
@@ -144,6 +154,28 @@ class DecodeArguments(ctypes.Structure):
     )
 
 
+class AppendArguments(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        *_members(TensorView, "k_new v_new k_cache v_cache slot_mapping k_descale v_descale"),
+        *_members(c_int32, "layout allow_repeats"),
+    )
+
+
+class Partial(ctypes.Structure):
+    _fields_ = _members(TensorView, "out lse lse_residual")
+
+
+class MergeArguments(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("parts", ctypes.POINTER(Partial)),
+        ("num_parts", c_size_t),
+        *_members(TensorView, "out lse lse_residual"),
+        ("layout", c_int64),
+    )
+
+
 STRUCTS: dict[str, Any] = {
     "forward": ForwardArguments,
     "backward": BackwardArguments,
@@ -169,6 +201,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flashjit_prepare_mask": (c_void_p,) * 4,
     "flashjit_explain": (c_char_p, c_void_p, c_char_p, c_void_p, c_void_p),
     "flashjit_check_cache": (c_void_p,) * 3,
+    "flashjit_append": (c_void_p,) * 3,
+    "flashjit_merge": (c_void_p,) * 3,
 }
 
 

@@ -6,11 +6,6 @@
 #include "templates/common/index_rules.cuh"
 
 namespace flashjit::detail {
-namespace {
-
-constexpr int kMostCheckingBlocks = 4096;
-
-}  // namespace
 
 DecodePass::DecodePass(std::shared_ptr<Gpu> gpu, CacheAttention decode,
                        std::optional<CacheAttention> prefill, const Module& append,
@@ -65,9 +60,8 @@ void DecodePass::append(const DecodeCall& call, const fj::Rows& rotated_q, Strea
       call.rotary,
       gpu_->faults()};
   if (blocks == 0) return;
-  const fj::i64 side =
-      (fj::count_runs(call.cache, problem.batch) - 1 + fj::kRowThreads) / fj::kRowThreads;
-  blocks += static_cast<int>(std::min<fj::i64>(side * side, kMostCheckingBlocks));
+  if (std::int64_t{entries} * fresh > 1)
+    blocks += checking_blocks(fj::count_runs(call.cache, problem.batch));
   gpu_->start(append_, blocks, stream, &parameters);
 }
 

@@ -32,9 +32,16 @@ int row_blocks(const RowExtents& extents) {
   return static_cast<int>((count_rows(extents) + kBlockRows - 1) / kBlockRows);
 }
 
+int checking_blocks(std::int64_t count) {
+  constexpr int kMostBlocks = 4096;
+  const std::int64_t side = (count + fj::kRowThreads - 1) / fj::kRowThreads;
+  return static_cast<int>(std::min<std::int64_t>(side * side, kMostBlocks));
+}
+
 RowKernels::RowKernels(std::shared_ptr<Gpu> gpu, const Module& module)
     : gpu_(std::move(gpu)),
-      merge_(load(module, "merge_rows")),
+      merge_(load(module, "merge_rows", sizeof(fj::MergeWeights))),
+      append_(load(module, "append_slots")),
       move_(load(module, "move_rows")),
       prepare_backward_(load(module, "prepare_backward")),
       sum_sink_gradient_(load(module, "sum_sink_gradient", fj::kRowThreads * sizeof(float))),
@@ -43,7 +50,19 @@ RowKernels::RowKernels(std::shared_ptr<Gpu> gpu, const Module& module)
       end_gradient_(load(module, "end_gradient")) {}
 
 void RowKernels::merge(const MergeCall& call, Stream stream) const {
-  launch(merge_, count_rows(call.extents) * fj::kLanesPerRow, &call, stream);
+  MergeCall parameters = call;
+  parameters.faults = gpu_->faults();
+  launch(merge_, count_rows(call.extents) * fj::kLanesPerRow, &parameters, stream);
+}
+
+void RowKernels::append(const SlotAppendCall& call, Stream stream) const {
+  SlotAppendCall parameters = call;
+  parameters.v.first_block = row_blocks(call.k.extents);
+  parameters.first_checking_block = parameters.v.first_block + row_blocks(call.v.extents);
+  parameters.faults = gpu_->faults();
+  const std::int64_t blocks = parameters.first_checking_block +
+                              (call.allows_repeats ? 0 : checking_blocks(call.mapping.tokens));
+  launch(append_, blocks * fj::kRowThreads, &parameters, stream);
 }
 
 void RowKernels::move(const MoveCall& call, Stream stream) const {

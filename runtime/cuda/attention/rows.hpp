@@ -11,12 +11,16 @@ namespace flashjit::detail {
 /// Of a kernel that gives each row its lanes.
 int row_blocks(const RowExtents& extents);
 
-/// Launches the kernels of templates/common/rows.cuh.
+/// Of the blocks that compare `count` things with each other; see fj::for_each_square.
+int checking_blocks(std::int64_t count);
+
+/// Launches the kernels of templates/common/rows.cuh and append_slots.cuh.
 class RowKernels final : public RowOperations {
  public:
   RowKernels(std::shared_ptr<Gpu> gpu, const Module& module);
 
   void merge(const MergeCall& call, Stream stream) const override;
+  void append(const SlotAppendCall& call, Stream stream) const override;
   void move(const MoveCall& call, Stream stream) const override;
   void row_delta(const DeltaCall& call, Stream stream) const override;
   void move_all(fj::MoveCalls calls, Stream stream) const;
@@ -31,8 +35,8 @@ class RowKernels final : public RowOperations {
   void launch(const Kernel& kernel, std::int64_t threads, const void* call, Stream stream) const;
 
   std::shared_ptr<Gpu> gpu_;
-  Kernel merge_, move_, prepare_backward_, sum_sink_gradient_, join_splits_, transpose_bytes_,
-      end_gradient_;
+  Kernel merge_, append_, move_, prepare_backward_, sum_sink_gradient_, join_splits_,
+      transpose_bytes_, end_gradient_;
 };
 
 }  // namespace flashjit::detail

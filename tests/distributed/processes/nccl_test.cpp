@@ -101,8 +101,7 @@ TEST_CASE("a silent peer becomes an error after the timeout, and the device goes
         detail::state_of(*plan.local).translator.translate(rank.own.forward_arguments());
     call.problem.q.total = call.problem.kv.total = plan.problem.dimensions.seq_q;
     const internal::ForwardKernels kernels(plan.problem, pass.program, kProcess.rank, call,
-                                           workspace.data(), launcher,
-                                           static_cast<float*>(plan.nothing.data()));
+                                           workspace.data(), launcher);
     const Clock::time_point start = Clock::now();
     const std::string error = error_of<PlatformError>(
         [&] { plan.transport->guard([&] { pass.executor.run(kernels, nullptr); }); });
