@@ -40,7 +40,9 @@ void add_flag(CLI::App& parser, const Flag& flag) {
     for (const std::string& value : values) set(value);
     return true;
   };
+  const bool takes_a_list = flag.repeats && !std::string_view(flag.name).starts_with('-');
   parser.add_option(flag.name, CLI::callback_t(set_each), flag.help)
+      ->allow_extra_args(takes_a_list)
       ->type_name(flag.placeholder)
       ->multi_option_policy(flag.repeats ? CLI::MultiOptionPolicy::TakeAll
                                          : CLI::MultiOptionPolicy::Throw)

@@ -1,4 +1,6 @@
 #include <array>
+#include <filesystem>
+#include <utility>
 
 #include <nlohmann/json.hpp>
 
@@ -33,8 +35,9 @@ Json entry_of(const Problem& problem, const std::vector<std::string>& passes) {
 class Warm final : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.add("manifest,--manifest", "FILE.json", manifest_,
-              "Else the variant that the flags give");
+    flags.add(
+        "manifest,--manifest", "FILE.json", manifests_,
+        "Manifests, and models' folders or config.json; else the variant that the flags give");
     flags.add("--cache-dir,--output", "FOLDER", folder_, "Default: the user's cache");
     flags.add("--arch", "ARCH,...", architectures_, "Default: the manifest's, else sm_90a");
     flags.add("--tuning", "FILE.json", tuning_, "A tuning database; default: the user's");
@@ -44,9 +47,10 @@ class Warm final : public Command {
   }
 
   int run() override {
-    const std::string text = manifest_text();
+    WarmOptions options;
+    const std::vector<ManifestText> texts = read_inputs(options);
     const detail::Stopwatch watch;
-    const WarmReport report = compile(text);
+    const WarmReport report = compile(texts, options);
     const double seconds = watch.seconds();
     if (json_) {
       print_json({{"directory", report.directory},
@@ -54,9 +58,11 @@ class Warm final : public Command {
                   {"compiled", report.compiled},
                   {"cached", report.cached},
                   {"tuned", report.tuned},
+                  {"models", report.models},
                   {"seconds", seconds}});
       return kSuccess;
     }
+    for (const std::string& model : report.models) print_line("model", model);
     print_line("cache", report.directory);
     print_line("kernels", fmt::format("{} compiled, {} cached; {}", report.compiled, report.cached,
                                       duration_text(seconds)));
@@ -65,35 +71,48 @@ class Warm final : public Command {
   }
 
  private:
-  std::string manifest_text() {
-    const std::vector<std::string> passes = passes_.apply(problem_);
-    const Json entry = entry_of(Problem(problem_), passes);
-    if (!manifest_) return Json{{"variants", Json::array({entry})}}.dump();
-    if (passes_.given() || entry != entry_of(Problem({}), passes)) {
-      fail("{} gives the variants and their passes; expected no flag for those", *manifest_);
+  /// Also gives `options` the flags that apply to files.
+  std::vector<ManifestText> read_inputs(WarmOptions& options) const {
+    ProblemFlags flags = problem_;
+    const std::vector<std::string> passes = passes_.apply(flags);
+    if (manifests_.empty()) {
+      const Json variants = Json::array({entry_of(Problem(flags), passes)});
+      return {{"the command line", Json{{"variants", variants}}.dump()}};
     }
-    return read_json_file(*manifest_);
+    if (passes_.given()) options.passes = passes;
+    if (const auto name = std::exchange(flags.dtype, {})) options.dtype = parse_dtype(*name);
+    if (const auto name = std::exchange(flags.key_dtype, {}))
+      options.key_dtype = parse_dtype(*name);
+    if (entry_of(Problem(flags), passes) != entry_of(Problem({}), passes))
+      fail("{} gives the variants; expected no flag for those", manifests_.front());
+    std::vector<ManifestText> texts;
+    for (std::filesystem::path path : manifests_) {
+      if (path.empty()) fail("a manifest's name is empty; expected FILE.json");
+      if (std::error_code unseen; is_directory(path, unseen)) path /= "config.json";
+      texts.push_back({path, read_json_file(path)});
+    }
+    return texts;
   }
 
-  [[nodiscard]] WarmReport compile(const std::string& text) const {
+  [[nodiscard]] WarmReport compile(const std::vector<ManifestText>& texts,
+                                   WarmOptions options) const {
     Progress bar;
-    const auto show = [&](const WarmReport& now) {
+    options.progress = [&](const WarmReport& now) {
       const int done = now.compiled + now.cached;
       if (json_) return;
       bar.show(double(done) / now.kernels, fmt::format("{} of {} kernels", done, now.kernels));
     };
-    return warm(text, {.cache_dir = folder_.value_or(""),
-                       .manifest_name = manifest_.value_or("the command line"),
-                       .architectures = split_all(architectures_),
-                       .tuning_file = tuning_.value_or(""),
-                       .threads = threads_ ? within("--threads", *threads_, 1, 4096) : 0,
-                       .progress = show});
+    options.cache_dir = folder_.value_or("");
+    options.architectures = split_all(architectures_);
+    options.tuning_file = tuning_.value_or("");
+    options.threads = threads_ ? within("--threads", *threads_, 1, 4096) : 0;
+    return warm(texts, options);
   }
 
   ProblemFlags problem_;
   PassFlags passes_;
-  std::optional<std::string> manifest_, folder_, tuning_;
-  std::vector<std::string> architectures_;
+  std::optional<std::string> folder_, tuning_;
+  std::vector<std::string> manifests_, architectures_;
   std::optional<std::int64_t> threads_;
 };
 

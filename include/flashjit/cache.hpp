@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "flashjit/export.h"
+#include "flashjit/tensor.hpp"
 
 /// Filling and tending a cache. None of it needs a GPU. A `cache_dir` is as in EngineOptions.
 namespace flashjit {
@@ -17,7 +18,8 @@ struct WarmReport {
   int kernels = 0;  ///< distinct ones; at the end, the sum of the next two
   int compiled = 0;
   int cached = 0;
-  int tuned = 0;  ///< entries of the tuning database that were compiled for
+  int tuned = 0;                      ///< entries of the tuning database that were compiled for
+  std::vector<std::string> models{};  ///< what was read from each model's configuration
 };
 
 struct WarmOptions {
@@ -30,9 +32,23 @@ struct WarmOptions {
   int threads = 0;  ///< 0: one for each core
   /// Called after each kernel, from one thread at a time.
   std::function<void(const WarmReport&)> progress{};
+  /// Replace the passes of a manifest as a whole. An entry that names its own keeps those among
+  /// them.
+  std::vector<std::string> passes{};
+  std::optional<DType> dtype{};      ///< only for a model: replaces its own
+  std::optional<DType> key_dtype{};  ///< only for a model: that of an engine's cache
 };
 
-/// Compiles every kernel that the variants of `manifest`, a JSON text, can ask for at any shape.
+/// The JSON of a manifest, or of a model's config.json.
+struct ManifestText {
+  std::string name;  ///< for messages
+  std::string text;
+};
+
+/// Compiles every kernel that the variants of `manifests` can ask for at any shape.
+FLASHJIT_API WarmReport warm(const std::vector<ManifestText>& manifests,
+                             const WarmOptions& options = {});
+/// For one, which WarmOptions::manifest_name names.
 FLASHJIT_API WarmReport warm(std::string_view manifest, const WarmOptions& options = {});
 
 struct CachedKernel {

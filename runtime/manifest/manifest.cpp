@@ -27,15 +27,23 @@ constexpr std::string_view kPlanKeys[] = {
     "config", "num_splits", "batch_invariant", "kernels",       "allow_tf32"};
 constexpr std::string_view kForms[] = {"auto", "fused", "split"};  // in the order of BackwardForm
 
-PlanOptions read_passes(const Field& object, PlanOptions options) {
+PlanOptions read_passes(const Field& object, const PlanOptions& otherwise) {
   const std::optional<Field> listed = object.find("passes");
-  if (!listed) return options;
-  std::vector<std::string_view> names;
-  for (const PassFlag& pass : kPasses) {
-    names.push_back(pass.name);
-    options.*pass.wanted = false;
+  return listed ? passes_of(*listed) : otherwise;
+}
+
+/// `options` without the passes that `kept` lacks, and what concerns only them.
+PlanOptions only_passes(const PlanOptions& kept, PlanOptions options) {
+  for (const PassFlag& pass : kPasses) options.*pass.wanted &= kept.*pass.wanted;
+  if (!options.backward) {
+    options.backward_form = BackwardForm::automatic;
+    options.deterministic = false;
+    options.input_gradients.clear();
   }
-  for (const Field& item : listed->some_items()) options.*kPasses[item.choice(names)].wanted = true;
+  if (!options.decode) {
+    options.num_splits = 0;
+    options.batch_invariant = false;
+  }
   return options;
 }
 
@@ -89,8 +97,7 @@ Request request_of(const Field& entry, PlanOptions options) {
 }
 
 /// `entry` has no list left that stands for several values.
-Request read_request(const Field& entry, const PlanOptions& default_passes) {
-  const PlanOptions options = read_options(entry, default_passes);
+Request read_request(const Field& entry, const PlanOptions& options) {
   try {
     Request request = request_of(entry, options);
     (void)analyse_for_plan(request.variant, request.options);
@@ -122,12 +129,13 @@ std::vector<std::string> read_architectures(const Field& root) {
   return names;
 }
 
-Manifest read_document(const Json& document, const std::string& name) {
+Manifest read_document(const Json& document, const std::string& name,
+                       const std::optional<PlanOptions>& wanted) {
   const Field root{document, name};
   root.check_version(kVersion);
   root.allow_only({"version", "architectures", "passes", "variants"});
   Manifest manifest{read_architectures(root), {}};
-  const PlanOptions passes = read_passes(root, {});
+  const PlanOptions passes = wanted.value_or(read_passes(root, {}));
   std::vector<Expansion> entries;
   for (const Field& entry : root.require("variants").items()) {
     entries.emplace_back(checked_entry(entry));
@@ -135,7 +143,12 @@ Manifest read_document(const Json& document, const std::string& name) {
   Expansion::check_total(entries);
   for (const Expansion& entry : entries) {
     for (std::size_t i = 0; i < entry.size(); ++i) {
-      manifest.requests.push_back(read_request({entry[i], entry.path()}, passes));
+      const Json values = entry[i];
+      const Field field{values, entry.path()};
+      PlanOptions options = read_options(field, passes);
+      if (wanted) options = only_passes(*wanted, options);
+      if (options.forward || options.backward || options.decode)
+        manifest.requests.push_back(read_request(field, options));
     }
   }
   return manifest;
@@ -154,21 +167,24 @@ Json& list_in(Json& document, const std::string& key) {
 
 }  // namespace
 
-PlanOptions only_pass(const PassFlag& pass, PlanOptions options) {
-  for (const PassFlag& other : kPasses) options.*other.wanted = other.wanted == pass.wanted;
-  if (!options.backward) {
-    options.backward_form = BackwardForm::automatic;
-    options.deterministic = false;
-    options.input_gradients.clear();
-  }
-  if (!options.decode) {
-    options.num_splits = 0;
-    options.batch_invariant = false;
-  }
+PlanOptions passes_of(const Field& listed) {
+  std::vector<std::string_view> names;
+  for (const PassFlag& pass : kPasses) names.push_back(pass.name);
+  PlanOptions options{.forward = false};
+  for (const Field& item : listed.some_items()) options.*kPasses[item.choice(names)].wanted = true;
   return options;
 }
 
-Request read_entry(const Field& entry) { return read_request(checked_entry(entry), {}); }
+PlanOptions only_pass(const PassFlag& pass, PlanOptions options) {
+  PlanOptions kept{.forward = false};
+  kept.*pass.wanted = options.*pass.wanted = true;
+  return only_passes(kept, std::move(options));
+}
+
+Request read_entry(const Field& entry) {
+  const Field checked = checked_entry(entry);
+  return read_request(checked, read_options(checked, {}));
+}
 
 Request parse_request(std::string_view text) {
   const Json document = parse_json(text, "the request");
@@ -184,8 +200,9 @@ std::string slots_text(const Request& request) {
   return slots.dump();
 }
 
-Manifest read_manifest(std::string_view text, const std::string& name) {
-  return read_document(parse_json(text, name), name);
+Manifest read_manifest(std::string_view text, const std::string& name,
+                       const std::optional<PlanOptions>& passes) {
+  return read_document(parse_json(text, name), name, passes);
 }
 
 Json entry_of(const Request& request) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -35,7 +36,13 @@ struct Manifest {
   std::vector<Request> requests;  ///< with every list expanded
 };
 
-Manifest read_manifest(std::string_view text, const std::string& name);
+/// The passes of `passes` stand for the manifest's own. An entry that names its passes keeps those
+/// among them, and is left out if there is none.
+Manifest read_manifest(std::string_view text, const std::string& name,
+                       const std::optional<PlanOptions>& passes = {});
+
+/// Options with just the passes that `listed` names.
+PlanOptions passes_of(const Field& listed);
 
 /// An entry in which no list stands for several values.
 Request read_entry(const Field& entry);

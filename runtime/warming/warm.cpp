@@ -4,9 +4,13 @@
 #include <mutex>
 #include <set>
 
+#include <fmt/ranges.h>
+#include <nlohmann/json.hpp>
+
 #include "cache/upkeep.hpp"
 #include "generator/emit/kernel.hpp"
 #include "runtime/cuda/nvrtc.hpp"
+#include "runtime/manifest/model.hpp"
 #include "support/fail.hpp"
 #include "support/file.hpp"
 #include "support/log.hpp"
@@ -22,24 +26,26 @@ bool wanted_by(const Manifest& manifest, const Choice& choice) {
                              [&](const Request& request) { return choice.concerns(request); });
 }
 
-std::vector<Choice> choices_for(const Manifest& manifest, const std::string& path) {
+std::vector<Choice> choices_for(const std::vector<Manifest>& manifests, const std::string& path) {
   Choices choices = read_choices(path);
   for (const std::string& refusal : choices.refusals) {
     log(LogLevel::warning, "a tuned configuration is not used: {}", refusal);
   }
-  std::erase_if(choices.usable, [&](const Choice& choice) { return !wanted_by(manifest, choice); });
+  std::erase_if(choices.usable, [&](const Choice& choice) {
+    return std::ranges::none_of(manifests, [&](const Manifest& x) { return wanted_by(x, choice); });
+  });
   return choices.usable;
 }
 
-std::vector<Choice> choices_to_bring(const Manifest& manifest, const WarmOptions& options,
-                                     const Store& target) {
+std::vector<Choice> choices_to_bring(const std::vector<Manifest>& manifests,
+                                     const WarmOptions& options, const Store& target) {
   if (!options.tuning_file.empty()) {
     if (!read_if_present(options.tuning_file)) fail("there is no file '{}'", options.tuning_file);
-    return choices_for(manifest, options.tuning_file);
+    return choices_for(manifests, options.tuning_file);
   }
   const std::string usual = Store("").directory();
   if (usual.empty() || usual == target.directory()) return {};
-  return choices_for(manifest, tuning_path(usual));
+  return choices_for(manifests, tuning_path(usual));
 }
 
 /// The options that plans of one pass can end up with, at each shape that matters.
@@ -97,11 +103,41 @@ template <class Kind = PlatformError>
 }
 
 /// A rebuild gives the folder's own list as its manifest.
-Manifest read_wanted(std::string_view text, const std::string& name, const Store& store) try {
-  return read_manifest(text, name);
+Manifest read_wanted(const ManifestText& given, const std::optional<PlanOptions>& passes,
+                     const Store& store) try {
+  return read_manifest(given.text, given.name, passes);
 } catch (const InvalidArgument& error) {
-  if (read_file(warmed_path(store)) == text) refuse_warmed<InvalidArgument>(error);
+  if (read_file(warmed_path(store)) == given.text) refuse_warmed<InvalidArgument>(error);
   throw;
+}
+
+/// Notes the models in `report`.
+std::vector<Manifest> read_all(const std::vector<ManifestText>& texts, const WarmOptions& options,
+                               const Store& store, WarmReport& report) {
+  if (texts.empty()) fail("there is no manifest; expected one or more");
+  std::optional<PlanOptions> passes;
+  if (!options.passes.empty()) passes = passes_of({Json(options.passes), "WarmOptions::passes"});
+  std::vector<Manifest> manifests;
+  for (const ManifestText& given : texts) {
+    const std::optional<Model> model =
+        read_model(given.text, given.name, {options.dtype, options.key_dtype}, passes);
+    Manifest& manifest =
+        manifests.emplace_back(model ? model->manifest : read_wanted(given, passes, store));
+    if (model) report.models.push_back(fmt::format("{} is {}", given.name, model->summary));
+    if (manifest.requests.empty()) {
+      fail("{} has no variants{}; expected one or more", given.name,
+           passes ? fmt::format(" for the pass {}", fmt::join(options.passes, " or ")) : "");
+    }
+    if (!options.architectures.empty()) manifest.architectures = options.architectures;
+    for (std::string& arch : manifest.architectures) arch = normalised(arch);
+  }
+  if (report.models.empty() && (options.dtype || options.key_dtype)) {
+    fail(
+        "{} gives its variants' types; expected no flag or option for those, which are for a "
+        "model's config.json",
+        texts.front().name);
+  }
+  return manifests;
 }
 
 void compile_all(const Store& store, const std::map<CacheKey, Job>& jobs,
@@ -158,26 +194,28 @@ std::map<CacheKey, Job> kernels_of(const Manifest& manifest, const std::vector<C
 
 }  // namespace detail
 
-WarmReport warm(std::string_view text, const WarmOptions& options) {
+WarmReport warm(std::string_view manifest, const WarmOptions& options) {
+  return warm({ManifestText{options.manifest_name, std::string(manifest)}}, options);
+}
+
+WarmReport warm(const std::vector<ManifestText>& texts, const WarmOptions& options) {
   using namespace detail;
   if (options.threads < 0) fail("WarmOptions::threads is {}; expected 0 or more", options.threads);
   const Store store(options.cache_dir);
   if (store.directory().empty())
     fail<PlatformError>("there is no cache folder, as HOME is not set");
-  Manifest manifest = read_wanted(text, options.manifest_name, store);
-  if (manifest.requests.empty())
-    fail("{} has no variants; expected one or more", options.manifest_name);
-  if (!options.architectures.empty()) manifest.architectures = options.architectures;
-  for (std::string& arch : manifest.architectures) arch = normalised(arch);
+  WarmReport report{.directory = store.directory()};
+  const std::vector<Manifest> manifests = read_all(texts, options, store, report);
 
   const std::string database = tuning_path(store.directory());
-  const std::vector<Choice> brought = choices_to_bring(manifest, options, store);
-  std::vector<Choice> choices = choices_for(manifest, database);
+  const std::vector<Choice> brought = choices_to_bring(manifests, options, store);
+  std::vector<Choice> choices = choices_for(manifests, database);
   std::erase_if(choices, [&, newer = Choices{brought, {}}](const Choice& old) {
     return newer.find(old.gpu, old.pass(), old.request, old.shape) != nullptr;
   });
   choices.insert(choices.end(), brought.begin(), brought.end());
-  const std::map<CacheKey, Job> jobs = kernels_of(manifest, choices);
+  std::map<CacheKey, Job> jobs;
+  for (const Manifest& manifest : manifests) jobs.merge(kernels_of(manifest, choices));
   // An empty one lists nothing that could be lost.
   if (read_file(warmed_path(store)) != "") (void)read_warmed(store);
   check_architectures(store, jobs);
@@ -185,7 +223,7 @@ WarmReport warm(std::string_view text, const WarmOptions& options) {
   // A folder that is named for the purpose is to be copied, and read by other users.
   make_directories(store.entries_folder(), options.cache_dir.empty() ? 0700 : 0755);
   try {
-    extend_manifest(warmed_path(store), manifest);
+    for (const Manifest& manifest : manifests) extend_manifest(warmed_path(store), manifest);
   } catch (const InvalidArgument& error) {
     refuse_warmed(error);
   }
@@ -193,9 +231,8 @@ WarmReport warm(std::string_view text, const WarmOptions& options) {
   std::set<CacheKey> keys;
   for (const auto& job : jobs) keys.insert(job.first);
   store.add_warmed(keys);
-  WarmReport report{.directory = store.directory(),
-                    .kernels = static_cast<int>(jobs.size()),
-                    .tuned = static_cast<int>(choices.size())};
+  report.kernels = static_cast<int>(jobs.size());
+  report.tuned = static_cast<int>(choices.size());
   compile_all(store, jobs, options, report);
   if (!brought.empty()) store_choices(database, brought);
   return report;

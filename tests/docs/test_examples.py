@@ -68,6 +68,9 @@ def _in_a_readers_folder(shared: Path, tmp_path: Path, monkeypatch: pytest.Monke
     monkeypatch.setenv("FLASHJIT_CACHE_DIR", str(shared / "cache"))
     Path("manifests").symlink_to(ROOT / "manifests")
     shutil.copytree(ROOT / "tests/cli/stored/version-1/cache", "kernels")
+    Path("SmolLM2-135M").mkdir()
+    model = {"model_type": "llama", "dtype": "bfloat16", "head_dim": 64, "num_key_value_heads": 3}
+    Path("SmolLM2-135M/config.json").write_text(json.dumps(model))
     torch.manual_seed(0)
     tensors = {name: torch.randn(1, 40, 2, 16) for name in ("q", "k", "v", "dout")}
     save_file(tensors | {"bias": torch.randn(40, 40)}, "in.safetensors")

@@ -11,6 +11,7 @@
 #include "generator/emit/kernel.hpp"
 #include "runtime/cpu/codegen/units.hpp"
 #include "runtime/manifest/manifest.hpp"
+#include "runtime/manifest/model.hpp"
 #include "tests/analysis/brute_force.hpp"
 #include "tests/fuzz/targets.hpp"
 
@@ -109,7 +110,8 @@ void variant(std::string_view bytes) {
 }
 
 void manifest(std::string_view bytes) {
-  const Manifest read = read_manifest(bytes, "m.json");
+  const std::optional<Model> model = read_model(bytes, "m.json", {}, {});
+  const Manifest read = model ? model->manifest : read_manifest(bytes, "m.json");
   if (read.requests.empty()) return;
   const Request& last = read.requests.back();
   const Request again = read_back([&] { return read_entry({entry_of(last), "the entry"}); });

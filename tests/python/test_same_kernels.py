@@ -60,9 +60,9 @@ def keys_in(text):
     return keys
 
 
-def warmed_keys(manifest, folder):
+def warmed_keys(manifest, folder, *flags):
     """`warm` lists the keys before it compiles."""
-    keys_in(output_of(PROGRAM, "warm", manifest, "--output", folder))
+    keys_in(output_of(PROGRAM, "warm", manifest, "--output", folder, *flags))
     return set((folder / "kernels-v1/warmed").read_text().split())
 
 
@@ -82,26 +82,36 @@ def test_all_front_ends_choose_the_same_kernels(tmp_path):
         assert key in warmed_keys(ROOT / f"manifests/{model}.json", tmp_path / model), flags
 
 
-def test_the_manifest_of_llama_covers_transformers(tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["Llama", "Gemma2", "GptOss", "Bert"])
+def test_a_models_configuration_covers_transformers(family, tmp_path, monkeypatch):
     recorded = tmp_path / "recorded.json"
     monkeypatch.setenv("FLASHJIT_RECORD", str(recorded))
     monkeypatch.setattr(prepared, "_plans", {})
     monkeypatch.setattr(prepared, "_calls", {})
-    sizes = {"vocab_size": 16, "hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 128}
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.LlamaConfig(**sizes, **heads, pad_token_id=0, eos_token_id=None),
-        attn_implementation=flashjit.huggingface.register(),
-    ).bfloat16()
+    sizes = {"vocab_size": 16, "hidden_size": 128, "intermediate_size": 16, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "pad_token_id": 0, "eos_token_id": None}
+    decodes = family != "Bert"
+    if decodes:
+        sizes |= {"num_key_value_heads": 1, "head_dim": 128}
+    if family == "GptOss":
+        sizes |= {"num_local_experts": 2, "num_experts_per_tok": 2}
+    auto = transformers.AutoModelForCausalLM if decodes else transformers.AutoModelForMaskedLM
+    config = getattr(transformers, f"{family}Config")(**sizes)
+    model = auto.from_config(config, attn_implementation=flashjit.huggingface.register()).bfloat16()
+    model.save_pretrained(tmp_path / "model")
     for batch in (1, 2):
         tokens = torch.randint(1, 16, (batch, 9))
         ones = torch.ones_like(tokens)
         for mask in (None, ones, ones.index_fill(1, torch.tensor(0), 0)):
             for use_cache in (False, True):
                 model(tokens, mask, labels=tokens, use_cache=use_cache).loss.backward()
-            model.generate(tokens, attention_mask=mask, max_new_tokens=3, do_sample=False)
+            if decodes:
+                model.generate(tokens, attention_mask=mask, max_new_tokens=3, do_sample=False)
 
     entries = json.loads(recorded.read_text())["variants"]
-    assert {x for entry in entries for x in entry["passes"]} == {"forward", "backward", "decode"}
-    shipped = warmed_keys(ROOT / "manifests/llama-3.json", tmp_path / "shipped")
-    assert warmed_keys(recorded, tmp_path / "needed") <= shipped, entries
+    passes = {x for entry in entries for x in entry["passes"]}
+    assert len(passes) == 2 + decodes
+    needed = warmed_keys(recorded, tmp_path / "needed")
+    assert needed <= warmed_keys(tmp_path / "model", tmp_path / "own", "--pass", ",".join(passes))
+    if family == "Llama":
+        assert needed <= warmed_keys(ROOT / "manifests/llama-3.json", tmp_path / "shipped")
