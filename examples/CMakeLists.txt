@@ -11,6 +11,7 @@ example(02_custom_variant.cpp)
 example(03_training_step.cpp)
 example(05_distributed.cpp)
 example(06_plain_c.c)
+example(07_continuous_batching.cpp)
 
 # Capturing a graph is the program's business, and takes the CUDA runtime.
 find_path(FLASHJIT_CUDART_INCLUDE_DIR cuda_runtime_api.h

@@ -18,7 +18,8 @@ set_tests_properties(shipping_cuda PROPERTIES SKIP_RETURN_CODE 77 RUN_SERIAL ON)
 
 if(PROJECT_IS_TOP_LEVEL AND TARGET flashjit_llvm)
   set(id_file "${CMAKE_CURRENT_BINARY_DIR}/nccl-id")  # only the distributed one reads it
-  foreach(name 01_first_call 02_custom_variant 03_training_step 04_decoding_graph 05_distributed 06_plain_c)
+  foreach(name 01_first_call 02_custom_variant 03_training_step 04_decoding_graph 05_distributed 06_plain_c
+               07_continuous_batching)
     if(TARGET example_${name})
       add_test(NAME example_${name} COMMAND example_${name} "${id_file}")
       set_tests_properties(example_${name} PROPERTIES SKIP_RETURN_CODE 77)
