@@ -24,6 +24,19 @@ BURST = 100
 Call = Callable[[], Any]
 
 
+class Empty(torch.autograd.Function):
+    """What autograd itself takes for a function of three tensors that is written in Python."""
+
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        ctx.save_for_backward(q, k, v)
+        return torch.empty_like(q)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(torch.empty_like, ctx.saved_tensors))
+
+
 def cases(device: str, length: int, compiled: bool) -> Iterator[tuple[str, Call, Call | None]]:
     """A name, flashjit's call, and PyTorch's if it has one that does the same."""
     q, k, v = (torch.randn(1, 2, length, 64, dtype=torch.bfloat16, device=device) for _ in "qkv")
@@ -53,6 +66,7 @@ def cases(device: str, length: int, compiled: bool) -> Iterator[tuple[str, Call,
     yield "causal", of(causal=True), partial(sdpa, q, k, v, is_causal=True)
     yield "causal, recorded by autograd", recorded, theirs
     yield "causal, forward and backward", with_gradients(recorded), with_gradients(theirs)
+    yield "an empty function, both passes", with_gradients(partial(Empty.apply, *trained)), None
     yield "window and softcap", of(causal=True, window=(31, 0), softcap=cap), None
     yield "bias", of(bias=bias), partial(sdpa, q, k, v, bias)
     yield "packed", partial(attention, pq, pk, pv, cu_seqlens_q=bounds, causal=True), None
