@@ -101,10 +101,12 @@ def test_only_the_cpu_module_includes_llvm() -> None:
 
 def test_importing_the_package_needs_only_torch() -> None:
     names: set[str] = set()
-    for module in (ROOT / "python/flashjit").rglob("*.py"):
+    only_for_vllm = ROOT / "python/flashjit/_drop_ins/vllm_backend.py"  # which imports it by name
+    for module in set((ROOT / "python/flashjit").rglob("*.py")) - {only_for_vllm}:
         for node in ast.parse(module.read_text()).body:
             if isinstance(node, ast.Import):
                 names.update(x.name for x in node.names)
             elif isinstance(node, ast.ImportFrom) and node.module:
-                names.add(node.module)
+                names.update(f"{node.module}.{x.name}" for x in node.names)
+    assert not [x for x in names if only_for_vllm.stem in x]
     assert {x.partition(".")[0] for x in names} - sys.stdlib_module_names == {"flashjit", "torch"}

@@ -3,11 +3,13 @@
 Each runs in a process of its own, since they look for FlashAttention when they are imported.
 """
 
+import enum
 import importlib.util
 import os
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -17,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 import flashjit
+import flashjit.vllm
 
 
 def diffusers_models() -> Any:
@@ -112,3 +115,10 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     flashjit.replace_flash_attn()
     globals()[f"check_{sys.argv[1]}"]()
+
+
+def test_the_plug_in_leaves_an_older_vllm_alone(monkeypatch: pytest.MonkeyPatch) -> None:
+    registry = types.SimpleNamespace(AttentionBackendEnum=enum.Enum("Backends", ["FLASH_ATTN"]))
+    for module in (registry, None):
+        monkeypatch.setitem(sys.modules, "vllm.v1.attention.backends.registry", module)
+        assert flashjit.vllm.register() is None
