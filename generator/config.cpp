@@ -176,6 +176,7 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
     KernelSpec keys = keys_spec;
     keys.fused = fuses(keys, work, options);
     keys.deterministic = options.deterministic && (keys.fused || !analysis.gradient_inputs.empty());
+    dq_spec.tiles_by_queries = keys.tiles_by_queries = !keys.fused && !keys.exact_sums();
     add(keys);
     if (!keys.fused) add(dq_spec);
   }

@@ -40,6 +40,9 @@ struct KernelSpec {
   bool skips_hidden_scores = false;  ///< see with_hidden_scores()
   bool fused = false;
   bool deterministic = false;
+  /// In the split form: the kernel that holds queries, whose rows run as a bias's do, gives the
+  /// gradients of the tiles that are read.
+  bool tiles_by_queries = false;
   bool prefill = false;  ///< see KernelRole
 
   [[nodiscard]] KernelRole role() const { return {kind, prefill}; }

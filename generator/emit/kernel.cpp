@@ -129,7 +129,7 @@ KernelSource emit_kernel(const Analysis& planned, const KernelConfig& config) {
   unit.source = fmt::format(
       kKernelUnit, fmt::arg("inputs", analysis.inputs.size()),
       fmt::arg("config", emit_config(analysis, config)),
-      fmt::arg("variant", emit_variant(analysis, config.kind, config.algorithm.stages_tile)),
+      fmt::arg("variant", emit_variant(analysis, config, config.algorithm.stages_tile)),
       fmt::arg("layout", algorithm.layout), fmt::arg("header", algorithm.header),
       fmt::arg("threads", config.threads), fmt::arg("blocks", config.blocks_per_multiprocessor),
       fmt::arg("name", unit.name), fmt::arg("parameters", algorithm.parameters),

@@ -28,10 +28,10 @@ std::vector<KernelSource> emit_units(const Analysis& analysis,
                                      std::span<const KernelConfig> configs);
 
 /// `struct Variant` and its summaries, as the templates use them.
-std::string emit_variant(const Analysis& analysis, KernelKind kind, bool stages_tile);
+std::string emit_variant(const Analysis& analysis, const KernelSpec& kernel, bool stages_tile);
 
 /// Its members for the score function and, in a backward kernel, the derivative.
-std::string emit_score(const Analysis& analysis, KernelKind kind, bool stages_tile);
+std::string emit_score(const Analysis& analysis, const KernelSpec& kernel, bool stages_tile);
 
 /// As much of it as the mask's own kernels use.
 std::string emit_mask(const Analysis& analysis);

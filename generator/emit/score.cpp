@@ -133,10 +133,22 @@ std::string emit_loads(const Analysis& analysis, std::span<const LoadDerivative>
   return text + fmt::format("  FJ_DEVICE static void for_each_load(auto visit) {{{}}}\n", visits);
 }
 
-std::string emit_derivative(const Analysis& analysis, const ScoreParts& of_score, bool with_loads) {
+/// Those whose gradients this kernel gives.
+std::vector<LoadDerivative> loads_of(const Analysis& analysis, const KernelSpec& kernel) {
+  const Expr score = analysis.variant.score();
+  const Axes axes({&score, 1});
+  std::vector<LoadDerivative> loads = analysis.derivative.value().by_loads;
+  std::erase_if(loads, [&](const LoadDerivative& x) {
+    const bool is_by_queries = kernel.tiles_by_queries && place_of(x.load, axes) == Place::tile;
+    return is_by_queries != (kernel.kind == KernelKind::backward_dq);
+  });
+  return loads;
+}
+
+std::string emit_derivative(const Analysis& analysis, const ScoreParts& of_score,
+                            const KernelSpec& kernel) {
   const Derivative& derivative = analysis.derivative.value();
-  const std::span loads =
-      std::span(derivative.by_loads).first(with_loads ? derivative.by_loads.size() : 0);
+  const std::vector<LoadDerivative> loads = loads_of(analysis, kernel);
   const bool has_unit_slope = same(derivative.by_score, Expr(1.0));
   const bool weights_first =
       has_unit_slope && !of_score.is_bulky &&
@@ -162,11 +174,11 @@ std::string emit_derivative(const Analysis& analysis, const ScoreParts& of_score
 
 }  // namespace
 
-std::string emit_score(const Analysis& analysis, KernelKind kind, bool stages_tile) {
+std::string emit_score(const Analysis& analysis, const KernelSpec& kernel, bool stages_tile) {
   const Expr score = analysis.variant.score();
   // In decoding, the rows of a tile are not consecutive queries of one head.
   const ScoreParts parts =
-      kind == KernelKind::decode
+      kernel.kind == KernelKind::decode
           ? ScoreParts{.parts = {}, .is_bulky = cost_of(score) > kMostUnrolledCost}
           : parts_of_score(score, stages_tile);
   const Statements code = emit_in_score(analysis, {&score, 1}, parts.values());
@@ -175,8 +187,8 @@ std::string emit_score(const Analysis& analysis, KernelKind kind, bool stages_ti
       emit_values(analysis, "ScoreValues", parts) +
       emit_function(fmt::format("float score({}, const ScoreValues& reads)", kArguments), code.text,
                     code.values[0]);
-  if (kind == KernelKind::forward || kind == KernelKind::decode) return text;
-  return text + emit_derivative(analysis, parts, kind == KernelKind::backward);
+  if (kernel.attends()) return text;
+  return text + emit_derivative(analysis, parts, kernel);
 }
 
 }  // namespace flashjit::detail

@@ -151,7 +151,7 @@ std::string emit_mask(const Analysis& analysis) {
          emit_residual(analysis, /*keys_outer=*/true, kMostShared) + "};\n";
 }
 
-std::string emit_variant(const Analysis& analysis, KernelKind kind, bool stages_tile) {
+std::string emit_variant(const Analysis& analysis, const KernelSpec& kernel, bool stages_tile) {
   constexpr std::size_t kMostShared = 3;  // each takes registers in a loop that has few
   std::string text = open_variant(analysis);
   text += fmt::format(
@@ -162,8 +162,8 @@ std::string emit_variant(const Analysis& analysis, KernelKind kind, bool stages_
       analysis.has_mask(), analysis.has_residual() && !analysis.tiles.only_skips,
       cost_of(analysis.tiles.residual) > kMostCheapCost, analysis.has_score_function());
   text += emit_band(analysis, analysis.tiles.band);
-  text += emit_residual(analysis, kind == KernelKind::backward, kMostShared);
-  return text + emit_score(analysis, kind, stages_tile) + "};\n";
+  text += emit_residual(analysis, kernel.keys_outer(), kMostShared);
+  return text + emit_score(analysis, kernel, stages_tile) + "};\n";
 }
 
 }  // namespace flashjit::detail

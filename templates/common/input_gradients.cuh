@@ -4,10 +4,11 @@
 
 #include "common/score_parts.cuh"
 #include "common/separable_gradient.cuh"
+#include "common/tile_gradient.cuh"
 
 namespace fj {
 
-// Of the split form's two kernels, only the one that holds the keys has any.
+// The split form's two kernels share them: the one that holds the queries may take the tiles.
 constexpr int kGradientLoads = Variant::kNumLoads;
 
 constexpr Place kRowPlace = Config::kKeysOuter ? Place::key : Place::query;
@@ -128,57 +129,14 @@ class InputGradients {
   template <class Load>
   FJ_DEVICE void deliver_tile() const {
     const InputGradient& gradient = p_.dinputs[Load::kInput];
+    const TileGradient tile(places_, terms_.sums[Load::kIndex],
+                            [&](int q, int kv) { return element_at<Load>(q, kv); });
     if (gradient.is_stored) {
-      using Stored = If<Load::kType == FloatType::fp32, u32, unsigned short>;
-      for_each_element<Load>(
-          reinterpret_cast<Stored*>(gradient.values), [](bool exists, Stored* element, float term) {
-            if constexpr (Load::kType == FloatType::fp32) {
-              store_if(exists, element, bits_of(term));
-            } else {
-              store_if(exists, element, static_cast<Stored>(pack<Load::kType>(term, 0.0F)));
-            }
-          });
+      tile.template store_in<Load::kType>(gradient.values);
     } else if constexpr (Config::kExactSums) {
       deliver_one_by_one<Load>();
     } else {
-      for_each_element<Load>(gradient.values, [](bool, float* element, float term) {
-        reduce_add_if(term != 0, element, term);
-      });
-    }
-  }
-
-  // An element's address is the sum of a part for its query and one for its key.
-  template <class Load, class Element>
-  FJ_DEVICE void for_each_element(Element* first, auto visit) const {
-    static_assert(Config::kKeysOuter || sizeof(Load) == 0);
-    const int query = places_.warp_column();
-    const int key = places_.warp_row();
-    const PerRow<i64> keys = for_rows([&](int row) {
-      return element_at<Load>(query, places_.kv(Layout::element_at(row, 0))) -
-             element_at<Load>(query, key);
-    });
-    // How many of the step's queries there are from the thread's first on; none beyond the last
-    // key.
-    const Step& step = places_.step();
-    const PerRow<int> queries = for_rows([&](int row) {
-      const bool exists =
-          places_.kv(Layout::element_at(row, 0)) < step.rows.position + step.stored_rows;
-      return exists ? step.columns.position + step.columns.loaded - places_.q(0) : 0;
-    });
-    FJ_UNROLL
-    for (int place = 0; place < kScoresInRow; place += kWarpThreads / Layout::kLanesInRow) {
-      const auto own = reinterpret_cast<u64>(
-          first + element_at<Load>(query + Layout::column_at(place) + lane_index(), key));
-      FJ_UNROLL
-      for (int next = place; next < least(place + kWarpThreads / Layout::kLanesInRow, kScoresInRow);
-           ++next) {
-        auto* const start = reinterpret_cast<Element*>(shuffle(own, owner_of(next)));
-        FJ_UNROLL
-        for (int row = 0; row < Layout::kRows; ++row) {
-          visit(Layout::column_at(next) < queries[row], start + keys[row],
-                terms_.sums[Load::kIndex][Layout::element_at(row, next)]);
-        }
-      }
+      tile.add_to(gradient.values);
     }
   }
 

@@ -94,10 +94,12 @@ class BackwardDq {
       shared_.k_ring.wait(n_);
       flags = step(n_).flags;
       u32 ds[kScores / 2];
-      find_score_gradient(ds, statistics, flags);
+      const GradientTerms terms = find_score_gradient(ds, statistics, flags);
       pin(dq);
       multiply(dq, ds, DownRows(keys()), true);
       fetch_bias_of(n_ + 1);
+      CarriedSums unused;
+      InputGradients(p_, bindings_, step(n_), rows_, terms).deliver(unused, false);
       await_products<0>(dq, ds);
       shared_.k_ring.release(n_);
     }
@@ -105,8 +107,8 @@ class BackwardDq {
                                      p_.add_dq);
   }
 
-  FJ_DEVICE void find_score_gradient(u32 (&ds)[kScores / 2], RowStatistics& statistics,
-                                     u32 flags) const {
+  FJ_DEVICE GradientTerms find_score_gradient(u32 (&ds)[kScores / 2], RowStatistics& statistics,
+                                              u32 flags) const {
     float s[kScores];
     float dp[kScores];
     ping_pong_.take();
@@ -124,9 +126,10 @@ class BackwardDq {
     await_products<0>(dp);
     shared_.v_ring.release(n_);
     if ((flags & Step::kLast) != 0) shared_.item_ring[group_].release(item_);
-    gradient.finish(s, dp);
+    const GradientTerms terms = gradient.finish(s, dp);
     to_operand(ds, dp);
     pin(ds);
+    return terms;
   }
 
   FJ_DEVICE static void load_item(const HopperBackward& p, Storage& shared, const Step& step,

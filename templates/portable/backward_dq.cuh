@@ -36,7 +36,10 @@ class BackwardDq {
     find_score_gradient(
         weights, ds, p_, bindings_, step, shared_.queries, keys,
         [&](int m_tile) { return statistics_[m_tile]; }, [&] { fetch_keys(n + 1); },
-        [](int, const GradientTerms&) {});
+        [&](int m_tile, const GradientTerms& terms) {
+          CarriedSums unused;
+          InputGradients(p_, bindings_, step, score_rows(m_tile), terms).deliver(unused, false);
+        });
     dq_.add(in_registers(ds), keys.head);
     if (Config::kStages == 1 || is_last) sync_block();
     if (Config::kStages == 1) fetch_keys(n + 1);

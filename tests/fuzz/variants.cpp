@@ -64,7 +64,9 @@ void emit_for_both_back_ends(const Analysis& analysis) {
   constexpr int kLanes = 8;
   cpu::Assembler assembler;
   cpu::write_variant(assembler, analysis, kLanes);
-  (void)emit_variant(analysis, analysis.derivative ? KernelKind::backward : KernelKind::forward,
+  KernelSpec kernel{};
+  kernel.kind = analysis.derivative ? KernelKind::backward : KernelKind::forward;
+  (void)emit_variant(analysis, kernel,
                      /*stages_tile=*/true);
 }
 
