@@ -66,6 +66,7 @@ class HopperLauncher final : public Launcher {
         decodes ? cache.entries == 0 || cache.capacity == 0 : p.walk.problem.kv.rows == 0;
     const bool is_paged = cache.page_table != nullptr;
     p.box_rows = is_paged ? page_box_rows(cache, c_.tile_keys) : c_.tile_keys;
+    p.boxes_in_page = fj::Divisor((cache.page_rows.value() + p.box_rows - 1) / p.box_rows);
     if (!decodes) encode(launch, p.q_map, p.q, false, c_.head_dim, kGroupRows);
     const int front = front_columns(c_);
     if (!no_keys) p.k.data = static_cast<char*>(p.k.data) + front * size_of(c_.types.key);

@@ -4,72 +4,56 @@
 #pragma once
 
 #include "common/cache_index.cuh"
+#include "hopper/page_boxes.cuh"
 #include "hopper/widen.cuh"
 
 namespace fj {
 
-// For a tile in which pages end off the multiples of a box, as behind left padding. A lane takes
-// each row. Boxes cover a page's share of the tile from its first row on, and the last steps back
-// to end with it. A share that is less than a box comes a row at a time.
-template <class TileType, class BoxFrom>
-FJ_DEVICE void load_uneven_pages(TileType& tile, const HopperForward& p, const TensorMap& map,
-                                 int first_row, BoxFrom box_from, Barrier& full) {
-  const CacheIndex& cache = p.walk.cache;
-  const TensorMap& row_map = &map == &p.k_map ? p.k_row_map : p.v_row_map;
-  int copied = 0;
-  FJ_NO_UNROLL
-  for (int place = lane_index(); place < TileType::kRows; place += kWarpThreads) {
-    const int page_start = place - row_in_entry(cache, first_row + place);
-    const int begin = greatest(page_start, 0);
-    const int end = least(page_start + cache.page_rows.value(), TileType::kRows);
-    const int box_rows = end - begin < p.box_rows ? 1 : p.box_rows;
-    if (((place - begin) & (box_rows - 1)) != 0) continue;
-    const int first = least(place, end - box_rows);
-    tile.load_box(first, box_rows == 1 ? row_map : map, box_from(first, box_rows), full);
-    copied += box_rows;
-  }
-  // Bytes may land before they are expected, as the phase still lacks this arrival.
-  copied = warp_sum(copied);
-  if (lane_index() == 0) full.arrive_expecting(copied * (sizeof(tile) / TileType::kRows));
-}
-
 // The whole warp calls, and a lane takes each box. Nothing is read past the request's length, from
 // a page wholly before the band, which may have been freed, or from one that does not exist.
 // False if it met such a one.
-template <class TileType, class Acquire>
-FJ_DEVICE bool load_from_cache(TileType& tile, const HopperForward& p, const TensorMap& map,
-                               const Rows& tensor, const Step& step, Acquire acquire) {
+template <class TileType, class Boxes, class Acquire>
+FJ_DEVICE bool load_boxes(TileType& tile, const Boxes& boxes, const HopperForward& p,
+                          const TensorMap& map, const Rows& tensor, const Step& step,
+                          Acquire acquire) {
   const CacheIndex& cache = p.walk.cache;
+  const TensorMap& row_map = &map == &p.k_map ? p.k_row_map : p.v_row_map;
   const TileSide keys = step.columns;
   const Interval rows{step.rows.position, step.rows.position + step.stored_rows - 1};
   const int unseen = step.limits.seen_by_any(rows).min - keys.position;
   bool missed = false;
-  const auto box_from = [&](int first, int box_rows) {
-    const bool wanted = first < TileType::kRows && first + box_rows > unseen;
-    const int count = wanted ? clamped(keys.loaded - first, 0, box_rows) : 0;
-    const int row = keys.row + first;
+  const auto find = [&](PageBox box) {
+    const bool wanted = box.first < TileType::kRows && box.first + box.rows > unseen;
+    const int count = wanted ? clamped(keys.loaded - box.first, 0, box.rows) : 0;
+    const int row = keys.row + box.first;
     const int entry = count > 0 ? entry_of(cache, step.global_batch, row) : -1;
     missed |= count > 0 && entry < 0;
-    return box_at<TileType::kType>(tensor, box_rows, greatest(entry, 0), step.kv_head,
+    return box_at<TileType::kType>(tensor, box.rows, greatest(entry, 0), step.kv_head,
                                    row_in_entry(cache, row), entry < 0 ? 0 : count);
   };
-  if (cache.page_table != nullptr &&
-      ((keys.row | cache.page_rows.value()) & (p.box_rows - 1)) != 0) {
-    load_uneven_pages(tile, p, map, keys.row, box_from, acquire());
-    return !any_lane(missed);
-  }
-  int first = lane_index() * p.box_rows;
-  Coordinates box = box_from(first, p.box_rows);  // while the buffer is still in use
+  int number = lane_index();
+  PageBox box = boxes[number];
+  Coordinates source = find(box);  // while the buffer is still in use
+  const int bytes = boxes.copied_rows() * (sizeof(tile) / TileType::kRows);
   Barrier& full = acquire();
-  if (lane_index() == 0) full.arrive_expecting(sizeof(tile));
+  if (lane_index() == 0) full.arrive_expecting(bytes);
   sync_warp();
-  while (first < TileType::kRows) {
-    tile.load_box(first, map, box, full);
-    first += kWarpThreads * p.box_rows;
-    if (first < TileType::kRows) box = box_from(first, p.box_rows);
+  while (box.first < TileType::kRows) {
+    tile.load_box(box.first, box.is_one_row ? row_map : map, source, full);
+    box = boxes[number += kWarpThreads];
+    if (box.first < TileType::kRows) source = find(box);
   }
   sync_warp();
   return !any_lane(missed);
+}
+
+template <class TileType, class Acquire>
+FJ_DEVICE bool load_from_cache(TileType& tile, const HopperForward& p, const TensorMap& map,
+                               const Rows& tensor, const Step& step, Acquire acquire) {
+  using Uneven = UnevenBoxes<TileType::kRows>;
+  if (Uneven::are_needed(p, step.columns.row))
+    return load_boxes(tile, Uneven(p, step.columns.row), p, map, tensor, step, acquire);
+  return load_boxes(tile, EvenBoxes<TileType::kRows>{p.box_rows}, p, map, tensor, step, acquire);
 }
 
 template <FloatType Stored, FloatType Used, int Width, int Stages>

@@ -38,6 +38,7 @@ struct BackwardMaps {
 struct HopperForward : ForwardMaps, ForwardParameters {
   static constexpr int kMaps = 4;  // side by side, from q_map on
   int box_rows = 0;  // of k_map and v_map in decoding: a tile, or a power of two that fits a page
+  Divisor boxes_in_page{};
   StreamK stream_k{};
 };
 
