@@ -28,22 +28,31 @@ Arguments for_self_attention(Arguments arguments) {
 void RankFlags::declare(Flags& flags, const char* ranks_help) {
   flags.group("Ranks");
   flags.add("--ranks", ranks, ranks_help);
-  flags.add("--schedule", "NAME", schedule, "lightseq, ring, zigzag, ulysses or auto, the default");
+  flags.add("--schedule", "NAME", schedule,
+            "lightseq, ring, zigzag, ulysses, balanced or auto, the default");
+  flags.add("--ulysses-degree", ulysses_degree,
+            "Neighbouring ranks that divide the heads; default: 1");
   flags.add("--sync", sync, "Do not overlap messages with kernels");
 }
 
 std::optional<int> RankFlags::count() const {
   if (ranks) return within("--ranks", *ranks, 1, distributed::Simulation::kMaxRanks);
   if (schedule || sync) fail("{} needs --ranks", schedule ? "--schedule" : "--sync");
+  if (ulysses_degree) fail("--ulysses-degree needs --ranks");
   return std::nullopt;
 }
 
 distributed::Options RankFlags::options(const Problem& problem) const {
+  const auto boundaries = problem.operands.find("cu_seqlens_q");
   return {.schedule = distributed::parse_schedule(schedule.value_or("auto")),
           .reorder_tokens = true,
           .overlap = !sync,
           .plan = problem.options,
-          .scalars = problem.scalars};
+          .scalars = problem.scalars,
+          .cu_seqlens = boundaries != problem.operands.end() ? boundaries->second.view() : Tensor(),
+          .inputs = bindings_of(views_of(problem.inputs)),
+          .ulysses_degree = within("--ulysses-degree", ulysses_degree.value_or(1), 1,
+                                   distributed::Simulation::kMaxRanks)};
 }
 
 Played play(const Engine& engine, const Problem& problem, const Runner& runner,

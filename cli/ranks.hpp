@@ -15,10 +15,12 @@ struct RankFlags {
   void declare(Flags& flags, const char* ranks_help);
   /// Refuses the other flags without --ranks.
   [[nodiscard]] std::optional<int> count() const;
+  /// They point into the problem's tensors.
   [[nodiscard]] distributed::Options options(const Problem& problem) const;
 
   std::optional<std::int64_t> ranks;
   std::optional<std::string> schedule;
+  std::optional<std::int64_t> ulysses_degree;
   bool sync = false;
 };
 

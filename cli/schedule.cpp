@@ -33,9 +33,16 @@ struct RankTotals {
   std::size_t buffer_bytes;
 };
 
+Json tokens_json(const Simulation& simulation, int rank) {
+  Json ranges = Json::array();
+  for (const auto& [begin, end] : simulation.query_tokens(rank)) ranges.push_back({begin, end});
+  return ranges;
+}
+
 Json rank_json(const Simulation& simulation, int rank, bool with_steps) {
   const RankTotals totals(simulation, rank);
-  Json report{{"flops", simulation.flops(rank)},
+  Json report{{"tokens", tokens_json(simulation, rank)},
+              {"flops", simulation.flops(rank)},
               {"kernel_seconds", totals.kernel_seconds},
               {"bytes_sent", totals.bytes_sent},
               {"buffer_bytes", totals.buffer_bytes}};

@@ -94,7 +94,8 @@ KernelSource emit_row_kernels() {
                                 {"sum_sink_gradient", "SinkGradientCall"},
                                 {"join_splits", "JoinCall", 4, true},
                                 {"transpose_bytes", "TransposeCall"},
-                                {"end_gradient", "GradientEndCall"}};
+                                {"end_gradient", "GradientEndCall"},
+                                {"audit_call", "AuditCall"}};
   std::string source = "#include \"common/rows.cuh\"\n\n";
   for (const Entry& entry : kEntries) {
     source += fmt::format(

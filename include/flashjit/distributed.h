@@ -56,12 +56,22 @@ flashjit_communicator_set_timeout(const flashjit_communicator* communicator, dou
 FLASHJIT_API flashjit_status
 flashjit_communicator_all_gather(const flashjit_communicator* communicator, const int64_t* values,
                                  size_t num_values, int64_t* all);
+/* Takes the place of a call that this rank cannot make, so that the others' fail too. */
+FLASHJIT_API flashjit_status flashjit_communicator_refuse(const flashjit_communicator* communicator,
+                                                          const char* reason, void* stream);
 /* The communicator closes when its last plan is destroyed too. */
 FLASHJIT_API void flashjit_communicator_destroy(flashjit_communicator* communicator);
 
 /* ---- Plans ---- */
 
 typedef struct flashjit_distributed_plan flashjit_distributed_plan;
+
+/* `rank` holds the tokens [begin, end). */
+typedef struct flashjit_token_range {
+  int64_t rank;
+  int64_t begin;
+  int64_t end;
+} flashjit_token_range;
 
 typedef struct flashjit_distributed_options {
   size_t struct_size;
@@ -70,7 +80,24 @@ typedef struct flashjit_distributed_options {
   int32_t no_overlap;
   const flashjit_scalar* scalars;
   size_t num_scalars;
+  /* Copies in host memory of what every call will give. */
+  flashjit_tensor cu_seqlens;
+  const flashjit_input* inputs;
+  size_t num_inputs;
+  /* A sharding, for "balanced". Each rank's ranges rise. */
+  const flashjit_token_range* ranges;
+  size_t num_ranges;
+  int64_t ulysses_degree;
 } flashjit_distributed_options;
+
+/* The schedule and the ranges that flashjit_distributed_plan_from_json would choose. They stay
+ * valid until this thread's next call of this function. */
+FLASHJIT_API flashjit_status flashjit_choose_sharding(const char* entry,
+                                                      const flashjit_shape* shape, int32_t ranks,
+                                                      const flashjit_distributed_options* options,
+                                                      const char** schedule,
+                                                      const flashjit_token_range** ranges,
+                                                      size_t* num_ranges);
 
 typedef struct flashjit_distributed_plan_info {
   size_t struct_size;

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "flashjit/distributed_schedule.hpp"
@@ -25,7 +26,7 @@ using UniqueId = std::array<std::byte, 128>;
 FLASHJIT_API UniqueId make_unique_id();
 
 struct CommunicatorOptions {
-  /// The longest that one wait for the other ranks may last.
+  /// The longest that one call, or one wait for the other ranks, may last.
   double timeout_seconds = 300;
   /// The multiprocessors that NCCL may use and that attention leaves free: a power of two.
   int multiprocessors = 8;
@@ -43,7 +44,7 @@ using Exchange = std::function<void(std::span<const Message> sends,
                                     std::span<const Message> receives, double timeout_seconds)>;
 
 /// One rank's end of a group of ranks. Copies share it. Every rank must make the same calls on it
-/// and on its plans, in the same order. After a PlatformError it refuses further work.
+/// and on its plans, in the same order. Once it has failed it refuses further work.
 class FLASHJIT_API Communicator {
  public:
   /// Makes a NCCL communicator of the ranks that pass the same `id`.
@@ -65,6 +66,8 @@ class FLASHJIT_API Communicator {
   void set_timeout(double seconds) const;
   /// Every rank's `values`, one rank after another. They lie in host memory.
   [[nodiscard]] std::vector<std::int64_t> all_gather(std::span<const std::int64_t> values) const;
+  /// Takes the place of a plan's call that this rank cannot make, so that the others' fail too.
+  void refuse(const std::string& reason, Stream stream = {}) const;
 
  private:
   friend struct flashjit::detail::Internals;
@@ -73,8 +76,9 @@ class FLASHJIT_API Communicator {
   std::shared_ptr<detail::Transport> transport_;
 };
 
-/// One rank's part of a problem of exactly one shape. Planning and calls are collective, and throw
-/// InvalidArgument on every rank if the ranks disagree or one of them is given a bad argument.
+/// One rank's part of a problem of exactly one shape. Planning and calls are collective. If the
+/// ranks disagree or one of them is given a bad argument, every rank gets InvalidArgument: over
+/// NCCL from a later call or Engine::check_faults, and otherwise at once.
 class FLASHJIT_API Plan {
  public:
   /// `shape` is the whole problem's.
@@ -82,8 +86,8 @@ class FLASHJIT_API Plan {
        const Options& options = {});
 
   /// q, k, v, out, lse and their gradients hold this rank's tokens; everything else is whole and
-  /// the same on every rank. A call returns when its messages have arrived, and its last kernels
-  /// may still be running on `stream`.
+  /// the same on every rank. Over NCCL a call only enqueues, and a CUDA graph that the plan
+  /// outlives can capture it. A call that fails after it has returned gives NaN.
   void forward(const ForwardArguments& arguments, Workspace workspace, Stream stream = {}) const;
   /// `dsinks` and `dinputs` get this rank's share: their sum over the ranks is the gradient.
   void backward(const BackwardArguments& arguments, Workspace workspace, Stream stream = {}) const;
@@ -92,10 +96,13 @@ class FLASHJIT_API Plan {
   [[nodiscard]] Schedule schedule() const;
   [[nodiscard]] std::vector<TokenRange> query_tokens() const;
   [[nodiscard]] std::vector<TokenRange> key_tokens() const;
+  /// Every rank's `query_tokens`.
+  [[nodiscard]] Sharding sharding() const;
   /// Enough for either pass, or for the one named.
   [[nodiscard]] std::size_t workspace_bytes() const;
   [[nodiscard]] std::size_t workspace_bytes(Pass pass) const;
   /// What the latest call of `pass` measured; empty before the first. Waits for its kernels.
+  /// That call must not have been captured.
   [[nodiscard]] std::vector<StepRecord> steps(Pass pass) const;
 
  private:

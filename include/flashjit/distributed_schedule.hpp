@@ -23,6 +23,8 @@ enum class Schedule : std::uint8_t {
   ring,       ///< each rank fetches the others' keys in turn; tokens keep their order
   zigzag,     ///< the ring, with rank r of P holding chunks r and 2P - 1 - r
   ulysses,    ///< each rank takes some heads of all tokens; tokens keep their order
+  balanced,   ///< the tokens are dealt out by the mask's cost, and only the keys that are seen
+              ///< travel
 };
 
 enum class Pass : std::uint8_t { forward, backward };
@@ -35,10 +37,22 @@ FLASHJIT_API Schedule parse_schedule(std::string_view name);
 struct TokenRange {
   std::int64_t begin = 0;
   std::int64_t end = 0;
+
+  bool operator==(const TokenRange&) const = default;
+};
+
+/// Which rank holds which tokens of a sequence. Each token is on one rank.
+struct Sharding {
+  /// By rank: rising ranges, which are the rows of its tensors.
+  std::vector<std::vector<TokenRange>> tokens{};
+  Schedule schedule = Schedule::balanced;  ///< the only one that takes any ranges
+
+  bool operator==(const Sharding&) const = default;
 };
 
 /// The tokens that `rank` holds, in the order of its tensors' rows. `automatic` gives the split
 /// that all order-keeping schedules share: the first `length % ranks` ranks hold one token more.
+/// `balanced` is refused, since it needs `choose_sharding`.
 FLASHJIT_API std::vector<TokenRange> tokens_of(Schedule schedule, std::int64_t length, int ranks,
                                                int rank);
 
@@ -63,7 +77,21 @@ struct Options {
   /// fallbacks. They decide which blocks are skipped.
   std::vector<ScalarBinding> scalars{};
   Machine machine{};
+  /// Copies in host memory of what every call will give as cu_seqlens and as the mask's inputs.
+  /// Keys that these hide do not travel, and a call with other contents is an error.
+  Tensor cu_seqlens{};
+  std::vector<InputBinding> inputs{};
+  /// If given, it brings its schedule. Keys of another length than the queries stay in order.
+  Sharding sharding{};
+  /// So many neighbouring ranks, such as a node's, divide their tokens' heads among them as under
+  /// `ulysses`, and act as one rank of the schedule.
+  int ulysses_degree = 1;
 };
+
+/// The sharding of the queries that a plan with these arguments has. It compiles nothing, and gives
+/// the same on every rank.
+FLASHJIT_API Sharding choose_sharding(const Variant& variant, const Shape& shape, int ranks,
+                                      const Options& options = {.schedule = Schedule::balanced});
 
 /// One rank's step: kernels and, beside them, one group of messages. Times count from the start
 /// of the call.
@@ -91,10 +119,11 @@ class FLASHJIT_API Simulation {
   /// and that no rank can wait for ever. Throws InternalError otherwise.
   void check() const;
 
+  [[nodiscard]] std::vector<TokenRange> query_tokens(int rank) const;
   [[nodiscard]] std::span<const StepRecord> steps(int rank) const;
   /// What the rank computes, sends and receives in a step, one action to an entry.
   [[nodiscard]] std::vector<std::string> describe(int rank, int step) const;
-  /// Counts every pair inside the mask's band.
+  /// Counts every pair inside the mask's band, less the tiles that the options' values hide.
   [[nodiscard]] double flops(int rank) const;
   /// The part of the workspace that holds messages and partial results.
   [[nodiscard]] std::size_t buffer_bytes(int rank) const;

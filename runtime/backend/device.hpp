@@ -11,6 +11,10 @@
 #include "runtime/backend/call.hpp"
 #include "support/internals.hpp"
 
+namespace fj {
+struct AuditCall;
+}
+
 namespace flashjit::detail {
 
 /// A variant compiled and loaded for one device. Its calls neither allocate nor synchronise.
@@ -41,6 +45,15 @@ class RowOperations {
   virtual void merge(const MergeCall& call, Stream stream) const = 0;
   virtual void move(const MoveCall& call, Stream stream) const = 0;
   virtual void row_delta(const DeltaCall& call, Stream stream) const = 0;
+  virtual void audit(const fj::AuditCall& call, Stream stream) const = 0;
+};
+
+/// Something that can fail after its calls have returned.
+class FaultSource {
+ public:
+  virtual ~FaultSource() = default;
+  /// Throws each fault once, and does not wait.
+  virtual void report_fault() = 0;
 };
 
 class Streams;
@@ -64,6 +77,8 @@ class Device {
 
   /// Aligned to 256 bytes.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
+  /// A little host memory that kernels reach at the same address.
+  virtual std::shared_ptr<void> allocate_mapped(std::size_t bytes) { return allocate(bytes); }
   virtual void upload(void* target, const void* host, std::size_t bytes) = 0;
   virtual void download(void* host, const void* source, std::size_t bytes) = 0;
   virtual void synchronize(Stream stream) = 0;
@@ -83,6 +98,8 @@ class Device {
   /// Throws InvalidArgument for a fault that an earlier call's kernels have raised, and forgets it.
   /// It does not wait. A device without `streams` refuses such a call itself.
   virtual void report_faults() const {}
+  /// `report_faults` asks it too, for as long as it lives.
+  virtual void watch(const std::weak_ptr<FaultSource>& /*source*/) {}
 
  protected:
   static constexpr std::size_t kPlaceholderBytes = 4096;

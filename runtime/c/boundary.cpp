@@ -47,33 +47,6 @@ const char* entry_name(const char* name, std::string_view list) {
   return name;
 }
 
-Tensor to_tensor(const flashjit_tensor& tensor, std::string_view name) {
-  if (tensor.dtype == FLASHJIT_NOT_GIVEN && tensor.data == nullptr && tensor.rank == 0) return {};
-  if (tensor.dtype < FLASHJIT_BOOL || tensor.dtype > FLASHJIT_E5M2) {
-    fail("{} has the dtype {}; expected a constant from FLASHJIT_BOOL to FLASHJIT_E5M2", name,
-         tensor.dtype);
-  }
-  if (tensor.rank < 0 || tensor.rank > FLASHJIT_MAX_RANK) {
-    fail("{} has the rank {}; expected 0 to {}", name, tensor.rank, FLASHJIT_MAX_RANK);
-  }
-  const auto rank = static_cast<std::size_t>(tensor.rank);
-  try {
-    return {tensor.data, static_cast<DType>(tensor.dtype - 1), std::span(tensor.shape, rank),
-            std::span(tensor.strides, rank)};
-  } catch (const InvalidArgument& error) {
-    fail("{}: {}", name, error.what());
-  }
-}
-
-BindingList<Tensor> to_inputs(const flashjit_input* first, std::size_t count,
-                              std::string_view list) {
-  for (const flashjit_input& input : array_of(first, count, list)) entry_name(input.name, list);
-  return {first, count, [](const void* array, std::size_t index) -> BindingList<Tensor>::Entry {
-            const flashjit_input& input = static_cast<const flashjit_input*>(array)[index];
-            return {input.name, to_tensor(input.tensor, input.name)};
-          }};
-}
-
 Descales to_descales(const flashjit_descales& given) {
   return {.q = to_tensor(given.q, "descales.q"),
           .k = to_tensor(given.k, "descales.k"),
@@ -126,6 +99,33 @@ Call<Arguments> shared_call(const Given& given) {
 }
 
 }  // namespace
+
+Tensor to_tensor(const flashjit_tensor& tensor, std::string_view name) {
+  if (tensor.dtype == FLASHJIT_NOT_GIVEN && tensor.data == nullptr && tensor.rank == 0) return {};
+  if (tensor.dtype < FLASHJIT_BOOL || tensor.dtype > FLASHJIT_E5M2) {
+    fail("{} has the dtype {}; expected a constant from FLASHJIT_BOOL to FLASHJIT_E5M2", name,
+         tensor.dtype);
+  }
+  if (tensor.rank < 0 || tensor.rank > FLASHJIT_MAX_RANK) {
+    fail("{} has the rank {}; expected 0 to {}", name, tensor.rank, FLASHJIT_MAX_RANK);
+  }
+  const auto rank = static_cast<std::size_t>(tensor.rank);
+  try {
+    return {tensor.data, static_cast<DType>(tensor.dtype - 1), std::span(tensor.shape, rank),
+            std::span(tensor.strides, rank)};
+  } catch (const InvalidArgument& error) {
+    fail("{}: {}", name, error.what());
+  }
+}
+
+BindingList<Tensor> to_inputs(const flashjit_input* first, std::size_t count,
+                              std::string_view list) {
+  for (const flashjit_input& input : array_of(first, count, list)) entry_name(input.name, list);
+  return {first, count, [](const void* array, std::size_t index) -> BindingList<Tensor>::Entry {
+            const flashjit_input& input = static_cast<const flashjit_input*>(array)[index];
+            return {input.name, to_tensor(input.tensor, input.name)};
+          }};
+}
 
 int to_int(std::int64_t value, std::string_view name) {
   if (!std::in_range<int>(value)) fail("{} is {}, which does not fit in 32 bits", name, value);

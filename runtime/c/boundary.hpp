@@ -122,6 +122,9 @@ Shape to_shape(const Given& given) {
 }
 
 int to_int(std::int64_t value, std::string_view name);
+Tensor to_tensor(const flashjit_tensor& tensor, std::string_view name);
+BindingList<Tensor> to_inputs(const flashjit_input* first, std::size_t count,
+                              std::string_view list);
 BindingList<Number> to_scalars(const flashjit_scalar* scalars, std::size_t count);
 PlanOptions to_plan_options(const flashjit_plan_options& options);
 EngineOptions to_engine_options(const flashjit_engine_options* given);

@@ -6,6 +6,7 @@
 
 #include "flashjit/distributed.hpp"
 #include "runtime/c/boundary.hpp"
+#include "runtime/distributed/schedule/token_map.hpp"
 #include "runtime/manifest/manifest.hpp"
 
 // NOLINTBEGIN(readability-identifier-naming): the C interface names these.
@@ -70,18 +71,34 @@ distributed::Schedule to_schedule(const char* name) {
   return distributed::parse_schedule(name != nullptr ? name : "auto");
 }
 
+distributed::Options to_options(const flashjit_distributed_options* pointer, int ranks) {
+  distributed::Options options;
+  if (pointer == nullptr) return options;
+  const auto given =
+      checked(pointer, "options", offsetof(flashjit_distributed_options, cu_seqlens));
+  options.schedule = to_schedule(given.schedule);
+  options.reorder_tokens = given.reorder_tokens != 0;
+  options.overlap = given.no_overlap == 0;
+  options.scalars = copied<ScalarBinding>(to_scalars(given.scalars, given.num_scalars));
+  options.cu_seqlens = to_tensor(given.cu_seqlens, "cu_seqlens");
+  options.inputs = copied<InputBinding>(to_inputs(given.inputs, given.num_inputs, "inputs"));
+  for (const auto& [rank, begin, end] : array_of(given.ranges, given.num_ranges, "ranges")) {
+    distributed::detail::check_rank(to_int(rank, "a range's rank"), ranks);
+    options.sharding.tokens.resize(ranks);
+    options.sharding.tokens[rank].push_back({begin, end});
+  }
+  if (given.ulysses_degree != 0)
+    options.ulysses_degree = to_int(given.ulysses_degree, "ulysses_degree");
+  return options;
+}
+
 flashjit_distributed_plan make_plan(const flashjit_communicator* communicator,
                                     const Request& request, const Shape& shape,
                                     const flashjit_distributed_options* given) {
-  distributed::Options options{.plan = request.options};
-  if (given != nullptr) {
-    options.schedule = to_schedule(checked(given, "options").schedule);
-    options.reorder_tokens = given->reorder_tokens != 0;
-    options.overlap = given->no_overlap == 0;
-    options.scalars = copied<ScalarBinding>(to_scalars(given->scalars, given->num_scalars));
-  }
-  const distributed::Plan plan(required(communicator, "communicator").communicator, request.variant,
-                               shape, options);
+  const Communicator& ranks = required(communicator, "communicator").communicator;
+  distributed::Options options = to_options(given, ranks.ranks());
+  options.plan = request.options;
+  const distributed::Plan plan(ranks, request.variant, shape, options);
   return {plan, request.options, std::string(name_of(plan.schedule())), slots_text(request)};
 }
 
@@ -99,6 +116,29 @@ flashjit_status flashjit_tokens_of(const char* schedule, int64_t length, int32_t
     tokens.resize(2);
     std::ranges::copy(std::array{tokens[0].begin, tokens[0].end, tokens[1].begin, tokens[1].end},
                       &required(bounds, "bounds"));
+  });
+}
+
+flashjit_status flashjit_choose_sharding(const char* entry, const flashjit_shape* shape,
+                                         int32_t ranks, const flashjit_distributed_options* options,
+                                         const char** schedule, const flashjit_token_range** ranges,
+                                         size_t* num_ranges) {
+  return guarded([&] {
+    const auto request = flashjit::detail::parse_request(&required(entry, "entry"));
+    distributed::Options chosen = to_options(&required(options, "options"), ranks);
+    chosen.plan = request.options;
+    const distributed::Sharding sharding =
+        choose_sharding(request.variant, to_shape(required(shape, "shape")), ranks, chosen);
+    thread_local std::string name;
+    name = name_of(sharding.schedule);
+    required(schedule, "schedule") = name.c_str();
+    thread_local std::vector<flashjit_token_range> all;
+    all.clear();
+    for (int rank = 0; rank < ranks; ++rank) {
+      for (const auto& [begin, end] : sharding.tokens[rank]) all.push_back({rank, begin, end});
+    }
+    required(ranges, "ranges") = all.data();
+    required(num_ranges, "num_ranges") = all.size();
   });
 }
 
@@ -131,6 +171,13 @@ flashjit_status flashjit_communicator_all_gather(const flashjit_communicator* co
     std::ranges::copy(required(communicator, "communicator")
                           .communicator.all_gather(array_of(values, num_values, "values")),
                       all);
+  });
+}
+
+flashjit_status flashjit_communicator_refuse(const flashjit_communicator* communicator,
+                                             const char* reason, void* stream) {
+  return guarded([&] {
+    required(communicator, "communicator").communicator.refuse(&required(reason, "reason"), stream);
   });
 }
 

@@ -8,6 +8,7 @@
 
 #include "runtime/arguments/faults.hpp"
 #include "runtime/cpu/fp8.hpp"
+#include "templates/common/audit.cuh"
 
 namespace flashjit::detail::cpu {
 namespace {
@@ -82,6 +83,10 @@ class CpuRowOperations final : public RowOperations {
         access_.deliver(from_column(call.target, column), at, 1, size, source, call.add);
       });
     });
+  }
+
+  void audit(const fj::AuditCall& call, Stream /*stream*/) const override {
+    fj::run_audit(call, 0, 1);
   }
 
   void row_delta(const DeltaCall& call, Stream /*stream*/) const override {

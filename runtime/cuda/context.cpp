@@ -83,4 +83,12 @@ std::shared_ptr<void> Context::own(Handle handle, std::function<void(Handle)> de
           }};
 }
 
+std::shared_ptr<void> Context::allocate_mapped(std::size_t bytes) const {
+  const Setup setup(*this);
+  void* memory = nullptr;
+  check(api_.allocate_on_host(&memory, bytes, kHostAllocateMapped),
+        "allocating pinned host memory");
+  return own(memory, api_.release_on_host);
+}
+
 }  // namespace flashjit::detail::cuda

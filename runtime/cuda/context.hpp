@@ -56,6 +56,8 @@ class Context : public std::enable_shared_from_this<Context> {
 
   /// Calls `destroy` in this context, which it keeps alive, when the last copy goes.
   [[nodiscard]] std::shared_ptr<void> own(Handle handle, std::function<void(Handle)> destroy) const;
+  /// Pinned host memory that kernels reach at the same address.
+  [[nodiscard]] std::shared_ptr<void> allocate_mapped(std::size_t bytes) const;
 
  private:
   const Driver& api_;

@@ -153,6 +153,17 @@ class CudaDevice final : public Device {
   void report_faults() const override {
     const Gpu::Scope scope(*gpu_);  // fails in a forked child, which may lack pinned memory
     detail::report_faults(*gpu_->faults());
+    if (!has_sources_) return;
+    const std::lock_guard lock(sources_mutex_);
+    for (const auto& each : sources_) {
+      if (const auto source = each.lock()) source->report_fault();
+    }
+  }
+  void watch(const std::weak_ptr<FaultSource>& source) override {
+    const std::lock_guard lock(sources_mutex_);
+    std::erase_if(sources_, [](const auto& each) { return each.expired(); });
+    sources_.push_back(source);
+    has_sources_ = true;
   }
 
   std::shared_ptr<const Executable> compile(const Analysis& analysis, const Shape& shape,
@@ -175,6 +186,10 @@ class CudaDevice final : public Device {
     }
     return gpu_->context().own(reinterpret_cast<void*>(memory),
                                [&api = api_](void* owned) { api.release(address_of(owned)); });
+  }
+
+  std::shared_ptr<void> allocate_mapped(std::size_t bytes) override {
+    return gpu_->context().allocate_mapped(bytes);
   }
 
   void upload(void* target, const void* host, std::size_t bytes) override {
@@ -213,6 +228,9 @@ class CudaDevice final : public Device {
   std::shared_ptr<void> placeholder_;
   std::mutex mutex_;
   std::shared_ptr<const RowOperations> row_operations_;
+  std::atomic<bool> has_sources_ = false;
+  mutable std::mutex sources_mutex_;
+  std::vector<std::weak_ptr<FaultSource>> sources_;
 };
 
 }  // namespace

@@ -59,12 +59,9 @@ cuda::Card supported_card(int index) {
 }
 
 std::shared_ptr<void> allocate_fault_record(const cuda::Context& context) {
-  const cuda::Context::Setup setup(context);
-  void* memory = nullptr;
-  cuda::check(
-      context.api().allocate_on_host(&memory, sizeof(fj::FaultRecord), cuda::kHostAllocateMapped),
-      "allocating pinned host memory");
-  return context.own(new (memory) fj::FaultRecord{}, context.api().release_on_host);
+  std::shared_ptr<void> memory = context.allocate_mapped(sizeof(fj::FaultRecord));
+  new (memory.get()) fj::FaultRecord{};
+  return memory;
 }
 
 template <class Numbers>

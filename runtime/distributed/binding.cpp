@@ -4,11 +4,10 @@
 
 namespace flashjit::distributed::detail {
 
-Binding::Binding(const Problem& problem, const RankProgram& program, int rank, bool packed,
+Binding::Binding(const Problem& problem, const RankProgram& program, bool packed,
                  const Tensors& tensors, void* workspace)
     : problem_(problem),
       program_(program),
-      rank_(rank),
       packed_(packed),
       tensors_(tensors),
       workspace_(static_cast<std::byte*>(workspace)),
@@ -40,7 +39,7 @@ fj::Rows Binding::rows(Payload payload, TensorName name, const Region& region, P
                       ? callers(name)
                       : packed_rows(field, place.store, 0, problem_.dimensions.heads_on(side));
   if (home.data == nullptr) return home;
-  const fj::i64 first = problem_.on(side).row_of(rank_, region.tokens.begin) * home.row_stride +
+  const fj::i64 first = problem_.on(side).row_of(region.tokens.begin) * home.row_stride +
                         region.heads.begin * home.head_stride;
   home.data = static_cast<std::byte*>(home.data) + first * field.element_bytes;
   return home;

@@ -12,6 +12,7 @@ namespace flashjit::distributed::detail {
 
 /// One rank's steps of one pass.
 struct RankProgram {
+  int rank;
   Format format;
   std::vector<Step> steps;
   BufferLayout buffers;
@@ -22,8 +23,8 @@ class Binding {
  public:
   using Tensors = std::array<fj::Rows, kNumTensorNames>;  ///< the caller's, by TensorName
 
-  Binding(const Problem& problem, const RankProgram& program, int rank, bool packed,
-          const Tensors& tensors, void* workspace);
+  Binding(const Problem& problem, const RankProgram& program, bool packed, const Tensors& tensors,
+          void* workspace);
 
   /// Absent if it is the caller's and the caller has not given it.
   [[nodiscard]] fj::Rows rows(Payload payload, TensorName name, const Region& region,
@@ -41,7 +42,6 @@ class Binding {
 
   const Problem& problem_;
   const RankProgram& program_;
-  int rank_;
   bool packed_;
   Tensors tensors_;
   std::byte* workspace_;

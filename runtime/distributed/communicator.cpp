@@ -2,6 +2,7 @@
 
 #include "flashjit/distributed.hpp"
 #include "runtime/distributed/transport/agreement.hpp"
+#include "runtime/distributed/transport/audit.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::distributed {
@@ -75,6 +76,11 @@ int Communicator::ranks() const { return transport_->ranks(); }
 void Communicator::set_timeout(double seconds) const {
   const auto lock = transport_->acquire();
   transport_->set_timeout(seconds);
+}
+
+void Communicator::refuse(const std::string& reason, Stream stream) const {
+  const auto lock = transport_->acquire();
+  detail::refuse_call(*transport_, reason, stream);
 }
 
 std::vector<std::int64_t> Communicator::all_gather(std::span<const std::int64_t> values) const {

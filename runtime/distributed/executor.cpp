@@ -2,32 +2,15 @@
 
 #include <set>
 
-#include <fmt/core.h>
-
 namespace flashjit::distributed::detail {
-namespace {
-
-/// How many steps the host may run ahead of the messages. Without a limit, a dead peer would fill
-/// the launch queue, and the host would block in the driver, where no timeout reaches it.
-constexpr int kStepsAhead = 3;
-
-std::string peers_of(const Step& step) {
-  std::set<int> peers;
-  for (const Transfer& send : step.sends) peers.insert(send.peer);
-  for (const Transfer& receive : step.receives) peers.insert(receive.peer);
-  std::string text = peers.size() > 1 ? "ranks" : "rank";
-  for (const int peer : peers) text += fmt::format(" {}", peer);
-  return text;
-}
-
-}  // namespace
 
 Executor::Executor(Transport& transport, const RankProgram& program, bool overlap)
     : transport_(transport),
       program_(program),
       overlap_(overlap),
       start_(transport.device()),
-      prepared_(transport.device()) {
+      prepared_(transport.device()),
+      end_(transport.device()) {
   markers_.reserve(program.steps.size());
   while (markers_.size() < program.steps.size()) markers_.emplace_back(transport.device());
 }
@@ -43,17 +26,24 @@ void Executor::connect() {
                      std::vector(sources.begin(), sources.end()));
 }
 
-void Executor::run(const StepKernels& kernels, Stream stream) {
+template <class Work>
+void Executor::beside(Stream stream, const Marker& earlier, const Work& work) {
+  if (overlap_) earlier.hold(transport_.stream());
+  work(overlap_ ? transport_.stream() : stream);
+}
+
+void Executor::run(const StepKernels& kernels, const Audit& audit, Stream stream) {
   has_run_ = false;
+  const bool is_audited = audit.is_needed(transport_);
   {
     const auto turn = transport_.take_turn();
     start_.record(stream);
+    if (is_audited) beside(stream, start_, [&](Stream lane) { audit.begin(transport_, lane); });
     kernels.prepare();
     prepared_.record(stream);
   }
   const int num_steps = static_cast<int>(program_.steps.size());
   for (int index = 0; index < num_steps; ++index) {
-    await_transfers(index - kStepsAhead);
     // Messages go first, so that their kernel finds its multiprocessors free.
     start_transfers(index, kernels.binding(), stream);
     const auto turn = transport_.take_turn();
@@ -62,19 +52,23 @@ void Executor::run(const StepKernels& kernels, Stream stream) {
     kernels.launch(program_.steps[index]);
     markers_[index].kernels_end.record(stream);
   }
-  hold_for_transfers(num_steps - 1, stream);
-  for (int index = num_steps - kStepsAhead; index < num_steps; ++index) await_transfers(index);
+  const auto turn = transport_.take_turn();
+  beside(stream, end_of_kernels_before(num_steps), [&](Stream lane) {
+    if (is_audited) audit.end(transport_, lane);
+    end_.record(lane);
+  });
+  if (overlap_) end_.hold(stream);
   has_run_ = true;
 }
 
 void Executor::start_transfers(int index, const Binding& binding, Stream stream) {
   const Step& step = program_.steps[index];
   if (!step.has_transfers()) return;
-  Stream lane = overlap_ ? transport_.stream() : stream;
-  if (overlap_) end_of_kernels_before(index).hold(lane);
-  markers_[index].transfer_begin.record(lane);
-  transport_.exchange(binding.messages(step.sends), binding.messages(step.receives), lane);
-  markers_[index].transfer_end.record(lane);
+  beside(stream, end_of_kernels_before(index), [&](Stream lane) {
+    markers_[index].transfer_begin.record(lane);
+    transport_.exchange(binding.messages(step.sends), binding.messages(step.receives), lane);
+    markers_[index].transfer_end.record(lane);
+  });
 }
 
 void Executor::hold_for_transfers(int index, Stream stream) const {
@@ -83,21 +77,11 @@ void Executor::hold_for_transfers(int index, Stream stream) const {
   }
 }
 
-void Executor::await_transfers(int index) {
-  if (index < 0 || !program_.steps[index].has_transfers()) return;
-  const Markers& markers = markers_[index];
-  transport_.await([&] { return markers.transfer_begin.reached(); },
-                   "earlier work on its own stream");
-  transport_.await(
-      [&] { return markers.transfer_end.reached(); },
-      fmt::format("the messages of step {} with {}", index, peers_of(program_.steps[index])));
-}
-
 std::vector<StepRecord> Executor::records() {
   std::vector<StepRecord> records;
   if (!has_run_) return records;
   const int num_steps = static_cast<int>(program_.steps.size());
-  transport_.await([&] { return end_of_kernels_before(num_steps).reached(); }, "its own kernels");
+  transport_.await([&] { return end_.reached(); }, "its latest call");
   for (int index = 0; index < num_steps; ++index) {
     const Step& step = program_.steps[index];
     const Markers& markers = markers_[index];

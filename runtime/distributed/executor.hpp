@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "runtime/distributed/kernels.hpp"
-#include "runtime/distributed/transport/transport.hpp"
+#include "runtime/distributed/transport/audit.hpp"
 
 namespace flashjit::distributed::detail {
 
@@ -15,8 +15,8 @@ class Executor {
 
   /// Opens the connections to this rank's peers. Collective.
   void connect();
-  /// Returns when the last message has arrived.
-  void run(const StepKernels& kernels, Stream stream);
+  /// Later work on `stream` waits for all of it.
+  void run(const StepKernels& kernels, const Audit& audit, Stream stream);
   [[nodiscard]] std::vector<StepRecord> records();
 
  private:
@@ -29,9 +29,11 @@ class Executor {
     Marker transfer_begin, transfer_end, kernels_begin, kernels_end;
   };
 
+  /// Puts `work` on the messages' stream, behind `earlier`.
+  template <class Work>
+  void beside(Stream stream, const Marker& earlier, const Work& work);
   void start_transfers(int index, const Binding& binding, Stream stream);
   void hold_for_transfers(int index, Stream stream) const;
-  void await_transfers(int index);
   [[nodiscard]] const Marker& end_of_kernels_before(int index) const {
     return index > 0 ? markers_[index - 1].kernels_end : prepared_;
   }
@@ -41,6 +43,7 @@ class Executor {
   bool overlap_;
   Marker start_;
   Marker prepared_;
+  Marker end_;
   std::vector<Markers> markers_;
   bool has_run_ = false;
 };

@@ -71,12 +71,12 @@ void StepKernels::aim(Call& call, const Compute& compute) const {
   call.v = binding_.rows(Payload::keys, TensorName::v, keys, compute.inputs[kKeys]);
 }
 
-ForwardKernels::ForwardKernels(const Problem& problem, const RankProgram& program, int rank,
+ForwardKernels::ForwardKernels(const Problem& problem, const RankProgram& program,
                                const ForwardCall& call, void* buffers, const Launcher& launcher,
                                float* nothing)
     : StepKernels(
           problem, program,
-          Binding(problem, program, rank, is_packed(call),
+          Binding(problem, program, is_packed(call),
                   {call.q, call.k, call.v, call.out, call.lse.rounded, call.lse.residual}, buffers),
           launcher),
       call_(call),
@@ -145,16 +145,16 @@ std::size_t ForwardKernels::workspace_bytes() const {
   return most;
 }
 
-BackwardKernels::BackwardKernels(const Problem& problem, const RankProgram& program, int rank,
+BackwardKernels::BackwardKernels(const Problem& problem, const RankProgram& program,
                                  const BackwardCall& call, void* buffers, const Launcher& launcher)
     : StepKernels(problem, program,
-                  Binding(problem, program, rank, is_packed(call),
+                  Binding(problem, program, is_packed(call),
                           {call.q, call.k, call.v, call.out, call.lse.rounded, call.lse.residual,
                            call.dout, call.delta, call.dq, call.dk, call.dv},
                           buffers),
                   launcher),
       call_(call),
-      own_queries_(problem.queries.held(rank)) {}
+      own_queries_(problem.queries.held(program.rank)) {}
 
 void BackwardKernels::prepare() const {
   const RowOperations& rows = launcher_.rows;

@@ -57,8 +57,8 @@ class StepKernels {
 class ForwardKernels final : public StepKernels {
  public:
   /// `nothing` is the result over no keys, for one row: on the device, zeros and minus infinity.
-  ForwardKernels(const Problem& problem, const RankProgram& program, int rank,
-                 const ForwardCall& call, void* buffers, const Launcher& launcher, float* nothing);
+  ForwardKernels(const Problem& problem, const RankProgram& program, const ForwardCall& call,
+                 void* buffers, const Launcher& launcher, float* nothing);
 
   [[nodiscard]] std::size_t workspace_bytes() const override;
 
@@ -77,8 +77,8 @@ class ForwardKernels final : public StepKernels {
 
 class BackwardKernels final : public StepKernels {
  public:
-  BackwardKernels(const Problem& problem, const RankProgram& program, int rank,
-                  const BackwardCall& call, void* buffers, const Launcher& launcher);
+  BackwardKernels(const Problem& problem, const RankProgram& program, const BackwardCall& call,
+                  void* buffers, const Launcher& launcher);
 
   void prepare() const override;
   [[nodiscard]] std::size_t workspace_bytes() const override;

@@ -6,6 +6,7 @@
 
 #include "runtime/arguments/check_cache.hpp"
 #include "runtime/distributed/rank_plan.hpp"
+#include "runtime/distributed/schedule/survey.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::distributed {
@@ -43,7 +44,7 @@ void refuse_composition(const BackwardArguments& arguments) {
 void check_own_tokens(const RankPlan& plan, Side side, const fj::Side& given, int heads) {
   const char* name = side == Side::queries ? "q" : "k";
   const int rank = plan.transport->rank();
-  const detail::Sharding& sharding = plan.problem.on(side);
+  const detail::TokenMap& sharding = plan.problem.on(side);
   if (given.rows != sharding.rows(rank)) {
     fail("{} has {} tokens; expected {}, rank {}'s share of {} under the schedule {}", name,
          given.rows, sharding.rows(rank), rank, sharding.length(), name_of(plan.problem.schedule));
@@ -122,7 +123,6 @@ auto translate(const RankPlan& plan, const Arguments& arguments) {
 template <class Call>
 detail::Intent intent_of(const RankPlan& plan, Pass pass, const Call& call) {
   detail::Intent intent(name_of(pass));
-  intent.extend(plan.intent);
   intent.add("the call's scale", fmt::format("{}", call.problem.scale));
   intent.add("the number of sequences", call.problem.batch);
   intent.add("placement.batch_offset", call.problem.batch_offset);
@@ -140,6 +140,66 @@ detail::Intent intent_of(const RankPlan& plan, Pass pass, const Call& call) {
   return intent;
 }
 
+/// The call's tensors that must be what the survey has read. The CPU compares them at once.
+std::vector<fj::AuditCall> surveyed_tensors(const RankPlan& plan, const fj::Problem& problem,
+                                            const detail::Bindings& bindings) {
+  std::vector<fj::AuditCall> tensors;
+  const detail::Survey* survey = plan.problem.visibility.survey.get();
+  if (survey == nullptr) return tensors;
+  if (survey->reads_indices && (problem.batch_offset != 0 || problem.head_offset != 0)) {
+    fail("the schedule follows the mask of batch entries and heads from 0 on; expected no offsets");
+  }
+  for (std::size_t i = 0; i < survey->contents.size(); ++i) {
+    const detail::Contents& contents = survey->contents[i];
+    fj::AuditCall call{};
+    call.subject = contents.input.empty() ? 0 : 1;
+    call.tensor =
+        contents.input.empty()
+            ? fj::InputView{problem.q.cu_seqlens, {1}, {problem.batch + 1, 1, 1, 1}}
+            : bindings.inputs[detail::state_of(*plan.local).analysis.input_index(contents.input)];
+    call.expected = static_cast<const unsigned char*>(plan.contents[i].data());
+    call.element_bytes = contents.element_bytes;
+    call.elements = std::ssize(contents.bytes) / contents.element_bytes;
+    volatile fj::AuditRecord record{};
+    const bool fits = std::ranges::equal(contents.sizes,
+                                         std::span(call.tensor.sizes).first(contents.sizes.size()));
+    if (fits && plan.transport->device().streams() != nullptr) {
+      tensors.push_back(call);
+      continue;
+    }
+    call.record = &record;
+    if (fits) fj::compare_contents(call, 0, 1);
+    if (!fits || record.finding != 0) {
+      fail(
+          "{} has other contents than the schedule was planned for; each batch needs its own plan "
+          "or sharding",
+          contents.label());
+    }
+  }
+  return tensors;
+}
+
+template <class Call>
+detail::Audit audit_of(const RankPlan& plan, const Call& call) {
+  detail::Audit audit{.tensors = surveyed_tensors(plan, call.problem, call.bindings)};
+  const detail::Dimensions& size = plan.problem.dimensions;
+  const auto add = [&](int place, const fj::Rows& rows, const fj::Side& side, int heads,
+                       int width) {
+    audit.results.results[place] = rows;
+    audit.results.extents[place] = {size.batch, side.rows, heads, width};
+  };
+  if constexpr (std::is_same_v<Call, detail::ForwardCall>) {
+    audit.note = {static_cast<fj::u64>(fj::CallKind::forward), plan.digest, 0};
+    add(0, call.out, call.problem.q, size.heads, size.value_head_dim);
+  } else {
+    audit.note = {static_cast<fj::u64>(fj::CallKind::backward), plan.digest, 0};
+    add(0, call.dq, call.problem.q, size.heads, size.head_dim);
+    add(1, call.dk, call.problem.kv, size.kv_heads, size.head_dim);
+    add(2, call.dv, call.problem.kv, size.kv_heads, size.value_head_dim);
+  }
+  return audit;
+}
+
 /// `extra` ends the arguments of the Kernels' constructor.
 template <class Kernels, class Arguments, class... Extra>
 void run(const RankPlan& plan, Pass pass, const Arguments& arguments, Workspace workspace,
@@ -147,8 +207,8 @@ void run(const RankPlan& plan, Pass pass, const Arguments& arguments, Workspace 
   detail::Transport& transport = *plan.transport;
   const auto lock = transport.acquire();
   std::optional<Kernels> kernels;
-  detail::agree(transport, [&] {
-    // Here, so that all ranks refuse together and the communicator stays in use.
+  detail::Audit audit;
+  const auto prepare = [&] {
     transport.device().report_faults();
     const detail::RankProgram& program = planned(plan, pass).program;
     const auto call = translate(plan, arguments);
@@ -157,17 +217,36 @@ void run(const RankPlan& plan, Pass pass, const Arguments& arguments, Workspace 
     detail::check_workspace(workspace, buffer_bytes + planned(plan, pass).kernel_bytes);
     const detail::Launcher launcher{*detail::state_of(*plan.local).executable, *plan.rows,
                                     static_cast<std::byte*>(workspace.data) + buffer_bytes, stream};
-    kernels.emplace(plan.problem, program, transport.rank(), call, workspace.data, launcher,
-                    extra...);
+    kernels.emplace(plan.problem, program, call, workspace.data, launcher, extra...);
     detail::check_workspace(workspace, buffer_bytes + kernels->workspace_bytes());
+    audit = audit_of(plan, call);
     return intent_of(plan, pass, call);
+  };
+  if (transport.only_enqueues()) {
+    try {
+      const detail::Intent intent = prepare();
+      audit.note.values = std::hash<std::string>{}(intent.text());
+    } catch (const std::exception& error) {
+      detail::refuse_call(transport, error.what(), stream);
+      throw;
+    }
+  } else {
+    // These ranks meet on the host anyway, so they can say more and go on afterwards.
+    detail::agree(transport, [&] {
+      detail::Intent intent(name_of(pass));
+      intent.extend(plan.intent);
+      intent.extend(prepare());
+      return intent;
+    });
+  }
+  transport.guard([&] {
+    planned(plan, pass).executor.run(*kernels, audit, stream);
+    transport.alarm().check();
   });
-  transport.guard([&] { planned(plan, pass).executor.run(*kernels, stream); });
 }
 
 std::vector<TokenRange> own_tokens(const RankPlan& plan, Side side) {
-  return tokens_of(plan.problem.schedule, plan.problem.on(side).length(), plan.problem.ranks,
-                   plan.transport->rank());
+  return plan.problem.on(side).tokens()[plan.transport->rank()];
 }
 
 }  // namespace
@@ -191,6 +270,8 @@ Schedule Plan::schedule() const { return state_->problem.schedule; }
 std::vector<TokenRange> Plan::query_tokens() const { return own_tokens(*state_, Side::queries); }
 
 std::vector<TokenRange> Plan::key_tokens() const { return own_tokens(*state_, Side::keys); }
+
+Sharding Plan::sharding() const { return state_->problem.sharding(); }
 
 std::size_t Plan::workspace_bytes() const {
   std::size_t most = 0;

@@ -3,15 +3,23 @@
 #include <algorithm>
 #include <limits>
 
+#include "runtime/distributed/schedule/survey.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::distributed::detail {
 namespace {
 
 /// Changes whenever ranks of two releases could no longer work together.
-constexpr int kProtocolVersion = 1;
+constexpr int kProtocolVersion = 2;
 
 std::string_view yes_or_no(bool value) { return value ? "on" : "off"; }
+
+template <class Element>
+std::string digest_of(const std::vector<Element>& elements) {
+  const std::string_view bytes(reinterpret_cast<const char*>(elements.data()),
+                               elements.size() * sizeof(Element));
+  return fmt::format("{:016x}", std::hash<std::string_view>{}(bytes));
+}
 
 Intent intent_of(const Variant& variant, const Shape& shape, const Problem& problem,
                  const Options& options) {
@@ -42,6 +50,20 @@ Intent intent_of(const Variant& variant, const Shape& shape, const Problem& prob
     intent.add(fmt::format("the mask's scalar '{}'", name), scalar_text(type, value));
   }
   intent.add("the schedule", name_of(problem.schedule));
+  intent.add("ulysses_degree", problem.team);
+  if (const Survey* survey = problem.visibility.survey.get()) {
+    for (const Contents& contents : survey->contents) {
+      intent.add("the hash of " + contents.label(), digest_of(contents.bytes));
+    }
+  }
+  if (problem.schedule == Schedule::balanced) {
+    std::vector<Extent> chunks;
+    for (int rank = 0; rank < problem.ranks; ++rank) {
+      std::ranges::copy(problem.queries.held(rank), std::back_inserter(chunks));
+      chunks.emplace_back();
+    }
+    intent.add("the hash of the sharding", digest_of(chunks));
+  }
   intent.add("the forward pass", yes_or_no(options.plan.forward));
   intent.add("the backward pass", yes_or_no(options.plan.backward));
   intent.add("deterministic", yes_or_no(options.plan.deterministic));
@@ -75,6 +97,16 @@ std::vector<Shape> call_shapes(const RankPlan& plan, const RankProgram& program,
 /// What the kernels are configured for: half of the work is in calls of this size or less. The
 /// backward pass decides, since it takes most of the time.
 Shape typical_call(const RankPlan& plan) {
+  if (plan.problem.visibility.survey) {
+    // The calls change with each batch and the kernels must not. Some of the calls are small, and
+    // backward divides those by heads only if it is planned for few items.
+    constexpr int kLongEnough = 16384;
+    const Dimensions& size = plan.problem.dimensions;
+    const auto share = [&](int length) {
+      return std::min(part_of(length, plan.problem.ranks, 0).size(), kLongEnough);
+    };
+    return {1, size.group(), 1, share(size.seq_q), share(size.seq_k)};
+  }
   const auto work = [](const Shape& shape) {
     return static_cast<double>(shape.heads * shape.seq_q) * static_cast<double>(shape.seq_k);
   };
@@ -111,7 +143,8 @@ void load(RankPlan& plan, const Variant& variant, const Options& options) {
     std::vector<Step>& steps = program.steps[transport.rank()];
     const BufferLayout buffers(plan.problem, program.format, transport.rank(), steps);
     plan.passes[static_cast<int>(pass)] = std::make_unique<PlannedPass>(
-        transport, RankProgram{program.format, std::move(steps), buffers}, options.overlap);
+        transport, RankProgram{transport.rank(), program.format, std::move(steps), buffers},
+        options.overlap);
   }
   PlanOptions kernel_options = options.plan;
   if (options.overlap && kernel_options.sm_margin >= 0)
@@ -125,6 +158,11 @@ void load(RankPlan& plan, const Variant& variant, const Options& options) {
   nothing.push_back(-std::numeric_limits<float>::infinity());
   plan.nothing = transport.engine().allocate(nothing.size() * sizeof(float));
   plan.nothing.upload(nothing.data(), plan.nothing.bytes());
+  if (!plan.problem.visibility.survey) return;
+  for (const Contents& contents : plan.problem.visibility.survey->contents) {
+    plan.contents.push_back(transport.engine().allocate(contents.bytes.size()));
+    plan.contents.back().upload(contents.bytes.data(), contents.bytes.size());
+  }
 }
 
 }  // namespace
@@ -142,6 +180,7 @@ std::shared_ptr<RankPlan> plan_rank(const std::shared_ptr<Transport>& transport,
     Problem problem = distribute(variant, shape, transport->ranks(), options);
     Intent intent = intent_of(variant, shape, problem, options);
     plan = std::make_shared<RankPlan>(RankPlan{transport, shape, std::move(problem), intent});
+    plan->digest = std::hash<std::string>{}(intent.text());
     return intent;
   });
   agree(*transport, [&] {

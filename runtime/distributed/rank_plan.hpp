@@ -26,6 +26,8 @@ struct RankPlan {
   Shape shape;
   Problem problem;
   Intent intent;
+  std::uint64_t digest = 0;               ///< of the intent
+  std::vector<Buffer> contents{};         ///< the survey's, on the device
   std::optional<flashjit::Plan> local{};  ///< for the rank's typical block
   std::shared_ptr<const RowOperations> rows{};
   Buffer nothing{};                                      ///< see ForwardKernels

@@ -166,7 +166,7 @@ Rehearsal::Rehearsal(const Engine& engine, const Variant& variant, const Shape& 
                      const Options& options)
     : state_(std::make_shared<detail::RehearsalState>(engine, variant.layout())) {
   Options chosen = options;
-  chosen.schedule = detail::distribute(variant, shape, ranks, options).schedule;
+  chosen.sharding = choose_sharding(variant, shape, ranks, options);
   // The ranks take turns on one device, so a wait may last as long as the whole problem.
   constexpr double kWeekSeconds = 7 * 24 * 3600;
   const std::vector<Communicator> communicators =

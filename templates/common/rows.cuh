@@ -2,6 +2,7 @@
 // serves every variant.
 #pragma once
 
+#include "common/audit.cuh"
 #include "common/chunk.cuh"
 #include "common/fixed_point.cuh"
 #include "common/join.cuh"
@@ -242,6 +243,11 @@ FJ_DEVICE void sum_sink_gradient(const SinkGradientCall& call) {
   if (thread_index() != 0) return;
   float& target = static_cast<float*>(call.dsinks.data)[block_index() * call.dsinks.stride];
   target = call.add ? target + sum : sum;
+}
+
+FJ_DEVICE void audit_call(const AuditCall& call) {
+  run_audit(call, i64{block_index()} * kRowThreads + thread_index(),
+            i64{num_blocks()} * kRowThreads);
 }
 
 // A block for each 64 rows of a head. A thread gathers 16 columns of a row; its neighbours read the

@@ -18,7 +18,7 @@ from test_cli import (  # noqa: F401
 CAUSAL = ("schedule", "--causal", "--heads", "8", "--seq-q", "65536")
 
 
-@pytest.mark.parametrize("schedule", ["lightseq", "ring", "zigzag", "ulysses", "auto"])
+@pytest.mark.parametrize("schedule", ["lightseq", "ring", "zigzag", "ulysses", "balanced", "auto"])
 def test_run_on_ranks_passes_the_check(schedule: str) -> None:
     words = ("--causal", "--sinks", "--backward", "--check", "--ranks", "3", "--schedule", schedule)
     result = report(*RUN, *SMALL, *words)
@@ -30,6 +30,20 @@ def test_run_on_ranks_passes_the_check(schedule: str) -> None:
 def test_run_distributes_packed_documents() -> None:
     words = ("--lengths", "9,8,8,12,8,12", "--head-dim", "16", "--causal", "--backward", "--check")
     assert "2 under" in flashjit(*RUN, *words, "--ranks", "2", "--sync").stdout
+
+
+def test_balanced_follows_the_documents() -> None:
+    def schedule(*words: str) -> tuple[float, int]:
+        result = report(
+            "schedule", "--causal", "--lengths", "40000,3000,20000,2536", "--ranks", "4", *words
+        )
+        assert sum(b - a for a, b in result["ranks"][0]["tokens"]) == 16384
+        flops = [rank["flops"] for rank in result["ranks"]]
+        return max(flops) * 4 / sum(flops), result["bytes_sent"]
+
+    assert schedule("--schedule", "balanced")[0] < 1.03 < schedule("--schedule", "zigzag")[0]
+    assert schedule("--schedule", "balanced", "--ulysses-degree", "2")[0] < 1.03
+    assert "must divide" in refusal(*CAUSAL, "--ranks", "4", "--ulysses-degree", "3")
 
 
 def test_the_table_shows_who_helps_whom() -> None:

@@ -199,10 +199,13 @@ void run_alone(Problem& p, Case& c, Random& random) {
 void run_distributed(Problem& p, Case& c, Random& random) {
   using enum distributed::Schedule;
   const int ranks = random.between(2, 7);
-  const distributed::Options options{.schedule = random.pick({lightseq, ring, zigzag, ulysses}),
-                                     .overlap = !random.one_in(4)};
-  c.description += fmt::format("\n  {} on {} ranks, overlap {}", name_of(options.schedule), ranks,
-                               options.overlap);
+  const distributed::Options options{
+      .schedule = random.pick({lightseq, ring, zigzag, ulysses, balanced, balanced}),
+      .overlap = !random.one_in(4),
+      .ulysses_degree = ranks % 2 == 0 && random.one_in(2) ? 2 : 1};
+  c.description +=
+      fmt::format("\n  {} on {} ranks in teams of {}, overlap {}", name_of(options.schedule), ranks,
+                  options.ulysses_degree, options.overlap);
   const distributed::Rehearsal rehearsal = plan_ranks(p, ranks, options);
   c.on_device([&] { run_ranks(p, rehearsal); });
 }

@@ -15,7 +15,7 @@ using distributed::Pass;
 using distributed::Schedule;
 
 inline constexpr std::array kSchedules{Schedule::lightseq, Schedule::ring, Schedule::zigzag,
-                                       Schedule::ulysses};
+                                       Schedule::ulysses, Schedule::balanced};
 inline constexpr std::array kPasses{Pass::forward, Pass::backward};
 
 /// The message of the `Kind` that `body` throws, or a note that it threw none.

@@ -1,9 +1,14 @@
 // Each rank on a thread of its own, as a program would drive it.
+#include <algorithm>
 #include <chrono>
+#include <cmath>
+#include <cstdlib>
 #include <latch>
 #include <thread>
 
 #include "runtime/distributed/transport/agreement.hpp"
+#include "runtime/distributed/transport/audit.hpp"
+#include "runtime/distributed/transport/nccl_api.hpp"
 #include "tests/distributed/rank.hpp"
 
 namespace flashjit::test {
@@ -138,6 +143,43 @@ TEST_CASE("a silent peer is an error after the timeout") {
     check_mentions(error_of<PlatformError>([&] { rank.forward(); }),
                    "timed out after 0.5 s waiting for rank 0");
   });
+}
+
+TEST_CASE("a call that ends after a failure gives NaN" * doctest::test_suite("small")) {
+  const std::vector<Communicator> ranks = Communicator::in_process(engine(), 1);
+  distributed::detail::Transport& transport = *detail::Internals::transport(ranks[0]);
+  const Array result(engine(), bf16, {2, 3, 2, 8});
+  distributed::detail::Audit audit;
+  audit.results.results[0] = {result.device().data, 48, 16, 8, fj::FloatType::bf16};
+  audit.results.extents[0] = {2, 3, 2, 8};
+  const auto nans_after_a_call = [&] {
+    result.fill(1);
+    result.upload();
+    audit.begin(transport, nullptr);
+    audit.end(transport, nullptr);
+    engine().synchronize();
+    result.fetch();
+    return std::ranges::count_if(result.values(), [](double value) { return std::isnan(value); });
+  };
+  CHECK(nans_after_a_call() == 0);
+  transport.alarm().raise("a test", true);
+  CHECK(nans_after_a_call() == 96);
+  CHECK(transport.alarm().record()->ended == 2);
+}
+
+TEST_CASE("as many multiprocessors stay free as NCCL's variables make it take") {
+  const auto with = [](const char* variable, const char* value) {
+    setenv(variable, value, 1);
+    const int count = detail::nccl::multiprocessors_for(8);
+    unsetenv(variable);
+    return count;
+  };
+  CHECK(with("NCCL_MAX_CTAS", "2") == 2);
+  CHECK(with("NCCL_MAX_CTAS", "12") == 16);
+  CHECK(with("NCCL_MIN_CTAS", "4") == 8);
+  CHECK(with("NCCL_MIN_CTAS", "32") == 32);
+  CHECK(with("NCCL_MIN_NCHANNELS", "1000") == 64);
+  CHECK(with("NCCL_MAX_CTAS", "many") == 8);
 }
 
 TEST_CASE("texts longer than one message are gathered whole") {

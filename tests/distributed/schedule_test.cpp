@@ -247,7 +247,7 @@ TEST_CASE("bad requests for a schedule are refused by name") {
   const auto refusal = error_of<InvalidArgument>;
   CHECK(distributed::parse_schedule("ZigZag") == Schedule::zigzag);
   check_mentions(refusal([] { distributed::parse_schedule("stripe"); }),
-                 "use auto, ring, lightseq, ulysses or zigzag");
+                 "use auto, ring, lightseq, ulysses, zigzag or balanced");
   check_mentions(refusal([] { simulate(Schedule::ring, 0); }), "from 1 to 1024");
   check_mentions(refusal([] { simulate(Schedule::ring, 2, Pass::forward, kCausal, {1, 6, 4, 8}); }),
                  "multiple of kv_heads");

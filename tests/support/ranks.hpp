@@ -6,11 +6,16 @@
 namespace flashjit::test {
 
 /// Plans the problem, with its own options and scalars, on `ranks` ranks in this process.
+/// `balanced` also gets the contents of its tensors.
 inline distributed::Rehearsal plan_ranks(Problem& problem, int ranks,
                                          distributed::Options options) {
   const Description& d = problem.description;
   options.plan = problem.options();
   options.scalars = problem.scalars;
+  if (options.schedule == distributed::Schedule::balanced) {
+    options.cu_seqlens = on(Side::host, problem.cu_seqlens_q);
+    options.inputs = bindings(Side::host, problem.inputs);
+  }
   const Shape shape{d.batch, d.heads, d.kv_heads, d.seq_q, d.seq_k};
   return {problem.engine, problem.variant, shape, ranks, options};
 }

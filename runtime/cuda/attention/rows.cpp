@@ -7,6 +7,7 @@
 #include "generator/emit/kernel.hpp"
 #include "runtime/cuda/attention/executable.hpp"
 #include "support/fail.hpp"
+#include "templates/common/audit.cuh"
 
 namespace flashjit::detail {
 namespace {
@@ -40,7 +41,8 @@ RowKernels::RowKernels(std::shared_ptr<Gpu> gpu, const Module& module)
       sum_sink_gradient_(load(module, "sum_sink_gradient", fj::kRowThreads * sizeof(float))),
       join_splits_(load(module, "join_splits")),
       transpose_bytes_(load(module, "transpose_bytes")),
-      end_gradient_(load(module, "end_gradient")) {}
+      end_gradient_(load(module, "end_gradient")),
+      audit_(module.kernel("audit_call", fj::kRowThreads, 0)) {}
 
 void RowKernels::merge(const MergeCall& call, Stream stream) const {
   launch(merge_, count_rows(call.extents) * fj::kLanesPerRow, &call, stream);
@@ -59,6 +61,12 @@ void RowKernels::move_all(fj::MoveCalls calls, Stream stream) const {
 
 void RowKernels::row_delta(const DeltaCall& call, Stream stream) const {
   prepare_backward({call, nullptr, 0}, stream);
+}
+
+void RowKernels::audit(const fj::AuditCall& call, Stream stream) const {
+  // It runs on the few multiprocessors that attention leaves free.
+  constexpr int kMostThreads = 32 * fj::kRowThreads;
+  launch(audit_, std::clamp<std::int64_t>(call.elements / 4, 1, kMostThreads), &call, stream);
 }
 
 void RowKernels::prepare_backward(fj::PrepareCall call, Stream stream) const {

@@ -19,6 +19,7 @@ class RowKernels final : public RowOperations {
   void merge(const MergeCall& call, Stream stream) const override;
   void move(const MoveCall& call, Stream stream) const override;
   void row_delta(const DeltaCall& call, Stream stream) const override;
+  void audit(const fj::AuditCall& call, Stream stream) const override;
   void move_all(fj::MoveCalls calls, Stream stream) const;
   void prepare_backward(fj::PrepareCall call, Stream stream) const;
   void sum_sink_gradient(const fj::SinkGradientCall& call, Stream stream) const;
@@ -32,7 +33,7 @@ class RowKernels final : public RowOperations {
 
   std::shared_ptr<Gpu> gpu_;
   Kernel merge_, move_, prepare_backward_, sum_sink_gradient_, join_splits_, transpose_bytes_,
-      end_gradient_;
+      end_gradient_, audit_;
 };
 
 }  // namespace flashjit::detail

@@ -36,19 +36,20 @@ struct Span {
   }
 };
 
-/// Lays the union of regions with equal heads end to end.
-std::vector<Span> lay_out(std::vector<Region> regions) {
+/// Lays the union of regions with equal heads end to end from `next_cell`, which it advances.
+std::vector<Span> lay_out(std::vector<Region> regions, std::int64_t& next_cell) {
   std::ranges::sort(regions, {}, &Region::tokens);
   std::vector<Span> spans;
   for (const Region& region : regions) {
     if (spans.empty()) {
-      spans.push_back({region, 0});
+      spans.push_back({region, next_cell});
     } else if (Span& last = spans.back(); region.tokens.begin <= last.region.tokens.end) {
       last.region.tokens = last.region.tokens.hull(region.tokens);
     } else {
       spans.push_back({region, last.first_cell + last.region.cells()});
     }
   }
+  next_cell = spans.back().cell_of(spans.back().region.tokens.end);
   return spans;
 }
 
@@ -71,7 +72,7 @@ std::vector<Region> begin_or_continue(std::vector<Region>& untouched, const Regi
 class Lowering {
  public:
   Lowering(const Problem& problem, Pass pass) : problem_(problem), size_(problem.dimensions) {
-    Assignment assignment = rules_of(problem.schedule).assign(problem, pass);
+    Assignment assignment = assign(problem, pass);
     program_.format = {pass, size_, {assignment.sole_queries, assignment.sole_keys}};
     const int num_rounds = static_cast<int>(assignment.rounds.size());
     program_.steps.resize(problem.ranks);
@@ -79,7 +80,20 @@ class Lowering {
       steps.resize(kStepsBeforeCompute + num_rounds + kStepsAfterCompute);
     }
     for (int round = 0; round < num_rounds; ++round) {
-      lower_round(round, std::exchange(assignment.rounds[round], {}));
+      for (int rank = 0; rank < problem.ranks; ++rank) {
+        for (const Block& block : std::exchange(assignment.rounds[round][rank], {})) {
+          step(rank, round, 0).computes.push_back({block, {}, {}});
+        }
+      }
+    }
+    for (int round = 0; round < num_rounds; ++round) {
+      for (const Side side : {Side::queries, Side::keys}) {
+        returned_cells_.assign(problem.ranks, 0);
+        for (int rank = 0; rank < problem.ranks; ++rank) {
+          place_operands(rank, {round, round + 1}, side, false);
+          if (round == num_rounds - 1) place_operands(rank, {0, num_rounds}, side, true);
+        }
+      }
     }
     for (int rank = 0; rank < problem.ranks; ++rank) {
       for (const Side side : {Side::queries, Side::keys}) {
@@ -104,72 +118,88 @@ class Lowering {
     return program_.steps[rank][kStepsBeforeCompute + round + offset];
   }
 
-  void lower_round(int round, const Assignment::Round& blocks) {
-    for (int rank = 0; rank < problem_.ranks; ++rank) {
-      for (const Block& block : blocks[rank])
-        step(rank, round, 0).computes.push_back({block, {}, {}});
-    }
-    for (const Side side : {Side::queries, Side::keys}) {
-      returned_cells_.assign(problem_.ranks, 0);
-      for (int rank = 0; rank < problem_.ranks; ++rank) place_operands(rank, round, side);
-    }
+  /// Whether the tokens are foreign to the rank, and if `of_team` its team's, or else not.
+  [[nodiscard]] bool are_foreign(int rank, Side side, Extent tokens, bool of_team) const {
+    const TokenMap& map = problem_.on(side);
+    const int team = problem_.team;
+    const auto in_team = [&](const TokenMap::Piece& piece) {
+      return piece.owner / team == rank / team;
+    };
+    const bool has_teams = team > 1 && team < problem_.ranks;
+    return !map.holds(rank, tokens) &&
+           of_team == (has_teams && std::ranges::all_of(map.pieces(tokens), in_team));
   }
 
-  /// Brings the round's foreign queries or keys to the rank, and takes their results back.
-  void place_operands(int rank, int round, Side side) {
-    Step& now = step(rank, round, 0);
+  /// Brings foreign queries or keys to the rank before `rounds`, and takes their results back after
+  /// them. Those of its own team stay through all rounds, and others for one.
+  void place_operands(int rank, Extent rounds, Side side, bool of_team) {
+    struct Use {
+      Compute* compute;
+      Step* step;
+      Region region;
+    };
+    std::map<Extent, std::vector<Use>> by_heads;
+    for (int round = rounds.begin; round < rounds.end; ++round) {
+      Step& now = step(rank, round, 0);
+      for (Compute& compute : now.computes) {
+        const Region region = size_.region_of(compute.block, side);
+        if (are_foreign(rank, side, region.tokens, of_team)) {
+          by_heads[region.heads].push_back({&compute, &now, region});
+        }
+      }
+    }
     const bool has_results = program_.format.has_results(side);
-    std::vector<Region> foreign;
-    for (const Compute& compute : now.computes) {
-      const Region region = size_.region_of(compute.block, side);
-      if (!problem_.on(side).holds(rank, region.tokens)) foreign.push_back(region);
-    }
-    const std::vector<Span> spans = lay_out(foreign);
-    std::vector<Region> untouched;
-    for (const Span& span : spans) {
-      untouched.push_back(span.region);
-      for (const Sharding::Piece& piece : problem_.on(side).pieces(span.region.tokens)) {
-        const Span part{{piece.tokens, span.region.heads}, span.cell_of(piece.tokens.begin)};
-        fetch(rank, round, inputs_on(side), piece.owner, part);
-        if (has_results) give_back(rank, round, results_on(side), piece.owner, part);
+    const Store inbox = of_team ? Store::team : in_turn(Store::inbox_0, rounds.begin);
+    const Store outbox = of_team ? Store::team : in_turn(Store::outbox_0, rounds.begin);
+    std::int64_t next_cell = 0;
+    for (const auto& [heads, uses] : by_heads) {
+      std::vector<Region> untouched;
+      for (const Use& use : uses) untouched.push_back(use.region);
+      const std::vector<Span> spans = lay_out(std::exchange(untouched, {}), next_cell);
+      for (const Span& span : spans) {
+        untouched.push_back(span.region);
+        for (const auto& [owner, tokens] : problem_.on(side).pieces(span.region.tokens)) {
+          const std::int64_t cell = span.cell_of(tokens.begin);
+          fetch(rank, rounds.begin, inputs_on(side), owner, {tokens, heads}, at(inbox, cell));
+          if (!has_results) continue;
+          give_back(rank, rounds.end - 1, results_on(side), owner, {tokens, heads},
+                    at(outbox, cell));
+        }
       }
-    }
-    const Store outbox = in_turn(Store::outbox_0, round);
-    for (Compute& compute : now.computes) {
-      const Region region = size_.region_of(compute.block, side);
-      if (problem_.on(side).holds(rank, region.tokens)) continue;
-      const std::int64_t cell = cell_of(spans, region.tokens);
-      compute.inputs[static_cast<int>(side)] = at(in_turn(Store::inbox_0, round), cell);
-      if (!has_results) continue;
-      Output& output = compute.results[static_cast<int>(side)];
-      output.place = at(outbox, cell);
-      for (const Region& gap : begin_or_continue(untouched, region, output)) {
-        now.moves.push_back({results_on(side), gap, {}, {at(outbox, cell_of(spans, gap.tokens))}});
+      for (const auto& [compute, now, region] : uses) {
+        const std::int64_t cell = cell_of(spans, region.tokens);
+        compute->inputs[static_cast<int>(side)] = at(inbox, cell);
+        if (!has_results) continue;
+        Output& output = compute->results[static_cast<int>(side)];
+        output.place = at(outbox, cell);
+        for (const Region& gap : begin_or_continue(untouched, region, output)) {
+          now->moves.push_back(
+              {results_on(side), gap, {}, {at(outbox, cell_of(spans, gap.tokens))}});
+        }
       }
     }
   }
 
-  void fetch(int rank, int round, Payload payload, int owner, const Span& part) {
-    const Place inbox = at(in_turn(Store::inbox_0, round), part.first_cell);
+  void fetch(int rank, int round, Payload payload, int owner, const Region& part, Place inbox) {
     if (owner == rank) {
-      step(rank, round, -1).moves.push_back({payload, part.region, Place{}, {inbox}});
+      step(rank, round, -1).moves.push_back({payload, part, Place{}, {inbox}});
       return;
     }
-    step(owner, round, -1).sends.push_back({rank, payload, part.region, {Store::staging}});
-    step(rank, round, -1).receives.push_back({owner, payload, part.region, inbox});
+    step(owner, round, -1).sends.push_back({rank, payload, part, {Store::staging}});
+    step(rank, round, -1).receives.push_back({owner, payload, part, inbox});
   }
 
-  void give_back(int rank, int round, Payload payload, int owner, const Span& part) {
-    const Place outbox = at(in_turn(Store::outbox_0, round), part.first_cell);
+  void give_back(int rank, int round, Payload payload, int owner, const Region& part,
+                 Place outbox) {
     if (owner == rank) {
-      step(rank, round, 1).moves.push_back({payload, part.region, outbox, {}});
+      step(rank, round, 1).moves.push_back({payload, part, outbox, {}});
       return;
     }
     const Place inbox = at(in_turn(Store::inbox_0, round), returned_cells_[owner]);
-    returned_cells_[owner] += part.region.cells();
-    step(rank, round, 1).sends.push_back({owner, payload, part.region, outbox});
-    step(owner, round, 1).receives.push_back({rank, payload, part.region, inbox});
-    step(owner, round, 2).moves.push_back({payload, part.region, inbox, {}});
+    returned_cells_[owner] += part.cells();
+    step(rank, round, 1).sends.push_back({owner, payload, part, outbox});
+    step(owner, round, 1).receives.push_back({rank, payload, part, inbox});
+    step(owner, round, 2).moves.push_back({payload, part, inbox, {}});
   }
 
   /// Packs what the rank sends of its inputs once, however many ranks it goes to.
@@ -180,19 +210,18 @@ class Lowering {
         if (send.payload == inputs_on(side)) by_heads[send.region.heads].push_back(&send);
       }
     }
-    std::int64_t base = 0;
+    std::int64_t next_cell = 0;
     for (const auto& [heads, sends] : by_heads) {
       std::vector<Region> regions;
       for (const Transfer* send : sends) regions.push_back(send->region);
-      const std::vector<Span> spans = lay_out(std::move(regions));
+      const std::vector<Span> spans = lay_out(std::move(regions), next_cell);
       for (const Span& span : spans) {
         program_.steps[rank].front().moves.push_back(
-            {inputs_on(side), span.region, Place{}, {at(Store::staging, base + span.first_cell)}});
+            {inputs_on(side), span.region, Place{}, {at(Store::staging, span.first_cell)}});
       }
       for (Transfer* send : sends) {
-        send->place = at(Store::staging, base + cell_of(spans, send->region.tokens));
+        send->place = at(Store::staging, cell_of(spans, send->region.tokens));
       }
-      base += spans.back().first_cell + spans.back().region.cells();
     }
   }
 

@@ -1,10 +1,13 @@
 #include "runtime/distributed/schedule/problem.hpp"
 
 #include <cmath>
-#include <limits>
+#include <optional>
 
+#include "generator/expr/node.hpp"
+#include "runtime/distributed/schedule/balance.hpp"
 #include "runtime/distributed/schedule/cost.hpp"
 #include "runtime/distributed/schedule/schedules.hpp"
+#include "runtime/distributed/schedule/survey.hpp"
 #include "support/dtype.hpp"
 #include "support/fail.hpp"
 #include "support/within.hpp"
@@ -63,6 +66,25 @@ double seconds_of_passes(const Problem& problem, const Options& options) {
   return seconds;
 }
 
+Problem problem_under(Schedule schedule, int ranks, const Dimensions& size,
+                      const Visibility& visibility, const Options& options) {
+  const int team = schedule == Schedule::ulysses ? 1 : options.ulysses_degree;
+  if (rules_of(schedule).order != Order::by_mask) {
+    const TokenMap queries(schedule, size.seq_q, ranks);
+    if (!options.sharding.tokens.empty() && options.sharding.tokens != queries.tokens()) {
+      fail("the sharding has other tokens than the schedule {}; expected balanced",
+           name_of(schedule));
+    }
+    return {schedule, ranks, size, visibility, queries, {schedule, size.seq_k, ranks}, team};
+  }
+  const TokenMap queries = options.sharding.tokens.empty()
+                               ? balance_tokens(visibility, size, ranks, team)
+                               : TokenMap(options.sharding, size.seq_q, ranks);
+  const TokenMap keys =
+      size.seq_k == size.seq_q ? queries : TokenMap(Schedule::automatic, size.seq_k, ranks);
+  return {schedule, ranks, size, visibility, queries, keys, team};
+}
+
 }  // namespace
 
 Problem distribute(const Variant& variant, const Shape& given, int ranks, const Options& options) {
@@ -81,21 +103,41 @@ Problem distribute(const Variant& variant, const Shape& given, int ranks, const 
   if (shape.kv_heads == 0) shape.kv_heads = shape.heads;
   if (shape.seq_k == 0) shape.seq_k = shape.seq_q;
   const Dimensions size = dimensions_of(variant, shape);
-  const Visibility visibility = visibility_of(variant, shape, options.scalars);
+  if (options.ulysses_degree < 1 || ranks % options.ulysses_degree != 0) {
+    fail("ulysses_degree is {}; it must divide the number of ranks, {}", options.ulysses_degree,
+         ranks);
+  }
+  const bool has_sharding = !options.sharding.tokens.empty();
+  const Schedule schedule = has_sharding ? options.sharding.schedule : options.schedule;
+  if (has_sharding && (schedule == Schedule::automatic ||
+                       (options.schedule != Schedule::automatic && options.schedule != schedule))) {
+    fail(
+        "the sharding is for the schedule {}, and the schedule is {}; expected one that is not "
+        "auto",
+        name_of(schedule), name_of(options.schedule));
+  }
+  Visibility visibility = visibility_of(variant, shape, options.scalars);
+  const bool has_contents = options.cu_seqlens.given() ||
+                            (!options.inputs.empty() && depends_on(variant.mask(), kUsesInput));
+  if (has_contents || schedule == Schedule::balanced) {
+    visibility.survey =
+        std::make_shared<Survey>(survey_of(variant, shape, ranks, options, visibility));
+  }
+  if (schedule != Schedule::automatic)
+    return problem_under(schedule, ranks, size, visibility, options);
 
-  Schedule best = options.schedule;
-  if (best == Schedule::automatic) {
-    double least = std::numeric_limits<double>::infinity();
-    for (const ScheduleRules& rules : schedules()) {
-      if (rules.folds_tokens && !options.reorder_tokens) continue;
-      const double seconds = seconds_of_passes({rules.schedule, ranks, size, visibility}, options);
-      if (seconds < least) {
-        least = seconds;
-        best = rules.schedule;
-      }
+  std::optional<Problem> best;
+  double least = 0;
+  for (const ScheduleRules& rules : schedules()) {
+    if (rules.order != Order::kept && !options.reorder_tokens) continue;
+    if (rules.order == Order::by_mask && !has_contents) continue;
+    Problem problem = problem_under(rules.schedule, ranks, size, visibility, options);
+    if (const double seconds = seconds_of_passes(problem, options); !best || seconds < least) {
+      least = seconds;
+      best = std::move(problem);
     }
   }
-  return {best, ranks, size, visibility};
+  return std::move(best).value();
 }
 
 }  // namespace flashjit::distributed::detail

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "runtime/distributed/schedule/sharding.hpp"
+#include "runtime/distributed/schedule/token_map.hpp"
 #include "runtime/distributed/schedule/visibility.hpp"
 
 namespace flashjit::distributed::detail {
@@ -32,24 +32,18 @@ struct Dimensions {
 
 /// All that a schedule is a function of.
 struct Problem {
-  Problem(Schedule schedule, int ranks, const Dimensions& dimensions, Visibility visibility)
-      : schedule(schedule),
-        ranks(ranks),
-        dimensions(dimensions),
-        visibility(std::move(visibility)),
-        queries(schedule, dimensions.seq_q, ranks),
-        keys(schedule, dimensions.seq_k, ranks) {}
-
-  [[nodiscard]] const Sharding& on(Side side) const {
+  [[nodiscard]] const TokenMap& on(Side side) const {
     return side == Side::queries ? queries : keys;
   }
+  [[nodiscard]] Sharding sharding() const { return {queries.tokens(), schedule}; }
 
   Schedule schedule;
   int ranks;
   Dimensions dimensions;
   Visibility visibility;
-  Sharding queries;
-  Sharding keys;
+  TokenMap queries;
+  TokenMap keys;
+  int team = 1;  ///< Options::ulysses_degree
 };
 
 /// The problem under the schedule that the options name, or else under the one that is predicted

@@ -40,8 +40,9 @@ enum class Store : std::uint8_t {
   inbox_1,
   outbox_0,
   outbox_1,
+  team,  ///< the rank's heads of its team's tokens, and their results, through all rounds
 };
-inline constexpr int kNumStores = 7;
+inline constexpr int kNumStores = 8;
 
 /// These two hold all heads of the rank's own tokens, so a region alone says where it lies.
 constexpr bool is_home(Store store) { return store <= Store::accumulator; }

@@ -1,5 +1,6 @@
 #include "runtime/distributed/schedule/region.hpp"
 
+#include <algorithm>
 #include <array>
 
 #include <fmt/core.h>
@@ -11,6 +12,37 @@ Extent part_of(int length, int parts, int index) {
     return part * (length / parts) + std::min(part, length % parts);
   };
   return {start(index), start(index + 1)};
+}
+
+std::vector<Extent> united(std::vector<Extent> ranges) {
+  std::ranges::sort(ranges);
+  std::size_t kept = 0;
+  for (const Extent range : ranges) {
+    if (range.empty()) continue;
+    if (kept > 0 && range.begin <= ranges[kept - 1].end) {
+      ranges[kept - 1] = ranges[kept - 1].hull(range);
+    } else {
+      ranges[kept++] = range;
+    }
+  }
+  ranges.resize(kept);
+  return ranges;
+}
+
+std::vector<Extent> without(const std::vector<Extent>& ranges, Extent cut) {
+  std::vector<Extent> kept;
+  for (const Extent range : ranges) {
+    for (const Extent side : {Extent{range.begin, cut.begin}, Extent{cut.end, range.end}}) {
+      if (!side.within(range).empty()) kept.push_back(side.within(range));
+    }
+  }
+  return kept;
+}
+
+int size_of(const std::vector<Extent>& ranges) {
+  int size = 0;
+  for (const Extent range : ranges) size += range.size();
+  return size;
 }
 
 std::vector<Region> take(std::vector<Region>& set, const Region& cut) {

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "flashjit/tensor.hpp"
 #include "runtime/distributed/detail.hpp"
 #include "support/extent.hpp"
 
@@ -11,6 +12,12 @@ namespace flashjit::distributed::detail {
 
 /// Part `index` of `length` cut into `parts`; the first `length % parts` are one longer.
 Extent part_of(int length, int parts, int index);
+
+/// The same tokens as rising ranges, of which none is empty and no two touch.
+std::vector<Extent> united(std::vector<Extent> ranges);
+std::vector<Extent> without(const std::vector<Extent>& ranges, Extent cut);
+int size_of(const std::vector<Extent>& ranges);
+using flashjit::size_of;
 
 /// Some heads of some tokens, in every batch entry. One token of one head is a cell.
 struct Region {

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 
+#include "runtime/distributed/schedule/balance.hpp"
 #include "support/fail.hpp"
 #include "support/quote.hpp"
 #include "support/text.hpp"
@@ -34,8 +35,8 @@ Assignment lightseq(const Problem& problem, Pass) {
 
 /// Backward keeps some local work for the end, to hide the return of the last dk and dv.
 void add_own_chunks(Assigner& assigner, const Problem& problem, int rank, Pass pass) {
-  const std::vector<Extent> q = problem.queries.chunks(rank);
-  const std::vector<Extent> kv = problem.keys.chunks(rank);
+  const std::vector<Extent>& q = problem.queries.chunks(rank);
+  const std::vector<Extent>& kv = problem.keys.chunks(rank);
   for (std::size_t i = 0; i < q.size(); ++i) {
     for (std::size_t j = 0; j < kv.size(); ++j) {
       const int round = pass == Pass::backward && i != j ? problem.ranks : 0;
@@ -53,20 +54,21 @@ Assignment ring(const Problem& problem, Pass pass) {
       // Two neighbours' keys are adjacent. One forward call for both halves the number of times
       // that the fp32 output is read and written; backward would only gain larger buffers.
       const int round = pass == Pass::forward ? distance / 2 + 1 : distance;
-      assigner.add_chunks(round, rank, rank, (rank + ranks - distance) % ranks);
+      const int other = (rank + ranks - distance) % ranks;
+      assigner.add_chunks(round, rank, rank, other);
     }
   }
   return assigner.finish();
 }
 
-/// A call takes whole groups of query heads or part of one group. Whole groups come in two
+/// A call takes whole groups of query heads or part of one group. Whole groups may come in two
 /// halves, so that one half's messages overlap the other's kernels.
-std::vector<Extent> cut_at_groups(const Problem& problem, Extent heads) {
+std::vector<Extent> cut_at_groups(const Problem& problem, Extent heads, bool halves) {
   const int group = problem.dimensions.group();
   const int first = (heads.begin + group - 1) / group;
   const int last = heads.end / group;
   if (first > last) return {heads};
-  const int middle = problem.ranks > 1 ? (first + last) / 2 : first;
+  const int middle = halves ? (first + last) / 2 : first;
   return {{heads.begin, first * group},
           {first * group, middle * group},
           {middle * group, last * group},
@@ -79,7 +81,8 @@ Assignment ulysses(const Problem& problem, Pass) {
   bool whole_groups = true;
   for (int rank = 0; rank < problem.ranks; ++rank) {
     int round = 0;
-    for (const Extent heads : cut_at_groups(problem, part_of(size.heads, problem.ranks, rank))) {
+    for (const Extent heads :
+         cut_at_groups(problem, part_of(size.heads, problem.ranks, rank), problem.ranks > 1)) {
       if (heads.empty()) continue;
       if (heads.size() < size.group()) whole_groups = false;
       assigner.add(round++, rank, {{0, size.seq_q}, {0, size.seq_k}, heads});
@@ -92,10 +95,11 @@ Assignment ulysses(const Problem& problem, Pass) {
 }
 
 constexpr auto kSchedules = std::to_array<ScheduleRules>({
-    {Schedule::ring, "ring", false, ring},
-    {Schedule::lightseq, "lightseq", false, lightseq},
-    {Schedule::ulysses, "ulysses", false, ulysses},
-    {Schedule::zigzag, "zigzag", true, ring},
+    {Schedule::ring, "ring", Order::kept, ring},
+    {Schedule::lightseq, "lightseq", Order::kept, lightseq},
+    {Schedule::ulysses, "ulysses", Order::kept, ulysses},
+    {Schedule::zigzag, "zigzag", Order::folded, ring},
+    {Schedule::balanced, "balanced", Order::by_mask, fetch_seen_keys},
 });
 
 }  // namespace
@@ -109,6 +113,32 @@ const ScheduleRules& rules_of(Schedule schedule) {
     fail("the schedule is {}; expected a value of Schedule", static_cast<int>(schedule));
   }
   return *found;
+}
+
+Assignment assign(const Problem& problem, Pass pass) {
+  const int team = problem.team;
+  if (team == 1) return rules_of(problem.schedule).assign(problem, pass);
+  if (team == problem.ranks) return ulysses(problem, pass);
+  const Problem teams{
+      problem.schedule,   problem.ranks / team,           problem.dimensions,
+      problem.visibility, problem.queries.of_teams(team), problem.keys.of_teams(team)};
+  const Assignment shared = assign(teams, pass);
+  constexpr int kMostCuts = 3;
+  Assigner assigner(problem);
+  for (int rank = 0; rank < problem.ranks; ++rank) {
+    const Extent own = part_of(problem.dimensions.heads, team, rank % team);
+    int cut = 0;
+    for (const Extent heads : cut_at_groups(problem, own, false)) {
+      if (heads.empty()) continue;
+      for (int round = 0; round < std::ssize(shared.rounds); ++round) {
+        for (const Block& block : shared.rounds[round][rank / team]) {
+          assigner.add(round * kMostCuts + cut, rank, {block.q, block.kv, heads});
+        }
+      }
+      ++cut;
+    }
+  }
+  return assigner.finish();
 }
 
 }  // namespace flashjit::distributed::detail

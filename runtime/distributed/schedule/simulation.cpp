@@ -36,12 +36,12 @@ std::vector<TokenRange> tokens_of(Schedule schedule, std::int64_t length, int ra
   if (length < 0 || length > fj::kMaxLength) {
     fail("the length is {}; it must be from 0 to {}", length, fj::kMaxLength);
   }
-  std::vector<TokenRange> tokens;
-  for (const detail::Extent run :
-       detail::Sharding(schedule, static_cast<int>(length), ranks).held(rank)) {
-    tokens.push_back({run.begin, run.end});
-  }
-  return tokens;
+  return detail::TokenMap(schedule, static_cast<int>(length), ranks).tokens()[rank];
+}
+
+Sharding choose_sharding(const Variant& variant, const Shape& shape, int ranks,
+                         const Options& options) {
+  return detail::distribute(variant, shape, ranks, options).sharding();
 }
 
 Simulation::Simulation(const Variant& variant, const Shape& shape, int ranks, Pass pass,
@@ -51,6 +51,11 @@ Simulation::Simulation(const Variant& variant, const Shape& shape, int ranks, Pa
 Schedule Simulation::schedule() const { return state_->problem.schedule; }
 
 void Simulation::check() const { detail::check_program(state_->problem, state_->program); }
+
+std::vector<TokenRange> Simulation::query_tokens(int rank) const {
+  check_rank(rank, state_->problem.ranks);
+  return state_->problem.queries.tokens()[rank];
+}
 
 std::span<const StepRecord> Simulation::steps(int rank) const {
   check_rank(rank, state_->problem.ranks);

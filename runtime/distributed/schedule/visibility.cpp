@@ -1,9 +1,11 @@
 #include "runtime/distributed/schedule/visibility.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 #include "generator/analysis/interpreter.hpp"
 #include "runtime/arguments/binder.hpp"
+#include "runtime/distributed/schedule/survey.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::distributed::detail {
@@ -72,19 +74,17 @@ class BandReader {
 /// 0 + 1 + ... + n, and 0 for a negative n.
 std::int64_t triangle(std::int64_t n) { return n > 0 ? n * (n + 1) / 2 : 0; }
 
-}  // namespace
-
-Block Visibility::trim(Block block) const {
-  block.q = block.q.within(q);
-  block.kv = block.kv.within(kv);
+Block inside_band(const Visibility& band, Block block) {
+  const Extent diagonals = band.diagonals;
+  block.q = block.q.within(band.q);
+  block.kv = block.kv.within(band.kv);
   if (block.empty() || diagonals.empty()) return {};
   block.kv = block.kv.within({block.q.begin + diagonals.begin, block.q.end - 1 + diagonals.end});
   block.q = block.q.within({block.kv.begin - diagonals.end + 1, block.kv.end - diagonals.begin});
-  if (block.empty() || (may_see && !may_see(block.q, block.kv))) return {};
-  return block;
+  return block.empty() ? Block{} : block;
 }
 
-std::int64_t Visibility::pairs(const Block& block) const {
+std::int64_t pairs_between(Extent diagonals, const Block& block) {
   const auto below = [&](int diagonal) {
     // Each query has one key more below the diagonal than the one before, from none up to all.
     const std::int64_t last = std::int64_t{block.q.end} - 1 + diagonal - block.kv.begin;
@@ -94,6 +94,53 @@ std::int64_t Visibility::pairs(const Block& block) const {
     return rising(last) - rising(last - block.kv.size());
   };
   return below(diagonals.end) - below(diagonals.begin);
+}
+
+/// Visits what the survey leaves of the block, with the density of its row.
+template <class Visit>
+void for_each_part(const Visibility& visibility, const Block& block, const Visit& visit) {
+  const Survey& survey = *visibility.survey;
+  if (block.empty()) return;
+  for (int index = block.q.begin / survey.cell; index * survey.cell < block.q.end; ++index) {
+    const Survey::Row& row = survey.rows[index];
+    const Extent q = block.q.within(Extent{0, survey.cell}.shifted(index * survey.cell));
+    for (const Extent kv : row.keys) {
+      const Block part = inside_band(visibility, {q, kv.within(block.kv), block.heads});
+      if (!part.empty()) visit(part, row.density);
+    }
+  }
+}
+
+}  // namespace
+
+Block Visibility::trim(Block block) const {
+  block = inside_band(*this, block);
+  if (!survey) return block.empty() || (may_see && !may_see(block.q, block.kv)) ? Block{} : block;
+  Block hull;
+  for_each_part(*this, block, [&](const Block& part, double /*density*/) {
+    hull = hull.empty() ? part : Block{hull.q.hull(part.q), hull.kv.hull(part.kv), part.heads};
+  });
+  return hull;
+}
+
+std::int64_t Visibility::pairs(const Block& block) const {
+  if (!survey) return pairs_between(diagonals, block);
+  double pairs = 0;
+  for_each_part(*this, block, [&](const Block& part, double density) {
+    pairs += density * static_cast<double>(pairs_between(diagonals, part));
+  });
+  return std::llround(pairs);
+}
+
+std::vector<Extent> Visibility::keys_of(Extent queries) const {
+  std::vector<Extent> keys;
+  for_each_part(*this, {queries, {0, kOpen}, {0, 1}}, [&](const Block& part, double /*density*/) {
+    if (keys.empty() || keys.back().end < part.kv.begin || part.kv.end < keys.back().begin) {
+      keys.push_back(part.kv);
+    }
+    keys.back() = keys.back().hull(part.kv);
+  });
+  return united(std::move(keys));
 }
 
 Visibility visibility_of(const Variant& variant, const Shape& shape,

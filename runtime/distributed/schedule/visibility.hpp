@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -12,6 +13,8 @@
 #include "templates/common/problem.cuh"
 
 namespace flashjit::distributed::detail {
+
+struct Survey;
 
 /// What the host can prove about a mask, for all batch entries and heads at once, in tokens.
 /// It may call a hidden pair visible, but never the reverse.
@@ -25,11 +28,15 @@ struct Visibility {
   std::function<bool(Extent q, Extent kv)> may_see{};
   /// The values of the mask's scalars that all this rests on.
   std::vector<std::pair<std::string, fj::ScalarValue>> assumed{};
+  /// May be absent. It takes the place of `may_see`.
+  std::shared_ptr<const Survey> survey{};
 
-  /// The block without the rows and columns that lie outside the band; empty if nothing is seen.
+  /// The block without the outer rows and columns that are hidden; empty if nothing is seen.
   [[nodiscard]] Block trim(Block block) const;
-  /// The pairs inside the band, for one head.
+  /// The pairs of a trimmed block that may be seen, for one head.
   [[nodiscard]] std::int64_t pairs(const Block& block) const;
+  /// Rising ranges that hold every key that one of the queries sees. Needs the survey.
+  [[nodiscard]] std::vector<Extent> keys_of(Extent queries) const;
 };
 
 /// `shape` has its defaults filled in. If one of the mask's scalars has neither a value nor a

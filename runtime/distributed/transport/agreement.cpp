@@ -18,13 +18,6 @@ constexpr std::size_t kLongestQuote = 300;
 /// Far above any intent: a longer one means that the peer speaks another protocol.
 constexpr std::uint64_t kLongestText = std::uint64_t{1} << 28;
 
-/// Not local to its function, where comparing it crashes GCC 11.
-struct Header {
-  std::uint64_t bytes;
-  std::uint64_t hash;
-  bool operator==(const Header&) const = default;
-};
-
 using Entries = std::vector<std::pair<std::string_view, std::string_view>>;
 
 Entries entries_of(std::string_view text) {
@@ -78,16 +71,25 @@ void Intent::extend(const Intent& other) {
 }
 
 std::vector<std::string> gather_texts(Transport& transport, const std::string& mine) {
-  const Header own{mine.size(), std::hash<std::string>{}(mine)};
-  std::vector<Header> headers(transport.ranks());
-  transport.all_gather(&own, headers.data(), sizeof(Header));
-  std::vector<std::string> texts(transport.ranks());
-  if (std::ranges::count(headers, own) == transport.ranks()) {
-    std::ranges::fill(texts, mine);
-    return texts;
+  // The first message of every collective operation is a note, so any two operations match.
+  const fj::Note own{static_cast<fj::u64>(fj::CallKind::waiting), mine.size(),
+                     std::hash<std::string>{}(mine)};
+  std::vector<fj::Note> notes(transport.ranks());
+  transport.all_gather(&own, notes.data(), sizeof(fj::Note));
+  bool all_equal = true;
+  std::uint64_t longest = 0;
+  for (int rank = 0; rank < transport.ranks(); ++rank) {
+    const auto& [kind, bytes, hash] = notes[rank];
+    if (kind != own.kind) {
+      throw InvalidArgument(describe_calls(transport.rank(), fj::CallKind::waiting, rank,
+                                           static_cast<fj::CallKind>(kind & 3)));
+    }
+    all_equal = all_equal && bytes == mine.size() && hash == own.values;
+    longest = std::max<std::uint64_t>(longest, bytes);
   }
+  std::vector<std::string> texts(transport.ranks(), all_equal ? mine : "");
+  if (all_equal) return texts;
 
-  const std::uint64_t longest = std::ranges::max(headers, {}, &Header::bytes).bytes;
   if (longest > kLongestText) fail<PlatformError>("a peer sent something that is not flashjit's");
   std::string padded = mine;
   padded.resize(longest);
@@ -98,7 +100,7 @@ std::vector<std::string> gather_texts(Transport& transport, const std::string& m
     for (std::size_t rank = 0; rank < texts.size(); ++rank)
       texts[rank].append(pieces, rank * bytes, bytes);
   }
-  for (std::size_t rank = 0; rank < texts.size(); ++rank) texts[rank].resize(headers[rank].bytes);
+  for (std::size_t rank = 0; rank < texts.size(); ++rank) texts[rank].resize(notes[rank].plan);
   return texts;
 }
 

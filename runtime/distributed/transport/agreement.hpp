@@ -25,9 +25,9 @@ class Intent {
   std::string text_;
 };
 
-/// Every collective operation begins here, in one protocol, so ranks that make different calls
-/// find out. Throws on all ranks or on none: what `prepare` threw, or else an error that quotes
-/// another rank's or names what differs. The transport stays usable.
+/// Every collective operation that waits begins here, in one protocol, so ranks that make different
+/// calls find out. Throws on all ranks or on none: what `prepare` threw, or else an error that
+/// quotes another rank's or names what differs. The transport stays usable.
 void agree(Transport& transport, const std::function<Intent()>& prepare);
 
 /// Every rank's bytes, of any length, in order. The ranks must have agreed to call it.

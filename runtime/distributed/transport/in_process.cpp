@@ -5,7 +5,7 @@
 #include <deque>
 #include <map>
 
-#include "runtime/distributed/schedule/sharding.hpp"
+#include "runtime/distributed/schedule/token_map.hpp"
 #include "runtime/distributed/transport/transport.hpp"
 #include "support/fail.hpp"
 

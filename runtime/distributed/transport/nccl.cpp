@@ -1,25 +1,31 @@
-// The communicator is non-blocking, so that every wait is a poll with a deadline. The few calls
-// that can block all the same run on a thread of their own, which is left behind if they do.
-#include <bit>
+// Calls only enqueue, on the caller's thread and so in the program's order, which is what NCCL asks
+// of communicators that share a device. A watchdog aborts the communicator if one of them is stuck.
+// It is a blocking one, since the other kind starts a thread for each launch, but
+// NCCL_COMM_BLOCKING overrules that, so every call is followed by a poll.
+#include <algorithm>
 #include <cstring>
 #include <future>
 #include <optional>
+#include <set>
 #include <thread>
 #include <utility>
 
 #include "runtime/distributed/transport/nccl_api.hpp"
 #include "runtime/distributed/transport/transport.hpp"
+#include "runtime/distributed/transport/watchdog.hpp"
 #include "support/fail.hpp"
 #include "support/log.hpp"
 
 namespace flashjit::distributed::detail {
 namespace {
 
+using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
-constexpr int kMostMultiprocessors = 32;
 /// Closing waits for the peers too, but a program that is ending should not wait long.
 constexpr Seconds kLongestClose{10};
+/// A thread that stays inside NCCL for longer is stuck there, and only an abort gets it out.
+constexpr std::chrono::seconds kLongestLaunch{1};
 constexpr std::size_t kGreetingBytes = 16;
 
 /// NCCL works on the device whose context is current.
@@ -55,45 +61,47 @@ class NcclTransport final : public Transport {
   NcclTransport(const Engine& engine, int rank, int ranks, const CommunicatorOptions& options)
       : Transport(engine, rank, ranks, options),
         api_(nccl::api()),
-        multiprocessors_(options.multiprocessors),
+        wanted_multiprocessors_(options.multiprocessors),
+        multiprocessors_(nccl::multiprocessors_for(options.multiprocessors)),
         scratch_(device().allocate((ranks + 1) * kMaxGatherBytes)),
-        done_(device()) {
-    // NCCL rounds its channels up to a power of two, and would then take more than were left free.
-    if (multiprocessors_ < 1 || multiprocessors_ > kMostMultiprocessors ||
-        !std::has_single_bit(static_cast<unsigned>(multiprocessors_))) {
-      fail("multiprocessors is {}; it must be a power of two from 1 to {}", multiprocessors_,
-           kMostMultiprocessors);
-    }
-  }
+        done_(device()) {}
   NcclTransport(const NcclTransport&) = delete;
   NcclTransport& operator=(const NcclTransport&) = delete;
 
   /// A send is done on the GPU before its bytes have left the host, so aborting could lose them.
   ~NcclTransport() override {
-    if (comm_ == nullptr) return;
     try {
-      const ContextScope scope(device());
-      nccl::check(api_.finalize(comm_), "closing");
-      const auto end = std::chrono::steady_clock::now() + close_limit();
-      await([&] { return nccl::settled(comm_) || std::chrono::steady_clock::now() > end; },
-            "closing");
-      if (nccl::settled(comm_)) release(api_.destroy);
+      if (comm_ != nullptr) await_stream("its last calls");
+      watchdog_.reset();
+      if (comm_ != nullptr) close();
     } catch (const std::exception& error) {
       log(LogLevel::info, "closing a NCCL communicator: {}", error.what());
     }
+    watchdog_.reset();
+    if (comm_ != nullptr) alarm().raise("the communicator was closed", true);
     release(api_.abort);
   }
 
   void open(const UniqueId& id) {
     guard([&] {
-      const ContextScope scope(device());
-      nccl::Config config;
-      config.blocking = 0;
-      config.max_blocks = multiprocessors_;
-      config.cluster_size = 0;  // a cluster needs its free multiprocessors next to each other
-      nccl::check(api_.init(&comm_, ranks(), {id}, rank(), &config), "joining the other ranks");
-      await([&] { return nccl::settled(comm_); }, "all ranks to join");
+      const auto made = std::make_shared<nccl::Comm>();
+      const auto join = [&api = api_, made, id, rank = rank(), ranks = ranks(),
+                         most = multiprocessors_] {
+        nccl::Config config;
+        config.blocking = 1;
+        config.max_blocks = most;
+        config.cluster_size = 0;  // a cluster needs its free multiprocessors next to each other
+        nccl::check(api.init(made.get(), ranks, {id}, rank, &config), "joining the other ranks");
+      };
+      if (!call_within(Seconds(timeout_seconds()), engine(), join)) time_out("all ranks to join");
+      comm_ = *made;
+      await([&] { return is_settled(); }, "all ranks to join");
     });
+    // NCCL has now copied its configuration files into the environment.
+    multiprocessors_ =
+        std::max(multiprocessors_, nccl::multiprocessors_for(wanted_multiprocessors_));
+    if (rank() == 0) nccl::warn_of_environment();
+    watchdog_.emplace([this] { return patrol(); });
   }
 
   /// Rank 0's id, by way of the caller's communicator, which may be a blocking one. If this
@@ -116,29 +124,35 @@ class NcclTransport final : public Transport {
   }
 
   void exchange(Messages sends, Messages receives, Stream stream) override {
-    const ContextScope scope(device());
-    nccl::check(api_.group_start(), "starting a group");
-    try {
-      for (const auto& [peer, data, bytes] : sends) {
-        nccl::check(api_.send(data, bytes, nccl::kUint8, peer, comm_, stream), "sending");
+    launch([&](nccl::Comm comm) {
+      nccl::check(api_.group_start(), "starting a group");
+      try {
+        for (const auto& [peer, data, bytes] : sends) {
+          nccl::check(api_.send(data, bytes, nccl::kUint8, peer, comm, stream), "sending");
+        }
+        for (const auto& [peer, data, bytes] : receives) {
+          nccl::check(api_.receive(data, bytes, nccl::kUint8, peer, comm, stream), "receiving");
+        }
+      } catch (const std::exception&) {
+        api_.group_end();  // or this thread's later NCCL calls would join the group
+        throw;
       }
-      for (const auto& [peer, data, bytes] : receives) {
-        nccl::check(api_.receive(data, bytes, nccl::kUint8, peer, comm_, stream), "receiving");
-      }
-    } catch (const std::exception&) {
-      api_.group_end();  // or this thread's later NCCL calls would join the group
-      throw;
-    }
-    nccl::check(api_.group_end(), "launching a group");
-    await_launch();
+      nccl::check(api_.group_end(), "launching a group");
+    });
+  }
+
+  [[nodiscard]] bool only_enqueues() const override { return ranks() > 1; }
+
+  void enqueue_gather(const void* mine, void* all, std::size_t bytes, Stream stream) override {
+    launch([&](nccl::Comm comm) {
+      nccl::check(api_.all_gather(mine, all, bytes, nccl::kUint8, comm, stream), "gathering");
+    });
   }
 
   void all_gather(const void* mine, void* all, std::size_t bytes) override {
-    const ContextScope scope(device());
+    await_stream("its earlier calls");  // the upload would wait for them without a limit
     upload(mine, bytes);
-    nccl::check(api_.all_gather(slot(-1), slot(0), bytes, nccl::kUint8, comm_, stream()),
-                "gathering");
-    await_launch();
+    enqueue_gather(slot(-1), slot(0), bytes, stream());
     await_stream("the other ranks to make the same call");
     download(all, bytes * ranks());
   }
@@ -147,8 +161,12 @@ class NcclTransport final : public Transport {
   void connect(std::span<const int> targets, std::span<const int> sources) override {
     std::vector<Message> sends;
     std::vector<Message> receives;
-    for (const int peer : targets) sends.push_back({peer, slot(-1), kGreetingBytes});
-    for (const int peer : sources) receives.push_back({peer, slot(peer), kGreetingBytes});
+    for (const int peer : targets) {
+      if (targets_.insert(peer).second) sends.push_back({peer, slot(-1), kGreetingBytes});
+    }
+    for (const int peer : sources) {
+      if (sources_.insert(peer).second) receives.push_back({peer, slot(peer), kGreetingBytes});
+    }
     if (sends.empty() && receives.empty()) return;
     exchange(sends, receives, stream());
     await_stream("its peers to connect");
@@ -159,32 +177,79 @@ class NcclTransport final : public Transport {
   }
 
  private:
-  void poll() override {
-    if (comm_ != nullptr) nccl::settled(comm_);
+  void poll() override { is_settled(); }
+
+  /// Throws on the communicator's faults.
+  bool is_settled() {
+    const std::scoped_lock lock(inside_);
+    nccl::Comm comm = comm_;
+    return comm == nullptr || nccl::settled(comm);
+  }
+
+  template <class Call>
+  void launch(const Call& call) {
+    const ContextScope scope(device());
+    {
+      const std::scoped_lock lock(inside_);
+      nccl::Comm comm = comm_;
+      alarm().check();  // which is raised before a communicator is released
+      ++launches_;
+      call(comm);
+    }
+    // Until then the kernel is not on the stream, and an event recorded after it would come early.
+    await([&] { return is_settled(); }, "its peers to connect");
+  }
+
+  /// It makes no CUDA call, which could break another thread's capture of a graph.
+  bool patrol() {
+    try {
+      const std::unique_lock lock(inside_, std::try_to_lock);
+      if (nccl::Comm comm = comm_; lock && comm != nullptr) nccl::settled(comm);
+      const fj::u32 ended = alarm().record()->ended;
+      const bool is_running = alarm().record()->begun != ended;
+      // More launches are no progress for a call that the device is stuck in.
+      const std::pair progress(ended, is_running ? 0 : launches_.load());
+      if (std::exchange(progress_, progress) != progress || (lock && !is_running)) {
+        progress_time_ = Clock::now();
+      }
+      if (Clock::now() - progress_time_ > Seconds(timeout_seconds())) time_out("a call's messages");
+      if (!alarm().is_raised()) return true;
+    } catch (const std::exception& error) {
+      alarm().raise(error.what(), false);
+    }
+    // A program that only replays graphs would otherwise never hear of it.
+    if (comm_ != nullptr) warn_unless_silenced("a communicator has failed: " + alarm().cause());
+    release(api_.abort);
+    return false;
   }
 
   /// Also ends the kernels that wait for a peer, so that the streams behind them drain.
   void abort(const std::string& /*reason*/) noexcept override { release(api_.abort); }
 
+  void close() {
+    const Seconds limit = std::min(kLongestClose, Seconds(timeout_seconds()));
+    const auto end = Clock::now() + limit;
+    const auto finalize = [&api = api_, comm = comm_.load()] {
+      nccl::check(api.finalize(comm), "closing");
+    };
+    if (!call_within(limit, engine(), finalize)) return;
+    await([&] { return is_settled() || Clock::now() > end; }, "closing");
+    if (is_settled()) release(api_.destroy);
+  }
+
   void release(nccl::Result (*how)(nccl::Comm)) noexcept {
-    nccl::Comm comm = std::exchange(comm_, nullptr);
-    if (comm == nullptr) return;
     try {
+      nccl::Comm comm = comm_.exchange(nullptr);
+      if (comm == nullptr) return;
+      if (inside_.try_lock_until(std::chrono::system_clock::now() + kLongestLaunch))
+        inside_.unlock();
       if (call_within(kLongestClose, engine(), [how, comm] { how(comm); })) return;
-      log(LogLevel::warning, "NCCL has not released a communicator after {} s",
+      log(LogLevel::warning,
+          "NCCL has not released a communicator after {} s; a CUDA graph may hold it",
           kLongestClose.count());
     } catch (const std::exception& error) {
       log(LogLevel::warning, "releasing a NCCL communicator: {}", error.what());
     }
-  }
-
-  [[nodiscard]] Seconds close_limit() const {
-    return std::min(kLongestClose, Seconds(timeout_seconds()));
-  }
-
-  /// Until then the kernel is not on the stream, and an event recorded after it would come early.
-  void await_launch() {
-    await([&] { return nccl::settled(comm_); }, "its peers to connect");
   }
 
   void await_stream(std::string_view what) {
@@ -214,10 +279,18 @@ class NcclTransport final : public Transport {
   }
 
   const nccl::Api& api_;
+  int wanted_multiprocessors_;
   int multiprocessors_;
   std::shared_ptr<void> scratch_;
   Marker done_;
-  nccl::Comm comm_ = nullptr;
+  std::set<int> targets_;  ///< that it is connected to
+  std::set<int> sources_;
+  std::atomic<nccl::Comm> comm_ = nullptr;
+  std::timed_mutex inside_;  ///< held by the one thread that may use the communicator
+  std::atomic<fj::u32> launches_ = 0;
+  std::pair<fj::u32, fj::u32> progress_;  ///< as the watchdog last saw it
+  Clock::time_point progress_time_ = Clock::now();
+  std::optional<Watchdog> watchdog_;
 };
 
 /// Keeps a transport for the rest of the process.

@@ -2,8 +2,14 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+
 #include "runtime/cuda/libraries.hpp"
+#include "support/environment.hpp"
 #include "support/fail.hpp"
+#include "support/log.hpp"
 
 namespace flashjit::detail::nccl {
 namespace {
@@ -42,6 +48,11 @@ Api load() {
   return loaded;
 }
 
+/// As NCCL reads it: 0 if it is unset or no number.
+long number_in(const char* variable) {
+  return std::strtol(environment(variable).c_str(), nullptr, 0);
+}
+
 }  // namespace
 
 const Api& api() {
@@ -62,6 +73,32 @@ bool settled(Comm comm) {
   check(api().async_error(comm, &state), "asking for the communicator's state");
   check(state, "talking to the other ranks");
   return state == kSuccess;
+}
+
+int multiprocessors_for(int wanted) {
+  constexpr int kMostWanted = 32;
+  constexpr long kMostChannels = 64;
+  // NCCL rounds its channels up to a power of two, and would then take more than were left free.
+  if (wanted < 1 || wanted > kMostWanted || !std::has_single_bit(static_cast<unsigned>(wanted))) {
+    fail("multiprocessors is {}; it must be a power of two from 1 to {}", wanted, kMostWanted);
+  }
+  long count = number_in("NCCL_MAX_CTAS") > 0 ? number_in("NCCL_MAX_CTAS") : wanted;
+  for (const char* least : {"NCCL_MIN_CTAS", "NCCL_MIN_NCHANNELS", "NCCL_MIN_P2P_NCHANNELS"}) {
+    count = std::max(count, number_in(least));
+  }
+  return static_cast<int>(std::bit_ceil(static_cast<unsigned>(std::min(count, kMostChannels))));
+}
+
+void warn_of_environment() {
+  if (number_in("NCCL_CGA_CLUSTER_SIZE") > 1) {
+    warn_unless_silenced(
+        "NCCL_CGA_CLUSTER_SIZE is above 1, so messages may wait for attention's kernels and not "
+        "overlap with them; unset it");
+  }
+  if (number_in("NCCL_LAUNCH_ORDER_IMPLICIT") == 0) {
+    log(LogLevel::warning,
+        "if another communicator runs beside flashjit's, set NCCL_LAUNCH_ORDER_IMPLICIT=1");
+  }
 }
 
 }  // namespace flashjit::detail::nccl

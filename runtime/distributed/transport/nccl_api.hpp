@@ -76,4 +76,10 @@ void check(Result result, const char* action);
 /// Whether the communicator's latest non-blocking call is complete. Throws on its faults.
 bool settled(Comm comm);
 
+/// What a communicator that is limited to `wanted` takes, once NCCL's variables have had their say.
+int multiprocessors_for(int wanted);
+
+/// Names the variables that undo a setting of ours and that nothing can make up for.
+void warn_of_environment();
+
 }  // namespace flashjit::detail::nccl

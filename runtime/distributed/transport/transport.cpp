@@ -3,7 +3,7 @@
 #include <cstring>
 #include <thread>
 
-#include "runtime/distributed/schedule/sharding.hpp"
+#include "runtime/distributed/schedule/token_map.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::distributed::detail {
@@ -23,6 +23,9 @@ Transport::Transport(const Engine& engine, int rank, int ranks, const Communicat
   check_rank(rank, ranks);
   set_timeout(options.timeout_seconds);
   if (const Streams* streams = device().streams()) stream_ = streams->create_stream(true);
+  alarm_ = std::make_shared<Alarm>(device(), rank);
+  notes_ = device().allocate((ranks + 1) * sizeof(fj::Note));
+  device().watch(alarm_);
 }
 
 void Transport::set_timeout(double seconds) {
@@ -36,9 +39,7 @@ void Transport::set_timeout(double seconds) {
 
 std::unique_lock<std::mutex> Transport::acquire() {
   std::unique_lock lock(mutex_);
-  if (!failure_.empty()) {
-    fail<PlatformError>("this communicator has failed, so make a new one. The cause: {}", failure_);
-  }
+  guard([&] { alarm_->check(); });
   return lock;
 }
 
@@ -46,8 +47,9 @@ void Transport::guard(const std::function<void()>& communication) {
   try {
     communication();
   } catch (const std::exception& error) {
-    failure_ = *error.what() != '\0' ? error.what() : "unknown";
-    abort(failure_);
+    const bool is_first = alarm_->raise(error.what(), true);
+    abort(alarm_->cause());
+    if (!is_first) alarm_->report_fault();  // this error is only its consequence
     throw;
   }
 }
@@ -58,6 +60,7 @@ void Transport::await(const std::function<bool()>& done, std::string_view what) 
   while (true) {
     // A fault can also end the work, so it is looked for after the work is found done.
     const bool finished = done();
+    alarm_->check();
     poll();
     if (finished) return;
     const Clock::time_point now = Clock::now();
@@ -83,16 +86,21 @@ void Transport::all_gather(const void* mine, void* all, std::size_t bytes) {
   if (!sends.empty()) exchange_on_host(sends, receives);
 }
 
+void Transport::enqueue_gather(const void* /*mine*/, void* /*all*/, std::size_t /*bytes*/,
+                               Stream /*stream*/) {
+  fail<InternalError>("this transport gathers only on the host");
+}
+
 Clock::time_point Transport::deadline() const {
   return Clock::now() + std::chrono::duration_cast<Clock::duration>(
-                            std::chrono::duration<double>(timeout_seconds_));
+                            std::chrono::duration<double>(timeout_seconds()));
 }
 
 void Transport::time_out(std::string_view what) const {
   fail<PlatformError>(
       "rank {} of {} timed out after {} s waiting for {}. A rank has died, hangs or skipped this "
       "call; if it is only slow, raise the communicator's timeout",
-      rank_, ranks_, timeout_seconds_, what);
+      rank_, ranks_, timeout_seconds(), what);
 }
 
 }  // namespace flashjit::distributed::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <functional>
 #include <memory>
@@ -9,6 +10,7 @@
 #include <string_view>
 
 #include "flashjit/distributed.hpp"
+#include "runtime/distributed/transport/alarm.hpp"
 #include "runtime/distributed/transport/marker.hpp"
 
 namespace flashjit::distributed::detail {
@@ -31,6 +33,9 @@ class Transport {
   [[nodiscard]] int ranks() const { return ranks_; }
   /// The stream for messages that overlap with kernels.
   [[nodiscard]] Stream stream() const { return stream_.get(); }
+  [[nodiscard]] Alarm& alarm() const { return *alarm_; }
+  /// On the device: room for a note to send, and then for one from each rank.
+  [[nodiscard]] fj::Note* notes() const { return static_cast<fj::Note*>(notes_.get()); }
 
   void set_timeout(double seconds);
   /// Held for a whole collective operation. Refuses a transport that has failed.
@@ -45,6 +50,11 @@ class Transport {
   virtual void exchange(Messages sends, Messages receives, Stream stream) = 0;
   /// In host memory: `all` gets every rank's `bytes`, at most kMaxGatherBytes, in order.
   virtual void all_gather(const void* mine, void* all, std::size_t bytes);
+  /// Whether an exchange does not wait for the peers. The ranks then compare their calls on the
+  /// device, with `enqueue_gather`, and not on the host.
+  [[nodiscard]] virtual bool only_enqueues() const { return false; }
+  /// `all_gather` in device memory.
+  virtual void enqueue_gather(const void* mine, void* all, std::size_t bytes, Stream stream);
   /// Sets up the connections that later exchanges need.
   virtual void connect(std::span<const int> /*targets*/, std::span<const int> /*sources*/) {}
   /// How many multiprocessors an exchange occupies.
@@ -69,10 +79,11 @@ class Transport {
   Engine engine_;
   int rank_;
   int ranks_;
-  double timeout_seconds_ = 0;
+  std::atomic<double> timeout_seconds_ = 0;
   std::shared_ptr<void> stream_;
   std::mutex mutex_;
-  std::string failure_;
+  std::shared_ptr<Alarm> alarm_;
+  std::shared_ptr<void> notes_;
 };
 
 std::vector<std::shared_ptr<Transport>> make_in_process_transports(

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -39,6 +40,8 @@ struct Communicator {
   std::map<std::string, int> sequence{};
   std::vector<Operation> pending{};
   Result fault = kSuccess;
+  std::atomic<bool> aborted = false;
+  std::atomic<bool> waiting = false;
 
   Operation operation(bool send, const char* kind, int peer, const void* data, std::size_t bytes) {
     const std::string channel = folder + "/" + kind + std::to_string(send ? rank : peer) + "-" +
@@ -79,8 +82,11 @@ struct Communicator {
     if (!pending.empty()) return fault = kInvalidArgument;
     pending = std::move(operations);
     if (!blocking) return kInProgress;
-    while (poll() == kInProgress) usleep(100);
-    return fault;
+    waiting = true;
+    while (!aborted && poll() == kInProgress) usleep(100);
+    const Result result = aborted ? kSystemError : fault;
+    waiting = false;
+    return result;
   }
 
   Result gather(const void* mine, void* all, std::size_t bytes) {
@@ -135,8 +141,9 @@ const char* ncclGetLastError(Comm /*comm*/) { return ""; }
 
 Result ncclCommInitRankConfig(Comm* comm, int ranks, Id id, int rank, Config* config) {
   if (config->magic != Config{}.magic || config->size != sizeof(Config)) return kInvalidArgument;
+  const char* forced = std::getenv("NCCL_COMM_BLOCKING");
   *comm = new Communicator{reinterpret_cast<const char*>(id.bytes.data()), rank, ranks,
-                           config->blocking != 0};
+                           (forced != nullptr ? std::stoi(forced) : config->blocking) != 0};
   static char nothing = 0;
   return of(*comm).gather(&nothing, &nothing, 0);
 }
@@ -144,6 +151,8 @@ Result ncclCommInitRankConfig(Comm* comm, int ranks, Id id, int rank, Config* co
 Result ncclCommFinalize(Comm comm) { return of(comm).start({}); }
 
 Result ncclCommAbort(Comm comm) {
+  of(comm).aborted = true;
+  while (of(comm).waiting) usleep(100);
   delete &of(comm);
   return kSuccess;
 }

@@ -1,12 +1,15 @@
 // One process for each rank, over NCCL. scripts/test-nccl starts it. The cases run in order, and
 // the last one ends a rank.
+#include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <thread>
 
 #include "examples/launch.hpp"
-#include "runtime/distributed/rank_plan.hpp"
 #include "runtime/distributed/transport/nccl_api.hpp"
+#include "runtime/distributed/transport/transport.hpp"
 #include "support/environment.hpp"
 #include "tests/distributed/rank.hpp"
 
@@ -46,6 +49,11 @@ void check_gave_up(const std::string& error) {
   check_mentions(error, error.starts_with("NCCL") ? "NCCL failed" : "timed out after 2 s");
 }
 
+void check_is_nan(const Array& result) {
+  result.fetch();
+  CHECK(std::ranges::all_of(result.values(), [](double value) { return std::isnan(value); }));
+}
+
 }  // namespace
 
 TEST_CASE("ranks that disagree all learn the difference, and then every schedule is right") {
@@ -68,7 +76,8 @@ TEST_CASE("the odd and the even ranks work apart, each from a communicator of th
     const launch::SharedId id(id_file("half" + std::to_string(parity)), rank);
     detail::nccl::Config blocking;
     blocking.max_blocks = 2;
-    REQUIRE(nccl.init(&callers, ranks, {id.get()}, rank, &blocking) == detail::nccl::kSuccess);
+    detail::nccl::check(nccl.init(&callers, ranks, {id.get()}, rank, &blocking), "joining");
+    while (!detail::nccl::settled(callers)) std::this_thread::yield();  // NCCL_COMM_BLOCKING=0
   }
   {
     const auto half = detail::Internals::make<Communicator>(
@@ -78,7 +87,61 @@ TEST_CASE("the odd and the even ranks work apart, each from a communicator of th
     own.seed += parity;
     verify_rank(half, own);
   }
-  CHECK(nccl.destroy(callers) == detail::nccl::kSuccess);
+  CHECK_NOTHROW(detail::nccl::check(nccl.destroy(callers), "closing"));
+}
+
+TEST_CASE("ranks whose calls differ all fail, although none waits for another" *
+          doctest::test_suite("faults")) {
+  const Problem whole(kVariant, description());
+  const bool odd_one = kProcess.rank == 1;
+  int trials = 0;
+  const auto check_failure = [&](const char* words, const auto& call) {
+    const Communicator world = join("differing" + std::to_string(trials++));
+    const Rank rank(whole, world, {.schedule = Schedule::ring});
+    const Buffer workspace = engine().allocate(rank.plan.workspace_bytes());
+    ForwardArguments arguments = rank.own.forward_arguments();
+    // A refusal by all ranks leaves them in step.
+    check_mentions(error_of<InvalidArgument>([&] { rank.plan.forward(arguments, {}); }),
+                   "the workspace has 0 bytes");
+    rank.forward();
+    meet(world);
+    world.set_timeout(kTimeoutSeconds * 5);
+    const std::string error = error_of<Error>([&] {
+      call(world, rank, arguments, workspace);
+      engine().synchronize();
+    });
+    // The first rank to notice aborts, and that may keep its note from another.
+    if (error.starts_with("the ranks")) check_mentions(error, words);
+    CHECK_MESSAGE((error.starts_with("the ranks") || (on_gpu() && error != "no error")), error);
+    check_mentions(error_of<PlatformError>([&] { rank.forward(); }), "make a new one");
+  };
+  check_failure("another scale", [&](auto&, const Rank& rank, auto& arguments, Workspace memory) {
+    if (odd_one) arguments.scale = 0.5;
+    rank.plan.forward(arguments, memory);
+  });
+  check_failure("called backward", [&](auto&, const Rank& rank, auto&, Workspace) {
+    odd_one ? rank.backward() : rank.forward();
+  });
+  check_failure("another plan",
+                [&](auto& world, const Rank& rank, auto& arguments, Workspace memory) {
+                  const Rank other(whole, world, {.schedule = Schedule::lightseq});
+                  odd_one ? other.forward() : rank.plan.forward(arguments, memory);
+                  engine().synchronize();
+                });
+  check_failure("planned or gathered", [&](auto& world, const Rank& rank, auto&, Workspace) {
+    odd_one ? meet(world) : rank.forward();
+  });
+  check_failure("a bad argument", [&](auto& world, const Rank& rank, auto&, Workspace) {
+    if (odd_one) world.refuse("for the test");
+    if (odd_one) engine().synchronize();
+    // Its next call must not be taken for the one that it left out.
+    try {
+      rank.forward();
+    } catch (const PlatformError& error) {
+      const std::string text = error.what();
+      throw InvalidArgument(text.substr(std::min(text.find("the ranks"), text.size())));
+    }
+  });
 }
 
 TEST_CASE("a silent peer becomes an error after the timeout, and the device goes on" *
@@ -90,23 +153,9 @@ TEST_CASE("a silent peer becomes an error after the timeout, and the device goes
   impatient.set_timeout(kTimeoutSeconds);
   meet(patient);
   if (kProcess.rank != 0) {
-    // Past the ranks' agreement, so that the wait is for the messages of a step.
-    const internal::RankPlan& plan = detail::Internals::state(rank.plan);
-    internal::PlannedPass& pass = *plan.passes.front();
-    const Buffer workspace = engine().allocate(rank.plan.workspace_bytes());
-    const internal::Launcher launcher{
-        *detail::state_of(*plan.local).executable, *plan.rows,
-        static_cast<std::byte*>(workspace.data()) + pass.program.buffers.bytes(), nullptr};
-    detail::ForwardCall call =
-        detail::state_of(*plan.local).translator.translate(rank.own.forward_arguments());
-    call.problem.q.total = call.problem.kv.total = plan.problem.dimensions.seq_q;
-    const internal::ForwardKernels kernels(plan.problem, pass.program, kProcess.rank, call,
-                                           workspace.data(), launcher,
-                                           static_cast<float*>(plan.nothing.data()));
     const Clock::time_point start = Clock::now();
-    const std::string error = error_of<PlatformError>(
-        [&] { plan.transport->guard([&] { pass.executor.run(kernels, nullptr); }); });
-    check_gave_up(error);
+    check_gave_up(error_of<PlatformError>([&] { rank.forward(); }));
+    if (on_gpu()) check_is_nan(rank.own.out);
     engine().synchronize();
     CHECK(std::chrono::duration<double>(Clock::now() - start).count() < kTimeoutSeconds + 15);
     check_mentions(error_of<PlatformError>([&] { rank.forward(); }), "make a new one");
