@@ -15,6 +15,7 @@ from flashjit._drop_ins.flex import options_of
 from flashjit._errors import InvalidArgument
 from flashjit._explanation import Explanation, explanation_of
 from flashjit._native.explanation import read_by_mask, report
+from flashjit._native.memory import on_host
 from flashjit._pytorch import lazy, routes
 
 _DECIDING = ("cu_seqlens_q", "cu_seqlens_k", *BlockLists._fields)
@@ -23,17 +24,6 @@ _DECIDING = ("cu_seqlens_q", "cu_seqlens_k", *BlockLists._fields)
 def _architecture(device: torch.device) -> str:
     major, minor = torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
     return f"sm_{major}{minor}{'a' if (major, minor) == (9, 0) else ''}"
-
-
-def _on_host(x: Tensor) -> Tensor:
-    if x.is_meta:
-        raise InvalidArgument(
-            f"a tensor of shape {list(x.shape)} decides the tiles, but is on the meta device; "
-            "expected all of the call's tensors on cpu or cuda"
-        )
-    # A broadcast axis would be copied in full.
-    stored = x.detach()[tuple(slice(1 if stride == 0 else None) for stride in x.stride())]
-    return stored.cpu().contiguous().expand(x.shape or (1,))
 
 
 def _with_block_mask(options: dict[str, Any], block_mask: Any, q: Any, k: Any) -> dict[str, Any]:
@@ -79,11 +69,11 @@ def explain(
     )
 
     named = zip(attention_checks.MEMBERS, tensors, strict=False)
-    members = {name: _on_host(x) for name, x in named if name in _DECIDING and x is not None}
+    members = {name: on_host(x) for name, x in named if name in _DECIDING and x is not None}
     if "cu_seqlens_q" in members:
         members.setdefault("cu_seqlens_k", members["cu_seqlens_q"])
     input_names, scalar_names = read_by_mask(entry)
-    inputs = {name: _on_host(tensors[bindings.inputs[name].place]) for name in input_names}
+    inputs = {name: on_host(tensors[bindings.inputs[name].place]) for name in input_names}
     scalars = {name: bindings.scalars[name] for name in scalar_names}
     arch = _architecture(device) if arch is None else arch
     is_prepared = mask is not None and mask._table is not None

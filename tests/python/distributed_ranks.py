@@ -1,5 +1,6 @@
 """What each rank checks of flashjit.distributed. Start it with torchrun, and name the device."""
 
+import gc
 import os
 import sys
 import time
@@ -16,6 +17,9 @@ from torch.utils.checkpoint import checkpoint
 import flashjit
 from flashjit import distributed
 from flashjit._calls import token_order
+from flashjit._distributed import groups
+from flashjit._distributed.sharding import placements
+from flashjit._native.communicator import Communicator
 from flashjit._native.launch import Launcher
 
 DEVICE = sys.argv[1]
@@ -33,9 +37,14 @@ def assert_close(actual: Tensor, expected: Tensor, name: str) -> None:
     assert error <= 2**-6 * expected.abs().max(), f"{name} is off by {error}"
 
 
-def compare(shape: tuple[int, ...], schedule: str, group: Any = None, **options: Any) -> None:
+def compare(shape: tuple[int, ...], schedule: Any, group: Any = None, **options: Any) -> None:
     """`shape` is that of q without its heads. The whole problem on one device is the reference."""
-    where: dict[str, Any] = {"dim": len(shape) - 1, "group": group, "schedule": schedule}
+    deal = (
+        {"group": group, "schedule": schedule}
+        if isinstance(schedule, str)
+        else {"sharding": schedule}
+    )
+    where: dict[str, Any] = {"dim": len(shape) - 1, **deal}
     q, k, v = (random(*shape, heads, 64) for heads in (6, 2, 2))
     shared = [x for x in options.values() if isinstance(x, Tensor) and x.requires_grad]
     dout = random(*q.shape).detach()
@@ -43,7 +52,7 @@ def compare(shape: tuple[int, ...], schedule: str, group: Any = None, **options:
     wanted = torch.autograd.grad(expected, [q, k, v, *shared], dout)
 
     own = [distributed.shard(x, **where) for x in (q, k, v)]
-    out = distributed.attention(*own, group=group, schedule=schedule, timeout=40, **options)
+    out = distributed.attention(*own, **deal, timeout=40, **options)
     assert_close(distributed.unshard(out.cpu(), **where), expected.cpu(), f"out of {schedule}")
     shares = torch.autograd.grad(out, [q, k, v, *shared], distributed.shard(dout, **where))
     for place, (share, gradient) in enumerate(zip(shares, wanted, strict=True)):
@@ -61,6 +70,150 @@ def check_results() -> None:
     compare((1, LENGTH), "zigzag", bias=random(6, LENGTH, LENGTH, dtype=torch.float32))
     boundaries = torch.tensor([0, 9, 17, LENGTH], device=DEVICE)
     compare((LENGTH,), "lightseq", causal=True, cu_seqlens_q=boundaries)
+
+
+def documents(*starts: float) -> tuple[Tensor, Tensor]:
+    """cu_seqlens, and each token's document."""
+    boundaries = torch.tensor([0, *(int(x * LENGTH) for x in starts), LENGTH], device=DEVICE)
+    return boundaries, torch.bucketize(torch.arange(LENGTH, device=DEVICE), boundaries, right=True)
+
+
+def within(ids: Tensor) -> Any:
+    return lambda b, h, q, kv: ids[q] == ids[kv]
+
+
+def check_shardings(ranks: int) -> None:
+    boundaries, ids = documents(0.1, 0.8)
+    packed = distributed.Sharding(LENGTH, causal=True, cu_seqlens=boundaries.cpu())
+    by_ids = distributed.Sharding(LENGTH, causal=True, mask_mod=within(ids))
+    assert any(len(own) > 1 for own in packed.ranges)
+    with mock.patch.object(
+        Communicator, "make_plan", autospec=True, side_effect=Communicator.make_plan
+    ) as plans:
+        for _ in range(2):
+            compare((LENGTH,), packed, causal=True, cu_seqlens_q=boundaries)
+            compare((LENGTH,), packed, causal=True, window=(4, 0), cu_seqlens_q=boundaries)
+            compare((2, LENGTH), by_ids, causal=True, mask_mod=within(ids))
+    assert plans.call_count == 3
+    assert all(call.args[-1] or call.args[-2] is not None for call in plans.call_args_list)
+    # Other masks are right too, since a plan relies only on what the sharding has seen.
+    compare((1, LENGTH), by_ids, mask_mod=within(documents(0.5)[1]))
+    compare((LENGTH,), packed, cu_seqlens_q=documents(0.3, 0.4)[0])
+
+    by_hand = [[range(3), range(20, LENGTH)], *[[]] * (ranks - 2), [range(3, 20)]]
+    for sharding in (
+        distributed.Sharding(LENGTH, ranges=by_hand),
+        distributed.Sharding(LENGTH, schedule="auto", causal=True, heads=6, kv_heads=2),
+        distributed.Sharding(LENGTH, schedule="zigzag", ulysses_degree=2 if ranks == 4 else ranks),
+    ):
+        compare((1, LENGTH), sharding, causal=True)
+
+    whole = random(1, LENGTH, 2, 64).detach()
+    x = distributed.shard(whole, sharding=by_ids)
+    for words, mistake in {
+        "a balanced sharding": lambda: distributed.attention(x, x, x, schedule="ring"),
+        "no schedule is given": lambda: distributed.attention(x * 1, x * 1, x * 1),
+        "its own group": lambda: distributed.shard(whole, sharding=by_ids, schedule="ring"),
+        "the sharding is for": lambda: distributed.shard(whole[:, 1:], sharding=by_ids),
+        "depend on the mask": lambda: distributed.shard(whole, schedule="balanced"),
+        "to no rank": lambda: distributed.Sharding(LENGTH + 1, ranges=by_hand),
+        "needs heads": lambda: distributed.Sharding(LENGTH, schedule="auto"),
+        "takes no out": lambda: distributed.attention(x, x, x, sharding=by_ids, out=x),
+    }.items():
+        with pytest.raises(flashjit.InvalidArgument, match=words):
+            mistake()
+
+    def attend() -> None:
+        distributed.attention(x, x, x, sharding=by_ids, causal=True, mask_mod=within(ids))
+        if DEVICE != "cpu":
+            torch.cuda.synchronize()
+            flashjit.check_faults()
+
+    attend()
+    dist.barrier()
+    ids[-1] = 1
+    with pytest.raises(flashjit.InvalidArgument, match="other contents"):
+        attend()
+    distributed.close()
+    token_order._seen.clear()
+
+
+def check_compiling() -> None:
+    """Each batch has its own documents and sharding, and all run in one graph."""
+
+    def layer(x: Tensor, sharding: Any, ids: Tensor) -> Any:
+        y = distributed.attention(x * 2, x, x, sharding=sharding, causal=True, mask_mod=within(ids))
+        return distributed.attention(y, x, x, sharding=sharding, window=(3, 0)) * 3
+
+    compiled = torch.compile(
+        layer, fullgraph=True, backend="aot_eager" if DEVICE == "cpu" else "inductor"
+    )
+    before = set(placements)
+    for batch, starts in enumerate([(0.7,), (0.2, 0.3), (0.1,)]):
+        ids = documents(*starts)[1]
+        sharding = distributed.Sharding(LENGTH, causal=True, mask_mod=within(ids))
+        x = distributed.shard(random(1, LENGTH, 2, 64), sharding=sharding).detach().requires_grad_()
+        expected = layer(x, sharding, ids)
+        with torch._dynamo.config.patch(error_on_recompile=batch > 0):
+            actual = compiled(x, sharding, ids)
+        del sharding
+        assert_close(actual, expected, "the compiled output")
+        gradients = [torch.autograd.grad(y, x, expected.detach())[0] for y in (actual, expected)]
+        assert_close(*gradients, "the compiled gradient")
+    gc.collect()
+    assert len(set(placements) - before) <= 1  # Dynamo keeps its example
+
+    def by_name(x: Tensor) -> Any:
+        return distributed.attention(x, x, x, schedule="ring", causal=True)
+
+    x = x.detach() * 1
+    assert torch.equal(torch.compile(by_name, fullgraph=True, backend="aot_eager")(x), by_name(x))
+    token_order._seen.clear()
+
+
+def check_graphs() -> None:
+    boundaries = documents(0.1, 0.8)[0].int()
+    sharding = distributed.Sharding(LENGTH, causal=True, cu_seqlens=boundaries)
+    x = distributed.shard(random(LENGTH, 2, 64), 0, sharding=sharding).detach().requires_grad_()
+
+    def passes() -> tuple[Tensor, Tensor]:
+        out = distributed.attention(
+            x, x, x, sharding=sharding, causal=True, cu_seqlens_q=boundaries
+        )
+        return out.detach(), torch.autograd.grad(out, x, out.detach())[0]
+
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        passes()
+        torch.cuda._sleep(1 << 30)
+        asleep = stream.record_event()
+        passes()
+        assert not asleep.query(), "the host has waited for the device"
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        captured = passes()
+    for _ in range(2):
+        x.detach().normal_()
+        graph.replay()
+        with torch.cuda.stream(stream):
+            stream.wait_stream(torch.cuda.default_stream())
+            expected = passes()
+        torch.cuda.synchronize()
+        for actual, wanted in zip(captured, expected, strict=True):
+            assert_close(actual, wanted, "a replay")
+
+    # No call follows a replay that could raise an error, so its results must show the failure.
+    dist.barrier()
+    boundaries[1] += 1
+    graph.replay()
+    torch.cuda.synchronize()
+    assert all(bool(each.isnan().all()) for each in captured)
+    with pytest.raises(flashjit.InvalidArgument, match="other contents"):
+        flashjit.check_faults()
+    del graph
+    distributed.close()
+    token_order._seen.clear()
 
 
 def check_hidden_rows() -> None:
@@ -192,7 +345,7 @@ def check_destroyed_groups_are_dropped(x: Tensor) -> None:
     for _ in range(2):
         group = dist.new_group()
         distributed.attention(x, x, x, group=group)
-        counts.add(len(distributed._communicators))
+        counts.add(len(groups.communicators))
         dist.barrier()
         dist.destroy_process_group(group)
     assert len(counts) == 1
@@ -239,6 +392,10 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     x = random(1, 16, 2, 64).detach()
+    check_shardings(ranks)
+    check_compiling()
+    if DEVICE != "cpu":
+        check_graphs()
     check_results()
     check_hidden_rows()
     check_checkpointing(x)

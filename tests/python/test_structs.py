@@ -10,6 +10,7 @@ from flashjit._native import communicator, library
 INCLUDE = Path(__file__).parents[2] / "include"
 C_NAMES = {
     "TensorView": "tensor",
+    "_TokenRange": "token_range",
     "_Options": "distributed_options",
     "_PlanInfo": "distributed_plan_info",
 }

@@ -110,7 +110,7 @@ class Function:
         self.names = tuple(steps.PARAMETERS.get(x, x) for x in (*steps.MEMBERS, *OPTION_INPUTS))
         self._caches = [place for place, x in enumerate(self.names) if x.endswith("_cache")]
 
-    def _key(self, options: Plain, tensors: Tensors, with_lse: bool, trained: int | None) -> Plain:
+    def key(self, options: Plain, tensors: Tensors, with_lse: bool, trained: int | None) -> Plain:
         gradients = torch.is_grad_enabled() if trained is None else (trained,)
         mode = _deterministic_algorithms()
         return options, signature(tensors), self.steps.placement(tensors), gradients, mode, with_lse
@@ -124,7 +124,7 @@ class Function:
         So whatever is found needs none of them, and whatever needs one is never found at first.
         """
         try:
-            return _calls.get(self._key(options, tensors, with_lse, trained))
+            return _calls.get(self.key(options, tensors, with_lse, trained))
         except Exception:  # a number for a tensor, or something that is refused by name later
             return None
 
@@ -135,7 +135,7 @@ class Function:
         options, tensors, numbers = call
         options, tensors = self.steps.checked(self.options(*options), tensors)
         tensors = self.steps.placed(options, tensors)
-        key = self._key(options, tensors, with_lse, trained)
+        key = self.key(options, tensors, with_lse, trained)
         ready = _calls.get(key)
         if ready is None:
             places = trained_places(tensors) if trained is None else trained

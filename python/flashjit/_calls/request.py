@@ -53,7 +53,7 @@ def _check_sinks(sinks: Tensor, heads: int, device: torch.device) -> None:
         )
 
 
-def _input_geometry(tensor: Tensor, number: int, device: torch.device) -> Geometry:
+def input_geometry(tensor: Tensor, number: int, device: torch.device) -> Geometry:
     is_option = number < len(OPTION_INPUTS)
     what = input_name(number) if is_option else f"a captured tensor of shape {list(tensor.shape)}"
     if tensor.device != device:
@@ -90,6 +90,10 @@ def _score_text(
     return f"let {INCOMING.template} = {score}; {options.score_mod}"
 
 
+def captured_scalars(numbers: Sequence[float]) -> expressions.Scalars:
+    return {number_name(i, INT if type(x) is int else REAL): x for i, x in enumerate(numbers)}
+
+
 def describe(
     call: Checked[Either], first_input: int, sizes: Sizes, passes: list[str], check_bias: bool
 ) -> Request:
@@ -103,12 +107,12 @@ def describe(
     device = q.device
     if sinks is not None:
         _check_sinks(sinks, sizes.heads, device)
-    scalars = {number_name(i, INT if type(x) is int else REAL): x for i, x in enumerate(numbers)}
+    scalars = captured_scalars(numbers)
     score = _score_text(scalars, options, sizes, alibi_slopes, bias, check_bias)
     sides = options.window_left, options.window_right
     mask = expressions.mask_text(scalars, options.causal, *sides, options.mask_mod)
     inputs = {
-        input_name(number): View(first_input + number, _input_geometry(x, number, device))
+        input_name(number): View(first_input + number, input_geometry(x, number, device))
         for number, x in enumerate(tensors[first_input:])
         if x is not None
     }

@@ -6,6 +6,7 @@ length, so it may be in any order that its ranks have ever used.
 
 import weakref
 from collections import defaultdict
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,10 +15,29 @@ from torch import Tensor
 from flashjit._errors import InvalidArgument
 from flashjit._pytorch.lazy import is_plain
 
-# The schedules of each set of ranks, with None for the default. Tensors outlive groups and `close`.
-_seen: defaultdict[frozenset[int], set[str | None]] = defaultdict(set)
-_marks: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[tuple[int, ...], bool]]
-_marks = weakref.WeakKeyDictionary()  # whether the tokens along an axis are in zigzag order
+
+class Order(NamedTuple):
+    name: str  # empty if the tokens are in order
+    is_named: bool
+    is_a_value: bool = False  # it comes from a Sharding
+
+
+# What each set of ranks has used. Tensors outlive groups and `close`.
+_seen: defaultdict[frozenset[int], set[str]] = defaultdict(set)
+_ranks: weakref.WeakKeyDictionary[dist.ProcessGroup, frozenset[int]] = weakref.WeakKeyDictionary()
+_marks: weakref.WeakKeyDictionary[torch.UntypedStorage, dict[tuple[int, ...], str]]
+_marks = weakref.WeakKeyDictionary()  # the order of the tokens along an axis
+
+
+def of_schedule(schedule: str | None) -> Order:
+    is_zigzag = isinstance(schedule, str) and schedule.lower() == "zigzag"
+    return Order("zigzag" if is_zigzag else "", schedule is not None)
+
+
+def _seen_by(group: dist.ProcessGroup) -> set[str]:
+    if group not in _ranks:
+        _ranks[group] = frozenset(dist.get_process_group_ranks(group))
+    return _seen[_ranks[group]]
 
 
 def _axis(x: Tensor, dim: int) -> tuple[int, ...] | None:
@@ -26,24 +46,35 @@ def _axis(x: Tensor, dim: int) -> tuple[int, ...] | None:
     return (x.size(dim), x.stride(dim), x._version) if counted else None
 
 
-def note(x: Tensor, dim: int, group: dist.ProcessGroup, schedule: str | None) -> None:
-    _seen[frozenset(dist.get_process_group_ranks(group))].add(schedule)
+def _words(name: str) -> str:
+    if not name:
+        return "a schedule that keeps the tokens in order"
+    return "'zigzag'" if name == "zigzag" else "a balanced sharding"
+
+
+def note(x: Tensor, dim: int, group: dist.ProcessGroup, order: Order) -> None:
+    if order.name or not order.is_named:
+        _seen_by(group).add("reordered" if order.name else "default")
     if axis := _axis(x, dim):
-        _marks[x.untyped_storage()] = {axis: schedule == "zigzag"}
+        _marks[x.untyped_storage()] = {axis: order.name}
 
 
-def check(dim: int, group: dist.ProcessGroup, schedule: str | None, **tensors: Tensor) -> None:
-    seen, zigzag = _seen[frozenset(dist.get_process_group_ranks(group))], schedule == "zigzag"
-    if not (zigzag or "zigzag" in seen) or group.size() == 1:  # there is only one order
+def check(dim: int, group: dist.ProcessGroup, order: Order, **tensors: Tensor) -> None:
+    seen = _seen_by(group)
+    if not (order.name or "reordered" in seen) or group.size() == 1:  # there is only one order
         return
     # A name is believed, unless it is 'zigzag' and the tokens seem to have been dealt by default.
-    doubtful = schedule is None if "zigzag" in seen else zigzag and None in seen
+    doubtful = not order.is_named if "reordered" in seen else "default" in seen
     for name, x in tensors.items():
         known = _marks.get(x.untyped_storage(), {}).get(axis) if (axis := _axis(x, dim)) else None
-        if doubtful if known is None else known != zigzag:
-            made = "a schedule that keeps the tokens in order" if zigzag else "'zigzag'"
-            given = "no schedule is given" if schedule is None else f"the schedule is {schedule!r}"
-            raise InvalidArgument(
-                f"{name} {'may have been' if known is None else 'was'} sharded for {made}, but "
-                f"{given}; name the same schedule in shard, tokens, attention and unshard"
-            )
+        if known is None and doubtful and not order.is_a_value:
+            made = f"may have been sharded for {_words('') if order.name else 'another order'}"
+        elif known is not None and known != order.name:
+            made = f"was sharded for {_words(known)}"
+        else:
+            continue
+        given = "another order is given" if order.is_named else "no schedule is given"
+        raise InvalidArgument(
+            f"{name} {made}, but {given}; name the same schedule or sharding in shard, tokens, "
+            "attention and unshard"
+        )

@@ -3,24 +3,40 @@
 import collections
 import ctypes
 import datetime
+import json
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from ctypes import c_char_p, c_double, c_int32, c_int64, c_size_t, c_void_p
-from functools import cache, lru_cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from flashjit._errors import Error, PlatformError
+from flashjit._errors import Error, InvalidArgument, PlatformError
 from flashjit._native import plans
-from flashjit._native.library import RUN_SIGNATURE, Scalar, check
+from flashjit._native.explanation import input_array, read_by_mask, view_of
+from flashjit._native.launch import current_stream
+from flashjit._native.library import RUN_SIGNATURE, Input, Scalar, Shape, TensorView, check
 from flashjit._native.library import library as _library
 from flashjit._native.plans import Extents, Plan
 
 _UNIQUE_ID_BYTES = 128
-_MOST_PLANS = 64
 _FIRST_TAG = 0x464A0000  # away from the tags that programs use
+
+
+Ranges = tuple[tuple[range, ...], ...]  # of tokens, for each rank
+
+
+class Schedule(NamedTuple):
+    name: str
+    ulysses_degree: int = 1
+    ranges: Ranges = ()  # only for "balanced"
+
+
+class _TokenRange(ctypes.Structure):
+    _fields_ = (("rank", c_int64), ("begin", c_int64), ("end", c_int64))
 
 
 class _Message(ctypes.Structure):
@@ -54,6 +70,12 @@ class _Options(ctypes.Structure):
         ("no_overlap", c_int32),
         ("scalars", ctypes.POINTER(Scalar)),
         ("num_scalars", c_size_t),
+        ("cu_seqlens", TensorView),
+        ("inputs", ctypes.POINTER(Input)),
+        ("num_inputs", c_size_t),
+        ("ranges", ctypes.POINTER(_TokenRange)),
+        ("num_ranges", c_size_t),
+        ("ulysses_degree", c_int64),
     )
 
 
@@ -68,10 +90,12 @@ class _PlanInfo(ctypes.Structure):
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "flashjit_tokens_of": (c_char_p, c_int64, c_int32, c_int32, c_void_p),
+    "flashjit_choose_sharding": (c_char_p, c_void_p, c_int32, *(c_void_p,) * 4),
     "flashjit_make_unique_id": (c_void_p,),
     "flashjit_communicator_create": (c_void_p,) * 3,
     "flashjit_communicator_set_timeout": (c_void_p, c_double),
     "flashjit_communicator_all_gather": (c_void_p, c_void_p, c_size_t, c_void_p),
+    "flashjit_communicator_refuse": (c_void_p, c_char_p, c_void_p),
     "flashjit_communicator_destroy": (c_void_p,),
     "flashjit_distributed_plan_from_json": (c_void_p, c_char_p, *(c_void_p,) * 4),
     "flashjit_distributed_plan_get_info": (c_void_p,) * 2,
@@ -88,6 +112,64 @@ def library() -> ctypes.CDLL:
     for name, argument_types in _SIGNATURES.items():
         getattr(loaded, name).argtypes = argument_types
     return loaded
+
+
+def _encoded(schedule: str) -> bytes:
+    if not isinstance(schedule, str) or not schedule.isprintable():
+        raise InvalidArgument(f"schedule is {schedule!r}; expected a name such as 'auto'")
+    return schedule.encode()
+
+
+def ranges_of(schedule: str, length: int, ranks: int) -> Ranges:
+    """Under a schedule that goes by the length alone."""
+    name, bounds, everyone = _encoded(schedule), (c_int64 * 4)(), []
+    for rank in range(ranks):
+        check(library().flashjit_tokens_of(name, length, ranks, rank, bounds))
+        everyone.append(tuple(filter(None, (range(*bounds[:2]), range(*bounds[2:])))))
+    return tuple(everyone)
+
+
+def _options(
+    schedule: Schedule, cu_seqlens: Tensor | None, inputs: Mapping[str, Tensor]
+) -> _Options:
+    """The tensors are on the CPU."""
+    ranges = [
+        _TokenRange(rank, x.start, x.stop) for rank, own in enumerate(schedule.ranges) for x in own
+    ]
+    return _Options(
+        ctypes.sizeof(_Options),
+        _encoded(schedule.name),
+        cu_seqlens=TensorView() if cu_seqlens is None else view_of(cu_seqlens),
+        inputs=input_array(inputs),
+        num_inputs=len(inputs),
+        ranges=(_TokenRange * len(ranges))(*ranges),
+        num_ranges=len(ranges),
+        ulysses_degree=schedule.ulysses_degree,
+    )
+
+
+def choose_sharding(
+    entry: Mapping[str, Any],
+    shape: Extents,
+    ranks: int,
+    schedule: Schedule,
+    cu_seqlens: Tensor | None,
+    inputs: Mapping[str, Tensor],
+) -> tuple[str, Ranges]:
+    """The name of the schedule, and its tokens."""
+    options = _options(schedule, cu_seqlens, {x: inputs[x] for x in read_by_mask(entry)[0]})
+    options.reorder_tokens = True
+    name, first, count = c_char_p(), ctypes.POINTER(_TokenRange)(), c_size_t()
+    request = json.dumps(entry).encode(), ctypes.byref(Shape(*shape)), ranks
+    check(
+        library().flashjit_choose_sharding(
+            *request, *map(ctypes.byref, (options, name, first, count))
+        )
+    )
+    everyone: list[list[range]] = [[] for _ in range(ranks)]
+    for each in first[: count.value]:
+        everyone[each.rank].append(range(each.begin, each.end))
+    return (name.value or b"").decode(), tuple(map(tuple, everyone))
 
 
 def _exchange_over(group: dist.ProcessGroup) -> Any:
@@ -156,16 +238,6 @@ class _Passes:
         return 0
 
 
-def _make_plan(
-    communicator: int, callback: Any, entry: str, shape: Extents, schedule: str, overlap: bool
-) -> Plan:
-    """`shape` is the whole problem's."""
-    options = _Options(ctypes.sizeof(_Options), schedule.encode(), no_overlap=not overlap)
-    function = library().flashjit_distributed_plan_from_json
-    plan = plans.from_json(function, communicator, entry, shape, ctypes.byref(options))
-    return plan._replace(functions=_Passes(plan.handle, callback))
-
-
 class Communicator:
     """Making one is collective, and so is every method but `set_timeout`."""
 
@@ -186,11 +258,41 @@ class Communicator:
         c = library()
         self._handle = plans.create(c.flashjit_communicator_create, engine, ctypes.byref(options))
         weakref.finalize(self, c.flashjit_communicator_destroy, self._handle)
-        # Not a method, whose cycle would put off destroying the communicator.
-        self.plan_for = lru_cache(_MOST_PLANS)(partial(_make_plan, self._handle, self._callback))
+        self._gpu, self._timeout = device.index, timeout
+        # What calls keep goes with the communicator, and by sharding with that too.
+        self.plans: dict[Any, Plan] = {}
+        self.batch_plans: weakref.WeakKeyDictionary[Any, dict[Any, Plan]] = (
+            weakref.WeakKeyDictionary()
+        )
+        self.calls: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+        self.lengths: dict[tuple[int, int], tuple[int, int]] = {}  # the whole's, by this rank's
+        self.captured: set[Any] = set()  # a CUDA graph may replay these at any time
 
     def set_timeout(self, seconds: float) -> None:
-        check(library().flashjit_communicator_set_timeout(self._handle, seconds))
+        if seconds != self._timeout:
+            check(library().flashjit_communicator_set_timeout(self._handle, seconds))
+            self._timeout = seconds
+
+    def make_plan(
+        self,
+        entry: str,
+        shape: Extents,
+        schedule: Schedule,
+        overlap: bool,
+        cu_seqlens: Tensor | None,
+        inputs: Mapping[str, Tensor],
+    ) -> Plan:
+        """`shape` is the whole problem's."""
+        options = _options(schedule, cu_seqlens, inputs)
+        options.no_overlap = not overlap
+        function = library().flashjit_distributed_plan_from_json
+        plan = plans.from_json(function, self._handle, entry, shape, ctypes.byref(options))
+        return plan._replace(functions=_Passes(plan.handle, self._callback))
+
+    def refuse(self, error: Exception) -> None:
+        """In place of a call. `error` is the one to raise, whatever becomes of this."""
+        reason = str(error).encode(errors="replace")
+        library().flashjit_communicator_refuse(self._handle, reason, current_stream(self._gpu))
 
     def all_gather(self, *values: int) -> list[list[int]]:
         """For each of the values, every rank's."""

@@ -32,8 +32,12 @@ def read_by_mask(entry: Mapping[str, Any]) -> tuple[list[str], list[str]]:
     return list(normal["inputs"]), list(normal["scalars"])
 
 
-def _view(x: Tensor) -> TensorView:
+def view_of(x: Tensor) -> TensorView:
     return TensorView(x.data_ptr(), DTYPE_CODES[x.dtype], x.ndim, tuple(x.shape), x.stride())
+
+
+def input_array(inputs: Mapping[str, Tensor]) -> Any:
+    return (Input * len(inputs))(*(Input(n.encode(), view_of(x)) for n, x in inputs.items()))
 
 
 def report(
@@ -48,11 +52,11 @@ def report(
     """The JSON of `flashjit_explain`. The tensors are on the CPU."""
     arguments = ForwardArguments(
         struct_size=ctypes.sizeof(ForwardArguments),
-        inputs=(Input * len(inputs))(*(Input(n.encode(), _view(x)) for n, x in inputs.items())),
+        inputs=input_array(inputs),
         num_inputs=len(inputs),
         scalars=(Scalar * len(scalars))(*(Scalar(n.encode(), x) for n, x in scalars.items())),
         num_scalars=len(scalars),
-        **{name: _view(x) for name, x in members.items()},
+        **{name: view_of(x) for name, x in members.items()},
     )
     arguments.prepared_mask.key = is_prepared
     request, text = (json.dumps(entry).encode(), ctypes.byref(Shape(*shape))), ctypes.c_char_p()

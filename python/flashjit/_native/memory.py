@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from flashjit._errors import InvalidArgument
+
 ALIGNMENT_BYTES = 16
 # What compiled PyTorch code allocates with. They skip the dispatcher, which is most of the cost.
 _guards = torch._C._dynamo.guards
@@ -67,3 +69,14 @@ def aligned(tensor: Tensor) -> Tensor:
         return tensor
     shape, strides, _ = dense_like(tensor)
     return tensor.new_empty_strided(shape, strides).copy_(tensor)
+
+
+def on_host(x: Tensor, copy: bool = False) -> Tensor:
+    if x.is_meta:
+        raise InvalidArgument(
+            f"a tensor of shape {list(x.shape)} decides the tiles, but is on the meta device; "
+            "expected all of the call's tensors on cpu or cuda"
+        )
+    # A broadcast axis would be copied in full.
+    stored = x.detach()[tuple(slice(1 if stride == 0 else None) for stride in x.stride())]
+    return stored.to("cpu", copy=copy).contiguous().expand(x.shape or (1,))

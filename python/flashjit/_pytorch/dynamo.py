@@ -108,9 +108,20 @@ def _refuse_identities(last: Any) -> None:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _finish(
-    name: str, options: tuple[Any, ...], tensors: Tensors, score: Any, results: tuple[Any, ...]
+    name: str,
+    options: tuple[Any, ...],
+    tensors: Tensors,
+    score: Any,
+    results: tuple[Any, ...],
+    site: tuple[Any, ...],
 ) -> Any:
-    function = getattr(operators, name)
+    def function(*call: Any) -> Any:
+        if name == "distributed":
+            from flashjit._distributed.operators import attention
+
+            return attention(*call, *site)
+        return getattr(operators, name)(*call)
+
     if isinstance(score, Proxy):
         trace = score._trace
         mods = mods_of(trace, results)
@@ -124,9 +135,14 @@ def _finish(
 
 
 def call_operator(
-    name: str, options: tuple[Any, ...], tensors: Tensors, score_mod: Any, mask_mod: Any
+    name: str,
+    options: tuple[Any, ...],
+    tensors: Tensors,
+    score_mod: Any,
+    mask_mod: Any,
+    site: tuple[Any, ...] = (),
 ) -> Any:
-    """Calls `operators.attention` or `operators.decode`."""
+    """Calls `operators.attention` or `operators.decode`, or the distributed one at `site`."""
 
     def traced() -> Any:
         if torch.compiler.is_dynamo_compiling():
@@ -135,7 +151,7 @@ def call_operator(
             results = _with_side_effects(_evaluate, score_mod, mask_mod, score)
         else:  # it has given up, and left this to Python
             score, results = evaluate_eagerly(score_mod, mask_mod, tensors)
-        return _finish(name, options, tensors, score, results)
+        return _finish(name, options, tensors, score, results, site)
 
     # One node, which no graph break or partitioning can cut while Proxy objects are in flight.
     return wrap(traced)

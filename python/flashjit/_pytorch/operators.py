@@ -59,20 +59,20 @@ def _parameters(tensors: Sequence[str], options: Any, **types: str) -> str:
     return ", ".join([*listed, "Tensor[] captured", "Scalar[] numbers", *plain])
 
 
-def _spelled(
+def spelled(
     names: Sequence[str], options: tuple[Any, ...], tensors: Tensors, numbers: Sequence[float]
 ) -> tuple[Any, ...]:
     return (*tensors[: len(names)], list(tensors[len(names) :]), list(numbers), *options)
 
 
-def _gathered(names: Sequence[str], arguments: Sequence[Any]) -> Call:
-    """The options, tensors and numbers that were `_spelled`."""
+def gathered(names: Sequence[str], arguments: Sequence[Any]) -> Call:
+    """The options, tensors and numbers that were `spelled`."""
     captured, numbers, *options = arguments[len(names) :]
     plain = tuple([tuple(x) if type(x) is list else x for x in options])
     return plain, (*arguments[: len(names)], *captured), numbers
 
 
-def _define(
+def define(
     name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], *changed: str
 ) -> Any:
     operator = torch.library.custom_op(
@@ -82,8 +82,8 @@ def _define(
     return operator
 
 
-def _empty_results(function: Function, *call: Any) -> Results:
-    options, tensors, _ = _gathered(function.names, call)
+def empty_results(function: Function, *call: Any) -> Results:
+    options, tensors, _ = gathered(function.names, call)
     q, sizes = tensors[0], function.steps.measure(function.options(*options), tensors)
     if not q.is_meta and any(x is not None and x.is_meta for x in tensors):
         # One meta tensor brings a real call here, where nothing is computed.
@@ -99,17 +99,17 @@ def _empty_results(function: Function, *call: Any) -> Results:
 
 
 def _forward(seed: Tensor | None, *call: Any) -> Any:
-    options, tensors, numbers = _gathered(ATTENTION.names, call)
+    options, tensors, numbers = gathered(ATTENTION.names, call)
     passes, tensors = ATTENTION.prepared((options, tensors, numbers), trained=0)
     return passes.forward(tensors, numbers, seed)
 
 
 def _fake_forward(seed: Tensor | None, *call: Any) -> Results:
-    return _empty_results(ATTENTION, *call)
+    return empty_results(ATTENTION, *call)
 
 
 def _backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> Any:
-    options, tensors, numbers = _gathered(ATTENTION.names, arguments[_SAVED:])
+    options, tensors, numbers = gathered(ATTENTION.names, arguments[_SAVED:])
     passes, tensors = ATTENTION.prepared((options, tensors, numbers), trained=wanted)
     seed, out, lse, residual = arguments[:_SAVED]
     saved = (*tensors, seed, aligned(out), lse.contiguous(), residual.contiguous())
@@ -117,7 +117,7 @@ def _backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> Any:
 
 
 def _fake_backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> list[Tensor]:
-    _, tensors, _ = _gathered(ATTENTION.names, arguments[_SAVED:])
+    _, tensors, _ = gathered(ATTENTION.names, arguments[_SAVED:])
     geometries = (gradient_geometry(tensors, x) for x in gradient_places(wanted))
     return [tensors[0].new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in geometries]
 
@@ -151,30 +151,34 @@ class _Plain:
 
 
 def _forward_of(plain: _Plain, seed: Tensor | None, *tensors: Any) -> Any:
-    call = _spelled(ATTENTION.names, plain.options, tensors, plain.numbers)
+    call = spelled(ATTENTION.names, plain.options, tensors, plain.numbers)
     return _operator("attention", plain.options)(seed, *call)
 
 
 def _backward_of(plain: _Plain, dout: Any, dlse: Any, *saved: Any) -> Tensors:
-    call = _spelled(ATTENTION.names, plain.options, saved[_SAVED:], plain.numbers)
+    call = spelled(ATTENTION.names, plain.options, saved[_SAVED:], plain.numbers)
     operator = torch.ops.flashjit.attention_backward.default
     return tuple(operator(plain.wanted, dout, dlse, *saved[:_SAVED], *call))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
-    call = _gathered(ATTENTION.names, inputs[1:])
+    call = gathered(ATTENTION.names, inputs[1:])
     ctx.trained = sum(1 << i for i, x in enumerate(call[1]) if x is not None and x.requires_grad)
     _keep(ctx, inputs[0], call, output)
 
 
 def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, *_: Any) -> tuple[Any, ...]:
-    gradients = _gradients(ctx, ctx.trained, _backward_of, dout, dlse)
+    return None, *spelled_gradients(ctx, _gradients(ctx, ctx.trained, _backward_of, dout, dlse))
+
+
+def spelled_gradients(ctx: Any, gradients: list[Any]) -> tuple[Any, ...]:
+    """Those of a call's tensors, as those of the arguments that it was `spelled` into."""
     # PyTorch takes an empty list, of whatever type, for a list of tensors.
     others: list[Any] = [
         [] if type(x) in (list, tuple) and not x else None for x in (ctx.numbers, *ctx.options)
     ]
     count = len(ATTENTION.names)
-    return None, *gradients[:count], gradients[count:], *others
+    return *gradients[:count], gradients[count:], *others
 
 
 class _Gradients(torch.autograd.Function):
@@ -205,7 +209,7 @@ class _Transformable(torch.autograd.Function):
 
 def _mapped(operator: Any, own: int, info: Any, axes: Any, *arguments: Any) -> Any:
     """A pass under torch.vmap. The operator has `own` arguments before the call."""
-    call, (_, of_tensors, _) = (_gathered(ATTENTION.names, x[own:]) for x in (arguments, axes))
+    call, (_, of_tensors, _) = (gathered(ATTENTION.names, x[own:]) for x in (arguments, axes))
     # A gradient beyond those of q, k and v would be summed over the joined entries.
     if (own == 1 or arguments[0] < 1 << 3) and batching.can_join(call, of_tensors):
         return batching.joined(operator, info.batch_size, axes, arguments, own + 3)
@@ -215,32 +219,32 @@ def _mapped(operator: Any, own: int, info: Any, axes: Any, *arguments: Any) -> A
 def _mapped_decode(info: Any, axes: Any, *arguments: Any) -> Any:
     """Checks each call anew, since a mapped tensor hides that it requires a gradient."""
     return batching.one_by_one(
-        lambda *call: decode(*_gathered(DECODE.names, call)), info.batch_size, axes, arguments
+        lambda *call: decode(*gathered(DECODE.names, call)), info.batch_size, axes, arguments
     )
 
 
 def _count(operator: Any, function: Function, own: int, factor: int = 1) -> None:
     def flops(*arguments: Any, out_val: Any) -> int:
-        return factor * forward_flops(function, _gathered(function.names, arguments[own:]))
+        return factor * forward_flops(function, gathered(function.names, arguments[own:]))
 
     register_flop_formula(operator, get_raw=True)(flops)
 
 
 def _decode(*call: Any) -> Any:
-    options, tensors, numbers = _gathered(DECODE.names, call)
+    options, tensors, numbers = gathered(DECODE.names, call)
     step, tensors = DECODE.prepared((options, tensors, numbers), trained=0)
     return step.run(tensors, numbers)
 
 
 def _fake_decode(*call: Any) -> Results:
-    return _empty_results(DECODE, *call)
+    return empty_results(DECODE, *call)
 
 
-_CALL = _parameters(ATTENTION.names, AttentionOptions, q="Tensor", k="Tensor", v="Tensor")
+CALL = _parameters(ATTENTION.names, AttentionOptions, q="Tensor", k="Tensor", v="Tensor")
 
 
 def _define_attention(name: str, results: str) -> None:
-    forward = _define(name, f"(Tensor? seed, {_CALL}) -> {results}", _forward, _fake_forward)
+    forward = define(name, f"(Tensor? seed, {CALL}) -> {results}", _forward, _fake_forward)
     forward.register_autograd(_differentiate, setup_context=_save)
     operator = getattr(torch.ops.flashjit, name)
     forward.register_vmap(partial(_mapped, operator, 1))
@@ -249,8 +253,8 @@ def _define_attention(name: str, results: str) -> None:
 
 def _define_backward() -> None:
     saved = "Tensor? seed, Tensor out, Tensor lse, Tensor lse_residual"
-    schema = f"(int wanted, Tensor? dout, Tensor? dlse, {saved}, {_CALL}) -> Tensor[]"
-    backward = _define("attention_backward", schema, _backward, _fake_backward)
+    schema = f"(int wanted, Tensor? dout, Tensor? dlse, {saved}, {CALL}) -> Tensor[]"
+    backward = define("attention_backward", schema, _backward, _fake_backward)
     backward.register_autograd(refuse_second_derivative)
     operator, own = torch.ops.flashjit.attention_backward, 3 + _SAVED
     backward.register_vmap(partial(_mapped, operator, own))
@@ -260,12 +264,12 @@ def _define_backward() -> None:
 def _define_decoding(name: str, results: str) -> None:
     """Two operators, since a compiler may copy a cache that it believes to be written."""
     call = _parameters(DECODE.names, DecodeOptions, q="Tensor", k_cache="Tensor")
-    _define(name, f"({call}) -> {results}", _decode, _fake_decode).register_vmap(_mapped_decode)
+    define(name, f"({call}) -> {results}", _decode, _fake_decode).register_vmap(_mapped_decode)
     call = _parameters(
         DECODE.names, DecodeOptions, q="Tensor", k_cache="Tensor(a!)", v_cache="Tensor(b!)?"
     )
     appending = f"append_and_{name}"
-    _define(appending, f"({call}) -> {results}", _decode, _fake_decode, "k_cache", "v_cache")
+    define(appending, f"({call}) -> {results}", _decode, _fake_decode, "k_cache", "v_cache")
     _count([getattr(torch.ops.flashjit, x) for x in (name, appending)], DECODE, 0)
 
 
@@ -275,7 +279,7 @@ for _suffix, _results in _RETURNS.items():
     _define_decoding(f"decode{_suffix}", _results)
 
 
-def _only_trained(tensors: Tensors, wanted: int) -> Tensors:
+def only_trained(tensors: Tensors, wanted: int) -> Tensors:
     return tuple(
         x.detach() if x is not None and x.requires_grad and not wanted >> place & 1 else x
         for place, x in enumerate(tensors)
@@ -299,7 +303,7 @@ def attention(
             seed = shards.local_seed(draw_dropout_seed(tensors[0].device))
         return shards.joined(attention(*shards.local_call(options, numbers), seed))
     options, tensors = attention_checks.checked(options, tensors)
-    tensors = _only_trained(
+    tensors = only_trained(
         tensors, attention_checks.gradients(options, tensors, trained_places(tensors))
     )
     if options.dropout and seed is None:
@@ -325,5 +329,5 @@ def decode(plain: tuple[Any, ...], tensors: Tensors, numbers: Sequence[float]) -
         return shards.joined(decode(*shards.local_call(options, numbers)))
     options, tensors = decode_checks.checked(options, tensors)
     decode_checks.check_gradients(options, tensors, trained_places(tensors))
-    call = _spelled(DECODE.names, options, _only_trained(tensors, 0), numbers)
+    call = spelled(DECODE.names, options, only_trained(tensors, 0), numbers)
     return _operator("append_and_decode" if appends else "decode", options)(*call)

@@ -126,6 +126,11 @@ def from_keywords(
     bound = inspect.signature(public).bind(**arguments)
     bound.apply_defaults()
     given = bound.arguments
+    return traced(*untraced(function, given), given["score_mod"], given["mask_mod"])
+
+
+def untraced(function: Function, given: dict[str, Any]) -> tuple[tuple[Any, ...], Tensors]:
+    """The options and tensors of a call with all these arguments, to which it adds its own."""
     window, config = given["window"], given["config"]
     sides = (-1, -1) if window is None else window_sides(window)
     given["window_left"], given["window_right"] = sides
@@ -143,4 +148,4 @@ def from_keywords(
     )
     options = tuple(given[name] for name in function.options._fields[: -len(NO_MODS)])
     tensors = function.steps.autocast(tuple(given[name] for name in function.names))
-    return traced(options, tensors, given["score_mod"], given["mask_mod"])
+    return options, tensors

@@ -1,0 +1,1 @@
+"""What flashjit.distributed is made of."""
