@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <bit>
+#include <chrono>
 #include <cstdio>
 
 #include <fmt/core.h>
@@ -9,11 +10,14 @@
 namespace bench {
 namespace {
 
+using Seconds = std::chrono::duration<double>;
+
 struct Figures {
   double seconds = 0;
   double wait_seconds = 0;
   double mebibytes_sent = 0;
   double mebibytes_held = 0;
+  double host_seconds = 0;
 };
 
 std::vector<Figures> gather(const fd::Communicator& communicator, const Figures& own) {
@@ -43,33 +47,45 @@ void report(const fd::Simulation& simulation, fd::Pass pass, bool overlap,
     const Figures& own = all[rank];
     fmt::print(
         "  rank {:>3}: {:>8.2f} ms {:>7.1f} TFLOP/s, waited {:>7.2f} ms, sent {:>6.0f} MiB, holds "
-        "{:>6.0f} MiB\n",
+        "{:>6.0f} MiB, {:>4.0f} us on the host\n",
         rank, own.seconds * 1e3, simulation.flops(rank) / own.seconds * 1e-12,
-        own.wait_seconds * 1e3, own.mebibytes_sent, own.mebibytes_held);
+        own.wait_seconds * 1e3, own.mebibytes_sent, own.mebibytes_held, own.host_seconds * 1e6);
   }
   std::fflush(stdout);
 }
 
 void time_schedule(const flashjit::Engine& engine, const fd::Communicator& communicator,
-                   const Settings& settings, const flashjit::Shape& shape,
-                   const fd::Options& options) {
+                   const Settings& settings, flashjit::Shape shape, fd::Options options) {
+  const Documents documents(shape.seq_q, 0);
+  if (settings.has_documents()) {
+    shape.batch = documents.count();
+    options.cu_seqlens = documents.tensor();
+  }
   const fd::Plan plan(communicator, settings.variant, shape, options);
   std::int64_t tokens = 0;
   for (const auto& [begin, end] : plan.query_tokens()) tokens += end - begin;
-  const Workload workload(engine, settings.variant,
-                          {1, shape.heads, shape.kv_heads, tokens, tokens});
+  Workload workload(engine, settings.variant, {1, shape.heads, shape.kv_heads, tokens, tokens});
+  if (settings.has_documents()) workload.pack(engine, documents);
   const flashjit::Buffer workspace = engine.allocate(plan.workspace_bytes());
   for (const fd::Pass pass : kPasses) {
     std::vector<Figures> best;
+    Seconds host = Seconds::max();
     // One more than asked for, since the first also waits for the ranks that are still setting up.
     for (int repeat = 0; repeat <= settings.repeats; ++repeat) {
-      const double seconds = engine.time([&] { workload.run(plan, pass, workspace); });
+      const double seconds = engine.time([&] {
+        const auto start = std::chrono::steady_clock::now();
+        workload.run(plan, pass, workspace);
+        host = std::min<Seconds>(host, std::chrono::steady_clock::now() - start);
+      });
       const Totals totals(plan.steps(pass));
       const std::vector<Figures> all =
           gather(communicator,
                  {seconds, totals.wait_seconds, static_cast<double>(totals.bytes_sent) / kMebibyte,
-                  static_cast<double>(workload.bytes() + plan.workspace_bytes(pass)) / kMebibyte});
+                  static_cast<double>(workload.bytes() + plan.workspace_bytes(pass)) / kMebibyte,
+                  host.count()});
       if (best.empty() || slowest(all) < slowest(best)) best = all;
+      for (std::size_t rank = 0; rank < all.size(); ++rank)
+        best[rank].host_seconds = all[rank].host_seconds;
     }
     if (communicator.rank() > 0) continue;
     report({settings.variant, shape, communicator.ranks(), pass, options}, pass, options.overlap,
@@ -91,7 +107,8 @@ void run_rank(const flashjit::Engine& engine, const fd::Communicator& communicat
                         {.schedule = schedule,
                          .reorder_tokens = true,
                          .overlap = overlap,
-                         .plan = {.backward = true}});
+                         .plan = {.backward = true},
+                         .ulysses_degree = static_cast<int>(settings.ulysses_degree)});
         }
       }
     }

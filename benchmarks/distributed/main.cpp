@@ -30,19 +30,31 @@ void declare(CLI::App& app, Settings& settings) {
     settings.schedules.clear();
     for (const auto& name : names) settings.schedules.push_back(bench::fd::parse_schedule(name));
   };
-  const auto set_long_grid = [&](const std::string&) {
+  const auto set_grid = [&](const std::string& name) {
+    if (name == "documents") {
+      settings.variant = settings.variant.layout(flashjit::Layout::thd);
+      settings.schedules = {bench::fd::Schedule::balanced, bench::fd::Schedule::zigzag};
+      return;
+    }
     settings.lengths = {4096, 8192, 16384, 32768, 65536, 131072, 262144};
     settings.ranks = {1, 2, 4, 8};
   };
   // First, since the options take effect in this order.
   app.add_option_function<std::string>(
-         "--grid", set_long_grid, "Lengths from 4096 to 262144; when playing, 1, 2, 4 and 8 ranks")
-      ->check(CLI::IsMember({"long"}));
+         "--grid", set_grid,
+         "long: lengths from 4096 to 262144, and when playing 1, 2, 4 and 8 ranks. documents: "
+         "packed documents of random lengths")
+      ->check(CLI::IsMember({"long", "documents"}));
   CLI::Option* id = app.add_option("--id-file", settings.id_file, "A new file that all ranks see");
   numbers("--lengths", settings.lengths, "Tokens");
   numbers("--heads", settings.heads, "Query heads");
   numbers("--kv-heads", settings.kv_heads, "Key and value heads");
   numbers("--repeats", settings.repeats, "The fastest counts");
+  numbers("--ulysses-degree", settings.ulysses_degree, "Ranks that divide the heads");
+  numbers("--seeds", settings.seeds, "Batches of documents")->excludes(id);
+  app.add_flag("--predict", settings.predicts,
+               "For documents: asks the cost model, and runs nothing")
+      ->excludes(id);
   numbers("--ranks", settings.ranks, "When playing")->excludes(id);
   numbers("--margins", settings.margins, "When playing: multiprocessors left free", 0)
       ->excludes(id);
@@ -56,6 +68,8 @@ void run(const Settings& settings) {
   const launch::Process process;
   if (settings.id_file.empty()) {
     if (process.ranks > 1) throw InvalidArgument("several processes need --id-file");
+    if (settings.has_documents()) return bench::run_documents(settings);
+    if (settings.predicts) throw InvalidArgument("--predict needs --grid documents");
     bench::play(flashjit::Engine(), settings);
     return;
   }

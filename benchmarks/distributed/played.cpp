@@ -13,10 +13,6 @@
 namespace bench {
 namespace {
 
-double sum(const std::vector<double>& values) {
-  return std::accumulate(values.begin(), values.end(), 0.0);
-}
-
 class Stage {
  public:
   Stage(const flashjit::Engine& engine, const Settings& settings, const flashjit::Shape& shape)
@@ -25,33 +21,30 @@ class Stage {
         shape_(shape),
         workload_(engine, settings.variant, shape) {}
 
-  void time_undivided() {
-    const flashjit::Plan plan = engine_.plan(settings_.variant, shape_, {.backward = true});
-    const flashjit::Buffer workspace = engine_.allocate(plan.workspace_bytes());
+  void print_undivided() {
+    undivided_ = time_undivided(engine_, settings_, workload_, shape_);
+    const std::size_t workspace =
+        engine_.plan(settings_.variant, shape_, {.backward = true}).workspace_bytes();
     for (const fd::Pass pass : kPasses) {
-      double& best = undivided_.at(static_cast<std::size_t>(pass)) =
-          std::numeric_limits<double>::infinity();
-      // The first run heats the device to the clock rate that all later ones get.
-      workload_.run(plan, pass, workspace);
-      for (int repeat = 0; repeat < settings_.repeats; ++repeat) {
-        best = std::min(best, engine_.time([&] { workload_.run(plan, pass, workspace); }));
-      }
+      const double best = undivided_.at(static_cast<std::size_t>(pass));
       const double flops = fd::Simulation(settings_.variant, shape_, 1, pass).flops(0);
       fmt::print("undivided {:<8} {:.2f} ms, {:.1f} TFLOP/s, {:.0f} MiB\n", name_of(pass),
                  best * 1e3, flops / best * 1e-12,
-                 static_cast<double>(workload_.bytes() + workspace.bytes()) / kMebibyte);
+                 static_cast<double>(workload_.bytes() + workspace) / kMebibyte);
     }
     fmt::print(
         "ranks schedule margin pass       all ms /undivided busiest/mean MiB/rank sent MiB  each "
         "rank's ms\n");
   }
 
-  void time_ranks(int ranks, fd::Schedule schedule, int margin) const {
-    const fd::Rehearsal rehearsal(
-        engine_, settings_.variant, shape_, ranks,
-        {.schedule = schedule, .overlap = false, .plan = {.backward = true, .sm_margin = margin}});
+  void print_ranks(int ranks, fd::Schedule schedule, int margin) const {
+    const fd::Rehearsal rehearsal(engine_, settings_.variant, shape_, ranks,
+                                  {.schedule = schedule,
+                                   .overlap = false,
+                                   .plan = {.backward = true, .sm_margin = margin},
+                                   .ulysses_degree = static_cast<int>(settings_.ulysses_degree)});
     for (const fd::Pass pass : kPasses) {
-      const std::vector<double> seconds = best_run(rehearsal, ranks, pass);
+      const std::vector<double> seconds = time_ranks(settings_, workload_, rehearsal, ranks, pass);
       std::size_t memory = 0;
       std::int64_t sent = 0;
       std::string each;
@@ -64,27 +57,13 @@ class Stage {
       fmt::print("{:>5} {:<8} {:>6} {:<8} {:>8.2f} {:>10.3f} {:>12.3f} {:>8.0f} {:>8.0f} {}\n",
                  ranks, fd::name_of(rehearsal.plan(0).schedule()), margin, name_of(pass),
                  sum(seconds) * 1e3, sum(seconds) / undivided_.at(static_cast<std::size_t>(pass)),
-                 std::ranges::max(seconds) * ranks / sum(seconds),
-                 static_cast<double>(memory) / kMebibyte, static_cast<double>(sent) / kMebibyte,
-                 each);
+                 busiest_over_mean(seconds), static_cast<double>(memory) / kMebibyte,
+                 static_cast<double>(sent) / kMebibyte, each);
       std::fflush(stdout);
     }
   }
 
  private:
-  [[nodiscard]] std::vector<double> best_run(const fd::Rehearsal& rehearsal, int ranks,
-                                             fd::Pass pass) const {
-    std::vector<double> best;
-    for (int repeat = 0; repeat < settings_.repeats; ++repeat) {
-      workload_.run(rehearsal, pass);
-      std::vector<double> seconds(ranks);
-      for (int rank = 0; rank < ranks; ++rank)
-        seconds[rank] = Totals(rehearsal.plan(rank).steps(pass)).kernel_seconds;
-      if (best.empty() || sum(seconds) < sum(best)) best = seconds;
-    }
-    return best;
-  }
-
   const flashjit::Engine& engine_;
   const Settings& settings_;
   flashjit::Shape shape_;
@@ -96,12 +75,12 @@ void play_shape(const flashjit::Engine& engine, const Settings& settings,
                 const flashjit::Shape& shape) {
   print_heading(engine, shape);
   Stage stage(engine, settings, shape);
-  stage.time_undivided();
+  stage.print_undivided();
   for (const std::int64_t ranks : settings.ranks) {
     for (const fd::Schedule schedule : settings.schedules) {
       for (const std::int64_t margin : settings.margins) {
         try {
-          stage.time_ranks(static_cast<int>(ranks), schedule, static_cast<int>(margin));
+          stage.print_ranks(static_cast<int>(ranks), schedule, static_cast<int>(margin));
         } catch (const flashjit::PlatformError& error) {
           // One device must hold the memory of all ranks.
           if (std::string_view(error.what()).find("OUT_OF_MEMORY") == std::string_view::npos) throw;
@@ -114,6 +93,44 @@ void play_shape(const flashjit::Engine& engine, const Settings& settings,
 }
 
 }  // namespace
+
+double sum(const std::vector<double>& values) {
+  return std::accumulate(values.begin(), values.end(), 0.0);
+}
+
+double busiest_over_mean(const std::vector<double>& seconds) {
+  return std::ranges::max(seconds) * static_cast<double>(seconds.size()) / sum(seconds);
+}
+
+std::array<double, 2> time_undivided(const flashjit::Engine& engine, const Settings& settings,
+                                     const Workload& workload, const flashjit::Shape& shape) {
+  const flashjit::Plan plan = engine.plan(settings.variant, shape, {.backward = true});
+  const flashjit::Buffer workspace = engine.allocate(plan.workspace_bytes());
+  std::array<double, 2> seconds{};
+  for (const fd::Pass pass : kPasses) {
+    double& best = seconds.at(static_cast<std::size_t>(pass)) =
+        std::numeric_limits<double>::infinity();
+    // The first run heats the device to the clock rate that all later ones get.
+    workload.run(plan, pass, workspace);
+    for (int repeat = 0; repeat < settings.repeats; ++repeat) {
+      best = std::min(best, engine.time([&] { workload.run(plan, pass, workspace); }));
+    }
+  }
+  return seconds;
+}
+
+std::vector<double> time_ranks(const Settings& settings, const Workload& workload,
+                               const fd::Rehearsal& rehearsal, int ranks, fd::Pass pass) {
+  std::vector<double> best;
+  for (int repeat = 0; repeat < settings.repeats; ++repeat) {
+    workload.run(rehearsal, pass);
+    std::vector<double> seconds(ranks);
+    for (int rank = 0; rank < ranks; ++rank)
+      seconds[rank] = Totals(rehearsal.plan(rank).steps(pass)).kernel_seconds;
+    if (best.empty() || sum(seconds) < sum(best)) best = seconds;
+  }
+  return best;
+}
 
 void play(const flashjit::Engine& engine, const Settings& settings) {
   for (const std::int64_t kv_heads : settings.kv_heads) {

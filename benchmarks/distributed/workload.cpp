@@ -24,12 +24,17 @@ void fill(const flashjit::Buffer& buffer, flashjit::DType dtype, std::uint64_t s
 
 Workload::Workload(const flashjit::Engine& engine, const flashjit::Variant& variant,
                    const flashjit::Shape& shape) {
-  const auto vectors = [&](std::int64_t tokens, std::int64_t heads, bool random) {
-    flashjit::Tensor tensor(nullptr, variant.dtype(),
-                            {shape.batch, tokens, heads, variant.head_dim()});
-    buffers_.push_back(engine.allocate(tensor.num_elements() * size_of(tensor.dtype)));
-    if (random) fill(buffers_.back(), tensor.dtype, buffers_.size());
+  const bool packed = variant.layout() == flashjit::Layout::thd;
+  const auto tensor_of = [&](flashjit::DType dtype, const std::vector<std::int64_t>& extents) {
+    flashjit::Tensor tensor(nullptr, dtype, std::span(extents).subspan(packed ? 1 : 0));
+    buffers_.push_back(engine.allocate(tensor.num_elements() * size_of(dtype)));
     tensor.data = buffers_.back().data();
+    return tensor;
+  };
+  const auto vectors = [&](std::int64_t tokens, std::int64_t heads, bool random) {
+    const flashjit::Tensor tensor =
+        tensor_of(variant.dtype(), {shape.batch, tokens, heads, variant.head_dim()});
+    if (random) fill(buffers_.back(), tensor.dtype, buffers_.size());
     return tensor;
   };
   backward.q = forward.q = vectors(shape.seq_q, shape.heads, true);
@@ -40,9 +45,16 @@ Workload::Workload(const flashjit::Engine& engine, const flashjit::Variant& vari
   backward.dq = vectors(shape.seq_q, shape.heads, false);
   backward.dk = vectors(shape.seq_k, shape.kv_heads, false);
   backward.dv = vectors(shape.seq_k, shape.kv_heads, false);
-  buffers_.push_back(engine.allocate(shape.batch * shape.heads * shape.seq_q * sizeof(float)));
-  backward.lse = forward.lse = {
-      buffers_.back().data(), flashjit::fp32, {shape.batch, shape.heads, shape.seq_q}};
+  backward.lse = forward.lse = tensor_of(flashjit::fp32, {shape.batch, shape.heads, shape.seq_q});
+}
+
+void Workload::pack(const flashjit::Engine& engine, const Documents& documents) {
+  boundaries_ = engine.allocate(documents.boundaries.size() * sizeof(int));
+  boundaries_.upload(documents.boundaries.data(), boundaries_.bytes());
+  flashjit::Tensor tensor = documents.tensor();
+  tensor.data = boundaries_.data();
+  backward.cu_seqlens_q = backward.cu_seqlens_k = forward.cu_seqlens_q = forward.cu_seqlens_k =
+      tensor;
 }
 
 std::size_t Workload::bytes() const {
@@ -51,7 +63,7 @@ std::size_t Workload::bytes() const {
   return bytes;
 }
 
-Totals::Totals(const std::vector<fd::StepRecord>& steps) {
+Totals::Totals(std::span<const fd::StepRecord> steps) {
   for (const fd::StepRecord& step : steps) {
     kernel_seconds += step.compute_seconds;
     wait_seconds += step.wait_seconds;
