@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from flashjit._drop_ins import continuous, packing, selection
+from flashjit._drop_ins import continuous, packing, selection, sequence_parallel
 from flashjit._drop_ins.compatible import attend_or_decode, both, check_mask, element_of
 from flashjit._drop_ins.flex import mask_of, options_of
 from flashjit._drop_ins.model_mask import ModelMask, make_mask
 from flashjit._errors import InvalidArgument
 
-__all__ = ["register"]
+__all__ = ["register", "shard_batch"]
 
 # transformers takes any name that contains "flash" for a version of FlashAttention, and loads that.
 _NAME = "fjit"
@@ -54,6 +54,29 @@ def register() -> str:
     if not hasattr(choose, "checks_for_flashjit"):
         PreTrainedModel.get_correct_attn_implementation = _checking_models(choose)
     return _NAME
+
+
+def shard_batch(
+    model: torch.nn.Module,
+    input_ids: Tensor,
+    *,
+    position_ids: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    labels: Tensor | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """The arguments of a causal language model for this rank's share of a batch.
+
+    Every rank of the group passes the same whole batch. Its rows are laid end to end without their
+    padding, and a document ends wherever `position_ids` do not rise by one. The mean of the ranks'
+    losses is the batch's, so their gradients are averaged as in data parallelism.
+
+    Args:
+        labels: not shifted. The first of each document is left out.
+        options: `group`, `schedule` and `ulysses_degree`, as for `flashjit.distributed.Sharding`.
+    """
+    given = input_ids, position_ids, attention_mask, labels
+    return sequence_parallel.shard_batch(model, _NAME, *given, options)
 
 
 def _checking_models(choose: Callable[..., str]) -> Callable[..., str]:
@@ -178,6 +201,10 @@ def _attention(
         others |= {"attention_mask": attention_mask, "position_bias": position_bias}
         scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
         return continuous.attend(module, query, key, value, others, **scores), None
+    if others.get(sequence_parallel.KEYWORD) is not None:
+        others["position_bias"] = position_bias
+        scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
+        return sequence_parallel.attend(query, key, value, attention_mask, others, **scores), None
     if is_causal is None and attention_mask is None:
         is_causal = _is_causal_without_mask(module, query.shape[2])
     elif is_causal is None:
