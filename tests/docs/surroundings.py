@@ -110,10 +110,11 @@ def merge(run: Run) -> None:
 
 def one_rank(run: Run) -> None:
     q, k, v = random_qkv()
+    packed = {f"whole_{name}": x.flatten(0, 1) for name, x in zip("qkv", (q, k, v), strict=True)}
     with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
-        out = run(whole_q=q, whole_k=k, whole_v=v)["out"]
+        out = run(**packed, cu_seqlens=torch.tensor([0, 48, 96]))["out"].view_as(q)
     finally:
         flashjit.distributed.close()
         dist.destroy_process_group()
