@@ -163,11 +163,15 @@ def check_compiling() -> None:
     gc.collect()
     assert len(set(placements) - before) <= 1  # Dynamo keeps its example
 
+    def checkpointed(x: Tensor) -> Any:
+        return checkpoint(by_name, x, use_reentrant=False)
+
     def by_name(x: Tensor) -> Any:
         return distributed.attention(x, x, x, schedule="ring", causal=True)
 
-    x = x.detach() * 1
-    assert torch.equal(torch.compile(by_name, fullgraph=True, backend="aot_eager")(x), by_name(x))
+    x = (x.detach() * 1).requires_grad_()
+    outputs = torch.compile(checkpointed, fullgraph=True, backend="aot_eager")(x), by_name(x)
+    assert_close(*(torch.autograd.grad(y.square().sum(), x)[0] for y in outputs), "dx by name")
     token_order._seen.clear()
 
 

@@ -78,11 +78,24 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -
 
 _PARAMETERS = f"{_SITE}, Tensor? seed, {operators.CALL}"
 _SAVED = "Tensor? dout, Tensor? dlse, Tensor out, Tensor lse, Tensor lse_residual"
-operators.define(
-    "distributed_attention", f"({_PARAMETERS}) -> (Tensor, Tensor, Tensor)", _forward, _fake_forward
+
+
+def _define(name: str, schema: str, run: Any, fake: Any) -> Any:
+    # A graph that the compiler captured would go on replaying the first batch's plan.
+    tags = (torch.Tag.cudagraph_unsafe,)
+    operator = torch.library.custom_op(name, run, mutates_args=(), schema=schema, tags=tags)
+    operator.register_fake(fake)
+    return operator
+
+
+_define(
+    "flashjit::distributed_attention",
+    f"({_PARAMETERS}) -> (Tensor, Tensor, Tensor)",
+    _forward,
+    _fake_forward,
 ).register_autograd(_differentiate, setup_context=_save)
-operators.define(
-    "distributed_attention_backward",
+_define(
+    "flashjit::distributed_attention_backward",
     f"({_SAVED}, {_PARAMETERS}) -> Tensor[]",
     _backward,
     _fake_backward,

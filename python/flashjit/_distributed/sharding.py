@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -139,7 +140,7 @@ class Sharding:
             kept = Schedule(name, wanted.ulysses_degree, chosen)
             contents = (*inputs.values(), *(() if cu_seqlens is None else (cu_seqlens,)))
             in_order = chosen == ranges_of("auto", length, ranks)
-            order = "" if in_order else f"balanced {hash(chosen)}"
+            order = "" if in_order else f"balanced {zlib.crc32(repr(chosen).encode())}"
         else:
             kept, contents = Schedule(name, wanted.ulysses_degree), ()
             order = "zigzag" if name == "zigzag" else ""

@@ -141,8 +141,10 @@ def attend(
     for name in (*packing.KEYWORDS, *selection.KEYWORDS, "position_bias"):
         if name != "position_ids" and keywords.get(name) is not None:
             raise InvalidArgument(f"a sharded batch takes no {name}")
-    if query.shape[0] != 1 or key.shape[2] != query.shape[2]:
-        raise InvalidArgument("a sharded batch has one row and no cache; pass it on as it is")
+    if query.shape[0] != 1 or key.shape[2] != query.shape[2] or mask.padding is None:
+        raise InvalidArgument(
+            "a sharded batch has one row, a mask of ones and no cache; pass it on as it is"
+        )
     if keywords.get("deterministic") and query.requires_grad:
         options["deterministic"] = True
     q, k, v = (x[0].transpose(0, 1).to(value.dtype) for x in (query, key, value))

@@ -72,7 +72,7 @@ def gathered(names: Sequence[str], arguments: Sequence[Any]) -> Call:
     return plain, (*arguments[: len(names)], *captured), numbers
 
 
-def define(
+def _define(
     name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any], *changed: str
 ) -> Any:
     operator = torch.library.custom_op(
@@ -244,7 +244,7 @@ CALL = _parameters(ATTENTION.names, AttentionOptions, q="Tensor", k="Tensor", v=
 
 
 def _define_attention(name: str, results: str) -> None:
-    forward = define(name, f"(Tensor? seed, {CALL}) -> {results}", _forward, _fake_forward)
+    forward = _define(name, f"(Tensor? seed, {CALL}) -> {results}", _forward, _fake_forward)
     forward.register_autograd(_differentiate, setup_context=_save)
     operator = getattr(torch.ops.flashjit, name)
     forward.register_vmap(partial(_mapped, operator, 1))
@@ -254,7 +254,7 @@ def _define_attention(name: str, results: str) -> None:
 def _define_backward() -> None:
     saved = "Tensor? seed, Tensor out, Tensor lse, Tensor lse_residual"
     schema = f"(int wanted, Tensor? dout, Tensor? dlse, {saved}, {CALL}) -> Tensor[]"
-    backward = define("attention_backward", schema, _backward, _fake_backward)
+    backward = _define("attention_backward", schema, _backward, _fake_backward)
     backward.register_autograd(refuse_second_derivative)
     operator, own = torch.ops.flashjit.attention_backward, 3 + _SAVED
     backward.register_vmap(partial(_mapped, operator, own))
@@ -264,12 +264,12 @@ def _define_backward() -> None:
 def _define_decoding(name: str, results: str) -> None:
     """Two operators, since a compiler may copy a cache that it believes to be written."""
     call = _parameters(DECODE.names, DecodeOptions, q="Tensor", k_cache="Tensor")
-    define(name, f"({call}) -> {results}", _decode, _fake_decode).register_vmap(_mapped_decode)
+    _define(name, f"({call}) -> {results}", _decode, _fake_decode).register_vmap(_mapped_decode)
     call = _parameters(
         DECODE.names, DecodeOptions, q="Tensor", k_cache="Tensor(a!)", v_cache="Tensor(b!)?"
     )
     appending = f"append_and_{name}"
-    define(appending, f"({call}) -> {results}", _decode, _fake_decode, "k_cache", "v_cache")
+    _define(appending, f"({call}) -> {results}", _decode, _fake_decode, "k_cache", "v_cache")
     _count([getattr(torch.ops.flashjit, x) for x in (name, appending)], DECODE, 0)
 
 

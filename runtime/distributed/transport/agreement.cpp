@@ -71,6 +71,7 @@ void Intent::extend(const Intent& other) {
 }
 
 std::vector<std::string> gather_texts(Transport& transport, const std::string& mine) {
+  if (transport.ranks() == 1) return {mine};
   // The first message of every collective operation is a note, so any two operations match.
   const fj::Note own{static_cast<fj::u64>(fj::CallKind::waiting), mine.size(),
                      std::hash<std::string>{}(mine)};

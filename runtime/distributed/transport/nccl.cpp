@@ -75,6 +75,7 @@ class NcclTransport final : public Transport {
       watchdog_.reset();
       if (comm_ != nullptr) close();
     } catch (const std::exception& error) {
+      if (alarm().is_raised()) warn_unless_silenced(error.what());
       log(LogLevel::info, "closing a NCCL communicator: {}", error.what());
     }
     watchdog_.reset();
