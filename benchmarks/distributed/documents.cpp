@@ -87,20 +87,37 @@ void predict(const Settings& settings, const Documents& documents, const flashji
   }
 }
 
+void list_steps(const fd::Rehearsal& rehearsal, const fd::Simulation& simulation, int ranks,
+                fd::Pass pass) {
+  for (int rank = 0; rank < ranks; ++rank) {
+    fmt::print("{} {}, measured/predicted:", name_of(pass), rank);
+    int index = 0;
+    for (const fd::StepRecord& step : rehearsal.plan(rank).steps(pass)) {
+      fmt::print(" | {:.0f}/{:.0f}", step.compute_seconds * 1e6,
+                 simulation.steps(rank)[index].compute_seconds * 1e6);
+      for (const std::string& action : simulation.describe(rank, index++)) {
+        if (action.starts_with("compute")) fmt::print("{}", action.substr(action.find(' ')));
+      }
+    }
+    fmt::print("\n");
+  }
+}
+
 void measure(const flashjit::Engine& engine, const Settings& settings, const Workload& workload,
              const Documents& documents, const flashjit::Shape& shape, int ranks, Table& table) {
   const std::array<double, 2> undivided = time_undivided(engine, settings, workload, shape);
   for (const fd::Schedule schedule : settings.schedules) {
     for (const std::int64_t margin : settings.margins) {
-      const fd::Rehearsal rehearsal(
-          engine, settings.variant, shape, ranks,
-          {.schedule = schedule,
-           .overlap = false,
-           .plan = {.backward = true, .sm_margin = static_cast<int>(margin)},
-           .cu_seqlens = documents.tensor(),
-           .ulysses_degree = static_cast<int>(settings.ulysses_degree)});
+      const fd::Options options{.schedule = schedule,
+                                .overlap = false,
+                                .plan = {.backward = true, .sm_margin = static_cast<int>(margin)},
+                                .cu_seqlens = documents.tensor(),
+                                .ulysses_degree = static_cast<int>(settings.ulysses_degree)};
+      const fd::Rehearsal rehearsal(engine, settings.variant, shape, ranks, options);
       for (const fd::Pass pass : kPasses) {
         const std::vector<double> seconds = time_ranks(settings, workload, rehearsal, ranks, pass);
+        if (settings.lists_steps)
+          list_steps(rehearsal, {settings.variant, shape, ranks, pass, options}, ranks, pass);
         const std::string name =
             fmt::format("{} {}, margin {}, ", fd::name_of(schedule), name_of(pass), margin);
         table.add(name + "busiest/mean", busiest_over_mean(seconds));

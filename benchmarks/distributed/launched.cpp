@@ -10,8 +10,6 @@
 namespace bench {
 namespace {
 
-using Seconds = std::chrono::duration<double>;
-
 struct Figures {
   double seconds = 0;
   double wait_seconds = 0;
@@ -54,6 +52,19 @@ void report(const fd::Simulation& simulation, fd::Pass pass, bool overlap,
   std::fflush(stdout);
 }
 
+/// The least time until a call returns, from an idle device.
+double host_seconds(const flashjit::Engine& engine, const fd::Plan& plan, const Workload& workload,
+                    fd::Pass pass, flashjit::Workspace workspace, std::int64_t repeats) {
+  auto least = std::chrono::duration<double>::max();
+  for (int repeat = 0; repeat <= repeats; ++repeat) {
+    const auto start = std::chrono::steady_clock::now();
+    workload.run(plan, pass, workspace);
+    least = std::min<decltype(least)>(least, std::chrono::steady_clock::now() - start);
+    engine.synchronize();
+  }
+  return least.count();
+}
+
 void time_schedule(const flashjit::Engine& engine, const fd::Communicator& communicator,
                    const Settings& settings, flashjit::Shape shape, fd::Options options) {
   const Documents documents(shape.seq_q, 0);
@@ -62,6 +73,8 @@ void time_schedule(const flashjit::Engine& engine, const fd::Communicator& commu
     options.cu_seqlens = documents.tensor();
   }
   const fd::Plan plan(communicator, settings.variant, shape, options);
+  options.times_steps = false;
+  const fd::Plan untimed(communicator, settings.variant, shape, options);
   std::int64_t tokens = 0;
   for (const auto& [begin, end] : plan.query_tokens()) tokens += end - begin;
   Workload workload(engine, settings.variant, {1, shape.heads, shape.kv_heads, tokens, tokens});
@@ -69,23 +82,16 @@ void time_schedule(const flashjit::Engine& engine, const fd::Communicator& commu
   const flashjit::Buffer workspace = engine.allocate(plan.workspace_bytes());
   for (const fd::Pass pass : kPasses) {
     std::vector<Figures> best;
-    Seconds host = Seconds::max();
+    const double host = host_seconds(engine, untimed, workload, pass, workspace, settings.repeats);
     // One more than asked for, since the first also waits for the ranks that are still setting up.
     for (int repeat = 0; repeat <= settings.repeats; ++repeat) {
-      const double seconds = engine.time([&] {
-        const auto start = std::chrono::steady_clock::now();
-        workload.run(plan, pass, workspace);
-        host = std::min<Seconds>(host, std::chrono::steady_clock::now() - start);
-      });
+      const double seconds = engine.time([&] { workload.run(plan, pass, workspace); });
       const Totals totals(plan.steps(pass));
-      const std::vector<Figures> all =
-          gather(communicator,
-                 {seconds, totals.wait_seconds, static_cast<double>(totals.bytes_sent) / kMebibyte,
-                  static_cast<double>(workload.bytes() + plan.workspace_bytes(pass)) / kMebibyte,
-                  host.count()});
+      const std::vector<Figures> all = gather(
+          communicator,
+          {seconds, totals.wait_seconds, static_cast<double>(totals.bytes_sent) / kMebibyte,
+           static_cast<double>(workload.bytes() + plan.workspace_bytes(pass)) / kMebibyte, host});
       if (best.empty() || slowest(all) < slowest(best)) best = all;
-      for (std::size_t rank = 0; rank < all.size(); ++rank)
-        best[rank].host_seconds = all[rank].host_seconds;
     }
     if (communicator.rank() > 0) continue;
     report({settings.variant, shape, communicator.ranks(), pass, options}, pass, options.overlap,

@@ -55,6 +55,9 @@ void declare(CLI::App& app, Settings& settings) {
   app.add_flag("--predict", settings.predicts,
                "For documents: asks the cost model, and runs nothing")
       ->excludes(id);
+  app.add_flag("--steps", settings.lists_steps,
+               "For documents: each step's microseconds and blocks")
+      ->excludes(id);
   numbers("--ranks", settings.ranks, "When playing")->excludes(id);
   numbers("--margins", settings.margins, "When playing: multiprocessors left free", 0)
       ->excludes(id);

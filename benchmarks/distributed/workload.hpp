@@ -28,6 +28,7 @@ struct Settings {
   std::int64_t ulysses_degree = 1;
   std::int64_t seeds = 20;
   bool predicts = false;
+  bool lists_steps = false;
   std::string id_file{};
 
   [[nodiscard]] bool has_documents() const { return variant.layout() == flashjit::Layout::thd; }

@@ -85,7 +85,6 @@ class HopperLauncher final : public Launcher {
     if (c_.fused) encode(launch, p.dq_map, p.dq, no_queries, c_.head_dim, kGroupRows);
     if (launch.own != nullptr) {
       const DqSums sums = dq_sums(p.walk.order, launch.max_blocks);
-      p.dq_is_raw = sums.raw;
       p.cleared_batch_heads = sums.cleared_batch_heads;
       if (p.cleared_batch_heads < p.walk.order.num_batch_heads) {
         p.cleared_shares = reinterpret_cast<int*>(launch.own);

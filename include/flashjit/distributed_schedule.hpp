@@ -86,6 +86,8 @@ struct Options {
   /// So many neighbouring ranks, such as a node's, divide their tokens' heads among them as under
   /// `ulysses`, and act as one rank of the schedule.
   int ulysses_degree = 1;
+  /// False saves host time in each call, and leaves Plan::steps empty.
+  bool times_steps = true;
 };
 
 /// The sharding of the queries that a plan with these arguments has. It compiles nothing, and gives

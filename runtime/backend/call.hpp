@@ -66,6 +66,7 @@ struct BackwardCall {
   std::array<GradientView, fj::kMaxInputs> dinputs;  ///< by place in Analysis::inputs
   Accumulate accumulate;
   Workspace prepared_mask;
+  bool raw_dq = false;  ///< an fp32 dq holds raw sums; see Executable::sums_raw_dq
 
   [[nodiscard]] static bool is_empty() { return false; }  // it clears its gradients
   [[nodiscard]] fj::Rows bare_lse() const {

@@ -13,7 +13,8 @@
 
 namespace fj {
 struct AuditCall;
-}
+struct MoveCalls;
+}  // namespace fj
 
 namespace flashjit::detail {
 
@@ -31,6 +32,9 @@ class Executable {
   virtual void run(const BackwardCall& call, void* workspace, Stream stream) const = 0;
   virtual void run(const DecodeCall& call, void* workspace, Stream stream) const = 0;
 
+  /// Whether it can leave an fp32 dq raw, which is faster; see fj::Move.
+  [[nodiscard]] virtual bool sums_raw_dq() const { return false; }
+
   /// These read only the call's problem and bindings. A back end need not prepare anything.
   [[nodiscard]] virtual std::size_t mask_bytes(const ForwardCall& /*call*/) const { return 0; }
   virtual void prepare_mask(const ForwardCall& /*call*/, Workspace /*memory*/,
@@ -44,6 +48,8 @@ class RowOperations {
 
   virtual void merge(const MergeCall& call, Stream stream) const = 0;
   virtual void move(const MoveCall& call, Stream stream) const = 0;
+  /// In one launch. Only a GPU takes parts and raw sums.
+  virtual void move_all(fj::MoveCalls calls, Stream stream) const = 0;
   virtual void row_delta(const DeltaCall& call, Stream stream) const = 0;
   virtual void audit(const fj::AuditCall& call, Stream stream) const = 0;
 };

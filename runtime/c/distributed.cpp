@@ -98,6 +98,7 @@ flashjit_distributed_plan make_plan(const flashjit_communicator* communicator,
   const Communicator& ranks = required(communicator, "communicator").communicator;
   distributed::Options options = to_options(given, ranks.ranks());
   options.plan = request.options;
+  options.times_steps = false;  // nothing here reads them
   const distributed::Plan plan(ranks, request.variant, shape, options);
   return {plan, request.options, std::string(name_of(plan.schedule())), slots_text(request)};
 }

@@ -9,6 +9,7 @@
 #include "runtime/arguments/faults.hpp"
 #include "runtime/cpu/fp8.hpp"
 #include "templates/common/audit.cuh"
+#include "templates/common/parameters.cuh"
 
 namespace flashjit::detail::cpu {
 namespace {
@@ -83,6 +84,10 @@ class CpuRowOperations final : public RowOperations {
         access_.deliver(from_column(call.target, column), at, 1, size, source, call.add);
       });
     });
+  }
+
+  void move_all(fj::MoveCalls calls, Stream stream) const override {
+    for (int i = 0; i < calls.count; ++i) move(calls.at[i].call, stream);
   }
 
   void audit(const fj::AuditCall& call, Stream /*stream*/) const override {

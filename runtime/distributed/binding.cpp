@@ -39,6 +39,12 @@ fj::Rows Binding::rows(Payload payload, TensorName name, const Region& region, P
                       ? callers(name)
                       : packed_rows(field, place.store, 0, problem_.dimensions.heads_on(side));
   if (home.data == nullptr) return home;
+  if (place.store == Store::accumulator) {
+    // It is never sent, so each head's rows can lie together, as the kernels like them.
+    home.row_stride = field.width;
+    home.head_stride = home.row_stride * problem_.on(side).rows(program_.rank);
+    if (!packed_) home.batch_stride = home.head_stride * problem_.dimensions.heads_on(side);
+  }
   const fj::i64 first = problem_.on(side).row_of(region.tokens.begin) * home.row_stride +
                         region.heads.begin * home.head_stride;
   home.data = static_cast<std::byte*>(home.data) + first * field.element_bytes;

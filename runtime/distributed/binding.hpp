@@ -16,6 +16,7 @@ struct RankProgram {
   Format format;
   std::vector<Step> steps;
   BufferLayout buffers;
+  bool raw_dq = false;  ///< every rank's partial dq holds raw sums; see fj::Move
 };
 
 /// Turns a program's places into the memory of one call.

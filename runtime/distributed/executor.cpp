@@ -4,15 +4,16 @@
 
 namespace flashjit::distributed::detail {
 
-Executor::Executor(Transport& transport, const RankProgram& program, bool overlap)
+Executor::Executor(Transport& transport, const RankProgram& program, const Options& options)
     : transport_(transport),
       program_(program),
-      overlap_(overlap),
-      start_(transport.device()),
-      prepared_(transport.device()),
+      overlap_(options.overlap),
+      timed_(options.times_steps),
+      start_(transport.device(), timed_),
+      prepared_(transport.device(), timed_),
       end_(transport.device()) {
   markers_.reserve(program.steps.size());
-  while (markers_.size() < program.steps.size()) markers_.emplace_back(transport.device());
+  while (markers_.size() < program.steps.size()) markers_.emplace_back(transport.device(), timed_);
 }
 
 void Executor::connect() {
@@ -33,41 +34,44 @@ void Executor::beside(Stream stream, const Marker& earlier, const Work& work) {
 }
 
 void Executor::run(const StepKernels& kernels, const Audit& audit, Stream stream) {
-  has_run_ = false;
+  has_times_ = false;
+  const int num_steps = static_cast<int>(program_.steps.size());
+  const auto waits_for_kernels = [&](int index) {
+    return index == num_steps || program_.steps[index].has_transfers();
+  };
   const bool is_audited = audit.is_needed(transport_);
   {
     const auto turn = transport_.take_turn();
-    start_.record(stream);
+    mark(start_, stream, is_audited);
     if (is_audited) beside(stream, start_, [&](Stream lane) { audit.begin(transport_, lane); });
     kernels.prepare();
-    prepared_.record(stream);
+    mark(prepared_, stream, waits_for_kernels(0));
   }
-  const int num_steps = static_cast<int>(program_.steps.size());
   for (int index = 0; index < num_steps; ++index) {
     // Messages go first, so that their kernel finds its multiprocessors free.
     start_transfers(index, kernels.binding(), stream);
     const auto turn = transport_.take_turn();
     hold_for_transfers(index - 1, stream);
-    markers_[index].kernels_begin.record(stream);
+    mark(markers_[index].kernels_begin, stream);
     kernels.launch(program_.steps[index]);
-    markers_[index].kernels_end.record(stream);
+    mark(markers_[index].kernels_end, stream, waits_for_kernels(index + 1));
   }
   const auto turn = transport_.take_turn();
   beside(stream, end_of_kernels_before(num_steps), [&](Stream lane) {
     if (is_audited) audit.end(transport_, lane);
-    end_.record(lane);
+    mark(end_, lane, true);
   });
   if (overlap_) end_.hold(stream);
-  has_run_ = true;
+  has_times_ = timed_;
 }
 
 void Executor::start_transfers(int index, const Binding& binding, Stream stream) {
   const Step& step = program_.steps[index];
   if (!step.has_transfers()) return;
   beside(stream, end_of_kernels_before(index), [&](Stream lane) {
-    markers_[index].transfer_begin.record(lane);
+    mark(markers_[index].transfer_begin, lane);
     transport_.exchange(binding.messages(step.sends), binding.messages(step.receives), lane);
-    markers_[index].transfer_end.record(lane);
+    mark(markers_[index].transfer_end, lane, true);
   });
 }
 
@@ -79,7 +83,7 @@ void Executor::hold_for_transfers(int index, Stream stream) const {
 
 std::vector<StepRecord> Executor::records() {
   std::vector<StepRecord> records;
-  if (!has_run_) return records;
+  if (!has_times_) return records;
   const int num_steps = static_cast<int>(program_.steps.size());
   transport_.await([&] { return end_.reached(); }, "its latest call");
   for (int index = 0; index < num_steps; ++index) {

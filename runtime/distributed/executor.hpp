@@ -11,7 +11,7 @@ namespace flashjit::distributed::detail {
 class Executor {
  public:
   /// Keeps both references.
-  Executor(Transport& transport, const RankProgram& program, bool overlap);
+  Executor(Transport& transport, const RankProgram& program, const Options& options);
 
   /// Opens the connections to this rank's peers. Collective.
   void connect();
@@ -21,14 +21,18 @@ class Executor {
 
  private:
   struct Markers {
-    explicit Markers(const Device& device)
-        : transfer_begin(device),
-          transfer_end(device),
-          kernels_begin(device),
-          kernels_end(device) {}
+    Markers(const Device& device, bool timed)
+        : transfer_begin(device, timed),
+          transfer_end(device, timed),
+          kernels_begin(device, timed),
+          kernels_end(device, timed) {}
     Marker transfer_begin, transfer_end, kernels_begin, kernels_end;
   };
 
+  /// Records the marker if it is timed, or if the other stream waits for it.
+  void mark(Marker& marker, Stream stream, bool is_awaited = false) const {
+    if (timed_ || (overlap_ && is_awaited)) marker.record(stream);
+  }
   /// Puts `work` on the messages' stream, behind `earlier`.
   template <class Work>
   void beside(Stream stream, const Marker& earlier, const Work& work);
@@ -41,11 +45,12 @@ class Executor {
   Transport& transport_;
   const RankProgram& program_;
   bool overlap_;
+  bool timed_;
   Marker start_;
   Marker prepared_;
   Marker end_;
   std::vector<Markers> markers_;
-  bool has_run_ = false;
+  bool has_times_ = false;
 };
 
 }  // namespace flashjit::distributed::detail

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
+
+#include "templates/common/parameters.cuh"
 
 namespace flashjit::distributed::detail {
 namespace {
@@ -41,17 +44,24 @@ void StepKernels::launch(const Step& step) const {
   for (const Compute& each : step.computes) compute(each);
 }
 
-void StepKernels::move_fields(const Move& move) const {
+void StepKernels::move_fields(const Move& move, float scale) const {
   const Store store = move.to.place.store;
+  fj::MoveCalls calls{};
   for (const Field& field : program_.format.fields(move.payload, store)) {
     if (store == Store::staging && binding_.needs_no_staging(field, move.region)) continue;
     const fj::Rows target = binding_.rows(move.payload, field.name, move.region, move.to.place);
     if (target.data == nullptr) continue;  // the log-sum-exp is optional
     const fj::Rows source =
         move.from ? binding_.rows(move.payload, field.name, move.region, *move.from) : fj::Rows{};
-    launcher_.rows.move({extents(move.region, field.width), source, target, move.to.continues},
-                        launcher_.stream);
+    if (calls.count == fj::kMaxMoves)
+      launcher_.rows.move_all(std::exchange(calls, {}), launcher_.stream);
+    calls.at[calls.count++] = {
+        .call = {extents(move.region, field.width), source, target, move.to.continues},
+        .is_raw_dq = program_.raw_dq && field.name == TensorName::dq &&
+                     source.type == fj::FloatType::fp32 && target.type != fj::FloatType::fp32,
+        .scale = scale};
   }
+  if (calls.count > 0) launcher_.rows.move_all(calls, launcher_.stream);
 }
 
 template <class Call>
@@ -218,6 +228,7 @@ BackwardCall BackwardKernels::call_for(const Compute& compute) const {
   aim_gradients(call, queries, compute.inputs[kQueries], dq.place);
   call.dk = binding_.rows(Payload::key_results, TensorName::dk, keys, dkv.place);
   call.dv = binding_.rows(Payload::key_results, TensorName::dv, keys, dkv.place);
+  call.raw_dq = program_.raw_dq && call.dq.type == fj::FloatType::fp32;
   call.accumulate.dq = dq.continues;
   call.accumulate.dkv = dkv.continues;
   call.dsinks = {};

@@ -32,11 +32,11 @@ class StepKernels {
               const Launcher& launcher)
       : size_(problem.dimensions), program_(program), binding_(binding), launcher_(launcher) {}
 
-  virtual void move_results(const Move& move) const { move_fields(move); }
+  virtual void move_results(const Move& move) const = 0;
   virtual void compute(const Compute& compute) const = 0;
 
-  /// Copies, adds or zeroes each tensor of the payload.
-  void move_fields(const Move& move) const;
+  /// Copies, adds or zeroes each tensor of the payload. A raw dq that it finishes gets `scale`.
+  void move_fields(const Move& move, float scale = 1) const;
   [[nodiscard]] RowExtents extents(const Region& region, int width) const {
     return {size_.batch, region.tokens.size(), region.heads.size(), width};
   }
@@ -84,6 +84,7 @@ class BackwardKernels final : public StepKernels {
   [[nodiscard]] std::size_t workspace_bytes() const override;
 
  private:
+  void move_results(const Move& move) const override { move_fields(move, call_.problem.scale); }
   void compute(const Compute& compute) const override;
   [[nodiscard]] BackwardCall call_for(const Compute& compute) const;
   [[nodiscard]] BackwardCall call_for_sinks(Extent tokens) const;

@@ -144,7 +144,7 @@ void load(RankPlan& plan, const Variant& variant, const Options& options) {
     const BufferLayout buffers(plan.problem, program.format, transport.rank(), steps);
     plan.passes[static_cast<int>(pass)] = std::make_unique<PlannedPass>(
         transport, RankProgram{transport.rank(), program.format, std::move(steps), buffers},
-        options.overlap);
+        options);
   }
   PlanOptions kernel_options = options.plan;
   if (options.overlap && kernel_options.sm_margin >= 0)
@@ -188,6 +188,12 @@ std::shared_ptr<RankPlan> plan_rank(const std::shared_ptr<Transport>& transport,
     return Intent("loading kernels");
   });
   transport->guard([&] {
+    if (PlannedPass* backward = plan->passes.back().get()) {
+      // The ranks add to one another's dq, and their kernels may differ.
+      const bool raw = state_of(*plan->local).executable->sums_raw_dq();
+      backward->program.raw_dq = std::ranges::count(gather_texts(*transport, raw ? "raw" : ""),
+                                                    "raw") == transport->ranks();
+    }
     for (const auto& pass : plan->passes) {
       if (pass) pass->executor.connect();
     }

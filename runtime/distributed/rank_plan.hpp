@@ -12,8 +12,8 @@ namespace flashjit::distributed::detail {
 
 /// One pass, ready to run.
 struct PlannedPass {
-  PlannedPass(Transport& transport, RankProgram own, bool overlap)
-      : program(std::move(own)), executor(transport, program, overlap) {}
+  PlannedPass(Transport& transport, RankProgram own, const Options& options)
+      : program(std::move(own)), executor(transport, program, options) {}
 
   RankProgram program;
   Executor executor;

@@ -158,6 +158,7 @@ struct BackwardParameters {
   LseRows lse;
   bool add_dq;  // else overwritten; the fused form always adds
   bool add_dkv;
+  bool dq_is_raw;      // see Move
   int* dq_semaphores;  // [batch][head][slot][warpgroup]: the key tile that may add next
   InputGradient dinputs[kMaxInputs];
 };

@@ -187,6 +187,15 @@ TEST_CASE("deterministic mode gives the same bits in every run, with and without
   }
 }
 
+TEST_CASE("a plan that times no steps is right, and reports none" * doctest::test_suite("small")) {
+  Problem problem(kCausal.head_dim(128), {.heads = 1, .seq_q = on_gpu() ? 150 : 50});
+  const check::Reference reference = problem.reference();
+  const auto rehearsal =
+      distribute(problem, 4, {.schedule = Schedule::lightseq, .times_steps = false});
+  problem.check_results(reference);
+  CHECK(rehearsal.plan(0).steps(Pass::forward).empty());
+}
+
 TEST_CASE("a call reports the bytes of each step that the simulation predicts") {
   Problem problem(kCausal, {.heads = 4, .seq_q = 90});
   const distributed::Rehearsal rehearsal = distribute(problem, 3, {.schedule = Schedule::lightseq});

@@ -87,7 +87,7 @@ void set_ids(Problem& problem, int length) {
 
 TEST_CASE("balanced gives one rank's result on documents, on 1 to 9 ranks") {
   const int length = on_gpu() ? 5003 : 301;
-  Problem packed(kPacked.sinks(true),
+  Problem packed(kPacked.sinks(true).head_dim(128),
                  {.heads = 4,
                   .kv_heads = 2,
                   .cu_seqlens_q = Documents(length, 1, length * 3e-5).boundaries,
@@ -168,7 +168,7 @@ TEST_CASE("a new batch compiles nothing") {
 
 TEST_CASE("Ulysses within teams gives one rank's result under every schedule") {
   const int length = on_gpu() ? 1021 : 131;
-  Problem problem(kPacked.sinks(true),
+  Problem problem(kPacked.sinks(true).head_dim(128),
                   {.heads = 6, .kv_heads = 2, .cu_seqlens_q = cumulative({9, length, 20})});
   for (const Schedule schedule :
        {Schedule::ring, Schedule::lightseq, Schedule::zigzag, Schedule::balanced}) {

@@ -129,7 +129,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   p.walk = keys_.walk(problem, {heads}, workspace);
   p.q = call.q, p.k = call.k, p.v = call.v, p.dout = call.dout, p.lse = call.lse;
   p.delta = call.delta, p.dq = call.dq, p.dk = call.dk, p.dv = call.dv;
-  p.add_dq = call.accumulate.dq, p.add_dkv = call.accumulate.dkv;
+  p.add_dq = call.accumulate.dq, p.add_dkv = call.accumulate.dkv, p.dq_is_raw = call.raw_dq;
   p.dq_semaphores = reinterpret_cast<int*>(base + r.semaphores);
 
   fj::MaskTable table{};
@@ -150,6 +150,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   if (r.dq != 0) {
     p.dq = contiguous_rows(base + r.dq, dq_extents, fj::FloatType::fp32);
     const DqSums sums = config.launcher->dq_sums(p.walk.order, keys_.max_blocks());
+    p.dq_is_raw = sums.raw;
     if (const int batch_heads = p.walk.order.num_batch_heads;
         sums.cleared_batch_heads < batch_heads) {
       zeros_end = r.dq + fp32_bytes(dq_extents) / batch_heads * sums.cleared_batch_heads;

@@ -18,6 +18,7 @@ class BackwardPass {
                std::optional<ForwardPass> forward, const Analysis& analysis, const Shape& shape);
 
   [[nodiscard]] std::size_t workspace_bytes(const BackwardCall& call) const;
+  [[nodiscard]] bool sums_raw_dq() const { return keys_.config().launcher->dq_sums({}, 1).raw; }
   void run(const BackwardCall& call, void* workspace, Stream stream) const;
 
  private:

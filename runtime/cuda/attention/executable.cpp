@@ -37,6 +37,10 @@ struct GpuExecutable final : Executable {
     decode_pass.value().run(call, workspace, stream);
   }
 
+  [[nodiscard]] bool sums_raw_dq() const override {
+    return backward_pass && backward_pass->sums_raw_dq();
+  }
+
   [[nodiscard]] std::size_t mask_bytes(const ForwardCall& call) const override {
     return mask.can_be_prepared() ? mask.table_bytes(call.problem, call.bindings) : 0;
   }

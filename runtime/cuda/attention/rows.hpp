@@ -20,7 +20,7 @@ class RowKernels final : public RowOperations {
   void move(const MoveCall& call, Stream stream) const override;
   void row_delta(const DeltaCall& call, Stream stream) const override;
   void audit(const fj::AuditCall& call, Stream stream) const override;
-  void move_all(fj::MoveCalls calls, Stream stream) const;
+  void move_all(fj::MoveCalls calls, Stream stream) const override;
   void prepare_backward(fj::PrepareCall call, Stream stream) const;
   void sum_sink_gradient(const fj::SinkGradientCall& call, Stream stream) const;
   /// With blocks for so many notes at a time.

@@ -239,8 +239,9 @@ class Solver {
       stretch.from_end = each({begin + (end - begin) / 2, end}) >= each(stretch.tokens);
     }
     for (Stretch& stretch : light) stretch.rank = each(stretch.tokens);
-    std::ranges::stable_sort(heavy, {}, &Stretch::rank);
-    std::ranges::stable_sort(light, {}, &Stretch::rank);
+    const auto order = [](const Stretch& each) { return std::pair(each.rank, each.tokens); };
+    std::ranges::sort(heavy, {}, order);
+    std::ranges::sort(light, {}, order);
     return {heavy, light};
   }
 

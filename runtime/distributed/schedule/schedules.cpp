@@ -54,8 +54,7 @@ Assignment ring(const Problem& problem, Pass pass) {
       // Two neighbours' keys are adjacent. One forward call for both halves the number of times
       // that the fp32 output is read and written; backward would only gain larger buffers.
       const int round = pass == Pass::forward ? distance / 2 + 1 : distance;
-      const int other = (rank + ranks - distance) % ranks;
-      assigner.add_chunks(round, rank, rank, other);
+      assigner.add_chunks(round, rank, rank, (rank + ranks - distance) % ranks);
     }
   }
   return assigner.finish();

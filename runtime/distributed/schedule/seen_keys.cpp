@@ -2,6 +2,7 @@
 // come in rounds of a bounded size, each of them once.
 #include <algorithm>
 #include <ranges>
+#include <tuple>
 
 #include "runtime/distributed/schedule/balance.hpp"
 
@@ -17,7 +18,7 @@ std::vector<Extent> coarsened(std::vector<Extent> ranges) {
   std::vector<Extent> gaps;
   for (std::size_t i = 1; i < ranges.size(); ++i)
     gaps.push_back({ranges[i - 1].end, ranges[i].begin});
-  std::ranges::stable_sort(gaps, {}, &Extent::size);
+  std::ranges::sort(gaps, {}, [](Extent gap) { return std::pair(gap.size(), gap); });
   ranges.insert(ranges.end(), gaps.begin(), gaps.end() - (kMostRanges - 1));
   return united(std::move(ranges));
 }
@@ -106,7 +107,9 @@ Assignment fetch_seen_keys(const Problem& problem, Pass pass) {
     }
     // Backward keeps about half of the own work for the end, to hide the return of dk and dv.
     const auto work = [&](const Block& block) { return problem.visibility.pairs(block); };
-    std::ranges::stable_sort(blocks.own, std::greater{}, work);
+    std::ranges::sort(blocks.own, {}, [&](const Block& block) {
+      return std::tuple(-work(block), block.q, block.kv);
+    });
     std::int64_t lead = 0;
     for (const Block& block : blocks.own) {
       const bool is_late = pass == Pass::backward && lead > 0 && round > 1;

@@ -13,9 +13,9 @@ namespace flashjit::distributed::detail {
 /// returns, it is a reading of the host's clock.
 class Marker {
  public:
-  explicit Marker(const Device& device)
+  explicit Marker(const Device& device, bool timed = false)
       : streams_(device.streams()),
-        event_(streams_ != nullptr ? streams_->create_event(true) : nullptr) {}
+        event_(streams_ != nullptr ? streams_->create_event(timed) : nullptr) {}
 
   void record(Stream stream) {
     if (streams_ != nullptr) {
@@ -31,6 +31,7 @@ class Marker {
   [[nodiscard]] bool reached() const {
     return streams_ == nullptr || streams_->reached(event_.get());
   }
+  /// Both are timed.
   [[nodiscard]] double seconds_since(const Marker& earlier) const {
     if (streams_ != nullptr) return streams_->seconds_between(earlier.event_.get(), event_.get());
     return std::chrono::duration<double>(time_ - earlier.time_).count();
