@@ -64,6 +64,8 @@ struct Machine {
   double network_gb_per_s = 40;   ///< to and from each rank, between nodes
   int ranks_per_node = 8;
   double latency_seconds = 20e-6;  ///< of one step's messages
+  /// That attention runs on. 0: what the plan's GPU has free, or without one 124, as on an H100.
+  int multiprocessors = 0;
 };
 
 struct Options {

@@ -4,6 +4,8 @@
 #include <tuple>
 #include <utility>
 
+#include "runtime/distributed/schedule/survey.hpp"
+#include "runtime/distributed/schedule/waves.hpp"
 #include "templates/common/parameters.cuh"
 
 namespace flashjit::distributed::detail {
@@ -76,6 +78,19 @@ void StepKernels::aim(Call& call, const Compute& compute) const {
   problem.heads = queries.heads.size();
   problem.kv_heads = keys.heads.size();
   problem.head_offset += queries.heads.begin;
+  if (survey_ != nullptr && survey_->boundaries.size() > 1) {
+    // Each sequence counts as items, even if it has no token here, which misleads the kernels.
+    const std::vector<int>& boundaries = survey_->boundaries;
+    const Extent tokens = queries.tokens.hull(keys.tokens);
+    const auto sequence_of = [&](int token) {
+      const auto next = std::upper_bound(boundaries.begin() + 1, boundaries.end() - 1, token);
+      return static_cast<int>(next - boundaries.begin()) - 1;
+    };
+    const int first = sequence_of(tokens.begin);
+    problem.q.cu_seqlens = problem.kv.cu_seqlens += first;
+    problem.batch = sequence_of(tokens.end - 1) + 1 - first;
+    problem.batch_offset += first;
+  }
   call.q = binding_.rows(Payload::queries, TensorName::q, queries, compute.inputs[kQueries]);
   call.k = binding_.rows(Payload::keys, TensorName::k, keys, compute.inputs[kKeys]);
   call.v = binding_.rows(Payload::keys, TensorName::v, keys, compute.inputs[kKeys]);
@@ -236,7 +251,25 @@ BackwardCall BackwardKernels::call_for(const Compute& compute) const {
 }
 
 void BackwardKernels::compute(const Compute& compute) const {
-  launcher_.executable.run(call_for(compute), launcher_.workspace, launcher_.stream);
+  BackwardCall call = call_for(compute);
+  // By itself the last wave is a small call, which divides its groups of heads among more items.
+  fj::Side& keys = call.problem.kv;
+  const int whole = keys_in_whole_waves(size_, compute.block, keys.rows);
+  const bool is_uncut = band_.begin <= keys.start - (compute.block.q.end - 1) &&
+                        keys.start + keys.rows - 1 - compute.block.q.begin < band_.end;
+  if (survey_ != nullptr && is_uncut && whole < keys.rows && size_.group() > 1 &&
+      call.dq.type == fj::FloatType::fp32) {
+    const int rest = std::exchange(keys.rows, whole) - whole;
+    launcher_.executable.run(call, launcher_.workspace, launcher_.stream);
+    keys.start += whole;
+    keys.rows = rest;
+    for (fj::Rows* rows : {&call.k, &call.v, &call.dk, &call.dv}) {
+      rows->data =
+          static_cast<std::byte*>(rows->data) + whole * rows->row_stride * bytes_of(rows->type);
+    }
+    call.accumulate.dq = true;
+  }
+  launcher_.executable.run(call, launcher_.workspace, launcher_.stream);
 }
 
 std::size_t BackwardKernels::workspace_bytes() const {

@@ -30,7 +30,12 @@ class StepKernels {
  protected:
   StepKernels(const Problem& problem, const RankProgram& program, const Binding& binding,
               const Launcher& launcher)
-      : size_(problem.dimensions), program_(program), binding_(binding), launcher_(launcher) {}
+      : size_(problem.dimensions),
+        survey_(problem.visibility.survey.get()),
+        band_(problem.visibility.diagonals),
+        program_(program),
+        binding_(binding),
+        launcher_(launcher) {}
 
   virtual void move_results(const Move& move) const = 0;
   virtual void compute(const Compute& compute) const = 0;
@@ -49,6 +54,8 @@ class StepKernels {
   void aim(Call& call, const Compute& compute) const;
 
   const Dimensions& size_;
+  const Survey* survey_;  ///< may be null
+  Extent band_;           ///< of kv - q
   const RankProgram& program_;
   Binding binding_;
   Launcher launcher_;

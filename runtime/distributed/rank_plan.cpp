@@ -171,10 +171,26 @@ std::string scalar_text(ValueType type, fj::ScalarValue value) {
   return type == ValueType::real ? fmt::format("{}", value.real) : std::to_string(value.integer);
 }
 
+Options for_engine(Options options, const Engine& engine, int reserved) {
+  const Streams* streams = device_of(engine)->streams();
+  if (options.machine.multiprocessors != 0 || streams == nullptr) return options;
+  options.machine.multiprocessors = std::max(
+      streams->gpu().num_multiprocessors() - std::max(options.plan.sm_margin, 0) - reserved, 1);
+  return options;
+}
+
 std::shared_ptr<RankPlan> plan_rank(const std::shared_ptr<Transport>& transport,
                                     const Variant& variant, const Shape& shape,
-                                    const Options& options) {
+                                    const Options& given) {
   const auto lock = transport->acquire();
+  // The same with and without overlap, which must not change a result's bits.
+  Options options = for_engine(given, transport->engine(), transport->multiprocessors());
+  agree(*transport, [] { return Intent("planning"); });
+  transport->guard([&] {
+    // All ranks must derive one schedule, whatever their GPUs.
+    options.machine.multiprocessors = std::stoi(
+        gather_texts(*transport, std::to_string(options.machine.multiprocessors)).front());
+  });
   std::shared_ptr<RankPlan> plan;
   agree(*transport, [&] {
     Problem problem = distribute(variant, shape, transport->ranks(), options);

@@ -36,6 +36,9 @@ struct RankPlan {
 
 std::string scalar_text(ValueType type, fj::ScalarValue value);
 
+/// With the machine's multiprocessors filled in from the engine's GPU, less those for messages.
+Options for_engine(Options options, const Engine& engine, int reserved);
+
 /// Collective.
 std::shared_ptr<RankPlan> plan_rank(const std::shared_ptr<Transport>& transport,
                                     const Variant& variant, const Shape& shape,

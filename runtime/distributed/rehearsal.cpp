@@ -165,8 +165,8 @@ namespace flashjit::distributed {
 Rehearsal::Rehearsal(const Engine& engine, const Variant& variant, const Shape& shape, int ranks,
                      const Options& options)
     : state_(std::make_shared<detail::RehearsalState>(engine, variant.layout())) {
-  Options chosen = options;
-  chosen.sharding = choose_sharding(variant, shape, ranks, options);
+  Options chosen = detail::for_engine(options, engine, 0);
+  chosen.sharding = choose_sharding(variant, shape, ranks, chosen);
   // The ranks take turns on one device, so a wait may last as long as the whole problem.
   constexpr double kWeekSeconds = 7 * 24 * 3600;
   const std::vector<Communicator> communicators =

@@ -119,6 +119,14 @@ TEST_CASE("balanced skips no key that a mask shows") {
   }
 }
 
+TEST_CASE("blocks that are cut at the ends of waves give one rank's result") {
+  Problem problem(kPacked.head_dim(128).dropout(0.1).mask("causal && kv >= batch"),
+                  {.heads = 4, .kv_heads = 2, .cu_seqlens_q = cumulative({70, 3300, 30})});
+  const distributed::Machine machine{.multiprocessors = 3};
+  verify(problem, {3, 4}, {.schedule = Schedule::balanced, .machine = machine});
+  verify(problem, {3}, {.schedule = Schedule::zigzag, .machine = machine});
+}
+
 TEST_CASE("a sharding may be any ranges, and serves a layer with another mask") {
   const Documents documents(120, 2, 0.004);
   const Sharding chosen = choose_sharding(kPacked, documents.shape(2, 2), 3, documents.packed());
@@ -242,6 +250,18 @@ TEST_CASE("keys travel only within their document and window") {
   options.sharding = {};
   options.schedule = Schedule::ring;
   CHECK(Simulation(kPacked, shape, 2, Pass::forward, options).bytes_sent() == 4096 * kKeyBytes);
+}
+
+TEST_CASE("backward takes its keys in whole waves, and each still travels once") {
+  const auto simulate = [](int multiprocessors) {
+    return Simulation(
+        kCausal, {1, 32, 32, 131072}, 8, Pass::backward,
+        {.schedule = Schedule::zigzag, .machine = {.multiprocessors = multiprocessors}});
+  };
+  CHECK_NOTHROW(simulate(132).check());
+  CHECK(simulate(132).bytes_sent() == simulate(128).bytes_sent());
+  // 66 tiles of 32 heads are 16 waves.
+  CHECK(std::ranges::count(simulate(132).describe(3, 2), "compute 24576:32768 x 16128:24576") == 1);
 }
 
 TEST_CASE("auto takes balanced for documents only if tokens may be reordered") {

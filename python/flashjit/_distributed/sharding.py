@@ -85,8 +85,8 @@ class Sharding:
         schedule: "balanced" deals the tokens out by the mask's cost. "auto" is the schedule that
             is predicted to be fastest, and needs `heads`. The others go by the length alone.
         causal, window, mask_mod, cu_seqlens: the mask, as `flashjit.attention` takes it.
-        batch, heads, kv_heads, head_dim: of the calls. They matter if the mask depends on the
-            batch entry or the head, and for "auto".
+        batch, heads, kv_heads, head_dim: of the calls. They refine the costs, and matter if the
+            mask depends on the batch entry or the head.
         ranges: each rank's tokens, in rising order, for "balanced" to take as they are.
         ulysses_degree: so many neighbouring ranks, such as a node's, divide their tokens' heads
             among them, and act as one rank of the schedule.
@@ -119,7 +119,8 @@ class Sharding:
             device = getattr(cu_seqlens, "device", torch.device("cpu"))
             cu_seqlens = on_host(checks.packing((cu_seqlens, None), "", device)[0], copy=True)
             entry["layout"], batch = "thd", max(len(cu_seqlens) - 1, 1)
-        heads = 1 if heads is None else heads
+        if heads is None:  # those of many models
+            heads, kv_heads = 32, 8
         sizes = {
             "batch": batch,
             "heads": heads,

@@ -7,6 +7,7 @@
 
 #include "runtime/distributed/schedule/program.hpp"
 #include "runtime/distributed/schedule/schedules.hpp"
+#include "runtime/distributed/schedule/waves.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::distributed::detail {
@@ -73,6 +74,7 @@ class Lowering {
  public:
   Lowering(const Problem& problem, Pass pass) : problem_(problem), size_(problem.dimensions) {
     Assignment assignment = assign(problem, pass);
+    if (pass == Pass::backward) cut_at_waves(problem, assignment);
     program_.format = {pass, size_, {assignment.sole_queries, assignment.sole_keys}};
     const int num_rounds = static_cast<int>(assignment.rounds.size());
     program_.steps.resize(problem.ranks);

@@ -102,7 +102,10 @@ Problem distribute(const Variant& variant, const Shape& given, int ranks, const 
   Shape shape = given;
   if (shape.kv_heads == 0) shape.kv_heads = shape.heads;
   if (shape.seq_k == 0) shape.seq_k = shape.seq_q;
-  const Dimensions size = dimensions_of(variant, shape);
+  Dimensions size = dimensions_of(variant, shape);
+  if (const int given = options.machine.multiprocessors; given != 0) {
+    size.multiprocessors = within("Machine::multiprocessors", given, 1, fj::kMaxHeads);
+  }
   if (options.ulysses_degree < 1 || ranks % options.ulysses_degree != 0) {
     fail("ulysses_degree is {}; it must divide the number of ranks, {}", options.ulysses_degree,
          ranks);

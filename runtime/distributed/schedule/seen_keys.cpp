@@ -5,13 +5,13 @@
 #include <tuple>
 
 #include "runtime/distributed/schedule/balance.hpp"
+#include "runtime/distributed/schedule/waves.hpp"
 
 namespace flashjit::distributed::detail {
 namespace {
 
 /// Each range of keys is a call, so beyond this many the narrowest gaps travel too.
 constexpr std::size_t kMostRanges = 8;
-constexpr int kTile = 128;
 
 std::vector<Extent> coarsened(std::vector<Extent> ranges) {
   if (ranges.size() <= kMostRanges) return ranges;

@@ -9,13 +9,13 @@
 
 #include "runtime/arguments/check_cache.hpp"
 #include "runtime/arguments/views.hpp"
+#include "runtime/distributed/schedule/waves.hpp"
 #include "runtime/explain/mask_bindings.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::distributed::detail {
 namespace {
 
-constexpr int kTile = 128;
 constexpr int kLeastRowsForRank = 16;
 constexpr int kMostRows = 1 << 14;
 /// What is still undecided after so many verdicts counts as visible.
@@ -283,7 +283,8 @@ Survey survey_of(const Variant& variant, const Shape& shape, int ranks, const Op
 
   std::vector<Sequence> sequences;
   if (options.cu_seqlens.given()) {
-    const std::vector<int> starts = boundaries_of(options.cu_seqlens, shape, survey);
+    const std::vector<int>& starts = survey.boundaries =
+        boundaries_of(options.cu_seqlens, shape, survey);
     for (int i = 0; i + 1 < std::ssize(starts); ++i) {
       const int length = starts[i + 1] - starts[i];
       sequences.push_back({i, 0, length, length, starts[i], starts[i]});

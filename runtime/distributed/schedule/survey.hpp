@@ -29,8 +29,9 @@ struct Survey {
     double density = 1;        ///< `pairs` over those of `keys` inside the band
   };
 
-  int cell;               ///< the queries in a row, a power of two
-  std::vector<Row> rows;  ///< from token 0 on
+  int cell;                       ///< the queries in a row, a power of two
+  std::vector<Row> rows;          ///< from token 0 on
+  std::vector<int> boundaries{};  ///< cu_seqlens, if they are known
   /// It holds only for calls with these contents,
   std::vector<Contents> contents{};
   bool reads_indices = false;  ///< and with this, only for those without a batch or head offset
