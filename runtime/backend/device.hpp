@@ -11,6 +11,11 @@
 #include "runtime/backend/call.hpp"
 #include "support/internals.hpp"
 
+namespace fj {
+struct AuditCall;
+struct MoveCalls;
+}  // namespace fj
+
 namespace flashjit::detail {
 
 /// A variant compiled and loaded for one device. Its calls neither allocate nor synchronise.
@@ -27,6 +32,9 @@ class Executable {
   virtual void run(const BackwardCall& call, void* workspace, Stream stream) const = 0;
   virtual void run(const DecodeCall& call, void* workspace, Stream stream) const = 0;
 
+  /// Whether it can leave an fp32 dq raw, which is faster; see fj::Move.
+  [[nodiscard]] virtual bool sums_raw_dq() const { return false; }
+
   /// These read only the call's problem and bindings. A back end need not prepare anything.
   [[nodiscard]] virtual std::size_t mask_bytes(const ForwardCall& /*call*/) const { return 0; }
   virtual void prepare_mask(const ForwardCall& /*call*/, Workspace /*memory*/,
@@ -41,7 +49,18 @@ class RowOperations {
   virtual void merge(const MergeCall& call, Stream stream) const = 0;
   virtual void append(const SlotAppendCall& call, Stream stream) const = 0;
   virtual void move(const MoveCall& call, Stream stream) const = 0;
+  /// In one launch. Only a GPU takes parts and raw sums.
+  virtual void move_all(fj::MoveCalls calls, Stream stream) const = 0;
   virtual void row_delta(const DeltaCall& call, Stream stream) const = 0;
+  virtual void audit(const fj::AuditCall& call, Stream stream) const = 0;
+};
+
+/// Something that can fail after its calls have returned.
+class FaultSource {
+ public:
+  virtual ~FaultSource() = default;
+  /// Throws each fault once, and does not wait.
+  virtual void report_fault() = 0;
 };
 
 class Streams;
@@ -65,6 +84,8 @@ class Device {
 
   /// Aligned to 256 bytes.
   virtual std::shared_ptr<void> allocate(std::size_t bytes) = 0;
+  /// A little host memory that kernels reach at the same address.
+  virtual std::shared_ptr<void> allocate_mapped(std::size_t bytes) { return allocate(bytes); }
   virtual void upload(void* target, const void* host, std::size_t bytes) = 0;
   virtual void download(void* host, const void* source, std::size_t bytes) = 0;
   virtual void synchronize(Stream stream) = 0;
@@ -84,6 +105,8 @@ class Device {
   /// Throws InvalidArgument for a fault that an earlier call's kernels have raised, and forgets it.
   /// It does not wait. A device without `streams` refuses such a call itself.
   virtual void report_faults() const {}
+  /// `report_faults` asks it too, for as long as it lives.
+  virtual void watch(const std::weak_ptr<FaultSource>& /*source*/) {}
 
  protected:
   static constexpr std::size_t kPlaceholderBytes = 4096;

@@ -11,6 +11,8 @@
 #include "runtime/arguments/faults.hpp"
 #include "runtime/cpu/fp8.hpp"
 #include "runtime/cpu/kv_cache.hpp"
+#include "templates/common/audit.cuh"
+#include "templates/common/parameters.cuh"
 
 namespace flashjit::detail::cpu {
 namespace {
@@ -95,6 +97,14 @@ class CpuRowOperations final : public RowOperations {
         access_.deliver(from_column(call.target, column), at, 1, size, source, call.add);
       });
     });
+  }
+
+  void move_all(fj::MoveCalls calls, Stream stream) const override {
+    for (int i = 0; i < calls.count; ++i) move(calls.at[i].call, stream);
+  }
+
+  void audit(const fj::AuditCall& call, Stream /*stream*/) const override {
+    fj::run_audit(call, 0, 1);
   }
 
   void row_delta(const DeltaCall& call, Stream /*stream*/) const override {

@@ -2,34 +2,18 @@
 
 #include <set>
 
-#include <fmt/core.h>
-
 namespace flashjit::distributed::detail {
-namespace {
 
-/// How many steps the host may run ahead of the messages. Without a limit, a dead peer would fill
-/// the launch queue, and the host would block in the driver, where no timeout reaches it.
-constexpr int kStepsAhead = 3;
-
-std::string peers_of(const Step& step) {
-  std::set<int> peers;
-  for (const Transfer& send : step.sends) peers.insert(send.peer);
-  for (const Transfer& receive : step.receives) peers.insert(receive.peer);
-  std::string text = peers.size() > 1 ? "ranks" : "rank";
-  for (const int peer : peers) text += fmt::format(" {}", peer);
-  return text;
-}
-
-}  // namespace
-
-Executor::Executor(Transport& transport, const RankProgram& program, bool overlap)
+Executor::Executor(Transport& transport, const RankProgram& program, const Options& options)
     : transport_(transport),
       program_(program),
-      overlap_(overlap),
-      start_(transport.device()),
-      prepared_(transport.device()) {
+      overlap_(options.overlap),
+      timed_(options.times_steps),
+      start_(transport.device(), timed_),
+      prepared_(transport.device(), timed_),
+      end_(transport.device()) {
   markers_.reserve(program.steps.size());
-  while (markers_.size() < program.steps.size()) markers_.emplace_back(transport.device());
+  while (markers_.size() < program.steps.size()) markers_.emplace_back(transport.device(), timed_);
 }
 
 void Executor::connect() {
@@ -43,38 +27,52 @@ void Executor::connect() {
                      std::vector(sources.begin(), sources.end()));
 }
 
-void Executor::run(const StepKernels& kernels, Stream stream) {
-  has_run_ = false;
+template <class Work>
+void Executor::beside(Stream stream, const Marker& earlier, const Work& work) {
+  if (overlap_) earlier.hold(transport_.stream());
+  work(overlap_ ? transport_.stream() : stream);
+}
+
+void Executor::run(const StepKernels& kernels, const Audit& audit, Stream stream) {
+  has_times_ = false;
+  const int num_steps = static_cast<int>(program_.steps.size());
+  const auto waits_for_kernels = [&](int index) {
+    return index == num_steps || program_.steps[index].has_transfers();
+  };
+  const bool is_audited = audit.is_needed(transport_);
   {
     const auto turn = transport_.take_turn();
-    start_.record(stream);
+    mark(start_, stream, is_audited);
+    if (is_audited) beside(stream, start_, [&](Stream lane) { audit.begin(transport_, lane); });
     kernels.prepare();
-    prepared_.record(stream);
+    mark(prepared_, stream, waits_for_kernels(0));
   }
-  const int num_steps = static_cast<int>(program_.steps.size());
   for (int index = 0; index < num_steps; ++index) {
-    await_transfers(index - kStepsAhead);
     // Messages go first, so that their kernel finds its multiprocessors free.
     start_transfers(index, kernels.binding(), stream);
     const auto turn = transport_.take_turn();
     hold_for_transfers(index - 1, stream);
-    markers_[index].kernels_begin.record(stream);
+    mark(markers_[index].kernels_begin, stream);
     kernels.launch(program_.steps[index]);
-    markers_[index].kernels_end.record(stream);
+    mark(markers_[index].kernels_end, stream, waits_for_kernels(index + 1));
   }
-  hold_for_transfers(num_steps - 1, stream);
-  for (int index = num_steps - kStepsAhead; index < num_steps; ++index) await_transfers(index);
-  has_run_ = true;
+  const auto turn = transport_.take_turn();
+  beside(stream, end_of_kernels_before(num_steps), [&](Stream lane) {
+    if (is_audited) audit.end(transport_, lane);
+    mark(end_, lane, true);
+  });
+  if (overlap_) end_.hold(stream);
+  has_times_ = timed_;
 }
 
 void Executor::start_transfers(int index, const Binding& binding, Stream stream) {
   const Step& step = program_.steps[index];
   if (!step.has_transfers()) return;
-  Stream lane = overlap_ ? transport_.stream() : stream;
-  if (overlap_) end_of_kernels_before(index).hold(lane);
-  markers_[index].transfer_begin.record(lane);
-  transport_.exchange(binding.messages(step.sends), binding.messages(step.receives), lane);
-  markers_[index].transfer_end.record(lane);
+  beside(stream, end_of_kernels_before(index), [&](Stream lane) {
+    mark(markers_[index].transfer_begin, lane);
+    transport_.exchange(binding.messages(step.sends), binding.messages(step.receives), lane);
+    mark(markers_[index].transfer_end, lane, true);
+  });
 }
 
 void Executor::hold_for_transfers(int index, Stream stream) const {
@@ -83,21 +81,11 @@ void Executor::hold_for_transfers(int index, Stream stream) const {
   }
 }
 
-void Executor::await_transfers(int index) {
-  if (index < 0 || !program_.steps[index].has_transfers()) return;
-  const Markers& markers = markers_[index];
-  transport_.await([&] { return markers.transfer_begin.reached(); },
-                   "earlier work on its own stream");
-  transport_.await(
-      [&] { return markers.transfer_end.reached(); },
-      fmt::format("the messages of step {} with {}", index, peers_of(program_.steps[index])));
-}
-
 std::vector<StepRecord> Executor::records() {
   std::vector<StepRecord> records;
-  if (!has_run_) return records;
+  if (!has_times_) return records;
   const int num_steps = static_cast<int>(program_.steps.size());
-  transport_.await([&] { return end_of_kernels_before(num_steps).reached(); }, "its own kernels");
+  transport_.await([&] { return end_.reached(); }, "its latest call");
   for (int index = 0; index < num_steps; ++index) {
     const Step& step = program_.steps[index];
     const Markers& markers = markers_[index];

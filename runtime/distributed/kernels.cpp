@@ -2,6 +2,11 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
+
+#include "runtime/distributed/schedule/survey.hpp"
+#include "runtime/distributed/schedule/waves.hpp"
+#include "templates/common/parameters.cuh"
 
 namespace flashjit::distributed::detail {
 namespace {
@@ -39,17 +44,24 @@ void StepKernels::launch(const Step& step) const {
   for (const Compute& each : step.computes) compute(each);
 }
 
-void StepKernels::move_fields(const Move& move) const {
+void StepKernels::move_fields(const Move& move, float scale) const {
   const Store store = move.to.place.store;
+  fj::MoveCalls calls{};
   for (const Field& field : program_.format.fields(move.payload, store)) {
     if (store == Store::staging && binding_.needs_no_staging(field, move.region)) continue;
     const fj::Rows target = binding_.rows(move.payload, field.name, move.region, move.to.place);
     if (target.data == nullptr) continue;  // the log-sum-exp is optional
     const fj::Rows source =
         move.from ? binding_.rows(move.payload, field.name, move.region, *move.from) : fj::Rows{};
-    launcher_.rows.move({extents(move.region, field.width), source, target, move.to.continues},
-                        launcher_.stream);
+    if (calls.count == fj::kMaxMoves)
+      launcher_.rows.move_all(std::exchange(calls, {}), launcher_.stream);
+    calls.at[calls.count++] = {
+        .call = {extents(move.region, field.width), source, target, move.to.continues},
+        .is_raw_dq = program_.raw_dq && field.name == TensorName::dq &&
+                     source.type == fj::FloatType::fp32 && target.type != fj::FloatType::fp32,
+        .scale = scale};
   }
+  if (calls.count > 0) launcher_.rows.move_all(calls, launcher_.stream);
 }
 
 template <class Call>
@@ -64,16 +76,29 @@ void StepKernels::aim(Call& call, const Compute& compute) const {
   problem.heads = queries.heads.size();
   problem.kv_heads = keys.heads.size();
   problem.head_offset += queries.heads.begin;
+  if (survey_ != nullptr && survey_->boundaries.size() > 1) {
+    // Each sequence counts as items, even if it has no token here, which misleads the kernels.
+    const std::vector<int>& boundaries = survey_->boundaries;
+    const Extent tokens = queries.tokens.hull(keys.tokens);
+    const auto sequence_of = [&](int token) {
+      const auto next = std::upper_bound(boundaries.begin() + 1, boundaries.end() - 1, token);
+      return static_cast<int>(next - boundaries.begin()) - 1;
+    };
+    const int first = sequence_of(tokens.begin);
+    problem.q.cu_seqlens = problem.kv.cu_seqlens += first;
+    problem.batch = sequence_of(tokens.end - 1) + 1 - first;
+    problem.batch_offset += first;
+  }
   call.q = binding_.rows(Payload::queries, TensorName::q, queries, compute.inputs[kQueries]);
   call.k = binding_.rows(Payload::keys, TensorName::k, keys, compute.inputs[kKeys]);
   call.v = binding_.rows(Payload::keys, TensorName::v, keys, compute.inputs[kKeys]);
 }
 
-ForwardKernels::ForwardKernels(const Problem& problem, const RankProgram& program, int rank,
+ForwardKernels::ForwardKernels(const Problem& problem, const RankProgram& program,
                                const ForwardCall& call, void* buffers, const Launcher& launcher)
     : StepKernels(
           problem, program,
-          Binding(problem, program, rank, is_packed(call),
+          Binding(problem, program, is_packed(call),
                   {call.q, call.k, call.v, call.out, call.lse.rounded, call.lse.residual}, buffers),
           launcher),
       call_(call) {}
@@ -137,16 +162,16 @@ std::size_t ForwardKernels::workspace_bytes() const {
   return most;
 }
 
-BackwardKernels::BackwardKernels(const Problem& problem, const RankProgram& program, int rank,
+BackwardKernels::BackwardKernels(const Problem& problem, const RankProgram& program,
                                  const BackwardCall& call, void* buffers, const Launcher& launcher)
     : StepKernels(problem, program,
-                  Binding(problem, program, rank, is_packed(call),
+                  Binding(problem, program, is_packed(call),
                           {call.q, call.k, call.v, call.out, call.lse.rounded, call.lse.residual,
                            call.dout, call.delta, call.dq, call.dk, call.dv},
                           buffers),
                   launcher),
       call_(call),
-      own_queries_(problem.queries.held(rank)) {}
+      own_queries_(problem.queries.held(program.rank)) {}
 
 void BackwardKernels::prepare() const {
   const RowOperations& rows = launcher_.rows;
@@ -210,6 +235,7 @@ BackwardCall BackwardKernels::call_for(const Compute& compute) const {
   aim_gradients(call, queries, compute.inputs[kQueries], dq.place);
   call.dk = binding_.rows(Payload::key_results, TensorName::dk, keys, dkv.place);
   call.dv = binding_.rows(Payload::key_results, TensorName::dv, keys, dkv.place);
+  call.raw_dq = program_.raw_dq && call.dq.type == fj::FloatType::fp32;
   call.accumulate.dq = dq.continues;
   call.accumulate.dkv = dkv.continues;
   call.dsinks = {};
@@ -217,7 +243,25 @@ BackwardCall BackwardKernels::call_for(const Compute& compute) const {
 }
 
 void BackwardKernels::compute(const Compute& compute) const {
-  launcher_.executable.run(call_for(compute), launcher_.workspace, launcher_.stream);
+  BackwardCall call = call_for(compute);
+  // By itself the last wave is a small call, which divides its groups of heads among more items.
+  fj::Side& keys = call.problem.kv;
+  const int whole = keys_in_whole_waves(size_, compute.block, keys.rows);
+  const bool is_uncut = band_.begin <= keys.start - (compute.block.q.end - 1) &&
+                        keys.start + keys.rows - 1 - compute.block.q.begin < band_.end;
+  if (survey_ != nullptr && is_uncut && whole < keys.rows && size_.group() > 1 &&
+      call.dq.type == fj::FloatType::fp32) {
+    const int rest = std::exchange(keys.rows, whole) - whole;
+    launcher_.executable.run(call, launcher_.workspace, launcher_.stream);
+    keys.start += whole;
+    keys.rows = rest;
+    for (fj::Rows* rows : {&call.k, &call.v, &call.dk, &call.dv}) {
+      rows->data =
+          static_cast<std::byte*>(rows->data) + whole * rows->row_stride * bytes_of(rows->type);
+    }
+    call.accumulate.dq = true;
+  }
+  launcher_.executable.run(call, launcher_.workspace, launcher_.stream);
 }
 
 std::size_t BackwardKernels::workspace_bytes() const {

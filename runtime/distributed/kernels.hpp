@@ -30,13 +30,18 @@ class StepKernels {
  protected:
   StepKernels(const Problem& problem, const RankProgram& program, const Binding& binding,
               const Launcher& launcher)
-      : size_(problem.dimensions), program_(program), binding_(binding), launcher_(launcher) {}
+      : size_(problem.dimensions),
+        survey_(problem.visibility.survey.get()),
+        band_(problem.visibility.diagonals),
+        program_(program),
+        binding_(binding),
+        launcher_(launcher) {}
 
-  virtual void move_results(const Move& move) const { move_fields(move); }
+  virtual void move_results(const Move& move) const = 0;
   virtual void compute(const Compute& compute) const = 0;
 
-  /// Copies, adds or zeroes each tensor of the payload.
-  void move_fields(const Move& move) const;
+  /// Copies, adds or zeroes each tensor of the payload. A raw dq that it finishes gets `scale`.
+  void move_fields(const Move& move, float scale = 1) const;
   [[nodiscard]] RowExtents extents(const Region& region, int width) const {
     return {size_.batch, region.tokens.size(), region.heads.size(), width};
   }
@@ -49,6 +54,8 @@ class StepKernels {
   void aim(Call& call, const Compute& compute) const;
 
   const Dimensions& size_;
+  const Survey* survey_;  ///< may be null
+  Extent band_;           ///< of kv - q
   const RankProgram& program_;
   Binding binding_;
   Launcher launcher_;
@@ -56,8 +63,8 @@ class StepKernels {
 
 class ForwardKernels final : public StepKernels {
  public:
-  ForwardKernels(const Problem& problem, const RankProgram& program, int rank,
-                 const ForwardCall& call, void* buffers, const Launcher& launcher);
+  ForwardKernels(const Problem& problem, const RankProgram& program, const ForwardCall& call,
+                 void* buffers, const Launcher& launcher);
 
   [[nodiscard]] std::size_t workspace_bytes() const override;
 
@@ -75,13 +82,14 @@ class ForwardKernels final : public StepKernels {
 
 class BackwardKernels final : public StepKernels {
  public:
-  BackwardKernels(const Problem& problem, const RankProgram& program, int rank,
-                  const BackwardCall& call, void* buffers, const Launcher& launcher);
+  BackwardKernels(const Problem& problem, const RankProgram& program, const BackwardCall& call,
+                  void* buffers, const Launcher& launcher);
 
   void prepare() const override;
   [[nodiscard]] std::size_t workspace_bytes() const override;
 
  private:
+  void move_results(const Move& move) const override { move_fields(move, call_.problem.scale); }
   void compute(const Compute& compute) const override;
   [[nodiscard]] BackwardCall call_for(const Compute& compute) const;
   [[nodiscard]] BackwardCall call_for_sinks(Extent tokens) const;

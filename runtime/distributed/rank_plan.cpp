@@ -2,15 +2,23 @@
 
 #include <algorithm>
 
+#include "runtime/distributed/schedule/survey.hpp"
 #include "support/fail.hpp"
 
 namespace flashjit::distributed::detail {
 namespace {
 
 /// Changes whenever ranks of two releases could no longer work together.
-constexpr int kProtocolVersion = 1;
+constexpr int kProtocolVersion = 2;
 
 std::string_view yes_or_no(bool value) { return value ? "on" : "off"; }
+
+template <class Element>
+std::string digest_of(const std::vector<Element>& elements) {
+  const std::string_view bytes(reinterpret_cast<const char*>(elements.data()),
+                               elements.size() * sizeof(Element));
+  return fmt::format("{:016x}", std::hash<std::string_view>{}(bytes));
+}
 
 Intent intent_of(const Variant& variant, const Shape& shape, const Problem& problem,
                  const Options& options) {
@@ -41,6 +49,20 @@ Intent intent_of(const Variant& variant, const Shape& shape, const Problem& prob
     intent.add(fmt::format("the mask's scalar '{}'", name), scalar_text(type, value));
   }
   intent.add("the schedule", name_of(problem.schedule));
+  intent.add("ulysses_degree", problem.team);
+  if (const Survey* survey = problem.visibility.survey.get()) {
+    for (const Contents& contents : survey->contents) {
+      intent.add("the hash of " + contents.label(), digest_of(contents.bytes));
+    }
+  }
+  if (problem.schedule == Schedule::balanced) {
+    std::vector<Extent> chunks;
+    for (int rank = 0; rank < problem.ranks; ++rank) {
+      std::ranges::copy(problem.queries.held(rank), std::back_inserter(chunks));
+      chunks.emplace_back();
+    }
+    intent.add("the hash of the sharding", digest_of(chunks));
+  }
   intent.add("the forward pass", yes_or_no(options.plan.forward));
   intent.add("the backward pass", yes_or_no(options.plan.backward));
   intent.add("deterministic", yes_or_no(options.plan.deterministic));
@@ -74,6 +96,16 @@ std::vector<Shape> call_shapes(const RankPlan& plan, const RankProgram& program,
 /// What the kernels are configured for: half of the work is in calls of this size or less. The
 /// backward pass decides, since it takes most of the time.
 Shape typical_call(const RankPlan& plan) {
+  if (plan.problem.visibility.survey) {
+    // The calls change with each batch and the kernels must not. Some of the calls are small, and
+    // backward divides those by heads only if it is planned for few items.
+    constexpr int kLongEnough = 16384;
+    const Dimensions& size = plan.problem.dimensions;
+    const auto share = [&](int length) {
+      return std::min(part_of(length, plan.problem.ranks, 0).size(), kLongEnough);
+    };
+    return {1, size.group(), 1, share(size.seq_q), share(size.seq_k)};
+  }
   const auto work = [](const Shape& shape) {
     return static_cast<double>(shape.heads * shape.seq_q) * static_cast<double>(shape.seq_k);
   };
@@ -110,7 +142,8 @@ void load(RankPlan& plan, const Variant& variant, const Options& options) {
     std::vector<Step>& steps = program.steps[transport.rank()];
     const BufferLayout buffers(plan.problem, program.format, transport.rank(), steps);
     plan.passes[static_cast<int>(pass)] = std::make_unique<PlannedPass>(
-        transport, RankProgram{program.format, std::move(steps), buffers}, options.overlap);
+        transport, RankProgram{transport.rank(), program.format, std::move(steps), buffers},
+        options);
   }
   PlanOptions kernel_options = options.plan;
   if (options.overlap && kernel_options.sm_margin >= 0)
@@ -120,6 +153,11 @@ void load(RankPlan& plan, const Variant& variant, const Options& options) {
   for (const auto& pass : plan.passes) {
     if (pass) pass->kernel_bytes = kernel_bytes(plan, pass->program);
   }
+  if (!plan.problem.visibility.survey) return;
+  for (const Contents& contents : plan.problem.visibility.survey->contents) {
+    plan.contents.push_back(transport.engine().allocate(contents.bytes.size()));
+    plan.contents.back().upload(contents.bytes.data(), contents.bytes.size());
+  }
 }
 
 }  // namespace
@@ -128,15 +166,32 @@ std::string scalar_text(ValueType type, fj::ScalarValue value) {
   return type == ValueType::real ? fmt::format("{}", value.real) : std::to_string(value.integer);
 }
 
+Options for_engine(Options options, const Engine& engine, int reserved) {
+  const Streams* streams = device_of(engine)->streams();
+  if (options.machine.multiprocessors != 0 || streams == nullptr) return options;
+  options.machine.multiprocessors = std::max(
+      streams->gpu().num_multiprocessors() - std::max(options.plan.sm_margin, 0) - reserved, 1);
+  return options;
+}
+
 std::shared_ptr<RankPlan> plan_rank(const std::shared_ptr<Transport>& transport,
                                     const Variant& variant, const Shape& shape,
-                                    const Options& options) {
+                                    const Options& given) {
   const auto lock = transport->acquire();
+  // The same with and without overlap, which must not change a result's bits.
+  Options options = for_engine(given, transport->engine(), transport->multiprocessors());
+  agree(*transport, [] { return Intent("planning"); });
+  transport->guard([&] {
+    // All ranks must derive one schedule, whatever their GPUs.
+    options.machine.multiprocessors = std::stoi(
+        gather_texts(*transport, std::to_string(options.machine.multiprocessors)).front());
+  });
   std::shared_ptr<RankPlan> plan;
   agree(*transport, [&] {
     Problem problem = distribute(variant, shape, transport->ranks(), options);
     Intent intent = intent_of(variant, shape, problem, options);
     plan = std::make_shared<RankPlan>(RankPlan{transport, shape, std::move(problem), intent});
+    plan->digest = std::hash<std::string>{}(intent.text());
     return intent;
   });
   agree(*transport, [&] {
@@ -144,6 +199,12 @@ std::shared_ptr<RankPlan> plan_rank(const std::shared_ptr<Transport>& transport,
     return Intent("loading kernels");
   });
   transport->guard([&] {
+    if (PlannedPass* backward = plan->passes.back().get()) {
+      // The ranks add to one another's dq, and their kernels may differ.
+      const bool raw = state_of(*plan->local).executable->sums_raw_dq();
+      backward->program.raw_dq = std::ranges::count(gather_texts(*transport, raw ? "raw" : ""),
+                                                    "raw") == transport->ranks();
+    }
     for (const auto& pass : plan->passes) {
       if (pass) pass->executor.connect();
     }

@@ -12,8 +12,8 @@ namespace flashjit::distributed::detail {
 
 /// One pass, ready to run.
 struct PlannedPass {
-  PlannedPass(Transport& transport, RankProgram own, bool overlap)
-      : program(std::move(own)), executor(transport, program, overlap) {}
+  PlannedPass(Transport& transport, RankProgram own, const Options& options)
+      : program(std::move(own)), executor(transport, program, options) {}
 
   RankProgram program;
   Executor executor;
@@ -26,12 +26,17 @@ struct RankPlan {
   Shape shape;
   Problem problem;
   Intent intent;
+  std::uint64_t digest = 0;               ///< of the intent
+  std::vector<Buffer> contents{};         ///< the survey's, on the device
   std::optional<flashjit::Plan> local{};  ///< for the rank's typical block
   std::shared_ptr<const RowOperations> rows{};
   std::array<std::unique_ptr<PlannedPass>, 2> passes{};  ///< by Pass
 };
 
 std::string scalar_text(ValueType type, fj::ScalarValue value);
+
+/// With the machine's multiprocessors filled in from the engine's GPU, less those for messages.
+Options for_engine(Options options, const Engine& engine, int reserved);
 
 /// Collective.
 std::shared_ptr<RankPlan> plan_rank(const std::shared_ptr<Transport>& transport,

@@ -126,6 +126,8 @@ TEST_CASE("wrong cu_seqlens are an error, after which the ranks go on" *
   const check::Reference reference = problem.reference();
   for (const Schedule schedule : kSchedules) {
     const distributed::Rehearsal rehearsal = plan_ranks(problem, 2, {.schedule = schedule});
+    if (schedule == Schedule::balanced)
+      continue;  // which takes no others than those it planned for
     problem.cu_seqlens_q.set({0, 5, 13});
     check_mentions(error_of<InvalidArgument>([&] { run_ranks(problem, rehearsal); }),
                    "cu_seqlens_q[2] is 13; it must be at most 12");
@@ -183,6 +185,15 @@ TEST_CASE("deterministic mode gives the same bits in every run, with and without
                     name_of(schedule));
     }
   }
+}
+
+TEST_CASE("a plan that times no steps is right, and reports none" * doctest::test_suite("small")) {
+  Problem problem(kCausal.head_dim(128), {.heads = 1, .seq_q = on_gpu() ? 150 : 50});
+  const check::Reference reference = problem.reference();
+  const auto rehearsal =
+      distribute(problem, 4, {.schedule = Schedule::lightseq, .times_steps = false});
+  problem.check_results(reference);
+  CHECK(rehearsal.plan(0).steps(Pass::forward).empty());
 }
 
 TEST_CASE("a call reports the bytes of each step that the simulation predicts") {

@@ -23,7 +23,8 @@ class RowKernels final : public RowOperations {
   void append(const SlotAppendCall& call, Stream stream) const override;
   void move(const MoveCall& call, Stream stream) const override;
   void row_delta(const DeltaCall& call, Stream stream) const override;
-  void move_all(fj::MoveCalls calls, Stream stream) const;
+  void audit(const fj::AuditCall& call, Stream stream) const override;
+  void move_all(fj::MoveCalls calls, Stream stream) const override;
   void prepare_backward(fj::PrepareCall call, Stream stream) const;
   void sum_sink_gradient(const fj::SinkGradientCall& call, Stream stream) const;
   /// With blocks for so many notes at a time.
@@ -36,7 +37,7 @@ class RowKernels final : public RowOperations {
 
   std::shared_ptr<Gpu> gpu_;
   Kernel merge_, append_, move_, prepare_backward_, sum_sink_gradient_, join_splits_,
-      transpose_bytes_, end_gradient_;
+      transpose_bytes_, end_gradient_, audit_;
 };
 
 }  // namespace flashjit::detail
