@@ -35,6 +35,9 @@ In the grid `masks`, `fj` is given a function, or lists of blocks as `indices`, 
 FlexAttention drop-in with PyTorch's BlockMask. Every BlockMask is built beforehand, while
 flashjit's own work on a mask is timed. FLOPs count the visible pairs.
 
+In the grid `wide`, each query of a row named `top...` lists that many random tokens, or blocks of
+tokens, for each KV head. FLOPs count the listed pairs, and PyTorch has no peer for those rows.
+
 In the grid `scores`, `plain` is flashjit on the same shape and mask without the score function or
 dropout, and `efficient` is PyTorch's memory-efficient SDPA. The backward pass includes the trained
 tensors' gradients. With dropout, only a result's mean and noise can be checked. FlexAttention's

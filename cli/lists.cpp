@@ -27,23 +27,40 @@ HostTensor as_int32(std::string_view name, const HostTensor& given) {
   return narrow;
 }
 
-/// For each block of queries, how many blocks of keys its longest sequence has.
-Extents listable_blocks(const Problem& problem) {
+Extents integers_of(const Problem& problem, const char* name) {
+  const auto found = problem.operands.find(name);
+  if (found == problem.operands.end()) return {};
+  const std::vector<double> values = check::read(found->second.view());
+  return {values.begin(), values.end()};
+}
+
+/// The keys of each sequence; in decoding, less those that the call appends.
+Extents keys_of(const Problem& problem) {
+  Extents keys(problem.shape.batch, problem.shape.seq_k);
+  const Extents starts = integers_of(problem, "cu_seqlens_k");
+  const Extents lengths = integers_of(problem, "cache_lengths");
+  const Extents padding = integers_of(problem, "left_padding");
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    if (i + 1 < starts.size()) keys[i] = starts[i + 1] - starts[i];
+    if (i < lengths.size()) keys[i] = std::min(keys[i], lengths[i]);
+    if (i < padding.size()) keys[i] -= std::max<std::int64_t>(padding[i], 0);
+  }
+  return keys;
+}
+
+/// For each batch entry and block of queries, how many blocks of keys its longest sequence has.
+std::vector<Extents> listable_blocks(const Problem& problem) {
   const auto [q_block, kv_block] = problem.variant.block_size();
-  const bool packed = problem.variant.layout() == Layout::thd;
-  Extents blocks(ceil_div(problem.shape.seq_q, q_block),
-                 packed ? 0 : ceil_div(problem.shape.seq_k, kv_block));
-  if (!packed) return blocks;
-  const auto boundaries = [&](const char* name) {
-    const std::vector<double> values = check::read(problem.operands.at(name).view());
-    return Extents(values.begin(), values.end());
-  };
-  const Extents q = boundaries("cu_seqlens_q");
-  const Extents k = boundaries("cu_seqlens_k");
-  for (std::size_t i = 1; i < q.size(); ++i) {
-    if (q[i] == q[i - 1]) continue;
-    for (std::int64_t row = q[i - 1] / q_block; row < ceil_div(q[i], q_block); ++row) {
-      blocks[row] = std::max(blocks[row], ceil_div(k[i] - k[i - 1], kv_block));
+  const Extents keys = keys_of(problem);
+  const Extents starts = integers_of(problem, "cu_seqlens_q");
+  const bool packed = !starts.empty();
+  std::vector blocks(packed ? 1 : keys.size(), Extents(ceil_div(problem.shape.seq_q, q_block)));
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    const std::int64_t first = packed ? starts[i] : 0;
+    const std::int64_t end = packed ? starts[i + 1] : problem.shape.seq_q;
+    Extents& rows = blocks[packed ? 0 : i];
+    for (std::int64_t row = first / q_block; first < end && row < ceil_div(end, q_block); ++row) {
+      rows[row] = std::max(rows[row], ceil_div(keys[i], kv_block));
     }
   }
   return blocks;
@@ -68,13 +85,20 @@ Tensors take_lists(const ProblemFlags& flags, const Variant& variant, Tensors& f
 }
 
 Tensors random_lists(const Problem& problem) {
-  const Extents blocks = listable_blocks(problem);
-  const std::int64_t most = blocks.empty() ? 0 : std::ranges::max(blocks);
-  const std::int64_t count = std::min(problem.listed.value_or(ceil_div(most, 8)), most);
-  const std::int64_t full = problem.variant.full_blocks() ? count / 2 : 0;
+  const std::int64_t rows = ceil_div(problem.shape.seq_q, problem.variant.block_size().q);
   const bool packed = problem.variant.layout() == Layout::thd;
   const std::int64_t planes = (packed ? 1 : problem.shape.batch) * problem.shape.kv_heads;
-  if (double(planes) * double(blocks.size()) * double(count) > kMaxEntries) {
+  if (double(planes) * double(rows) > kMaxEntries) {
+    fail("there would be over {} random lists; lower the batch size or the length", kMaxEntries);
+  }
+  const std::vector<Extents> blocks = listable_blocks(problem);
+  std::int64_t most = 0;
+  for (const Extents& entry : blocks) {
+    if (!entry.empty()) most = std::max(most, std::ranges::max(entry));
+  }
+  const std::int64_t count = std::min(problem.listed.value_or(ceil_div(most, 8)), most);
+  const std::int64_t full = problem.variant.full_blocks() ? count / 2 : 0;
+  if (double(planes) * double(rows) * double(count) > kMaxEntries) {
     fail("random lists of {} blocks would have over {} entries; lower --listed", count,
          kMaxEntries);
   }
@@ -83,8 +107,9 @@ Tensors random_lists(const Problem& problem) {
   std::vector<double> cut_entries;
   std::vector<double> full_entries;
   std::vector<double> deck;
-  for (std::int64_t i = 0; i < planes * std::ssize(blocks); ++i) {
-    if (const std::int64_t size = blocks[i % blocks.size()]; size != std::ssize(deck)) {
+  for (std::int64_t i = 0; i < planes * rows; ++i) {
+    if (const std::int64_t size = blocks[i / rows / problem.shape.kv_heads][i % rows];
+        size != std::ssize(deck)) {
       deck.resize(size);
       std::iota(deck.begin(), deck.end(), 0);
     }
@@ -95,7 +120,7 @@ Tensors random_lists(const Problem& problem) {
     }
   }
   const auto tensor = [&](std::int64_t width, const std::vector<double>& entries) {
-    Extents shape{problem.shape.kv_heads, std::ssize(blocks), width};
+    Extents shape{problem.shape.kv_heads, rows, width};
     if (!packed) shape.insert(shape.begin(), problem.shape.batch);
     return tensor_of(DType::int32, shape, entries);
   };

@@ -35,9 +35,10 @@ void take_boundaries(Tensors& file, Operands& result) {
   result.shape.batch = queries.shape[0] - 1;
 }
 
-Operands shape_from_file(const ProblemFlags& flags, Layout layout, Tensors& file) {
+Operands shape_from_file(const ProblemFlags& flags, const Variant& variant, Tensors& file) {
+  const Layout layout = variant.layout();
   Operands result;
-  for (const char* name : {"q", "k", "v"}) {
+  for (const std::string& name : tensor_names(variant)) {
     const Extents& shape = (result.tensors[name] = take(file, name, "attention")).shape;
     if (shape.size() != (layout == Layout::thd ? 3 : 4)) {
       fail(
@@ -69,6 +70,7 @@ Tensors expected_operands(const Variant& variant, const Shape& shape, bool backw
   Tensors expected{{"q", {variant.dtype(), query_extents(layout, shape, variant.head_dim())}},
                    {"k", keys(variant.key_dtype(), variant.head_dim())},
                    {"v", keys(variant.value_dtype(), variant.value_head_dim())}};
+  if (variant.values_in_keys()) expected.erase("v");
   if (backward) {
     expected["dout"] = {variant.dtype(), query_extents(layout, shape, variant.value_head_dim())};
   }
@@ -84,6 +86,11 @@ void check_like(const std::string& name, const HostTensor& given, const HostTens
 }
 
 }  // namespace
+
+std::vector<std::string> tensor_names(const Variant& variant) {
+  if (variant.values_in_keys()) return {"q", "k"};
+  return {"q", "k", "v"};
+}
 
 Extents extents(Layout layout, std::int64_t batch, std::int64_t rows, std::int64_t heads,
                 std::int64_t width) {
@@ -184,7 +191,7 @@ Operands operands_from(const ProblemFlags& flags, const Variant& variant, Tensor
   }
   const bool given = file.contains("q") || file.contains("k") || file.contains("v") ||
                      file.contains("cu_seqlens_q");
-  Operands result = given ? shape_from_file(flags, layout, file) : shape_from_flags(flags, layout);
+  Operands result = given ? shape_from_file(flags, variant, file) : shape_from_flags(flags, layout);
 
   Tensors expected = expected_operands(variant, result.shape, flags.backward);
   if (flags.backward && file.contains("dlse")) {

@@ -36,6 +36,8 @@ Operands shape_from_flags(const ProblemFlags& flags, Layout layout);
 void check_shape_flags(const ProblemFlags& flags, const Shape& shape);
 
 /// The shape of a tensor with one vector for each query and head, and of the log-sum-exp.
+/// "q", "k" and, unless it lies in the keys, "v".
+std::vector<std::string> tensor_names(const Variant& variant);
 Extents query_extents(Layout layout, const Shape& shape, std::int64_t width);
 Extents lse_extents(Layout layout, const Shape& shape);
 

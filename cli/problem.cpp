@@ -51,6 +51,11 @@ Descales descales_of(const std::map<std::string, Tensor>& operands) {
   return {find(operands, "q_descale"), find(operands, "k_descale"), find(operands, "v_descale")};
 }
 
+BlockLists lists_of(const std::map<std::string, Tensor>& operands) {
+  return {find(operands, "indices"), find(operands, "counts"), find(operands, "full_indices"),
+          find(operands, "full_counts")};
+}
+
 template <class Arguments>
 Arguments shared_arguments(const Views& views, const Problem& problem) {
   return {.q = find(views.operands, "q"),
@@ -65,8 +70,7 @@ Arguments shared_arguments(const Views& views, const Problem& problem) {
           .inputs = bindings_of(views.inputs),
           .scalars = problem.scalars,
           .lse_residual = find(views.results, "lse_residual"),
-          .blocks = {find(views.operands, "indices"), find(views.operands, "counts"),
-                     find(views.operands, "full_indices"), find(views.operands, "full_counts")}};
+          .blocks = lists_of(views.operands)};
 }
 
 }  // namespace
@@ -79,12 +83,11 @@ Problem::Problem(const ProblemFlags& flags) : listed(flags.listed), seed(flags.s
   // Last, since this fixes the types of the mask's inputs.
   if (flags.causal) variant = variant.mask(dsl::causal() && variant.mask());
   const bool fp8_cache = is_fp8(variant.key_dtype()) && !is_fp8(variant.dtype());
-  if ((fp8_cache || variant.values_in_keys()) && !flags.decode) {
-    fail("a variant with {} needs --decode (for emit, --pass decode)",
-         fp8_cache ? "16-bit queries and fp8 keys" : "values in its keys");
+  if (fp8_cache && !flags.decode) {
+    fail("a variant with 16-bit queries and fp8 keys needs --decode (for emit, --pass decode)");
   }
-  if (flags.decode && variant.block_size().q != 0) {
-    fail("decoding takes no lists of blocks; expected a variant without a block size");
+  if (flags.decode && variant.block_size().q > 1) {
+    fail("decoding takes lists only for single queries; expected a block size of 1,N or none");
   }
   scalars = scalars_from(flags, variant);
   options = options_from(flags, inputs);
@@ -139,7 +142,7 @@ Tensors Problem::results() const {
       {"lse_residual", {fp32, lse_extents(layout, shape)}}};
   if (variant.max_score()) all["max_score"] = {fp32, lse_extents(layout, shape)};
   if (!options.backward) return all;
-  for (const std::string name : {"q", "k", "v"}) {
+  for (const std::string& name : tensor_names(variant)) {
     all["d" + name] = {variant.dtype(), operands.at(name).shape};
   }
   if (variant.sinks()) all["dsinks"] = {fp32, {shape.heads}};
@@ -207,7 +210,8 @@ DecodeArguments Views::decode(const Problem& problem) const {
           .inputs = bindings_of(inputs),
           .scalars = problem.scalars,
           .lse_residual = find(results, "lse_residual"),
-          .max_score = find(results, "max_score")};
+          .max_score = find(results, "max_score"),
+          .blocks = lists_of(operands)};
 }
 
 BackwardArguments Views::backward(const Problem& problem) const {

@@ -8,9 +8,9 @@ void ProblemFlags::declare(Flags& flags) {
   flags.add("--dtype", "bf16|fp16|fp32|e4m3|e5m2", dtype, "Default: q's, else bf16");
   flags.add("--key-dtype", "TYPE", key_dtype, "Default: k's, else as --dtype");
   flags.add("--value-dtype", "TYPE", value_dtype, "Default: v's, else as --key-dtype");
-  flags.add("--head-dim", head_dim, "A multiple of 8 up to 256; default: q's, else 128");
+  flags.add("--head-dim", head_dim, "A multiple of 8 up to 576; default: q's, else 128");
   flags.add("--value-head-dim", value_head_dim, "Default: v's, else the head size");
-  flags.add("--values-in-keys", values_in_keys, "In decoding, V is the front of K, as in MLA");
+  flags.add("--values-in-keys", values_in_keys, "V is the front of K, as in MLA");
   flags.add("--layout", "bshd|bhsd|thd", layout, "Default: bshd; thd for packed sequences");
   flags.add("--causal", causal, "Also hide later keys, aligned at the bottom right");
   flags.add("--mask", "EXPR", mask, "True where a query sees a key: 'window(1023, 0)'");
@@ -20,7 +20,8 @@ void ProblemFlags::declare(Flags& flags) {
   flags.add("--sinks", sinks, "Give each query head a sink logit");
   flags.add("--max-score", max_score, "Also give each row's greatest score");
   flags.add("--dropout", dropout, "The share of weights to drop");
-  flags.add("--block-size", "Q[,KV]", block_size, "Attend only to listed blocks of this size");
+  flags.add("--block-size", "Q[,KV]", block_size,
+            "Attend only to listed blocks of this size; 1,N: for each query");
 
   flags.group("Shape, where no file gives it");
   flags.add("--batch", batch, "Default: 1");

@@ -7,6 +7,7 @@
 
 #include "flashjit/check.hpp"
 #include "flashjit/dsl.hpp"
+#include "operands.hpp"
 #include "support/stopwatch.hpp"
 
 namespace flashjit::cli {
@@ -170,7 +171,7 @@ std::vector<check::Comparison> compare(const Problem& problem, const Tensors& re
   if (problem.variant.max_score()) add("max_score", "max_score");
   for (const std::string& name : problem.appended()) add(name, name);
   if (!problem.options.backward) return comparisons;
-  for (const char* name : {"dq", "dk", "dv"}) add(name, name);
+  for (const std::string& name : tensor_names(problem.variant)) add("d" + name, "d" + name);
   if (problem.variant.sinks()) add("dsinks", "dsinks");
   for (const InputGradient& input : problem.options.input_gradients) {
     add("d" + input.name, "d[" + input.name + "]");

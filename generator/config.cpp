@@ -74,8 +74,19 @@ bool may_rise(const Analysis& analysis) {
 }
 
 /// Whether each request of a decoding batch gets the kernel that its own queries call for.
-bool sorts_requests(const Variant& variant, const PlanOptions& options) {
-  return variant.layout() == Layout::thd || options.batch_invariant;
+bool sorts_requests(const Analysis& analysis, const PlanOptions& options) {
+  return !analysis.gathers_keys() &&
+         (analysis.variant.layout() == Layout::thd || options.batch_invariant);
+}
+
+bool heads_share_steps(const Variant& variant) {
+  return variant.dropout() == 0 && !depends_on(variant.mask(), Variable::head);
+}
+
+std::int64_t packed_rows(const Analysis& analysis, const Shape& shape, const PlanOptions& options) {
+  const std::int64_t group = shape.heads / shape.kv_heads;
+  if (analysis.gathers_keys()) return heads_share_steps(analysis.variant) ? group : 1;
+  return group * (sorts_requests(analysis, options) ? 1 : shape.seq_q);
 }
 
 Workload workload_of(const Analysis& analysis, const Shape& shape, const PlanOptions& options) {
@@ -83,8 +94,7 @@ Workload workload_of(const Analysis& analysis, const Shape& shape, const PlanOpt
   const bool windowed = !same(analysis.tiles.band.diagonal_min, Band{}.diagonal_min);
   return {.queries = per_sequence(shape.seq_q, variant, shape),
           .keys = per_sequence(shape.seq_k, variant, shape),
-          .packed_rows =
-              shape.heads / shape.kv_heads * (sorts_requests(variant, options) ? 1 : shape.seq_q),
+          .packed_rows = packed_rows(analysis, shape, options),
           .grouped = shape.heads != shape.kv_heads,
           .packed = variant.layout() == Layout::thd,
           .banded = !with_hidden_scores(analysis).has_residual() && !analysis.has_lists(),
@@ -110,19 +120,19 @@ KernelSpec spec_of(KernelKind kind, const Analysis& analysis, const PlanOptions&
                    const Architecture& architecture) {
   const Variant& variant = analysis.variant;
   const bool skips = kind != KernelKind::decode && with_hidden_scores(analysis).tiles.only_skips;
-  return {
-      .architecture = architecture,
-      .kind = kind,
-      .types = types_of(variant, kind),
-      .head_dim = variant.head_dim(),
-      .value_dim = variant.value_head_dim(),
-      .values_in_keys = variant.values_in_keys(),
-      .masked = analysis.has_mask() || analysis.has_lists(),
-      .heads_share_steps = variant.dropout() == 0 && !depends_on(variant.mask(), Variable::head),
-      .tf32 = options.allow_tf32,
-      .block_size = variant.block_size(),
-      .tile_element_bytes = kind == KernelKind::decode ? 0 : tile_element_bytes(variant.score()),
-      .skips_hidden_scores = skips};
+  const bool may_stage = kind != KernelKind::decode && !analysis.gathers_keys();
+  return {.architecture = architecture,
+          .kind = kind,
+          .types = types_of(variant, kind),
+          .head_dim = variant.head_dim(),
+          .value_dim = variant.value_head_dim(),
+          .values_in_keys = variant.values_in_keys(),
+          .masked = analysis.has_mask() || analysis.has_lists(),
+          .heads_share_steps = heads_share_steps(variant),
+          .tf32 = options.allow_tf32,
+          .block_size = variant.block_size(),
+          .tile_element_bytes = may_stage ? tile_element_bytes(variant.score()) : 0,
+          .skips_hidden_scores = skips};
 }
 
 /// An override may be for any kernel, whichever passes the plan has.
@@ -152,6 +162,19 @@ bool fuses(const KernelSpec& keys, const Workload& work, const PlanOptions& opti
          family_of(keys, work, options).fuses(keys, work, options);
 }
 
+/// With a list for each query there is one kernel. The one that gathers queries adds far less with
+/// atomics, but only some families have it.
+KernelSpec gathering_backward(KernelSpec spec, const Analysis& analysis, const Workload& work,
+                              const PlanOptions& options) {
+  spec.deterministic = options.deterministic;
+  KernelSpec holding = spec;
+  holding.gathers_queries = holding.fused = true;
+  const bool may_hold = !options.deterministic && options.backward_form != BackwardForm::split &&
+                        spec.heads_share_steps && analysis.gradient_inputs.empty();
+  return may_hold && family_of(holding, work, options).fuses(holding, work, options) ? holding
+                                                                                     : spec;
+}
+
 }  // namespace
 
 std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape,
@@ -161,6 +184,7 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
   std::array specs{spec(forward), spec(backward), spec(backward_dq), spec(decode), spec(decode)};
   auto& [forward_spec, keys_spec, dq_spec, decode_spec, prefill_spec] = specs;
   prefill_spec.prefill = true;
+  if (analysis.gathers_keys()) keys_spec = gathering_backward(keys_spec, analysis, work, options);
   check_override_names(specs, work, options);
   std::vector<KernelConfig> configs;
   const auto add = [&](const KernelSpec& kernel) {
@@ -172,7 +196,9 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
         name_of(c.role()), c.tile_queries, c.tile_keys, c.block_size.q, c.block_size.kv);
   };
   if (options.forward) add(forward_spec);
-  if (options.backward) {
+  if (options.backward && analysis.gathers_keys()) {
+    add(keys_spec);
+  } else if (options.backward) {
     KernelSpec keys = keys_spec;
     keys.fused = fuses(keys, work, options);
     keys.deterministic = options.deterministic && (keys.fused || !analysis.gradient_inputs.empty());
@@ -181,7 +207,7 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
     if (!keys.fused) add(dq_spec);
   }
   if (options.decode) add(decode_spec);
-  if (options.decode && sorts_requests(analysis.variant, options)) {
+  if (options.decode && sorts_requests(analysis, options)) {
     add(prefill_spec);
     if (configs.back().tile_queries <= configs.end()[-2].tile_queries) configs.pop_back();
   }

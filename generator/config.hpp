@@ -43,19 +43,27 @@ struct KernelSpec {
   /// In the split form: the kernel that holds queries, whose rows run as a bias's do, gives the
   /// gradients of the tiles that are read.
   bool tiles_by_queries = false;
+  /// Each query has a list of its own, but an item holds a block of keys and walks those that name
+  /// it.
+  bool gathers_queries = false;
   bool prefill = false;  ///< see KernelRole
 
   [[nodiscard]] KernelRole role() const { return {kind, prefill}; }
   [[nodiscard]] bool has_lists() const { return block_size.q != 0; }
-  /// A tile must lie within one block of the lists.
+  /// Each query has a list of its own, and a work item is some heads of one query.
+  [[nodiscard]] bool gathers_keys() const { return block_size.q == 1 && !gathers_queries; }
+  /// A tile has a place for each head of each of its queries.
+  [[nodiscard]] bool packs_heads() const { return kind == KernelKind::decode || block_size.q == 1; }
+  /// A tile must lie within one block of the lists, unless its keys are gathered.
   [[nodiscard]] bool suits_lists(int tile_queries, int tile_keys) const {
-    return block_size.q % tile_queries == 0 && block_size.kv % tile_keys == 0;
+    if (gathers_queries) return block_size.kv % tile_keys == 0;
+    return gathers_keys() || (block_size.q % tile_queries == 0 && block_size.kv % tile_keys == 0);
   }
-  [[nodiscard]] bool keys_outer() const { return kind == KernelKind::backward; }
+  [[nodiscard]] bool keys_outer() const { return kind == KernelKind::backward && !gathers_keys(); }
   [[nodiscard]] bool ordered_dq() const { return fused && deterministic; }
   /// An item takes each tile of queries for all its heads before the next.
   [[nodiscard]] bool interleaves_heads() const { return ordered_dq() && heads_share_steps; }
-  /// Inputs' gradients are summed in integers, for fixed bits or for fp32's accuracy.
+  /// What atomics sum is summed in integers, for fixed bits or for fp32's accuracy.
   [[nodiscard]] bool exact_sums() const { return deterministic || types.query == fp32; }
   [[nodiscard]] bool attends() const {
     return kind == KernelKind::forward || kind == KernelKind::decode;
@@ -72,6 +80,8 @@ struct Geometry {
   int blocks_per_multiprocessor = 1;
   bool draws_heads = false;  ///< it can draw an item for several heads at once
   int dq_semaphores = 1;     ///< counters for each tile of queries, if additions to dQ are ordered
+  /// The backward kernel's items all add to the same fp32 sums of dK and dV.
+  bool shares_key_sums = false;
 };
 
 /// The members of a kernel's `struct Config`.

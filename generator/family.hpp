@@ -20,7 +20,7 @@ constexpr int round_up(int value, int multiple) {
 struct Workload {
   std::int64_t queries, keys;  ///< in a typical sequence
   /// In decoding: the heads in a group, times the queries of the requests that no prefill kernel
-  /// is for.
+  /// is for. With gathered keys, those heads alone.
   std::int64_t packed_rows;
   bool grouped;  ///< query heads share a KV head
   bool packed;

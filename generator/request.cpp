@@ -76,6 +76,7 @@ void check_fp8(const Variant& variant, const PlanOptions& options) {
   if (options.backward) {
     fail("{} has no backward pass; expected fp16, bf16 or fp32 with PlanOptions::backward", type);
   }
+  if (variant.values_in_keys()) require_decoding_alone("values_in_keys in fp8", options);
   if (variant.dropout() > 0) fail("dropout is {}; expected none with {}", variant.dropout(), type);
   if (variant.head_dim() % 16 != 0) {
     fail("head_dim is {}; expected a multiple of 16 with {}", variant.head_dim(), type);
@@ -83,18 +84,15 @@ void check_fp8(const Variant& variant, const PlanOptions& options) {
   if (variant.value_head_dim() % 16 != 0) {
     fail("value_head_dim is {}; expected a multiple of 16 with {}", variant.value_head_dim(), type);
   }
+  if (variant.value_head_dim() == 384) {
+    fail("value_head_dim is 384; expected 512 or at most 256 with {}", type);
+  }
 }
 
-void check_head_sizes(const Variant& variant, const PlanOptions& options) {
+void check_head_sizes(const Variant& variant) {
   const int keys = variant.head_dim();
   const int values = variant.value_head_dim();
-  if (!variant.values_in_keys()) {
-    if (std::max(keys, values) <= 256) return;
-    fail("{} is {}; expected from 8 to 256, as only decoding with values_in_keys takes more",
-         keys > 256 ? "head_dim" : "value_head_dim", keys > 256 ? keys : values);
-  }
-  require_decoding_alone("values_in_keys", options);
-  if (values > keys) {
+  if (variant.values_in_keys() && values > keys) {
     fail("value_head_dim is {}; expected at most head_dim, {}, with values_in_keys", values, keys);
   }
   if (values > 256 && values != 384 && values != 512) {
@@ -106,15 +104,17 @@ void check_head_sizes(const Variant& variant, const PlanOptions& options) {
 void check_variant(const Variant& variant, const PlanOptions& options) {
   check_types(variant, options);
   if (is_fp8(variant.key_dtype())) check_fp8(variant, options);
-  check_head_sizes(variant, options);
+  check_head_sizes(variant);
   if (options.allow_tf32 && variant.dtype() != fp32) {
     fail("allow_tf32 is set with {}; expected it only with fp32", name_of(variant.dtype()));
   }
-  const bool has_lists = variant.block_size().q != 0;
-  if (variant.full_blocks() && !has_lists)
-    fail("full_blocks is set; expected a block_size with it");
-  if (options.decode && has_lists)
-    fail("block_size is set; expected none with PlanOptions::decode");
+  const auto [q_block, kv_block] = variant.block_size();
+  if (variant.full_blocks() && q_block <= 1)
+    fail("full_blocks is set; expected a block_size of multiples of 64 with it");
+  if (options.decode && q_block > 1) {
+    fail("block_size is ({}, {}); expected none or (1, n) with PlanOptions::decode", q_block,
+         kv_block);
+  }
   if (options.decode && variant.dropout() > 0) {
     fail("dropout is {}; expected none with PlanOptions::decode", variant.dropout());
   }

@@ -1,5 +1,6 @@
 #include "flashjit/variant.hpp"
 
+#include <bit>
 #include <cmath>
 
 #include "generator/expr/operations.hpp"
@@ -14,11 +15,10 @@ namespace {
 using detail::fail;
 
 // Setters work in any order, so what depends on another option is left to planning.
-int checked_head_size(std::string_view option, int size, bool valid_if_wide,
-                      std::string_view wide_sizes) {
-  if (size < 8 || size % 8 != 0 || (size > 256 && !valid_if_wide)) {
-    fail("{} is {}; expected a multiple of 8 from 8 to 256, or with values_in_keys {}", option,
-         size, wide_sizes);
+int checked_head_size(std::string_view option, int size, bool is_in_range,
+                      std::string_view largest) {
+  if (size < 8 || size % 8 != 0 || !is_in_range) {
+    fail("{} is {}; expected a multiple of 8 from 8 to {}", option, size, largest);
   }
   return size;
 }
@@ -94,14 +94,14 @@ Variant Variant::values_in_keys(bool enabled) const {
 
 Variant Variant::head_dim(int size) const {
   return with([&](State& state) {
-    state.head_dim = checked_head_size("head_dim", size, size <= 576, "up to 576");
+    state.head_dim = checked_head_size("head_dim", size, size <= 576, "576");
   });
 }
 
 Variant Variant::value_head_dim(int size) const {
   return with([&](State& state) {
-    state.value_head_dim =
-        checked_head_size("value_head_dim", size, size == 384 || size == 512, "384 or 512");
+    state.value_head_dim = checked_head_size(
+        "value_head_dim", size, size <= 256 || size == 384 || size == 512, "256, or 384 or 512");
   });
 }
 
@@ -185,12 +185,18 @@ Variant Variant::max_score(bool enabled) const {
 Variant Variant::block_size(int q_block, int kv_block) const {
   constexpr int kUnit = 64;
   constexpr int kLargest = 4096;
+  constexpr int kLargestGathered = 128;
   const auto is_valid = [](int size) {
     return size >= kUnit && size <= kLargest && size % kUnit == 0;
   };
-  if ((!is_valid(q_block) || !is_valid(kv_block)) && (q_block != 0 || kv_block != 0)) {
-    fail("block_size is ({}, {}); expected multiples of {} up to {}", q_block, kv_block, kUnit,
-         kLargest);
+  const bool is_gathered = q_block == 1 && kv_block <= kLargestGathered && kv_block > 0 &&
+                           std::has_single_bit(static_cast<unsigned>(kv_block));
+  if (!is_gathered && (!is_valid(q_block) || !is_valid(kv_block)) &&
+      (q_block != 0 || kv_block != 0)) {
+    fail(
+        "block_size is ({}, {}); expected multiples of {} up to {}, or 1 and a power of two up to "
+        "{}",
+        q_block, kv_block, kUnit, kLargest, kLargestGathered);
   }
   return with([&](State& state) { state.block_size = {q_block, kv_block}; });
 }

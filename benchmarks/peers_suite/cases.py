@@ -20,6 +20,8 @@ from peers_suite.requests import BATCHES, Batch, pages_of, queries_and_keys
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 PASSES = ("fwd", "bwd", "det")  # det is the deterministic backward pass
 MLA_HEAD_DIMS = (576, 512)
+# Each query lists random blocks of keys for each KV head: how many, and of what size.
+GATHERED = {"top2048": (2048, 1), "top16x128": (16, 128)}
 # The grids that `flashjit bench` has too.
 _TABLE = list(
     csv.DictReader((Path(__file__).parents[2] / "cli/grids.csv").read_text().splitlines())
@@ -37,7 +39,7 @@ class Case:
     seq_q: int
     seq_k: int
     head_dim: int
-    variant: str = "causal"  # "full", or one of VARIANTS, masks.MASKS or score_functions.ROWS
+    variant: str = "causal"  # "full", or in VARIANTS, GATHERED, masks.MASKS or score_functions.ROWS
     layout: str = "bshd"
     dtype: str = "bf16"
     device: str = "cuda"
@@ -54,7 +56,7 @@ class Case:
 
     @property
     def passes(self) -> tuple[str, ...]:
-        if self.variant in masks.MASKS or self.row:
+        if self.variant in masks.MASKS or self.variant in GATHERED or self.row:
             return PASSES[:2]
         return PASSES if self.kind == "attention" else PASSES[:1]
 
@@ -75,7 +77,7 @@ class Case:
     @property
     def is_mla(self) -> bool:
         """The values are then the front of the keys."""
-        return self.kind == "decode" and self.head_dim == MLA_HEAD_DIMS[0]
+        return self.head_dim == MLA_HEAD_DIMS[0]
 
     @property
     def value_head_dim(self) -> int:
@@ -150,6 +152,11 @@ GRIDS: dict[str, list[Case]] = {
         for heads, queries, variant in _MLA
     ],
     "serving": [_served(*row) for row in BATCHES],
+    "wide": [
+        Case(1, 32, 4, 8192, 8192, 512),
+        Case(1, 128, 1, 8192, 8192, MLA_HEAD_DIMS[0], "top2048"),
+        Case(1, 64, 4, 32768, 32768, 128, "top16x128"),
+    ],
     "peaked": [
         _scored(length, 16, 16, dim, variant=variant, dtype=dtype, scores=peaks)
         for dim in (64, 128, 256)
@@ -198,6 +205,20 @@ def _documents(case: Case) -> Definition:
     return Definition({"mask_mod": mask_mod}, mask_mod)
 
 
+def _gathered(case: Case) -> Definition:
+    count, size = GATHERED[case.variant]
+    blocks, group = -(-case.seq_k // size), case.heads // case.kv_heads
+    shape = (case.batch, case.kv_heads, case.seq_q, blocks)
+    generator = torch.Generator(case.device).manual_seed(1)
+    draws = torch.rand(shape, generator=generator, device=case.device)
+    indices = draws.topk(min(count, blocks)).indices
+    listed = torch.zeros_like(draws, dtype=torch.bool).scatter_(-1, indices, True)
+    return Definition(
+        {"indices": indices.int(), "block_size": (1, size)},
+        lambda b, h, q, kv: listed[b, h // group, q, kv // size],
+    )
+
+
 def _windowed(case: Case, window: tuple[int, int], inner: Definition) -> Definition:
     left, right = (case.seq_q + case.seq_k if side < 0 else side for side in window)
     offset, inner_mask = case.seq_k - case.seq_q, inner.mask_mod
@@ -233,6 +254,8 @@ def define(case: Case) -> Definition:
         mask_mod, size, indices, _ = mask_of(case)
         listed = {"indices": indices, "block_size": size}
         return Definition({"mask_mod": mask_mod} if indices is None else listed, mask_mod)
+    if case.variant in GATHERED:
+        return _gathered(case)
     if case.window:
         return _windowed(case, case.window, define(replace(case, window=None)))
     causal, offset = _causal(case), case.seq_k - case.seq_q
@@ -340,7 +363,8 @@ def make_data(case: Case, filled: bool = True) -> Data:
     q, k = tensor(case.seq_q, case.heads), cache()
     v = k[..., : case.value_head_dim] if case.is_mla else cache()
     if case.kind != "decode":
-        q, k, v = (x.requires_grad_() for x in (q, k, v))
+        q, k = q.requires_grad_(), k.requires_grad_()
+        v = k[..., : case.value_head_dim] if case.is_mla else v.requires_grad_()
     elif filled:
         # With numbers that e4m3 holds exactly, every form of cache has the same right result.
         for x in (k, v):

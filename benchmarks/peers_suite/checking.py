@@ -11,7 +11,7 @@ from peers_suite.cases import Case, Data, define
 # Relative errors in bf16: of a whole tensor, and of its worst row. Rounding gives about 0.004.
 _WHOLE_LIMIT, _ROW_LIMIT = 0.02, 0.1
 _LIMIT_FACTORS = {"bf16": 1.0, "fp16": 0.25, "fp32": 0.005}
-_CHUNK_ROWS = 2048
+_CHUNK_ROWS, _CHUNK_SCORES = 2048, 1 << 29
 # Rounding to e4m3 moves a number by about 0.027. The weights are rounded, and before them q, k, v.
 FP8_KERNEL_LIMIT = 0.04
 _FP8_LIMIT_FACTOR = 4.0
@@ -19,9 +19,9 @@ _ERROR_ROWS = 256
 
 
 def by_name(results: Sequence[Tensor]) -> dict[str, Tensor]:
-    """The results of the forward pass, of the backward pass, or of both."""
+    """The results of the forward pass, of the backward pass, or of both. MLA has no dv."""
     names = ("out", "dq", "dk", "dv")
-    return dict(zip(names[1:] if len(results) == 3 else names, results, strict=False))
+    return dict(zip(names[1:] if len(results) in (2, 3) else names, results, strict=False))
 
 
 def _sample(case: Case, tensor: Tensor) -> Tensor:
@@ -85,7 +85,10 @@ class Checker:
     def __init__(self, case: Case, data: Data, backward: bool) -> None:
         self._case = case
         sample = [_sample(case, x) for x in data[:4]]
-        self._expected = by_name(reference(case, sample, backward, _CHUNK_ROWS))
+        chunk = min(_CHUNK_ROWS, max(_CHUNK_SCORES // (len(sample[0]) * case.seq_k), 1))
+        self._expected = by_name(reference(case, sample, backward, chunk))
+        if case.is_mla and backward:
+            self._expected["dk"][..., : case.value_head_dim] += self._expected.pop("dv")
         self._accepted: dict[str, tuple[str, Tensor]] = {}
 
     def fault(self, contender: str, results: tuple[Tensor, ...], fp8: bool = False) -> str | None:

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import flashjit
 from flashjit._drop_ins.flex import options_of
 from peers_suite.cases import (
+    GATHERED,
     PASSES,
     Case,
     Data,
@@ -31,7 +32,7 @@ Run = Callable[[], tuple[Tensor, ...]]  # gives (out,), or (dq, dk, dv, *of trai
 def _bind(attend: Callable[[], Tensor], case: Case, data: Data, pass_name: str) -> Run:
     if pass_name == "fwd":
         return lambda: (attend().detach(),)
-    out, leaves = attend(), (data.q, data.k, data.v, *function_of(case).trained)
+    out, leaves = attend(), (*data[: 2 if case.is_mla else 3], *function_of(case).trained)
     return lambda: torch.autograd.grad(out, leaves, data.dout, retain_graph=True)
 
 
@@ -60,6 +61,8 @@ def _sdpa(backend: SDPBackend, case: Case, data: Data) -> Callable[[], Tensor]:
 
     def attend() -> Tensor:
         q, k, v = _heads_first(data)
+        if grouped and backend == SDPBackend.EFFICIENT_ATTENTION:  # which has no groups
+            k, v = (x.repeat_interleave(case.heads // case.kv_heads, 1) for x in (k, v))
         with sdpa_kernel(backend):
             out = torch.nn.functional.scaled_dot_product_attention(
                 q, k, v, mask, function.dropout, is_causal=causal, enable_gqa=grouped
@@ -152,10 +155,13 @@ class Peer:
     make: Callable[[Case, Data], Callable[[], Tensor]]
     passes: tuple[str, ...] = ("fwd", "bwd")
     storage: str = "plain"
+    widest: int = 256
 
     def supports(self, case: Case) -> bool:
         covered = self.name in case.row.peers if case.row else self.covers(case)
-        return case.device == self.device and not case.is_mla and not case.requests and covered
+        if case.is_mla or case.variant in GATHERED or case.head_dim > self.widest:
+            return False
+        return case.device == self.device and not case.requests and covered
 
     def bind(self, case: Case, data: Data, pass_name: str) -> Run:
         return _bind(self.make(case, data), case, data, pass_name)
@@ -184,8 +190,9 @@ PEERS = {
         Peer(
             "efficient",
             "cuda",
-            lambda _: False,
+            lambda c: c.head_dim > 256 and c.kind == "attention" and _is_plain(c),
             functools.partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION),
+            widest=512,
         ),
         Peer("torch", "cpu", _suits_sdpa, functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION)),
     )

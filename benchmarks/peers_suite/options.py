@@ -15,7 +15,7 @@ from peers_suite.storage import STORAGES
 _ALL_STORAGES = list(dict.fromkeys(name for names in STORAGES.values() for name in names))
 _WORDS = {"form": "backward_form", **{x: x for x in ("softmax", "kernels", "storage")}}
 _SCORED_GRIDS = ("peaked", "activations")
-_GRIDS_ON_ANY_DEVICE = (*_SCORED_GRIDS, "masks", "scores", "serving")
+_GRIDS_ON_ANY_DEVICE = (*_SCORED_GRIDS, "masks", "scores", "serving", "wide")
 
 
 def _integers(text: str) -> list[int]:
@@ -184,6 +184,9 @@ def _named_grid(parser: argparse.ArgumentParser, args: argparse.Namespace, name:
     if name == "masks" and args.device == "cpu":
         small: dict[str, Any] = {"heads": 2, "kv_heads": 2, "seq_q": 1024, "seq_k": 1024}
         return [replace(case, **small, device="cpu") for case in cases]
+    if name == "wide" and args.device == "cpu":
+        small = {"heads": 4, "kv_heads": 1, "seq_q": 64, "seq_k": 2304}
+        return [replace(case, **small, device="cpu") for case in cases]
     if name == "scores" and args.device == "cpu":
         small = {"batch": 2, "heads": 4, "kv_heads": 4, "seq_q": 128, "seq_k": 128}
         return [replace(case, **small, device="cpu") for case in cases]
@@ -217,6 +220,6 @@ def chosen_grids(
         parser.error("--splits needs a grid or a shape that decodes")
     if args.tune is not None and (args.tune <= 0 or args.device == "cpu" or "cpu" in grids):
         parser.error("--tune takes a positive number of seconds, and cases on a GPU")
-    if args.tune and (unknown := sorted(grids.keys() & {"masks", "scores", "serving"})):
+    if args.tune and (unknown := sorted(grids.keys() & {"masks", "scores", "serving", "wide"})):
         parser.error(f"--tune does not know the grid `{unknown[0]}`; try settings with --config")
     return grids

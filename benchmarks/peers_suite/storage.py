@@ -93,5 +93,7 @@ def store(case: Case, data: Data, storage: str) -> Stored:
     options["layout"] = case.layout
     if case.kind == "decode":
         lengths = torch.full((case.batch,), case.seq_k, dtype=torch.int32, device=case.device)
-        options |= {"lengths": lengths, "value_head_dim": case.value_head_dim}
+        options["lengths"] = lengths
+    if case.is_mla:
+        options["value_head_dim"] = case.value_head_dim
     return Stored(tuple(tensors), options)

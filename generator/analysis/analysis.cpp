@@ -66,6 +66,8 @@ bool Analysis::has_mask() const { return !is_true(variant.mask()); }
 
 bool Analysis::has_lists() const { return variant.block_size().q != 0; }
 
+bool Analysis::gathers_keys() const { return variant.block_size().q == 1; }
+
 int Analysis::input_index(const std::string& name) const { return existing_place(inputs, name); }
 
 int Analysis::scalar_index(const std::string& name) const { return existing_place(scalars, name); }

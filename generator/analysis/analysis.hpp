@@ -73,6 +73,8 @@ struct Analysis {
   /// False if the mask is the constant `true`.
   [[nodiscard]] bool has_mask() const;
   [[nodiscard]] bool has_lists() const;
+  /// Each query has a list of its own, whose keys the GPU's kernels gather.
+  [[nodiscard]] bool gathers_keys() const;
   /// The place in `inputs` or `scalars` of the one with this name, which must exist.
   [[nodiscard]] int input_index(const std::string& name) const;
   [[nodiscard]] int scalar_index(const std::string& name) const;

@@ -31,12 +31,16 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
   constants.type("kWeightType", c.types.weight);
   constants.flag("kDescaled", c.types.has_fp8());
   constants.flag("kDecode", c.kind == KernelKind::decode);
+  constants.flag("kGathersKeys", c.gathers_keys());
+  constants.flag("kGathersQueries", c.gathers_queries);
+  constants.flag("kPacksHeads", c.packs_heads());
+  constants.flag("kValuesInKeys", c.values_in_keys);
   constants.number("kHeadDim", c.head_dim);
   constants.number("kValueDim", c.value_dim);
   constants.flag("kPacked", variant.layout() == Layout::thd);
   constants.number("kQueryBlock", c.block_size.q);
   constants.number("kKeyBlock", c.block_size.kv);
-  constants.flag("kAlignsQueries", variant.layout() == Layout::thd && analysis.has_lists());
+  constants.flag("kAlignsQueries", variant.layout() == Layout::thd && c.block_size.q > 1);
   // fp32 would show the folded exponent's rounding. A score function needs the scale first, and in
   // the backward pass it then leaves no place for the branch that shifts large rows.
   const bool folds = variant.softmax() == Softmax::exp2 && c.types.weight != fp32;
@@ -48,7 +52,6 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
   constants.flag("kDrawsHeads", c.draws_heads);
   constants.flag("kOrderedDq", c.ordered_dq());
   if (c.attends()) {
-    constants.flag("kValuesInKeys", c.values_in_keys);
     constants.flag("kSinks", variant.sinks());
     constants.flag("kMaxScore", variant.max_score());
   } else {
@@ -121,8 +124,9 @@ void Constants::setting(const Setting& row) {
 
 KernelSource emit_kernel(const Analysis& planned, const KernelConfig& config) {
   Analysis analysis = config.skips_hidden_scores ? with_hidden_scores(planned) : planned;
-  // A pass over the mask's inputs would take as long as decoding itself.
-  if (config.kind == KernelKind::decode) analysis.tiles = analyse_tiles_without_summaries(planned);
+  // A pass over the mask's inputs would take as long as decoding itself, and would not follow the
+  // keys that are gathered.
+  if (config.packs_heads()) analysis.tiles = analyse_tiles_without_summaries(planned);
   const Algorithm& algorithm = config.algorithm;
   KernelSource unit;
   unit.name = name_of(config.role());
@@ -148,11 +152,12 @@ std::vector<KernelSource> emit_units(const Analysis& analysis,
   std::vector<KernelSource> units;
   bool needs_rows = false;
   bool needs_mask = false;
+  bool needs_inverse = false;
   for (const KernelConfig& config : configs) {
     units.push_back(emit_kernel(analysis, config));
     needs_rows |= config.kind != KernelKind::forward || size_of(config.types.value) == 1;
-    needs_mask |= config.kind != KernelKind::decode &&
-                  (analysis.has_residual() || config.skips_hidden_scores);
+    needs_inverse |= config.keys_outer() && config.has_lists();
+    needs_mask |= !config.packs_heads() && (analysis.has_residual() || config.skips_hidden_scores);
   }
   const auto has = [&](KernelKind kind) {
     return std::ranges::count(configs, kind, &KernelConfig::kind) != 0;
@@ -160,8 +165,7 @@ std::vector<KernelSource> emit_units(const Analysis& analysis,
   if (needs_mask)
     units.push_back(
         emit_mask_kernels(with_hidden_scores(analysis), configs.front().algorithm.layout));
-  if (analysis.has_lists() && has(KernelKind::backward))
-    units.push_back(emit_inverting_kernel(analysis.variant));
+  if (needs_inverse) units.push_back(emit_inverting_kernel(analysis.variant));
   if (needs_rows) units.push_back(emit_row_kernels());
   if (has(KernelKind::decode)) units.push_back(emit_append_kernel());
   return units;

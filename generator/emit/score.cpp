@@ -108,7 +108,8 @@ bool is_always_finite(const Expr& factor) {
   return node.op == Op::convert && !is_real(node.operands[0].type());
 }
 
-std::string emit_loads(const Analysis& analysis, std::span<const LoadDerivative> loads) {
+std::string emit_loads(const Analysis& analysis, std::span<const LoadDerivative> loads,
+                       bool packs_heads) {
   const Expr score = analysis.variant.score();
   const Axes axes({&score, 1});
   std::string text = fmt::format("  static constexpr int kNumLoads = {};\n", loads.size());
@@ -117,7 +118,7 @@ std::string emit_loads(const Analysis& analysis, std::span<const LoadDerivative>
     const auto& [input, load, factor] = loads[i];
     const Node& node = node_of(load);
     const Statements indices = emit_in_score(analysis, node.operands);
-    const Place place = place_of(load, axes);
+    const Place place = packs_heads ? Place::scattered : place_of(load, axes);
     text += fmt::format(
         "  struct Load{0} {{\n  static constexpr int kIndex = {0}, kInput = {1};\n"
         "  static constexpr FloatType kType = FloatType::{2};\n"
@@ -159,11 +160,15 @@ std::string emit_derivative(const Analysis& analysis, const ScoreParts& of_score
   std::vector<Expr> roots{weights_first ? Expr(0.0) : analysis.variant.score(),
                           derivative.by_score};
   for (const LoadDerivative& load : loads) roots.push_back(load.factor);
-  const ScoreParts parts = with_parts_of(weights_first ? ScoreParts{} : of_score, roots[0], roots);
+  const ScoreParts parts =
+      kernel.packs_heads()
+          ? ScoreParts{}
+          : with_parts_of(weights_first ? ScoreParts{} : of_score, roots[0], roots);
   const Statements code = emit_in_score(analysis, roots, parts.values());
   return fmt::format("  static constexpr bool kUnitSlope = {}, kWeightsFirst = {};\n",
                      has_unit_slope, weights_first) +
-         emit_loads(analysis, loads) + emit_values(analysis, "SlopeValues", parts) +
+         emit_loads(analysis, loads, kernel.packs_heads()) +
+         emit_values(analysis, "SlopeValues", parts) +
          emit_function(
              fmt::format("Differential<kNumLoads> differentiate({}, const SlopeValues& reads)",
                          kArguments),
@@ -176,11 +181,10 @@ std::string emit_derivative(const Analysis& analysis, const ScoreParts& of_score
 
 std::string emit_score(const Analysis& analysis, const KernelSpec& kernel, bool stages_tile) {
   const Expr score = analysis.variant.score();
-  // In decoding, the rows of a tile are not consecutive queries of one head.
+  // Parts are for tiles whose rows are consecutive queries of one head.
   const ScoreParts parts =
-      kernel.kind == KernelKind::decode
-          ? ScoreParts{.parts = {}, .is_bulky = cost_of(score) > kMostUnrolledCost}
-          : parts_of_score(score, stages_tile);
+      kernel.packs_heads() ? ScoreParts{.parts = {}, .is_bulky = cost_of(score) > kMostUnrolledCost}
+                           : parts_of_score(score, stages_tile);
   const Statements code = emit_in_score(analysis, {&score, 1}, parts.values());
   const std::string text =
       fmt::format("  static constexpr bool kBulkyScore = {};\n", parts.is_bulky) +

@@ -27,6 +27,9 @@ void try_setting(Config& config, Setting Config::* setting, int value) {
 Config choose_forward(Config config, const Workload& work) {
   config.guess_peaks = work.unsteady || work.capped ? 0 : 1;
   const int widest = std::max(config.head_dim, config.value_dim);
+  if (widest > 256) config.tile_queries = kGroupRows;
+  // Two tiles that serve as K and V are in use at once, so only a third is ever loading.
+  if (config.values_in_keys && column_groups(config) == 1) config.stages = 3;
   const bool has_room = widest <= 128 && !work.busy;
   const bool widens = config.types.value != config.types.weight;
   const bool is_short = config.masked && work.keys <= kShortKeys;
@@ -78,7 +81,12 @@ Config choose_forward(Config config, const Workload& work) {
 Config choose_decode(Config config, const Workload& work) {
   config.guess_peaks = work.busy ? 0 : 1;
   // A second consumer halves the passes over the cache, if there are rows for it.
-  const bool many_rows = config.prefill || work.packed_rows > kGroupRows;
+  const bool many_rows =
+      (config.prefill || work.packed_rows > kGroupRows) && !config.gathers_keys();
+  if (config.gathers_keys()) {
+    config.tile_keys = kGroupRows;
+    config.producer_registers = 56;  // for the keys' addresses
+  }
   const int widest = std::max(config.head_dim, config.value_dim);
   const bool has_room = widest <= (config.types.has_fp8() ? 192 : 256);
   config.tile_queries = many_rows && has_room ? 2 * kGroupRows : kGroupRows;
@@ -102,8 +110,8 @@ Config choose_decode(Config config, const Workload& work) {
 Config choose_backward(Config config, const Workload& work) {
   config.tile_keys = is_wide(config) ? 64 : 128;
   const bool has_room = !is_wide(config) && config.head_dim <= 64 && config.suits_lists(128, 128);
-  config.tile_queries = has_room && !work.gathers ? 128 : 64;
-  config.clear_dq_ahead = config.fused ? 1 : 0;
+  config.tile_queries = has_room && !work.gathers && !config.gathers_queries ? 128 : 64;
+  config.clear_dq_ahead = config.fused && !config.gathers_queries ? 1 : 0;
   // Beside the widest heads there is no room to stage a tile.
   if (!fits(config)) config.tile_element_bytes = 0;
   try_setting(config, &Config::item_stages, 2);
@@ -133,15 +141,20 @@ Config choose_backward_dq(Config config, const Workload& work) {
 Suitability suitability(const KernelSpec& spec, const Workload& work) {
   using enum Suitability;
   if (spec.architecture.capability != 90 || spec.types.query == fp32) return never;
-  // Few rows do not repay widening an fp8 cache in shared memory.
-  if (spec.kind != KernelKind::decode || !spec.types.has_fp8() || spec.prefill) return always;
+  if (halves_columns(spec) && !can_halve_columns(spec)) return never;
+  // Neither gathered tiles nor the widest that have a V of their own are widened in shared memory.
+  const bool is_widest = std::max(spec.head_dim, spec.value_dim) > 256 && !spec.values_in_keys;
+  if (spec.types.has_fp8() && (spec.gathers_keys() || is_widest)) return never;
+  // Few rows do not repay widening an fp8 cache in shared memory, nor gathering for 64 of them.
+  const bool widens = spec.kind == KernelKind::decode && spec.types.has_fp8() && !spec.prefill;
+  if (!widens && !spec.gathers_keys()) return always;
   return work.packed_rows <= kFewRows ? at_other_shapes : at_this_shape;
 }
 
 bool fuses(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
   // With 64 keys a tile, adding dQ would take longer than computing the scores a second time.
-  if (is_wide(spec)) return false;
-  if (options.backward_form == BackwardForm::fused) return true;
+  if (is_wide(spec) || halves_columns(spec)) return false;
+  if (options.backward_form == BackwardForm::fused || spec.gathers_queries) return true;
   if (spec.tile_element_bytes != 0) return false;  // only the split form has room to stage it
   // With few keys for each query, so do clearing and converting the sums.
   if (work.keys <= kFewKeys && work.queries > 2 * work.keys) return false;
@@ -154,13 +167,14 @@ bool fuses(const KernelSpec& spec, const Workload& work, const PlanOptions& opti
 }
 
 Config default_config(const KernelSpec& spec, const Workload& work) {
+  if (halves_columns(spec)) return with_halved_columns(spec);
   Config config{spec, {}};
   // K's widened tiles are V's too.
   if (spec.values_in_keys) config.types.weight = spec.types.score;
-  if (spec.attends() && column_groups(config) > 1) config.tile_element_bytes = 0;  // no room
+  if (std::max(spec.head_dim, spec.value_dim) > 256) config.tile_element_bytes = 0;  // no room
   if (!spec.suits_lists(config.tile_queries, kGroupRows)) config.tile_queries = kGroupRows;
+  if (spec.packs_heads() && spec.attends()) return choose_decode(config, work);
   if (spec.kind == KernelKind::forward) return choose_forward(config, work);
-  if (spec.kind == KernelKind::decode) return choose_decode(config, work);
   return spec.keys_outer() ? choose_backward(config, work) : choose_backward_dq(config, work);
 }
 

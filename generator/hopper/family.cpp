@@ -12,14 +12,22 @@ Algorithm locate(const Config& c) {
     return {fmt::format("hopper/{}.cuh", header), fmt::format("run_roles<fj::{}>", type)};
   };
   if (c.attends()) {
+    const char* const type = c.kind == KernelKind::decode ? "Decode" : "Forward";
     return at(column_groups(c) > 1 ? "forward_wide" : "forward",
-              c.kind == KernelKind::decode ? "Decode" : "Forward");
+              c.gathers_keys() ? "Gathering" : type);
   }
+  if (halves_columns(c))
+    return at(c.gathers_keys() ? "backward_gathered" : "backward_sliced", "Backward");
   if (c.kind == KernelKind::backward_dq) return at("backward_dq", "BackwardDq");
   return at(is_wide(c) ? "backward_wide" : "backward_narrow", "Backward");
 }
 
-Algorithm algorithm_of(const Config& c) {
+int loader_warps(const Config& c) {
+  if (c.gathers_keys()) return c.attends() ? 2 : 1;
+  return c.kind == KernelKind::decode && (!c.values_in_keys || front_columns(c) != 0) ? 2 : 1;
+}
+
+Algorithm algorithm_of(const Config& c, const Geometry& geometry) {
   Algorithm algorithm = locate(c);
   algorithm.parameters = c.attends() ? "HopperForward" : "HopperBackward";
   algorithm.parameter_bytes = c.attends() ? sizeof(fj::HopperForward) : sizeof(fj::HopperBackward);
@@ -29,12 +37,11 @@ Algorithm algorithm_of(const Config& c) {
     constants.number("kHeldKeyStages", held_key_stages(c));
   }
   constants.flag("kInterleavesHeads", c.interleaves_heads());
-  constants.number("kScoreGroups", 1);
+  constants.number("kScoreGroups", c.gathers_keys() && !c.attends() ? 2 : 1);
+  if (halves_columns(c)) constants.flag("kSharesKeySums", geometry.shares_key_sums);
   constants.number("kStepsInFlight", steps_in_flight(c));
   constants.number("kQueueDepth", queue_depth(c));
-  constants.number(
-      "kLoaderWarps",
-      c.kind == KernelKind::decode && (!c.values_in_keys || front_columns(c) != 0) ? 2 : 1);
+  constants.number("kLoaderWarps", loader_warps(c));
   constants.number("kFrontColumns", front_columns(c));
   constants.number("kAssistantWarps", assistant_warps(c));
   constants.number("kWideningWarps", column_groups(c) > 1 ? kGroupWarps : assistant_warps(c));
@@ -52,14 +59,26 @@ Algorithm algorithm_of(const Config& c) {
 KernelConfig configure(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
   Config c = default_config(spec, work);
   const std::vector<Setting> table = override_table<Settings>(c, c.role(), options.config);
+  if (!fits(c) && halves_columns(c)) {
+    fail(
+        "config: with {}, the {} kernel has only its default tiles and stages, and needs {} "
+        "registers a thread",
+        c.gathers_keys() ? "a list for each query" : "heads wider than 256", name_of(c.role()),
+        matrix_registers(c) + kAddressRegisters);
+  }
   if (!fits(c)) {
     fail(
         "config: the {} kernel would need {} bytes of shared memory and {} registers a thread, "
         "but has {} and {}; choose smaller tiles or fewer stages (in decoding tile_keys is a power "
-        "of two, and values wider than 256 need tile_queries 64)",
+        "of two; values wider than 256 need tile_queries 64, no relay and no staged_output, as do "
+        "lists for each query, whose tile_keys is 32 or 64, and whose backward kernel has no "
+        "clear_dq_ahead)",
         name_of(c.role()), shared_bytes(c), matrix_registers(c) + kAddressRegisters,
         kMaxSharedBytes, consumer_registers(c));
   }
+  // Items that each walk several heads this wide are soon at different ones, which L2 cannot hold.
+  const bool takes_single_heads =
+      halves_columns(c) && c.keys_outer() && work.grouped && !options.deterministic;
   const Geometry geometry{.tile_queries = c.tile_queries,
                           .tile_keys = c.tile_keys,
                           .section_megabytes = c.section_megabytes,
@@ -67,8 +86,9 @@ KernelConfig configure(const KernelSpec& spec, const Workload& work, const PlanO
                           .shared_bytes = shared_bytes(c),
                           .draws_heads = !c.keys_outer() && c.kind != KernelKind::decode &&
                                          c.relay == 0 && !c.has_lists(),
-                          .dq_semaphores = consumers(c)};
-  return {c, geometry, table, algorithm_of(c), make_launcher(c)};
+                          .dq_semaphores = consumers(c),
+                          .shares_key_sums = c.gathers_keys() || takes_single_heads};
+  return {c, geometry, table, algorithm_of(c, geometry), make_launcher(c)};
 }
 
 }  // namespace

@@ -67,7 +67,8 @@ class HopperLauncher final : public Launcher {
     const bool is_paged = cache.page_table != nullptr;
     p.box_rows = is_paged ? page_box_rows(cache, c_.tile_keys) : c_.tile_keys;
     p.boxes_in_page = fj::Divisor((cache.page_rows.value() + p.box_rows - 1) / p.box_rows);
-    if (!decodes) encode(launch, p.q_map, p.q, false, c_.head_dim, kGroupRows);
+    if (c_.gathers_keys()) p.q = fj::heads_as_rows(p.q);
+    if (!decodes || c_.gathers_keys()) encode(launch, p.q_map, p.q, false, c_.head_dim, kGroupRows);
     const int front = front_columns(c_);
     if (!no_keys) p.k.data = static_cast<char*>(p.k.data) + front * size_of(c_.types.key);
     const auto encode_keys = [&](fj::TensorMap& k_map, fj::TensorMap& v_map, int box_rows) {
@@ -93,12 +94,20 @@ class HopperLauncher final : public Launcher {
     fj::HopperBackward p{{}, common};
     const bool no_queries = p.walk.problem.q.rows == 0;
     const bool no_keys = p.walk.problem.kv.rows == 0;
-    const int q_box = c_.keys_outer() ? c_.tile_queries.value : kGroupRows;
+    int q_box = c_.keys_outer() ? c_.tile_queries.value : kGroupRows;
+    int dq_box = kGroupRows;
+    if (c_.packs_heads()) p.q = fj::heads_as_rows(p.q), p.dout = fj::heads_as_rows(p.dout);
+    if (c_.gathers_queries) {
+      q_box = dq_box = fj::kHeadsOfQuery;
+      for (fj::Rows* rows : {&p.dq, &p.delta, &p.lse.rounded, &p.lse.residual}) {
+        *rows = fj::heads_as_rows(*rows);
+      }
+    }
     encode(launch, p.q_map, p.q, no_queries, c_.head_dim, q_box);
     encode(launch, p.dout_map, p.dout, no_queries, c_.value_dim, q_box);
     encode(launch, p.k_map, p.k, no_keys, c_.head_dim, c_.tile_keys);
     encode(launch, p.v_map, p.v, no_keys, c_.value_dim, c_.tile_keys);
-    if (c_.fused) encode(launch, p.dq_map, p.dq, no_queries, c_.head_dim, kGroupRows);
+    if (c_.fused) encode(launch, p.dq_map, p.dq, no_queries, c_.head_dim, dq_box);
     if (launch.own != nullptr) {
       const DqSums sums = dq_sums(p.walk.order, launch.max_blocks);
       p.cleared_batch_heads = sums.cleared_batch_heads;
@@ -107,6 +116,8 @@ class HopperLauncher final : public Launcher {
       }
     }
     launch.run(&p);
+    p.finds_dv = c_.keys_outer() && halves_columns(c_) && !c_.values_in_keys;
+    if (p.finds_dv) launch.run(&p);
   }
 
  private:

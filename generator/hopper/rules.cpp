@@ -38,11 +38,68 @@ int exchange_bytes(const Config& c) {
 }
 
 /// What the first consumer of the wide forward loop hands to the second: P, and five numbers a row.
+/// With gathered keys, four of those follow P in its place.
 int weights_bytes(const Config& c) {
-  return column_groups(c) > 1 ? kGroupRows * (2 * c.tile_keys + 5 * 4) : 0;
+  if (column_groups(c) == 1) return 0;
+  return kGroupRows * (2 * c.tile_keys + 4) + (c.gathers_keys() ? 32 : kGroupRows * 4 * 4);
+}
+
+/// With halved columns, the tiles of the kernel's most demanding gradient.
+int halved_tile_bytes(const Config& c) {
+  constexpr int kExchangeBytes = 16 << 10;
+  const int walked = c.keys_outer() ? c.tile_queries : c.tile_keys;
+  const int held_head = tile_bytes(kGroupRows, c.head_dim);
+  const int held_value = tile_bytes(kGroupRows, c.value_dim);
+  const int head = tile_bytes(walked, c.head_dim);
+  const int value = tile_bytes(walked, c.value_dim);
+  if (c.gathers_keys()) {
+    return held_head + held_value + head + (c.values_in_keys ? 0 : value) + kExchangeBytes;
+  }
+  // Whoever holds and walks both tensors has room for only one buffer of the second.
+  const int holding_both =
+      held_value + (c.values_in_keys ? kExchangeBytes : std::max(value, kExchangeBytes));
+  const int holding_one = 2 * value + kExchangeBytes;
+  const int statistics = 2 * kGroupRows * 4;
+  if (!c.keys_outer()) return held_head + 2 * head + holding_both + statistics;
+  return held_head + 2 * head + std::max(holding_one, c.values_in_keys ? 0 : holding_both) +
+         statistics;
+}
+
+int schedule_bytes(const Config& c) {
+  return queue_depth(c) * kQueueSlotBytes + (c.has_lists() ? kListBytes : 0) +
+         (c.kind == KernelKind::decode ? kDivisionBytes : 0) +
+         (c.gathers_keys() ? (c.stages + 1) * c.tile_keys * 4 : 0);
+}
+
+bool has_only_settings(const Config& c) {
+  const Config only = with_halved_columns(c);
+  return c.tile_queries == only.tile_queries && c.tile_keys == only.tile_keys &&
+         c.stages == only.stages && c.value_stages == only.value_stages &&
+         c.item_stages == only.item_stages && c.clear_dq_ahead == 0;
 }
 
 }  // namespace
+
+bool halves_columns(const KernelSpec& c) {
+  return !c.attends() && (c.gathers_keys() || std::max(c.head_dim, c.value_dim) > 256);
+}
+
+Config with_halved_columns(const KernelSpec& spec) {
+  Config config{spec, {}};
+  config.tile_element_bytes = 0;
+  config.tile_queries = spec.keys_outer() ? kGroupRows / 2 : kGroupRows;
+  config.tile_keys = spec.kind == KernelKind::backward ? kGroupRows : kGroupRows / 2;
+  return config;
+}
+
+bool can_halve_columns(const KernelSpec& spec) {
+  constexpr int kPair = 2 * kAtomColumns;
+  const auto suits = [](int width) { return width % kAtomColumns == 0 && width >= kPair; };
+  // V must be what the consumers have to themselves of K.
+  return suits(spec.head_dim) && suits(spec.value_dim) &&
+         (!spec.values_in_keys || spec.value_dim == spec.head_dim / kPair * kPair) &&
+         fits(with_halved_columns(spec));
+}
 
 bool is_wide(const KernelSpec& c) {
   const int padded = round_up(c.head_dim, kAtomColumns);
@@ -57,7 +114,7 @@ int front_columns(const Config& c) {
 }
 
 int consumers(const Config& c) {
-  return c.keys_outer() ? 2 : c.tile_queries / kGroupRows * column_groups(c);
+  return c.keys_outer() || halves_columns(c) ? 2 : c.tile_queries / kGroupRows * column_groups(c);
 }
 
 int assistant_warps(const Config& c) {
@@ -74,7 +131,10 @@ int steps_in_flight(const Config& c) {
 
 int held_key_stages(const Config& c) { return c.fused ? 2 : c.item_stages; }
 
-int queue_depth(const Config& c) { return steps_in_flight(c) > 4 ? 16 : 8; }
+// Two warps that gather in turn need the scheduler to be further ahead.
+int queue_depth(const Config& c) {
+  return steps_in_flight(c) > (c.gathers_keys() ? 2 : 4) ? 16 : 8;
+}
 
 int consumer_registers(const Config& c) {
   const int groups = warpgroups(c);
@@ -92,6 +152,7 @@ int staging_bytes(const Config& c) {
 }
 
 int shared_bytes(const Config& c) {
+  if (halves_columns(c)) return halved_tile_bytes(c) + schedule_bytes(c);
   const int held = c.keys_outer() ? c.tile_keys : c.tile_queries;
   const int walked = c.keys_outer() ? c.tile_queries : c.tile_keys;
   const int item = tile_bytes(held, c.head_dim, c.types.score) +
@@ -102,17 +163,18 @@ int shared_bytes(const Config& c) {
   const int values = feed_bytes(walked, c.value_dim, c.value_stages, c.types.value, c.types.weight);
   const int staging = c.staged_output * tile_bytes(held, c.value_dim);
   const int more_keys = (held_key_stages(c) - c.item_stages) * tile_bytes(held, c.head_dim);
-  return c.item_stages * item + more_keys + keys + (c.values_in_keys ? 0 : values) + staging +
+  const bool shares_tiles = c.values_in_keys && c.attends();
+  return c.item_stages * item + more_keys + keys + (shares_tiles ? 0 : values) + staging +
          (c.keys_outer() ? exchange_bytes(c) : 0) +
-         (c.attends() ? kWideRingBytes + weights_bytes(c) : 0) +
-         (c.kind == KernelKind::decode ? kDivisionBytes : 0) + queue_depth(c) * kQueueSlotBytes +
-         (c.has_lists() ? kListBytes : 0) + staging_bytes(c);
+         (c.attends() ? kWideRingBytes + weights_bytes(c) : 0) + schedule_bytes(c) +
+         staging_bytes(c);
 }
 
 int matrix_registers(const Config& c) {
   const int keys = accumulators(c.head_dim);
   const int values = accumulators(c.value_dim);
   if (c.attends()) return values / column_groups(c) + c.tile_keys * 3 / 4;
+  if (halves_columns(c)) return round_up(std::max(keys, values), kAtomColumns) / 2 + kGroupRows / 2;
   if (!c.keys_outer()) return keys + c.tile_keys;
   return (is_wide(c) ? std::max(keys, values) : keys + values) + c.tile_queries;
 }
@@ -128,7 +190,14 @@ bool fits(const Config& config) {
   // The assembler checks each instruction against the registers that a thread has at launch.
   const int widest = accumulators(config.value_dim / column_groups(config));
   if (widest + 32 > kRegistersPerLane / warpgroups(config)) return false;
-  if (column_groups(config) > 1 && config.tile_queries > kGroupRows) return false;
+  if (halves_columns(config) && !has_only_settings(config)) return false;
+  if (config.attends() && (column_groups(config) > 1 || config.gathers_keys()) &&
+      (config.tile_queries > kGroupRows || config.relay != 0 || config.staged_output != 0)) {
+    return false;
+  }
+  if (config.gathers_queries && (config.tile_queries != kGroupRows || config.clear_dq_ahead != 0))
+    return false;
+  if (config.gathers_keys() && config.tile_keys != 32 && config.tile_keys != 64) return false;
   return shared_bytes(config) <= kMaxSharedBytes &&
          matrix_registers(config) + kAddressRegisters <= consumer_registers(config);
 }

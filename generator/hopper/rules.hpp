@@ -35,6 +35,13 @@ struct Config : KernelSpec, Settings {};
 /// One consumer has too few registers for both dK and dV, or dQ does not split evenly, or the
 /// lists have no room for 128 keys in a tile.
 bool is_wide(const KernelSpec& c);
+/// Of the backward pass: each of two consumers has half of a gradient's columns, as one lacks the
+/// registers for it all. That is how heads wider than 256 run, and gathered keys.
+bool halves_columns(const KernelSpec& c);
+/// Such a kernel has only this configuration.
+Config with_halved_columns(const KernelSpec& spec);
+/// Whether the heads' sizes suit it.
+bool can_halve_columns(const KernelSpec& spec);
 /// How many consumers share the output's columns, and so the same rows.
 int column_groups(const Config& c);
 /// Where V is the front of K, the wide loop loads so many columns apart from the rest; else 0.

@@ -19,7 +19,22 @@ struct Instruction {
   auto operator<=>(const Instruction&) const = default;
 };
 
+/// See templates/hopper/column_share.cuh.
+std::set<Instruction> halving_instructions(const Config& c) {
+  const DType type = c.types.score;
+  const Left left = c.gathers_keys() ? Left::shared : Left::registers;
+  std::set<Instruction> used{
+      {c.keys_outer() ? c.tile_queries : c.tile_keys, Left::shared, false, type},
+      {kAtomColumns, left, true, type}};
+  for (const int width : {c.head_dim, c.value_dim}) {
+    used.insert({width / (2 * kAtomColumns) * kAtomColumns, left, true, type});
+  }
+  if (c.gathers_keys()) used.insert({kAtomColumns, Left::shared_transposed, true, type});
+  return used;
+}
+
 std::set<Instruction> instructions_of(const Config& c) {
+  if (halves_columns(c)) return halving_instructions(c);
   const int head = round_up(c.head_dim, 16);
   const int value = round_up(c.value_dim, 16);
   const DType type = c.types.score;

@@ -15,12 +15,23 @@ struct Layout {
 };
 using Layouts = std::vector<Layout>;
 
+/// A warp has registers for so many columns of a result. Beyond, several find the same scores.
+constexpr int kWidestShare = 256;
+
 /// A warp with 32 rows uses each fragment of K and V twice, and a second block on the
 /// multiprocessor has the tensor cores while the first is at its exponentials.
-Layouts forward_layouts() {
+Layouts forward_layouts(const Config& c) {
+  if (c.value_dim > kWidestShare) {
+    return {{64, 32, 8, 2, 1, 1, 2},
+            {64, 32, 8, 1, 1, 1, 2},
+            {32, 32, 4, 1, 1, 1, 2},
+            {32, 16, 4, 1, 1, 1, 2},
+            {16, 16, 2, 1, 1, 1, 2}};
+  }
   return {{128, 64, 4, 2, 2}, {128, 64, 4, 1, 2}, {128, 32, 4, 2, 2}, {64, 64, 4, 2, 2},
           {64, 64, 4, 1, 2},  {128, 64, 8, 2, 1}, {128, 64, 8, 1, 1}, {128, 32, 8, 1, 1},
-          {64, 64, 4, 1, 1},  {64, 32, 4, 1, 1},  {32, 32, 2, 1, 1},  {32, 16, 2, 1, 1}};
+          {64, 64, 4, 1, 1},  {64, 32, 4, 1, 1},  {32, 32, 2, 1, 1},  {32, 16, 2, 1, 1},
+          {16, 16, 1, 1, 1}};
 }
 
 /// Each addition to dQ should stand for as many keys as the registers allow.
@@ -40,7 +51,27 @@ Layouts backward_layouts(const Config& c) {
   return layouts;
 }
 
-Layouts dq_layouts() {
+/// With gathered keys. Each addition to dK and dV should stand for as many heads as there are.
+Layouts gathering_layouts(bool many_rows) {
+  Layouts layouts;
+  if (many_rows) {
+    layouts = {{64, 64, 8, 2, 1, 2, 2},
+               {64, 32, 8, 2, 1, 2, 2},
+               {32, 32, 8, 2, 1, 2, 4},
+               {32, 32, 8, 1, 1, 2, 4}};
+  }
+  layouts.insert(layouts.end(), {{16, 64, 4, 2, 2, 4, 4},
+                                 {16, 64, 4, 1, 2, 4, 4},
+                                 {16, 32, 4, 1, 2, 2, 4},
+                                 {16, 32, 4, 1, 1, 2, 4},
+                                 {16, 16, 4, 1, 1, 1, 4}});
+  return layouts;
+}
+
+Layouts dq_layouts(const Config& c) {
+  if (c.head_dim > kWidestShare) {
+    return {{64, 32, 8, 1, 1, 1, 2}, {32, 16, 4, 1, 1, 1, 2}, {16, 16, 4, 1, 1, 1, 4}};
+  }
   return {{128, 64, 4, 2, 2}, {64, 64, 4, 2, 2}, {128, 64, 8, 2, 1}, {128, 32, 8, 2, 1},
           {64, 32, 4, 2, 1},  {64, 32, 4, 1, 1}, {32, 16, 2, 1, 1},  {16, 16, 1, 1, 1}};
 }
@@ -48,13 +79,14 @@ Layouts dq_layouts() {
 /// Memory is the limit, so shared memory goes to loads in flight. With few rows the warps share
 /// each tile's keys.
 Layouts decode_layouts(const Config& c, bool many_rows) {
-  const int groups = c.value_dim > 256 ? 2 : 1;
+  const int groups = c.value_dim > kWidestShare ? 2 : 1;
   const int row_bytes =
       (c.head_dim + (c.values_in_keys ? 0 : c.value_dim)) * static_cast<int>(size_of(c.types.key));
   Layouts layouts;
   const auto add = [&](int rows, int keys, int score_groups) {
     const int warps = rows / kMTileRows * score_groups * groups;
     for (const auto& [stages, blocks] : {std::pair{3, 2}, {2, 2}, {4, 1}, {3, 1}, {2, 1}}) {
+      if (stages > 3 && c.kind == KernelKind::forward) continue;
       // Timed on 16-bit caches, a third stage made memory slower.
       if (stages > 2 && blocks > 1 && !c.types.has_fp8() && keys * row_bytes >= 32 << 10) continue;
       layouts.push_back({rows, keys, warps, stages, blocks, score_groups, groups});
@@ -71,9 +103,11 @@ Layouts decode_layouts(const Config& c, bool many_rows) {
 }
 
 Layouts layouts_for(const Config& c, const Workload& work) {
-  if (c.kind == KernelKind::forward) return forward_layouts();
-  if (c.kind != KernelKind::decode) return c.keys_outer() ? backward_layouts(c) : dq_layouts();
-  return decode_layouts(c, c.prefill || work.packed_rows > kMTileRows);
+  const bool many_rows = c.prefill || work.packed_rows > kMTileRows;
+  if (c.packs_heads())
+    return c.attends() ? decode_layouts(c, many_rows) : gathering_layouts(many_rows);
+  if (c.kind == KernelKind::forward) return forward_layouts(c);
+  return c.keys_outer() ? backward_layouts(c) : dq_layouts(c);
 }
 
 }  // namespace

@@ -21,13 +21,17 @@ int held_rows(const Config& c) { return c.keys_outer() ? c.tile_keys : c.tile_qu
 int walked_rows(const Config& c) { return c.keys_outer() ? c.tile_queries : c.tile_keys; }
 bool is_power_of_two(int x) { return std::has_single_bit(static_cast<unsigned>(x)); }
 
+/// dK and dV are products of their own, which all warps share, whichever have found the scores.
+bool finds_dkv(const Config& c) { return c.kind == KernelKind::backward; }
+
 int tile_bytes(int rows, int width, DType type) {
   return rows * round_up(round_up(width, 16) * bytes_of(type), kLineBytes);
 }
 
 int stage_bytes(const Config& c) {
+  const bool loads_once = c.values_in_keys && (c.attends() || c.gathers_keys());
   return tile_bytes(walked_rows(c), c.head_dim, c.types.key) +
-         (c.values_in_keys ? 0 : tile_bytes(walked_rows(c), c.value_dim, c.types.value));
+         (loads_once ? 0 : tile_bytes(walked_rows(c), c.value_dim, c.types.value));
 }
 
 int striped_width(int width, int groups) {
@@ -48,8 +52,13 @@ int matrix_registers(const Config& c) {
     return scores + sum_registers(rows, c.value_dim / c.column_groups, {1, 1}) +
            c.queries_in_registers * keys * bytes_of(c.types.score) / 4;
   }
-  if (!c.keys_outer()) return 2 * scores + keys;
+  if (!finds_dkv(c)) return 2 * scores + sum_registers(rows, c.head_dim, {1, c.column_groups});
   const Division division{c.warps / c.column_groups, c.column_groups};
+  if (c.gathers_keys()) {
+    constexpr int kKeyGradients = 32;
+    return sum_registers(c.tile_queries, c.head_dim, division) +
+           std::max(2 * scores, kKeyGradients);
+  }
   const int dq = c.fused ? sum_registers(c.tile_queries, c.head_dim, dq_division(c)) : 0;
   return sum_registers(c.tile_keys, c.head_dim, division) +
          sum_registers(c.tile_keys, c.value_dim, division) + std::max(2 * scores, dq);
@@ -67,14 +76,16 @@ std::string_view broken_rule(const Config& c) {
       walked_rows(c) > 128 * c.score_groups) {
     return "each warp's share of the scores to be a multiple of 16 each way, and at most 128 wide";
   }
-  if (c.keys_outer() && (!is_power_of_two(c.tile_queries) || !is_power_of_two(c.tile_keys) ||
-                         c.tile_keys * c.column_groups < kMTileRows * c.warps)) {
-    return "tiles that are powers of two, with 16 keys or more for each of warps / column_groups";
+  if (finds_dkv(c) && (!is_power_of_two(c.tile_queries) || !is_power_of_two(c.tile_keys) ||
+                       held_rows(c) * c.column_groups < kMTileRows * c.warps)) {
+    return "tiles that are powers of two, with 16 rows or more for each of warps / column_groups";
   }
-  if (c.kind != KernelKind::decode) return {};
+  if (!c.packs_heads()) return {};
   if (!is_power_of_two(c.tile_keys) || c.tile_keys < 4 * c.warps || c.tile_keys > 32 * c.warps) {
     return "tile_keys to be a power of two, from 4 to 32 for each warp";
   }
+  if (!c.attends()) return {};
+  if (c.stages < 2) return "two stages or more";
   const int partial_bytes = (kMTileRows * round_up(c.value_dim / c.column_groups, 16) + 128) * 4;
   if (c.score_groups > 1 && partial_bytes * c.warps / c.score_groups > stage_bytes(c)) {
     return "a tile of K and V to have room for one score group's results";
@@ -85,8 +96,8 @@ std::string_view broken_rule(const Config& c) {
 }  // namespace
 
 int row_groups(const Config& c) {
-  // A small tile of keys leaves some warps out of the scores, but not out of dK and dV.
-  if (c.keys_outer()) return std::min(c.warps / c.score_groups, c.tile_keys / kMTileRows);
+  // A small tile leaves some warps out of the scores, but not out of the gradients.
+  if (finds_dkv(c)) return std::min(c.warps / c.score_groups, held_rows(c) / kMTileRows);
   return c.warps / c.score_groups / c.column_groups;
 }
 
@@ -112,8 +123,11 @@ int shared_bytes(const Config& c) {
   int bytes = c.stages * stage_bytes(c) + tile_bytes(held_rows(c), c.head_dim, c.types.score) +
               kScheduleBytes + (c.has_lists() ? kLineBytes : 0) +
               (c.kind == KernelKind::decode ? kDivisionBytes : 0);
+  if (c.gathers_keys())
+    bytes += round_up(std::max(c.stages.value, 2) * c.tile_keys * 4, kLineBytes);
   if (c.attends()) return bytes + round_up(4 * c.tile_queries, kLineBytes);
   bytes += tile_bytes(held_rows(c), c.value_dim, c.types.value);
+  if (c.gathers_keys()) return bytes + 2 * tile_bytes(c.tile_queries, c.tile_keys, c.types.weight);
   if (!c.keys_outer()) return bytes;
   const int score_tiles = exchanges_scores(c) ? 2 : int{c.fused};
   return bytes + c.stages * c.tile_queries * 2 * 4 +

@@ -92,7 +92,7 @@ struct PreparedMask {
 struct ForwardArguments {
   Tensor q{};
   Tensor k{};
-  Tensor v{};
+  Tensor v{};             ///< absent with Variant::values_in_keys
   Tensor out{};           ///< the variant's type or fp32
   Tensor lse{};           ///< optional, unless `partial`
   Tensor cu_seqlens_q{};  ///< `thd` only: int32 [sequences + 1], on the device
@@ -135,7 +135,7 @@ struct BackwardArguments {
   Tensor dlse{};  ///< optional: the gradient that arrives through the log-sum-exp
   Tensor dq{};    ///< the variant's type or fp32, as are dk and dv
   Tensor dk{};
-  Tensor dv{};
+  Tensor dv{};  ///< absent with Variant::values_in_keys, where dk has the whole gradient
   Tensor cu_seqlens_q{};
   Tensor cu_seqlens_k{};
   Tensor sinks{};
@@ -193,6 +193,7 @@ struct DecodeArguments {
   std::optional<double> scale{};
   Tensor lse_residual{};  ///< optional
   Tensor max_score{};     ///< with Variant::max_score
+  BlockLists blocks{};    ///< for a variant whose block size is (1, n)
 };
 
 /// Writes each token's keys and values to the row of a cache that is named for it.

@@ -292,6 +292,7 @@ typedef struct flashjit_decode_arguments {
   int64_t has_scale;
   flashjit_tensor lse_residual;
   flashjit_tensor max_score;
+  flashjit_block_lists blocks;
 } flashjit_decode_arguments;
 
 /* Enough for this call, which may exceed the planned shape. */

@@ -38,8 +38,7 @@ class FLASHJIT_API Variant {
   /// and in decoding 16-bit Q may have an fp8 cache.
   [[nodiscard]] Variant key_dtype(DType dtype) const;
   [[nodiscard]] Variant value_dtype(DType dtype) const;
-  /// In decoding, V is the first `value_head_dim` elements of K, as in MLA; heads may then be
-  /// 576/512.
+  /// V is the first `value_head_dim` elements of K, as in MLA, and a call gives no `v`.
   [[nodiscard]] Variant values_in_keys(bool enabled) const;
   /// The size of Q's and K's heads, and of V's unless `value_head_dim` says otherwise.
   [[nodiscard]] Variant head_dim(int size) const;
@@ -71,7 +70,8 @@ class FLASHJIT_API Variant {
   /// The forward pass and decoding also give each row's greatest score.
   [[nodiscard]] Variant max_score(bool enabled) const;
   /// Each block of queries attends only to the blocks of keys that a call lists for it; see
-  /// BlockLists. The sizes are multiples of 64, up to 4096.
+  /// BlockLists. The sizes are multiples of 64 up to 4096; or, for a list for each query, 1 and a
+  /// power of two up to 128.
   [[nodiscard]] Variant block_size(int q_block, int kv_block) const;
   /// A call also lists blocks that the mask does not cut, as FlexAttention's BlockMask does.
   [[nodiscard]] Variant full_blocks(bool enabled) const;

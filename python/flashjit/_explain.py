@@ -40,7 +40,7 @@ def _with_block_mask(options: dict[str, Any], block_mask: Any, q: Any, k: Any) -
 def explain(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None = None,
     *,
     arch: str | None = None,
     block_mask: Any = None,

@@ -155,7 +155,9 @@ def close() -> None:
     groups.communicators.clear()
 
 
-def _spelled(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Any, Tensors]:
+def _spelled(
+    q: Tensor, k: Tensor, v: Tensor | None, options: dict[str, Any]
+) -> tuple[Any, Tensors]:
     for name, value in options.items():
         if name not in _DEFAULTS:
             raise TypeError(f"attention() got an unexpected keyword argument {name!r}")
@@ -168,7 +170,7 @@ def _spelled(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[
 def attention(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None = None,
     *,
     sharding: Sharding | None = None,
     group: Group = None,
@@ -207,10 +209,12 @@ def attention(
         plain, tensors = _spelled(q, k, v, options)
         named = ticket, "" if group is None else group.group_name, schedule or "", overlap, timeout
         if mods[0] is None and mods[1] is None:
-            return results(operators.attention(plain + NO_MODS, tensors, (), *named), v, return_lse)
-        from flashjit._pytorch.dynamo import call_operator
+            given = operators.attention(plain + NO_MODS, tensors, (), *named)
+        else:
+            from flashjit._pytorch.dynamo import call_operator
 
-        return results(call_operator("distributed", plain, tensors, *mods, named), v, return_lse)
+            given = call_operator("distributed", plain, tensors, *mods, named)
+        return results(given, tensors[2].shape[-1], return_lse)
 
     members = member_of(group) if placement is None else placement.group
     site = calls.Site(placement, members, schedule, bool(overlap), timeout, q.device)
@@ -221,10 +225,11 @@ def attention(
             calls.checked(call)
     if is_watched:
         named = ticket, members.group_name, schedule or "", bool(overlap), timeout
-        given = results(operators.attention(*call, *named), v, return_lse)
+        given = operators.attention(*call, *named)
     else:
         passes, tensors = site.prepared(call)
-        given = results(passes.run(tensors, call[2]), v, return_lse)
+        given = passes.run(tensors, call[2])
+    given = results(given, call[1][2].shape[-1], return_lse)
     layout = layout_of(options.get("layout", "bshd"), options.get("cu_seqlens_q") is not None)
     out = given[0] if return_lse else given
     token_order.note(

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask
 
-from flashjit._drop_ins import continuous, packing, selection, sequence_parallel
+from flashjit._drop_ins import continuous, latent, packing, selection, sequence_parallel
 from flashjit._drop_ins.compatible import attend_or_decode, both, check_mask, element_of
 from flashjit._drop_ins.flex import mask_of, options_of
 from flashjit._drop_ins.model_mask import ModelMask, make_mask
 from flashjit._errors import InvalidArgument
 
-__all__ = ["register", "shard_batch"]
+__all__ = ["keep_latent", "register", "shard_batch"]
 
 # transformers takes any name that contains "flash" for a version of FlashAttention, and loads that.
 _NAME = "fjit"
@@ -77,6 +77,23 @@ def shard_batch(
     """
     given = input_ids, position_ids, attention_mask, labels
     return sequence_parallel.shard_batch(model, _NAME, *given, options)
+
+
+def keep_latent(model: torch.nn.Module) -> None:
+    """Has a model with MLA and lists of keys attend to its latent keys, and cache only those.
+
+    Its results stay the same. Under another `attn_implementation` it does as before.
+    """
+    layers = [
+        x for x in model.modules() if hasattr(x, "expand_kv") and _family(x) in latent.FAMILIES
+    ]
+    if not layers:
+        raise InvalidArgument(
+            f"a {type(model).__name__} has no layer that keep_latent knows; expected a model of "
+            f"the type {', '.join(latent.FAMILIES)}"
+        )
+    for layer in layers:
+        latent.patch(layer, _NAME)
 
 
 def _checking_models(choose: Callable[..., str]) -> Callable[..., str]:
@@ -197,7 +214,10 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Takes [batch, head, seq, dim], and gives [batch, seq, head, dim] and no weights."""
     _refuse_unknown(others)
+    is_latent = latent.is_patched(module)
     if continuous.is_batch(others):
+        if is_latent:
+            raise InvalidArgument("continuous batching takes no model that keep_latent has patched")
         others |= {"attention_mask": attention_mask, "position_bias": position_bias}
         scores = {"scale": scaling, "softcap": softcap, "sinks": s_aux}
         return continuous.attend(module, query, key, value, others, **scores), None
@@ -242,15 +262,20 @@ def _attention(
     packed = packing.given(others, scores_shape, query.device)
     if packed is None and by_positions:
         packed = packing.by_positions(others, scores_shape, padding, query.device)
-    mask_mod = both(both(mask_mod, packed), selection.given(module, others, scores_shape))
+    selected, options = selection.given(module, others, scores_shape, key.shape[1])
+    mask_mod = both(both(mask_mod, packed), selected)
     if query.dtype != value.dtype or key.dtype != value.dtype:  # from float32 norms or rotations
         query, key = query.to(value.dtype), key.to(value.dtype)
-    options: dict[str, Any] = {}
+    if is_latent:
+        of_keys, of_values = latent.weights_of(module)
+        query, options["value_head_dim"] = latent.absorbed(query, of_keys), of_values.shape[-1]
+    elif value is key:
+        options["value_head_dim"] = key.shape[-1]
     if others.get("deterministic") and query.requires_grad:
         options["deterministic"] = True
     if isinstance(attention_mask, BlockMask):
-        # No other mask would cut the lists' full blocks, and `decode` takes no lists.
-        if mask_mod is None and query.shape[2] > 1:
+        # No other mask would cut the lists' full blocks, and `decode` takes no such lists.
+        if mask_mod is None and "indices" not in options and query.shape[2] > 1:
             options |= options_of(attention_mask, query, key.shape[2])
             mask_mod = options.pop("mask_mod")
         else:
@@ -258,7 +283,7 @@ def _attention(
     out = attend_or_decode(
         query.transpose(1, 2),
         key.transpose(1, 2),
-        value.transpose(1, 2),
+        None if "value_head_dim" in options else value.transpose(1, 2),
         "bshd",
         dropout,
         scale=scaling,
@@ -270,7 +295,7 @@ def _attention(
         sinks=s_aux,
         **options,
     )
-    return out.contiguous(), None
+    return (latent.expanded(out, of_values) if is_latent else out).contiguous(), None
 
 
 def _may_restart(mask: ModelMask, others: dict[str, Any]) -> bool:

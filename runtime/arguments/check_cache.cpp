@@ -21,18 +21,26 @@ void check_boundaries(FaultKind kind, const fj::Side& side, int num_sequences) {
   for (int i = 0; i <= num_sequences; ++i) refuse(fj::boundary_fault(kind, side, i));
 }
 
-void check_lists(const fj::Problem& problem, int sequence) {
+/// Calls `listed(row, block)` for each entry that is no padding, once it is checked.
+template <class Listed>
+void check_lists(const fj::Problem& problem, int sequence, int keys, const Listed& listed) {
   const fj::Interval queries = fj::rows_of_request(problem.q, sequence);
-  const int keys = fj::rows_of_request(problem.kv, sequence).size();
   const int q_block = problem.lists.q_block;
   for (int row = queries.min / q_block; !queries.empty() && row <= queries.max / q_block; ++row) {
     const int limit = fj::index_limit(problem, row, queries, keys);
     for (int group = 0; group < problem.lists.groups; ++group) {
       const fj::ListRow list = fj::list_row(problem, sequence, group, row, refuse);
-      for (int i = 0; i < list.size; ++i)
+      for (int i = 0; i < list.size; ++i) {
         refuse(fj::index_fault(sequence, row, list[i].number, limit));
+        if (list[i].number >= 0) listed(row, list[i].number);
+      }
     }
   }
+}
+
+void check_boundaries(const fj::Problem& problem) {
+  check_boundaries(FaultKind::query_boundary, problem.q, problem.batch);
+  check_boundaries(FaultKind::key_boundary, problem.kv, problem.batch);
 }
 
 /// Tells whether the mask leaves a pair of a box visible to any head.
@@ -75,7 +83,7 @@ class RequestChecker {
       : analysis_(analysis), call_(call), cache_(call.cache), inputs_on_host_(inputs_on_host) {}
 
   void run() {
-    check_sequences(call_.problem);
+    check_boundaries(call_.problem);
     check_boundaries(FaultKind::new_boundary, cache_.fresh, call_.problem.batch);
     for (int request = 0; request < call_.problem.batch; ++request) check(request);
     check_overlaps();
@@ -119,12 +127,25 @@ class RequestChecker {
     if (call_.rotary.cos != nullptr && rotated > 0) {
       refuse(fj::position_fault(call_.rotary, request, length + rotated - 1));
     }
-    if (cache_.page_table == nullptr) return;
     const fj::Interval keys = fj::cached_rows(cache_, request);
-    for_each_entry({std::min(keys.min, length), keys.max}, [&](int, fj::Interval rows) {
-      const fj::Fault fault = fj::page_fault(cache_, request, rows.min);
-      if (fault.kind != FaultKind::none && (rows.max >= length || sees(request, rows)))
-        refuse(fault);
+    const bool is_paged = cache_.page_table != nullptr;
+    const bool gathers = analysis_.gathers_keys();
+    if (is_paged) {
+      for_each_entry({std::min(keys.min, length), keys.max}, [&](int, fj::Interval rows) {
+        const fj::Fault fault = fj::page_fault(cache_, request, rows.min);
+        if (fault.kind == FaultKind::none) return;
+        if (rows.max >= length || (!gathers && sees(request, rows))) refuse(fault);
+      });
+    }
+    if (!gathers) return;
+    check_lists(call_.problem, request, keys.size(), [&](int query, int block) {
+      const int size = call_.problem.lists.kv_block;
+      const int end = std::min(keys.min + (block + 1) * size, keys.max + 1);
+      for (int row = keys.min + block * size; is_paged && row < end; ++row) {
+        const fj::Fault fault = fj::page_fault(cache_, request, row);
+        if (fault.kind != FaultKind::none && sees(request, {row, row}, {query, query}))
+          refuse(fault);
+      }
     });
   }
 
@@ -139,12 +160,18 @@ class RequestChecker {
 
   /// Whether a query sees any of these rows, which lie behind the request's left padding.
   bool sees(int request, fj::Interval rows) {
+    return sees(request, rows, fj::rows_of_request(call_.problem.q, request));
+  }
+
+  /// The same for some of the request's rows of q.
+  bool sees(int request, fj::Interval rows, fj::Interval some) {
+    if (some.empty()) return false;
     const fj::Interval queries = fj::rows_of_request(call_.problem.q, request);
-    if (queries.empty()) return false;
     const fj::Interval keys = fj::cached_rows(cache_, request);
     if (!sight_) sight_.emplace(analysis_, call_, inputs_on_host_);
-    return sight_->sees({request, 0, queries.size(), keys.size(), queries.min, 0},
-                        {0, queries.size() - 1, rows.min - keys.min, rows.max - keys.min});
+    return sight_->sees(
+        {request, 0, queries.size(), keys.size(), queries.min, 0},
+        {some.min - queries.min, some.max - queries.min, rows.min - keys.min, rows.max - keys.min});
   }
 
   void check_overlaps() {
@@ -168,10 +195,12 @@ class RequestChecker {
 }  // namespace
 
 void check_sequences(const fj::Problem& problem) {
-  check_boundaries(FaultKind::query_boundary, problem.q, problem.batch);
-  check_boundaries(FaultKind::key_boundary, problem.kv, problem.batch);
+  check_boundaries(problem);
   if (problem.lists.q_block == 0) return;
-  for (int sequence = 0; sequence < problem.batch; ++sequence) check_lists(problem, sequence);
+  for (int sequence = 0; sequence < problem.batch; ++sequence) {
+    check_lists(problem, sequence, fj::rows_of_request(problem.kv, sequence).size(),
+                [](int, int) {});
+  }
 }
 
 void check_requests(const Analysis& analysis, const DecodeCall& call) {
@@ -212,6 +241,16 @@ void check_cache(Device& device, const Analysis& analysis, const DecodeCall& cal
   download(cache.left_padding, requests);
   cache.page_table_stride = cache.page_rows.quotient(cache.capacity);
   download(cache.page_table, cache.page_table_stride, requests, call.cache.page_table_stride);
+  fj::BlockLists& lists = copy.problem.lists;
+  const auto download_lists = [&](fj::ListView& view, int width) {
+    if (view.data == nullptr || width == 0 || lists.entries == 0 || call.problem.q.rows == 0)
+      return;
+    download(view.data, (lists.entries - 1) * view.batch_stride +
+                            (lists.groups - 1) * view.group_stride +
+                            (call.problem.q.rows - 1) * view.row_stride + width);
+  };
+  download_lists(lists.cut.indices, lists.cut.width);
+  download_lists(lists.cut.counts, 1);
   RequestChecker checker(analysis, copy, device.kind() == DeviceKind::cpu);
   checker.run();
   checker.check_readers();

@@ -104,6 +104,11 @@ fj::Rows Translator::result(std::string_view name, const Tensor& tensor, Extents
   return views_.vectors(name, tensor, extents, width, Access::write);
 }
 
+fj::Rows Translator::values_in(const fj::Rows& k, const Tensor& v) {
+  refuse_if_given("v", v, "the variant has values_in_keys");
+  return k;
+}
+
 fj::PerHead Translator::sinks(const Tensor& tensor, const fj::Problem& problem) const {
   if (!variant_.sinks()) {
     refuse_if_given("sinks", tensor, "the variant has no sinks");
@@ -260,11 +265,15 @@ ForwardCall Translator::translate(const ForwardArguments& arguments,
   ForwardCall call{};
   const auto [q, kv] = translate_shared(arguments, lists, call);
   translate_sparsity(arguments, call);
-  check_type("v", arguments.v, variant_.value_dtype(), variant_.value_dtype());
-  call.v =
-      is_fp8(variant_.value_dtype())
-          ? views_.columns("v", arguments.v, kv, variant_.value_head_dim(), call.v_column_stride)
-          : views_.vectors("v", arguments.v, kv, variant_.value_head_dim(), Access::read);
+  if (variant_.values_in_keys()) {
+    call.v = values_in(call.k, arguments.v);
+  } else {
+    check_type("v", arguments.v, variant_.value_dtype(), variant_.value_dtype());
+    call.v =
+        is_fp8(variant_.value_dtype())
+            ? views_.columns("v", arguments.v, kv, variant_.value_head_dim(), call.v_column_stride)
+            : views_.vectors("v", arguments.v, kv, variant_.value_head_dim(), Access::read);
+  }
   call.descales = descales(arguments.descales, call.problem);
   const bool partial = arguments.partial;
   call.out = result("out", arguments.out, q, variant_.value_head_dim(),
@@ -286,7 +295,9 @@ BackwardCall Translator::translate(const BackwardArguments& arguments,
   BackwardCall call{};
   const auto [q, kv] = translate_shared(arguments, lists, call);
   translate_sparsity(arguments, call);
-  call.v = operand("v", arguments.v, kv, variant_.value_head_dim());
+  const bool has_v = !variant_.values_in_keys();
+  call.v = !has_v ? values_in(call.k, arguments.v)
+                  : operand("v", arguments.v, kv, variant_.value_head_dim());
   call.out = operand("out", arguments.out, q, variant_.value_head_dim(), true);
   call.dout = operand("dout", arguments.dout, q, variant_.value_head_dim());
   call.lse = log_sum_exps(false, arguments.lse, arguments.lse_residual, q, Access::read);
@@ -297,7 +308,8 @@ BackwardCall Translator::translate(const BackwardArguments& arguments,
   const std::string_view adds_dkv = call.accumulate.dkv ? ", as accumulate.dkv is set" : "";
   call.dq = result("dq", arguments.dq, q, variant_.head_dim(), adds_dq);
   call.dk = result("dk", arguments.dk, kv, variant_.head_dim(), adds_dkv);
-  call.dv = result("dv", arguments.dv, kv, variant_.value_head_dim(), adds_dkv);
+  if (!has_v) refuse_if_given("dv", arguments.dv, "with values_in_keys, dk has the whole gradient");
+  if (has_v) call.dv = result("dv", arguments.dv, kv, variant_.value_head_dim(), adds_dkv);
   const Named dq{"dq", call.dq};
   const Named dk{"dk", call.dk};
   const Named dv{"dv", call.dv};
@@ -335,6 +347,7 @@ void Translator::fill_largest(const Shape& shape, Call& call) const {
   call.k = contiguous(data, shape.seq_k, shape.kv_heads, variant_.head_dim(), variant_.key_dtype());
   call.v = contiguous(data, shape.seq_k, shape.kv_heads, variant_.value_head_dim(),
                       variant_.value_dtype());
+  if (variant_.values_in_keys()) call.v = call.k;
   call.out = contiguous(data, shape.seq_q, shape.heads, variant_.value_head_dim(),
                         variant_.output_dtype());
   call.lse.rounded = contiguous(data, shape.seq_q, shape.heads, 1, fp32);
@@ -358,7 +371,7 @@ BackwardCall Translator::largest_backward(const Shape& shape) const {
   call.dlse = call.lse.rounded;
   call.dq = call.q;
   call.dk = call.k;
-  call.dv = call.v;
+  if (!variant_.values_in_keys()) call.dv = call.v;
   call.dsinks = call.sinks;
   binder_.bind_largest_gradients(views_, call);
   return call;
@@ -369,7 +382,6 @@ DecodeCall Translator::largest_decode(const Shape& shape) const {
   fill_largest(shape, call);
   fj::Problem& problem = call.problem;
   problem.kv.cu_seqlens = nullptr;
-  if (variant_.values_in_keys()) call.v = call.k;
   call.k_new = call.k;
   if (!variant_.values_in_keys()) call.v_new = call.v;
   const void* const data = views_.placeholder();

@@ -47,6 +47,8 @@ class Translator {
   void translate_sparsity(const Arguments& arguments, Call& call) const;
   [[nodiscard]] fj::BlockLists block_lists(const BlockLists& given,
                                            const fj::Problem& problem) const;
+  /// With values_in_keys: the call's `k`, once `v` is seen to be left out.
+  [[nodiscard]] static fj::Rows values_in(const fj::Rows& k, const Tensor& v);
   [[nodiscard]] fj::BlockLists largest_lists(const fj::Problem& problem) const;
   template <class Call>
   void fill_largest(const Shape& shape, Call& call) const;

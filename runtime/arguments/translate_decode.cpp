@@ -277,6 +277,7 @@ DecodeCall Translator::translate(const DecodeArguments& arguments,
   translate_cache(arguments, call);
   translate_new_rows(arguments, call);
   call.rotary = rotary(arguments);
+  call.problem.lists = block_lists(arguments.blocks, call.problem);
 
   Tensor out = arguments.out;
   if (is_grouped(views_, out)) out = joined_as(arguments.q, "out", out, kGroupAxis);

@@ -27,10 +27,9 @@ class ListChecker {
         (!views.packed() && indices.shape[0] != 1 && indices.shape[0] != problem.batch)) {
       fail(
           "blocks.indices has the shape {}; expected [{}groups, {}, count], with a list for each "
-          "{} "
-          "queries, and groups that divide the {} heads",
+          "{}, and groups that divide the {} heads",
           shape_text(indices), views.packed() ? "" : fmt::format("{} or 1, ", problem.batch), rows,
-          q_block, problem.heads);
+          q_block == 1 ? "query" : fmt::format("{} queries", q_block), problem.heads);
     }
   }
 
@@ -115,9 +114,13 @@ fj::BlockLists Translator::block_lists(const BlockLists& given, const fj::Proble
 
 fj::BlockLists Translator::largest_lists(const fj::Problem& problem) const {
   constexpr int kLeastWidth = 64;  // short sequences' lists are often mostly padding
+  constexpr int kKeysOfOneQuery = 8192;
   const auto [q_block, kv_block] = variant_.block_size();
   if (q_block == 0) return {};
-  const fj::BlockList list{{}, {}, std::max(blocks_in(problem.kv.rows, kv_block), kLeastWidth)};
+  // Single queries' lists of all keys would make the workspace grow with the length's square.
+  const int keys = q_block == 1 ? kKeysOfOneQuery : problem.kv.rows;
+  const int width = std::clamp(blocks_in(keys, kv_block), kLeastWidth, kMaxListWidth);
+  const fj::BlockList list{{}, {}, width};
   return {q_block,       kv_block, views_.packed() ? 1 : problem.batch,
           problem.heads, list,     variant_.full_blocks() ? list : fj::BlockList{}};
 }

@@ -60,7 +60,8 @@ struct GradientView {
 struct BackwardCall {
   fj::Problem problem;
   Bindings bindings;
-  fj::Rows q, k, v, out, dout, dlse, dq, dk, dv;
+  fj::Rows q, k, v, out, dout, dlse, dq, dk;
+  fj::Rows dv;  ///< absent with Variant::values_in_keys, where `v` is `k`
   fj::LseRows lse;
   /// What Executable::row_delta gives. With it, `out` and `dlse` are not read.
   fj::Rows delta;

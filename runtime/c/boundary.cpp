@@ -65,6 +65,11 @@ Call<Arguments> common_call(const Given& given) {
   arguments.lse_residual = to_tensor(given.lse_residual, "lse_residual");
   arguments.cu_seqlens_q = to_tensor(given.cu_seqlens_q, "cu_seqlens_q");
   arguments.sinks = to_tensor(given.sinks, "sinks");
+  const flashjit_block_lists& blocks = given.blocks;
+  arguments.blocks = {to_tensor(blocks.indices, "blocks.indices"),
+                      to_tensor(blocks.counts, "blocks.counts"),
+                      to_tensor(blocks.full_indices, "blocks.full_indices"),
+                      to_tensor(blocks.full_counts, "blocks.full_counts")};
   call.lists.inputs = to_inputs(given.inputs, given.num_inputs, "inputs");
   call.lists.scalars = to_scalars(given.scalars, given.num_scalars);
   if (given.has_scale != 0) {
@@ -89,11 +94,6 @@ Call<Arguments> shared_call(const Given& given) {
                          .kv = to_segment(at.kv_start, at.kv_total),
                          .batch_offset = at.batch_offset,
                          .head_offset = at.head_offset};
-  const flashjit_block_lists& blocks = given.blocks;
-  arguments.blocks = {to_tensor(blocks.indices, "blocks.indices"),
-                      to_tensor(blocks.counts, "blocks.counts"),
-                      to_tensor(blocks.full_indices, "blocks.full_indices"),
-                      to_tensor(blocks.full_counts, "blocks.full_counts")};
   const auto& [data, bytes, key] = given.prepared_mask;
   arguments.prepared_mask = {{data, bytes}, key};
   return call;

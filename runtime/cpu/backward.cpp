@@ -139,6 +139,7 @@ class Backward {
   /// Only packed tensors, which have one batch entry, have such rows.
   void clear_unowned(const fj::Rows& gradient, const fj::Side& side, int heads, int width,
                      bool add) const {
+    if (gradient.data == nullptr) return;
     for (const Extent rows : unowned_rows(problem_, side, {0, side.rows})) {
       for (int head = 0; head < heads; ++head) {
         program_.access.deliver(gradient, {0, rows.begin, head}, rows.size(), width, {}, add);

@@ -90,8 +90,13 @@ void BackwardWorker::sum_keys(const CallSequence& sequence, int kv_head, Extent 
   if (keys.empty()) return;
   const RowIndex first{sequence.entry, keys.begin + sequence.kv.row_offset, kv_head};
   const bool add = call_.accumulate.dkv;
+  const bool has_dv = call_.dv.data != nullptr;
+  for (Index key = first_sum; !has_dv && key < first_sum + keys.size(); ++key) {
+    for (int i = 0; i < program_.value_head_dim; ++i) state_.dk[key][i] += state_.dv[key][i];
+  }
   program_.access.deliver(call_.dk, first, keys.size(), program_.head_dim,
                           state_.dk.below(first_sum), add);
+  if (!has_dv) return;
   program_.access.deliver(call_.dv, first, keys.size(), program_.value_head_dim,
                           state_.dv.below(first_sum), add);
 }

@@ -10,8 +10,7 @@
 namespace flashjit::detail::cpu {
 namespace {
 
-constexpr int kMaxHeadSize = 576;
-using Vector = std::array<float, kMaxHeadSize>;
+using Vector = std::array<float, kMaxWidth>;
 
 /// Nothing if the row, or its slot or page, is out of range.
 std::optional<RowIndex> place_of(const fj::CacheIndex& cache, int request, int row, int head) {

@@ -12,8 +12,8 @@
 namespace flashjit::detail::cpu {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
-/// The largest head size outside decoding. Wider rows are handled in pieces.
-constexpr int kMaxWidth = 256;
+/// The largest head size. Wider rows are handled in pieces.
+constexpr int kMaxWidth = 576;
 
 /// One vector or number of an fj::Rows.
 struct RowIndex {

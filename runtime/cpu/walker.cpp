@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
 #include "runtime/cpu/kv_cache.hpp"
 #include "templates/common/block_lists.cuh"
@@ -93,11 +94,19 @@ void TileWalker::walk_lists(Extent queries, Extent keys, TileVisitor& visitor) {
   const int offset = sequence_.q.row_offset;
   for (int number = 0; number < queries.num_pieces(kTileQueries); ++number) {
     const Extent tile = queries.piece(number, kTileQueries);
+    if (lists.q_block == 1) {
+      walk_own_lists(number, tile, keys, visitor);
+      continue;
+    }
     for_each_cell(tile.shifted(offset), lists.q_block, [&](Extent rows) {
       const fj::ListRow list =
           fj::list_row(problem_, sequence_.entry, fj::group_of(problem_, head_),
                        rows.begin / lists.q_block, [](fj::Fault) {});
       const Extent listing = tile.within(rows.shifted(-offset));
+      const auto listers = [bits = ~ListedKeys::Listers{} >>
+                                   (64 - listing.size()) << (listing.begin - tile.begin)](int) {
+        return bits;
+      };
       for (int place = 0; place < list.size; ++place) {
         const auto [block, is_full] = list[place];
         if (block < 0) continue;
@@ -111,32 +120,57 @@ void TileWalker::walk_lists(Extent queries, Extent keys, TileVisitor& visitor) {
                                       false,
                                       scratch_.k,
                                       scratch_.v},
-                                     listing, is_full, visitor);
+                                     listers, is_full, visitor);
                       });
       }
     });
   }
 }
 
-void TileWalker::visit_listed(Tile tile, Extent listing, bool is_full, TileVisitor& visitor) {
+void TileWalker::walk_own_lists(int number, Extent queries, Extent keys, TileVisitor& visitor) {
+  const int size = problem_.lists.kv_block;
+  const int blocks = Extent{0, sequence_.kv.length}.num_pieces(size);
+  for (int query = queries.begin; query < queries.end; ++query) {
+    const fj::ListRow list = fj::list_row(problem_, sequence_.entry, fj::group_of(problem_, head_),
+                                          query + sequence_.q.row_offset, [](fj::Fault) {});
+    const Extent seen = banded_keys({query, query + 1}, keys);
+    for (int place = 0; place < list.size; ++place) {
+      const int block = list[place].number;
+      if (block < 0 || block >= blocks) continue;  // a request that is padding may list anything
+      listed_.add(query - queries.begin, seen.within(Extent{0, size}.shifted(block * size)));
+    }
+  }
+  listed_.drain([&](Extent some, const ListedKeys::Listers* listers) {
+    visit_listed(
+        {number, queries, some, {}, false, scratch_.k, scratch_.v},
+        [&](int key) { return listers[key]; }, false, visitor);
+  });
+}
+
+template <class Listers>
+void TileWalker::visit_listed(Tile tile, const Listers& listers, bool is_full,
+                              TileVisitor& visitor) {
   const Verdict verdict = is_full ? Verdict::full : classify(tile.queries, tile.keys, tile.keys);
   tile.place = {globals_, tile.queries.begin, tile.keys.begin, tile.keys.size(),
                 columns_for(tile.queries)};
   tile.partial = verdict == Verdict::partial;
   if (verdict == Verdict::empty || (tile.partial && !evaluate_mask(tile.place))) return;
-  if (listing != tile.queries) {
-    for (int key = 0; key < tile.keys.size(); ++key) {
-      std::int32_t* const visible = scratch_.visible + Index{key} * kTileStride;
-      for (int i = 0; i < tile.place.num_columns; ++i) {
-        const int query = tile.queries.begin + i;
-        visible[i] =
-            query >= listing.begin && query < listing.end && (!tile.partial || visible[i] != 0) ? 1
-                                                                                                : 0;
-      }
-    }
-    tile.partial = true;
-  }
   fetch(tile.keys);
+  bool is_whole = true;
+  for (int key = 0; key < tile.keys.size(); ++key)
+    is_whole &= std::popcount(listers(key)) == tile.queries.size();
+  for (int key = 0; !is_whole && key < tile.keys.size(); ++key) {
+    const ListedKeys::Listers bits = listers(key);
+    std::int32_t* const visible = scratch_.visible + Index{key} * kTileStride;
+    for (int i = 0; i < tile.place.num_columns; ++i) {
+      visible[i] = (bits >> i & 1) != 0 && (!tile.partial || visible[i] != 0) ? 1 : 0;
+    }
+    if (bits != 0) continue;
+    // A key that nobody lists may hold anything.
+    std::fill_n(tile.k[key], program_.head_dim, 0.0F);
+    std::fill_n(tile.v[key], program_.value_head_dim, 0.0F);
+  }
+  tile.partial |= !is_whole;
   visitor.visit(tile);
 }
 

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 
+#include "runtime/cpu/listed_keys.hpp"
 #include "runtime/cpu/program.hpp"
 #include "runtime/cpu/sequences.hpp"
 #include "runtime/cpu/workspace.hpp"
@@ -95,9 +96,11 @@ class TileWalker {
   void fetch(Extent keys) const;
   void walk_key_tile(Extent queries, Extent keys, Extent whole_tile, TileVisitor& visitor);
   void walk_lists(Extent queries, Extent keys, TileVisitor& visitor);
-  /// Only the queries of `listing` list the tile's keys: in a packed call a tile may have two
-  /// lists.
-  void visit_listed(Tile tile, Extent listing, bool is_full, TileVisitor& visitor);
+  void walk_own_lists(int number, Extent queries, Extent keys, TileVisitor& visitor);
+  /// `listers(key)` has a bit for each query that lists that key of the tile. With lists of blocks
+  /// those are all, unless a packed call's tile has two lists.
+  template <class Listers>
+  void visit_listed(Tile tile, const Listers& listers, bool is_full, TileVisitor& visitor);
 
   const Program& program_;
   const fj::Problem& problem_;
@@ -112,6 +115,7 @@ class TileWalker {
   int head_ = 0;
   Sequence globals_;
   DropoutKeys dropout_{};
+  ListedKeys listed_;
 };
 
 }  // namespace flashjit::detail::cpu

@@ -91,7 +91,9 @@ void StepKernels::aim(Call& call, const Compute& compute) const {
   }
   call.q = binding_.rows(Payload::queries, TensorName::q, queries, compute.inputs[kQueries]);
   call.k = binding_.rows(Payload::keys, TensorName::k, keys, compute.inputs[kKeys]);
-  call.v = binding_.rows(Payload::keys, TensorName::v, keys, compute.inputs[kKeys]);
+  call.v = size_.values_in_keys
+               ? call.k
+               : binding_.rows(Payload::keys, TensorName::v, keys, compute.inputs[kKeys]);
 }
 
 ForwardKernels::ForwardKernels(const Problem& problem, const RankProgram& program,
@@ -234,7 +236,8 @@ BackwardCall BackwardKernels::call_for(const Compute& compute) const {
   const auto& [dq, dkv] = compute.results;
   aim_gradients(call, queries, compute.inputs[kQueries], dq.place);
   call.dk = binding_.rows(Payload::key_results, TensorName::dk, keys, dkv.place);
-  call.dv = binding_.rows(Payload::key_results, TensorName::dv, keys, dkv.place);
+  if (!size_.values_in_keys)
+    call.dv = binding_.rows(Payload::key_results, TensorName::dv, keys, dkv.place);
   call.raw_dq = program_.raw_dq && call.dq.type == fj::FloatType::fp32;
   call.accumulate.dq = dq.continues;
   call.accumulate.dkv = dkv.continues;

@@ -115,7 +115,7 @@ auto translate(const RankPlan& plan, const Arguments& arguments) {
     }
     check_result_type("dq", arguments.dq, arguments.q);
     check_result_type("dk", arguments.dk, arguments.q);
-    check_result_type("dv", arguments.dv, arguments.q);
+    if (arguments.dv.given()) check_result_type("dv", arguments.dv, arguments.q);
   }
   return call;
 }
@@ -195,7 +195,7 @@ detail::Audit audit_of(const RankPlan& plan, const Call& call) {
     audit.note = {static_cast<fj::u64>(fj::CallKind::backward), plan.digest, 0};
     add(0, call.dq, call.problem.q, size.heads, size.head_dim);
     add(1, call.dk, call.problem.kv, size.kv_heads, size.head_dim);
-    add(2, call.dv, call.problem.kv, size.kv_heads, size.value_head_dim);
+    if (!size.values_in_keys) add(2, call.dv, call.problem.kv, size.kv_heads, size.value_head_dim);
   }
   return audit;
 }

@@ -24,7 +24,7 @@ constexpr std::int64_t kMaxTiles = 1 << 22;
 
 /// By the runtime's own rules.
 bool makes_table(const Analysis& analysis, const Shape& shape, const ExplainedCall& call) {
-  if (!analysis.has_residual()) return false;
+  if (!analysis.has_residual() || analysis.gathers_keys()) return false;
   static int unread = 0;
   const int* const boundaries = analysis.variant.layout() == Layout::thd ? &unread : nullptr;
   const auto side = [&](std::int64_t rows) {
@@ -53,13 +53,14 @@ TileExplanation explain_tiles(const Analysis& planned, const Shape& shape,
   if (!decodes && call.cached_keys) fail("cached_keys is set; expected it only in decoding");
   if (decodes && call.prepared_mask) fail("decoding takes no prepared mask");
   Analysis analysis = analyse_mask(variant);
-  if (decodes) analysis.tiles = analyse_tiles_without_summaries(analysis);
+  if (kernel.packs_heads()) analysis.tiles = analyse_tiles_without_summaries(analysis);
   const fj::Problem problem = first_problem(variant, shape, call);
   const Sequence sequence = sequence_of(problem);
+  const bool gathers = planned.gathers_keys();
   const TileQuery query{.seq_q = sequence.q_len,
                         .seq_k = sequence.kv_len,
-                        .tile_q = kernel.tile_queries,
-                        .tile_k = kernel.tile_keys,
+                        .tile_q = gathers ? 1 : kernel.tile_queries,
+                        .tile_k = gathers ? kernel.block_size.kv : kernel.tile_keys,
                         .inputs = call.inputs,
                         .scalars = call.scalars};
   Tiling tiling{analysis,
@@ -71,6 +72,7 @@ TileExplanation explain_tiles(const Analysis& planned, const Shape& shape,
 
   std::string uncounted;
   if (decodes) uncounted = "in decoding, where tiles follow the cache's pages or a window's edge";
+  if (gathers) uncounted = "where each query gathers its own keys; a tile here is a listed block";
   const bool is_listed = problem.lists.q_block != 0;
   while (!is_listed && tiling.rows() * tiling.columns() > kMaxTiles) {
     tiling.query.tile_q *= 2;

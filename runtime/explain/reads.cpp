@@ -14,6 +14,7 @@ namespace {
 std::string_view why_slow(const Expr& score, const Expr& load, Place place,
                           const KernelConfig& kernel) {
   if (kernel.kind == KernelKind::decode) return "decoding shares no reads between scores";
+  if (kernel.packs_heads()) return "single queries' lists share no reads between scores";
   const ScoreParts parts = parts_of_score(score, kernel.algorithm.stages_tile);
   if (parts.is_bulky) return "the score function is so long that it runs as a loop";
   const auto is_load = [&](const Expr& term) { return same(term, load); };
@@ -64,8 +65,9 @@ std::vector<ReadExplanation> explain_reads(const Analysis& analysis,
     for (const KernelConfig& kernel : kernels) {
       const std::string_view reason = why_slow(score, load, place, kernel);
       if (!reason.empty()) read.slow.emplace(name_of(kernel.role()), reason);
-      if (kernel.keys_outer() && has_gradient(analysis, load)) {
-        read.gradient = summation(place, kernel.exact_sums());
+      if (kernel.kind == KernelKind::backward && has_gradient(analysis, load)) {
+        read.gradient =
+            summation(kernel.gathers_keys() ? Place::scattered : place, kernel.exact_sums());
       }
     }
     reads.push_back(std::move(read));

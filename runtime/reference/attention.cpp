@@ -92,7 +92,8 @@ class Worker {
       if (!problem_.backward()) return;
       sums.dq.add_to({to.at("dq").tensor(), layout}, s.entry, first_row, task.head);
       sums.dk.add_to({to.at("dk").tensor(), layout}, s.entry, s.kv_start, kv_head);
-      sums.dv.add_to({to.at("dv").tensor(), layout}, s.entry, s.kv_start, kv_head);
+      const Vectors dv(to.at(problem_.variant.values_in_keys() ? "dk" : "dv").tensor(), layout);
+      sums.dv.add_to(dv.front(v_.width), s.entry, s.kv_start, kv_head);
     };
     const std::scoped_lock lock(results_mutex_);
     deliver(sums_, results_);

@@ -62,8 +62,7 @@ Decoding::Decoding(const Variant& variant, DecodeArguments arguments)
   const Vectors k = append("k_cache", call_.cache.k, call_.k_new, call_.descales.k);
   k_ = gather(k, variant.head_dim());
   if (variant.values_in_keys()) {
-    v_.vectors = k_.vectors;
-    v_.vectors.tensor.shape[3] = variant.value_head_dim();
+    v_.vectors = k_.vectors.front(variant.value_head_dim());
   } else {
     v_ = gather(append("v_cache", call_.cache.v, call_.v_new, call_.descales.v),
                 variant.value_head_dim());
@@ -75,7 +74,8 @@ Problem Decoding::problem() const {
                                .sinks = call_.sinks,
                                .inputs = call_.inputs,
                                .scalars = call_.scalars,
-                               .scale = call_.scale};
+                               .scale = call_.scale,
+                               .blocks = call_.blocks};
   Descales descales = call_.descales;
   if (variant_.values_in_keys() && !descales.v.given()) descales.v = descales.k;
   Problem problem(variant_, call, descales, k_.vectors, v_.vectors, sequences_);

@@ -112,6 +112,12 @@ Vectors::Vectors(const Tensor& given, Layout layout) : tensor(given) {
   }
 }
 
+Vectors Vectors::front(std::int64_t width) const {
+  Vectors result = *this;
+  result.tensor.shape[3] = width;
+  return result;
+}
+
 Vectors Vectors::numbers(const Tensor& tensor, Layout layout) {
   const Tensor by_head = layout == Layout::thd ? Vectors(tensor, Layout::thd).tensor : tensor;
   Vectors result(by_head, Layout::bhsd);
@@ -137,6 +143,7 @@ Problem::Problem(const Variant& variant, const BackwardArguments& arguments,
   }
   if (variant.sinks()) require_shape("sinks", arguments.sinks, {q.heads()});
   if (variant.dropout() > 0) require_shape("dropout_seed", arguments.dropout_seed, {2});
+  require_lists(*this);
 }
 
 Problem::Problem(const Variant& variant, const BackwardArguments& arguments,
@@ -145,12 +152,15 @@ Problem::Problem(const Variant& variant, const BackwardArguments& arguments,
               {arguments.v, variant.layout()}, {}) {
   const Layout layout = variant.layout();
   require_shape("k", arguments.k, vectors_shape(layout, k, variant.head_dim()));
-  require_shape("v", arguments.v, vectors_shape(layout, k, variant.value_head_dim()));
+  if (variant.values_in_keys()) {
+    v = k.front(std::min(variant.value_head_dim(), variant.head_dim()));
+  } else {
+    require_shape("v", arguments.v, vectors_shape(layout, k, variant.value_head_dim()));
+  }
   if (k.entries() != q.entries()) fail("k has a batch of {}, q of {}", k.entries(), q.entries());
   if (backward()) require_shape("dout", arguments.dout, vectors_shape(layout, q, v.width()));
   if (arguments.dlse.given()) require_shape("dlse", arguments.dlse, numbers_shape(layout, q));
   sequences = find_sequences(*this);
-  require_lists(*this);
   require_shapes(descales, std::ssize(sequences), k.heads());
 }
 
@@ -196,7 +206,7 @@ Results Problem::empty_results() const {
 
   results["dq"] = zeros(shape_of(arguments.q));
   results["dk"] = zeros(shape_of(arguments.k));
-  results["dv"] = zeros(shape_of(arguments.v));
+  if (!variant.values_in_keys()) results["dv"] = zeros(shape_of(arguments.v));
   if (variant.sinks()) results["dsinks"] = zeros({q.heads()});
   for (const InputBinding& wanted : arguments.dinputs) {
     const auto input = std::ranges::find(arguments.inputs, wanted.name, &InputBinding::name);

@@ -24,6 +24,8 @@ struct Vectors {
   [[nodiscard]] std::int64_t rows() const { return tensor.shape[1]; }
   [[nodiscard]] std::int64_t heads() const { return tensor.shape[2]; }
   [[nodiscard]] std::int64_t width() const { return tensor.shape[3]; }
+  /// The first `width` elements of each.
+  [[nodiscard]] Vectors front(std::int64_t width) const;
 
   Tensor tensor;  ///< as [batch entry, row, head, dim]; packed tensors have one entry
 };

@@ -40,7 +40,7 @@ PlanOptions Space::pinned(PlanOptions options) const {
   const std::vector<KernelConfig> kernels = configs(options);
   options.config.clear();
   for (const KernelConfig& kernel : kernels) {
-    if (kernel.keys_outer()) {
+    if (kernel.kind == KernelKind::backward) {
       options.backward_form = kernel.fused ? BackwardForm::fused : BackwardForm::split;
     }
     for (const KernelSetting& x : kernel.settings()) options.config[x.name] = x.value;

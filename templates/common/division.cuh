@@ -210,9 +210,11 @@ class Division {
     const Limits limits{band.q & sequence.q.positions(), band.kv & sequence.kv.positions(),
                         band.diagonal};
     const Interval seen = limits.seen_by_any({queries - rule_.tile_queries.value(), queries - 1});
-    const int keys = greatest(seen.size(), 0);
+    int keys = greatest(seen.size(), 0);
+    if (Config::kGathersKeys) keys = least(keys, walk_.problem.lists.cut.width * Config::kKeyBlock);
     return {tiles, (keys + Config::kTileKeys - 1) / Config::kTileKeys + rule_.item_cost,
-            rule_.splits_of(queries, keys), tiles == 1 || queries <= keys / 8};
+            rule_.splits_of(queries, keys),
+            Config::kGathersKeys || tiles == 1 || queries <= keys / 8};
   }
 
   // The tiles of a prompt's first chunks differ too much in cost for equal runs.

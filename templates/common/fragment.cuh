@@ -79,6 +79,20 @@ FJ_DEVICE void scale_rows(float (&values)[N], const PerRow<float>& factors) {
   for (int i = 0; i < N; ++i) values[i] *= factors[Layout::row_of(i)];
 }
 
+// Atomics cost by the 32-byte sector and by the instruction. So two lanes first trade numbers: of
+// each pair that is `Distance` apart, the lower lane gets both first ones and the upper the second.
+template <int Distance, int N>
+FJ_DEVICE void trade(float (&sums)[N], int lane_bit, u32 lane) {
+  const bool odd = (lane & lane_bit) != 0;
+  FJ_UNROLL
+  for (int i = 0; i < N; ++i) {
+    if ((i & Distance) != 0) continue;
+    const float got = shuffle_xor(odd ? sums[i] : sums[i + Distance], lane_bit);
+    sums[i] = odd ? got : sums[i];
+    sums[i + Distance] = odd ? sums[i + Distance] : got;
+  }
+}
+
 // Warps that share a result's rows may take its columns in stripes, in turn.
 constexpr int kStripe = 32;
 // How many columns each of `groups` warps then has, and where they lie, counted from its first.

@@ -83,8 +83,8 @@ class InputGradients {
 
  private:
   template <class Load>
-  FJ_DEVICE i64 element_at(int q, int kv, float product = 0) const {
-    return Load::element(places_.context(0), product, p_.walk.problem.scale, q, kv);
+  FJ_DEVICE i64 element_at(int q, int kv, float product = 0, int i = 0) const {
+    return Load::element(places_.context(i), product, p_.walk.problem.scale, q, kv);
   }
 
   template <class Load>
@@ -164,7 +164,7 @@ class InputGradients {
     FJ_NO_UNROLL
     for (u32 n = 0; n < kScores; ++n) {
       const int i = Layout::element_at(n / kScoresInRow, n % kScoresInRow);
-      run.add(element_at<Load>(places_.q(i), places_.kv(i), kMayReadScore ? products[i] : 0),
+      run.add(element_at<Load>(places_.q(i), places_.kv(i), kMayReadScore ? products[i] : 0, i),
               terms[i]);
     }
     run.finish();

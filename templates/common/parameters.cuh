@@ -90,7 +90,11 @@ struct InverseLists {
   int* rows;        // twice the block's number, plus 1 if it is full
   int q_slots, kv_slots;
   int group_size;  // of `rows`
+  int heads;       // with gathered queries: how many of each a step has
 };
+// Such a step has so many queries, and room for so many heads of each.
+constexpr int kQueriesInStep = 4;
+constexpr int kHeadsOfQuery = 16;
 
 // What the scheduler warp needs.
 struct Walk {
@@ -152,7 +156,13 @@ struct InputGradient {
   bool is_stored = false;
 };
 
-// Where several items share a KV head, each writes dk and dv to a run of batch entries of its own.
+// The same tensor, for a tile whose rows are the heads of one query.
+constexpr Rows heads_as_rows(const Rows& tensor) {
+  return {tensor.data, tensor.batch_stride, tensor.head_stride, tensor.row_stride, tensor.type};
+}
+
+// Where several items share a KV head, each writes dk and dv to a run of batch entries of its own,
+// or all add to the same. With gathered keys and exact sums, the integers of each follow it.
 struct BackwardParameters {
   Walk walk;
   Rows q, k, v, dout, delta, dq, dk, dv;

@@ -30,6 +30,11 @@ class RowStatistics {
     }
     FJ_UNROLL
     for (int i = 0; i < kAgreeingRows / kWarpThreads; ++i) {
+      // No wait depends on the answer where keys are gathered.
+      if (Config::kGathersKeys) {
+        others_[i] = origins_[i];
+        continue;
+      }
       const int row =
           rows.positions[0] / kAgreeingRows * kAgreeingRows + i * kWarpThreads + lane_index();
       others_[i] = row < step.rows.loaded ? *row_of<float>(p.lse.rounded, step.batch_entry,
@@ -192,10 +197,17 @@ class ScoreGradient {
   // from global memory: where the queries are the columns, one through each lane.
   template <class Visit>
   FJ_DEVICE void for_each_lse(Visit visit) const {
-    const auto load = [&](int query) {
+    const auto load = [&](int query, int head = 0) {
+      if (Config::kGathersQueries) {
+        const int number = query / kHeadsOfQuery;
+        return query % kHeadsOfQuery < gathered_heads(step_, number).loaded
+                   ? LogSumExp::load(p_.lse, step_.batch_entry, step_.head + query % kHeadsOfQuery,
+                                     gathered_row(step_, number))
+                   : LogSumExp{};
+      }
       const TileSide& side = step_.q();
       return query < side.loaded
-                 ? LogSumExp::load(p_.lse, step_.batch_entry, side.row + query, step_.head)
+                 ? LogSumExp::load(p_.lse, step_.batch_entry, side.row + query, step_.head + head)
                  : LogSumExp{};
     };
     if constexpr (Config::kKeysOuter) {
@@ -211,7 +223,8 @@ class ScoreGradient {
         for (int row = 0; row < Layout::kRows; ++row) visit(Layout::element_at(row, place), lse);
       }
     } else {
-      const auto rows = for_rows([&](int row) { return load(rows_.positions[row]); });
+      const auto rows =
+          for_rows([&](int row) { return load(rows_.positions[row], rows_.heads[row]); });
       FJ_UNROLL
       for (int i = 0; i < kScores; ++i) visit(i, rows[Layout::row_of(i)]);
     }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/cell_bits.cuh"
+#include "common/gathered_queries.cuh"
 
 namespace fj {
 
@@ -10,7 +11,7 @@ constexpr int kWarpColumns = kTileColumns / Config::kScoreGroups;
 constexpr int kScoresInRow = kWarpColumns / Layout::kLanesInRow;
 constexpr int kScores = Layout::kRows * kScoresInRow;
 // Whether all that a step can hide is the keys beyond the last.
-constexpr bool kOnlyEndCuts = !Variant::kHasMask && !Config::kKeysOuter;
+constexpr bool kOnlyEndCuts = !Variant::kHasMask && !Config::kKeysOuter && !Config::kGathersKeys;
 
 // Where a warp's lanes each find something for a column: how many each has, and which has a
 // place's.
@@ -39,8 +40,12 @@ struct Visibility {
   }
 };
 
-// Where a thread's rows lie in an item. In decoding a tile has a row for each head of each query;
-// otherwise its rows are positions of one head.
+FJ_DEVICE int packed_heads(const Walk& walk) {
+  return Config::kPacksHeads ? walk.order.heads_per_item : 1;
+}
+
+// Where a thread's rows lie in an item. If heads are packed, a tile has a row for each head of each
+// query; otherwise its rows are positions of one head.
 struct ThreadRows {
   PerRow<int> positions;
   PerRow<int> heads;
@@ -79,7 +84,10 @@ class ScorePlaces {
   // These two come before `hide` or `visibility`, each as early as can be. The first may take many
   // registers.
   FJ_DEVICE void find_mask() {
-    if (has_bits()) {
+    if (Config::kGathersKeys) return;
+    if (Config::kGathersQueries) {
+      if (Variant::kHasResidual) bits_.set(evaluate_for_queries().rows);
+    } else if (has_bits()) {
       bits_.find(table_, step_, rows_.positions[0], rows_.warp_column);
     } else if (Variant::kHasResidual && (flags_ & Step::kCutByResidual) != 0) {
       bits_.set(evaluate_residual().rows);
@@ -90,12 +98,15 @@ class ScorePlaces {
   }
 
   FJ_DEVICE u32 flags() const { return flags_; }
-  FJ_DEVICE bool is_partial() const { return (flags_ & Step::kPartial) != 0; }
+  FJ_DEVICE bool is_partial() const {
+    return Config::kGathersKeys ? !GatheredKeys::is_whole(step_) : (flags_ & Step::kPartial) != 0;
+  }
 
   FJ_DEVICE const Step& step() const { return step_; }
   FJ_DEVICE Context context(int i) const {
     Context at = context_;
-    at.head += rows_.heads.pick(Layout::row_of(i));
+    at.head += Config::kGathersQueries ? gathered_head(Layout::place_of(i))
+                                       : rows_.heads.pick(Layout::row_of(i));
     return at;
   }
   FJ_DEVICE int q(int i) const {
@@ -119,7 +130,11 @@ class ScorePlaces {
     u32 columns[kColumnsInLane];
     FJ_UNROLL
     for (int i = 0; i < kColumnsInLane; ++i) {
-      columns[i] = hash(!Config::kKeysOuter, warp_column() + i * kWarpThreads + lane_index());
+      const int gathered =
+          rows_.warp_column + least(i * kWarpThreads + lane_index(), kWarpColumns - 1);
+      columns[i] = hash(!Config::kKeysOuter, Config::kGathersKeys
+                                                 ? GatheredKeys::of(step_)[gathered]
+                                                 : warp_column() + i * kWarpThreads + lane_index());
     }
     PerRow<Visibility::Bits> dropped{};
     FJ_UNROLL
@@ -139,11 +154,24 @@ class ScorePlaces {
   template <bool MayTakeShortcut = true>
   FJ_DEVICE void hide(float (&values)[kScores], float filler) const {
     if (kOnlyEndCuts && MayTakeShortcut) return replace_beyond_end(values, filler);
-    visibility().replace_hidden(values, filler);
+    if (!Config::kGathersKeys) return visibility().replace_hidden(values, filler);
+    FJ_UNROLL
+    for (int i = 0; i < kScores; ++i) {
+      values[i] = gathered_key(Layout::place_of(i)) < 0 ? filler : values[i];
+    }
   }
 
   FJ_DEVICE Visibility visibility() const {
     Visibility visible;
+    if (Config::kGathersKeys) {
+      Visibility::Bits bits = 0;
+      FJ_UNROLL
+      for (int place = 0; place < kScoresInRow; ++place) {
+        bits |= Visibility::Bits{gathered_key(place) >= 0} << place;
+      }
+      return {for_rows([&](int) { return bits; })};
+    }
+    if (Config::kGathersQueries) return visibility_for_queries();
     if (kOnlyEndCuts) {
       // As in replace_beyond_end. Hiding the rows that are never stored would move their
       // neighbours' maxima, and so change bits.
@@ -168,15 +196,67 @@ class ScorePlaces {
 
  private:
   FJ_DEVICE bool has_bits() const {
-    return Variant::kHasResidual && !Config::kDecode && (flags_ & Step::kCutByBits) != 0;
+    return Variant::kHasResidual && !Config::kPacksHeads && (flags_ & Step::kCutByBits) != 0;
   }
 
   FJ_DEVICE int row(int r) const {
+    if (Config::kGathersKeys) return first_row_;
     // Only rows that are plainly a constant apart share their values of `kv - q`.
     if (!Config::kDecode) return first_row_ + rows_.positions[0] + Layout::row_at(r);
     return first_row_ + rows_.positions.pick(r);
   }
-  FJ_DEVICE int column(int place) const { return column_ + Layout::column_at(place); }
+  FJ_DEVICE int column(int place) const {
+    if (Config::kGathersKeys) return greatest(gathered_key(place), 0);
+    if (Config::kGathersQueries) return gathered_position(step_, place / kPlacesOfQuery);
+    return column_ + Layout::column_at(place);
+  }
+  FJ_DEVICE int gathered_key(int place) const {
+    return GatheredKeys::of(
+        step_)[rows_.warp_column + Layout::first_column() + Layout::column_at(place)];
+  }
+
+  static constexpr int kPlacesOfQuery = kHeadsOfQuery / Layout::kLanesInRow;
+
+  // A missing head stands for the last.
+  FJ_DEVICE int gathered_head(int place) const {
+    const int head = Layout::first_column() + Layout::column_at(place % kPlacesOfQuery);
+    return clamped(step_.columns.loaded - 1, 0, head);
+  }
+
+  FJ_DEVICE Visibility visibility_for_queries() const {
+    const u32 heads = greatest(step_.columns.loaded - Layout::first_column(), 0);
+    const u32 places = (1U << Layout::places_before(heads)) - 1;
+    Visibility visible{for_rows([](int) { return Visibility::Bits{}; })};
+    FJ_UNROLL
+    for (int r = 0; r < Layout::kRows; ++r) {
+      const Interval seen = step_.limits.seen_by_any({row(r), row(r)});
+      FJ_UNROLL
+      for (int query = 0; query < kQueriesInStep; ++query) {
+        const bool is_seen =
+            (gathered_row(step_, query) >= 0) & seen.contains(gathered_position(step_, query));
+        visible.rows[r] |= is_seen ? places << query * kPlacesOfQuery : 0;
+      }
+      if (Variant::kHasResidual) visible.rows[r] &= bits_.of_row(r);
+    }
+    return visible;
+  }
+
+  // The residual, which is the same for all heads.
+  FJ_DEVICE Visibility evaluate_for_queries() const {
+    Visibility visible;
+    FJ_NO_UNROLL
+    for (int query = 0; query < kQueriesInStep; ++query) {
+      const int q = gathered_position(step_, query);
+      const Variant::ColumnReads reads = Variant::read_column(context_, q);
+      FJ_UNROLL
+      for (int r = 0; r < Layout::kRows; ++r) {
+        const u32 hidden =
+            Variant::visible(context_, q, row(r), reads) ? 0 : (1 << kPlacesOfQuery) - 1;
+        visible.rows[r] &= ~(hidden << query * kPlacesOfQuery);
+      }
+    }
+    return visible;
+  }
 
   FJ_DEVICE Visibility::Bits places_before(int position) const {
     const u32 columns = clamped(position - column_, 0, kWarpColumns);

@@ -99,7 +99,8 @@ FJ_DEVICE PackedSlot longest_first(const Side& side, int tile_rows, int rank, in
 }
 
 FJ_DEVICE int tile_queries(const Walk& walk) {
-  return Config::kDecode ? walk.splitting.tile_queries.value() : Config::kTileQueries;
+  if (Config::kDecode) return walk.splitting.tile_queries.value();
+  return Config::kPacksHeads ? 1 : Config::kTileQueries;
 }
 
 struct Sequence {

@@ -59,17 +59,19 @@ struct alignas(16) Step {
   TileSide rows;
   TileSide columns;
   int stored_rows;
-  int row_tile;  // within the segment
-  int column_slot;
+  int row_tile;     // within the segment
+  int column_slot;  // with gathered keys: see GatheredKeys
   Limits limits;
   int global_batch, global_head, q_len, kv_len, q_start, kv_start;
   DropoutPattern dropout;
   int out_entry;  // the batch entry of the item's result, which may be a part of the whole
+  // With gathered queries, the four words from here on hold their rows instead.
   // In stream-K: n for the first of item n - 1, and -n for the second. In decoding: 1 for a split.
   int part;
   float scale;  // with fp8: these two have the descales in them
   float value_scale;
   // In the mask's table: its first cell, and how many sixteens of that one's columns it leaves out.
+  // With gathered keys, `cell` is the group of the item's list.
   u32 cell : 30, skipped_sixteens : 2;
 
   FJ_DEVICE bool ends_head() const { return (flags & (kEndsHead | kLast)) != 0; }
@@ -77,6 +79,20 @@ struct alignas(16) Step {
   FJ_DEVICE const TileSide& kv() const { return Config::kKeysOuter ? rows : columns; }
   FJ_DEVICE Context context(const Bindings& bindings) const {
     return {bindings, global_batch, global_head, q_len, kv_len, q_start, kv_start};
+  }
+};
+
+// The positions of a step's keys, if they are gathered; -1 for one that is hidden or missing.
+struct GatheredKeys {
+  int at[kTileColumns];
+
+  // Whoever loads the keys tells the step where these lie, and if it knows that none is -1.
+  FJ_DEVICE void attach(Step& step, bool is_whole = false) const {
+    step.column_slot = 2 * static_cast<int>(at - reinterpret_cast<const int*>(&step)) + is_whole;
+  }
+  FJ_DEVICE static bool is_whole(const Step& step) { return (step.column_slot & 1) != 0; }
+  FJ_DEVICE static const int* of(const Step& step) {
+    return reinterpret_cast<const int*>(&step) + (step.column_slot >> 1);
   }
 };
 

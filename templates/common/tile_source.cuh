@@ -9,6 +9,8 @@
 
 #include "common/block_lists.cuh"
 #include "common/division.cuh"
+#include "common/gathered_keys.cuh"
+#include "common/gathered_queries.cuh"
 #include "common/mask_table.cuh"
 #include "common/raise.cuh"
 #include "common/step.cuh"
@@ -237,12 +239,13 @@ class ListedTiles : protected Tiles {
     return BandTiles::promising_groups(entries);
   }
 
+  FJ_DEVICE auto& list() const { return this->item_.list; }
+
  private:
   static constexpr int kRowBlock = Config::kKeysOuter ? Config::kKeyBlock : Config::kQueryBlock;
   static constexpr int kTilesInBlock =
       (Config::kKeysOuter ? Config::kQueryBlock : Config::kKeyBlock) / kTileColumns;
 
-  FJ_DEVICE auto& list() const { return this->item_.list; }
   FJ_DEVICE int own_block() const { return this->draft_.rows.row / kRowBlock; }
 
   FJ_DEVICE ListedBlock block_at(int entry) const {
@@ -258,7 +261,107 @@ class ListedTiles : protected Tiles {
   }
 };
 
+// For a list that one query has to itself: its blocks laid end to end, and cut into tiles. A step's
+// columns count along that line, and common/gathered_keys.cuh finds the key of each.
+template <class Tiles>
+class GatheredTiles : protected Tiles {
+ protected:
+  FJ_DEVICE GatheredTiles(const Walk& walk, const Bindings& bindings, Draft& draft)
+      : Tiles(walk, bindings, draft) {}
+
+  FJ_DEVICE void begin_entries() {
+    const Walk& walk = this->walk_;
+    const Sequence& sequence = this->item_.sequence;
+    const int group = group_of(walk.problem, this->draft_.head);
+    this->draft_.cell = group;
+    list() = {list_row(walk.problem, sequence.index, group, this->draft_.rows.row,
+                       [&](const Fault& fault) { raise_list_fault(walk, fault); }),
+              blocks_in(sequence.kv.rows)};
+  }
+
+  FJ_DEVICE Interval entries() const {
+    return {0, (columns() + kTileColumns - 1) / kTileColumns - 1};
+  }
+
+  // A tile is left out if it has only padding, and blocks outside the band.
+  FJ_DEVICE u32 classify(int tile) const {
+    const int query = this->draft_.rows.position;
+    const Interval seen = this->draft_.limits.seen_by_any({query, query});
+    const int end = least(blocks_in((tile + 1) * kTileColumns), list().size);
+    FJ_NO_UNROLL
+    for (int place = tile * kTileColumns / Config::kKeyBlock; place < end; ++place) {
+      const int block = list().cut[place];
+      if (block < 0) continue;
+      if (block >= list().index_limit) return Step::kCutByBand;  // its loader raises the fault
+      const int first = block * Config::kKeyBlock;
+      if (!(seen & Interval{first, first + Config::kKeyBlock - 1}).empty()) return Step::kCutByBand;
+    }
+    return Tiles::kEmpty;
+  }
+
+  FJ_DEVICE void describe(Step& step) const {
+    step.columns.row = this->item_.sequence.kv.row;
+    step.columns.loaded = least(columns() - step.columns.position, kTileColumns);
+  }
+
+ private:
+  FJ_DEVICE auto& list() const { return this->item_.list; }
+  FJ_DEVICE int columns() const { return list().size * Config::kKeyBlock; }
+};
+
+// The other way round: the queries that list the item's block of keys, a few to a tile.
+template <class Tiles>
+class GatheredQueryTiles : protected ListedTiles<Tiles> {
+ protected:
+  FJ_DEVICE GatheredQueryTiles(const Walk& walk, const Bindings& bindings, Draft& draft)
+      : ListedTiles<Tiles>(walk, bindings, draft) {}
+
+  FJ_DEVICE Interval entries() const {
+    return {0, (this->list().size + kQueriesInStep - 1) / kQueriesInStep - 1};
+  }
+  FJ_DEVICE static int tile_at(int entry) { return entry; }
+
+  FJ_DEVICE u32 classify(int tile) const {
+    bool is_empty = true;
+    bool is_whole = !Variant::kHasResidual && this->walk_.inverse.heads == kHeadsOfQuery;
+    FJ_NO_UNROLL
+    for (int query = 0; query < kQueriesInStep; ++query) {
+      const int row = row_at(tile * kQueriesInStep + query);
+      is_empty &= row < 0;
+      is_whole &=
+          row >= 0 && this->draft_.limits.covers(keys(), {position_of(row), position_of(row)});
+    }
+    return is_empty ? Tiles::kEmpty : is_whole ? 0 : Step::kCutByBand;
+  }
+
+  FJ_DEVICE void describe(Step& step) const {
+    const Segment& queries = this->item_.sequence.q;
+    const int first = (step.column_slot - queries.slot) * kQueriesInStep;
+    step.columns = {queries.row, queries.position, this->walk_.inverse.heads};
+    FJ_NO_UNROLL
+    for (int query = 0; query < kQueriesInStep; ++query)
+      set_gathered_row(step, query, row_at(first + query));
+  }
+
+ private:
+  FJ_DEVICE Interval keys() const {
+    return {this->draft_.rows.position, this->draft_.rows.position + kTileRows - 1};
+  }
+  FJ_DEVICE int position_of(int row) const {
+    return row - this->item_.sequence.q.row + this->item_.sequence.q.position;
+  }
+  // -1 if the band hides all of the block from it.
+  FJ_DEVICE int row_at(int place) const {
+    if (place >= this->list().size) return -1;
+    const int row = this->list().cut[place] >> 1;
+    return this->draft_.limits.seen_by_any(keys()).contains(position_of(row)) ? row : -1;
+  }
+};
+
+using SingleQueryTiles =
+    If<Config::kKeysOuter, GatheredQueryTiles<BandTiles>, GatheredTiles<BandTiles>>;
 using MaskedTiles = If<Variant::kHasResidual || Variant::kOnlySkips, ClassifiedTiles, BandTiles>;
-using TileSource = If<Config::kKeyBlock != 0, ListedTiles<MaskedTiles>, MaskedTiles>;
+using TileSource = If<Config::kQueryBlock == 1, SingleQueryTiles,
+                      If<Config::kKeyBlock != 0, ListedTiles<MaskedTiles>, MaskedTiles>>;
 
 }  // namespace fj

@@ -142,7 +142,7 @@ class TileWalk : protected TileSource {
     step.rows.loaded = 0;
     step.columns = {};
     step.limits.rows = {0, -1};
-    step.scale = step.value_scale = 1;
+    if (!Config::kGathersQueries) step.scale = step.value_scale = 1;
   }
 
  private:
@@ -207,7 +207,8 @@ class TileWalk : protected TileSource {
     draft_.kv_len = at.kv_len;
     draft_.q_start = at.q_start;
     draft_.kv_start = at.kv_start;
-    if (Config::kDecode && walk_.cache.page_table == nullptr) drop_unseen_keys();
+    if (Config::kDecode && !Config::kGathersKeys && walk_.cache.page_table == nullptr)
+      drop_unseen_keys();
     begin_entries();
     if (Config::kDropout) draft_.dropout.seed(walk_.problem.dropout, at.batch, at.head);
     if (Config::kDescaled) {

@@ -104,7 +104,13 @@ class DqChannel {
           while (load_acquire(semaphore) != key_tile) pause();
           fence_async_proxy_global();  // acquiring orders only the generic proxy's accesses
         }
-        add(p.dq_map, box, block);
+        if (Config::kGathersQueries) {
+          add_to_queries(p, step, box.at[0], block);
+        } else {
+          add(p.dq_map, box, block, 0);
+        }
+        tma_commit();
+        tma_wait_read();
       }
       ring_.release(n);
       if (Config::kOrderedDq && count > 0 && elect_one()) {
@@ -116,15 +122,25 @@ class DqChannel {
   }
 
  private:
-  FJ_DEVICE static void add(const TensorMap& map, Coordinates box, const DqBlock& block) {
+  FJ_DEVICE static void add(const TensorMap& map, Coordinates box, const DqBlock& block, int row) {
     FJ_UNROLL
     for (int i = 0; i < 2; ++i, box.at[0] += DqBlock::kBoxColumns) {
       if (box.at[0] < Config::kHeadDim) {
-        tma_add(map, box, shared_address(block.bytes) + i * DqBlock::kBoxBytes);
+        tma_add(map, box,
+                shared_address(block.bytes) + i * DqBlock::kBoxBytes + row * kAtomRowBytes);
       }
     }
-    tma_commit();
-    tma_wait_read();
+  }
+
+  FJ_DEVICE static void add_to_queries(const HopperBackward& p, const Step& step, int column,
+                                       const DqBlock& block) {
+    FJ_NO_UNROLL
+    for (int query = 0; query < kQueriesInStep; ++query) {
+      if (gathered_row(step, query) < 0) continue;
+      Coordinates box = box_of_query<FloatType::fp32>(p.dq, step, query);
+      box.at[0] = column;
+      add(p.dq_map, box, block, query * kHeadsOfQuery);
+    }
   }
 
   Ring<1> ring_;

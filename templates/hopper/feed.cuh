@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/cache_index.cuh"
+#include "hopper/gather.cuh"
 #include "hopper/page_boxes.cuh"
 #include "hopper/widen.cuh"
 
@@ -86,6 +87,13 @@ class Feed {
                             landed_.acquire(n));
       return true;
     }
+  }
+
+  // In place of that. The warp must arrive at the barrier once its copies have landed.
+  FJ_DEVICE Barrier& copy(char* tiles, u32 n, const Gather& keys, const Rows& tensor) {
+    Barrier& full = landed_.acquire(n);
+    keys.copy(landed(tiles, n), tensor);
+    return full;
   }
 
   // For the assistants, who learn whether step n is the block's last.

@@ -17,8 +17,7 @@ struct ForwardKernel : ForwardProducers<Queries> {
 
   FJ_DEVICE static void consume(const HopperForward& p, const Bindings& bindings, Storage& shared,
                                 int group) {
-    const ThreadRows rows(group * kGroupRows + Layout::first_row(),
-                          Config::kDecode ? p.walk.order.heads_per_item : 1);
+    const ThreadRows rows(group * kGroupRows + Layout::first_row(), packed_heads(p.walk));
     ForwardMma<Storage, RowMax::kEarlyScores> mma(p, shared, group);
     const ForwardOutput output(p, shared, rows, group);
     RowMax row_max;
@@ -59,6 +58,7 @@ struct ForwardKernel : ForwardProducers<Queries> {
 };
 
 using Forward = ForwardKernel<CopiedQueries>;
+using Gathering = ForwardKernel<QueryHeads>;
 using Decode = ForwardKernel<GatheredQueries>;
 
 }  // namespace fj

@@ -32,6 +32,7 @@ class ForwardStorage {
   }
 
   FJ_DEVICE void load(const HopperForward& p, const Bindings& bindings) {
+    if constexpr (Config::kGathersKeys) return gather(p, bindings);
     if (!Config::kDecode && !elect_one()) return;
     // Small pages need more copies than one warp can start in time.
     const bool loads_keys = Config::kLoaderWarps == 1 || thread_index() / kWarpThreads == 1;
@@ -110,8 +111,49 @@ class ForwardStorage {
   Queries queries;
   Keys k;
   Values v;
+  struct NoKeys {};
+  If<Config::kGathersKeys, GatheredKeys[Config::kStages + 1], NoKeys> positions;
 
  private:
+  // Each warp must wait for its own copies, so they take the steps in turn. In the wide loop, whose
+  // two tiles of a step become free at different times, each takes one of those.
+  FJ_DEVICE void gather(const HopperForward& p, const Bindings& bindings) {
+    const u32 warp = thread_index() / kWarpThreads - 1;
+    StepQueue& steps = schedule.steps;
+    if (!kShared && !kWide && warp == 1) {
+      Barrier& full = v.copy(value_tiles(), 0, Gather(), p.v);
+      Gather::await();
+      v.ring().arrive_as_warp(full);
+    }
+    for (u32 n = 0, item = 0;; ++n) {
+      Step& step = steps.wait(n);
+      const u32 flags = step.flags;
+      const bool is_end = (flags & Step::kEnd) != 0;
+      const bool copies_keys = warp == (kWide ? 0 : n % Config::kLoaderWarps);
+      const bool copies_values = !kShared && !is_end && copies_keys != kWide;
+      Barrier* k_full = nullptr;
+      Barrier* v_full = nullptr;
+      if (copies_keys || copies_values) {
+        const Gather keys(p.walk, bindings, step);
+        if (copies_keys) {
+          k_full = &k.copy(tiles, n, keys, p.k);
+          keys.write_positions(positions[n % (Config::kStages + 1)], step);
+        }
+        if (copies_values) v_full = &v.copy(value_tiles(), kWide ? n : n + 1, keys, p.v);
+      }
+      if (warp == 0 && (flags & Step::kFirst) != 0) {
+        if (lane_index() == 0) queries.load(q, p, step, item);
+        ++item;
+      }
+      sync_warp();
+      if (!is_end && lane_index() == 0) steps.mark_loaded(n);
+      if (copies_keys || copies_values) Gather::await();
+      if (copies_keys) k.ring().arrive_as_warp(*k_full);
+      if (copies_values) v.ring().arrive_as_warp(*v_full);
+      if (is_end) return;
+    }
+  }
+
   FJ_DEVICE static void check_pages(const HopperForward& p, const Bindings& bindings,
                                     const Step& step) {
     FJ_NO_UNROLL

@@ -30,12 +30,16 @@ class WeightsExchange {
       p_[i / 4][thread()] = {own.p[i], own.p[i + 1], own.p[i + 2], own.p[i + 3]};
     if (thread() % Layout::kLanesInRow == 0) {
       shrinks_[thread() / Layout::kLanesInRow] = own.shrink;
-      if (is_last) results_[thread() / Layout::kLanesInRow] = own.result;
+      if (is_last && !kResultsFollow) result() = own.result;
     }
+    named_arrive(kFull, 2 * kGroupThreads);
+    if (!kResultsFollow || !is_last) return;
+    named_sync(kFree, 2 * kGroupThreads);
+    if (thread() % Layout::kLanesInRow == 0) result() = own.result;
     named_arrive(kFull, 2 * kGroupThreads);
   }
 
-  FJ_DEVICE void take(StepWeights& own, bool is_last) const {
+  FJ_DEVICE void take(StepWeights& own, bool is_last) {
     named_sync(kFull, 2 * kGroupThreads);
     FJ_UNROLL
     for (int i = 0; i < kScores / 2; i += 4) {
@@ -44,7 +48,11 @@ class WeightsExchange {
       for (int j = 0; j < 4; ++j) own.p[i + j] = four.at[j];
     }
     own.shrink = shrinks_[thread() / Layout::kLanesInRow];
-    if (is_last) own.result = results_[thread() / Layout::kLanesInRow];
+    if (kResultsFollow && is_last) {
+      named_arrive(kFree, 2 * kGroupThreads);
+      named_sync(kFull, 2 * kGroupThreads);
+    }
+    if (is_last) own.result = result();
     named_arrive(kFree, 2 * kGroupThreads);
   }
 
@@ -54,11 +62,18 @@ class WeightsExchange {
  private:
   static constexpr int kFull = 1, kFree = 2, kMeeting = 4;  // the queries have barrier 3
 
+  // The positions of gathered keys need the room, so there the results follow P in its place.
+  static constexpr bool kResultsFollow = Config::kGathersKeys;
+
   FJ_DEVICE static u32 thread() { return thread_index() % kGroupThreads; }
+  FJ_DEVICE MergedRows& result() {
+    return (kResultsFollow ? reinterpret_cast<MergedRows*>(p_)
+                           : results_)[thread() / Layout::kLanesInRow];
+  }
 
   Words4 p_[kScores / 8][kGroupThreads];
   PerRow<float> shrinks_[kGroupThreads / Layout::kLanesInRow];
-  MergedRows results_[kGroupThreads / Layout::kLanesInRow];
+  MergedRows results_[kResultsFollow ? 1 : kGroupThreads / Layout::kLanesInRow];
 };
 
 template <class Queries>
@@ -69,7 +84,7 @@ struct WideKernel : ForwardProducers<Queries> {
 
   FJ_DEVICE static void consume(const HopperForward& p, const Bindings& bindings, Storage& shared,
                                 int group) {
-    const ThreadRows rows(Layout::first_row(), Config::kDecode ? p.walk.order.heads_per_item : 1);
+    const ThreadRows rows(Layout::first_row(), packed_heads(p.walk));
     if (group == 1) shared.widen(0, warp_in_group());
     for (u32 n = 0, item = ~0U;;) {
       if ((shared.wait_for_step(p, n, false, group, true, item).flags & Step::kEnd) != 0) return;
@@ -178,5 +193,6 @@ struct WideKernel : ForwardProducers<Queries> {
 
 using Forward = WideKernel<CopiedQueries>;
 using Decode = WideKernel<GatheredQueries>;
+using Gathering = WideKernel<QueryHeads>;
 
 }  // namespace fj

@@ -26,7 +26,7 @@ class StatisticsInFlight {
   FJ_DEVICE StatisticsInFlight(const HopperBackward& p, int batch, int head, TileSide queries) {
     const u32 lane = opaque(lane_index());
     const Rows& source = lane < kHalf ? p.lse.rounded : p.delta;
-    const int first = lane % kHalf / 4 * 16 + lane % 4 * 2;
+    const int first = (Config::kGathersQueries ? 0 : lane % kHalf / 4 * 16) + lane % 4 * 2;
     const float* number = row_of<float>(source, batch, queries.row + first, head);
     FJ_UNROLL
     for (int i = 0; i < 4 * StepStatistics::kFoursPerLane; ++i) {
@@ -34,6 +34,12 @@ class StatisticsInFlight {
       fours_[i / 4].at[i % 4] =
           first + column < queries.loaded ? number[column * source.row_stride] : 0;
     }
+  }
+
+  // With gathered queries, of which each lane has one.
+  FJ_DEVICE static StatisticsInFlight gathered(const HopperBackward& p, const Step& step) {
+    const int query = lane_index() % kHalf / 4;
+    return {p, step.batch_entry, gathered_row(step, query), gathered_heads(step, query)};
   }
 
   // True if any origin is large.
@@ -137,17 +143,23 @@ struct KeyWalkStorage : KeyWalkTiles {
       const int head = step.head;
       const TileSide queries = step.columns;
       const bool is_first = (flags & Step::kFirst) != 0;
-      StatisticsInFlight numbers(p, batch, head, queries);
+      StatisticsInFlight numbers = Config::kGathersQueries
+                                       ? StatisticsInFlight::gathered(p, step)
+                                       : StatisticsInFlight(p, batch, head, queries);
+      const auto load_queries = [&](auto& tile, const TensorMap& map, const Rows& tensor,
+                                    Barrier& full) {
+        if (Config::kGathersQueries) return gather_queries(tile, map, tensor, step, full);
+        tile.load(map, tensor, batch, head, queries, full);
+      };
       if (Config::kItemStages == 1 && is_first && elect_one()) {
         k[0].prefetch(p.k_map, p.k, batch, step.kv_head, step.rows);
         v[0].prefetch(p.v_map, p.v, batch, step.kv_head, step.rows);
       }
       Barrier& q_full = q_ring.acquire(n);
       if (elect_one()) {
-        q[n % Config::kStages].load(p.q_map, p.q, batch, head, queries, q_full);
+        load_queries(q[n % Config::kStages], p.q_map, p.q, q_full);
         if ((flags & Step::kEnd) == 0) {
-          dout[n % Config::kValueStages].load(p.dout_map, p.dout, batch, head, queries,
-                                              dout_ring.acquire(n));
+          load_queries(dout[n % Config::kValueStages], p.dout_map, p.dout, dout_ring.acquire(n));
         }
       }
       if (numbers.land(statistics[n % Config::kStages]) && elect_one()) {
@@ -164,6 +176,16 @@ struct KeyWalkStorage : KeyWalkTiles {
   }
 
  private:
+  FJ_DEVICE static void gather_queries(auto& tile, const TensorMap& map, const Rows& tensor,
+                                       const Step& step, Barrier& full) {
+    full.arrive_expecting(sizeof(tile));
+    FJ_NO_UNROLL
+    for (int query = 0; query < kQueriesInStep; ++query) {
+      tile.load_box(query * kHeadsOfQuery, map,
+                    box_of_query<Config::kScoreType>(tensor, step, query), full);
+    }
+  }
+
   FJ_DEVICE void load_keys(const HopperBackward& p, const Step& step, u32 item) {
     k[item % Config::kHeldKeyStages].load(p.k_map, p.k, step.batch_entry, step.kv_head, step.rows,
                                           k_ring.acquire(item));

@@ -44,6 +44,7 @@ struct HopperForward : ForwardMaps, ForwardParameters {
 
 struct HopperBackward : BackwardMaps, BackwardParameters {
   static constexpr int kMaps = 5;
+  bool finds_dv = false;  // see hopper/backward_sliced.cuh
   // See hopper/dq_clearing.cuh.
   int cleared_batch_heads = 0;    // before the launch
   int* cleared_shares = nullptr;  // for each (batch, head); null if the kernel has nothing to clear

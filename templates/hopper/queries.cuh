@@ -1,6 +1,7 @@
-// The two ways in which a work item's queries reach the consumers of the forward pass.
+// The ways in which a work item's queries reach the consumers of the forward pass.
 #pragma once
 
+#include "hopper/gather.cuh"
 #include "hopper/widen.cuh"
 
 namespace fj {
@@ -43,8 +44,20 @@ class CopiedQueries {
     rings_[group].release_if(condition, item);
   }
 
- private:
+ protected:
   Ring<Config::kItemStages> rings_[kRowGroups];
+};
+
+// With gathered keys: heads of one query, which TMA brings too.
+class QueryHeads : public CopiedQueries {
+ public:
+  FJ_DEVICE static void prefetch(const HopperForward& p, const Step& item) {
+    prefetch_heads<QueryTile>(p.q_map, p.q, p.walk, item);
+  }
+  FJ_DEVICE void load(QueryTiles& tiles, const HopperForward& p, const Step& step, u32 item) {
+    load_heads(tiles[0][item % Config::kItemStages], p.q_map, p.q, p.walk, step,
+               rings_[0].acquire(item));
+  }
 };
 
 // In decoding: a row for each head of each query, in any ratio. The consumers fetch them.

@@ -46,7 +46,7 @@ class StepQueue {
   }
 
   // For the loading warp.
-  FJ_DEVICE const Step& wait(u32 n) {
+  FJ_DEVICE Step& wait(u32 n) {
     ready_[n % kLead].wait(n / kLead % 2);
     return steps_[n % kDepth];
   }
@@ -122,8 +122,9 @@ class Scheduler : TileWalk {
     item_start_ = count_;
     if (has_columns()) {
       const Interval heads = begin_heads();
+      const int heads_at_once = Config::kGathersQueries ? walk_.inverse.heads : interleaved_heads();
       FJ_NO_UNROLL
-      for (int head = heads.min; head <= heads.max; head += interleaved_heads()) {
+      for (int head = heads.min; head <= heads.max; head += heads_at_once) {
         walk_columns(StreamKPart::share(stream_k_, draft_.part, begin_columns(head)));
       }
     }

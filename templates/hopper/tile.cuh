@@ -1,6 +1,7 @@
 // Tiles of 8- or 16-bit numbers in shared memory: how they get there, and the products on them.
 #pragma once
 
+#include "common/gathered_queries.cuh"
 #include "common/mma_store.cuh"
 #include "hopper/pipeline.cuh"
 #include "ptx/tma.cuh"
@@ -28,6 +29,13 @@ FJ_DEVICE Coordinates box_at(const Rows& tensor, int box_rows, int batch, int he
   constexpr int kMask = (1 << kMapOffsetBits) - 1;
   return {{0, outside, static_cast<int>(units & kMask),
            static_cast<int>(units >> kMapOffsetBits & kMask)}};
+}
+
+// The heads of one of a step's gathered queries.
+template <FloatType Type>
+FJ_DEVICE Coordinates box_of_query(const Rows& tensor, const Step& step, int query) {
+  return box_at<Type>(tensor, kHeadsOfQuery, step.batch_entry, gathered_row(step, query), step.head,
+                      gathered_heads(step, query).loaded);
 }
 
 // Swizzle atoms of [Height][128 bytes] in the 128-byte swizzle; the columns past `Width` are zeros.
@@ -74,10 +82,11 @@ struct Tile {
 
   // From a left operand in registers to 64 rows of the tile.
   template <int N>
-  FJ_DEVICE void write(int from_row, const u32 (&operand)[N]) {
+  FJ_DEVICE void write(int from_row, const u32 (&operand)[N], u32 from_step = 0) {
     const u32 first = first_matrix_row(from_row);
     FJ_UNROLL
-    for (int i = 0; i < N / 4; ++i) store_matrices(matrix_row(first, i), operand + 4 * i);
+    for (int i = 0; i < N / 4; ++i)
+      store_matrices(matrix_row(first, from_step + i), operand + 4 * i);
   }
   FJ_DEVICE static u32 matrix_row(u32 first, int depth_step) {
     return (first ^ depth_step % 4 * 32) + depth_step / 4 * kAtomBytes;

@@ -59,7 +59,7 @@ class BackwardDq {
   const Bindings& bindings_;
   Storage& shared_;
   RowStatistics statistics_[kMTiles] = {};
-  Share<kTileRows, Config::kHeadDim, kRowGroups, 1> dq_;
+  Share<kTileRows, Config::kHeadDim, kRowGroups, Config::kColumnGroups> dq_;
 };
 
 }  // namespace fj

@@ -21,6 +21,12 @@ class CacheRows {
     row_ = row_in_entry(cache, keys.row + place);
   }
 
+  // For a row that the lane has found by other means.
+  FJ_DEVICE CacheRows(int head, int entry, int row)
+      : head_(head), entry_(entry), row_(row), missed_(false) {}
+
+  FJ_DEVICE static int own_place() { return warp_index() * kRun + lane_bits() % kRun; }
+
   template <class TileType>
   FJ_DEVICE void fetch(TileType& tile, const Rows& tensor) const {
     // Memory is quickest if one instruction asks for all of a 256-byte row.
@@ -47,9 +53,7 @@ class CacheRows {
   }
 
  private:
-  static constexpr int kRun = Config::kDecode ? kTileColumns / Config::kWarps : kWarpThreads;
-
-  FJ_DEVICE static int own_place() { return warp_index() * kRun + lane_bits() % kRun; }
+  static constexpr int kRun = Config::kPacksHeads ? kTileColumns / Config::kWarps : kWarpThreads;
 
   int head_;
   int entry_;

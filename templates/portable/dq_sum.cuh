@@ -5,27 +5,13 @@
 
 namespace fj {
 
-// Atomics cost by the 32-byte sector and by the instruction. So two lanes first trade numbers: of
-// each pair that is `Distance` apart, the lower lane gets both first ones and the upper the second.
-template <int Distance, int N>
-FJ_DEVICE void trade(float (&sums)[N], int lane_bit) {
-  const bool odd = (lane_bits() & lane_bit) != 0;
-  FJ_UNROLL
-  for (int i = 0; i < N; ++i) {
-    if ((i & Distance) != 0) continue;
-    const float got = shuffle_xor(odd ? sums[i] : sums[i + Distance], lane_bit);
-    sums[i] = odd ? got : sums[i];
-    sums[i + Distance] = odd ? sums[i + Distance] : got;
-  }
-}
-
 // Since sm_90 a lane adds four neighbours at once. Before that, eight lanes fill a sector.
 template <int Stripes, int N>
 FJ_DEVICE void add_m_tile(const Rows& tensor, Destination to, float (&sums)[N]) {
   constexpr int kWidth = Config::kHeadDim;
   constexpr bool kVectors = kCapability >= 90;
   const u32 lane = lane_bits();
-  trade<kVectors ? 4 : 1>(sums, kVectors ? 1 : 4);
+  trade<kVectors ? 4 : 1>(sums, kVectors ? 1 : 4, lane_bits());
   if (!kVectors) to.rows[0] -= lane / 4 % 2;
   to.from_column +=
       kVectors ? lane % 2 * 8 + lane % 4 / 2 * 4 : Layout::first_column() + lane / 4 % 2;

@@ -6,26 +6,12 @@
 
 #include "common/epilogue.cuh"
 #include "common/max_score.cuh"
-#include "portable/cache_rows.cuh"
+#include "portable/gather.cuh"
 #include "portable/key_groups.cuh"
 #include "portable/queries.cuh"
 #include "portable/steps.cuh"
 
 namespace fj {
-
-template <bool ValuesInKeys>
-struct KeysAndValues {
-  Tile<kTileColumns, Config::kHeadDim, Config::kKeyType> k;
-  Tile<kTileColumns, Config::kValueDim, Config::kValueType> v;
-
-  FJ_DEVICE auto& values() { return v; }
-};
-template <>
-struct KeysAndValues<true> {
-  Tile<kTileColumns, Config::kHeadDim, Config::kKeyType> k;
-
-  FJ_DEVICE auto& values() { return k; }
-};
 
 class Forward {
   using Stage = KeysAndValues<Config::kValuesInKeys>;
@@ -41,7 +27,7 @@ class Forward {
       : p_(p), bindings_(bindings), shared_(shared), queries_(shared.q) {
     FJ_UNROLL
     for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-      m_tiles_[m_tile].rows = score_rows(m_tile, Config::kDecode ? p.walk.order.heads_per_item : 1);
+      m_tiles_[m_tile].rows = score_rows(m_tile, packed_heads(p.walk));
     }
   }
 
@@ -66,7 +52,7 @@ class Forward {
       sync_block();
     }
     // After the product, which then hides the arithmetic of the addresses.
-    if (!Config::kDecode) fetch(n + kLead, true, !kOneStage);
+    if (!Config::kDecode && !kKeysStay) fetch(n + kLead, true, !kOneStage);
     if (is_last) {
       if (!kOneStage) sync_block();
       queries_.fetch(p_, step(n + 1));
@@ -87,11 +73,16 @@ class Forward {
     multiply<kWarpColumns, Config::kWeightType>(
         out_, Weights{*this, scores, survivors},
         RightColumns(stage(n).values(), warp_column(), out_column()));
+    if (kKeysStay) {
+      sync_block();
+      fetch(n + 1, true, false);
+    }
     if (is_last) store_item(n);
   }
 
  private:
   static constexpr bool kOneStage = Config::kStages == 1;
+  static constexpr bool kKeysStay = kOneStage && Config::kValuesInKeys;  // until P V has read them
   // Values wider than 256 are split between warps that all compute the scores.
   static constexpr int kOutWidth = Config::kValueDim / Config::kColumnGroups;
 
@@ -129,7 +120,9 @@ class Forward {
 
   FJ_DEVICE void fetch(u32 n, bool keys, bool values) {
     const Step& from = step(n);
-    if constexpr (Config::kDecode) {
+    if constexpr (Config::kGathersKeys) {
+      gather(stage(n), p_, bindings_, shared_.schedule, n);
+    } else if constexpr (Config::kDecode) {
       const CacheRows rows(p_.walk.cache, from);
       if (keys) rows.fetch(stage(n).k, p_.k);
       if (values && !Config::kValuesInKeys) rows.fetch(stage(n).values(), p_.v);
@@ -139,7 +132,7 @@ class Forward {
       const int head = from.kv_head;
       const TileSide side = from.columns;
       if (keys) stage(n).k.fetch(p_.k, batch, head, side);
-      if (values) stage(n).values().fetch(p_.v, batch, head, side);
+      if (values && !Config::kValuesInKeys) stage(n).values().fetch(p_.v, batch, head, side);
     }
     commit_copies();
   }
@@ -182,8 +175,13 @@ class Forward {
     to.from_column = out_column();
     if (bytes_of(Config::kValueType) == 1) restore_columns(out_[m_tile]);
     Epilogue epilogue(p_, step(n), to, rows);
-    epilogue.finish<kOutWidth>(
-        out_[m_tile], [&] { store_rows<kOutWidth>(epilogue.out(), to, out_[m_tile], false); });
+    epilogue.finish<kOutWidth>(out_[m_tile], [&] {
+      // The previous log-sum-exps, which several warps read, may lie where one stores the new.
+      if (Config::kColumnGroups > 1 && !Config::kDecode && p_.previous_out.data != nullptr) {
+        named_sync(1, Config::kWarps / Config::kScoreGroups * kWarpThreads);
+      }
+      store_rows<kOutWidth>(epilogue.out(), to, out_[m_tile], false);
+    });
   }
 
   const ForwardParameters& p_;

@@ -1,4 +1,4 @@
-// What the two backward kernels share: from a step's tiles to P and dS, and the results' stripes.
+// What the backward kernels share: from a step's tiles to P and dS, and the results' stripes.
 #pragma once
 
 #include "common/score_gradient.cuh"
@@ -14,7 +14,12 @@ struct TilePair {
   Tile<Height, Config::kValueDim> value;
 
   FJ_DEVICE void fetch_queries(const BackwardParameters& p, const Step& step) {
-    fetch(p.q, p.dout, step.batch_entry, step.head, step.q());
+    if (Config::kGathersKeys) {
+      fetch(heads_as_rows(p.q), heads_as_rows(p.dout), step.batch_entry, step.rows.row,
+            heads_of(p.walk, step));
+    } else {
+      fetch(p.q, p.dout, step.batch_entry, step.head, step.q());
+    }
   }
   FJ_DEVICE void fetch_keys(const BackwardParameters& p, const Step& step) {
     fetch(p.k, p.v, step.batch_entry, step.kv_head, step.kv());
@@ -34,8 +39,8 @@ template <class Statistics, class Prefetch>
 FJ_DEVICE void find_score_gradient(ScoreOperand& weights, ScoreOperand& ds,
                                    const BackwardParameters& p, const Bindings& bindings,
                                    const Step& step, const TilePair<kTileRows>& held,
-                                   const TilePair<kTileColumns>& walked, Statistics statistics,
-                                   Prefetch prefetch, auto deliver) {
+                                   const auto& walked, Statistics statistics, Prefetch prefetch,
+                                   auto deliver) {
   float s[kMTiles][kScores] = {};
   float dp[kMTiles][kScores] = {};
   multiply<Config::kHeadDim>(s, LeftRows(held.head, warp_row()),
@@ -45,7 +50,8 @@ FJ_DEVICE void find_score_gradient(ScoreOperand& weights, ScoreOperand& ds,
                               RightRows(walked.value, warp_column()));
   FJ_UNROLL
   for (int m_tile = 0; m_tile < kMTiles; ++m_tile) {
-    ScoreGradient gradient(p, bindings, step, score_rows(m_tile), statistics(m_tile));
+    ScoreGradient gradient(p, bindings, step, score_rows(m_tile, packed_heads(p.walk)),
+                           statistics(m_tile));
     gradient.find_mask();
     gradient.shift_large_rows(s[m_tile], [] {});
     gradient.begin(s[m_tile]);
@@ -67,8 +73,8 @@ struct Share {
   }
   FJ_DEVICE static u32 row() { return warp_index() % RowGroups * kShareMTiles * 16; }
   FJ_DEVICE static u32 column() { return warp_index() / RowGroups % ColumnGroups * kStripe; }
-  FJ_DEVICE static ThreadRows rows(int m_tile) {
-    return ThreadRows(row() + 16 * m_tile + lane_bits() / 4);
+  FJ_DEVICE static ThreadRows rows(int m_tile, int packed_heads = 1) {
+    return ThreadRows(row() + 16 * m_tile + lane_bits() / 4, packed_heads);
   }
 
   template <class Left, class TileType>
@@ -77,10 +83,11 @@ struct Share {
   }
 
   // To the rows that the step's item holds. The sums start again from zero.
-  FJ_DEVICE void store(const Rows& tensor, const Step& step, float factor, bool add) {
+  FJ_DEVICE void store(const Rows& tensor, const Step& step, float factor, bool add,
+                       int packed_heads = 1) {
     FJ_UNROLL
     for (int m_tile = 0; m_tile < kShareMTiles; ++m_tile) {
-      Destination to = rows(m_tile).in(step);
+      Destination to = rows(m_tile, packed_heads).in(step);
       to.from_column = column();
       store_gradient<Width, ColumnGroups>(tensor, to, sums[m_tile], factor, add);
     }

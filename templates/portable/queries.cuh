@@ -23,12 +23,12 @@ class Queries {
 
   // The whole block calls.
   FJ_DEVICE void fetch(const ForwardParameters& p, const Step& step) {
-    if constexpr (!Config::kDecode && !kConvertsQueries) {
+    if constexpr (!Config::kPacksHeads && !kConvertsQueries) {
       shared_.tile.fetch(p.q, step.batch_entry, step.head, step.rows);
     } else {
       FJ_NO_UNROLL
       for (int row = thread_index() / kLanes; row < kTileRows; row += kThreads / kLanes) {
-        const ThreadRows place(row, Config::kDecode ? p.walk.order.heads_per_item : 1);
+        const ThreadRows place(row, packed_heads(p.walk));
         const Destination from =
             place.in(step.batch_entry, step.head, step.rows.row, step.rows.loaded);
         gather(p.q, offset_of(p.q, from.batch, from.rows[0], from.heads[0]), row, from.exists(0));

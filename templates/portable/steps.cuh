@@ -28,6 +28,8 @@ struct Schedule {
   Step ring[kDepth];
   Draft draft;
   Cursor cursor;
+  struct NoKeys {};
+  If<Config::kGathersKeys, GatheredKeys[kLead + 1], NoKeys> gathered;
 };
 
 class Refill : TileWalk {

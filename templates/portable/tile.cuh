@@ -75,4 +75,18 @@ struct alignas(kLineBytes) Tile {
   char bytes[round_up(kPaddedChunks, kLineChunks) / kLineChunks * kPanelBytes];
 };
 
+template <bool ValuesInKeys>
+struct KeysAndValues {
+  Tile<kTileColumns, Config::kHeadDim, Config::kKeyType> k;
+  Tile<kTileColumns, Config::kValueDim, Config::kValueType> v;
+
+  FJ_DEVICE auto& values() { return v; }
+};
+template <>
+struct KeysAndValues<true> {
+  Tile<kTileColumns, Config::kHeadDim, Config::kKeyType> k;
+
+  FJ_DEVICE auto& values() { return k; }
+};
+
 }  // namespace fj

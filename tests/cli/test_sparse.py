@@ -79,8 +79,14 @@ def test_emit_and_warm_take_a_block_size() -> None:
     assert report("warm", "m.json", "--cache-dir", "warmed")["compiled"] == 0
 
 
+@pytest.mark.parametrize("words", ["--backward --values-in-keys", "--decode --seq-q 2"])
+def test_each_query_gets_a_random_list(words: str) -> None:
+    shape = "--heads 2 --head-dim 16 --seq-k 200 --block-size 1,4 --check"
+    assert "passed" in flashjit(*RUN, *shape.split(), *words.split()).stdout
+
+
 def test_what_takes_no_lists_refuses_them() -> None:
-    assert "decoding takes no lists" in refusal(*RUN, *LISTED, "--decode")
+    assert "lists only for single queries" in refusal(*RUN, *LISTED, "--decode")
     assert "takes no lists of blocks" in refusal(*RUN, *LISTED, "--ranks", "2")
     assert "takes no lists of blocks" in refusal("schedule", *LISTED, "--ranks", "2")
     assert "--listed needs --block-size" in refusal(*RUN, "--listed", "2")

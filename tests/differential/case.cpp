@@ -56,7 +56,10 @@ struct Lengths {
     const auto work = [&] {
       // A row costs as much to make and to compare as some dozens of pairs.
       std::int64_t pairs = 40 * (std::int64_t{sum(q)} * heads() + std::int64_t{sum(kv)} * kv_heads);
-      for (std::size_t i = 0; i < q.size(); ++i) pairs += std::int64_t{q[i]} * kv[i] * heads();
+      // A list of its own costs a query a whole tile, however few the keys are.
+      const int least_keys = variant.block_size().q == 1 ? 1000 : 0;
+      for (std::size_t i = 0; i < q.size(); ++i)
+        pairs += std::int64_t{q[i]} * std::max(kv[i], least_keys) * heads();
       return pairs * each;
     };
     const auto halve = [](int& x) { x = (x + 1) / 2; };
@@ -80,6 +83,7 @@ Lengths random_lengths(const Case& c, bool same, Random& random) {
   const bool decode = c.subject.options.decode;
   Lengths n{random.pick({1, 1, 2, 3, 4, 7, decode ? 16 : 1, decode ? 80 : 8}),
             random.pick({1, 1, 2, 3, 5})};
+  if (c.subject.variant.block_size().q == 1) n.group = random.pick({1, 3, 16, 20, 64, 96});
   const int batch = random.pick({1, 1, 2, 3, 5, 40});
   for (int i = 0; i < batch; ++i) {
     int keys = random_length(random) * (decode ? random.pick({1, 1, 4}) : 1);
@@ -166,10 +170,16 @@ Description describe_attention(const Case& c, const Lengths& n, Random& random) 
   return d;
 }
 
+/// For lists of single queries.
+int random_list_width(const Variant& variant, Random& random) {
+  return random.pick({0, 5, 64, 100, 200, 300}) / variant.block_size().kv + random.between(0, 2);
+}
+
 void draw_lists(Problem& p, Case& c, Random& random) {
   const Description& d = p.description;
   const std::int64_t groups = random.pick({std::int64_t{1}, d.kv_heads, d.heads});
-  const int width = random.one_in(12) ? random.pick({0, 35}) : random.pick({1, 2, 3, 6});
+  int width = random.one_in(12) ? random.pick({0, 35}) : random.pick({1, 2, 3, 6});
+  if (p.variant.block_size().q == 1) width = random_list_width(p.variant, random);
   const bool counted = random.one_in(2);
   const bool shared = random.one_in(3) && p.variant.layout() != Layout::thd;
   p.draw_lists(groups, width, counted);
@@ -322,6 +332,12 @@ Comparisons run_decoding(Case& c, Random& random) {
            {"v_new", &p.v_new}},
           random);
   if (const auto peaks = random_peaks(c)) impose(*peaks, p);
+  if (p.variant.block_size().q != 0) {
+    const std::int64_t groups = random.pick({std::int64_t{1}, r.kv_heads, r.heads});
+    const int width = random_list_width(p.variant, random);
+    p.draw_lists(groups, width, random.one_in(2));
+    c.description += fmt::format("\n  lists {}", p.indices.shape());
+  }
   p.options().num_splits = r.splits;
   const check::Reference reference(p.variant, p.arguments(Side::host), 1);
   p.plan();

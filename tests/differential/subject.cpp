@@ -56,11 +56,32 @@ Variant with_random_extras(Variant variant, unsigned seed) {
   return variant.max_score(random.one_in(4));
 }
 
+/// Heads wider than 256, V inside K outside decoding, and lists for single queries.
+Variant with_random_wide_forms(Variant variant, const PlanOptions& passes, unsigned seed) {
+  Random random(seed ^ 0x71de5U);
+  const bool is_fp8 = size_of(variant.key_dtype()) == 1;
+  if (random.one_in(6) && !variant.values_in_keys() && variant.dtype() != fp32) {
+    const auto [keys, values] = random.pick({std::pair{512, 512},
+                                             {512, 512},
+                                             {576, 512},
+                                             {384, 384},
+                                             {320, 256},
+                                             {272, 64},
+                                             {128, 512},
+                                             {192, 128}});
+    variant = variant.head_dim(keys).value_head_dim(is_fp8 && values == 384 ? 512 : values);
+    variant = variant.values_in_keys(random.one_in(2) && !is_fp8 && values <= keys);
+  }
+  if (!random.one_in(passes.decode ? 4 : 6)) return variant;
+  return variant.block_size(1, random.pick({1, 1, 1, 2, 16, 64, 128})).full_blocks(false);
+}
+
 /// A walk through the settings that the tuner knows, from the default of a short or long problem.
 PlanOptions on_gpu_configured(const Variant& variant, PlanOptions options, Random& random) {
   const int keys = random.pick({512, 4096, 32768});
   const int queries = options.decode ? random.pick({1, 64}) : keys;
-  const detail::Space space(variant, {1, 8, 2, queries, keys}, gpu_architecture());
+  const int heads = variant.block_size().q == 1 && random.one_in(2) ? 128 : 8;
+  const detail::Space space(variant, {1, heads, 2, queries, keys}, gpu_architecture());
   const int steps = random.pick({0, 0, 1, 2, 4, 8});
   try {
     options = space.pinned(options);
@@ -111,7 +132,7 @@ Subject random_subject(unsigned seed) {
     variant = variant.dropout(random.pick({0.1, 0.5}));
   }
   variant = with_random_sparsity(with_random_expressions(variant, random), options, seed);
-  variant = with_random_extras(variant, seed);
+  variant = with_random_wide_forms(with_random_extras(variant, seed), options, seed);
 
   options.batch_invariant = options.decode && random.one_in(5);
   if (options.backward) {
@@ -148,6 +169,8 @@ std::vector<Subject> tour() {
       {busy, {.backward = true, .deterministic = true, .input_gradients = {{"slopes"}}}},
       {causal.dtype(e4m3)},
       {busy.block_size(128, 64).full_blocks(true), {.backward = true}},
+      {causal.head_dim(512), {.backward = true}},
+      {causal.values_in_keys(true).block_size(1, 1), {.backward = true}},
       {causal, decode},
       {causal.key_dtype(e4m3).layout(Layout::thd), decode},
       {causal.values_in_keys(true).head_dim(576).value_head_dim(512), decode}};

@@ -66,6 +66,7 @@ void emit_for_both_back_ends(const Analysis& analysis) {
   cpu::write_variant(assembler, analysis, kLanes);
   KernelSpec kernel{};
   kernel.kind = analysis.derivative ? KernelKind::backward : KernelKind::forward;
+  kernel.block_size = analysis.variant.block_size();
   (void)emit_variant(analysis, kernel,
                      /*stages_tile=*/true);
 }

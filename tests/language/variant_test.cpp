@@ -170,5 +170,7 @@ TEST_CASE("a block size is a pair in JSON, or one number for both") {
   CHECK_REFUSED(Variant::from_json(R"({"block_size": []})"), "[queries, keys]");
   CHECK_REFUSED(Variant::from_json(R"({"block_size": [64, 0]})"), "block_size is (64, 0)");
   CHECK_REFUSED(Variant::from_json(R"({"block_size": 8192})"), "up to 4096");
+  CHECK(Variant::from_json(R"({"block_size": [1, 16]})").block_size() == BlockSize{1, 16});
+  CHECK_REFUSED(Variant().block_size(1, 24), "or 1 and a power of two");
   CHECK_REFUSED(Variant::from_json(R"({"block_size": "64"})"), "block_size");
 }

@@ -133,7 +133,8 @@ def test_a_graph_follows_the_lists() -> None:
         ({"indices": None}, "block_size is given without indices"),
         ({"block_size": None}, "indices is given without block_size"),
         ({"block_size": 96}, "block_size is 96"),
-        ({"block_size": (1, 64)}, "block_size is 1"),
+        ({"block_size": (1, 48)}, "or .1, a power of two"),
+        ({"block_size": (1, 64)}, "a list for each query"),
         ({"block_size": (64, 64, 64)}, r"block_size is \(64, 64, 64\)"),
         ({"indices": [0]}, "indices is a list"),
         ({"indices": torch.zeros(2, 4, 4, 1)}, "indices is torch.float32"),
@@ -149,8 +150,10 @@ def test_refusals(options: dict[str, Any], message: str) -> None:
 
 
 @pytest.mark.parametrize("function", [flashjit.decode, flashjit.precompile_decode])
-def test_decoding_takes_no_lists(function: Any) -> None:
-    with pytest.raises(flashjit.InvalidArgument, match="decode takes no indices"):
+def test_decoding_takes_no_lists_for_blocks_of_queries(function: Any) -> None:
+    with pytest.raises(
+        flashjit.InvalidArgument, match="decode takes lists only for single queries"
+    ):
         function(*random_qkv(SHAPE, 64, "cpu"), indices=draw("cpu", 2, 4, 4), block_size=64)
 
 

@@ -18,7 +18,7 @@ REFUSED: list[tuple[dict[str, Any], str]] = [
     ({"k": X.half()}, "torch.bfloat16, torch.float16 and torch.bfloat16"),
     (dict.fromkeys("qkv", X.double()), "torch.float64; expected all to be bfloat16"),
     ({"q": X[..., :62]}, "q has the head size 62 and k 64"),
-    (dict.fromkeys("qkv", X.repeat(1, 1, 1, 5)), "head_dim is 320; expected .* to 256"),
+    (dict.fromkeys("qkv", X.repeat(1, 1, 1, 10)), "head_dim is 640; expected .* to 5"),
     ({"k": X[:, :, :3], "v": X[:, :, :3]}, "kv_heads is 3; expected a divisor of the 4"),
     ({"k": X[:, :, :0], "v": X[:, :, :0]}, r"k has the shape \[2, 5, 0, 64\]"),
     ({"v": X[:, :4]}, r"v has the shape \[2, 4, 4, 64\]; expected \[2, 5, 4, 64\]"),

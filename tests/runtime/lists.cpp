@@ -93,9 +93,9 @@ TEST_CASE("lists: a plan that cannot take them refuses them") {
   REFUSED("prepared_mask was made for another call", a.prepared_mask.key = 1);
   REFUSED("prepared_mask was made for another call", a.prepared_mask.memory = {address(6), 256});
   CHECK_THROWS_WITH_AS(translator_for(listed(), {.forward = false, .decode = true}),
-                       doctest::Contains("block_size is set"), InvalidArgument);
+                       doctest::Contains("expected none or (1, n)"), InvalidArgument);
   CHECK_THROWS_WITH_AS(translator_for(Variant().full_blocks(true)),
-                       doctest::Contains("expected a block_size with it"), InvalidArgument);
+                       doctest::Contains("expected a block_size of multiples"), InvalidArgument);
 }
 
 }  // namespace flashjit::test

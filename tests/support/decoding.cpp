@@ -180,6 +180,22 @@ void Decoding::make_rotary_tables() {
   sin.generate([&](const Extents& at) { return std::sin(angle(at)); });
 }
 
+void Decoding::draw_lists(Int groups, Int width, bool counted) {
+  const Requests& r = requests;
+  const bool packed = variant.layout() == Layout::thd;
+  const std::vector<int> starts = cumulative(r.queries);
+  const Extents shape = packed ? Extents{groups, starts.back()}
+                               : Extents{std::ssize(r.lengths), groups, r.queries[0]};
+  std::mt19937_64 random(r.ids[0]);
+  draw_list(indices, counts, shape, width, counted, random, [&](const Extents& at) {
+    const Int request =
+        packed ? std::ranges::upper_bound(starts, at[1]) - starts.begin() - 1 : at[0];
+    const Int keys =
+        final_length(r, request) - (r.left_padding.empty() ? 0 : r.left_padding[request]);
+    return (keys + variant.block_size().kv - 1) / variant.block_size().kv;
+  });
+}
+
 Shape Decoding::planned_shape() const {
   const Requests& r = requests;
   const Int seq_q = variant.layout() == Layout::thd ? q.shape()[0] : r.queries[0];
@@ -209,7 +225,8 @@ DecodeArguments Decoding::arguments(Side side) const {
           .inputs = bindings(side, inputs),
           .scalars = scalars,
           .scale = scale,
-          .max_score = on(side, max_score)};
+          .max_score = on(side, max_score),
+          .blocks = {on(side, indices), on(side, counts)}};
 }
 
 std::map<std::string, Array> Decoding::results() const {
@@ -227,6 +244,8 @@ std::map<std::string, Array> Decoding::own_arrays() const {
           {"k_new", k_new},
           {"v_new", v_new},
           {"cu_seqlens_new", cu_seqlens_new},
+          {"indices", indices},
+          {"counts", counts},
           {"cos", cos},
           {"sin", sin}};
 }

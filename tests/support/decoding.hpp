@@ -36,6 +36,9 @@ class Decoding : public Operands {
  public:
   Decoding(const Variant& variant, const Requests& requests, const Engine& engine = test::engine());
 
+  /// Gives each query a list of `width` places; see `draw_list`.
+  void draw_lists(std::int64_t groups, std::int64_t width, bool counted = false);
+
   /// Runs, and judges every result by the reference, which it returns.
   check::Reference verify();
   /// Poisons the outputs, uploads everything, launches and collects.

@@ -79,6 +79,29 @@ void Operands::make_descales(std::int64_t sequences, std::int64_t kv_heads,
   v_descale = variant.values_in_keys() ? Array() : make(variant.value_dtype(), 4);
 }
 
+void Operands::draw_list(Array& list, Array& lengths, const Extents& shape, std::int64_t width,
+                         bool counted, std::mt19937_64& random,
+                         const std::function<std::int64_t(const Extents&)>& blocks_at) const {
+  const Array drawn(engine, DType::int32, shape);
+  std::vector<double> entries;
+  drawn.generate([&](const Extents& at) {
+    const std::int64_t blocks = blocks_at(at);
+    const std::int64_t length = random() % 2 == 0 ? width : random() % (width + 1);
+    for (std::int64_t i = 0; i < width; ++i) {
+      const bool pads = blocks == 0 || i >= length || random() % 5 == 0;
+      const double padding =
+          counted && i >= length ? 1 << 30 : -1 - static_cast<int>(random() % 3 * 1000);
+      entries.push_back(pads ? padding : static_cast<double>(random() % blocks));
+    }
+    return static_cast<double>(length);
+  });
+  lengths = counted ? drawn : Array();
+  Extents whole = shape;
+  whole.push_back(width);
+  list = {engine, DType::int32, whole};
+  list.set(entries);
+}
+
 Descales Operands::descales(Side side) const {
   return {on(side, q_descale), on(side, k_descale), on(side, v_descale)};
 }

@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <optional>
+#include <random>
 #include <string>
 #include <vector>
 
@@ -48,6 +50,7 @@ class Operands {
   Array max_score;                        ///< if the variant has it
   Array lse_residual;                     ///< stays on the device
   Array q_descale, k_descale, v_descale;  ///< each fp8 tensor has one
+  Array indices, counts;                  ///< of the lists
   std::map<std::string, Array> inputs;
   std::vector<ScalarBinding> scalars;
   std::optional<double> scale;
@@ -59,6 +62,12 @@ class Operands {
   void make_descales(std::int64_t sequences, std::int64_t kv_heads,
                      const std::vector<int>& ids = {});
   [[nodiscard]] Descales descales(Side side) const;
+  /// Gives `shape` lists of `width` places: unsorted, with padding and repeats, and some empty.
+  /// `blocks_at` says how many there are to choose from. With `counted`, it also fills `lengths`,
+  /// and what lies beyond those is out of range.
+  void draw_list(Array& list, Array& lengths, const Extents& shape, std::int64_t width,
+                 bool counted, std::mt19937_64& random,
+                 const std::function<std::int64_t(const Extents&)>& blocks_at) const;
 
  private:
   [[nodiscard]] virtual Shape planned_shape() const = 0;

@@ -64,7 +64,7 @@ int Problem::row_axis() const { return q.host().rank == 3 ? 0 : 3 - head_axis();
 int Problem::head_axis() const { return variant.layout() == Layout::bshd ? 2 : 1; }
 
 Array Problem::by_row(const Array& array) const {
-  return variant.layout() == Layout::bhsd ? array.transposed(1, 2) : array;
+  return variant.layout() == Layout::bhsd && array.given() ? array.transposed(1, 2) : array;
 }
 
 Array Problem::vectors(DType dtype, std::int64_t rows, std::int64_t heads,
@@ -107,12 +107,14 @@ void Problem::allocate_qkv(std::optional<DType> dtype, Array& queries, Array& ke
     values = vectors(dtype.value_or(variant.value_dtype()), d.seq_k, d.kv_heads,
                      variant.value_head_dim());
   }
+  if (variant.values_in_keys()) values = {};
 }
 
 void Problem::fill_data() {
   std::uint64_t seed = description.seed * 100;
   for (const Array& array : {by_row(q), by_row(k), by_row(v), by_row(dout), dlse, sinks}) {
-    array.fill_normal(++seed);
+    ++seed;
+    if (array.given()) array.fill_normal(seed);
   }
   if (variant.dropout() > 0) {
     dropout_seed = {engine, DType::int64, {2}};
@@ -158,28 +160,10 @@ void Problem::draw_lists(std::int64_t groups, std::int64_t width, bool counted) 
   Extents shape{groups, rows};
   if (variant.layout() != Layout::thd) shape.insert(shape.begin(), description.batch);
   std::mt19937_64 random(description.seed);
-  const auto draw = [&](Array& list, Array& lengths) {
-    const Array drawn(engine, DType::int32, shape);
-    std::vector<double> entries;
-    drawn.generate([&](const Extents& at) {
-      const std::int64_t blocks = listable_blocks(at.back());
-      const std::int64_t length = random() % 2 == 0 ? width : random() % (width + 1);
-      for (std::int64_t i = 0; i < width; ++i) {
-        const bool pads = blocks == 0 || i >= length || random() % 5 == 0;
-        const double padding =
-            counted && i >= length ? 1 << 30 : -1 - static_cast<int>(random() % 3 * 1000);
-        entries.push_back(pads ? padding : static_cast<double>(random() % blocks));
-      }
-      return static_cast<double>(length);
-    });
-    lengths = counted ? drawn : Array();
-    Extents whole = shape;
-    whole.push_back(width);
-    list = {engine, DType::int32, whole};
-    list.set(entries);
-  };
-  draw(indices, counts);
-  if (variant.full_blocks()) draw(full_indices, full_counts);
+  const auto blocks = [&](const Extents& at) { return listable_blocks(at.back()); };
+  draw_list(indices, counts, shape, width, counted, random, blocks);
+  if (variant.full_blocks())
+    draw_list(full_indices, full_counts, shape, width, counted, random, blocks);
 }
 
 void Problem::prepare_mask(std::size_t missing_bytes) {

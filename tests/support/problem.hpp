@@ -45,8 +45,7 @@ class Problem : public Operands {
   /// Asks for the gradient of a bound input.
   void differentiate(const std::string& name, DType dtype = fp32);
 
-  /// Gives the variant's lists `width` places each: unsorted, with padding and repeats, and some
-  /// empty. With `counted`, they have counts, and what lies beyond those is out of range.
+  /// Gives the variant's lists `width` places each; see `draw_list`.
   void draw_lists(std::int64_t groups, std::int64_t width, bool counted = false);
   /// Uploads, and from now on the calls pass the result. `missing_bytes` are withheld from it.
   void prepare_mask(std::size_t missing_bytes = 0);
@@ -78,7 +77,7 @@ class Problem : public Operands {
 
   const Description description;  ///< with its defaults filled in
   Array dout, dlse, dropout_seed, cu_seqlens_k;
-  Array indices, counts, full_indices, full_counts;
+  Array full_indices, full_counts;
   PreparedMask prepared_mask;
   Array dq, dk, dv, dsinks;
   std::map<std::string, Array> dinputs;

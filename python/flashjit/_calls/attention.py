@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from flashjit._calls import values
 from flashjit._calls.attention_checks import FP8_HEAD_DIM_MULTIPLE
 from flashjit._calls.block_lists import BlockSize, spelled
-from flashjit._calls.checks import Descale
+from flashjit._calls.checks import Descale, Tensors
 from flashjit._calls.options import MaskMod, ScoreMod, Window, overrides, window_sides
 from flashjit._calls.out import filled
 from flashjit._calls.passes import ATTENTION
@@ -20,9 +21,10 @@ from flashjit._pytorch import routes
 def attention(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None = None,
     *,
     layout: str = "bshd",
+    value_head_dim: int | None = None,
     causal: bool = False,
     window: Window | None = None,
     scale: float | None = None,
@@ -61,6 +63,7 @@ def attention(
         q, k, v: bfloat16, float16 or float32. k and v may have fewer heads than q,
             and v another head size. Or, without gradients, fp8; v may then stay in 16 bits.
         layout: the order of their axes: "bshd", "bhsd", or "thd" for packed sequences.
+        value_head_dim: without v, the values are this many leading elements of the keys, as in MLA.
         causal: the last query sees the last key and all before it.
         window: (left, right) keys seen beside the one that `causal` aligns with; -1 is no limit.
         scale: 1 / sqrt(head size) by default.
@@ -74,6 +77,7 @@ def attention(
         indices: [batch, groups of heads, blocks of queries, count], without the batch if packed:
             the blocks of keys that each block of queries sees. Negative entries are padding.
         block_size: (queries, keys) in such a block, or one number for both; multiples of 64.
+            Or (1, n), with n a power of two up to 128, for a list for each query.
         prepared_mask: from `prepare_mask` with the same mask; it saves the work on that mask.
         cu_seqlens_q, cu_seqlens_k: [sequences + 1] boundaries of packed sequences.
         q_descale, k_descale, v_descale: what fp8 tensors are multiplied by: a number, or float32
@@ -89,17 +93,18 @@ def attention(
         allow_tf32: float32 operands may be rounded to tf32, for speed.
     """
     left, right = (-1, -1) if window is None else window_sides(window)
-    names, values = ((), ()) if config is None else overrides(config)
+    names, settings = ((), ()) if config is None else overrides(config)
     block_q = block_kv = 0
     counts = full_indices = full_counts = None
     if indices is not None or block_size is not None:
         block_q, block_kv, indices, counts, full_indices, full_counts = spelled(indices, block_size)
+    v, values_in_keys = values.spelled(k, v, value_head_dim, block_q == 1)
     # fmt: off
     options = (  # as in AttentionOptions
-        layout, causal, left, right, scale, softcap, softmax, names, values, kernels, allow_tf32,
-        return_max_score, dropout, deterministic, backward_form, block_q, block_kv,
+        layout, causal, left, right, scale, softcap, softmax, names, settings, kernels, allow_tf32,
+        return_max_score, dropout, deterministic, backward_form, block_q, block_kv, values_in_keys,
     )
-    tensors = (  # as in attention_checks.MEMBERS
+    tensors: Tensors = (  # as in attention_checks.MEMBERS
         q, k, v, cu_seqlens_q, cu_seqlens_k, q_descale, k_descale, v_descale,
         indices, counts, full_indices, full_counts, sinks, alibi_slopes, bias,
     )
@@ -107,20 +112,22 @@ def attention(
     given = routes.call(
         ATTENTION, options, tensors, score_mod, mask_mod, return_lse, out, prepared_mask
     )
-    return results(given, v, return_lse, out)
+    return results(given, tensors[2].shape[-1], return_lse, out)
 
 
-def results(given: Results, v: Tensor, return_lse: bool, out: Tensor | None = None) -> Any:
+def results(
+    given: Results, value_head_dim: int, return_lse: bool, out: Tensor | None = None
+) -> Any:
     result = given[0]
-    value_head_dim = v.shape[-1]
-    if value_head_dim % FP8_HEAD_DIM_MULTIPLE != 0 and value_head_dim != result.shape[-1]:
+    may_be_padded = value_head_dim % FP8_HEAD_DIM_MULTIPLE != 0 or value_head_dim > values.NARROW
+    if may_be_padded and value_head_dim != result.shape[-1]:
         result = result[..., :value_head_dim].contiguous()
     if out is not None:
         result = filled(out, result)
     return with_row_numbers(result, given, return_lse) if return_lse or len(given) > 3 else result
 
 
-def precompile(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> None:
+def precompile(q: Tensor, k: Tensor, v: Tensor | None = None, **options: Any) -> None:
     """Compiles and loads all that `attention` would need for these arguments, without running it.
 
     That includes the backward pass if a gradient is required. Threads compile side by side.

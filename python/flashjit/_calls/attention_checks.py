@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flashjit._calls import block_lists, checks
+from flashjit._calls import block_lists, checks, values
 from flashjit._calls.checks import Tensors, cast, check_tensor
 from flashjit._calls.options import (
     AttentionOptions,
@@ -69,9 +69,21 @@ def measure(options: AttentionOptions, tensors: Tensors) -> Sizes:
     return Sizes(batch, heads, kv_heads, seq_q, seq_k, head_dim, v.shape[-1], layout)
 
 
-def _padded(tensor: Tensor, multiple: int) -> Tensor:
-    used = tensor.shape[-1] % multiple
-    return tensor if used == 0 else torch.nn.functional.pad(tensor, (0, multiple - used))
+def _padded_sizes(options: AttentionOptions, sizes: Sizes, q: Tensor) -> tuple[int, int]:
+    """Of the keys and of the values, as the kernels take them."""
+    is_fp8 = q.dtype in FP8_TYPES
+    multiple = FP8_HEAD_DIM_MULTIPLE if is_fp8 else _HEAD_DIM_MULTIPLE
+    of_keys = sizes.head_dim + -sizes.head_dim % multiple
+    of_values = sizes.value_head_dim + -sizes.value_head_dim % multiple
+    smaller, larger = values.WIDE_SIZES
+    if values.NARROW < of_values < larger:
+        of_values = smaller if of_values <= smaller and not is_fp8 else larger
+    return max(of_keys, of_values) if options.values_in_keys else of_keys, of_values
+
+
+def _padded(tensor: Tensor, size: int) -> Tensor:
+    missing = size - tensor.shape[-1]
+    return tensor if missing == 0 else torch.nn.functional.pad(tensor, (0, missing))
 
 
 def checked(options: AttentionOptions, tensors: Tensors) -> tuple[AttentionOptions, Tensors]:
@@ -98,8 +110,8 @@ def checked(options: AttentionOptions, tensors: Tensors) -> tuple[AttentionOptio
     factors = checks.descales(factors, (sizes.batch, sizes.kv_heads), q.device)
     if options.block_q:
         lists = block_lists.checked(lists, layout == "thd", q.device)
-    multiple = FP8_HEAD_DIM_MULTIPLE if q.dtype in FP8_TYPES else _HEAD_DIM_MULTIPLE
-    if options.scale is None and sizes.head_dim % multiple != 0:
+    head_dim, value_head_dim = _padded_sizes(options, sizes, q)
+    if options.scale is None and sizes.head_dim != head_dim:
         options = options._replace(scale=sizes.head_dim**-0.5)
     options = checked_options(
         options,
@@ -107,7 +119,7 @@ def checked(options: AttentionOptions, tensors: Tensors) -> tuple[AttentionOptio
         deterministic=bool(options.deterministic),
         backward_form=one_of(options.backward_form, "backward_form", _BACKWARD_FORMS),
     )
-    padded = (_padded(q, multiple), _padded(k, multiple), _padded(v, multiple))
+    padded = (_padded(q, head_dim), _padded(k, head_dim), _padded(v, value_head_dim))
     return options, (*padded, *packing, *factors, *lists, *rest)
 
 
@@ -121,6 +133,10 @@ def _is_column_major(v: Tensor, layout: str) -> bool:
 def placed(options: AttentionOptions, tensors: Tensors) -> Tensors:
     q, k, v, *rest = tensors
     return aligned(q), aligned(k), v if _is_column_major(v, options.layout) else aligned(v), *rest
+
+
+def as_the_library_sees(values_in_keys: bool, tensors: Tensors) -> Tensors:
+    return (*tensors[:2], None, *tensors[3:]) if values_in_keys else tensors
 
 
 def placement(tensors: Tensors) -> int:
@@ -143,10 +159,10 @@ def request_of(call: Checked[AttentionOptions], wanted: int, check_bias: bool = 
     elif torch.are_deterministic_algorithms_enabled():
         options = options._replace(deterministic=True)
     sizes, passes = measure(options, tensors), ["forward", "backward"] if wanted else ["forward"]
-    request = describe((options, tensors, numbers), FIRST_INPUT, sizes, passes, check_bias)
+    seen = as_the_library_sees(options.values_in_keys, tensors)
+    request = describe((options, seen, numbers), FIRST_INPUT, sizes, passes, check_bias)
     if trained := [name for name, x in request.bindings.inputs.items() if wanted >> x.place & 1]:
         request.entry["input_gradients"] = trained
     if options.block_q:
-        request.entry["block_size"] = [options.block_q, options.block_kv]
         request.entry["full_blocks"] = tensors[_FULL_INDICES] is not None
     return request

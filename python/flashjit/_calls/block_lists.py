@@ -12,6 +12,7 @@ from flashjit._errors import InvalidArgument
 
 BlockSize = int | Sequence[int]
 _UNIT, _LARGEST = 64, 4096
+GATHERED_SIZES = (1, 2, 4, 8, 16, 32, 64, 128)  # of a block of keys, where each query has a list
 
 
 class BlockLists(NamedTuple):
@@ -33,11 +34,14 @@ def spelled(indices: Any, block_size: Any) -> tuple[Any, ...]:
         given, missing = ("block_size", "indices") if indices is None else ("indices", "block_size")
         raise InvalidArgument(f"{given} is given without {missing}; expected both or neither")
     pair = block_size if isinstance(block_size, (tuple, list)) else (block_size, block_size)
-    sizes = [whole_number(x, "block_size", _UNIT, _LARGEST) for x in pair]
-    if len(sizes) != 2 or not (is_block_size(sizes[0]) and is_block_size(sizes[1])):
+    sizes = [whole_number(x, "block_size", 1, _LARGEST) for x in pair]
+    if len(sizes) != 2 or not (
+        (sizes[0] == 1 and sizes[1] in GATHERED_SIZES)
+        or (is_block_size(sizes[0]) and is_block_size(sizes[1]))
+    ):
         raise InvalidArgument(
             f"block_size is {block_size!r}; expected (queries, keys) or one number for both, "
-            f"each a multiple of {_UNIT}"
+            f"each a multiple of {_UNIT}, or (1, a power of two up to {GATHERED_SIZES[-1]})"
         )
     return *sizes, *(indices if isinstance(indices, BlockLists) else BlockLists(indices))
 
@@ -46,7 +50,7 @@ def checked(lists: Tensors, packed: bool, device: torch.device) -> Tensors:
     """The library checks the sizes."""
     rows = f"{'' if packed else 'batch, '}groups, blocks of queries"
     results = []
-    for name, x in zip(BlockLists._fields, lists, strict=True):
+    for name, x in zip(BlockLists._fields, lists, strict=False):
         axes = f"[{rows}, count]" if name.endswith("indices") else f"[{rows}]"
         results.append(
             x if x is None else checks.indices(x, name, axes.count(",") + 1, axes, device)

@@ -45,8 +45,8 @@ def decode(
     sinks: Tensor | None = None,
     score_mod: ScoreMod | None = None,
     mask_mod: MaskMod | None = None,
-    indices: None = None,
-    block_size: None = None,
+    indices: Tensor | None = None,
+    block_size: block_lists.BlockSize | None = None,
     num_splits: int = 0,
     batch_invariant: bool = False,
     check: bool = False,
@@ -79,25 +79,27 @@ def decode(
         layout: "bshd", "bhsd", "thd" for packed queries, or "bsghd" for heads in groups.
         cu_seqlens_q, cu_seqlens_new: [requests + 1] boundaries in a packed q, and in the new rows.
         value_head_dim: without `v_cache`, the values are this many leading elements of the keys.
+        indices, block_size: a list for each query, so the size is (1, n).
         num_splits: how many blocks share a request's keys; 0 is automatic.
         batch_invariant: a request's bits depend on nothing but the request.
-        check: first waits for the device, and refuses lengths, slots and pages outside the cache,
-            and an append onto a row that a request reads.
+        check: first waits for the device, and refuses lengths, slots, pages and indices outside the
+            cache, and an append onto a row that a request reads.
     """
+    block_q = block_kv = 0
     if indices is not None or block_size is not None:
-        block_lists.refuse("decode", indices, block_size)
+        block_q, block_kv, indices = block_lists.spelled(indices, block_size)[:3]
     left, right = (-1, -1) if window is None else window_sides(window)
     names, values = ((), ()) if config is None else overrides(config)
     # fmt: off
     options = (  # as in DecodeOptions
         layout, causal, left, right, scale, softcap, softmax, names, values, kernels, allow_tf32,
         return_max_score, value_head_dim, rotary_interleaved, rotary_advance_queries, num_splits,
-        batch_invariant, check,
+        batch_invariant, check, block_q, block_kv,
     )
     tensors = (  # as in decode_checks.MEMBERS
         q, k_cache, v_cache, k_new, v_new, lengths, slots, left_padding, page_table, cu_seqlens_q,
-        cu_seqlens_new, rotary_cos, rotary_sin, q_descale, k_descale, v_descale, sinks,
-        alibi_slopes, bias,
+        cu_seqlens_new, rotary_cos, rotary_sin, q_descale, k_descale, v_descale, indices,
+        sinks, alibi_slopes, bias,
     )
     # fmt: on
     given = routes.call(DECODE, options, tensors, score_mod, mask_mod, return_lse, out)

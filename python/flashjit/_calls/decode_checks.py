@@ -5,10 +5,11 @@ import numbers
 import torch
 from torch import Tensor
 
-from flashjit._calls import checks
+from flashjit._calls import block_lists, checks
 from flashjit._calls.checks import AXES, Tensors, cast, check_tensor, indices
 from flashjit._calls.options import DecodeOptions, checked_options, layout_of, one_of, whole_number
 from flashjit._calls.request import Sizes
+from flashjit._calls.values import is_front
 from flashjit._errors import InvalidArgument
 from flashjit._native.memory import ALIGNMENT_BYTES, aligned, is_aligned
 
@@ -16,7 +17,7 @@ from flashjit._native.memory import ALIGNMENT_BYTES, aligned, is_aligned
 MEMBERS = (
     *("q", "k", "v", "k_new", "v_new", "lengths", "slots", "left_padding", "page_table"),
     *("cu_seqlens_q", "cu_seqlens_new", "cos", "sin", "q_descale", "k_descale", "v_descale"),
-    "sinks",
+    *("indices", "sinks"),
 )
 PARAMETERS = {"k": "k_cache", "v": "v_cache", "cos": "rotary_cos", "sin": "rotary_sin"}
 FIRST_INPUT = len(MEMBERS)
@@ -136,7 +137,7 @@ def _per_request(
 
 def checked(options: DecodeOptions, tensors: Tensors) -> tuple[DecodeOptions, Tensors]:
     q, k, v, k_new, v_new, lengths, slots, left_padding, page_table, *rest = tensors
-    cu_seqlens_q, cu_seqlens_new, cos, sin, q_descale, k_descale, v_descale, *rest = rest
+    cu_seqlens_q, cu_seqlens_new, cos, sin, q_descale, k_descale, v_descale, lists, *rest = rest
     packing: Tensors = cu_seqlens_q, cu_seqlens_new
     layout = one_of(_layout(options, tensors), "layout", _AXES)
     check_tensor(q, "q", len(layout), _AXES[layout][0], None)
@@ -154,6 +155,11 @@ def checked(options: DecodeOptions, tensors: Tensors) -> tuple[DecodeOptions, Te
         packing = checks.packing(packing, "cu_seqlens_new", device)
     if page_table is not None:
         page_table = indices(page_table, "page_table", 2, "[requests, pages for each]", device)
+    if options.block_q > 1:
+        raise InvalidArgument(
+            f"block_size is {options.block_q, options.block_kv}, but decode takes lists only for "
+            "single queries; expected (1, n), or look the blocks up in a mask_mod"
+        )
     sizes = measure(options, tensors)
     new_rows = 0 if k_new is None or layout == "thd" else k_new.shape[layout.index("s")]
     options = checked_options(
@@ -174,6 +180,7 @@ def checked(options: DecodeOptions, tensors: Tensors) -> tuple[DecodeOptions, Te
         None if cos is None else _rotary_table(cos, "rotary_cos", device),
         None if sin is None else _rotary_table(sin, "rotary_sin", device),
         *checks.descales((q_descale, k_descale, v_descale), (sizes.batch, sizes.kv_heads), device),
+        *block_lists.checked((lists,), layout == "thd", device),
         *rest,
     )
 
@@ -210,18 +217,11 @@ def placement(tensors: Tensors) -> tuple[int, bool]:
     return bits % ALIGNMENT_BYTES, v is not None and v.data_ptr() == k.data_ptr()
 
 
-def _is_front(v: Tensor, k: Tensor) -> bool:
-    return (
-        v.shape[-1] < k.shape[-1]
-        and (v.data_ptr(), v.dtype, v.stride()) == (k.data_ptr(), k.dtype, k.stride())
-        and v.shape[:-1] == k.shape[:-1]
-    )
-
-
 def as_the_library_sees(layout: str, tensors: Tensors) -> Tensors:
     """Views at the same addresses: without groups, and without a v that is the front of k."""
     q, k, v, k_new, v_new = tensors[:5]
     if layout == "bsghd":
         q = q.flatten(2, 3)
         k, v, k_new, v_new = (x if x is None else x.select(3, 0) for x in (k, v, k_new, v_new))
-    return q, k, None if v is None or _is_front(v, k) else v, k_new, v_new, *tensors[5:]
+    is_inside = v is None or (v.shape[-1] < k.shape[-1] and is_front(v, k))
+    return q, k, None if is_inside else v, k_new, v_new, *tensors[5:]

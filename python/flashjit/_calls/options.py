@@ -35,6 +35,7 @@ class AttentionOptions(NamedTuple):
     backward_form: str
     block_q: int  # 0 without lists of blocks
     block_kv: int
+    values_in_keys: bool
     score_mod: str  # these three are the Mods
     mask_mod: str
     sources: int
@@ -59,6 +60,8 @@ class DecodeOptions(NamedTuple):
     num_splits: int
     batch_invariant: bool
     check: bool
+    block_q: int
+    block_kv: int
     score_mod: str
     mask_mod: str
     sources: int
@@ -83,6 +86,8 @@ def entry_keys(options: Options) -> dict[str, Any]:
     }
     if options.return_max_score:
         keys["max_score"] = True
+    if options.block_q:
+        keys["block_size"] = [options.block_q, options.block_kv]
     if options.config_names:
         keys["config"] = dict(zip(options.config_names, options.config_values, strict=True))
     return keys

@@ -37,9 +37,10 @@ def draw_dropout_seed(device: torch.device) -> Tensor:
     return torch.randint(2**63 - 1, _SEED.shape, device=device)
 
 
-def gradient_places(wanted: int) -> list[int]:
-    """The tensors that the backward pass gives a gradient for: q, k, v, and those wanted."""
-    return [0, 1, 2, *(place for place in range(SINKS, wanted.bit_length()) if wanted >> place & 1)]
+def gradient_places(wanted: int, values_in_keys: bool) -> list[int]:
+    """The tensors that the backward pass gives a gradient for: q, k, a v, and those wanted."""
+    others = [place for place in range(SINKS, wanted.bit_length()) if wanted >> place & 1]
+    return [0, 1, *others] if values_in_keys else [0, 1, 2, *others]
 
 
 def gradient_geometry(tensors: Tensors, place: int, rounded: bool = True) -> Geometry:
@@ -52,7 +53,8 @@ def gradient_geometry(tensors: Tensors, place: int, rounded: bool = True) -> Geo
 
 
 def _members(tensors: Tensors, request: Request) -> dict[str, View | int]:
-    members = views_of(MEMBERS, tensors, request.sizes)
+    seen = attention_checks.as_the_library_sees(request.entry["values_in_keys"], tensors)
+    members = views_of(MEMBERS, seen, request.sizes)
     if "cu_seqlens_q" in members:
         members.setdefault("cu_seqlens_k", members["cu_seqlens_q"])
     return members
@@ -159,7 +161,9 @@ class Passes(_Forward):
     ) -> None:
         members, dtype = _members(tensors, request), attention_checks.output_type(tensors)
         super().__init__(plan, request, tensors, members, dtype, with_lse or wanted != 0)
-        self._gradient_places = gradient_places(wanted) if wanted else []
+        self._gradient_places = (
+            gradient_places(wanted, request.entry["values_in_keys"]) if wanted else []
+        )
         # By signature: hooks may give saved tensors back with other strides, and dout has its own.
         self._backward: dict[Any, _Backward] = {}
         self._usual: tuple[Callable[..., bool], _Backward] | None = None  # is quicker to recognise

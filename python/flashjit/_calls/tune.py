@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flashjit._calls import decode_checks, prepared
+from flashjit._calls import attention_checks, decode_checks, prepared
 from flashjit._calls.attention import attention
 from flashjit._calls.decode import decode
 from flashjit._calls.options import finite_number
@@ -67,6 +67,8 @@ def problem_flags(function: Function, call: Call, folder: Path) -> list[str]:
 
     if function is DECODE:
         tensors = decode_checks.as_the_library_sees(options.layout, tensors)
+    else:
+        tensors = attention_checks.as_the_library_sees(options.values_in_keys, tensors)
     members = zip(function.names[: len(function.steps.MEMBERS)], tensors, strict=False)
     data = {
         _NAMES_IN_FILE.get(name, name): (
@@ -121,7 +123,9 @@ def _tune(function: Function, call: Call, seconds: float) -> dict[str, Any]:
     raise (InternalError if '"wrong"' in done.stdout else PlatformError)(message)
 
 
-def tune(q: Tensor, k: Tensor, v: Tensor, *, seconds: float = 30, **options: Any) -> dict[str, Any]:
+def tune(
+    q: Tensor, k: Tensor, v: Tensor | None = None, *, seconds: float = 30, **options: Any
+) -> dict[str, Any]:
     """Searches for faster kernels for this call of `attention`, and stores them for all processes.
 
     The backward pass is tuned too if a gradient is required. Returns the report of

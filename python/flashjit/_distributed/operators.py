@@ -9,6 +9,7 @@ from torch._C._distributed_c10d import _resolve_process_group
 
 from flashjit._calls import attention_checks
 from flashjit._calls.checks import Tensors
+from flashjit._calls.options import AttentionOptions
 from flashjit._calls.passes import ATTENTION, draw_dropout_seed, gradient_geometry, gradient_places
 from flashjit._calls.prepared import Results, trained_places
 from flashjit._distributed import calls
@@ -51,8 +52,9 @@ def _backward(dout: Any, dlse: Any, out: Tensor, lse: Tensor, residual: Tensor, 
 
 
 def _fake_backward(dout: Any, dlse: Any, out: Tensor, lse: Any, residual: Any, *rest: Any) -> Any:
-    tensors = operators.gathered(ATTENTION.names, rest[_OWN + 1 :])[1]
-    geometries = (gradient_geometry(tensors, x, False) for x in gradient_places(rest[_OWN - 1]))
+    options, tensors, _ = operators.gathered(ATTENTION.names, rest[_OWN + 1 :])
+    places = gradient_places(rest[_OWN - 1], AttentionOptions(*options).values_in_keys)
+    geometries = (gradient_geometry(tensors, x, False) for x in places)
     return [out.new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in geometries]
 
 
@@ -71,7 +73,8 @@ def _differentiate(ctx: Any, dout: Tensor | None, dlse: Tensor | None, _: Any) -
         dout, dlse, out, lse, residual, ticket, *ctx.site, seed, *call
     )
     gradients: list[Tensor | None] = [None] * len(tensors)
-    for place, gradient in zip(gradient_places(ctx.site[-1]), given, strict=True):
+    places = gradient_places(ctx.site[-1], AttentionOptions(*ctx.options).values_in_keys)
+    for place, gradient in zip(places, given, strict=True):
         gradients[place] = gradient
     return *[None] * (_OWN + 1), *operators.spelled_gradients(ctx, gradients)
 

@@ -17,9 +17,9 @@ from torch.nn.attention import register_flash_attention_impl
 from flashjit._calls.checks import FLOAT_TYPES
 from flashjit._calls.out import filled
 from flashjit._drop_ins import flash2, single_passes
-from flashjit._drop_ins.flash3 import MAX_HEAD_DIM
 from flashjit._drop_ins.handle import Replacement
 from flashjit._drop_ins.sdpa import scaled_dot_product_attention
+from flashjit._calls.values import NARROW, WIDE_SIZES
 from flashjit._errors import InvalidArgument
 from flashjit._pytorch.lazy import transforms_are_active
 from flashjit._pytorch.sharded import is_sharded
@@ -42,12 +42,14 @@ def _has_its_own_way(query: Any) -> bool:
 
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any) -> Any:
+    # Not every card has the shared memory for wide heads in float32.
+    largest = NARROW if query.dtype == torch.float32 else WIDE_SIZES[-1]
     if (
         cuda.flash_sdp_enabled()  # sdpa_kernel(MATH) is how one asks for a second derivative
         and query.dtype in FLOAT_TYPES
         and min(query.ndim, value.ndim) > 1
-        and 0 < query.shape[-1] <= MAX_HEAD_DIM
-        and 0 < value.shape[-1] <= MAX_HEAD_DIM
+        and 0 < query.shape[-1] <= largest
+        and 0 < value.shape[-1] <= largest
         and forward_ad._current_level < 0
         and not _has_its_own_way(query)
     ):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flashjit._calls.attention import attention
 from flashjit._calls.decode import decode
+from flashjit._calls.values import NARROW, WIDE_SIZES
 from flashjit._errors import InvalidArgument
 from flashjit._native.memory import ALIGNMENT_BYTES
 from flashjit._pytorch.lazy import PLAIN_TYPES, transforms_are_active
@@ -99,10 +100,14 @@ def attend_heads_first(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
 
 
 def attend_or_decode(
-    q: Tensor, k: Tensor, v: Tensor, layout: str, dropout: float, **options: Any
+    q: Tensor, k: Tensor, v: Any, layout: str, dropout: float, **options: Any
 ) -> Tensor:
-    """A step of generation goes to `decode`, which spreads long keys over the whole GPU."""
+    """A step of generation goes to `decode`, which spreads long keys over the whole GPU.
+
+    In the layout "bshd", `value_head_dim` may stand for v.
+    """
     axis = 1 if layout == "bshd" else 2
+    width = options["value_head_dim"] if v is None else v.shape[-1]
     if (
         q.shape[axis] == 1
         and not torch.is_grad_enabled()
@@ -111,7 +116,8 @@ def attend_or_decode(
         and not torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu")
         and q.numel() * k.numel() > 0
         and is_readable(k)
-        and is_readable(v)
+        and (width % 8 == 0 if v is None else is_readable(v))
+        and (width <= NARROW or width in WIDE_SIZES)
     ):
         out: Tensor = decode(q, k, v, layout=layout, **options)
     elif layout == "bhsd":

@@ -140,12 +140,14 @@ def latent_attention(
         return attention(
             q, keys, v, cu_seqlens_k=cu_seqlens_k, deterministic=deterministic, **options
         )
+    options["value_head_dim"] = v.shape[-1]
+    if torch.is_grad_enabled() and (q.requires_grad or keys.requires_grad):
+        return attention(q, keys, cu_seqlens_k=cu_seqlens_k, deterministic=deterministic, **options)
     if cu_seqlens_k is not None:  # packed keys are a cache with pages of one row
         longest = keys.shape[0] if max_seqlen_k is None else max_seqlen_k
         options["page_table"] = pages_of_one_row(cu_seqlens_k[:-1], longest)
         options["lengths"], keys = cu_seqlens_k.diff(), keys.unsqueeze(1)
-    what = f"attention whose keys and values have more than {MAX_HEAD_DIM} elements together"
-    return for_inference(what, decode, (q, keys), options | {"value_head_dim": v.shape[-1]})
+    return decode(q, keys, **options)
 
 
 def _joined_view(v: Tensor, k: Tensor) -> Tensor | None:

@@ -150,7 +150,7 @@ class DecodeArguments(ctypes.Structure):
         *_members(c_int32, "halves fixed_queries"),
         *_NUMBER_MEMBERS,
         ("has_scale", c_int64),
-        *_members(TensorView, "lse_residual max_score"),
+        *_members(TensorView, "lse_residual max_score indices counts full_indices full_counts"),
     )
 
 

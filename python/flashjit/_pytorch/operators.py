@@ -117,8 +117,9 @@ def _backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> Any:
 
 
 def _fake_backward(wanted: int, dout: Any, dlse: Any, *arguments: Any) -> list[Tensor]:
-    _, tensors, _ = gathered(ATTENTION.names, arguments[_SAVED:])
-    geometries = (gradient_geometry(tensors, x) for x in gradient_places(wanted))
+    options, tensors, _ = gathered(ATTENTION.names, arguments[_SAVED:])
+    places = gradient_places(wanted, AttentionOptions(*options).values_in_keys)
+    geometries = (gradient_geometry(tensors, x) for x in places)
     return [tensors[0].new_empty_strided(x.shape, x.strides, dtype=x.dtype) for x in geometries]
 
 
@@ -133,10 +134,11 @@ def _gradients(ctx: Any, trained: int, run: Callable[..., Any], *incoming: Any) 
     """For each of the call's tensors. `run` takes the arguments of `_backward_of`."""
     saved = ctx.saved_tensors
     tensors = saved[_SAVED:]
-    wanted = attention_checks.gradients(AttentionOptions(*ctx.options), tensors, trained)
+    options = AttentionOptions(*ctx.options)
+    wanted = attention_checks.gradients(options, tensors, trained)
     given = run(_Plain(ctx.options, ctx.numbers, wanted), *incoming, *saved)
     gradients: list[Tensor | None] = [None] * len(tensors)
-    for place, gradient in zip(gradient_places(wanted), given, strict=True):
+    for place, gradient in zip(gradient_places(wanted, options.values_in_keys), given, strict=True):
         gradients[place] = gradient
     return gradients
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-from flashjit._calls import block_lists
+from flashjit._calls import block_lists, values
 from flashjit._calls.checks import Tensors
 from flashjit._calls.options import overrides, window_sides
 from flashjit._calls.out import if_apart
@@ -136,8 +136,6 @@ def untraced(function: Function, given: dict[str, Any]) -> tuple[tuple[Any, ...]
     given["window_left"], given["window_right"] = sides
     given["config_names"], given["config_values"] = overrides({} if config is None else config)
     lists = given["indices"], given["block_size"]
-    if "indices" not in function.names:
-        block_lists.refuse(function.name, *lists)
     spelled = (
         block_lists.spelled(*lists)
         if any(x is not None for x in lists)
@@ -146,6 +144,10 @@ def untraced(function: Function, given: dict[str, Any]) -> tuple[tuple[Any, ...]
     given.update(
         zip(("block_q", "block_kv", *block_lists.BlockLists._fields), spelled, strict=True)
     )
+    if "v" in given:
+        given["v"], given["values_in_keys"] = values.spelled(
+            given["k"], given["v"], given["value_head_dim"], given["block_q"] == 1
+        )
     options = tuple(given[name] for name in function.options._fields[: -len(NO_MODS)])
     tensors = function.steps.autocast(tuple(given[name] for name in function.names))
     return options, tensors

@@ -32,8 +32,8 @@ BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
   const bool packed = analysis.variant.layout() == Layout::thd;
   const std::int64_t tiles = shape.seq_k / keys_.config().tile_keys + 1;
   const std::int64_t items = (packed ? 1 : shape.batch) * shape.kv_heads * tiles;
-  splits_heads_ =
-      shape.heads > shape.kv_heads && items < std::int64_t{kItemsPerBlock} * keys_.card_blocks();
+  splits_heads_ = !keys_.config().shares_key_sums && shape.heads > shape.kv_heads &&
+                  items < std::int64_t{kItemsPerBlock} * keys_.card_blocks();
 }
 
 bool BackwardPass::finds_residuals(const BackwardCall& call) const {
@@ -42,6 +42,25 @@ bool BackwardPass::finds_residuals(const BackwardCall& call) const {
 
 MaskReaders BackwardPass::mask_readers(const BackwardCall& call) const {
   return {.queries = dq_ || finds_residuals(call), .keys = true};
+}
+
+bool BackwardPass::adds_key_gradients() const {
+  return keys_.config().shares_key_sums || keys_.config().values_in_keys;
+}
+
+bool BackwardPass::sums_keys_exactly() const {
+  return keys_.config().gathers_keys() && keys_.config().exact_sums();
+}
+
+std::size_t BackwardPass::key_sums_bytes(const fj::Problem& problem, int width) const {
+  const std::size_t keys = num_elements(keys_.kv_extents(problem, 1));
+  // A smaller call may have more parts, so they are counted by their bound.
+  const std::size_t parts =
+      std::min(keys * group_size(problem),
+               std::size_t{kMostItemsPerBlock} * keys_.card_blocks() * keys_.config().tile_keys);
+  const std::size_t rows = std::max(adds_key_gradients() ? keys : 0, splits_heads_ ? parts : 0);
+  return rows * width *
+         (sizeof(float) + (sums_keys_exactly() ? fj::kFixedPointWords * sizeof(fj::u64) : 0));
 }
 
 BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
@@ -57,22 +76,16 @@ BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
   take(forward_ && finds_residuals(call) ? forward_->bytes_without_mask(call.finding({}))
                                          : PersistentKernel::kCounterBytes);
   r.mask = take(mask_.bytes_for(call, mask_readers(call)));
-  r.inverse = take(ListInverter::workspace_bytes(problem));
+  r.inverse = take(inverter_.workspace_bytes(problem));
   if (finds_residuals(call)) {
     r.residuals = take(fp32_bytes(keys_.q_extents(problem, 1)));
     r.large_row = take(sizeof(fj::u32));
     r.discarded = take(sizeof(float) * config.value_dim);
   }
   if (call.delta.data == nullptr) r.delta = take(fp32_bytes(keys_.q_extents(problem, 1)));
-  if (splits_heads_) {
-    // A smaller call may have more parts, so they are counted by their bound.
-    const std::size_t rows =
-        std::min(num_elements(keys_.kv_extents(problem, 1)) * group_size(problem),
-                 std::size_t{kMostItemsPerBlock} * keys_.card_blocks() * config.tile_keys);
-    r.dk = take(sizeof(float) * rows * config.head_dim);
-    r.dv = take(sizeof(float) * rows * config.value_dim);
-  }
-  r.cleared = r.end;
+  r.dk = take(key_sums_bytes(problem, config.head_dim));
+  r.dv = take(key_sums_bytes(problem, config.values_in_keys ? 0 : config.value_dim));
+  r.cleared = adds_key_gradients() ? r.dk : r.end;
   if (config.ordered_dq()) {
     r.semaphores = take(sizeof(int) * batch_heads * keys_.q_slots(problem) * config.dq_semaphores);
   }
@@ -89,13 +102,16 @@ std::size_t BackwardPass::workspace_bytes(const BackwardCall& call) const {
 }
 
 int BackwardPass::heads_per_item(const fj::Problem& problem) const {
+  if (keys_.config().shares_key_sums) return keys_.packed_heads(problem);
   const int group = group_size(problem);
   if (!splits_heads_) return group;
   const auto items = [&](int heads) { return keys_.num_items(problem, {heads}); };
   const std::int64_t blocks = keys_.card_blocks();
+  const int together = keys_.packed_heads(problem);
   int chosen = group;
   for (int heads = group / 2; heads > 0 && items(chosen) < kItemsPerBlock * blocks; --heads) {
-    if (group % heads == 0 && items(heads) <= kMostItemsPerBlock * blocks) chosen = heads;
+    if (group % heads == 0 && heads % together == 0 && items(heads) <= kMostItemsPerBlock * blocks)
+      chosen = heads;
   }
   return chosen;
 }
@@ -123,7 +139,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   char* const base = static_cast<char*>(workspace);
   const RowExtents dq_extents = keys_.q_extents(problem, config.head_dim);
   const int heads = heads_per_item(problem);
-  const int parts = group_size(problem) / heads;
+  const int parts = config.shares_key_sums ? 1 : group_size(problem) / heads;
 
   fj::BackwardParameters p{};
   p.walk = keys_.walk(problem, {heads}, workspace);
@@ -137,6 +153,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
   if (!table.is_ignored) table = mask_.table_for(call, base + r.mask, mask_readers(call), stream);
   p.walk.mask = table;
   const bool inverts = inverter_.run(p.walk, base + r.inverse, stream);
+  p.walk.inverse.heads = keys_.packed_heads(problem);
   const bool made_table = table.cells != nullptr && !mask_.is_prepared(call);
 
   RowExtents summed = keys_.q_extents(problem, config.value_dim);
@@ -172,10 +189,15 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
     endings.at[endings.count++] = {{extents, source, gradient, call.accumulate.dkv}, parts};
     gradient = source;
   };
-  if (parts > 1) {
+  const int first_key_ending = endings.count;
+  if (parts > 1 || adds_key_gradients()) {
     sum_parts(p.dk, r.dk, config.head_dim);
-    sum_parts(p.dv, r.dv, config.value_dim);
-    p.add_dkv = false;
+    if (config.values_in_keys) {
+      p.dv = p.dk;  // two additions to zero give the same bits in either order
+    } else {
+      sum_parts(p.dv, r.dv, config.value_dim);
+    }
+    p.add_dkv = adds_key_gradients();
   }
 
   keys_.launch(p, call.bindings, workspace, r.dq != 0 ? base + r.own : nullptr, stream);
@@ -189,6 +211,14 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
         {problem, p.lse, p.delta, call.sinks, call.dsinks, call.accumulate.inputs}, stream);
   }
 
+  for (int i = first_key_ending; sums_keys_exactly() && i < endings.count; ++i) {
+    const MoveCall& ending = endings.at[i].call;
+    const auto size = static_cast<fj::i64>(num_elements(ending.extents));
+    auto* const sums = static_cast<float*>(ending.source.data);
+    rows_.end_gradient(
+        {{sums, reinterpret_cast<fj::u64*>(sums + size)}, size, nullptr, fj::FloatType::fp32},
+        stream);
+  }
   rows_.move_all(endings, stream);
   dinputs_.end(rows_, call, p.dinputs, stream);
 }

@@ -26,8 +26,9 @@ class BackwardPass {
   struct Regions {
     std::size_t mask = 0, inverse = 0;
     std::size_t residuals = 0, large_row = 0, discarded = 0;
-    std::size_t delta = 0, dk = 0, dv = 0;
-    std::size_t cleared = 0;  ///< all from here on starts as zeros
+    std::size_t delta = 0;
+    std::size_t dk = 0, dv = 0;  ///< before `cleared`, or after it if they are added to
+    std::size_t cleared = 0;     ///< all from here on starts as zeros
     std::size_t semaphores = 0, input_sums = 0;
     std::size_t own = 0, dq = 0;  ///< the family's part, and the sums
     std::size_t end = 0;
@@ -36,6 +37,11 @@ class BackwardPass {
   [[nodiscard]] Regions regions(const BackwardCall& call) const;
   [[nodiscard]] bool finds_residuals(const BackwardCall& call) const;
   [[nodiscard]] MaskReaders mask_readers(const BackwardCall& call) const;
+  /// Several items add to the same dK and dV, or dV is added to dK.
+  [[nodiscard]] bool adds_key_gradients() const;
+  [[nodiscard]] bool sums_keys_exactly() const;
+  /// Of the workspace for dK or dV.
+  [[nodiscard]] std::size_t key_sums_bytes(const fj::Problem& problem, int width) const;
   [[nodiscard]] int heads_per_item(const fj::Problem& problem) const;
   /// Runs `job`, and gives `p.lse` the residuals that it lacks if a forward pass can find them.
   void prepare(fj::PrepareCall job, const BackwardCall& call, const Regions& r, char* base,

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "generator/expr/node.hpp"
 #include "runtime/cuda/attention/layout.hpp"
 
 namespace flashjit::detail {
@@ -39,21 +38,19 @@ int choose_lanes(int head_runs, int blocks) {
   return lanes;
 }
 
+/// That a query can meet.
+int most_keys(const DecodeCall& call) {
+  const fj::BlockLists& lists = call.problem.lists;
+  return lists.q_block != 0 ? lists.cut.width * lists.kv_block : call.cache.capacity;
+}
+
 }  // namespace
 
-CacheAttention::CacheAttention(PersistentKernel kernel, RowKernels rows, const Analysis& analysis,
-                               bool batch_invariant)
-    : kernel_(std::move(kernel)),
-      rows_(std::move(rows)),
-      mask_reads_head_(depends_on(analysis.variant.mask(), Variable::head)),
-      batch_invariant_(batch_invariant) {}
+CacheAttention::CacheAttention(PersistentKernel kernel, RowKernels rows, bool batch_invariant)
+    : kernel_(std::move(kernel)), rows_(std::move(rows)), batch_invariant_(batch_invariant) {}
 
 ItemShape CacheAttention::item_shape(const fj::Problem& problem) const {
-  const int group = group_size(problem);
-  // The heads of a tile share its steps, so they must share the mask.
-  ItemShape item{.heads = mask_reads_head_ ? 1 : std::min(group, kernel_.config().tile_queries)};
-  while (group % item.heads != 0) --item.heads;
-  return item;
+  return {.heads = kernel_.packed_heads(problem)};
 }
 
 int CacheAttention::tile_queries(const fj::Problem& problem) const {
@@ -78,7 +75,7 @@ fj::Splitting CacheAttention::splitting(const DecodeCall& call) const {
     rule.more_splits = kInvariantSplitsOfOneQuery - kInvariantSplits;
   }
   rule.has_line = call.num_splits == 0 && !batch_invariant_ &&
-                  call.cache.capacity / config.tile_keys > rule.least_run;
+                  most_keys(call) / config.tile_keys > rule.least_run;
   return rule;
 }
 
@@ -118,7 +115,7 @@ void CacheAttention::run(const DecodeCall& call, fj::Interval queries, void* wor
   rule.queries = queries;
   const std::size_t rows = part_rows(call, rule);
   const int head_runs = problem.heads / item.heads;
-  const int tiles = call.cache.capacity / config.tile_keys;
+  const int tiles = most_keys(call) / config.tile_keys;
   // The kernel counts the work indices itself. This bound gives the number of its blocks.
   const std::int64_t most_pieces =
       std::int64_t{order.num_items} * (rule.has_line ? tiles : rule.splits + rule.more_splits);

@@ -8,8 +8,7 @@ namespace flashjit::detail {
 /// One of decoding's attention kernels, and the join of its splits.
 class CacheAttention {
  public:
-  CacheAttention(PersistentKernel kernel, RowKernels rows, const Analysis& analysis,
-                 bool batch_invariant);
+  CacheAttention(PersistentKernel kernel, RowKernels rows, bool batch_invariant);
 
   [[nodiscard]] const PersistentKernel& kernel() const { return kernel_; }
   /// Those that one tile holds.
@@ -29,7 +28,6 @@ class CacheAttention {
 
   PersistentKernel kernel_;
   RowKernels rows_;
-  bool mask_reads_head_;
   bool batch_invariant_;
 };
 

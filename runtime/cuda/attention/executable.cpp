@@ -95,7 +95,7 @@ std::shared_ptr<const Executable> compile_attention(const std::shared_ptr<Gpu>& 
   const auto over_cache = [&](bool prefill) -> std::optional<CacheAttention> {
     auto found = kernel(KernelKind::decode, prefill);
     if (!found) return std::nullopt;
-    return CacheAttention(std::move(*found), rows.value(), analysis, options.batch_invariant);
+    return CacheAttention(std::move(*found), rows.value(), options.batch_invariant);
   };
   if (auto decode = over_cache(false)) {
     executable->decode_pass.emplace(gpu, std::move(*decode), over_cache(true), *modules.back(),

@@ -12,8 +12,9 @@ constexpr MaskReaders kReaders{.queries = true, .keys = false};
 
 std::size_t ForwardPass::values_offset(const ForwardCall& call) const {
   return PersistentKernel::kCounterBytes +
-         kernel_.config().launcher->forward_bytes(kernel_.num_items(call.problem, {}),
-                                                  kernel_.max_blocks());
+         kernel_.config().launcher->forward_bytes(
+             kernel_.num_items(call.problem, {kernel_.packed_heads(call.problem)}),
+             kernel_.max_blocks());
 }
 
 std::size_t ForwardPass::bytes_without_mask(const ForwardCall& call) const {
@@ -35,7 +36,7 @@ void ForwardPass::run(const ForwardCall& call, const fj::MaskTable& table,
   char* const base = static_cast<char*>(workspace);
   fj::ForwardParameters p{};
   p.only_if = only_if;
-  p.walk = kernel_.walk(call.problem, {}, workspace);
+  p.walk = kernel_.walk(call.problem, {kernel_.packed_heads(call.problem)}, workspace);
   p.q = call.q, p.k = call.k, p.v = call.v, p.sinks = call.sinks;
   p.out = call.out, p.lse = call.lse;
   p.previous_out = call.previous_out, p.previous_lse = call.previous_lse;

@@ -29,23 +29,23 @@ ListInverter::ListInverter(std::shared_ptr<Gpu> gpu, const Module* module) : gpu
     kernel_ = module->kernel("invert_lists", fj::kInvertingThreads, kSharedBytes);
 }
 
-std::size_t ListInverter::workspace_bytes(const fj::Problem& problem) {
-  if (problem.lists.q_block == 0) return 0;
+std::size_t ListInverter::workspace_bytes(const fj::Problem& problem) const {
+  if (!kernel_) return 0;
   const Sizes s(problem);
   return s.spans_bytes() + s.planes * s.entries * sizeof(int);
 }
 
 bool ListInverter::run(fj::Walk& walk, char* workspace, Stream stream) const {
-  if (walk.problem.lists.q_block == 0 || !walk.problem.has(walk.problem.kv) ||
-      walk.problem.batch == 0)
-    return false;
+  if (!kernel_ || !walk.problem.has(walk.problem.kv) || walk.problem.batch == 0) return false;
   const Sizes s(walk.problem);
-  walk.inverse = {
-      reinterpret_cast<fj::Interval*>(workspace),
-      reinterpret_cast<int*>(workspace + s.spans_bytes()), s.q_slots, s.kv_slots,
-      checked_count(static_cast<double>(s.entries), "entries in the lists of one head")};
+  walk.inverse = {reinterpret_cast<fj::Interval*>(workspace),
+                  reinterpret_cast<int*>(workspace + s.spans_bytes()),
+                  s.q_slots,
+                  s.kv_slots,
+                  checked_count(static_cast<double>(s.entries), "entries in the lists of one head"),
+                  1};
   const int parts = (s.kv_slots + fj::kKeyBlocksTogether - 1) / fj::kKeyBlocksTogether;
-  gpu_->start(kernel_, checked_count(static_cast<double>(s.planes) * parts, "blocks of keys"),
+  gpu_->start(*kernel_, checked_count(static_cast<double>(s.planes) * parts, "blocks of keys"),
               stream, &walk);
   return true;
 }

@@ -48,7 +48,7 @@ MaskLayout::MaskLayout(const Analysis& analysis)
     : summaries_(analysis.tiles.summaries),
       by_batch_(analysis, Variable::batch),
       by_head_(analysis, Variable::head),
-      has_residual_(analysis.has_residual()),
+      has_residual_(analysis.has_residual() && !analysis.gathers_keys()),
       only_skips_(analysis.tiles.only_skips),
       packed_(analysis.variant.layout() == Layout::thd),
       is_dense_(std::ranges::any_of(summaries_, along_both, &Summary::axis)),

@@ -1,6 +1,7 @@
 #include "runtime/cuda/attention/persistent_kernel.hpp"
 
 #include <algorithm>
+#include <numeric>
 #include <string>
 
 #include "runtime/cuda/attention/layout.hpp"
@@ -26,7 +27,18 @@ PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, const Module& modul
   attention_.starts_early = true;  // it waits for the previous kernel itself
 }
 
+int PersistentKernel::packed_heads(const fj::Problem& problem) const {
+  // The heads of a tile share its steps, so they must share the mask and the list.
+  if (!config_.packs_heads() || !config_.heads_share_steps) return 1;
+  const int group =
+      std::gcd(group_size(problem), problem.heads / std::max(problem.lists.groups, 1));
+  int heads = std::min(group, config_.gathers_queries ? fj::kHeadsOfQuery : config_.tile_queries);
+  while (group % heads != 0) --heads;
+  return heads;
+}
+
 int PersistentKernel::tile_queries(ItemShape item) const {
+  if (config_.block_size.q == 1) return 1;
   return config_.tile_queries / (config_.kind == KernelKind::decode ? item.heads : 1);
 }
 
@@ -57,7 +69,8 @@ int PersistentKernel::swizzle_size(const fj::Problem& problem, ItemShape item) c
       (config_.types.key == fp32 ? 4 : 2) * (config_.head_dim + config_.value_dim) +
       (config_.fused ? 4 * config_.head_dim : 0);
   // Packed items differ so much in length that they are soon at different heads.
-  const int heads_at_once = config_.interleaves_heads() || packed_ ? item.heads : 1;
+  const int heads_at_once =
+      config_.interleaves_heads() || config_.gathers_queries || packed_ ? item.heads : 1;
   const std::int64_t head_bytes = std::int64_t{std::max(rows, 1)} * row_bytes * heads_at_once;
   // L2 is two halves, and each keeps its own copy of what all multiprocessors read. Ordered items
   // want more heads, so that fewer of them wait on one another.
@@ -67,7 +80,7 @@ int PersistentKernel::swizzle_size(const fj::Problem& problem, ItemShape item) c
   // Lists read all over a head at once, so only whole heads count.
   const std::int64_t slack = config_.has_lists() ? 0 : head_bytes / 2;
   const std::int64_t resident = std::max<std::int64_t>((budget + slack) / head_bytes, 1);
-  const int sharing = config_.keys_outer() ? 1 : problem.heads / problem.kv_heads;
+  const int sharing = config_.keys_outer() ? 1 : problem.heads / problem.kv_heads / item.heads;
   return static_cast<int>(std::min<std::int64_t>(resident * sharing, kMaxCount));
 }
 

@@ -37,6 +37,8 @@ class PersistentKernel {
     return {packed_ ? 1 : problem.batch, problem.kv.rows, problem.kv_heads, width};
   }
   [[nodiscard]] int tile_queries(ItemShape item) const;
+  /// How many heads have their rows in one tile, if the kernel packs them; else 1.
+  [[nodiscard]] int packed_heads(const fj::Problem& problem) const;
   [[nodiscard]] int q_slots(const fj::Problem& problem, ItemShape item = {}) const;
   [[nodiscard]] std::int64_t num_batch_heads(const fj::Problem& problem, ItemShape item = {}) const;
   [[nodiscard]] std::int64_t num_items(const fj::Problem& problem, ItemShape item) const;

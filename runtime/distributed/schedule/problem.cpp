@@ -52,6 +52,7 @@ Dimensions dimensions_of(const Variant& variant, const Shape& shape) {
   }
   size.head_dim = variant.head_dim();
   size.value_head_dim = variant.value_head_dim();
+  size.values_in_keys = variant.values_in_keys();
   size.element_bytes = static_cast<int>(size_of(variant.dtype()));
   return size;
 }

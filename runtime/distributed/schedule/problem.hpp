@@ -20,7 +20,8 @@ struct Dimensions {
   int head_dim = 0;
   int value_head_dim = 0;
   int element_bytes = 2;
-  int multiprocessors = 124;  ///< of each rank
+  int multiprocessors = 124;    ///< of each rank
+  bool values_in_keys = false;  ///< V and dV then do not travel
 
   [[nodiscard]] int group() const { return heads / kv_heads; }
   [[nodiscard]] int heads_on(Side side) const { return side == Side::queries ? heads : kv_heads; }

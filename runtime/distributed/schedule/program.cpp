@@ -24,7 +24,9 @@ std::vector<Field> Format::fields(Payload payload, Store store) const {
               {TensorName::lse, 1, kFloat},
               {TensorName::residual, 1, kFloat},
               {TensorName::delta, 1, kFloat}};
-    case Payload::keys: return {{TensorName::k, qk, input}, {TensorName::v, v, input}};
+    case Payload::keys:
+      if (dimensions.values_in_keys) return {{TensorName::k, qk, input}};
+      return {{TensorName::k, qk, input}, {TensorName::v, v, input}};
     case Payload::query_results:
       if (!forward) return {{TensorName::dq, qk, result}};
       return {{TensorName::out, v, result},
@@ -32,6 +34,7 @@ std::vector<Field> Format::fields(Payload payload, Store store) const {
               {TensorName::residual, 1, kFloat}};
     case Payload::key_results:
       if (forward) return {};
+      if (dimensions.values_in_keys) return {{TensorName::dk, qk, result}};
       return {{TensorName::dk, qk, result}, {TensorName::dv, v, result}};
   }
   return {};
