@@ -217,7 +217,7 @@ class Slice {
       sums.begin(weights, ds);
       if constexpr (kAddsDs) sums.add(ds, tiles_.head(n_));
       if constexpr (kAddsWeights) sums.add(weights, tiles_.value(n_));
-      if constexpr (Which == Gradient::dk) {
+      if constexpr (kAddsDs) {
         if (group == 0) {
           InputGradients(p_, bindings_, step(), rows, terms).deliver(carried, step().ends_head());
         }
