@@ -75,6 +75,12 @@ def top_k(names: Names) -> Tensor:
     return softmax(scores(names), torch.kron(seen, torch.ones(128, 128)).bool() & CAUSAL)
 
 
+def top_k_for_each_query(names: Names) -> Tensor:
+    relevance = scores(names, slice(16)).detach()[:, :1].masked_fill(~CAUSAL, -torch.inf)
+    cutoff = relevance.sort(descending=True).values[..., 31:32]
+    return softmax(scores(names), (relevance >= cutoff) & CAUSAL)
+
+
 def check(weights_of: Callable[[Names], Tensor], learned: list[str], run: Any) -> None:
     names = start()
     names = run(**names | {x: names[x].requires_grad_() for x in "qkv"})
@@ -108,6 +114,7 @@ BY_NAME: dict[str, Callable[[Any], None]] = {
     "recipes/sigmoid-attention": partial(check, sigmoid, []),
     "recipes/differential-attention": partial(check, differential, ["strength"]),
     "recipes/top-k-by-blocks": partial(check, top_k, []),
+    "recipes/top-k-for-each-query": partial(check, top_k_for_each_query, []),
 }
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ struct Fragments : Problem {
     Array all = filled({1, 1, 2, 3}, 0, DType::int32);
     all.assign({1, -1, 0, 0, 1, -1});
     void* chosen = all.tensor().data;
-#include "cpp/lists-of-blocks.cpp.inc"
+#include "sparse/from-c.cpp.inc"
     return is_right(Variant());
   }
 
@@ -178,7 +178,7 @@ bool decoding() {
   void *q_data = queries.tensor().data, *out_data = result.tensor().data;
   void *k_data = ones.tensor().data, *v_data = k_data;
   const Stream stream{};
-#include "serving.cpp.inc"
+#include "serving/from-c.cpp.inc"
   return all_are(result, 1);
 }
 
@@ -192,7 +192,7 @@ bool appending() {
   void *k_pages = keys.tensor().data, *v_pages = values.tensor().data;
   void *k_data = ones.tensor().data, *v_data = k_data, *slots = mapping.tensor().data;
   const Stream stream{};
-#include "serving/appending-by-slot-mapping.cpp.inc"
+#include "serving/appending-and-merging.cpp.inc"
   return std::ranges::count(values.values(), 1) == 2 * 8 * 128 && keys.values().back() == 1;
 }
 
@@ -204,7 +204,7 @@ bool merging() {
   const Tensor prefix_out = ones.tensor(), own_out = threes.tensor(), out = result.tensor();
   const Tensor prefix_lse = zeros.tensor(), own_lse = prefix_lse, lse = logs.tensor();
   const Stream stream{};
-#include "serving/merging.cpp.inc"
+#include "serving/appending-and-merging-2.cpp.inc"
   return all_are(result, 2);
 }
 
@@ -215,7 +215,7 @@ bool decodes(const Variant& variant) {
 
 bool speculation() {
   using namespace dsl;
-#include "serving/what-expressions-see.cpp.inc"
+#include "serving/masks-in-decoding.cpp.inc"
   return decodes(verify);
 }
 
@@ -233,16 +233,16 @@ int main(int, char** argv) {
       {"cpp/segments-and-partial-results", [] { return Fragments(8, 2048).segments(); }},
       {"cpp/backward", [] { return Fragments().backward(); }},
       {"cpp/checking-results", [] { return Fragments().checking(); }},
-      {"cpp/lists-of-blocks", [] { return Fragments(256, 256).lists(); }},
+      {"sparse/from-c", [] { return Fragments(256, 256).lists(); }},
       {"cpp/prepared-masks", [] { return Fragments().prepared(); }},
       {"cpp/explaining-a-call", explaining},
       {"cpp/logging", logging},
       {"distributed/from-c", [] { return Fragments(256, 256).one_rank(); }},
       {"language", language},
-      {"serving", decoding},
-      {"serving/appending-by-slot-mapping", appending},
-      {"serving/merging", merging},
-      {"serving/what-expressions-see", speculation},
+      {"serving/from-c", decoding},
+      {"serving/appending-and-merging", appending},
+      {"serving/appending-and-merging-2", merging},
+      {"serving/masks-in-decoding", speculation},
       {"serving/mla", latent},
       {"tuning/from-c", [] { return Fragments(256, 256).tuning(); }}};
   try {

@@ -85,6 +85,20 @@ def lists(run: Run) -> None:
     assert_close(out, plain(q, k, v, (block != 5).expand(len(block), -1).tril()))
 
 
+def lists_for_each_query(run: Run) -> None:
+    q, k, v = torch.randn(3, 1, 80, 2, 16)
+    is_chosen = torch.arange(80) % 5 != 4
+    out = run(q=q, k=k, v=v, token_scores=is_chosen.float().expand(1, 2, 80, 80))["out"]
+    assert_close(out, plain(q, k, v, is_chosen.expand(80, -1).tril()))
+
+
+def values_in_keys(run: Run) -> None:
+    names = run(device="cpu")
+    q, k = names["queries"].float(), names["latent"].float().expand(-1, -1, 16, -1)
+    seen = torch.zeros(1, 1, 8, 300).scatter_(-1, names["tokens"], 1).bool()
+    assert_close(names["out"].float(), plain(q, k, k[..., :512], seen), atol=0.02, rtol=0.02)
+
+
 def prepared_mask(run: Run) -> None:
     q, k, v = random_qkv()
     document = torch.arange(48) // 20
@@ -150,15 +164,17 @@ BY_NAME: dict[str, Callable[[Run], None]] = {
     "README": readme,
     **recipes.BY_NAME,
     "python": first_call,
-    "python/lists-of-blocks": lists,
+    "python/mla": values_in_keys,
     "python/prepare_mask": prepared_mask,
     "python/explain": explain,
-    "python/decode": decode,
-    "python/append": append,
-    "python/mla": mla,
-    "python/speculative-trees": tree,
     "python/keep_attention": checkpointing,
-    "python/merge": merge,
+    "serving": decode,
+    "serving/masks-in-decoding": tree,
+    "serving/appending-by-slot-mapping": append,
+    "serving/merging": merge,
+    "serving/mla": mla,
+    "sparse": lists_for_each_query,
+    "sparse/block-sizes": lists,
     "distributed/from-python": one_rank,
     "drop-ins/no-import-to-change": replacements,
     "drop-ins/hugging-face-transformers": saved_model,
