@@ -14,7 +14,9 @@ def leads_somewhere(link: str, source: Path) -> bool:
 
 
 @pytest.mark.parametrize(
-    "path", [*manual.PAGES, manual.ROOT / "CONTRIBUTING.md"], ids=lambda path: path.name
+    "path",
+    [*manual.PAGES, manual.ROOT / "CHANGELOG.md", manual.ROOT / "CONTRIBUTING.md"],
+    ids=lambda path: path.name,
 )
 def test_links_resolve(path: Path) -> None:
     relative = [link for link in manual.read(path).links if "://" not in link]
