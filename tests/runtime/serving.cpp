@@ -58,8 +58,8 @@ TEST_CASE("planning refuses types and sizes that a pass cannot take") {
   refused(fp8.head_dim(72), {}, "head_dim is 72; expected a multiple of 16");
   refused(fp8.value_head_dim(24), {}, "value_head_dim is 24; expected a multiple of 16");
   refused(plain().dropout(0.5), decoding(), "expected none with PlanOptions::decode");
-  refused(plain().head_dim(320), {}, "value_head_dim follows head_dim, which is 320");
-  refused(fp8.head_dim(384), {}, "value_head_dim is 384; expected 512 or at most 256");
+  refused(Variant().head_dim(320), {}, "value_head_dim follows head_dim, which is 320");
+  refused(fp8.value_head_dim(384), {}, "value_head_dim is 384; expected 512 or at most 256");
   refused(latent, decoding(), "value_head_dim follows head_dim, which is 576");
   refused(latent.head_dim(64).value_head_dim(128), decoding(), "expected at most head_dim, 64");
   refused(plain(), {.decode = true, .num_splits = 257}, "num_splits is 257");
