@@ -50,16 +50,16 @@ class Backward {
       keys.copy(shared.k, p.k);
       if (!kShared) keys.copy(shared.v(), p.v);
       keys.write_positions(shared.positions[n % 2], step);
-      if ((flags & (Step::kFirst | Step::kEnd)) == Step::kFirst) {
+      Gather::signal(full);
+      if ((flags & Step::kEnd) != 0) return Gather::finish();
+      if ((flags & Step::kFirst) != 0) {
         Barrier& item_full = shared.item_ring.acquire(item++);
         if (elect_one()) {
           load_heads(shared.q, p.q_map, p.q, p.walk, step, item_full);
           load_heads(shared.dout(), p.dout_map, p.dout, p.walk, step, item_full);
         }
       }
-      Gather::await();
-      shared.key_ring.arrive_as_warp(full);
-      if ((flags & Step::kEnd) != 0) return;
+      sync_warp();
       if (lane_index() == 0) steps.mark_loaded(n);
     }
   }
@@ -91,6 +91,7 @@ class Backward {
     statistics.settle();
     for (;; ++n_) {
       shared_.key_ring.wait(n_);
+      fence_async_proxy();
       write_score_gradient(statistics);
       dq.begin();
       dq.add(AlongColumns(shared_.ds), shared_.k);

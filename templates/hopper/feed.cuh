@@ -89,11 +89,12 @@ class Feed {
     }
   }
 
-  // In place of that. The warp must arrive at the barrier once its copies have landed.
-  FJ_DEVICE Barrier& copy(char* tiles, u32 n, const Gather& keys, const Rows& tensor) {
+  // In place of that. Calls `describe` once the buffer is free.
+  FJ_DEVICE void gather(char* tiles, u32 n, const Gather& keys, const Rows& tensor, auto describe) {
     Barrier& full = landed_.acquire(n);
     keys.copy(landed(tiles, n), tensor);
-    return full;
+    describe();
+    Gather::signal(full);
   }
 
   // For the assistants, who learn whether step n is the block's last.

@@ -78,14 +78,20 @@ class ForwardStorage {
   }
 
   FJ_DEVICE bool keys_are_in(u32 n) { return k.ring().is_full(n); }
-  FJ_DEVICE void wait_for_keys(u32 n, bool were_in) { k.ring().wait(n, were_in); }
+  FJ_DEVICE void wait_for_keys(u32 n, bool were_in) {
+    k.ring().wait(n, were_in);
+    if (Config::kGathersKeys) fence_async_proxy();
+  }
   FJ_DEVICE const auto& keys(u32 n) { return Keys::operand(tiles, n); }
   FJ_DEVICE void release_keys(u32 n) {
     if (!kShared) k.ring().release(n);
   }
 
   FJ_DEVICE bool values_are_in(u32 n) { return kShared || v.ring().is_full(n); }
-  FJ_DEVICE void wait_for_values(u32 n, bool were_in) { v.ring().wait(n, kShared || were_in); }
+  FJ_DEVICE void wait_for_values(u32 n, bool were_in) {
+    v.ring().wait(n, kShared || were_in);
+    if (Config::kGathersKeys && !kShared) fence_async_proxy();
+  }
   FJ_DEVICE const auto& values(u32 n) {
     if constexpr (kShared) {
       return Keys::operand(tiles, n > 0 ? n - 1 : 0);
@@ -115,42 +121,33 @@ class ForwardStorage {
   If<Config::kGathersKeys, GatheredKeys[Config::kStages + 1], NoKeys> positions;
 
  private:
-  // Each warp must wait for its own copies, so they take the steps in turn. In the wide loop, whose
-  // two tiles of a step become free at different times, each takes one of those.
+  // The warps take the steps in turn. In the wide loop, whose two tiles of a step become free at
+  // different times, each takes one of those.
   FJ_DEVICE void gather(const HopperForward& p, const Bindings& bindings) {
     const u32 warp = thread_index() / kWarpThreads - 1;
     StepQueue& steps = schedule.steps;
-    if (!kShared && !kWide && warp == 1) {
-      Barrier& full = v.copy(value_tiles(), 0, Gather(), p.v);
-      Gather::await();
-      v.ring().arrive_as_warp(full);
-    }
+    if (!kShared && !kWide && warp == 1) v.gather(value_tiles(), 0, Gather(), p.v, [] {});
     for (u32 n = 0, item = 0;; ++n) {
       Step& step = steps.wait(n);
       const u32 flags = step.flags;
       const bool is_end = (flags & Step::kEnd) != 0;
       const bool copies_keys = warp == (kWide ? 0 : n % Config::kLoaderWarps);
       const bool copies_values = !kShared && !is_end && copies_keys != kWide;
-      Barrier* k_full = nullptr;
-      Barrier* v_full = nullptr;
       if (copies_keys || copies_values) {
         const Gather keys(p.walk, bindings, step);
         if (copies_keys) {
-          k_full = &k.copy(tiles, n, keys, p.k);
-          keys.write_positions(positions[n % (Config::kStages + 1)], step);
+          k.gather(tiles, n, keys, p.k,
+                   [&] { keys.write_positions(positions[n % (Config::kStages + 1)], step); });
         }
-        if (copies_values) v_full = &v.copy(value_tiles(), kWide ? n : n + 1, keys, p.v);
+        if (copies_values) v.gather(value_tiles(), kWide ? n : n + 1, keys, p.v, [] {});
       }
       if (warp == 0 && (flags & Step::kFirst) != 0) {
         if (lane_index() == 0) queries.load(q, p, step, item);
         ++item;
       }
       sync_warp();
-      if (!is_end && lane_index() == 0) steps.mark_loaded(n);
-      if (copies_keys || copies_values) Gather::await();
-      if (copies_keys) k.ring().arrive_as_warp(*k_full);
-      if (copies_values) v.ring().arrive_as_warp(*v_full);
-      if (is_end) return;
+      if (is_end) return Gather::finish();
+      if (lane_index() == 0) steps.mark_loaded(n);
     }
   }
 

@@ -61,11 +61,15 @@ class Gather {
     if (lane_index() == 0) target.attach(step, is_whole);
   }
 
-  // Until the tensor cores may read all that the warp has copied.
-  FJ_DEVICE static void await() {
+  // `full` completes once the copies have landed. Its consumers need a fence_async_proxy().
+  FJ_DEVICE static void signal(Barrier& full) {
+    full.expect_copies();
+    Ring<1>::arrive_as_warp(full);
+  }
+  // Before the warp ends.
+  FJ_DEVICE static void finish() {
     commit_copies();
     await_copies<0>();
-    fence_async_proxy();
   }
 
  private:

@@ -49,6 +49,11 @@ struct Barrier {
         "r"(bytes)
         : "memory");
   }
+  // Keeps the phase open until this thread's copy_async() calls so far have landed.
+  FJ_DEVICE void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
   // Whether `wait` would return at once.
   FJ_DEVICE bool test(u32 parity) {
     u32 ended;

@@ -117,16 +117,18 @@ void mbarrier_init(u32 address, int arrivals) {
   current_thread().block().mbarriers[address] = {arrivals, arrivals, 0, 0, {}};
 }
 
+void expect_bytes(u32 mbarrier, int bytes) {
+  const int missing = mbarrier_at(mbarrier).missing_bytes += bytes;
+  if (bytes < 0 || missing > kMaxCount) fault("makes an mbarrier expect %d bytes", missing);
+}
+
 void mbarrier_arrive(u32 address, int expected_bytes) {
   Mbarrier& barrier = mbarrier_at(address);
   if (barrier.missing_arrivals == 0) {
     fault("arrives at the mbarrier at shared offset %u, whose phase has all its %d arrivals",
           shared_offset(address), barrier.arrivals);
   }
-  barrier.missing_bytes += expected_bytes;
-  if (expected_bytes < 0 || barrier.missing_bytes > kMaxCount) {
-    fault("makes an mbarrier expect %d bytes", barrier.missing_bytes);
-  }
+  expect_bytes(address, expected_bytes);
   --barrier.missing_arrivals;
   end_phase_if_complete(barrier);
   preempt();

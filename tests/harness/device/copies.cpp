@@ -1,11 +1,25 @@
-// A thread's asynchronous copies. Each lands as late as it may: at the first wait that covers it.
+// A thread's asynchronous copies. Each lands at the first wait that covers it, or some time after
+// it is handed to an mbarrier.
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "device/memory.hpp"
 #include "device/scheduler.hpp"
 
 namespace fj::harness {
+namespace {
+
+void land(const AsyncCopy& copy) {
+  const auto* bytes = static_cast<const unsigned char*>(copy.target);
+  if (std::count(bytes, bytes + copy.bytes, kGarbage) != copy.bytes) {
+    fault("finds that the target of its copy_async, at shared offset %u, was written in flight",
+          shared_offset(shared_address_of(copy.target)));
+  }
+  std::memcpy(copy.target, copy.data.data(), copy.bytes);
+}
+
+}  // namespace
 
 void async_copy(u32 target, const void* source, int bytes, bool exists) {
   Thread& self = current_thread();
@@ -25,13 +39,20 @@ void async_wait(int pending) {
   Thread& self = current_thread();
   std::erase_if(self.copies, [&](const AsyncCopy& copy) {
     if (copy.group >= self.copy_groups - pending) return false;
-    const auto* bytes = static_cast<const unsigned char*>(copy.target);
-    if (std::count(bytes, bytes + copy.bytes, kGarbage) != copy.bytes) {
-      fault("finds that the target of its copy_async, at shared offset %u, was written in flight",
-            shared_offset(shared_address_of(copy.target)));
-    }
-    std::memcpy(copy.target, copy.data.data(), copy.bytes);
+    land(copy);
     return true;
+  });
+}
+
+void async_signal(u32 barrier) {
+  Thread& self = current_thread();
+  Block& block = self.block();
+  expect_bytes(barrier, 1);
+  ++block.loads_in_flight;
+  defer([copies = std::exchange(self.copies, {}), &block, complete = completion(barrier, 1)] {
+    std::ranges::for_each(copies, land);
+    --block.loads_in_flight;
+    complete();
   });
 }
 

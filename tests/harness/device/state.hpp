@@ -132,6 +132,7 @@ struct Block {
 /// As `exchange`, and the last lane to come first calls `finish`, if given, with the 32 values.
 const u64* cooperate(const char* operation, u64 value, void (*finish)(const u64*));
 
+void expect_bytes(u32 mbarrier, int bytes);
 /// The action that counts a copy's bytes on an mbarrier.
 std::function<void()> completion(u32 mbarrier, int bytes);
 

@@ -77,6 +77,7 @@ void copy_wait(bool written);
 void async_copy(u32 target, const void* source, int bytes, bool exists);
 void async_commit();
 void async_wait(int pending);
+void async_signal(u32 barrier);
 
 void read_matrices(u32* registers, u32 address, int count, bool transposed);
 void warp_product(FloatType type, float* d, const u32* a, const u32* b);

@@ -24,6 +24,7 @@ struct Barrier {
   FJ_DEVICE void arrive_expecting(int bytes) {
     harness::mbarrier_arrive(shared_address(this), bytes);
   }
+  FJ_DEVICE void expect_copies() { harness::async_signal(shared_address(this)); }
   FJ_DEVICE bool test(u32 parity) { return harness::mbarrier_test(shared_address(this), parity); }
   FJ_DEVICE void wait(u32 parity) { harness::mbarrier_wait(shared_address(this), parity); }
 };
