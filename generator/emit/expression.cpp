@@ -161,6 +161,16 @@ std::optional<Factors> fast_factors(const Node& node, const std::string& a, cons
   return Factors{a, format("fast_divide(1.0f, {})", b)};
 }
 
+/// A factor of the score that is the same for a whole tile joins the scale, as a softcap's does.
+Factors with_joint_scale(const Node& node, const Factors& factors) {
+  const auto joins = [&](std::size_t score) {
+    return same(node.operands[score], variable(Variable::score)) &&
+           is_uniform(node.operands[1 - score]);
+  };
+  if (node.op == Op::log || !(joins(0) || joins(1))) return factors;
+  return {"product", format("joint_scale(scale, {})", joins(0) ? factors.second : factors.first)};
+}
+
 std::string wrapping_integer(Op op, const std::string& a, const std::string& b) {
   if (op == Op::negate) return format("i64(0 - u64({}))", a);
   if (op == Op::abs) return format("{0} < 0 ? i64(0 - u64({0})) : {0}", a);
@@ -300,7 +310,8 @@ class Emitter {
 
   std::string fast_real(const Expr& expr, const std::string& a, const std::string& b) {
     const Node& node = node_of(expr);
-    if (const std::optional<Factors> factors = fast_factors(node, a, b)) {
+    if (std::optional<Factors> factors = fast_factors(node, a, b)) {
+      if (has_product_) factors = with_joint_scale(node, *factors);
       products_.emplace(expr, *factors);
       return format("exact_multiply({}, {})", factors->first, factors->second);
     }

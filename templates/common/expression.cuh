@@ -88,6 +88,14 @@ FJ_DEVICE T real_floor_divide(T a, T b) {
 }
 
 // To the nearest value of a 16-bit type.
+// It stays finite if both are, or a product of 0 would become NaN.
+FJ_DEVICE float joint_scale(float scale, float factor) {
+  constexpr float kGreatest = 0x1.fffffep127F;
+  const float both = exact_multiply(scale, factor);
+  const bool are_finite = (fabsf(scale) <= kGreatest) & (fabsf(factor) <= kGreatest);
+  return are_finite ? fminf(fmaxf(both, -kGreatest), kGreatest) : both;
+}
+
 FJ_DEVICE float round_bf16(float x) { return float_from_bits(pack<FloatType::bf16>(0.0f, x)); }
 FJ_DEVICE float round_fp16(float x) {
   return from_fp16(static_cast<unsigned short>(pack<FloatType::fp16>(x, 0.0f)));
