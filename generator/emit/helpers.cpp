@@ -24,6 +24,7 @@ std::string open_tiled_unit(const Variant& variant, std::size_t inputs, BlockSiz
   constants.flag("kAlignsQueries", variant.layout() == Layout::thd && aligns_queries);
   constants.flag("kDecode", false);
   constants.flag("kPacksHeads", false);
+  constants.flag("kStacksHeads", false);
   constants.flag("kGathersQueries", false);
   constants.number("kTileQueries", tile.q);
   constants.number("kTileKeys", tile.kv);

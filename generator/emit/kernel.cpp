@@ -34,6 +34,7 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
   constants.flag("kGathersKeys", c.gathers_keys());
   constants.flag("kGathersQueries", c.gathers_queries);
   constants.flag("kPacksHeads", c.packs_heads());
+  constants.flag("kStacksHeads", c.stacked_heads > 1);
   constants.flag("kValuesInKeys", c.values_in_keys);
   constants.number("kHeadDim", c.head_dim);
   constants.number("kValueDim", c.value_dim);

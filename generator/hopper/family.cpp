@@ -84,6 +84,7 @@ KernelConfig configure(const KernelSpec& spec, const Workload& work, const PlanO
                           .section_megabytes = c.section_megabytes,
                           .threads = warpgroups(c) * kGroupThreads,
                           .shared_bytes = shared_bytes(c),
+                          .stacked_heads = stacked_heads(c, work),
                           .draws_heads = !c.keys_outer() && c.kind != KernelKind::decode &&
                                          c.relay == 0 && !c.has_lists(),
                           .dq_semaphores = consumers(c),

@@ -113,6 +113,14 @@ int front_columns(const Config& c) {
   return c.attends() && c.values_in_keys && column_groups(c) > 1 ? c.value_dim / 2 : 0;
 }
 
+int stacked_heads(const Config& c, const Workload& work) {
+  // They share their steps. A warp has rows of one head, and a consumer whole heads or part of one.
+  const bool may_stack = c.kind == KernelKind::forward && work.banded && c.heads_share_steps &&
+                         c.tile_element_bytes == 0 && c.tile_queries != 3 * kGroupRows;
+  const unsigned most = std::min<int>(c.tile_heads, c.tile_queries / kGroupRows * kGroupWarps);
+  return may_stack ? static_cast<int>(std::bit_floor(most)) : 1;
+}
+
 int consumers(const Config& c) {
   return c.keys_outer() || halves_columns(c) ? 2 : c.tile_queries / kGroupRows * column_groups(c);
 }
@@ -193,6 +201,11 @@ bool fits(const Config& config) {
   if (halves_columns(config) && !has_only_settings(config)) return false;
   if (config.attends() && (column_groups(config) > 1 || config.gathers_keys()) &&
       (config.tile_queries > kGroupRows || config.relay != 0 || config.staged_output != 0)) {
+    return false;
+  }
+  // Only the wide loop is done with each tile before it needs the next.
+  if (config.attends() && std::min<int>(config.stages, config.value_stages) == 1 &&
+      (column_groups(config) == 1 || config.values_in_keys || config.types.has_fp8())) {
     return false;
   }
   if (config.gathers_queries && (config.tile_queries != kGroupRows || config.clear_dq_ahead != 0))

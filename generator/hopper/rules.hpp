@@ -18,8 +18,9 @@ struct Settings {
   // Name, default, and {min, max, step} in forward, backward, backward_dq and decode.
   Setting tile_queries{"tile_queries", 128, {{64, 192, 64}, {}, {64, 192, 64}, {64, 128, 64}}};
   Setting tile_keys{"tile_keys", 128, {{32, 240, 16}, {}, {32, 240, 16}, {32, 128, 32}}};
-  Setting stages{"stages", 2, {{2, 4}, {2, 4}, {2, 4}, {2, 6}}};
-  Setting value_stages{"value_stages", 2, {{2, 4}, {2, 4}, {1, 4}, {2, 6}}};
+  Setting tile_heads{"tile_heads", 1, {{1, 8}}, true};
+  Setting stages{"stages", 2, {{1, 4}, {2, 4}, {2, 4}, {2, 6}}};
+  Setting value_stages{"value_stages", 2, {{1, 4}, {2, 4}, {1, 4}, {2, 6}}};
   Setting item_stages{"item_stages", 1, {{1, 2}, {1, 2}, {1, 2}}};
   Setting guess_peaks{"guess_peaks", 0, {{0, 1}}};
   Setting early_weights{"early_weights", 0, {{0, 1}}};
@@ -46,6 +47,8 @@ bool can_halve_columns(const KernelSpec& spec);
 int column_groups(const Config& c);
 /// Where V is the front of K, the wide loop loads so many columns apart from the rest; else 0.
 int front_columns(const Config& c);
+/// The most heads of a group that a forward tile stacks: a power of two.
+int stacked_heads(const Config& c, const Workload& work);
 int consumers(const Config& c);
 /// Those that add dQ or widen fp8: none, two of the producers, or a warpgroup of their own.
 int assistant_warps(const Config& c);

@@ -3,6 +3,7 @@
 
 #include "common/cell_bits.cuh"
 #include "common/gathered_queries.cuh"
+#include "common/sequence.cuh"
 
 namespace fj {
 
@@ -45,7 +46,7 @@ FJ_DEVICE int packed_heads(const Walk& walk) {
 }
 
 // Where a thread's rows lie in an item. If heads are packed, a tile has a row for each head of each
-// query; otherwise its rows are positions of one head.
+// query; otherwise a warp's rows are positions of one head.
 struct ThreadRows {
   PerRow<int> positions;
   PerRow<int> heads;
@@ -56,6 +57,14 @@ struct ThreadRows {
       : positions(for_rows([&](int r) { return (tile_row + Layout::row_at(r)) / packed_heads; })),
         heads(for_rows([&](int r) { return (tile_row + Layout::row_at(r)) % packed_heads; })),
         warp_column(warp_column) {}
+
+  // In the forward pass.
+  FJ_DEVICE static ThreadRows of_queries(const Walk& walk, int tile_row) {
+    const ItemRow first(walk, tile_row);
+    ThreadRows rows(first.position, packed_heads(walk));
+    if (Config::kStacksHeads) rows.heads = for_rows([&](int) { return first.head; });
+    return rows;
+  }
 
   FJ_DEVICE Destination in(int batch, int head, int row, int count) const {
     return {batch, for_rows([&](int r) { return row + positions[r]; }),

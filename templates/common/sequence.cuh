@@ -100,8 +100,21 @@ FJ_DEVICE PackedSlot longest_first(const Side& side, int tile_rows, int rank, in
 
 FJ_DEVICE int tile_queries(const Walk& walk) {
   if (Config::kDecode) return walk.splitting.tile_queries.value();
+  if (Config::kStacksHeads) return Config::kTileQueries >> lowest_bit(walk.order.heads_per_item);
   return Config::kPacksHeads ? 1 : Config::kTileQueries;
 }
+
+// Where a tile's row lies in its item. Stacked heads each have an equal run of the rows.
+struct ItemRow {
+  int position;
+  int head = 0;
+
+  FJ_DEVICE ItemRow(const Walk& walk, int tile_row) : position(tile_row) {
+    if (!Config::kStacksHeads) return;
+    position = tile_row & (tile_queries(walk) - 1);
+    head = tile_row >> lowest_bit(tile_queries(walk));
+  }
+};
 
 struct Sequence {
   int index;

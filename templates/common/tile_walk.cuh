@@ -74,7 +74,9 @@ class TileWalk : protected TileSource {
     if (work_index_goes_on()) {
       edit([&] {
         --item_.heads_left;
-        draft_.kv_head = order.runs_per_kv_head.quotient(++draft_.head);
+        const int heads = Config::kStacksHeads ? order.heads_per_item : 1;
+        draft_.head += heads;
+        draft_.kv_head = order.runs_per_kv_head.quotient(draft_.head >> lowest_bit(heads));
       });
       return true;
     }
@@ -207,8 +209,8 @@ class TileWalk : protected TileSource {
     draft_.kv_len = at.kv_len;
     draft_.q_start = at.q_start;
     draft_.kv_start = at.kv_start;
-    if (Config::kDecode && !Config::kGathersKeys && walk_.cache.page_table == nullptr)
-      drop_unseen_keys();
+    const bool is_unpaged = Config::kDecode && walk_.cache.page_table == nullptr;
+    if (Config::kStacksHeads || (is_unpaged && !Config::kGathersKeys)) drop_unseen_keys();
     begin_entries();
     if (Config::kDropout) draft_.dropout.seed(walk_.problem.dropout, at.batch, at.head);
     if (Config::kDescaled) {
@@ -218,11 +220,11 @@ class TileWalk : protected TileSource {
     }
   }
 
-  // Without pages the tiles can start at the window's edge, so that nothing before it is read.
+  // The tiles then start at the window's edge, and nothing before it is read.
   FJ_DEVICE void drop_unseen_keys() {
     Segment& keys = item_.sequence.kv;
-    const int unseen =
-        clamped(draft_.limits.seen_by_any(row_positions(draft_.row_tile)).min, 0, keys.rows);
+    const int first = draft_.limits.seen_by_any(row_positions(draft_.row_tile)).min;
+    const int unseen = clamped(first - keys.position, 0, keys.rows);
     keys.row += unseen;
     keys.position += unseen;
     keys.rows -= unseen;

@@ -17,7 +17,7 @@ struct ForwardKernel : ForwardProducers<Queries> {
 
   FJ_DEVICE static void consume(const HopperForward& p, const Bindings& bindings, Storage& shared,
                                 int group) {
-    const ThreadRows rows(group * kGroupRows + Layout::first_row(), packed_heads(p.walk));
+    const auto rows = ThreadRows::of_queries(p.walk, group * kGroupRows + Layout::first_row());
     ForwardMma<Storage, RowMax::kEarlyScores> mma(p, shared, group);
     const ForwardOutput output(p, shared, rows, group);
     RowMax row_max;
@@ -57,7 +57,7 @@ struct ForwardKernel : ForwardProducers<Queries> {
   static constexpr bool kHasSpareRegisters = !Config::kRelay && Config::kConsumers < 3;
 };
 
-using Forward = ForwardKernel<CopiedQueries>;
+using Forward = ForwardKernel<ForwardQueries>;
 using Gathering = ForwardKernel<QueryHeads>;
 using Decode = ForwardKernel<GatheredQueries>;
 

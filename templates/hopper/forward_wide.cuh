@@ -84,7 +84,7 @@ struct WideKernel : ForwardProducers<Queries> {
 
   FJ_DEVICE static void consume(const HopperForward& p, const Bindings& bindings, Storage& shared,
                                 int group) {
-    const ThreadRows rows(Layout::first_row(), packed_heads(p.walk));
+    const auto rows = ThreadRows::of_queries(p.walk, Layout::first_row());
     if (group == 1) shared.widen(0, warp_in_group());
     for (u32 n = 0, item = ~0U;;) {
       if ((shared.wait_for_step(p, n, false, group, true, item).flags & Step::kEnd) != 0) return;
@@ -191,7 +191,7 @@ struct WideKernel : ForwardProducers<Queries> {
   }
 };
 
-using Forward = WideKernel<CopiedQueries>;
+using Forward = WideKernel<ForwardQueries>;
 using Decode = WideKernel<GatheredQueries>;
 using Gathering = WideKernel<QueryHeads>;
 

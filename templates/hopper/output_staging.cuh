@@ -34,10 +34,11 @@ class OutputStaging {
 
   FJ_DEVICE void send(const HopperForward& p, const Step& last, int group) {
     const u32 tile_row = warp_row(local_thread());
-    const int skipped = group * kGroupRows + tile_row;
-    const int count = least(last.stored_rows - skipped, kOutBoxRows);
-    Coordinates box = box_at<Config::kOutType>(p.out, kOutBoxRows, last.batch_entry, last.head,
-                                               last.rows.row + skipped, count);
+    const ItemRow first(p.walk, group * kGroupRows + tile_row);
+    const int count = least(last.stored_rows - first.position, kOutBoxRows);
+    Coordinates box =
+        box_at<Config::kOutType>(p.out, kOutBoxRows, last.batch_entry, last.head + first.head,
+                                 last.rows.row + first.position, count);
     fence_async_proxy();
     sync_warp();
     if (elect_one() && count > 0) {

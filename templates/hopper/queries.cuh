@@ -48,6 +48,38 @@ class CopiedQueries {
   Ring<Config::kItemStages> rings_[kRowGroups];
 };
 
+// Runs of rows from several heads. A box has a consumer's, with the heads along its last axis.
+class StackedQueries : public CopiedQueries {
+ public:
+  FJ_DEVICE static void prefetch(const HopperForward& p, const Step& item) {
+    if (!elect_one()) return;
+    FJ_NO_UNROLL
+    for (int group = 0; group < kRowGroups; ++group) {
+      QueryTile::prefetch_box(p.q_map, box_of(p, item, group, item.stored_rows));
+    }
+  }
+
+  FJ_DEVICE void load(QueryTiles& tiles, const HopperForward& p, const Step& step, u32 item) {
+    FJ_NO_UNROLL
+    for (int group = 0; group < kRowGroups; ++group) {
+      Barrier& full = rings_[group].acquire(item);
+      full.arrive_expecting(sizeof(QueryTile));
+      tiles[group][item % Config::kItemStages].load_box(
+          0, p.q_map, box_of(p, step, group, step.rows.loaded), full);
+    }
+  }
+
+ private:
+  FJ_DEVICE static Coordinates box_of(const HopperForward& p, const Step& item, int group,
+                                      int positions) {
+    const ItemRow first(p.walk, group * kGroupRows);
+    const int rows = least(tile_queries(p.walk), kGroupRows);
+    return box_at<QueryTile::kType>(p.q, rows, item.batch_entry, item.head + first.head,
+                                    item.rows.row + first.position,
+                                    clamped(positions - first.position, 0, rows));
+  }
+};
+
 // With gathered keys: heads of one query, which TMA brings too.
 class QueryHeads : public CopiedQueries {
  public:
@@ -59,6 +91,8 @@ class QueryHeads : public CopiedQueries {
                rings_[0].acquire(item));
   }
 };
+
+using ForwardQueries = If<Config::kStacksHeads, StackedQueries, CopiedQueries>;
 
 // In decoding: a row for each head of each query, in any ratio. The consumers fetch them.
 class GatheredQueries {

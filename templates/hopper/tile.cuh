@@ -19,7 +19,7 @@ constexpr int accumulators(int width) { return round_up(width, kProductDepth) / 
 // TMA moves whole boxes, but the rows after a sequence's last belong to another and may
 // hold NaN, which a zero weight does not cancel. So a map's row axis is only one box long, and we
 // slide the box off its end until just `count` rows are inside: the engine makes the rest zeros,
-// and never touches them in memory. The last two axes move that window to any address, modulo 2^64.
+// and never touches them in memory. Two more axes move that window to any address, modulo 2^64.
 template <FloatType Type>
 FJ_DEVICE Coordinates box_at(const Rows& tensor, int box_rows, int batch, int head, int row,
                              int count) {
@@ -73,7 +73,9 @@ struct Tile {
   // Starts the way from memory to L2 for a load whose buffer is still in use.
   FJ_DEVICE static void prefetch(const TensorMap& map, const Rows& tensor, int batch, int head,
                                  TileSide rows) {
-    Coordinates box = box_at<Type>(tensor, kRows, batch, head, rows.row, rows.loaded);
+    prefetch_box(map, box_at<Type>(tensor, kRows, batch, head, rows.row, rows.loaded));
+  }
+  FJ_DEVICE static void prefetch_box(const TensorMap& map, Coordinates box) {
     FJ_UNROLL
     for (int atom = 0; atom < kAtoms; ++atom, box.at[0] += kAtomRowBytes / bytes_of(Type)) {
       tma_prefetch(map, box);

@@ -33,6 +33,32 @@ TEST_SUITE("small" * doctest::skip(!on_hopper_kernels())) {
                  .cu_seqlens_k = cumulative({201, 170, 50, 0})});
   }
 
+  TEST_CASE("stacked heads keep their rows, sinks and slopes, in groups of any size") {
+    const Variant variant = Variant().head_dim(64).sinks(true).max_score(true);
+    for (const int group : {8, 12, 2, 3}) {
+      CAPTURE(group);
+      Problem p(variant.mask("window(127, 0)").score("alibi(slopes[head])"),
+                {.heads = 2 * group,
+                 .kv_heads = 2,
+                 .seq_q = 83,
+                 .seq_k = 300,
+                 .backward = false,
+                 .fp32_results = group == 12,
+                 .memory = Memory::padded});
+      p.input("slopes", {2 * group});
+      p.options().config = {{"forward.tile_heads", 8}, {"forward.tile_keys", 144}};
+      p.verify();
+    }
+  }
+
+  TEST_CASE("stacked heads keep packed sequences apart") {
+    verify_with({{"forward.tile_heads", 4}}, shared::packed_causal(),
+                {.heads = 32,
+                 .kv_heads = 8,
+                 .cu_seqlens_q = cumulative({9, 100, 0, 33, 70}),
+                 .cu_seqlens_k = cumulative({201, 70, 50, 0, 70})});
+  }
+
   TEST_CASE("the forward shortcuts notice one score that is huge or NaN") {
     for (const int key : {0, 1, 8, 9, 100}) {
       Problem p(

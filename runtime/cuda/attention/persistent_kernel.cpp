@@ -28,6 +28,7 @@ PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, const Module& modul
 }
 
 int PersistentKernel::packed_heads(const fj::Problem& problem) const {
+  if (config_.stacked_heads > 1) return std::gcd(group_size(problem), config_.stacked_heads);
   // The heads of a tile share its steps, so they must share the mask and the list.
   if (!config_.packs_heads() || !config_.heads_share_steps) return 1;
   const int group =
@@ -39,7 +40,7 @@ int PersistentKernel::packed_heads(const fj::Problem& problem) const {
 
 int PersistentKernel::tile_queries(ItemShape item) const {
   if (config_.block_size.q == 1) return 1;
-  return config_.tile_queries / (config_.kind == KernelKind::decode ? item.heads : 1);
+  return config_.tile_queries / (config_.attends() ? item.heads : 1);
 }
 
 int PersistentKernel::q_slots(const fj::Problem& problem, ItemShape item) const {
@@ -84,14 +85,14 @@ int PersistentKernel::swizzle_size(const fj::Problem& problem, ItemShape item) c
   return static_cast<int>(std::min<std::int64_t>(resident * sharing, kMaxCount));
 }
 
-int PersistentKernel::heads_per_draw(const fj::Problem& problem, int items) const {
+int PersistentKernel::heads_per_draw(const fj::Problem& problem, ItemShape item, int items) const {
   // Drawing an item and finding its sequence takes longer than a step. Longer items hide that.
   constexpr int kLeastDrawsPerBlock = 8;
   const int keys = problem.kv.rows / (packed_ ? std::max(problem.batch, 1) : 1);
   const int most = keys <= config_.tile_keys ? 8 : packed_ && keys <= 4 * config_.tile_keys ? 2 : 1;
   if (!config_.draws_heads) return 1;
   int heads = std::clamp(items / max_blocks_ / kLeastDrawsPerBlock, 1, most);
-  while (problem.heads % heads != 0) --heads;
+  while (problem.heads / item.heads % heads != 0) --heads;
   return heads;
 }
 
@@ -100,7 +101,7 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
   fj::WorkOrder& order = walk.order;
   order.num_items = static_cast<int>(num_items(problem, item));
   if (order.num_items == 0) return walk;
-  order.heads_per_draw = heads_per_draw(problem, order.num_items);
+  order.heads_per_draw = heads_per_draw(problem, item, order.num_items);
   order.num_items /= order.heads_per_draw;
   if (order.num_items > max_blocks_ || config_.ordered_dq()) {
     order.counter = static_cast<fj::u64*>(scratch);

@@ -64,7 +64,7 @@ class PersistentKernel {
   void enqueue(const void* parameters, const fj::Walk& walk, const Bindings& bindings,
                Stream stream) const;
   [[nodiscard]] int kv_slots(const fj::Problem& problem) const;
-  [[nodiscard]] int heads_per_draw(const fj::Problem& problem, int items) const;
+  [[nodiscard]] int heads_per_draw(const fj::Problem& problem, ItemShape item, int items) const;
   [[nodiscard]] int swizzle_size(const fj::Problem& problem, ItemShape item) const;
 
   std::shared_ptr<Gpu> gpu_;
