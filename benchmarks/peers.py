@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times flashjit beside cuDNN, FlashAttention-2 and FlexAttention, in one process.
+"""Times flashjit beside cuDNN, FlashAttention, FlexAttention and FlashInfer, in one process.
 
     benchmarks/peers.py dense odd
     benchmarks/peers.py dense --head-dims 128 --passes bwd --form fused --form split
@@ -16,11 +16,19 @@
     benchmarks/peers.py peaked --rounds 0
     benchmarks/peers.py masks --match natten --peers none
     benchmarks/peers.py scores --match bias
+    benchmarks/peers.py models --match gpt-oss --peers fa4
 
 Each result is checked before it is timed. Contenders take turns in rounds of six calls, after a
 rest, with the L2 cache flushed before each call and the host's time left out. A rate is from the
 median, and only ratios within one run mean anything. In the table, `fj` is flashjit, `det` the
 deterministic backward pass, `!` marks a wrong result and `~` a mean that lacks some cases.
+
+FlashAttention-4 (`fa4`) and FlashInfer take part if flash-attn-4 and flashinfer-python are
+installed. Each compiles its kernels in its first calls. FlashInfer runs packed sequences forward,
+and decodes from shuffled pages; `fi_batch` is its BatchAttention. Its planning is not timed.
+
+In the grid `models`, a row named by a range packs 32768 tokens in sequences of such lengths. With
+sinks, the backward pass includes their gradient. FLOPs count the visible pairs.
 
 In decoding, `fj` reads a contiguous cache, `paged` shuffled pages, and `fp8_kv` an e4m3 cache under
 the same queries; a head size of 576 is MLA. In the fp8 grid, `fj` and the peers run in bf16, `e4m3`
@@ -29,7 +37,7 @@ ratio of times. An error is the root mean square of sampled rows' relative error
 
 In the grid `serving` every cache is paged, and the queries are packed. A label such as
 1x512q33280 + 255x256..4096 is one request of 512 queries and 33280 keys, and 255 of one query whose
-keys are drawn from that range. PyTorch has no kernel for these, so there is no peer.
+keys are drawn from that range. PyTorch has no kernel for these, so FlashInfer is the only peer.
 
 In the grid `masks`, `fj` is given a function, or lists of blocks as `indices`, and `fj_bm` is the
 FlexAttention drop-in with PyTorch's BlockMask. Every BlockMask is built beforehand, while
@@ -110,7 +118,8 @@ def _our_contenders(args: argparse.Namespace, example: Case) -> list[Flashjit]:
 
 def _peers(args: argparse.Namespace, cases: list[Case]) -> list[Contender]:
     has_variants = any(x.window or x.plain.variant not in ("full", "causal") for x in cases)
-    usual = [name for name in PEERS if args.rounds and (name != "flex" or has_variants)]
+    installed = [name for name, peer in PEERS.items() if peer.is_installed]
+    usual = [name for name in installed if args.rounds and (name != "flex" or has_variants)]
     return [PEERS[name] for name in (usual if args.peers is None else args.peers)]
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from peers_suite import masks, score_functions
+from peers_suite import masks, packings, score_functions
 from peers_suite.activations import Layer
 from peers_suite.peaks import ALL_PEAKS, SHARPER_PEAKS, Peaks
 from peers_suite.requests import BATCHES, Batch, pages_of, queries_and_keys
@@ -22,6 +22,7 @@ PASSES = ("fwd", "bwd", "det")  # det is the deterministic backward pass
 MLA_HEAD_DIMS = (576, 512)
 # Each query lists random blocks of keys for each KV head: how many, and of what size.
 GATHERED = {"top2048": (2048, 1), "top16x128": (16, 128)}
+KEY_PADDING = "key_padding"  # a variant: each sequence has from a quarter to all of the keys
 # The grids that `flashjit bench` has too.
 _TABLE = list(
     csv.DictReader((Path(__file__).parents[2] / "cli/grids.csv").read_text().splitlines())
@@ -49,6 +50,9 @@ class Case:
     given_lengths: tuple[int, ...] = ()  # if packed; by default drawn from 1 to seq_q
     scores: Peaks | Layer | None = None  # one such sequence, repeated; by default all is normal
     requests: Batch = ()  # in the grid `serving`, whose queries are packed and whose cache is paged
+    model: str = ""  # the name of a row of the grid `models`
+    narrower_values: int = 0  # V's head size, if V is a tensor of its own and not as wide as K
+    sinks: bool = False  # a trained logit for each head
 
     @property
     def packed(self) -> bool:
@@ -81,7 +85,7 @@ class Case:
 
     @property
     def value_head_dim(self) -> int:
-        return MLA_HEAD_DIMS[1] if self.is_mla else self.head_dim
+        return MLA_HEAD_DIMS[1] if self.is_mla else self.narrower_values or self.head_dim
 
     @property
     def label(self) -> str:
@@ -93,7 +97,9 @@ class Case:
         window = f" w{self.window[0]},{self.window[1]}" if self.window else ""
         form = f"{window}{pages}{' bhsd' * (self.layout == 'bhsd')}"
         form += f" {self.dtype} {self.scores}" if self.scores else ""
-        return f"b{self.batch} {heads} {lengths} d{self.head_dim} {self.variant}{form}"
+        dims = f"d{self.head_dim}" + f"/{self.narrower_values}" * bool(self.narrower_values)
+        shape = f"b{self.batch} {heads} {lengths} {dims}"
+        return f"{self.model} {shape} {self.variant}{form}{' sinks' * self.sinks}".lstrip()
 
     @property
     def lengths(self) -> list[int]:
@@ -134,6 +140,33 @@ def _served(heads: int, kv_heads: int, requests: Batch) -> Case:
     )
 
 
+def _packing(name: str, lengths: tuple[int, ...], heads: int = 16, **traits: Any) -> Case:
+    case = Case(len(lengths), heads, heads, max(lengths), max(lengths), 128, layout="thd")
+    return replace(case, model=name, given_lengths=lengths, **traits)
+
+
+_GPT_OSS = Case(1, 64, 8, 8192, 8192, 64, model="gpt-oss", sinks=True)
+_SHORT, _LONG_TAIL = packings.uniform(16, 512), packings.long_tail()
+DOCUMENTS_AS_MASK, DOCUMENTS_PACKED = "documents", "documents packed"
+_MODELS = [
+    replace(_GPT_OSS, window=(127, 0)),
+    _GPT_OSS,
+    Case(1, 128, 128, 4096, 4096, 192, model="deepseek", narrower_values=128),
+    Case(64, 16, 16, 256, 256, 72, "full", model="dit"),
+    Case(4, 16, 16, 4096, 4096, 72, "full", model="dit"),
+    Case(256, 12, 12, 197, 197, 64, "full", model="vit"),
+    Case(64, 12, 12, 512, 512, 64, KEY_PADDING, model="bert"),
+    Case(2, 16, 8, 8192, 8192, 256, window=(1023, 0), model="gemma"),
+    _packing("16..512", _SHORT),
+    _packing("16..512", _SHORT, variant="full"),
+    _packing("16..512", _SHORT, 32, kv_heads=8),
+    _packing("16..512", _SHORT, 12, head_dim=64, variant="full"),
+    _packing("16..128", packings.uniform(16, 128)),
+    _packing("longtail", _LONG_TAIL),
+    _packing("longtail", _LONG_TAIL, 32, kv_heads=8),
+    Case(2, 16, 16, sum(DOCUMENTS), sum(DOCUMENTS), 128, "document", model=DOCUMENTS_AS_MASK),
+    _packing(DOCUMENTS_PACKED, DOCUMENTS * 2),
+]
 _PEAKED = (
     (1000, "causal", "bf16", ALL_PEAKS),
     (4096, "causal", "bf16", ALL_PEAKS),
@@ -152,6 +185,7 @@ GRIDS: dict[str, list[Case]] = {
         for heads, queries, variant in _MLA
     ],
     "serving": [_served(*row) for row in BATCHES],
+    "models": _MODELS,
     "wide": [
         Case(1, 32, 4, 8192, 8192, 512),
         Case(1, 128, 1, 8192, 8192, MLA_HEAD_DIMS[0], "top2048"),
@@ -246,7 +280,31 @@ def function_of(case: Case) -> score_functions.ScoreFunction:
 
 
 @functools.cache
+def key_lengths_of(case: Case) -> Tensor:
+    """Under the variant KEY_PADDING."""
+    generator, fewest = random.Random(0), -(-case.seq_k // 4)
+    spread = case.seq_k + 1 - fewest
+    lengths = [fewest + int(generator.random() * spread) for _ in range(case.batch)]
+    return torch.tensor(lengths, dtype=torch.int32, device=case.device)
+
+
+def _padded(case: Case) -> Definition:
+    lengths = key_lengths_of(case)
+
+    def mask_mod(b: Tensor, h: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+        return kv < lengths[b]
+
+    return Definition({"mask_mod": mask_mod}, mask_mod)
+
+
+@functools.cache
 def define(case: Case) -> Definition:
+    if case.sinks:
+        inner = define(replace(case, sinks=False))
+        sinks = torch.linspace(-1, 5, case.heads, device=case.device).requires_grad_()
+        return inner._replace(options=inner.options | {"sinks": sinks})
+    if case.variant == KEY_PADDING:
+        return _padded(case)
     if case.row:
         plain, function = define(case.plain), function_of(case)
         return Definition(plain.options | function.options, plain.mask_mod, function.score_mod)
@@ -300,6 +358,8 @@ def _visible_pairs(case: Case) -> int:
     if case.variant == "causal" and not case.window:
         rows = min(case.seq_q, case.seq_k)
         return case.batch * (rows * case.seq_k - rows * (rows - 1) // 2)
+    if case.variant == KEY_PADDING:
+        return case.seq_q * int(key_lengths_of(case).sum())
     mask_mod = define(case).mask_mod
     assert mask_mod is not None
     keys = torch.arange(case.seq_k, device=case.device)
@@ -361,7 +421,7 @@ def make_data(case: Case, filled: bool = True) -> Data:
 
     cache = functools.partial(tensor, case.seq_k, case.kv_heads, paged=bool(case.requests))
     q, k = tensor(case.seq_q, case.heads), cache()
-    v = k[..., : case.value_head_dim] if case.is_mla else cache()
+    v = k[..., : case.value_head_dim] if case.is_mla else cache(case.value_head_dim)
     if case.kind != "decode":
         q, k = q.requires_grad_(), k.requires_grad_()
         v = k[..., : case.value_head_dim] if case.is_mla else v.requires_grad_()

@@ -32,18 +32,22 @@ def _sample(case: Case, tensor: Tensor) -> Tensor:
 
 def _attend(case: Case, rows: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Plain attention of some rows of the last sequence's last heads, as [head, row, dim]."""
-    _, mask_mod, score_mod = define(case)
+    options, mask_mod, score_mod = define(case)
     k, v = (x.repeat_interleave(len(q) // len(x), dim=0) if len(x) > 1 else x for x in (k, v))
     heads = torch.arange(case.heads - len(q), case.heads, device=q.device)[:, None, None]
     indices = (case.batch - 1, heads, rows[:, None], torch.arange(k.shape[1], device=q.device))
     scores: Tensor = (q[:, rows] * case.head_dim**-0.5) @ k.transpose(1, 2)
     if score_mod:
         scores = score_mod(scores, *indices)
-    if not mask_mod:
-        return scores.softmax(-1) @ v
-    visible: Tensor = mask_mod(*indices)
-    sees_any = visible.any(-1, keepdim=True)
-    return scores.masked_fill(~visible & sees_any, -math.inf).softmax(-1) @ v * sees_any
+    share: Tensor | float = 1.0  # of each row's weight, that which goes to keys
+    if mask_mod:
+        visible: Tensor = mask_mod(*indices)
+        share = visible.any(-1, keepdim=True)
+        scores = scores.masked_fill(~visible & share, -math.inf)
+    if case.sinks:
+        margin = scores.logsumexp(-1, keepdim=True) - options["sinks"].detach()[heads]
+        share = margin.sigmoid() * share
+    return scores.softmax(-1) @ v * share
 
 
 def reference(case: Case, tensors: Sequence[Tensor], backward: bool, chunk: int) -> list[Tensor]:

@@ -12,14 +12,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import flashjit
 from flashjit._drop_ins.flex import options_of
+from peers_suite import packages
 from peers_suite.cases import (
     GATHERED,
+    KEY_PADDING,
     PASSES,
     Case,
     Data,
     block_mask_of,
     define,
     function_of,
+    key_lengths_of,
     make_data,
     mask_of,
 )
@@ -27,13 +30,21 @@ from peers_suite.masks import BOOLEAN, FUNCTIONS, LISTS
 from peers_suite.storage import STORAGES, Stored, store, swap_to_layout
 
 Run = Callable[[], tuple[Tensor, ...]]  # gives (out,), or (dq, dk, dv, *of trained tensors)
+Make = Callable[[Case, Data], Callable[[], Tensor]]  # gives a peer's forward pass
 
 
 def _bind(attend: Callable[[], Tensor], case: Case, data: Data, pass_name: str) -> Run:
     if pass_name == "fwd":
         return lambda: (attend().detach(),)
-    out, leaves = attend(), (*data[: 2 if case.is_mla else 3], *function_of(case).trained)
-    return lambda: torch.autograd.grad(out, leaves, data.dout, retain_graph=True)
+    qkv = [data.q, data.k] if case.is_mla else [data.q, data.k, data.v]
+    out, leaves = attend(), (*qkv, *function_of(case).trained)
+    unchecked: list[Tensor] = [define(case).options["sinks"]] if case.sinks else []
+
+    def differentiate() -> tuple[Tensor, ...]:
+        gradients = torch.autograd.grad(out, (*leaves, *unchecked), data.dout, retain_graph=True)
+        return gradients[: len(leaves)]
+
+    return differentiate
 
 
 def _heads_first(data: Data) -> list[Tensor]:
@@ -47,7 +58,12 @@ def _is_plain(case: Case) -> bool:
 
 
 def _suits_sdpa(case: Case) -> bool:
-    return _is_plain(case) or case.variant == BOOLEAN
+    return not case.sinks and (_is_plain(case) or case.variant in (BOOLEAN, KEY_PADDING))
+
+
+def _suits_flash_attention_2(case: Case) -> bool:
+    known = case.variant in ("full", "causal", "window1024")
+    return known and not case.sinks and not case.narrower_values
 
 
 def _has_block_mask(case: Case) -> bool:
@@ -57,6 +73,9 @@ def _has_block_mask(case: Case) -> bool:
 def _sdpa(backend: SDPBackend, case: Case, data: Data) -> Callable[[], Tensor]:
     function = function_of(case)
     mask = mask_of(case).dense if case.variant == BOOLEAN else function.bias
+    if case.variant == KEY_PADDING:
+        keys = torch.arange(case.seq_k, device=case.device)
+        mask = keys < key_lengths_of(case).view(-1, 1, 1, 1)
     causal, grouped = case.plain.variant == "causal", case.heads != case.kv_heads
 
     def attend() -> Tensor:
@@ -152,16 +171,23 @@ class Peer:
     name: str
     device: str
     covers: Callable[[Case], bool]  # outside the grid `scores`, whose rows name their peers
-    make: Callable[[Case, Data], Callable[[], Tensor]]
+    make: Make
     passes: tuple[str, ...] = ("fwd", "bwd")
     storage: str = "plain"
     widest: int = 256
+    serves: bool = False  # it takes uneven batches over a paged cache, and MLA
+    package: str = ""  # which must be installed, if PyTorch is not enough
+
+    @property
+    def is_installed(self) -> bool:
+        return not self.package or packages.is_installed(self.package)
 
     def supports(self, case: Case) -> bool:
         covered = self.name in case.row.peers if case.row else self.covers(case)
-        if case.is_mla or case.variant in GATHERED or case.head_dim > self.widest:
+        special = case.is_mla or case.requests or case.head_dim > self.widest
+        if case.variant in GATHERED or (special and not self.serves):
             return False
-        return case.device == self.device and not case.requests and covered
+        return case.device == self.device and covered
 
     def bind(self, case: Case, data: Data, pass_name: str) -> Run:
         return _bind(self.make(case, data), case, data, pass_name)
@@ -171,6 +197,10 @@ class Peer:
         self.bind(case, make_data(case, filled=False), pass_name)()
 
 
+def _flashinfer(name: str, covers: Callable[[Case], bool], make: Make) -> Peer:
+    return Peer(name, "cuda", covers, make, PASSES[:1], serves=True, package=packages.FLASHINFER)
+
+
 PEERS = {
     peer.name: peer
     for peer in (
@@ -178,15 +208,19 @@ PEERS = {
         Peer(
             "flex",
             "cuda",
-            lambda c: not c.packed and c.variant not in ("causal_by_hand", BOOLEAN),
+            lambda c: not (c.packed or c.model) and c.variant not in ("causal_by_hand", BOOLEAN),
             _flex,
         ),
+        Peer("fa2", "cuda", _suits_flash_attention_2, _flash_attention_2),
         Peer(
-            "fa2",
+            "fa4",
             "cuda",
-            lambda c: c.variant in ("full", "causal", "window1024"),
-            _flash_attention_2,
+            packages.suits_flash_attention_4,
+            packages.flash_attention_4,
+            package=packages.FLASH_ATTENTION_4,
         ),
+        _flashinfer("flashinfer", packages.suits_flashinfer, packages.flashinfer),
+        _flashinfer("fi_batch", packages.suits_flashinfer_batch, packages.flashinfer_batch),
         Peer(
             "efficient",
             "cuda",
@@ -194,7 +228,12 @@ PEERS = {
             functools.partial(_sdpa, SDPBackend.EFFICIENT_ATTENTION),
             widest=512,
         ),
-        Peer("torch", "cpu", _suits_sdpa, functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION)),
+        Peer(
+            "torch",
+            "cpu",
+            lambda c: _suits_sdpa(c) and not c.narrower_values,
+            functools.partial(_sdpa, SDPBackend.FLASH_ATTENTION),
+        ),
     )
 }
 

@@ -15,7 +15,8 @@ from peers_suite.storage import STORAGES
 _ALL_STORAGES = list(dict.fromkeys(name for names in STORAGES.values() for name in names))
 _WORDS = {"form": "backward_form", **{x: x for x in ("softmax", "kernels", "storage")}}
 _SCORED_GRIDS = ("peaked", "activations")
-_GRIDS_ON_ANY_DEVICE = (*_SCORED_GRIDS, "masks", "scores", "serving", "wide")
+_UNTUNED_GRIDS = ("masks", "models", "scores", "serving", "wide")
+_GRIDS_ON_ANY_DEVICE = (*_SCORED_GRIDS, *_UNTUNED_GRIDS)
 
 
 def _integers(text: str) -> list[int]:
@@ -81,7 +82,8 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
     add(
         "--peers",
         type=_some_of(PEERS),
-        help=f"of {','.join(PEERS)}, or none; by default all, but flex only for variants and masks",
+        help=f"of {','.join(PEERS)}, or none;\n"
+        "by default all that are installed, but flex only for variants and masks",
     )
     add(
         "--config",
@@ -132,7 +134,7 @@ def make_parser(description: str, default_json: Path) -> argparse.ArgumentParser
     add(
         "--device",
         choices=("cuda", "cpu"),
-        help="also for peaked, activations, masks, scores and serving",
+        help=f"also for {', '.join(_GRIDS_ON_ANY_DEVICE)}",
     )
     return parser
 
@@ -172,6 +174,15 @@ def _custom_cases(parser: argparse.ArgumentParser, args: argparse.Namespace) -> 
     return cases
 
 
+def _small_model(case: Case) -> Case:
+    small = replace(case, heads=2, kv_heads=1 + (case.heads == case.kv_heads), device="cpu")
+    if not case.packed:
+        tokens = min(case.seq_q, 256 + case.seq_q // 256)  # so that the labels still differ
+        return replace(small, batch=min(case.batch, 2), seq_q=tokens, seq_k=tokens)
+    lengths = tuple(min(x, 256) for x in case.lengths[:3])
+    return replace(small, batch=3, seq_q=max(lengths), seq_k=max(lengths), given_lengths=lengths)
+
+
 def _named_grid(parser: argparse.ArgumentParser, args: argparse.Namespace, name: str) -> list[Case]:
     cases = GRIDS[name]
     if name == "activations":
@@ -190,6 +201,8 @@ def _named_grid(parser: argparse.ArgumentParser, args: argparse.Namespace, name:
     if name == "scores" and args.device == "cpu":
         small = {"batch": 2, "heads": 4, "kv_heads": 4, "seq_q": 128, "seq_k": 128}
         return [replace(case, **small, device="cpu") for case in cases]
+    if name == "models" and args.device == "cpu":
+        return [_small_model(case) for case in cases]
     if name == "serving" and args.device == "cpu":
         return [replace(case, device="cpu") for case in cases]
     return cases
@@ -204,6 +217,9 @@ def chosen_grids(
         parser.error("the grid `activations` and --activations FILE go together")
     if args.chart and not args.rounds:
         parser.error("--chart draws times, and --rounds 0 takes none")
+    for peer in (PEERS[name] for name in args.peers or ()):
+        if not peer.is_installed:
+            parser.error(f"the peer {peer.name} needs the package {peer.package}")
     grids = {name: _named_grid(parser, args, name) for name in args.grids}
     grids["custom"] = _custom_cases(parser, args)
 
@@ -220,6 +236,6 @@ def chosen_grids(
         parser.error("--splits needs a grid or a shape that decodes")
     if args.tune is not None and (args.tune <= 0 or args.device == "cpu" or "cpu" in grids):
         parser.error("--tune takes a positive number of seconds, and cases on a GPU")
-    if args.tune and (unknown := sorted(grids.keys() & {"masks", "scores", "serving", "wide"})):
+    if args.tune and (unknown := sorted(grids.keys() & set(_UNTUNED_GRIDS))):
         parser.error(f"--tune does not know the grid `{unknown[0]}`; try settings with --config")
     return grids

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from peers_suite.accuracy import baseline
-from peers_suite.cases import Case
+from peers_suite.cases import DOCUMENTS_AS_MASK, DOCUMENTS_PACKED, Case
 from peers_suite.contenders import PEERS, Plain
 from peers_suite.masks import BOOLEAN, FUNCTIONS, LISTS, MASKS
 from peers_suite.results import Result
@@ -37,6 +37,7 @@ class Table:
         self._cpu, self._kind = cases[0].device == "cpu", cases[0].kind
         self._baseline = baseline(cases[0]).name
         self._masks = {case.label: case.variant for case in cases if case.variant in MASKS}
+        self._models = {case.model: case.label for case in cases}
         self._has_score_functions = cases[0].row is not None
         self._label_width = max(_LABEL_WIDTH, *(len(case.label) for case in cases))
 
@@ -89,7 +90,8 @@ class Table:
             bases = (Plain.name, *PEERS)
             return {"microseconds": seconds, **{f"speed / {x}": speeds(x) for x in bases}}
         if self._kind == "decode":
-            return {"microseconds": seconds, **{f"speed / {x}": speeds(x) for x in ("cudnn", "fj")}}
+            bases = ("cudnn", "flashinfer", "fi_batch", "fj")
+            return {"microseconds": seconds, **{f"speed / {x}": speeds(x) for x in bases}}
         if self._kind == "fp8":
             return {
                 "speed / cudnn": speeds("cudnn"),
@@ -141,6 +143,10 @@ class Table:
                 rows[f"rate of {name}"] = [self._cell(self._find(case, c)) for c in self._columns]
         return [self._line(label, cells) for label, cells in rows.items() if any(cells)]
 
+    def _rate_ratios(self, case: str, base: str) -> list[str]:
+        pairs = [(self._rate(case, c), self._rate(base, c)) for c in self._columns]
+        return [f"{a / b:.3f}" if a and b else "" for a, b in pairs]
+
     def summary(self, cases: Sequence[str]) -> list[str]:
         if self._masks:
             return self._mask_summary()
@@ -151,10 +157,9 @@ class Table:
             rows[label] = [self._mean_ratio(cases, column, base) for column in self._columns]
         for by_hand in (case for case in cases if case.endswith("_by_hand")):
             library = by_hand.removesuffix("_by_hand")
-            pairs = [(self._rate(by_hand, c), self._rate(library, c)) for c in self._columns]
-            rows["causal by hand / the library's"] = [
-                f"{a / b:.3f}" if a and b else "" for a, b in pairs
-            ]
+            rows["causal by hand / the library's"] = self._rate_ratios(by_hand, library)
+        documents = (self._models.get(x, "") for x in (DOCUMENTS_AS_MASK, DOCUMENTS_PACKED))
+        rows["documents as a mask / packed"] = self._rate_ratios(*documents)
         for measure in ("rms", "largest"):
             for tensor in _TENSORS:
                 label = f"{measure} error of {tensor} / {self._baseline}, at worst"

@@ -10,11 +10,14 @@ PEER_TITLES = {
     "cudnn": "cuDNN",
     "flex": "FlexAttention",
     "fa2": "FlashAttention-2",
+    "fa4": "FlashAttention-4",
+    "flashinfer": "FlashInfer",
+    "fi_batch": "FlashInfer's BatchAttention",
     "efficient": "memory-efficient SDPA",
     "torch": "PyTorch",
 }
 # A shape is listed if flashjit's speed is below this share of the other contender's.
-_LOSS_LIMITS = {"cudnn": 0.98, "flex": 0.98, "tuned": 0.97}
+_LOSS_LIMITS = {"cudnn": 0.98, "flex": 0.98, "fa4": 0.99, "flashinfer": 0.99, "tuned": 0.97}
 
 
 class Standing(NamedTuple):
