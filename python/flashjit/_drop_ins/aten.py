@@ -16,10 +16,10 @@ from torch.nn.attention import register_flash_attention_impl
 
 from flashjit._calls.checks import FLOAT_TYPES
 from flashjit._calls.out import filled
+from flashjit._calls.values import NARROW, WIDE_SIZES
 from flashjit._drop_ins import flash2, single_passes
 from flashjit._drop_ins.handle import Replacement
 from flashjit._drop_ins.sdpa import scaled_dot_product_attention
-from flashjit._calls.values import NARROW, WIDE_SIZES
 from flashjit._errors import InvalidArgument
 from flashjit._pytorch.lazy import transforms_are_active
 from flashjit._pytorch.sharded import is_sharded

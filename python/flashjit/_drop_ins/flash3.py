@@ -10,7 +10,6 @@ from flashjit._calls.attention import attention
 from flashjit._calls.decode import decode
 from flashjit._drop_ins.compatible import MaskMod, both, is_readable
 from flashjit._drop_ins.flash_common import pages_of_one_row
-from flashjit._drop_ins.inference import for_inference
 from flashjit._errors import InvalidArgument
 from flashjit._native.library import FP8_TYPES
 from flashjit._pytorch.lazy import is_plain

@@ -22,7 +22,8 @@ def given(
     keys, blocks = keywords.get("indices"), keywords.get("block_indices")
     lists = [] if keys is None else [_by_keys(keys, shape)]
     lists += [] if blocks is None else [_by_blocks(module, blocks, shape)]
-    mask_mod, options = None, {}
+    mask_mod: MaskMod = None
+    options: dict[str, Any] = {}
     for indices, size in lists:
         if not options and _is_worth_gathering(indices, size, shape, kv_heads):
             exists = indices < -(-shape[3] // size)

@@ -23,7 +23,7 @@ def _call(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Call:
 
 def seeded(q: Tensor, k: Tensor, v: Tensor, seed: Tensor, options: dict[str, Any]) -> Any:
     """`(out, lse)`, differentiable, with the pattern of dropout that belongs to `seed`."""
-    return results(operators.attention(*_call(q, k, v, options), seed), v, True)
+    return results(operators.attention(*_call(q, k, v, options), seed), v.shape[-1], True)
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, ...]:
