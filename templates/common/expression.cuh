@@ -87,7 +87,6 @@ FJ_DEVICE T real_floor_divide(T a, T b) {
   return exact_add(nearly, -whole) > 0.5f ? exact_add(whole, T(1)) : whole;
 }
 
-// To the nearest value of a 16-bit type.
 // It stays finite if both are, or a product of 0 would become NaN.
 FJ_DEVICE float joint_scale(float scale, float factor) {
   constexpr float kGreatest = 0x1.fffffep127F;
@@ -96,6 +95,7 @@ FJ_DEVICE float joint_scale(float scale, float factor) {
   return are_finite ? fminf(fmaxf(both, -kGreatest), kGreatest) : both;
 }
 
+// To the nearest value of a 16-bit type.
 FJ_DEVICE float round_bf16(float x) { return float_from_bits(pack<FloatType::bf16>(0.0f, x)); }
 FJ_DEVICE float round_fp16(float x) {
   return from_fp16(static_cast<unsigned short>(pack<FloatType::fp16>(x, 0.0f)));

@@ -224,6 +224,17 @@ TEST_CASE("scores: values that multiply the score") {
   }
 }
 
+TEST_CASE("scores: a factor that overflows with the scale leaves a score of zero alone") {
+  const Variant variant = narrow().scale(16).declare(Scalar("factor", ValueType::real));
+  for (const double factor : {1e38, -1e38, 1e-30, 0.0}) {
+    CAPTURE(factor);
+    Problem p(variant.score("tanh(score * factor)"), {.seq_q = 70, .seq_k = 90, .backward = false});
+    p.scalars = {{"factor", factor}};
+    p.q.slice(1, 3, 1).fill(0);
+    p.verify();
+  }
+}
+
 TEST_CASE("scores: biases of every type, shared by the batch or the heads") {
   for (const DType type : {bf16, fp16, fp32}) {
     for (const int head_dim : {32, 128, 256}) {
