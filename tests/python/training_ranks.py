@@ -21,7 +21,7 @@ import flashjit
 from flashjit._native.launch import Launcher
 
 _spec = importlib.util.spec_from_file_location(
-    "example", Path(__file__).parents[2] / "examples/07_train_packed.py"
+    "example", Path(__file__).parents[2] / "examples/08_train_packed.py"
 )
 assert _spec is not None
 assert _spec.loader is not None

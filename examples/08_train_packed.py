@@ -1,6 +1,6 @@
 """Fine-tunes a language model on packed text, with each sequence spread over all ranks:
 
-    torchrun --nproc-per-node 4 examples/07_train_packed.py --length 32768 book.txt
+    torchrun --nproc-per-node 4 examples/08_train_packed.py --length 32768 book.txt
 
 FSDP2 shards the weights, flashjit balances each batch's documents over the ranks, and checkpointing
 recomputes all of a layer but its attention. Without GPUs it runs on the CPU, over gloo.
