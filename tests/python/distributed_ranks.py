@@ -37,7 +37,14 @@ def assert_close(actual: Tensor, expected: Tensor, name: str) -> None:
     assert error <= 2**-6 * expected.abs().max(), f"{name} is off by {error}"
 
 
-def compare(shape: tuple[int, ...], schedule: Any, group: Any = None, **options: Any) -> None:
+def compare(
+    shape: tuple[int, ...],
+    schedule: Any,
+    group: Any = None,
+    attend: Any = distributed.attention,
+    dim: int = 64,
+    **options: Any,
+) -> None:
     """`shape` is that of q without its heads. The whole problem on one device is the reference."""
     deal = (
         {"group": group, "schedule": schedule}
@@ -45,16 +52,16 @@ def compare(shape: tuple[int, ...], schedule: Any, group: Any = None, **options:
         else {"sharding": schedule}
     )
     where: dict[str, Any] = {"dim": len(shape) - 1, **deal}
-    q, k, v = (random(*shape, heads, 64) for heads in (6, 2, 2))
+    qkv = [random(*shape, heads, dim) for heads in (6, 2, 2)[: 3 - ("value_head_dim" in options)]]
     shared = [x for x in options.values() if isinstance(x, Tensor) and x.requires_grad]
-    dout = random(*q.shape).detach()
-    expected = flashjit.attention(q, k, v, **options)
-    wanted = torch.autograd.grad(expected, [q, k, v, *shared], dout)
+    expected = flashjit.attention(*qkv, **options)
+    dout = random(*expected.shape).detach()
+    wanted = torch.autograd.grad(expected, [*qkv, *shared], dout)
 
-    own = [distributed.shard(x, **where) for x in (q, k, v)]
-    out = distributed.attention(*own, **deal, timeout=40, **options)
+    own = [distributed.shard(x, **where) for x in qkv]
+    out = attend(*own, **deal, timeout=40, **options)
     assert_close(distributed.unshard(out.cpu(), **where), expected.cpu(), f"out of {schedule}")
-    shares = torch.autograd.grad(out, [q, k, v, *shared], distributed.shard(dout, **where))
+    shares = torch.autograd.grad(out, [*qkv, *shared], distributed.shard(dout, **where))
     for place, (share, gradient) in enumerate(zip(shares, wanted, strict=True)):
         total = share.float().cpu()
         dist.all_reduce(total, group=group)
@@ -70,6 +77,17 @@ def check_results() -> None:
     compare((1, LENGTH), "zigzag", bias=random(6, LENGTH, LENGTH, dtype=torch.float32))
     boundaries = torch.tensor([0, 9, 17, LENGTH], device=DEVICE)
     compare((LENGTH,), "lightseq", causal=True, cu_seqlens_q=boundaries)
+
+
+def check_values_in_keys() -> None:
+    latent: dict[str, Any] = {"dim": 576, "value_head_dim": 512, "causal": True}
+    for schedule in SCHEDULES[1:]:
+        compare((1, LENGTH), schedule, **latent)
+    compiled = torch.compile(distributed.attention, fullgraph=True, backend="aot_eager")
+    for attend in (distributed.attention, compiled):
+        compare((1, LENGTH), distributed.Sharding(LENGTH, causal=True), attend=attend, **latent)
+        compare((1, LENGTH), "ring", attend=attend, dim=44, value_head_dim=20)  # both are padded
+    token_order._seen.clear()
 
 
 def documents(*starts: float) -> tuple[Tensor, Tensor]:
@@ -401,6 +419,7 @@ def main() -> None:
     if DEVICE != "cpu":
         check_graphs()
     check_results()
+    check_values_in_keys()
     check_hidden_rows()
     check_checkpointing(x)
     check_sharding()
