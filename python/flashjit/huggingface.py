@@ -202,7 +202,7 @@ def _attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: ModelMask | BlockMask | Tensor | None,
+    attention_mask: ModelMask | BlockMask | selection.ListedKeys | Tensor | None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -215,6 +215,8 @@ def _attention(
     """Takes [batch, head, seq, dim], and gives [batch, seq, head, dim] and no weights."""
     _refuse_unknown(others)
     is_latent = latent.is_patched(module)
+    if isinstance(attention_mask, selection.ListedKeys):
+        others["indices"], attention_mask, is_causal = attention_mask.indices, None, False
     if continuous.is_batch(others):
         if is_latent:
             raise InvalidArgument("continuous batching takes no model that keep_latent has patched")

@@ -2,6 +2,7 @@
 
 import copy
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -11,9 +12,10 @@ import flashjit
 from architectures import NAME, build
 from drop_ins import check_call
 from flashjit._calls import values
-from flashjit._drop_ins import selection
+from flashjit._drop_ins import latent, selection
 from reference import Problem, check, random_qkv, random_tensor
-from tiny_models import LENGTH, settings_of
+from serving import Requests
+from tiny_models import LENGTH, PADDING, tiny_settings
 
 
 def draw(device: str, *rows: int, blocks: int, count: int) -> Tensor:
@@ -61,6 +63,28 @@ def test_decoding_takes_lists(device: str) -> None:
         flashjit.decode(q, k_pages, v_pages, check=True, **options)
 
 
+@pytest.mark.parametrize("page_size", [1, 7, 48, 130])
+@pytest.mark.parametrize(
+    ("size", "cache"),
+    [
+        (1, {"heads": (16, 1), "dim": 576, "front_values": 512}),
+        (16, {"heads": (8, 2), "dim": 64, "cache_dtype": torch.float8_e4m3fn}),
+    ],
+    ids=["latent", "fp8"],
+)
+def test_lists_count_from_the_left_padding_in_pages_of_any_size(
+    device: str, page_size: int, size: int, cache: dict[str, Any]
+) -> None:
+    lengths, (heads, groups) = [300, 77], cache["heads"]
+    requests = Requests(
+        device, lengths=lengths, queries=3, page_size=page_size, left_padding=[5, 133], **cache
+    )
+    blocks = [-(-length // size) for length in lengths]
+    indices = torch.stack([draw(device, groups, 3, blocks=x, count=blocks[1]) for x in blocks])
+    results = requests.run(indices=indices, block_size=(1, size), causal=True, check=True)
+    requests.check(results, causal=True, mask_mod=as_function(indices, size, heads, blocks[0]))
+
+
 def latent_results(attend: Any, q: Tensor, k: Tensor) -> list[Tensor]:
     q, k = q.detach().requires_grad_(), k.detach().requires_grad_()
     out = attend(q, k)
@@ -105,19 +129,20 @@ def test_values_are_taken_from_the_keys_only_if_autograd_would_agree() -> None:
 
 
 def twins(family: str, device: str) -> list[Any]:
-    settings = next(settings_of(family))
-    if family.startswith("gemma4"):
-        del settings["per_layer_config"]  # so that it is made anew, with heads of 512
-    return [build(family, settings, name).to(device) for name in (NAME, "eager")]
+    return [build(family, tiny_settings(family), name).to(device) for name in (NAME, "eager")]
 
 
-def assert_agree(ours: Any, eager: Any, device: str) -> None:
+def assert_agree(ours: Any, eager: Any, device: str, pads_left: bool = True) -> None:
     """In training, with the gradients of the attention layers, and in generation."""
     tokens = torch.randint(5, 20, (2, LENGTH), device=device)
+    is_token = torch.ones_like(tokens)
+    is_token[1, -PADDING:] = 0
     options = {"output_logits": True, "return_dict_in_generate": True, "do_sample": False}
+    options["attention_mask"] = is_token.flip(1) if pads_left else None
     results = []
     for model in (ours, eager):
-        logits = model(tokens).logits
+        padded = model(tokens, attention_mask=is_token).logits[is_token.bool()]
+        logits = torch.cat([model(tokens).logits.flatten(0, 1), padded])
         logits.square().mean().backward()
         generated = model.generate(tokens, min_new_tokens=3, max_new_tokens=3, **options).logits
         gradients = [x.grad for name, x in model.named_parameters() if "self_attn" in name]
@@ -127,42 +152,76 @@ def assert_agree(ours: Any, eager: Any, device: str) -> None:
         torch.testing.assert_close(actual, expected, rtol=0, atol=2e-4 * size + 1e-8)
 
 
-def test_gemma_4_agrees_with_eager_attention(device: str) -> None:
-    ours, eager = twins("gemma4_text", device)
+@pytest.mark.parametrize("family", ["gemma4_text", "deepseek_v4"])
+def test_models_with_heads_of_512_agree_with_eager_attention(device: str, family: str) -> None:
+    ours, eager = twins(family, device)
     assert 512 in [layer.self_attn.head_dim for layer in ours.model.layers]
     assert_agree(ours, eager, device)
 
 
 @pytest.mark.parametrize(
-    ("family", "latent"),
+    ("family", "is_latent"),
     [
-        ("deepseek_v32", False),
-        ("minimax_m3_vl_text", False),
-        *((family, True) for family in ("deepseek_v32", "glm_moe_dsa", "hy_v4", "axk2")),
+        *((family, False) for family in ("deepseek_v32", "glm_moe_dsa", "minimax_m3_vl_text")),
+        *((family, True) for family in latent.FAMILIES),
     ],
 )
+@pytest.mark.parametrize("form", ["lists", "table"])
 def test_models_that_list_keys_agree_with_eager_attention(
-    device: str, family: str, latent: bool, monkeypatch: pytest.MonkeyPatch
+    device: str, family: str, is_latent: bool, form: str, monkeypatch: pytest.MonkeyPatch
 ) -> None:
-    monkeypatch.setattr(selection, "_ROWS_FOR_A_READ", 1)  # as at long lengths
-    monkeypatch.setattr(selection, "_as_mask", None)
+    choice = mock.Mock(return_value=form == "lists")
+    monkeypatch.setattr(selection, "_is_worth_gathering", choice)
     ours, eager = twins(family, device)
-    if latent:
+    if is_latent:
         flashjit.huggingface.keep_latent(ours)
         ours = copy.deepcopy(ours)
         cache = ours(torch.ones(1, 5, dtype=torch.long, device=device)).past_key_values
-        assert cache.layers[0].keys.shape[1] == 1
-    assert_agree(ours, eager, device)
+        assert cache.layers[-1].keys.shape[1] == 1
+    # MiniMax's indexer scores padding tokens too, whose states are not defined.
+    assert_agree(ours, eager, device, pads_left=not family.startswith("minimax"))
+    assert choice.called
 
 
-def test_keep_latent_refuses_what_it_would_get_wrong() -> None:
+def test_a_key_that_glm_lists_twice_counts_once(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(selection, "_ROWS_FOR_A_READ", 0)
+    settings = tiny_settings("glm5_next")
+    settings["text_config"] |= {"index_kpool": 4, "index_topk": 16}
+    ours, eager = (build("glm5_next", settings, name) for name in (NAME, "eager"))
+    flashjit.huggingface.keep_latent(ours)
+    tokens = torch.randint(5, 20, (1, LENGTH))
+    is_token = torch.ones_like(tokens).index_fill(1, torch.tensor(5), 0)
+    actual, expected = (x(tokens, is_token).logits[is_token.bool()] for x in (ours, eager))
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "groups", "count", "size", "least"),
+    [(128, 1, 1, 2048, 1, 2048), (64, 4, 4, 16, 128, 16384), (128, 128, 1, 2048, 1, 262144)],
+    ids=["latent", "minimax", "expanded"],
+)
+def test_keys_are_gathered_where_enough_heads_share_them(
+    heads: int, kv_heads: int, groups: int, count: int, size: int, least: int
+) -> None:
+    def gathers(queries: int, keys: int) -> bool:
+        indices = torch.empty(1, groups, queries, count, device="meta")
+        return selection._is_worth_gathering(indices, size, (1, heads, queries, keys), kv_heads)
+
+    assert gathers(least, least)
+    assert not gathers(least - 1, least - 1)
+    assert gathers(1, count * size)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "glm5_next"])
+def test_keep_latent_refuses_what_it_would_get_wrong(family: str) -> None:
     with pytest.raises(flashjit.InvalidArgument, match="no layer that keep_latent knows"):
         flashjit.huggingface.keep_latent(torch.nn.Linear(1, 1))
-    ours, eager = twins("deepseek_v32", "cpu")
+    ours, eager = twins(family, "cpu")
     for model in (ours, eager):
         flashjit.huggingface.keep_latent(model)
     tokens = torch.randint(5, 20, (1, LENGTH))
     torch.testing.assert_close(ours(tokens).logits, eager(tokens).logits, rtol=1e-4, atol=1e-4)
-    ours.model.layers[0].self_attn.kv_b_proj.register_forward_hook(lambda *_: None)
+    layer = next(x for x in ours.modules() if latent.is_patched(x))
+    layer.kv_b_proj.register_forward_hook(lambda *_: None)
     with pytest.raises(flashjit.InvalidArgument, match="plain Linear"):
         ours(tokens)

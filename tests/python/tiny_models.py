@@ -150,6 +150,18 @@ def settings_of(family: str) -> Iterator[dict[str, Any]]:
         yield _shrunk(settings, layers, sizes)
 
 
+def tiny_settings(family: str) -> dict[str, Any]:
+    """The smallest, with the kinds of layers that the family is known for."""
+    settings = next(settings_of(family))
+    if family.startswith("gemma4"):
+        del settings["per_layer_config"]  # so that it is made anew, with heads of 512
+    if family == "deepseek_v4":
+        settings |= {"head_dim": 512, "index_head_dim": 128}
+    if family == "minimax_m3_vl_text":  # by default it has no sparse layer
+        settings["layer_types"] = ["full_attention", "minimax_m3_sparse"]
+    return settings
+
+
 def model_class(family: str) -> Any:
     """One that generates if there is one, so that caches are tried too. None for a mere part."""
     tables = [

@@ -10,15 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flashjit._drop_ins.selection import ListedKeys
 from flashjit._errors import InvalidArgument
 
 # Their layers list each query's keys, and do nothing with what `expand_kv` gives but cache it.
-FAMILIES = ("axk2", "deepseek_v32", "glm_moe_dsa", "hy_v4")
+FAMILIES = ("axk2", "deepseek_v32", "glm5_next", "glm_moe_dsa", "hy_v4")
 
 
 def patch(layer: Any, name: str) -> None:
     """It holds only while the layer's implementation has this name."""
     layer.expand_kv = functools.partial(_expand_unless, name, layer)
+    if hasattr(layer, "build_attention_mask_from_topk"):  # it would hand on no lists
+        layer.build_attention_mask_from_topk = functools.partial(_mask_unless, name, layer)
     layer.keeps_latent_under = name
 
 
@@ -32,6 +35,14 @@ def _expand_unless(name: str, layer: Any, latent: Tensor, rotated: Tensor) -> An
         return type(layer).expand_kv(layer, latent, rotated)
     keys = torch.cat([latent, rotated], dim=-1)
     return keys, keys.detach()[..., :1]  # a cache wants values, and nothing reads these
+
+
+def _mask_unless(name: str, layer: Any, topk_indices: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if name != layer.config._attn_implementation:
+        return type(layer).build_attention_mask_from_topk(layer, topk_indices, *args, **kwargs)
+    # After a gap in the padding mask its lists may name a key twice, which would count twice.
+    keys = topk_indices.sort().values
+    return ListedKeys(keys.masked_fill(keys.diff(prepend=keys[..., :1] - 1) == 0, -1))
 
 
 def weights_of(layer: Any) -> tuple[Tensor, Tensor]:

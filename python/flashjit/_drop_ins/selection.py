@@ -1,6 +1,6 @@
 """The keywords by which a model of transformers lists each query's keys."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,12 @@ from flashjit._errors import InvalidArgument
 KEYWORDS = ("indices", "block_indices")
 # Reading a key takes about as long as its products with so many rows.
 _ROWS_FOR_A_READ = 128
+
+
+class ListedKeys(NamedTuple):
+    """Stands in for a mask that hides nothing but the keys outside these `indices`."""
+
+    indices: Tensor
 
 
 def given(
