@@ -138,7 +138,7 @@ def flash_attn_varlen_func(
         "softcap": cap_of(softcap),
         "return_lse": return_attn_probs,
     }
-    if qv is not None or v.shape[-1] > flash3.MAX_HEAD_DIM:
+    if qv is not None:
         result = flash3.latent_attention(
             q, qv, k, v, cu_seqlens_k, max_seqlen_k, deterministic, options
         )
@@ -205,8 +205,7 @@ def flash_attn_with_kvcache(
 
     window, mask_mod = window_of(window_size), None
     advance = causal or window is not None or attention_chunk > 0
-    latent = qv is not None or v_cache.shape[-1] > flash3.MAX_HEAD_DIM
-    if rotary_cos is not None and (latent or rotary_seqlens is not None):
+    if rotary_cos is not None and (qv is not None or rotary_seqlens is not None):
         starts = cache_seqlens if rotary_seqlens is None else rotary_seqlens
         if rotary_sin is None or k is None or starts is None:
             raise InvalidArgument("rotation needs rotary_cos, rotary_sin, k, v and cache_seqlens")
@@ -248,7 +247,7 @@ def flash_attn_with_kvcache(
         "num_splits": splits_of(num_splits),
         "return_lse": return_softmax_lse,
     }
-    if latent:
+    if qv is not None:
         result = for_inference(
             OVER_A_CACHE, flash3.latent_decode, (q, qv, k_cache, v_cache), options
         )

@@ -20,6 +20,7 @@ LATENT |= {"qk_rope_head_dim": 16, "qk_nope_head_dim": 8}
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "grouped heads": ("llama", {}),
     "an odd head size": ("llama", {"head_dim": 12}),
+    "a wide head that is padded": ("llama", {"head_dim": 320}),
     "a window": ("mistral", {"sliding_window": 7}),
     "softcap": ("gemma2", {"sliding_window": 7, "attn_logit_softcapping": 0.05}),
     "sinks and a window": ("gpt_oss", {"sliding_window": 7, "num_local_experts": 4}),

@@ -4,6 +4,7 @@ import inspect
 import math
 import warnings
 from typing import Any
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import flashjit
 from drop_ins import check_call, check_like_torch, with_kvcache
 from flashjit import flash_attn as fa2
 from flashjit import flash_attn_interface as fa3
+from flashjit._drop_ins import flash_common
 from reference import Problem, boundaries, random_qkv, random_tensor
 from serving import Requests
 
@@ -133,6 +135,31 @@ def test_kv_cache(device: str, module: Any, cache: dict[str, Any]) -> None:
     requests.check(results, window=(40, 0), **options)
 
 
+@pytest.mark.parametrize(
+    ("module", "dim", "cache_dtype"),
+    [
+        *((module, dim, None) for module in (fa2, fa3) for dim in (320, 392, 512)),
+        (fa3, 384, torch.float8_e4m3fn),
+    ],
+)
+def test_kv_cache_with_wide_heads(device: str, module: Any, dim: int, cache_dtype: Any) -> None:
+    """Only the values need padding, so the keys are read in place."""
+    cache: dict[str, Any] = {"cache_dtype": cache_dtype, "page_size": 16, "append": True}
+    requests = Requests(device, (4, 2), [2, 70], 2, dim, **cache)
+    with mock.patch.object(flash_common, "decode", wraps=flashjit.decode) as decode:
+        requests.check(with_kvcache(module, requests, causal=True), causal=True)
+    k_cache, v_cache = decode.call_args.args[1:]
+    assert k_cache is requests.arguments["k_cache"]
+    assert (v_cache is requests.arguments["v_cache"]) == (dim == 512)
+
+
+@both_versions
+@pytest.mark.parametrize("dim", [320, 512])
+def test_wide_heads(device: str, module: Any, dim: int) -> None:
+    problem = Problem(*random_qkv((1, 4, 2, 20, 40), dim, device), {"causal": True})
+    check_call(problem, lambda q, k, v: module.flash_attn_func(q, k, v, causal=True))
+
+
 def test_kv_cache_with_alibi_and_one_length(device: str) -> None:
     requests = Requests(device, (4, 2), [57, 57], dim=64)
     slopes = torch.rand(4, device=device)
@@ -198,12 +225,10 @@ def test_attention_probabilities_show_the_dropout(device: str, packed: bool) -> 
 
 def without_a_backward_pass(device: str) -> dict[str, Any]:
     k, v = random_tensor(2, 1, 16, 2, 64, device=device)
-    wide = random_tensor(1, 16, 2, 512, device=device)
     table, edges = torch.zeros(1, 1, dtype=torch.int32, device=device), boundaries([16], device)
     fp8 = torch.float8_e4m3fn
     return {
         "fp8": lambda q: fa3.flash_attn_func(q.to(fp8), k.to(fp8), v.to(fp8)),
-        "wide qv": lambda q: fa3.flash_attn_func(q, k, wide, qv=wide, return_attn_probs=True)[0],
         "latent cache": lambda q: fa3.flash_attn_with_kvcache(q, k, v, qv=q),
         "page_table": lambda q: fa3.flash_attn_with_kvcache(q, k, v, page_table=table),
         "append": lambda q: fa2.flash_attn_with_kvcache(k, k * 1, v * 1, q, q, cache_seqlens=0),

@@ -91,6 +91,24 @@ def test_qv_has_gradients(device: str) -> None:
     problem.check({"out": out.detach(), "dq": torch.cat([dq, dqv], dim=-1)})
 
 
+@pytest.mark.parametrize("width", [320, 512])
+def test_wide_qv_has_gradients(device: str, width: int) -> None:
+    """v's gradient is the sum of two of the reference's, which `attention` gives as k's."""
+    q, k, _ = random_qkv((1, 4, 1, 20, 40), width + 64, device)
+    problem = Problem(q, k, k[..., :width])
+
+    def run(q: Tensor, k: Tensor) -> Any:
+        (qv, q), (v, k) = (x.split([width, 64], dim=-1) for x in (q, k))
+        return fa3.flash_attn_func(q, k, v, qv=qv)
+
+    leaves = [x.clone().requires_grad_() for x in (q, k)]
+    out = run(*leaves)
+    dq, dk = torch.autograd.grad(out, leaves, problem.dout)
+    problem.check({"out": out.detach(), "dq": dq}, {"out": run(q, k)})
+    expected = flashjit.attention(*leaves, value_head_dim=width)
+    torch.testing.assert_close(dk, torch.autograd.grad(expected, leaves[1], problem.dout)[0])
+
+
 @pytest.mark.parametrize("form", ["dense", "packed", "without qv"])
 def test_wide_values(device: str, form: str) -> None:
     q, k, _ = random_qkv((2, 16, 1, 3, 40), 576, device)

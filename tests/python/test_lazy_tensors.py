@@ -167,6 +167,10 @@ def test_every_argument_is_refused_by_name(kind):
     for function, tensors, name in each_argument("cpu"):
         with pytest.raises(flashjit.InvalidArgument, match=f"^{spelled(name)} [a-z. ]*{kind}"):
             function(**tensors | {name: make(tensors[name])})
+    if kind in ("sparse", "nested"):  # which cannot be sliced for their values
+        q, k = torch.randn(2, 1, 4, 2, 16)
+        with pytest.raises(flashjit.InvalidArgument, match=f"^k [a-z. ]*{kind}"):
+            flashjit.attention(q, make(k), value_head_dim=8)
 
 
 def test_a_meta_tensor_beside_a_subclass_is_refused():

@@ -69,9 +69,11 @@ def plain(q: Tensor, k: Tensor, v: Tensor, causal: bool = True, **options: Any) 
     return torch.einsum("hqk,khd->qhd", torch.cat(scores, -1).softmax(-1)[..., :-1], v).flatten(1)
 
 
-def projected(tokens: int, dtype: torch.dtype, value_dim: int = DIM) -> tuple[Tensor, ...]:
+def projected(
+    tokens: int, dtype: torch.dtype, dim: int = DIM, value_dim: int = DIM
+) -> tuple[Tensor, ...]:
     """q, k and v as views of one projection."""
-    sizes = [HEADS * DIM, KV_HEADS * DIM, KV_HEADS * value_dim]
+    sizes = [HEADS * dim, KV_HEADS * dim, KV_HEADS * value_dim]
     return torch.randn(tokens, sum(sizes)).to(dtype).split(sizes, -1)
 
 
@@ -90,7 +92,7 @@ def check_steps(
     """`stored` gives what the cache makes of k and v."""
     history: list[list[tuple[Tensor, ...]]] = [[] for _ in range(REQUESTS)]
     for counts in STEPS:
-        q, k, v = projected(sum(counts) + 3, layer.dtype, layer.head_size_v)
+        q, k, v = projected(sum(counts) + 3, layer.dtype, layer.head_size, layer.head_size_v)
         with runner.step(counts, spare=3, causal=causal):
             out = layer(q, k, v)
         assert not out[-3:].any()
@@ -124,6 +126,13 @@ def test_each_layout_of_the_cache(llama: Path, layout: KVCacheLayout, rows: int)
     config = configured(llama, dtype="bfloat16", block_size=rows)
     layer = layer_in(config)
     check_steps(Runner(config, layout), layer)
+
+
+@pytest.mark.parametrize("dim", [384, 512])
+def test_wide_heads(llama: Path, dim: int) -> None:
+    config = configured(llama, dtype="bfloat16", block_size=16)
+    layer = layer_in(config, dim=dim)
+    check_steps(Runner(config), layer)
 
 
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -198,7 +207,9 @@ def test_profiling_needs_no_cache(llama: Path) -> None:
     ("cache", "options", "cause"),
     [
         ("auto", {"dim": 36}, "head_size not supported"),
+        ("auto", {"dim": 320}, "head_size not supported"),
         ("fp8", {"dim": 24}, "a multiple of 16"),
+        ("fp8", {"dim": 384}, "other than 384"),
         ("float16", {}, "the model's type"),
         ("int8_per_token_head", {}, "kv_cache_dtype not supported"),
         ("auto", {"alibi_slopes": [1.0] * HEADS, "use_alibi_sqrt": True}, "use_alibi_sqrt"),

@@ -6,9 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from flashjit._calls import values
-from flashjit._calls.attention_checks import FP8_HEAD_DIM_MULTIPLE
 from flashjit._calls.block_lists import BlockSize, spelled
 from flashjit._calls.checks import Descale, Tensors
+from flashjit._calls.head_sizes import FP8_MULTIPLE, NARROW
 from flashjit._calls.options import MaskMod, ScoreMod, Window, overrides, window_sides
 from flashjit._calls.out import filled
 from flashjit._calls.passes import ATTENTION
@@ -119,7 +119,7 @@ def results(
     given: Results, value_head_dim: int, return_lse: bool, out: Tensor | None = None
 ) -> Any:
     result = given[0]
-    may_be_padded = value_head_dim % FP8_HEAD_DIM_MULTIPLE != 0 or value_head_dim > values.NARROW
+    may_be_padded = value_head_dim % FP8_MULTIPLE != 0 or value_head_dim > NARROW
     if may_be_padded and value_head_dim != result.shape[-1]:
         result = result[..., :value_head_dim].contiguous()
     if out is not None:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from flashjit._calls import block_lists, checks, values
+from flashjit._calls import block_lists, checks, head_sizes
 from flashjit._calls.checks import Tensors, cast, check_tensor
 from flashjit._calls.options import (
     AttentionOptions,
@@ -31,8 +31,6 @@ _LISTS = MEMBERS.index("indices")
 _FULL_INDICES = MEMBERS.index("full_indices")
 
 _BACKWARD_FORMS = ("automatic", "fused", "split")
-_HEAD_DIM_MULTIPLE = 8
-FP8_HEAD_DIM_MULTIPLE = 16
 
 
 def autocast(tensors: Tensors) -> Tensors:
@@ -69,18 +67,6 @@ def measure(options: AttentionOptions, tensors: Tensors) -> Sizes:
     return Sizes(batch, heads, kv_heads, seq_q, seq_k, head_dim, v.shape[-1], layout)
 
 
-def _padded_sizes(options: AttentionOptions, sizes: Sizes, q: Tensor) -> tuple[int, int]:
-    """Of the keys and of the values, as the kernels take them."""
-    is_fp8 = q.dtype in FP8_TYPES
-    multiple = FP8_HEAD_DIM_MULTIPLE if is_fp8 else _HEAD_DIM_MULTIPLE
-    of_keys = sizes.head_dim + -sizes.head_dim % multiple
-    of_values = sizes.value_head_dim + -sizes.value_head_dim % multiple
-    smaller, larger = values.WIDE_SIZES
-    if values.NARROW < of_values < larger:
-        of_values = smaller if of_values <= smaller and not is_fp8 else larger
-    return max(of_keys, of_values) if options.values_in_keys else of_keys, of_values
-
-
 def _padded(tensor: Tensor, size: int) -> Tensor:
     missing = size - tensor.shape[-1]
     return tensor if missing == 0 else torch.nn.functional.pad(tensor, (0, missing))
@@ -110,7 +96,9 @@ def checked(options: AttentionOptions, tensors: Tensors) -> tuple[AttentionOptio
     factors = checks.descales(factors, (sizes.batch, sizes.kv_heads), q.device)
     if options.block_q:
         lists = block_lists.checked(lists, layout == "thd", q.device)
-    head_dim, value_head_dim = _padded_sizes(options, sizes, q)
+    head_dim, value_head_dim = head_sizes.padded(
+        sizes.head_dim, sizes.value_head_dim, q.dtype in FP8_TYPES, options.values_in_keys
+    )
     if options.scale is None and sizes.head_dim != head_dim:
         options = options._replace(scale=sizes.head_dim**-0.5)
     options = checked_options(

@@ -6,14 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from flashjit._calls.head_sizes import NARROW
 from flashjit._calls.options import whole_number
 from flashjit._errors import InvalidArgument
 from flashjit._pytorch.lazy import PLAIN_TYPES, transforms_are_active
 
-# Up to this head size the kernels take values of any multiple of 8, and are as fast with a v of
-# its own. Beyond it they take only the wide sizes.
-NARROW = 256
-WIDE_SIZES = (384, 512)
 _SLICING = ("SliceBackward0", "SplitBackward0", "SplitWithSizesBackward0", "AliasBackward0")
 
 
@@ -39,12 +36,12 @@ def _is_slice_for_autograd(v: Tensor, k: Tensor) -> bool:
 
 def spelled(k: Any, v: Any, value_head_dim: Any, gathers: bool) -> tuple[Any, bool]:
     """v, and whether the library takes it from k. It then only stands for its shape."""
-    if not isinstance(k, Tensor) or k.ndim == 0:
+    if not _has_heads(k):
         return v, False
     if v is None and value_head_dim is not None:
         size = whole_number(value_head_dim, "value_head_dim", 1, k.shape[-1])
         return k.detach()[..., :size], True
-    if not isinstance(v, Tensor) or v.ndim == 0:
+    if not _has_heads(v):
         return v, False
     if value_head_dim is not None and value_head_dim != v.shape[-1]:
         raise InvalidArgument(f"value_head_dim is {value_head_dim!r}, but v's is {v.shape[-1]}")
@@ -60,6 +57,11 @@ def spelled(k: Any, v: Any, value_head_dim: Any, gathers: bool) -> tuple[Any, bo
     return v, False
 
 
+def _has_heads(x: Any) -> bool:
+    """Anything else is refused later, by its name."""
+    return isinstance(x, Tensor) and x.ndim > 0 and x.layout == torch.strided and not x.is_nested
+
+
 def _has_address(x: Tensor) -> bool:
     """A tracer's graph may be run again on tensors that lie apart."""
     return (
@@ -67,6 +69,5 @@ def _has_address(x: Tensor) -> bool:
         and not (transforms_are_active() or torch._C._len_torch_dispatch_stack() > 0)
         and not torch._C._is_tracing()
         and type(x) in PLAIN_TYPES
-        and x.layout == torch.strided
-        and not (x.is_meta or x.is_nested or x.is_neg() or x._is_zerotensor())
+        and not (x.is_meta or x.is_neg() or x._is_zerotensor())
     )

@@ -15,8 +15,8 @@ from torch.backends import cuda
 from torch.nn.attention import register_flash_attention_impl
 
 from flashjit._calls.checks import FLOAT_TYPES
+from flashjit._calls.head_sizes import NARROW, WIDEST
 from flashjit._calls.out import filled
-from flashjit._calls.values import NARROW, WIDE_SIZES
 from flashjit._drop_ins import flash2, single_passes
 from flashjit._drop_ins.handle import Replacement
 from flashjit._drop_ins.sdpa import scaled_dot_product_attention
@@ -43,7 +43,7 @@ def _has_its_own_way(query: Any) -> bool:
 
 def _sdpa(query: Tensor, key: Tensor, value: Tensor, *rest: Any, **named: Any) -> Any:
     # Not every card has the shared memory for wide heads in float32.
-    largest = NARROW if query.dtype == torch.float32 else WIDE_SIZES[-1]
+    largest = NARROW if query.dtype == torch.float32 else WIDEST
     if (
         cuda.flash_sdp_enabled()  # sdpa_kernel(MATH) is how one asks for a second derivative
         and query.dtype in FLOAT_TYPES

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from flashjit._calls.attention import attention
 from flashjit._calls.decode import decode
-from flashjit._calls.values import NARROW, WIDE_SIZES
+from flashjit._calls.head_sizes import need_no_padding
 from flashjit._errors import InvalidArgument
 from flashjit._native.memory import ALIGNMENT_BYTES
 from flashjit._pytorch.lazy import PLAIN_TYPES, transforms_are_active
@@ -70,17 +70,12 @@ def check_mask(mask: Tensor, name: str, scores_shape: Sequence[int]) -> None:
         )
 
 
-def head_padding(tensor: Tensor) -> int:
-    """How many elements a head lacks of a size that the kernels take."""
-    return -tensor.shape[-1] % (16 if tensor.element_size() == 1 else 8)
-
-
 def is_readable(cache: Tensor) -> bool:
-    """Whether `decode`, which never copies, can use a tensor of four axes as a cache."""
+    """Whether a tensor of four axes lies in memory as `decode`, which never copies, needs it."""
     if not (cache.is_contiguous() and cache.shape[-1] % 16 == 0):  # the usual case, and quicker
         outer, middle, inner, last = cache.stride()
         step = ALIGNMENT_BYTES // cache.element_size()
-        if last != 1 or outer % step + middle % step + inner % step + head_padding(cache) != 0:
+        if last != 1 or outer % step + middle % step + inner % step != 0:
             return False
     if torch.compiler.is_compiling():
         return True
@@ -115,9 +110,9 @@ def attend_or_decode(
         and q.dtype == k.dtype
         and not torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu")
         and q.numel() * k.numel() > 0
+        and need_no_padding(k.shape[-1], width, k.element_size() == 1)
         and is_readable(k)
-        and (width % 8 == 0 if v is None else is_readable(v))
-        and (width <= NARROW or width in WIDE_SIZES)
+        and (v is None or is_readable(v))
     ):
         out: Tensor = decode(q, k, v, layout=layout, **options)
     elif layout == "bhsd":

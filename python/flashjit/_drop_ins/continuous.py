@@ -9,6 +9,7 @@ from torch import Tensor
 
 from flashjit._calls.attention import attention
 from flashjit._calls.decode import decode
+from flashjit._calls.head_sizes import need_no_padding
 from flashjit._drop_ins import selection
 from flashjit._errors import InvalidArgument
 
@@ -83,7 +84,7 @@ def _reads_pages(config: Any) -> bool:
     return (
         all(_layer_type(config, i) == "full_attention" for i in range(config.num_hidden_layers))
         and not hasattr(config, "kv_lora_rank")
-        and head % 8 == 0
+        and need_no_padding(head, head)
     )
 
 

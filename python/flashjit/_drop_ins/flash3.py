@@ -8,13 +8,13 @@ from torch import Tensor
 
 from flashjit._calls.attention import attention
 from flashjit._calls.decode import decode
+from flashjit._calls.head_sizes import NARROW, need_no_padding
 from flashjit._drop_ins.compatible import MaskMod, both, is_readable
 from flashjit._drop_ins.flash_common import pages_of_one_row
 from flashjit._errors import InvalidArgument
 from flashjit._native.library import FP8_TYPES
 from flashjit._pytorch.lazy import is_plain
 
-MAX_HEAD_DIM = 256  # beyond it, values have to be the front of the keys
 PerSequence = Any  # a tensor with an entry for each sequence, or one number for all
 
 
@@ -110,13 +110,9 @@ def descales(tensors: Sequence[Tensor], factors: Sequence[Tensor | None]) -> dic
 # q.k + qv.v is the product of [qv, q] with [v, k], whose front is the value.
 
 
-def _latent_query(q: Tensor, qv: Tensor | None, v: Tensor, options: dict[str, Any]) -> Tensor:
+def _latent_query(q: Tensor, qv: Tensor, v: Tensor) -> Tensor:
     shape = (*q.shape[:-1], v.shape[-1])
-    if qv is None:
-        qv = q.new_zeros(shape)
-        if options["scale"] is None:
-            options["scale"] = q.shape[-1] ** -0.5
-    elif qv.shape != shape or qv.dtype != q.dtype or q.element_size() == 1:
+    if qv.shape != shape or qv.dtype != q.dtype or q.element_size() == 1:
         raise InvalidArgument(
             f"qv is {qv.dtype} of shape {list(qv.shape)}; expected q's type, which may not be fp8, "
             f"and the shape {list(shape)}"
@@ -126,7 +122,7 @@ def _latent_query(q: Tensor, qv: Tensor | None, v: Tensor, options: dict[str, An
 
 def latent_attention(
     q: Tensor,
-    qv: Tensor | None,
+    qv: Tensor,
     k: Tensor,
     v: Tensor,
     cu_seqlens_k: Tensor | None,
@@ -134,13 +130,14 @@ def latent_attention(
     deterministic: bool,
     options: dict[str, Any],
 ) -> Any:
-    q, keys = _latent_query(q, qv, v, options), torch.cat([v, k], dim=-1)
-    if keys.shape[-1] <= MAX_HEAD_DIM:
+    q, keys = _latent_query(q, qv, v), torch.cat([v, k], dim=-1)
+    if keys.shape[-1] <= NARROW:
         return attention(
             q, keys, v, cu_seqlens_k=cu_seqlens_k, deterministic=deterministic, **options
         )
     options["value_head_dim"] = v.shape[-1]
-    if torch.is_grad_enabled() and (q.requires_grad or keys.requires_grad):
+    trains = torch.is_grad_enabled() and (q.requires_grad or keys.requires_grad)
+    if trains or not need_no_padding(keys.shape[-1], v.shape[-1]):
         return attention(q, keys, cu_seqlens_k=cu_seqlens_k, deterministic=deterministic, **options)
     if cu_seqlens_k is not None:  # packed keys are a cache with pages of one row
         longest = keys.shape[0] if max_seqlen_k is None else max_seqlen_k
@@ -163,10 +160,8 @@ def _joined_view(v: Tensor, k: Tensor) -> Tensor | None:
     return v.as_strided((*v.shape[:-1], v.shape[-1] + k.shape[-1]), v.stride())
 
 
-def latent_decode(
-    q: Tensor, qv: Tensor | None, k_cache: Tensor, v_cache: Tensor, **options: Any
-) -> Any:
-    q, dim = _latent_query(q, qv, v_cache, options), v_cache.shape[-1]
+def latent_decode(q: Tensor, qv: Tensor, k_cache: Tensor, v_cache: Tensor, **options: Any) -> Any:
+    q, dim = _latent_query(q, qv, v_cache), v_cache.shape[-1]
     k_new, v_new = options.pop("k_new"), options.pop("v_new")
     if (k_new is None) != (v_new is None):
         raise InvalidArgument("give both k and v to append, or neither")

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from flashjit._calls import head_sizes
 from flashjit._calls.decode import decode
-from flashjit._drop_ins.compatible import head_padding, is_readable
+from flashjit._drop_ins.compatible import is_readable
 from flashjit._drop_ins.inference import for_inference
 from flashjit._errors import InvalidArgument
 
@@ -73,7 +74,9 @@ def _decode_any_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, **options: An
             f"the caches have the shapes {list(k_cache.shape)} and {list(v_cache.shape)}; expected "
             "[slot or page, row, kv_head, dim]"
         )
-    if is_readable(k_cache) and is_readable(v_cache):
+    dims = k_cache.shape[-1], v_cache.shape[-1]
+    sizes = head_sizes.padded(*dims, k_cache.element_size() == 1)
+    if sizes == dims and is_readable(k_cache) and is_readable(v_cache):
         return decode(q, k_cache, v_cache, **options)
 
     if q.shape[-1] != k_cache.shape[-1]:
@@ -83,8 +86,11 @@ def _decode_any_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, **options: An
     if options.get("scale") is None:
         options["scale"] = q.shape[-1] ** -0.5
     caches = (k_cache, v_cache)
-    extra = [head_padding(cache) for cache in caches]
-    used = [x if is_readable(x) else _padded_copy(x, head_padding(x)) for x in caches]
+    extra = [size - dim for size, dim in zip(sizes, dims, strict=True)]
+    used = [
+        _padded_copy(x, count) if count or not is_readable(x) else x
+        for x, count in zip(caches, extra, strict=True)
+    ]
     for name, count in zip(("k_new", "v_new"), extra, strict=True):
         if options.get(name) is not None:
             options[name] = _padded_copy(options[name], count)
@@ -93,10 +99,9 @@ def _decode_any_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, **options: An
         for cache, copy in zip(caches, used, strict=True):
             if copy is not cache:
                 cache.copy_(copy[..., : cache.shape[-1]])
-    dim = v_cache.shape[-1]
     if options.get("return_lse"):
-        return result[0][..., :dim].contiguous(), result[1]
-    return result[..., :dim].contiguous()
+        return result[0][..., : dims[1]].contiguous(), result[1]
+    return result[..., : dims[1]].contiguous()
 
 
 def _padded_copy(tensor: Tensor, extra: int) -> Tensor:

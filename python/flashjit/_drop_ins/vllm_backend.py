@@ -16,8 +16,8 @@ from vllm.v1.attention.backend import (
 from flashjit._calls.append import append
 from flashjit._calls.attention import attention
 from flashjit._calls.decode import decode
+from flashjit._calls.head_sizes import WIDEST, need_no_padding
 from flashjit._drop_ins.compatible import MaskMod
-from flashjit._drop_ins.flash3 import MAX_HEAD_DIM
 from flashjit._errors import InvalidArgument
 
 # vLLM keeps such a cache as bytes.
@@ -191,7 +191,7 @@ class Backend(AttentionBackend):
 
     @classmethod
     def get_supported_head_sizes(cls) -> list[int]:
-        return list(range(8, MAX_HEAD_DIM + 1, 8))
+        return [size for size in range(1, WIDEST + 1) if need_no_padding(size, size)]
 
     @classmethod
     def supports_head_size_v(cls, head_size: int, head_size_v: int) -> bool:
@@ -226,8 +226,9 @@ class Backend(AttentionBackend):
         cls, head_size: int, dtype: torch.dtype, kv_cache_dtype: str | None, *_: Any, **__: Any
     ) -> str | None:
         if kv_cache_dtype in _FP8_TYPES:
-            fits = head_size % 16 == 0 and dtype != torch.float32
-            return None if fits else "fp8 needs a 16-bit model and a multiple of 16 as head size"
+            if dtype == torch.float32 or not need_no_padding(head_size, head_size, is_fp8=True):
+                return "fp8 needs a 16-bit model, and as head size a multiple of 16 other than 384"
+            return None
         if kv_cache_dtype not in (None, "auto") and f"torch.{kv_cache_dtype}" != str(dtype):
             return "a cache that is not fp8 must have the model's type"
         return None
