@@ -1,12 +1,15 @@
 #include "runtime/manifest/model.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <initializer_list>
+#include <set>
 #include <vector>
 
 #include <fmt/ranges.h>
 #include <nlohmann/json.hpp>
 
+#include "support/dtype.hpp"
 #include "support/fail.hpp"
 #include "support/quote.hpp"
 
@@ -25,6 +28,11 @@ constexpr std::string_view kWindow = "scalar left: int; window(left, 0)";
 constexpr std::string_view kTracedWindow =
     "scalar q0: int; scalar kv0: int; scalar size: int; "
     "q + q0 - size < kv + kv0 && kv + kv0 <= q + q0";
+
+// transformers' lists become a table wherever masking is faster than gathering.
+constexpr std::string_view kListedKey = "listed[batch, 0, q, kv]";
+constexpr std::string_view kListedBlock = "listed[batch, head // group, q, kv // size]";
+constexpr std::string_view kBlockScalars = "scalar group: int; scalar size: int; ";
 
 /// The part of a configuration that describes one stack of layers.
 class Layers {
@@ -66,12 +74,29 @@ class Layers {
                : size({"embed_dim", "hidden_size", "n_embd", "n_embed", "d_model", "dim"}) / heads;
   }
 
-  [[nodiscard]] bool slides() const {
-    if (const auto types = find({"layer_types"})) {
-      return std::ranges::any_of(types->items(), [](const Field& type) {
-        return normalised(type.text("the type of a layer")) == "sliding_attention";
-      });
+  /// Of layers that do not have the others' size.
+  [[nodiscard]] std::set<int> own_head_sizes() const {
+    std::set<int> sizes{size({"global_head_dim"})};
+    if (const auto layers = find({"per_layer_config"})) {
+      for (const auto& layer : layers->members())
+        sizes.insert(Layers(layer.second).size({"head_dim"}));
     }
+    sizes.erase(0);
+    sizes.erase(head_size());
+    return sizes;
+  }
+
+  /// How many keys an entry of a query's list stands for. 0 if there are no lists.
+  [[nodiscard]] int listed_size() const {
+    if (has({"index_topk"}) && has({"kv_lora_rank"})) return 1;
+    const std::optional<Field> sparse = find({"sparse_attention_config"});
+    if (has({"layer_types"}) ? !has_layer("minimax_m3_sparse") : !sparse) return 0;
+    const int older = sparse ? Layers(*sparse).size({"sparse_block_size"}) : 0;
+    return older == 0 ? size({"index_block_size"}) : older;
+  }
+
+  [[nodiscard]] bool slides() const {
+    if (has({"layer_types"})) return has_layer("sliding_attention");
     if (const auto used = config_.find("use_sliding_window"); used && !used->flag()) return false;
     return has({"sliding_window"}) || (is_gemma() && family_ != "gemma" && omits("sliding_window"));
   }
@@ -97,14 +122,66 @@ class Layers {
 
  private:
   [[nodiscard]] bool is_gemma() const { return family_.starts_with("gemma"); }
+  [[nodiscard]] bool has_layer(std::string_view wanted) const {
+    return std::ranges::any_of(config_.require("layer_types").items(), [&](const Field& type) {
+      return normalised(type.text("the type of a layer")) == wanted;
+    });
+  }
   [[nodiscard]] bool omits(const char* key) const { return !config_.value.contains(key); }
 
   Field config_;
   std::string family_;
 };
 
-/// Python pads a head to this.
-int padded(int head_size) { return (head_size + 7) / 8 * 8; }
+/// Gives an entry the head sizes to which Python pads its own, in _calls/head_sizes.py.
+void pad_heads(Json& entry, bool in_fp8) {
+  const int multiple = in_fp8 ? 16 : 8;
+  const auto rounded = [&](int size) { return (size + multiple - 1) / multiple * multiple; };
+  const int of_keys = rounded(entry["head_dim"].get<int>());
+  int of_values = rounded(entry.value("value_head_dim", of_keys));
+  if (of_values > 256 && of_values < 512) of_values = of_values <= 384 && !in_fp8 ? 384 : 512;
+  entry["head_dim"] = entry.contains("values_in_keys") ? std::max(of_keys, of_values) : of_keys;
+  entry["value_head_dim"] = of_values;
+}
+
+/// One mask in the forms that calls give it.
+struct Masks {
+  std::string plain;                   ///< empty if only transformers has it
+  std::vector<std::string> batched;    ///< transformers', for any batch
+  std::vector<std::string> documents;  ///< transformers', for a row of several documents
+};
+
+constexpr std::string_view kIsToken = "is_token[batch, kv]";
+constexpr std::string_view kSameDocument = "sequence[q] == sequence[kv]";
+
+/// `joined` makes a whole mask of the terms that padding and documents add.
+Masks masks_of(std::string_view plain, const auto& joined) {
+  using Terms = std::vector<std::string_view>;
+  return {std::string(plain),
+          {joined(Terms{}), joined(Terms{kIsToken})},
+          {joined(Terms{kSameDocument}), joined(Terms{kIsToken, kSameDocument})}};
+}
+
+Masks causal_masks() {
+  return masks_of("causal", [](const auto& terms) -> std::string {
+    return terms.empty() ? "causal" : fmt::format("causal && ({})", fmt::join(terms, " && "));
+  });
+}
+
+Masks window_masks() {
+  return masks_of(kWindow, [](auto terms) {
+    terms.insert(terms.begin(), kTracedWindow);
+    return fmt::format("{}", fmt::join(terms, " && "));
+  });
+}
+
+Masks table_masks(bool of_blocks) {
+  return masks_of("", [&](auto terms) {
+    terms.push_back(of_blocks ? kListedBlock : kListedKey);
+    return fmt::format("{}causal && ({})", of_blocks ? kBlockScalars : "",
+                       fmt::join(terms, " && "));
+  });
+}
 
 /// Writes the entries of the calls that a model makes: plain ones, as engines and the drop-ins make
 /// them, and those of transformers.
@@ -129,8 +206,10 @@ class EntryWriter {
     notes_.emplace_back(name_of(dtype()));
     describe_scores();
     add_text(head_size, text_.size({"v_head_dim"}));
-    if (const int wide = text_.size({"global_head_dim"})) add_text(wide, 0);
+    for (const int own : text_.own_head_sizes()) add_text(own, 0);
     if (const int rank = text_.size({"kv_lora_rank"})) add_latent(rank);
+    if (const int size = text_.listed_size())
+      notes_.push_back(size == 1 ? "lists of keys" : fmt::format("lists of blocks of {}", size));
     if (const auto vision = whole_.find({"vision_config"})) add_vision(Layers(*vision));
     if (types_.key_dtype)
       notes_.push_back(fmt::format("a cache of {}", name_of(*types_.key_dtype)));
@@ -174,8 +253,8 @@ class EntryWriter {
   /// Where the configuration leaves open whether the layers are causal, it adds both kinds.
   void add_text(int head_size, int value_size) {
     Json base = base_;
-    base["head_dim"] = padded(head_size);
-    base["value_head_dim"] = padded(value_size == 0 ? head_size : value_size);
+    base["head_dim"] = head_size;
+    base["value_head_dim"] = value_size == 0 ? head_size : value_size;
     notes_.push_back(value_size == 0 ? fmt::format("heads of {}", head_size)
                                      : fmt::format("heads of {} and {}", head_size, value_size));
     const bool is_decoder =
@@ -184,51 +263,57 @@ class EntryWriter {
     const bool crosses = whole_.has({"is_encoder_decoder"});
     if (is_decoder ||
         !(whole_.is_built_as({"MaskedLM"}) || text_.has({"type_vocab_size", "patch_size"}))) {
-      add_masked(base, "causal", {"causal", "causal && is_token[batch, kv]"},
-                 {"causal && sequence[q] == sequence[kv]",
-                  "causal && (is_token[batch, kv] && sequence[q] == sequence[kv])"},
-                 true);
+      add_masked(base, causal_masks(), true);
+      add_listed(base);
       notes_.emplace_back("causal");
       if (text_.slides()) {
-        const auto with = [](const char* more) { return fmt::format("{}{}", kTracedWindow, more); };
-        add_masked(base, kWindow, {with(""), with(" && is_token[batch, kv]")},
-                   {with(" && sequence[q] == sequence[kv]"),
-                    with(" && is_token[batch, kv] && sequence[q] == sequence[kv]")},
-                   true);
+        add_masked(base, window_masks(), true);
         notes_.emplace_back("a sliding window");
       }
     }
     if (!is_decoder || crosses || text_.has({"use_bidirectional_attention"})) {
-      add_masked(base, "true", {"true", "is_token[batch, kv]"}, {}, crosses);
+      add_masked(base, {"true", {"true", std::string(kIsToken)}, {}}, crosses);
       notes_.emplace_back("bidirectional");
     }
   }
 
-  /// The last two lists are transformers' masks: of any batch, and of a row of several documents.
-  void add_masked(const Json& base, std::string_view plain, const std::vector<std::string>& batched,
-                  const std::vector<std::string>& documents, bool decodes) {
+  void add_masked(const Json& base, const Masks& masks, bool decodes) {
+    const auto& [plain, batched, documents] = masks;
     const Json layouts = {"bshd", "thd"};
     Json both_passes = base;
     both_passes["passes"] = {"forward", "backward"};
     if (trains_ && text_.has({"attention_dropout", "attention_probs_dropout_prob", "attn_pdrop"}))
       both_passes["dropout"] = {0, 0.1};
-    add(both_passes, {{"mask", plain}, {"layout", layouts}});
+    if (!plain.empty()) add(both_passes, {{"mask", plain}, {"layout", layouts}});
     add(both_passes, {{"mask", batched}});
     if (!documents.empty())
       add(both_passes, {{"mask", documents}, {"inputs", {{"sequence", {{"dtype", "int32"}}}}}});
     if (!decodes) return;
-    add(with_cache(base), {{"mask", plain}, {"layout", layouts}, {"passes", "decode"}});
+    if (!plain.empty())
+      add(with_cache(base), {{"mask", plain}, {"layout", layouts}, {"passes", "decode"}});
     add(base, {{"mask", batched}, {"passes", "decode"}});
   }
 
-  /// MLA with its projections absorbed, as engines decode it.
+  /// Nothing if the model's queries list no keys.
+  void add_listed(Json base) {
+    constexpr int kMostGathered = 128;
+    const int size = text_.listed_size();
+    if (size == 0) return;
+    add_masked(base, table_masks(size > 1), true);
+    if (size > kMostGathered || !std::has_single_bit(static_cast<unsigned>(size))) return;
+    base["block_size"] = {1, size};
+    add_masked(base, causal_masks(), true);
+  }
+
+  /// MLA with its projections absorbed, as engines decode it and as keep_latent runs it.
   void add_latent(int rank) {
-    add(with_cache(base_), {{"head_dim", rank + text_.size({"qk_rope_head_dim"})},
-                            {"value_head_dim", rank},
-                            {"values_in_keys", true},
-                            {"causal", {false, true}},
-                            {"layout", {"bshd", "thd"}},
-                            {"passes", "decode"}});
+    Json base = base_;
+    base["head_dim"] = rank + text_.size({"qk_rope_head_dim"});
+    base["value_head_dim"] = rank;
+    base["values_in_keys"] = true;
+    add(with_cache(base),
+        {{"causal", {false, true}}, {"layout", {"bshd", "thd"}}, {"passes", "decode"}});
+    add_listed(base);
     notes_.push_back(fmt::format("a latent cache of {}", rank));
   }
 
@@ -238,7 +323,7 @@ class EntryWriter {
       notes_.emplace_back("vision layers of no given size, which are left out");
       return;
     }
-    add({{"dtype", base_["dtype"]}}, {{"head_dim", padded(head_size)},
+    add({{"dtype", base_["dtype"]}}, {{"head_dim", head_size},
                                       {"layout", {"bshd", "thd"}},
                                       {"passes", {"forward", "backward"}}});
     notes_.push_back(fmt::format("vision heads of {}", head_size));
@@ -251,6 +336,7 @@ class EntryWriter {
 
   void add(Json entry, const Json& more) {
     entry.update(more);
+    pad_heads(entry, entry.contains("key_dtype") && types_.key_dtype && is_fp8(*types_.key_dtype));
     entries_.push_back(std::move(entry));
   }
 

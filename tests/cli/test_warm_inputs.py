@@ -74,6 +74,11 @@ LATENT = {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "k
 MODELS: dict[str, tuple[dict[str, Any], tuple[str, ...], dict[int, set[str]]]] = {
     "plain": ({"time_step_limit": [0, float("inf")]}, (), {64: {"bf16", "decode"}}),
     "a head of its own": ({"head_dim": 100, "dtype": "float16"}, (), {104: {"fp16", "decode"}}),
+    "layers with heads of their own": (
+        {"per_layer_config": {"05": {"head_dim": 512}, "06": {"num_key_value_heads": 1}}},
+        (),
+        {x: {"bf16", "decode"} for x in (64, 512)},
+    ),
     "no type": (
         {"torch_dtype": None, "alibi": True},
         ("--decode",),
@@ -108,6 +113,44 @@ def test_what_is_read_from_a_model(model: str) -> None:
         text = json.dumps(entry)
         found.setdefault(entry["head_dim"], set()).update(x for x in WORDS if f'"{x}"' in text)
     assert found == expected
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "expected"),
+    [
+        ({"head_dim": 320}, (), {(320, 384)}),
+        ({"head_dim": 390}, (), {(392, 512)}),
+        ({"head_dim": 328}, ("--key-dtype=e4m3",), {(328, 384), (336, 512)}),
+        ({"vision_config": {"head_dim": 320}}, (), {(64, 64), (320, 384)}),
+        (LATENT | {"kv_lora_rank": 288}, (), {(192, 128), (384, 384)}),
+    ],
+)
+def test_heads_are_padded_as_in_python(
+    changes: dict[str, Any], flags: tuple[str, ...], expected: set[tuple[int, int]]
+) -> None:
+    entries = warmed(saved(LLAMA | changes), *flags)
+    assert {(x["head_dim"], x.get("value_head_dim", x["head_dim"])) for x in entries} == expected
+
+
+SPARSE = {"layer_types": ["full_attention", "minimax_m3_sparse"]}
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        (LATENT, set()),
+        (LATENT | {"index_topk": 2048}, {(192, 1), (576, 1), (192, "table"), (576, "table")}),
+        (SPARSE | {"index_block_size": 128}, {(64, 128), (64, "table")}),
+        (SPARSE | {"index_block_size": 96}, {(64, "table")}),
+        ({"layer_types": ["full_attention"], "index_block_size": 128}, set()),
+        ({"sparse_attention_config": {"sparse_block_size": 64}}, {(64, 64), (64, "table")}),
+    ],
+)
+def test_lists_of_keys(changes: dict[str, Any], expected: set[tuple[int, Any]]) -> None:
+    entries = warmed(saved(LLAMA | changes))
+    lists = {(x["head_dim"], x["block_size"][1]) for x in entries if "block_size" in x}
+    tables = {(x["head_dim"], "table") for x in entries if "listed" in x.get("mask", "")}
+    assert lists | tables == expected
 
 
 def test_the_report_says_what_was_read(monkeypatch: pytest.MonkeyPatch) -> None:

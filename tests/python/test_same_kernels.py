@@ -15,7 +15,10 @@ import torch
 import transformers
 
 import flashjit
+from architectures import NAME, build
 from flashjit._calls import prepared
+from flashjit._drop_ins import latent, selection
+from tiny_models import tiny_settings
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = Path(os.environ.get("FLASHJIT_CLI", ROOT / "build/bin/flashjit"))
@@ -82,12 +85,28 @@ def test_all_front_ends_choose_the_same_kernels(tmp_path):
         assert key in warmed_keys(ROOT / f"manifests/{model}.json", tmp_path / model), flags
 
 
-@pytest.mark.parametrize("family", ["Llama", "Gemma2", "GptOss", "Bert"])
-def test_a_models_configuration_covers_transformers(family, tmp_path, monkeypatch):
-    recorded = tmp_path / "recorded.json"
-    monkeypatch.setenv("FLASHJIT_RECORD", str(recorded))
+@pytest.fixture
+def recorded(tmp_path, monkeypatch):
+    """The manifest of all that the test plans."""
+    monkeypatch.setenv("FLASHJIT_RECORD", str(tmp_path / "recorded.json"))
     monkeypatch.setattr(prepared, "_plans", {})
     monkeypatch.setattr(prepared, "_calls", {})
+    return tmp_path / "recorded.json"
+
+
+def train_and_generate(model):
+    for batch in (1, 2):
+        tokens = torch.randint(1, 16, (batch, 9))
+        ones = torch.ones_like(tokens)
+        for mask in (None, ones, ones.index_fill(1, torch.tensor(0), 0)):
+            for use_cache in (False, True):
+                model(tokens, mask, labels=tokens, use_cache=use_cache).loss.backward()
+            if model.can_generate():
+                model.generate(tokens, attention_mask=mask, max_new_tokens=3, do_sample=False)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Gemma2", "GptOss", "Bert"])
+def test_a_models_configuration_covers_transformers(family, recorded, tmp_path):
     sizes = {"vocab_size": 16, "hidden_size": 128, "intermediate_size": 16, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 4, "pad_token_id": 0, "eos_token_id": None}
     decodes = family != "Bert"
@@ -99,14 +118,7 @@ def test_a_models_configuration_covers_transformers(family, tmp_path, monkeypatc
     config = getattr(transformers, f"{family}Config")(**sizes)
     model = auto.from_config(config, attn_implementation=flashjit.huggingface.register()).bfloat16()
     model.save_pretrained(tmp_path / "model")
-    for batch in (1, 2):
-        tokens = torch.randint(1, 16, (batch, 9))
-        ones = torch.ones_like(tokens)
-        for mask in (None, ones, ones.index_fill(1, torch.tensor(0), 0)):
-            for use_cache in (False, True):
-                model(tokens, mask, labels=tokens, use_cache=use_cache).loss.backward()
-            if decodes:
-                model.generate(tokens, attention_mask=mask, max_new_tokens=3, do_sample=False)
+    train_and_generate(model)
 
     entries = json.loads(recorded.read_text())["variants"]
     passes = {x for entry in entries for x in entry["passes"]}
@@ -115,3 +127,39 @@ def test_a_models_configuration_covers_transformers(family, tmp_path, monkeypatc
     assert needed <= warmed_keys(tmp_path / "model", tmp_path / "own", "--pass", ",".join(passes))
     if family == "Llama":
         assert needed <= warmed_keys(ROOT / "manifests/llama-3.json", tmp_path / "shipped")
+
+
+@pytest.mark.parametrize(
+    ("family", "manifest"),
+    [
+        ("gemma4_text", "gemma-4"),
+        ("deepseek_v32", "deepseek-v3.2"),
+        ("glm_moe_dsa", "deepseek-v3.2"),
+        ("deepseek_v4", "deepseek-v4"),
+        ("minimax_m3_vl_text", "minimax-m3"),
+    ],
+)
+def test_a_wide_or_sparse_model_is_covered(family, manifest, recorded, tmp_path, monkeypatch):
+    """By its shipped manifest, and by its configuration."""
+    real = transformers.CONFIG_MAPPING[family]().to_dict()
+    kept = ("head_dim", "kv_lora_rank", "index_block_size")  # these decide the kernels
+    settings = tiny_settings(family) | {x: real[x] for x in real if x.endswith(kept)}
+    model = build(family, settings, NAME).bfloat16()
+
+    def at_any_length():
+        train_and_generate(model)
+        if family not in ("gemma4_text", "deepseek_v4"):
+            with monkeypatch.context() as patch:
+                patch.setattr(selection, "_ROWS_FOR_A_READ", 0)  # as at long lengths
+                train_and_generate(model)
+
+    at_any_length()
+    if family in latent.FAMILIES:
+        flashjit.huggingface.keep_latent(model)
+        at_any_length()
+    needed = warmed_keys(recorded, tmp_path / "needed")
+    assert needed <= warmed_keys(ROOT / f"manifests/{manifest}.json", tmp_path / "shipped")
+    if family != "deepseek_v4":  # whose mask is its own
+        model.config.save_pretrained(tmp_path / "model")
+        flags = "--dtype=bf16", "--pass=forward,backward,decode"
+        assert needed <= warmed_keys(tmp_path / "model", tmp_path / "own", *flags)
