@@ -34,8 +34,9 @@ def test_a_recorded_manifest_is_warmed_despite_a_kill_and_its_copy_needs_no_comp
             time.sleep(0.01)
         killed.kill()
     left = report("cache", "list", "--cache-dir", "built")
-    assert left["intact"] + left["missing"] == 3
     counts = report(*warm)
+    kernels = counts["kernels"]  # the shared ones, and a forward kernel for each kind of shape
+    assert left["intact"] + left["missing"] == kernels > 2
     assert (counts["compiled"], counts["cached"]) == (left["missing"], left["intact"])
 
     shutil.copytree("built", "copy")
@@ -43,13 +44,13 @@ def test_a_recorded_manifest_is_warmed_despite_a_kill_and_its_copy_needs_no_comp
     monkeypatch.setenv("FLASHJIT_NVRTC", "absent.so")
     for source in (["copy/warmed.json"], ["--head-dim", "16", "--arch", "SM_90A"]):
         counts = report("warm", *source)
-        assert (counts["compiled"], counts["cached"]) == (0, 3)
+        assert (counts["compiled"], counts["cached"]) == (0, kernels)
     assert "forward, sm_90a, NVRTC" in flashjit("cache", "list").stdout
 
     next(Path().glob("copy/*/" + "?" * 32)).write_bytes(b"")
     assert report("cache", "verify", status=1)["damaged"] == 1
     assert report("cache", "prune", "--max-size", "0")["removed"] == 1
-    assert report("cache", "clear")["removed"] == 2
+    assert report("cache", "clear")["removed"] == kernels - 1
     assert report("cache", "verify")["kernels"] == []
 
 
