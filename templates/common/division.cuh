@@ -204,7 +204,9 @@ class Division {
     if (!rule_.queries.contains(queries)) return {};
     const int tiles = rule_.tile_queries.quotient(queries + rule_.tile_queries.value() - 1);
     if (sequence.is_padding(walk_.problem)) return {tiles, rule_.item_cost, 1};
-    if (rule_.has_line && tiles == 1 && sequence.kv.rows == 0) return {.is_empty = true};
+    // The join does not know the rows' greatest scores.
+    if (!Config::kMaxScore && rule_.has_line && tiles == 1 && sequence.kv.rows == 0)
+      return {.is_empty = true};
 
     const Band band = Variant::band(sequence.context(walk_.problem, bindings_, 0));
     const Limits limits{band.q & sequence.q.positions(), band.kv & sequence.kv.positions(),

@@ -125,15 +125,18 @@ TEST_CASE("scores: each row's greatest") {
   for (int i = 0; i < 2 * 310; ++i)
     REQUIRE(rows[i] == expected(p.inputs["heights"], i % 310, i % 310 - 9));
 
-  Decoding d(variant, {.heads = 2, .lengths = {300, 1, 0}, .queries = {2}, .splits = 3});
-  const Array decoded = bind(d);
-  DecodeArguments request = d.arguments();
-  request.max_score = decoded.device();
-  d.launch(request);
-  decoded.fetch();
-  for (int i = 0; i < 12; ++i) {
-    CHECK(decoded.values()[i] ==
-          expected(d.inputs["heights"], i % 2, d.requests.lengths[i / 4] - 1 + i % 2));
+  for (const int splits : {3, 0}) {
+    CAPTURE(splits);
+    Decoding d(variant, {.heads = 2, .lengths = {300, 1, 0}, .queries = {2}, .splits = splits});
+    const Array decoded = bind(d);
+    DecodeArguments request = d.arguments();
+    request.max_score = decoded.device();
+    d.launch(request);
+    decoded.fetch();
+    for (int i = 0; i < 12; ++i) {
+      CHECK(decoded.values()[i] ==
+            expected(d.inputs["heights"], i % 2, d.requests.lengths[i / 4] - 1 + i % 2));
+    }
   }
 }
 
