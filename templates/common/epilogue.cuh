@@ -37,15 +37,16 @@ class Epilogue {
                          (Config::kDropout ? p.walk.problem.dropout.keep_scale : 1);
     FJ_UNROLL
     for (Merged& row : rows_.at) row.weight_a *= factor;
+    if (Config::kSinks && p.sinks.data != nullptr && !is_split_) merge_sinks();
   }
 
   FJ_DEVICE const Rows& out() const { return is_split_ ? p_.parts : p_.out; }
 
-  // Normalises the rows, merges in the previous result and the sink, and stores them: the
+  // Normalises the rows, merges in the previous result, and stores them: the
   // log-sum-exps itself, and `out` by calling `store`.
   template <int Width, int N, class Store>
   FJ_DEVICE void finish(float (&out)[N], Store store) {
-    if (continues() | has_sinks()) merge_rows();
+    if (continues()) merge_previous();
     scale_rows(out, for_rows([&](int row) { return rows_[row].weight_a; }));
     if (continues()) {
       for_each_pair<Width>(p_.previous_out, to_, [&](const float* pair, int i) {
@@ -71,34 +72,35 @@ class Epilogue {
     }
   }
 
-  FJ_DEVICE void merge_rows() {
+  FJ_DEVICE void merge_sinks() {
+    const PerRow<float> sinks = for_rows([&](int r) {
+      return read_number(p_.sinks,
+                         to_.heads[Config::kPacksHeads ? r : 0] + p_.walk.problem.head_offset);
+    });
     FJ_UNROLL
     for (int r = 0; r < Layout::kRows; ++r) {
-      Merged& row = rows_[r];
-      if (continues() && to_.exists(r)) {
-        const LogSumExp previous =
-            LogSumExp::load(p_.previous_lse, to_.batch, to_.rows[r], to_.heads[r]);
-        const Merged both = merge(row.lse, previous);
-        if (p_.previous_lse.residual.data == nullptr &&
-            is_finite_from(kNeedsResidual, previous.rounded) &&
-            both.weight_a * both.weight_b != 0) {
-          raise_fault(p_.walk.faults,
-                      {FaultKind::previous_residual, to_.heads[r],
-                       static_cast<int>(bits_of(previous.rounded)), 0, to_.rows[r]});
-        }
-        row = {both.lse, row.weight_a * both.weight_a, both.weight_b};
-      }
-      if (has_sinks()) {
-        const int head = to_.heads[r] + p_.walk.problem.head_offset;
-        const Merged all = merge(row.lse, {read_number(p_.sinks, head)});
-        row = {all.lse, row.weight_a * all.weight_a, row.weight_b * all.weight_a};
-      }
+      const Merged all = merge(rows_[r].lse, {sinks[r]});
+      rows_[r] = {all.lse, rows_[r].weight_a * all.weight_a, 0};
     }
   }
 
-  FJ_DEVICE bool has_sinks() const {
-    return Config::kSinks && p_.sinks.data != nullptr && !is_split_;
+  FJ_DEVICE void merge_previous() {
+    FJ_UNROLL
+    for (int r = 0; r < Layout::kRows; ++r) {
+      if (!to_.exists(r)) continue;
+      Merged& row = rows_[r];
+      const LogSumExp previous =
+          LogSumExp::load(p_.previous_lse, to_.batch, to_.rows[r], to_.heads[r]);
+      const Merged both = merge(row.lse, previous);
+      if (p_.previous_lse.residual.data == nullptr &&
+          is_finite_from(kNeedsResidual, previous.rounded) && both.weight_a * both.weight_b != 0) {
+        raise_fault(p_.walk.faults, {FaultKind::previous_residual, to_.heads[r],
+                                     static_cast<int>(bits_of(previous.rounded)), 0, to_.rows[r]});
+      }
+      row = {both.lse, row.weight_a * both.weight_a, both.weight_b};
+    }
   }
+
   FJ_DEVICE bool continues() const { return !Config::kDecode && p_.previous_out.data != nullptr; }
 
   const ForwardParameters& p_;

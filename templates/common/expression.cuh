@@ -87,12 +87,13 @@ FJ_DEVICE T real_floor_divide(T a, T b) {
   return exact_add(nearly, -whole) > 0.5f ? exact_add(whole, T(1)) : whole;
 }
 
-// It stays finite if both are, or a product of 0 would become NaN.
+// It stays finite if both are, or a product of 0 would become NaN. With a choice in it, the
+// compiler would find it anew for each score.
 FJ_DEVICE float joint_scale(float scale, float factor) {
-  constexpr float kGreatest = 0x1.fffffep127F;
+  const auto is_finite = [](float x) { return fabsf(x) <= 0x1.fffffep127F; };
   const float both = exact_multiply(scale, factor);
-  const bool are_finite = (fabsf(scale) <= kGreatest) & (fabsf(factor) <= kGreatest);
-  return are_finite ? fminf(fmaxf(both, -kGreatest), kGreatest) : both;
+  const bool overflows = is_finite(scale) & is_finite(factor) & !is_finite(both);
+  return float_from_bits(bits_of(both) - u32{overflows});
 }
 
 // To the nearest value of a 16-bit type.

@@ -43,11 +43,12 @@ struct Merged {
 };
 
 FJ_DEVICE Merged merge(LogSumExp lse_a, LogSumExp lse_b) {
-  if (lse_a.rounded == -infinity() && lse_b.rounded == -infinity()) return {{}, 0, 0};
-  const float top = fmaxf(lse_a.rounded, lse_b.rounded);
+  // Without a branch, the merges of a thread's rows overlap.
+  const bool is_empty = (lse_a.rounded == -infinity()) & (lse_b.rounded == -infinity());
+  const float top = is_empty ? 0 : fmaxf(lse_a.rounded, lse_b.rounded);
   const float a = lse_a.sum_below(top);
   const float b = lse_b.sum_below(top);
-  const float inverse = fast_divide(1, a + b);
+  const float inverse = fast_divide(1, is_empty ? 1 : a + b);
   return {LogSumExp::of(top, a + b), a * inverse, b * inverse};
 }
 
