@@ -95,7 +95,7 @@ Workload workload_of(const Analysis& analysis, const Shape& shape, const PlanOpt
   return {.queries = per_sequence(shape.seq_q, variant, shape),
           .keys = per_sequence(shape.seq_k, variant, shape),
           .packed_rows = packed_rows(analysis, shape, options),
-          .grouped = shape.heads != shape.kv_heads,
+          .group = shape.heads / shape.kv_heads,
           .packed = variant.layout() == Layout::thd,
           .banded = !with_hidden_scores(analysis).has_residual() && !analysis.has_lists(),
           .sparse = analysis.has_residual() || analysis.has_lists() || windowed,
@@ -215,11 +215,13 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
 }
 
 std::vector<Shape> representative_shapes() {
-  return {{1, 1, 1, 1, kShortKeys},    {1, 1, 1, kLongKeys, kLongKeys},
-          {1, 1, 1, 1, 2 * kLongKeys}, {1, 1, 1, kFewRows + 1, kShortKeys},
-          {1, 1, 1, 1, kFewKeys},      {1, 1, 1, kLongKeys, kFewKeys},
-          {1, 1, 1, kLongKeys, 1},     {1, 32, 1, 1, kShortKeys},
-          {1, 128, 1, 1, kShortKeys}};
+  return {{1, 1, 1, 1, kShortKeys},        {1, 1, 1, kLongKeys, kLongKeys},
+          {1, 1, 1, 1, 2 * kLongKeys},     {1, 1, 1, kFewRows + 1, kShortKeys},
+          {1, 1, 1, 1, kFewKeys},          {1, 1, 1, kLongKeys, kFewKeys},
+          {1, 1, 1, kLongKeys, 1},         {1, 32, 1, 1, kShortKeys},
+          {1, 128, 1, 1, kShortKeys},      {1, 2, 1, 1, kShortKeys},
+          {1, 4, 1, 1, kShortKeys},        {1, 2, 1, kLongKeys, kLongKeys},
+          {1, 4, 1, kLongKeys, kLongKeys}, {1, 8, 1, kLongKeys, kLongKeys}};
 }
 
 }  // namespace flashjit::detail

@@ -22,7 +22,7 @@ struct Workload {
   /// In decoding: the heads in a group, times the queries of the requests that no prefill kernel
   /// is for. With gathered keys, those heads alone.
   std::int64_t packed_rows;
-  bool grouped;  ///< query heads share a KV head
+  std::int64_t group;  ///< the query heads that share a KV head
   bool packed;
   bool banded;    ///< the band is all of the mask
   bool sparse;    ///< a query may see few keys however long the sequence is

@@ -1,5 +1,6 @@
 // Hopper's default configuration: rules about shapes.
 #include <algorithm>
+#include <numeric>
 
 #include "generator/hopper/rules.hpp"
 
@@ -22,6 +23,19 @@ void try_setting(Config& config, Setting Config::* setting, int value) {
   Config larger = config;
   larger.*setting = value;
   if (fits(larger)) config = larger;
+}
+
+/// A tile with fewer positions, of several heads, meets fewer keys that a window hides, and has
+/// fewer rows beyond the end of a packed sequence.
+void stack_heads(Config& config, const Workload& work, bool has_room) {
+  if (!work.windowed && !(work.packed && config.masked)) return;
+  config.tile_heads = static_cast<int>(std::gcd(work.group, 8));
+  const int heads = stacked_heads(config, work);
+  config.tile_heads = heads;
+  // A window of 128, or a multiple, then takes a step less.
+  if (work.windowed && has_room && heads >= 4 && config.tile_keys == 128) {
+    config.tile_keys = 128 + config.tile_queries / heads;
+  }
 }
 
 Config choose_forward(Config config, const Workload& work) {
@@ -57,6 +71,7 @@ Config choose_forward(Config config, const Workload& work) {
   } else if (widest > 192 && is_short) {
     config.tile_keys = kGroupRows;  // the diagonal then cuts fewer tiles
   }
+  stack_heads(config, work, has_room);
   const bool has_usual_tile = config.tile_queries == 128 && config.tile_keys == 128;
   fit_tile_keys(config, work);
   // It must repay two more ends of items for each block; three consumers lack the registers.
@@ -163,7 +178,7 @@ bool fuses(const KernelSpec& spec, const Workload& work, const PlanOptions& opti
   if (!options.deterministic) return true;
   // An item waits for its turn at each tile of dQ. That costs little only if it is long, and walks
   // those tiles once.
-  return work.keys > kShortKeys && (!work.grouped || spec.heads_share_steps);
+  return work.keys > kShortKeys && (work.group == 1 || spec.heads_share_steps);
 }
 
 Config default_config(const KernelSpec& spec, const Workload& work) {

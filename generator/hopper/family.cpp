@@ -78,7 +78,7 @@ KernelConfig configure(const KernelSpec& spec, const Workload& work, const PlanO
   }
   // Items that each walk several heads this wide are soon at different ones, which L2 cannot hold.
   const bool takes_single_heads =
-      halves_columns(c) && c.keys_outer() && work.grouped && !options.deterministic;
+      halves_columns(c) && c.keys_outer() && work.group > 1 && !options.deterministic;
   const Geometry geometry{.tile_queries = c.tile_queries,
                           .tile_keys = c.tile_keys,
                           .section_megabytes = c.section_megabytes,

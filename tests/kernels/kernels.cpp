@@ -188,6 +188,8 @@ TEST_CASE("the shapes that warming takes reach the kernels of every other") {
   const PlanOptions all{.backward = true, .decode = true};
   for (const Variant& variant :
        {Variant().head_dim(64), Variant(), Variant().mask("causal"),
+        Variant().mask("causal").layout(Layout::thd),
+        Variant().mask("window(127, 0)").head_dim(256),
         Variant().mask("window(127, 0)").head_dim(64).layout(Layout::thd)}) {
     std::set<std::string> warmed;
     for (const Shape& shape : detail::representative_shapes()) {
@@ -196,8 +198,12 @@ TEST_CASE("the shapes that warming takes reach the kernels of every other") {
     }
     for (const std::int64_t queries : {1, 200, 300, 5000}) {
       for (const std::int64_t keys : {100, 170, 200, 500, 1000, 4096, 20000}) {
-        for (const KernelSource& unit : emit(variant, {1, 8, 2, queries, keys}, all, "sm_90a")) {
-          CHECK_MESSAGE(warmed.contains(unit.source), unit.name, " ", queries, " x ", keys);
+        for (const std::int64_t group : {1, 2, 4, 7, 8}) {
+          for (const KernelSource& unit :
+               emit(variant, {1, 2 * group, 2, queries, keys}, all, "sm_90a")) {
+            CHECK_MESSAGE(warmed.contains(unit.source), unit.name, " ", queries, " x ", keys,
+                          " in groups of ", group);
+          }
         }
       }
     }
