@@ -52,9 +52,9 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
   constants.flag("kSumsInputs", c.keys_outer() && !analysis.gradient_inputs.empty());
   constants.flag("kDrawsHeads", c.draws_heads);
   constants.flag("kOrderedDq", c.ordered_dq());
+  constants.flag("kMaxScore", c.attends() && variant.max_score());
   if (c.attends()) {
     constants.flag("kSinks", variant.sinks());
-    constants.flag("kMaxScore", variant.max_score());
   } else {
     constants.flag("kFused", c.fused);
     constants.flag("kExactSums", c.exact_sums());

@@ -6,14 +6,15 @@ from typing import Any
 
 import pytest
 import torch
-from attn_gym import masks, mods
-from attn_gym.masks import causal, vsa
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import flex_attention as original
 
 import flashjit
 
+masks, mods, causal, vsa = (
+    pytest.importorskip(f"attn_gym.{name}") for name in ("masks", "mods", "masks.causal", "masks.vsa")
+)
 HEADS, LENGTH = 2, 256
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
 
