@@ -25,6 +25,19 @@ void try_setting(Config& config, Setting Config::* setting, int value) {
   if (fits(larger)) config = larger;
 }
 
+/// For the widest heads. The products of so few keys would be bound by reading Q from shared
+/// memory.
+void prefer_single_buffers(Config& config) {
+  Config single = config;
+  single.tile_keys = kGroupRows;
+  single.stages = 1;
+  single.value_stages = 1;
+  if (!fits(single)) return;
+  config = single;
+  try_setting(config, &Config::stages, 2);
+  try_setting(config, &Config::value_stages, 2);
+}
+
 /// A tile with fewer positions, of several heads, meets fewer keys that a window hides, and has
 /// fewer rows beyond the end of a packed sequence.
 void stack_heads(Config& config, const Workload& work, bool has_room) {
@@ -74,6 +87,7 @@ Config choose_forward(Config config, const Workload& work) {
   stack_heads(config, work, has_room);
   const bool has_usual_tile = config.tile_queries == 128 && config.tile_keys == 128;
   fit_tile_keys(config, work);
+  if (config.tile_keys < kGroupRows) prefer_single_buffers(config);
   // It must repay two more ends of items for each block; three consumers lack the registers.
   config.relay = !config.masked && is_long && !work.busy && config.tile_queries == 128 ? 1 : 0;
   // Short items gain from a staged output, but not enough to pay for smaller tiles.
