@@ -13,7 +13,8 @@ struct Coordinates {
 FJ_DEVICE void prefetch_map(const TensorMap&) {}
 FJ_DEVICE void tma_prefetch(const TensorMap&, const Coordinates&) {}
 
-FJ_DEVICE void tma_load(u32 target, const TensorMap& map, const Coordinates& c, Barrier& done) {
+FJ_DEVICE void tma_load(u32 target, const TensorMap& map, const Coordinates& c, Barrier& done,
+                        bool /*evict_first*/ = false) {
   harness::copy_in(target, &map, c.at, shared_address(&done));
 }
 FJ_DEVICE void tma_store(const TensorMap& map, const Coordinates& c, u32 source) {
