@@ -175,6 +175,18 @@ KernelSpec gathering_backward(KernelSpec spec, const Analysis& analysis, const W
                                                                                      : spec;
 }
 
+/// With few heads to a list, gathered keys would hardly be used before they are dropped. The kernel
+/// that gathers queries needs a few of them for each block, and has no settings.
+KernelSpec gathering_forward(KernelSpec spec, const Workload& work, const PlanOptions& options) {
+  constexpr int kMostKeysForQuery = 32;
+  KernelSpec holding = spec;
+  holding.gathers_queries = true;
+  const bool may_hold = spec.heads_share_steps && work.packed_rows <= kFewRows &&
+                        work.keys <= kMostKeysForQuery * work.queries &&
+                        find_unknown(options.config, {}, "forward.") == nullptr;
+  return may_hold && &family_of(holding, work, options) != &kPortableFamily ? holding : spec;
+}
+
 }  // namespace
 
 std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape,
@@ -186,6 +198,7 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
   prefill_spec.prefill = true;
   if (analysis.gathers_keys()) keys_spec = gathering_backward(keys_spec, analysis, work, options);
   check_override_names(specs, work, options);
+  if (analysis.gathers_keys()) forward_spec = gathering_forward(forward_spec, work, options);
   std::vector<KernelConfig> configs;
   const auto add = [&](const KernelSpec& kernel) {
     const KernelConfig& c =

@@ -52,6 +52,9 @@ struct KernelSpec {
   [[nodiscard]] bool has_lists() const { return block_size.q != 0; }
   /// Each query has a list of its own, and a work item is some heads of one query.
   [[nodiscard]] bool gathers_keys() const { return block_size.q == 1 && !gathers_queries; }
+  /// In the forward pass the gathered queries are a tile's rows, and in the backward pass its
+  /// columns.
+  [[nodiscard]] bool gathers_rows() const { return gathers_queries && attends(); }
   /// A tile has a place for each head of each of its queries.
   [[nodiscard]] bool packs_heads() const { return kind == KernelKind::decode || block_size.q == 1; }
   /// A tile must lie within one block of the lists, unless its keys are gathered.
@@ -78,7 +81,7 @@ struct Geometry {
   int threads;
   int shared_bytes;
   int blocks_per_multiprocessor = 1;
-  int stacked_heads = 1;  ///< at most: each then has an equal run of a forward tile's rows
+  int stacked_heads = 1;     ///< at most: each then has an equal run of a forward tile's rows
   bool draws_heads = false;  ///< it can draw an item for several heads at once
   int dq_semaphores = 1;     ///< counters for each tile of queries, if additions to dQ are ordered
   /// The backward kernel's items all add to the same fp32 sums of dK and dV.

@@ -26,6 +26,7 @@ std::string open_tiled_unit(const Variant& variant, std::size_t inputs, BlockSiz
   constants.flag("kPacksHeads", false);
   constants.flag("kStacksHeads", false);
   constants.flag("kGathersQueries", false);
+  constants.flag("kGathersRows", false);
   constants.number("kTileQueries", tile.q);
   constants.number("kTileKeys", tile.kv);
   return fmt::format(

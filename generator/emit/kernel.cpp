@@ -32,7 +32,8 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
   constants.flag("kDescaled", c.types.has_fp8());
   constants.flag("kDecode", c.kind == KernelKind::decode);
   constants.flag("kGathersKeys", c.gathers_keys());
-  constants.flag("kGathersQueries", c.gathers_queries);
+  constants.flag("kGathersQueries", c.gathers_queries && c.keys_outer());
+  constants.flag("kGathersRows", c.gathers_rows());
   constants.flag("kPacksHeads", c.packs_heads());
   constants.flag("kStacksHeads", c.stacked_heads > 1);
   constants.flag("kValuesInKeys", c.values_in_keys);
@@ -88,6 +89,16 @@ FJ_RESIDENT_KERNEL({threads}, {blocks})
 }}
 )";
 
+// Those round a forward kernel that gathers queries.
+constexpr std::string_view kEntryKernel = R"(
+FJ_RESIDENT_KERNEL(fj::kRowThreads, 2)
+{0}(FJ_PARAMETER fj::ForwardParameters p, FJ_PARAMETER fj::Bindings bindings) {{
+  fj::let_next_kernel_start();
+  fj::wait_for_previous_kernel();
+  if (fj::is_needed(p)) fj::{0}(p, bindings);
+}}
+)";
+
 }  // namespace
 
 void add_includes(std::string_view text, std::map<std::string, std::string>& headers) {
@@ -140,6 +151,11 @@ KernelSource emit_kernel(const Analysis& planned, const KernelConfig& config) {
       fmt::arg("name", unit.name), fmt::arg("parameters", algorithm.parameters),
       fmt::arg("condition", config.attends() ? "if (fj::is_needed(p)) " : ""),
       fmt::arg("entry", algorithm.entry));
+  if (config.gathers_rows()) {
+    unit.source += "#include \"common/join_entries.cuh\"\n";
+    for (const char* name : {"count_entries", "make_items", "place_entries", "join_entries"})
+      unit.source += fmt::format(kEntryKernel, name);
+  }
   add_includes(unit.source, unit.headers);
   for (const auto& [name, text] : algorithm.generated_headers) unit.headers[name] = text;
   for (const KernelSetting& setting : config.settings()) unit.config[setting.name] = setting.value;

@@ -170,6 +170,12 @@ Config choose_backward_dq(Config config, const Workload& work) {
 Suitability suitability(const KernelSpec& spec, const Workload& work) {
   using enum Suitability;
   if (spec.architecture.capability != 90 || spec.types.query == fp32) return never;
+  if (spec.gathers_rows()) {
+    const bool is_usual = !spec.types.has_fp8() && !spec.values_in_keys;
+    const bool has_room = std::max(spec.head_dim, spec.value_dim) <= 128;
+    // A smaller block would not repay its partial result.
+    return is_usual && has_room && spec.block_size.kv == 128 ? always : never;
+  }
   if (halves_columns(spec) && !can_halve_columns(spec)) return never;
   // Neither gathered tiles nor the widest that have a V of their own are widened in shared memory.
   const bool is_widest = std::max(spec.head_dim, spec.value_dim) > 256 && !spec.values_in_keys;
@@ -198,6 +204,10 @@ bool fuses(const KernelSpec& spec, const Workload& work, const PlanOptions& opti
 Config default_config(const KernelSpec& spec, const Workload& work) {
   if (halves_columns(spec)) return with_halved_columns(spec);
   Config config{spec, {}};
+  if (spec.gathers_rows()) {
+    config.item_stages = 2;
+    return config;
+  }
   // K's widened tiles are V's too.
   if (spec.values_in_keys) config.types.weight = spec.types.score;
   if (std::max(spec.head_dim, spec.value_dim) > 256) config.tile_element_bytes = 0;  // no room

@@ -1,4 +1,6 @@
 // templates/hopper/: TMA, `wgmma` and warps with roles, for sm_90a only.
+#include <algorithm>
+
 #include "generator/hopper/rules.hpp"
 #include "support/fail.hpp"
 #include "templates/hopper/parameters.cuh"
@@ -58,7 +60,10 @@ Algorithm algorithm_of(const Config& c, const Geometry& geometry) {
 
 KernelConfig configure(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
   Config c = default_config(spec, work);
-  const std::vector<Setting> table = override_table<Settings>(c, c.role(), options.config);
+  std::vector<Setting> table = override_table<Settings>(c, c.role(), options.config);
+  if (c.gathers_rows()) {
+    for (Setting& row : table) std::ranges::fill(row.allowed, Allowed{});
+  }
   if (!fits(c) && halves_columns(c)) {
     fail(
         "config: with {}, the {} kernel has only its default tiles and stages, and needs {} "

@@ -20,13 +20,13 @@ void encode(const Launch& launch, fj::TensorMap& map, const fj::Rows& tensor, bo
   const std::uint32_t element_bytes = fj::bytes_of(tensor.type);
   const auto rows = static_cast<std::uint32_t>(box_rows);
   const std::uint64_t head_bytes = box_heads > 1 ? tensor.head_stride * element_bytes : 16;
-  launch.encode(&map,
-                {.element = static_cast<TensorMapSpec::Element>(element_bytes / 2),
-                 .base = empty ? launch.workspace : tensor.data,
-                 .extents = {static_cast<std::uint64_t>(width), rows, kOffsets, kOffsets, box_heads},
-                 .strides_bytes = {static_cast<std::uint64_t>(tensor.row_stride) * element_bytes,
-                                   fj::kMapUnitBytes, fj::kMapUnitBytes * kOffsets, head_bytes},
-                 .box = {kSwizzleBytes / element_bytes, rows, 1, 1, box_heads}});
+  launch.encode(
+      &map, {.element = static_cast<TensorMapSpec::Element>(element_bytes / 2),
+             .base = empty ? launch.workspace : tensor.data,
+             .extents = {static_cast<std::uint64_t>(width), rows, kOffsets, kOffsets, box_heads},
+             .strides_bytes = {static_cast<std::uint64_t>(tensor.row_stride) * element_bytes,
+                               fj::kMapUnitBytes, fj::kMapUnitBytes * kOffsets, head_bytes},
+             .box = {kSwizzleBytes / element_bytes, rows, 1, 1, box_heads}});
 }
 
 /// The rows of a box that copies from pages. If it does not divide them, or they may start anywhere
@@ -68,8 +68,10 @@ class HopperLauncher final : public Launcher {
     const bool is_paged = cache.page_table != nullptr;
     p.box_rows = is_paged ? page_box_rows(cache, c_.tile_keys) : c_.tile_keys;
     p.boxes_in_page = fj::Divisor((cache.page_rows.value() + p.box_rows - 1) / p.box_rows);
-    if (c_.gathers_keys()) p.q = fj::heads_as_rows(p.q);
-    if (!decodes || c_.gathers_keys()) {
+    if (c_.block_size.q == 1) p.q = fj::heads_as_rows(p.q);
+    if (c_.gathers_rows()) {
+      encode(launch, p.q_map, p.q, false, c_.head_dim, fj::kHeadsOfQuery);
+    } else if (!decodes || c_.gathers_keys()) {
       const int stacked = c_.packs_heads() ? 1 : p.walk.order.heads_per_item;
       const int rows = std::min(c_.tile_queries / stacked, kGroupRows);
       encode(launch, p.q_map, p.q, false, c_.head_dim, rows, kGroupRows / rows);

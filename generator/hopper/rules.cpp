@@ -208,7 +208,8 @@ bool fits(const Config& config) {
       (column_groups(config) == 1 || config.values_in_keys || config.types.has_fp8())) {
     return false;
   }
-  if (config.gathers_queries && (config.tile_queries != kGroupRows || config.clear_dq_ahead != 0))
+  if (config.gathers_queries && config.keys_outer() &&
+      (config.tile_queries != kGroupRows || config.clear_dq_ahead != 0))
     return false;
   if (config.gathers_keys() && config.tile_keys != 32 && config.tile_keys != 64) return false;
   return shared_bytes(config) <= kMaxSharedBytes &&

@@ -14,12 +14,22 @@ class MaxScores {
     greatest_ = for_rows([&](int r) { return fmaxf(greatest_[r], maxima[r]); });
   }
 
-  // After an item's last step. Splits and groups of warps may share a row, so this is atomic. The
-  // tensor starts as all ones, which either comparison replaces.
+  // After an item's last step.
   FJ_DEVICE void store(const ForwardParameters& p, const Step& step, const ThreadRows& rows,
                        float scale) {
     if (!Config::kMaxScore) return;
-    const Destination to = rows.in(step.batch_entry, step.head, step.rows.row, step.stored_rows);
+    if (!Config::kGathersRows)
+      return store(p, rows.in(step.batch_entry, step.head, step.rows.row, step.stored_rows), scale);
+    const ListEntry entry = entry_in(p.walk, step, rows.positions[0]);
+    Destination to = heads_of_query(p.walk, step.batch_entry, entry.row, step.head, rows.heads);
+    if (entry.number < 0) to.end_row = 0;
+    store(p, to, scale);
+  }
+
+  // Splits and groups of warps may share a row, so this is atomic. The tensor starts as all ones,
+  // which either comparison replaces.
+  FJ_DEVICE void store(const ForwardParameters& p, const Destination& to, float scale) {
+    if (!Config::kMaxScore) return;
     FJ_UNROLL
     for (int r = 0; r < Layout::kRows; ++r) {
       const u32 bits = bits_of(row_max(greatest_[r]) * (scale_is_deferred(scale) ? scale : 1));

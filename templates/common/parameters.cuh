@@ -96,6 +96,42 @@ struct InverseLists {
 constexpr int kQueriesInStep = 4;
 constexpr int kHeadsOfQuery = 16;
 
+// For a forward kernel that gathers queries: the entries of a chunk of the lists, by block of keys.
+// The chunk has some rows of some planes, each of which is a batch entry and a run of heads. A bin
+// is a plane's slot of keys, and a work item some of its entries.
+constexpr int kEntriesInItem = 32;
+struct ListEntry {
+  int number;  // within the chunk
+  int row;     // of its query
+};
+struct SortedLists {
+  struct alignas(8) Totals {
+    int items, entries;
+  };
+  struct Rank {
+    int bin;  // -1: the entry counts for nothing
+    int in_bin;
+  };
+  struct Item {
+    int bin, first, size;
+  };
+
+  int first_plane, planes, first_row;
+  Divisor rows, width;
+  Totals* totals;
+  u64* counts;  // of each bin's entries
+  int* starts;  // of each bin, in `entries`
+  Rank* ranks;  // by an entry's number
+  ListEntry* entries;
+  Item* items;
+  char* parts;  // by an entry's number; see entry_parts.cuh
+
+  [[nodiscard]] constexpr int num_lists() const { return planes * rows.value(); }
+  [[nodiscard]] constexpr int num_entries() const { return num_lists() * width.value(); }
+};
+// Of each head in a part: its sums, and four numbers.
+constexpr int part_row_bytes(int value_dim) { return ((value_dim + 15) / 16 * 16 + 4) * 4; }
+
 // What the scheduler warp needs.
 struct Walk {
   Problem problem;
@@ -106,6 +142,7 @@ struct Walk {
   FaultRecord* faults;
   InverseLists inverse;  // only for a kernel that holds keys
   Splitting splitting;   // only in decoding
+  SortedLists sorted;
 };
 
 struct MaskCall {

@@ -4,6 +4,7 @@
 #include "common/cell_bits.cuh"
 #include "common/gathered_queries.cuh"
 #include "common/sequence.cuh"
+#include "common/sorted_lists.cuh"
 
 namespace fj {
 
@@ -42,7 +43,16 @@ struct Visibility {
 };
 
 FJ_DEVICE int packed_heads(const Walk& walk) {
+  if (Config::kGathersRows) return kHeadsOfQuery;
   return Config::kPacksHeads ? walk.order.heads_per_item : 1;
+}
+
+// Where queries are gathered: these heads of an item's run. A missing head has no row.
+FJ_DEVICE Destination heads_of_query(const Walk& walk, int batch, int row, int first_head,
+                                     const PerRow<int>& heads) {
+  const int last = walk.order.heads_per_item - 1;
+  return {batch, for_rows([&](int r) { return heads[r] <= last ? row : row + 1; }),
+          for_rows([&](int r) { return first_head + least(heads[r], last); }), row + 1};
 }
 
 // Where a thread's rows lie in an item. If heads are packed, a tile has a row for each head of each
@@ -87,7 +97,8 @@ class ScorePlaces {
         context_(step.context(bindings)),
         dropout_(step.dropout),
         rows_(rows),
-        first_row_(step.rows.position),
+        first_row_(Config::kGathersRows ? position_in(walk, step, rows.positions[0])
+                                        : step.rows.position),
         column_(step.columns.position + rows.warp_column + Layout::first_column()) {}
 
   // These two come before `hide` or `visibility`, each as early as can be. The first may take many
@@ -209,7 +220,7 @@ class ScorePlaces {
   }
 
   FJ_DEVICE int row(int r) const {
-    if (Config::kGathersKeys) return first_row_;
+    if (Config::kGathersKeys || Config::kGathersRows) return first_row_;
     // Only rows that are plainly a constant apart share their values of `kv - q`.
     if (!Config::kDecode) return first_row_ + rows_.positions[0] + Layout::row_at(r);
     return first_row_ + rows_.positions.pick(r);

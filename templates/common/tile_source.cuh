@@ -3,7 +3,7 @@
 //   entries()         that interval, which the walk takes from the last one down
 //   tile_at(entry)    the tile of columns that an entry stands for
 //   classify(entry)   its step's flags, or kEmpty; for a single lane
-//   describe(step)    adds to a step what the source knows of it
+//   describe          adds to an entry's step what the source knows of it
 //   promising_groups  which groups of 32 entries may hold one that is not empty; for the warp
 #pragma once
 
@@ -13,7 +13,7 @@
 #include "common/gathered_queries.cuh"
 #include "common/mask_table.cuh"
 #include "common/raise.cuh"
-#include "common/step.cuh"
+#include "common/sorted_lists.cuh"
 
 namespace fj {
 
@@ -46,7 +46,7 @@ class BandTiles {
   FJ_DEVICE static void begin_entries() {}
   FJ_DEVICE Interval entries() const { return tiles_seen_by(draft_.row_tile); }
   FJ_DEVICE static int tile_at(int entry) { return entry; }
-  FJ_DEVICE static void describe(Step&) {}
+  FJ_DEVICE static void describe(Step&, int) {}
 
   FJ_DEVICE u32 classify(int tile) const {
     // Rows that are never stored need no mask, unless they are keys and so add to dQ.
@@ -109,7 +109,7 @@ class ClassifiedTiles : protected BandTiles {
     return flags == kEmpty ? kEmpty : (Variant::kOnlySkips ? 0 : flags) | BandTiles::classify(tile);
   }
 
-  FJ_DEVICE void describe(Step& step) const {
+  FJ_DEVICE void describe(Step& step, int) const {
     if (Variant::kOnlySkips || !has_table()) return;
     const int column = step.columns.position;
     step.cell = cell(row_cells().min, column_cells({column, column}).min);
@@ -299,7 +299,7 @@ class GatheredTiles : protected Tiles {
     return Tiles::kEmpty;
   }
 
-  FJ_DEVICE void describe(Step& step) const {
+  FJ_DEVICE void describe(Step& step, int) const {
     step.columns.row = this->item_.sequence.kv.row;
     step.columns.loaded = least(columns() - step.columns.position, kTileColumns);
   }
@@ -334,9 +334,9 @@ class GatheredQueryTiles : protected ListedTiles<Tiles> {
     return is_empty ? Tiles::kEmpty : is_whole ? 0 : Step::kCutByBand;
   }
 
-  FJ_DEVICE void describe(Step& step) const {
+  FJ_DEVICE void describe(Step& step, int entry) const {
     const Segment& queries = this->item_.sequence.q;
-    const int first = (step.column_slot - queries.slot) * kQueriesInStep;
+    const int first = entry * kQueriesInStep;
     step.columns = {queries.row, queries.position, this->walk_.inverse.heads};
     FJ_NO_UNROLL
     for (int query = 0; query < kQueriesInStep; ++query)
@@ -358,8 +358,38 @@ class GatheredQueryTiles : protected ListedTiles<Tiles> {
   }
 };
 
-using SingleQueryTiles =
-    If<Config::kKeysOuter, GatheredQueryTiles<BandTiles>, GatheredTiles<BandTiles>>;
+// The same for the forward pass, whose rows those queries are. Each step is complete in itself. The
+// draft has all of the item's entries, and its block of keys in `column_slot`.
+class GatheredRowTiles : protected BandTiles {
+ protected:
+  using BandTiles::BandTiles;
+
+  FJ_DEVICE Interval entries() const { return {0, (draft_.stored_rows - 1) / kQueries}; }
+  FJ_DEVICE int tile_at(int) const { return draft_.column_slot; }
+
+  FJ_DEVICE u32 classify(int tile) const {
+    const int left = draft_.column_slot * kTileColumns;
+    bool is_whole = true;
+    FJ_UNROLL
+    for (int query = tile * kQueries; query < (tile + 1) * kQueries; ++query) {
+      const int q = position_in(walk_, draft_, least(query, draft_.stored_rows - 1));
+      is_whole &= draft_.limits.covers({q, q}, {left, left + kTileColumns - 1});
+    }
+    return Step::kFirst | Step::kLast | (is_whole ? 0 : Step::kCutByBand) |
+           (Variant::kHasResidual ? Step::kCutByResidual : 0);
+  }
+
+  FJ_DEVICE static void describe(Step& step, int tile) {
+    step.row_tile += tile * kQueries;
+    step.stored_rows = least(step.stored_rows - tile * kQueries, kQueries);
+  }
+
+ private:
+  static constexpr int kQueries = greatest(kTileRows / kHeadsOfQuery, 1);
+};
+
+using SingleQueryTiles = If<Config::kKeysOuter, GatheredQueryTiles<BandTiles>,
+                            If<Config::kGathersRows, GatheredRowTiles, GatheredTiles<BandTiles>>>;
 using MaskedTiles = If<Variant::kHasResidual || Variant::kOnlySkips, ClassifiedTiles, BandTiles>;
 using TileSource = If<Config::kQueryBlock == 1, SingleQueryTiles,
                       If<Config::kKeyBlock != 0, ListedTiles<MaskedTiles>, MaskedTiles>>;

@@ -56,7 +56,7 @@ class TileWalk : protected TileSource {
     in_decoding([&](auto& split) { Division(walk_, bindings_, split.division).begin(); });
   }
   FJ_DEVICE const int& num_work_indices() const {
-    const int* count = &walk_.order.num_items;
+    const int* count = Config::kGathersRows ? &walk_.sorted.totals->items : &walk_.order.num_items;
     in_decoding([&](auto& split) { count = &split.division.num_indices; });
     return *count;
   }
@@ -70,6 +70,7 @@ class TileWalk : protected TileSource {
   // False for an unused slot.
   FJ_DEVICE bool begin_item(int work_index) {
     if constexpr (Config::kDecode) return begin_piece(work_index, item_.split);
+    if constexpr (Config::kGathersRows) return begin_entries_of_bin(work_index);
     const WorkOrder& order = walk_.order;
     if (work_index_goes_on()) {
       edit([&] {
@@ -136,7 +137,7 @@ class TileWalk : protected TileSource {
     step.columns = {side.row + skipped, position, loaded};
     step.column_slot = side.slot + tile;
     if (Config::kAlignsQueries) step.limits.columns.max = position + loaded - 1;
-    describe(step);
+    describe(step, entry);
   }
 
   FJ_DEVICE static void make_blank(Step& step, u32 flags) {
@@ -163,6 +164,25 @@ class TileWalk : protected TileSource {
       draft_.part = piece.part_row >= 0 ? 1 : 0;
       const int own_row = draft_.rows.row * walk_.order.heads_per_item + draft_.head;
       draft_.out_entry = piece.part_row >= 0 ? piece.part_row - own_row : draft_.batch_entry;
+    });
+    return true;
+  }
+
+  FJ_DEVICE bool begin_entries_of_bin(int work_index) {
+    const Problem& problem = walk_.problem;
+    const SortedLists::Item item = walk_.sorted.items[work_index];
+    const ListPlane plane(walk_, walk_.order.kv_slots.quotient(item.bin));
+    const int slot = walk_.order.kv_slots.remainder(item.bin);
+    const Sequence sequence = Sequence::at(
+        walk_, Config::kPacked ? sequence_of_slot(problem.kv, kTileColumns, slot, problem.batch)
+                               : plane.batch_entry);
+    const int block = slot - sequence.kv.slot;
+    if (u32(block) >= u32(blocks_in(sequence.kv.rows))) return false;  // cu_seqlens is wrong
+    edit([&] {
+      set_item(sequence, 0, plane.head_run);
+      draft_.row_tile = item.first;
+      draft_.stored_rows = item.size;
+      draft_.column_slot = block;
     });
     return true;
   }

@@ -1,8 +1,8 @@
-// The forward loop's policy for how an item's O leaves: from registers, through shared memory, or
-// unfinished to the block that goes on with it.
+// The forward loop's policy for how an item's O leaves: from registers, through shared memory,
+// unfinished to the block that goes on with it, or as a part for the kernel that joins them.
 #pragma once
 
-#include "common/epilogue.cuh"
+#include "common/entry_parts.cuh"
 #include "hopper/forward_storage.cuh"
 
 namespace fj {
@@ -18,6 +18,7 @@ class ForwardOutput {
   // next item's maxima, and the last product.
   FJ_DEVICE void store_previous_item(auto& mma, const Softmax& softmax) const {
     const Step& last = shared_.schedule.steps[mma.n() - 1];
+    if constexpr (Config::kGathersRows) return store_part(mma, softmax, last);
     const Destination to = rows_.in(last);
     Epilogue epilogue(p_, last, to, softmax);
     mma.wait_for_pv();
@@ -45,6 +46,13 @@ class ForwardOutput {
   }
 
  private:
+  FJ_DEVICE void store_part(auto& mma, const Softmax& softmax, const Step& last) const {
+    const EntryPart part(p_.walk, entry_in(p_.walk, last, rows_.positions[0]).number);
+    const PerRow<Merged> results = for_rows([&](int row) { return softmax.result(row); });
+    mma.wait_for_pv();
+    part.store(mma.o, results);
+  }
+
   FJ_DEVICE auto& handoff(const Step& step) const {
     return Handoff<accumulators(kGroupValueDim), Softmax>::of(p_, step);
   }

@@ -92,7 +92,44 @@ class QueryHeads : public CopiedQueries {
   }
 };
 
-using ForwardQueries = If<Config::kStacksHeads, StackedQueries, CopiedQueries>;
+// Heads of the queries that list a block of keys: a box for each warp.
+class ListingQueries : public CopiedQueries {
+ public:
+  FJ_DEVICE static void prefetch(const HopperForward& p, const Step& item) {
+    static_assert(kEntriesInItem == kWarpThreads);
+    if (lane_index() < item.stored_rows) {
+      QueryTile::prefetch_box(p.q_map, box_of(p, item, entry_in(p.walk, item, lane_index())));
+    }
+    sync_warp();
+  }
+
+  FJ_DEVICE void load(QueryTiles& tiles, const HopperForward& p, const Step& step, u32 item) {
+    FJ_NO_UNROLL
+    for (int group = 0; group < kRowGroups; ++group) {
+      ListEntry entries[kGroupWarps];
+      FJ_UNROLL
+      for (int i = 0; i < kGroupWarps; ++i)
+        entries[i] = entry_in(p.walk, step, group * kGroupWarps + i);
+      Barrier& full = rings_[group].acquire(item);
+      full.arrive_expecting(sizeof(QueryTile));
+      FJ_UNROLL
+      for (int i = 0; i < kGroupWarps; ++i) {
+        tiles[group][item % Config::kItemStages].load_box(i * kHeadsOfQuery, p.q_map,
+                                                          box_of(p, step, entries[i]), full);
+      }
+    }
+  }
+
+ private:
+  // `p.q` has been through heads_as_rows().
+  FJ_DEVICE static Coordinates box_of(const HopperForward& p, const Step& step, ListEntry entry) {
+    return box_at<QueryTile::kType>(p.q, kHeadsOfQuery, step.batch_entry, entry.row, step.head,
+                                    entry.number < 0 ? 0 : p.walk.order.heads_per_item);
+  }
+};
+
+using ForwardQueries = If<Config::kGathersRows, ListingQueries,
+                          If<Config::kStacksHeads, StackedQueries, CopiedQueries>>;
 
 // In decoding: a row for each head of each query, in any ratio. The consumers fetch them.
 class GatheredQueries {

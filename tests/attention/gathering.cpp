@@ -38,11 +38,28 @@ TEST_CASE("gathering: tokens for many heads of 576/512") {
   p.verify();
 }
 
-TEST_CASE("gathering: blocks of 128 keys, whose backward pass may gather the queries") {
+TEST_CASE("gathering: blocks of 128 keys, for which both passes may gather the queries") {
   Problem p(listed(128).head_dim(128), {.heads = 16, .kv_heads = 1, .seq_q = 19, .seq_k = 390});
   p.draw_lists(1, 3);
   impose({Peaks::Kind::large, 3}, p);
   p.verify();
+}
+
+TEST_CASE("gathering: a block that many queries list, in several chunks of the lists") {
+  for (const auto& [batch, places] : {std::pair{2, 3}, {2, 40}, {1, 64}}) {
+    CAPTURE(places);
+    Problem p(
+        listed(128).sinks(true).max_score(true),
+        {.batch = batch, .heads = 6, .kv_heads = 2, .seq_q = 37, .seq_k = 140, .backward = false});
+    std::vector<int> entries(places, -1);
+    entries.front() = entries.back() = 0;
+    entries[1] = 1;
+    list_everywhere(p, {1, 2, 37}, entries);
+    p.indices.slice(2, 5, 1).fill(-1);
+    p.verify();
+    p.launch(p.forward_arguments());
+    CHECK(p.out.unchanged());
+  }
 }
 
 TEST_CASE("gathering: decoding reads only the listed pages") {
@@ -65,9 +82,10 @@ TEST_CASE("gathering: decoding reads only the listed pages") {
 TEST_CASE("gathering: an index past the keys is a fault") {
   for (const int index : {13, INT_MAX}) {
     const std::string message = "hold " + std::to_string(index) + "; the keys have 13 blocks";
-    for (const int block : {8, 128}) {
-      Problem p(listed(block), {.heads = 2, .kv_heads = 1, .seq_q = 3, .seq_k = 13 * block - 4});
-      list_everywhere(p, {1, 1, 3}, {12, index});
+    for (const auto& [block, queries] : {std::pair{8, 3}, {128, 3}, {128, 33}}) {
+      Problem p(listed(block),
+                {.heads = 2, .kv_heads = 1, .seq_q = queries, .seq_k = 13 * block - 4});
+      list_everywhere(p, {1, 1, queries}, {12, index});
       CHECK_THROWS_WITH_AS(p.forward(), Contains(message.c_str()), InvalidArgument);
       p.lse.fill(0);
       p.out.fill(0);
@@ -131,11 +149,33 @@ TEST_CASE("gathering: queries for blocks of 128 keep their positions and heads")
   p.verify();
 }
 
+TEST_CASE("gathering: packed queries for blocks of 128 keys, with sinks and scores") {
+  const Variant variant =
+      listed(128)
+          .layout(Layout::thd)
+          .sinks(true)
+          .max_score(true)
+          .mask("window(140, 0) && (q + kv * kv) % 5 != 1")
+          .score("tanh(score) * 3 + table[head, (kv - q) & 15] + bias[head, q, kv]");
+  Problem p(variant, {.heads = 6,
+                      .kv_heads = 2,
+                      .seq_q = 64,
+                      .cu_seqlens_q = {1, 29, 29, 31, 62},
+                      .cu_seqlens_k = {0, 290, 299, 299, 570},
+                      .backward = false});
+  p.input("table", {6, 16});
+  p.input("bias", {6, 32, 290});
+  p.draw_lists(2, 3);
+  p.verify();
+}
+
 TEST_CASE("gathering: lists without places, and calls without keys") {
-  for (const int keys : {0, 50}) {
-    Problem p(listed(8), {.heads = 2, .seq_q = 4, .seq_k = keys});
-    p.draw_lists(1, keys == 0 ? 3 : 0);
-    p.verify();
+  for (const int block : {8, 128}) {
+    for (const int keys : {0, 50}) {
+      Problem p(listed(block), {.heads = 2, .seq_q = 4, .seq_k = keys});
+      p.draw_lists(1, keys == 0 ? 3 : 0);
+      p.verify();
+    }
   }
 }
 

@@ -85,8 +85,11 @@ std::shared_ptr<const Executable> compile_attention(const std::shared_ptr<Gpu>& 
   const MaskKernels mask(gpu, helper("mask"), with_hidden_scores(analysis));
 
   auto executable = std::make_shared<GpuExecutable>(mask);
-  if (auto forward = kernel(KernelKind::forward))
-    executable->forward_pass.emplace(gpu, std::move(*forward), mask, rows);
+  if (auto forward = kernel(KernelKind::forward)) {
+    std::optional<QueryGathering> gathering;
+    if (forward->config().gathers_rows()) gathering.emplace(gpu, *helper("forward"));
+    executable->forward_pass.emplace(gpu, std::move(*forward), mask, rows, gathering);
+  }
   if (auto keys = kernel(KernelKind::backward)) {
     executable->backward_pass.emplace(gpu, std::move(*keys), kernel(KernelKind::backward_dq), mask,
                                       ListInverter(gpu, helper("lists")), rows.value(),

@@ -11,6 +11,8 @@ constexpr MaskReaders kReaders{.queries = true, .keys = false};
 }  // namespace
 
 std::size_t ForwardPass::values_offset(const ForwardCall& call) const {
+  if (gathering_)
+    return PersistentKernel::kCounterBytes + QueryGathering::workspace_bytes(kernel_, call.problem);
   return PersistentKernel::kCounterBytes +
          kernel_.config().launcher->forward_bytes(
              kernel_.num_items(call.problem, {kernel_.packed_heads(call.problem)}),
@@ -51,7 +53,9 @@ void ForwardPass::run(const ForwardCall& call, const fj::MaskTable& table,
     rows_.value().transpose_bytes({values, call.v, p.v, call.v_column_stride}, stream);
   }
   p.walk.mask = table;
-  kernel_.launch(p, call.bindings, workspace, base + PersistentKernel::kCounterBytes, stream);
+  char* const own = base + PersistentKernel::kCounterBytes;
+  if (gathering_) return gathering_->run(kernel_, p, call.bindings, workspace, own, stream);
+  kernel_.launch(p, call.bindings, workspace, own, stream);
 }
 
 }  // namespace flashjit::detail

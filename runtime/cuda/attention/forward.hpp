@@ -4,6 +4,7 @@
 
 #include "runtime/cuda/attention/mask.hpp"
 #include "runtime/cuda/attention/persistent_kernel.hpp"
+#include "runtime/cuda/attention/query_gathering.hpp"
 #include "runtime/cuda/attention/rows.hpp"
 
 namespace flashjit::detail {
@@ -13,11 +14,12 @@ class ForwardPass {
  public:
   /// `rows` is needed only for fp8 values, which may be column-major.
   ForwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel kernel, MaskKernels mask,
-              std::optional<RowKernels> rows)
+              std::optional<RowKernels> rows, std::optional<QueryGathering> gathering)
       : gpu_(std::move(gpu)),
         kernel_(std::move(kernel)),
         mask_(std::move(mask)),
-        rows_(std::move(rows)) {}
+        rows_(std::move(rows)),
+        gathering_(std::move(gathering)) {}
 
   [[nodiscard]] std::size_t workspace_bytes(const ForwardCall& call) const;
   void run(const ForwardCall& call, void* workspace, Stream stream) const;
@@ -28,13 +30,14 @@ class ForwardPass {
            void* workspace, Stream stream) const;
 
  private:
-  /// Where a row-major copy of V starts, after the tile counter and the family's part.
+  /// Where a row-major copy of V starts, after the tile counter and the kernel's own part.
   [[nodiscard]] std::size_t values_offset(const ForwardCall& call) const;
 
   std::shared_ptr<Gpu> gpu_;
   PersistentKernel kernel_;
   MaskKernels mask_;
   std::optional<RowKernels> rows_;
+  std::optional<QueryGathering> gathering_;
 };
 
 }  // namespace flashjit::detail

@@ -132,7 +132,7 @@ fj::MaskCall MaskLayout::lay_out(const fj::Problem& problem, const Bindings& bin
         "{}",
         memory.bytes, table_bytes(problem, bindings), s.summary_bytes);
   }
-  fj::MaskCall call{{problem, {}, s.table, {}, {}, nullptr, {}, {}}, {}};
+  fj::MaskCall call{{problem, {}, s.table, {}, {}, nullptr, {}, {}, {}}, {}};
   fj::MaskTable& table = call.walk.mask;
   fj::MaskWork& work = call.work;
   char* next = static_cast<char*>(memory.data);

@@ -97,7 +97,7 @@ int PersistentKernel::heads_per_draw(const fj::Problem& problem, ItemShape item,
 }
 
 fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void* scratch) const {
-  fj::Walk walk{problem, {}, {}, {}, {}, gpu_->faults(), {}, {}};
+  fj::Walk walk{problem, {}, {}, {}, {}, gpu_->faults(), {}, {}, {}};
   fj::WorkOrder& order = walk.order;
   order.num_items = static_cast<int>(num_items(problem, item));
   if (order.num_items == 0) return walk;
