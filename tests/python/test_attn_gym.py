@@ -13,7 +13,8 @@ from torch.nn.attention import flex_attention as original
 import flashjit
 
 masks, mods, causal, vsa = (
-    pytest.importorskip(f"attn_gym.{name}") for name in ("masks", "mods", "masks.causal", "masks.vsa")
+    pytest.importorskip(f"attn_gym.{name}")
+    for name in ("masks", "mods", "masks.causal", "masks.vsa")
 )
 HEADS, LENGTH = 2, 256
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
