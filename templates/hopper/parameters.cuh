@@ -10,8 +10,8 @@ struct alignas(128) TensorMap {
   u64 opaque[16];
 };
 
-// A map's third and fourth axes are not the tensor's: they spell any offset from its start in units of 16
-// bytes, 30 bits each. hopper/tile.cuh says why.
+// A map's third and fourth axes are not the tensor's: they spell any offset from its start in units
+// of 16 bytes, 30 bits each. hopper/tile.cuh says why.
 constexpr int kMapUnitBytes = 16;
 constexpr int kMapOffsetBits = 30;
 
