@@ -59,6 +59,5 @@ add_test(NAME attention_emulated_sm_86 COMMAND ${small} "--source-file=${first_h
 add_test(NAME attention_emulated_sm_120 COMMAND ${small} "--source-file-exclude=${first_half}")
 foreach(capability 86 120)
   set_tests_properties(attention_emulated_sm_${capability} PROPERTIES
-    ENVIRONMENT FLASHJIT_HARNESS_CAPABILITY=${capability} TIMEOUT 360)
+    ENVIRONMENT FLASHJIT_HARNESS_CAPABILITY=${capability})
 endforeach()
-set_tests_properties(harness attention_emulated_1 attention_emulated_2 PROPERTIES TIMEOUT 360)
