@@ -22,9 +22,6 @@ FJ_DEVICE bool load_boxes(TileType& tile, const Boxes& boxes, const HopperForwar
   const TileSide keys = step.columns;
   const Interval rows{step.rows.position, step.rows.position + step.stored_rows - 1};
   const int unseen = step.limits.seen_by_any(rows).min - keys.position;
-  // What only this item reads must not push all else out of L2.
-  const bool is_read_once =
-      p.walk.order.runs_per_kv_head.value() == 1 && step.q_len <= step.stored_rows;
   bool missed = false;
   const auto find = [&](PageBox box) {
     const bool wanted = box.first < TileType::kRows && box.first + box.rows > unseen;
@@ -43,7 +40,7 @@ FJ_DEVICE bool load_boxes(TileType& tile, const Boxes& boxes, const HopperForwar
   if (lane_index() == 0) full.arrive_expecting(bytes);
   sync_warp();
   while (box.first < TileType::kRows) {
-    tile.load_box(box.first, box.is_one_row ? row_map : map, source, full, is_read_once);
+    tile.load_box(box.first, box.is_one_row ? row_map : map, source, full);
     box = boxes[number += kWarpThreads];
     if (box.first < TileType::kRows) source = find(box);
   }

@@ -63,11 +63,10 @@ struct Tile {
     full.arrive_expecting(sizeof(bytes));
     load_box(0, map, box_at<Type>(tensor, kRows, batch, head, rows.row, rows.loaded), full);
   }
-  FJ_DEVICE void load_box(int to_row, const TensorMap& map, Coordinates box, Barrier& full,
-                          auto... evict_first) {
+  FJ_DEVICE void load_box(int to_row, const TensorMap& map, Coordinates box, Barrier& full) {
     FJ_UNROLL
     for (int atom = 0; atom < kAtoms; ++atom, box.at[0] += kAtomRowBytes / bytes_of(Type)) {
-      tma_load(address(to_row, atom), map, box, full, evict_first...);
+      tma_load(address(to_row, atom), map, box, full);
     }
   }
 

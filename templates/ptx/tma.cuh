@@ -27,21 +27,6 @@ FJ_DEVICE void tma_load(u32 target, const TensorMap& map, const Coordinates& c, 
       : "memory");
 }
 
-// The same, telling L2 whether anybody will want the data again.
-FJ_DEVICE void tma_load(u32 target, const TensorMap& map, const Coordinates& c, Barrier& done,
-                        bool evict_first) {
-  asm volatile(
-      "{.reg .pred first; .reg .b64 once, again, policy; setp.ne.b32 first, %8, 0;"
-      "createpolicy.fractional.L2::evict_first.b64 once;"
-      "createpolicy.fractional.L2::evict_normal.b64 again;"
-      "selp.b64 policy, once, again, first;"
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-      " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], policy;}" ::"r"(target),
-      "l"(&map), "r"(shared_address(&done)), "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]),
-      "r"(c.at[4]), "r"(int{evict_first})
-      : "memory");
-}
-
 FJ_DEVICE void tma_prefetch(const TensorMap& map, const Coordinates& c) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
                "r"(c.at[0]), "r"(c.at[1]), "r"(c.at[2]), "r"(c.at[3]), "r"(c.at[4]));

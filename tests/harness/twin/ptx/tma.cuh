@@ -13,8 +13,7 @@ struct Coordinates {
 FJ_DEVICE void prefetch_map(const TensorMap&) {}
 FJ_DEVICE void tma_prefetch(const TensorMap&, const Coordinates&) {}
 
-FJ_DEVICE void tma_load(u32 target, const TensorMap& map, const Coordinates& c, Barrier& done,
-                        bool /*evict_first*/ = false) {
+FJ_DEVICE void tma_load(u32 target, const TensorMap& map, const Coordinates& c, Barrier& done) {
   harness::copy_in(target, &map, c.at, shared_address(&done));
 }
 FJ_DEVICE void tma_store(const TensorMap& map, const Coordinates& c, u32 source) {
