@@ -278,11 +278,22 @@ FJ_DEVICE void sum_sink_gradient(const SinkGradientCall& call) {
 
   const float sink = read_number(call.sinks, block_index());
   float sum = 0;
-  for (u32 i = thread_index(); i < count; i += kRowThreads) {
-    const LogSumExp lse = LogSumExp::load(call.lse, i / rows, first + i % rows, head);
-    const float delta = *row_of<float>(call.delta, i / rows, first + i % rows, head);
-    if (lse.rounded == -infinity()) continue;
-    sum -= fast_exp2((sink - lse.rounded - lse.residual) * kLog2E) * delta;
+  constexpr int kInFlight = 8;  // one block has the whole head, so only latency limits it
+  FJ_NO_UNROLL
+  for (u32 start = thread_index(); start < count; start += kInFlight * kRowThreads) {
+    LogSumExp lses[kInFlight];
+    float deltas[kInFlight];
+    FJ_UNROLL
+    for (int j = 0; j < kInFlight; ++j) {
+      const u32 i = least(start + j * kRowThreads, count - 1);
+      lses[j] = LogSumExp::load(call.lse, i / rows, first + i % rows, head);
+      deltas[j] = *row_of<float>(call.delta, i / rows, first + i % rows, head);
+    }
+    FJ_UNROLL
+    for (int j = 0; j < kInFlight; ++j) {
+      if (start + j * kRowThreads >= count || lses[j].rounded == -infinity()) continue;
+      sum -= fast_exp2((sink - lses[j].rounded - lses[j].residual) * kLog2E) * deltas[j];
+    }
   }
   auto& sums = shared_storage<float[kRowThreads]>();
   for (int active = kRowThreads / 2; active > 0; active /= 2) {
