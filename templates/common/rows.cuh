@@ -285,7 +285,7 @@ FJ_DEVICE void sum_sink_gradient(const SinkGradientCall& call) {
     float deltas[kInFlight];
     FJ_UNROLL
     for (int j = 0; j < kInFlight; ++j) {
-      const u32 i = least(start + j * kRowThreads, count - 1);
+      const u32 i = start + j * kRowThreads < count ? start + j * kRowThreads : start;
       lses[j] = LogSumExp::load(call.lse, i / rows, first + i % rows, head);
       deltas[j] = *row_of<float>(call.delta, i / rows, first + i % rows, head);
     }
