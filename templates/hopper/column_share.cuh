@@ -7,7 +7,7 @@
 
 namespace fj {
 
-FJ_DEVICE void sync_consumers() { named_sync(1, 2 * kGroupThreads); }
+FJ_DEVICE void sync_consumers() { named_sync_unaligned(1, 2 * kGroupThreads); }
 
 // A consumer's half. If the number of atoms is odd, both compute the last.
 template <int Width>

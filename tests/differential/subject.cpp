@@ -171,6 +171,7 @@ std::vector<Subject> tour() {
       {busy.block_size(128, 64).full_blocks(true), {.backward = true}},
       {causal.head_dim(512), {.backward = true}},
       {causal.values_in_keys(true).block_size(1, 1), {.backward = true}},
+      {causal.block_size(1, 128), {.backward = true}},
       {causal, decode},
       {causal.key_dtype(e4m3).layout(Layout::thd), decode},
       {causal.values_in_keys(true).head_dim(576).value_head_dim(512), decode}};

@@ -11,6 +11,7 @@ FJ_DEVICE void let_next_kernel_start() {}
 FJ_DEVICE void wait_for_previous_kernel() {}
 
 FJ_DEVICE void named_sync(int id, int threads) { harness::named_barrier(id, threads, true); }
+FJ_DEVICE void named_sync_unaligned(int id, int threads) { named_sync(id, threads); }
 FJ_DEVICE void named_arrive(int id, int threads) { harness::named_barrier(id, threads, false); }
 
 FJ_DEVICE void fence_async_proxy() {}
