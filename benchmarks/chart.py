@@ -36,9 +36,14 @@ def main() -> None:
     )
     parser.add_argument("files", nargs="+", type=Path, metavar="FILE.json")
     parser.add_argument("--output", type=Path, metavar="FILE.svg")
+    parser.add_argument("--grids", nargs="+", metavar="GRID", help="only these; all by default")
     args = parser.parse_args()
     headers, runs = zip(*map(read_json, args.files), strict=True)
     results = joined(runs)
+    if args.grids:
+        if missing := sorted(set(args.grids) - {result.grid for result in results}):
+            parser.error(f"the files have no results of the grid `{missing[0]}`")
+        results = [result for result in results if result.grid in args.grids]
     print(*standings.summary(results), sep="\n")
     if args.output:
         drawing.write_chart(args.output, results, headers)

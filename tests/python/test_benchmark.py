@@ -295,6 +295,11 @@ def test_saved_runs_are_joined_summarised_and_drawn(
     assert len(picture.findall("{*}circle")) == 3
     assert {"<grid>", "2.00\N{MULTIPLICATION SIGN}"} <= set(picture.itertext())
 
+    monkeypatch.setattr(sys, "argv", ["chart.py", *files, "--grids", "dense"])
+    with pytest.raises(SystemExit):
+        chart.main()
+    assert "no results of the grid `dense`" in capsys.readouterr().err
+
 
 def test_the_grid_of_scores_gives_microseconds_and_ratios(
     tmp_path: Path, monkeypatch: pytest.MonkeyPatch, capsys: pytest.CaptureFixture[str]
