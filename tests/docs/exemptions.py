@@ -36,4 +36,5 @@ NOT_RUN = {
         "pip install ",
     ),
     "a long benchmark for GPUs": ("mpirun ", "build/bin/bench_distributed", "benchmarks/peers.py "),
+    "reads the results of such a benchmark": ("benchmarks/chart.py ",),
 }
