@@ -75,6 +75,23 @@ void verify(Problem& problem, std::initializer_list<int> rank_counts, const Opti
   }
 }
 
+/// How many actions that start with `words` are about tokens of another rank.
+int count_foreign(const Simulation& simulation, int ranks, const std::string& words) {
+  int count = 0;
+  for (int rank = 0; rank < ranks; ++rank) {
+    for (int step = 0; step < std::ssize(simulation.steps(rank)); ++step) {
+      for (const std::string& action : simulation.describe(rank, step)) {
+        if (!action.starts_with(words)) continue;
+        const int token = std::stoi(action.substr(words.size()));
+        count += std::ranges::none_of(simulation.query_tokens(rank), [&](const auto& own) {
+          return own.begin <= token && token < own.end;
+        });
+      }
+    }
+  }
+  return count;
+}
+
 void set_ids(Problem& problem, int length) {
   std::vector<double> ids;
   for (int entry = 0; entry < problem.description.batch; ++entry) {
@@ -125,6 +142,22 @@ TEST_CASE("blocks that are cut at the ends of waves give one rank's result") {
   const distributed::Machine machine{.multiprocessors = 3};
   verify(problem, {3, 4}, {.schedule = Schedule::balanced, .machine = machine});
   verify(problem, {3}, {.schedule = Schedule::zigzag, .machine = machine});
+}
+
+TEST_CASE("relayed keys and gradients give one rank's result" * doctest::test_suite("small")) {
+  // Rank 0 owns the first keys, which all the others need.
+  constexpr int kRanks = 6;
+  Options options{.schedule = Schedule::balanced, .sharding = {{{{0, 90}}}}};
+  for (int token = 90; token < 120; token += 6)
+    options.sharding.tokens.push_back({{token, token + 6}});
+  const Simulation backward(kCausal, {2, 2, 2, 120}, kRanks, Pass::backward, options);
+  CHECK(count_foreign(backward, kRanks, "send k+v ") > 0);
+  CHECK(count_foreign(backward, kRanks, "receive dk+dv ") > 0);
+
+  Problem problem(kCausal, {.batch = 2, .heads = 2, .seq_q = 120});
+  verify(problem, {kRanks}, options);
+  options.ulysses_degree = 2;
+  verify(problem, {kRanks}, options);
 }
 
 TEST_CASE("a sharding may be any ranges, and serves a layer with another mask") {
@@ -231,6 +264,39 @@ TEST_CASE("on documents the ranks have equal work, and send at most half of zigz
       traffic.push_back(bytes(documents.packed()) / bytes({.schedule = Schedule::zigzag}));
     }
     CHECK(median(traffic) <= 0.5);
+  }
+}
+
+TEST_CASE("over many nodes, no owner's link makes balanced slower than zigzag") {
+  std::vector<double> ratios;
+  for (int seed = 0; seed < 9; ++seed) {
+    const Documents documents(1 << 20, seed);
+    const auto seconds = [&](Schedule schedule) {
+      double sum = 0;
+      for (const Pass pass : kPasses) {
+        const Simulation simulation(kPacked.head_dim(128), documents.shape(32, 8), 64, pass,
+                                    documents.packed(schedule));
+        CHECK_NOTHROW(simulation.check());
+        sum += simulation.seconds();
+      }
+      return sum;
+    };
+    ratios.push_back(seconds(Schedule::balanced) / seconds(Schedule::zigzag));
+  }
+  CHECK(median(ratios) < 1);
+}
+
+TEST_CASE("on one causal sequence balanced is predicted to be about as fast as zigzag") {
+  for (const int ranks : {8, 64, 256}) {
+    for (const Pass pass : kPasses) {
+      INFO(ranks, " ranks");
+      const auto seconds = [&](Schedule schedule) {
+        return Simulation(kCausal.head_dim(128), {1, 32, 8, std::int64_t{ranks} * 16384}, ranks,
+                          pass, {.schedule = schedule})
+            .seconds();
+      };
+      CHECK(seconds(Schedule::balanced) < 1.1 * seconds(Schedule::zigzag));
+    }
   }
 }
 

@@ -204,18 +204,23 @@ TEST_CASE("trimming and counting agree with brute force") {
 }
 
 TEST_CASE("a rank's buffers shrink with the number of ranks") {
-  for (const Schedule schedule : kSchedules) {
-    for (const Pass pass : kPasses) {
-      const auto most = [&](int ranks) {
-        const Simulation simulation =
-            simulate(schedule, ranks, pass, kCausal, {1, 128, 128, 131072});
-        std::size_t bytes = 0;
-        for (int rank = 0; rank < ranks; ++rank)
-          bytes = std::max(bytes, simulation.buffer_bytes(rank));
-        return static_cast<double>(bytes);
-      };
+  for (const Pass pass : kPasses) {
+    const auto most = [&](Schedule schedule, int ranks) {
+      const Simulation simulation = simulate(schedule, ranks, pass, kCausal, {1, 128, 128, 131072});
+      std::size_t bytes = 0;
+      for (int rank = 0; rank < ranks; ++rank)
+        bytes = std::max(bytes, simulation.buffer_bytes(rank));
+      return static_cast<double>(bytes);
+    };
+    for (const Schedule schedule : kSchedules) {
+      if (schedule == Schedule::balanced && pass == Pass::backward) {
+        // Several ranks may return dk and dv to one owner at once.
+        for (const int ranks : {16, 64})
+          CHECK(most(schedule, ranks) <= 1.2 * most(Schedule::zigzag, ranks));
+        continue;
+      }
       // Not quite 4: what a rank sends of its own tokens grows from 15/16 to 63/64 of them.
-      CHECK(most(16) / most(64) >= 4 * (15.0 / 16) / (63.0 / 64));
+      CHECK(most(schedule, 16) / most(schedule, 64) >= 4 * (15.0 / 16) / (63.0 / 64));
     }
   }
 }
@@ -230,8 +235,10 @@ TEST_CASE("the cost model rewards overlap and fast links, and auto takes the fas
   CHECK(zigzag < seconds({.schedule = Schedule::zigzag, .machine = {.link_gb_per_s = 1}}));
   CHECK(zigzag < seconds({.schedule = Schedule::zigzag,
                           .machine = {.network_gb_per_s = 1, .ranks_per_node = 4}}));
-  for (const Schedule schedule : kSchedules)
+  for (const Schedule schedule : kSchedules) {
+    if (schedule == Schedule::balanced) continue;  // auto considers it only for known documents
     CHECK(seconds({.reorder_tokens = true}) <= seconds({.schedule = schedule}));
+  }
   CHECK(Simulation(kCausal, shape, 8, Pass::forward, {.reorder_tokens = true}).schedule() ==
         Schedule::zigzag);
   CHECK(Simulation(kCausal, shape, 8, Pass::forward).schedule() != Schedule::zigzag);

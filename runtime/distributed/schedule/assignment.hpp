@@ -15,6 +15,8 @@ struct Assignment {
   /// No two blocks share a query (or a key) of a head, so its result is final where it is computed.
   bool sole_queries = false;
   bool sole_keys = false;
+  /// Many ranks may need one owner's keys in the same round, so others should help to carry them.
+  bool relays_keys = false;
 };
 
 /// Collects an Assignment. Blocks are trimmed to what the mask may show, and empty blocks and

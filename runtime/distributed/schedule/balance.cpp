@@ -18,6 +18,8 @@ namespace {
 /// What one more run, and fetching as many keys as a rank holds, are worth in its work.
 constexpr double kRunCost = 0.01;
 constexpr double kFetchCost = 0.03;
+/// A rank that fetches more has more work too. Unbounded, the traffic would outweigh any imbalance.
+constexpr double kMostShares = 16;
 /// An owner adds up the dk and dv that come back. For each key and KV head, that takes as long as
 /// some 580 pairs of the backward pass; less here, since the forward pass has no such work.
 constexpr double kMergePairs = 350;
@@ -150,8 +152,8 @@ class Solver {
 
  private:
   [[nodiscard]] double overhead(const Runs& runs) const {
-    return kRunCost * static_cast<double>(runs.size()) +
-           kFetchCost * size_of(fetched(visibility_, runs)) / std::max(size_of(runs), 1);
+    const double shares = 1.0 * size_of(fetched(visibility_, runs)) / std::max(size_of(runs), 1);
+    return kRunCost * static_cast<double>(runs.size()) + kFetchCost * std::min(shares, kMostShares);
   }
 
   [[nodiscard]] Runs choose(const Runs& free, int quota, double target,

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "runtime/distributed/schedule/program.hpp"
+#include "runtime/distributed/schedule/relays.hpp"
 #include "runtime/distributed/schedule/schedules.hpp"
 #include "runtime/distributed/schedule/waves.hpp"
 #include "support/fail.hpp"
@@ -27,16 +28,6 @@ Place at(Store store, std::int64_t cell) {
   return {store, static_cast<std::uint32_t>(cell)};
 }
 
-/// A run of tokens in a buffer.
-struct Span {
-  Region region;
-  std::int64_t first_cell = 0;
-
-  [[nodiscard]] std::int64_t cell_of(int token) const {
-    return first_cell + std::int64_t{token - region.tokens.begin} * region.heads.size();
-  }
-};
-
 /// Lays the union of regions with equal heads end to end from `next_cell`, which it advances.
 std::vector<Span> lay_out(std::vector<Region> regions, std::int64_t& next_cell) {
   std::ranges::sort(regions, {}, &Region::tokens);
@@ -54,10 +45,11 @@ std::vector<Span> lay_out(std::vector<Region> regions, std::int64_t& next_cell) 
   return spans;
 }
 
-std::int64_t cell_of(const std::vector<Span>& spans, Extent tokens) {
-  const auto span = std::ranges::find_if(
-      spans, [&](const Span& each) { return each.region.tokens.contains(tokens); });
-  return span->cell_of(tokens.begin);
+std::int64_t cell_of(const std::vector<Span>& spans, const Region& region) {
+  const auto span = std::ranges::find_if(spans, [&](const Span& each) {
+    return each.region.heads == region.heads && each.region.tokens.contains(region.tokens);
+  });
+  return span->cell_of(region.tokens.begin);
 }
 
 /// Decides whether a contribution replaces or joins what its target holds. Returns the parts that
@@ -88,14 +80,9 @@ class Lowering {
         }
       }
     }
-    for (int round = 0; round < num_rounds; ++round) {
-      for (const Side side : {Side::queries, Side::keys}) {
-        returned_cells_.assign(problem.ranks, 0);
-        for (int rank = 0; rank < problem.ranks; ++rank) {
-          place_operands(rank, {round, round + 1}, side, false);
-          if (round == num_rounds - 1) place_operands(rank, {0, num_rounds}, side, true);
-        }
-      }
+    if (num_rounds > 0) {
+      place_operands(Side::queries, num_rounds, false);
+      place_operands(Side::keys, num_rounds, assignment.relays_keys);
     }
     for (int rank = 0; rank < problem.ranks; ++rank) {
       for (const Side side : {Side::queries, Side::keys}) {
@@ -115,6 +102,16 @@ class Lowering {
     int step;
   };
 
+  /// The foreign tokens of one side that the ranks hold during some rounds.
+  struct Buffers {
+    Side side;
+    Extent rounds;
+    Store inbox;
+    Store outbox;
+    std::vector<std::vector<Span>> spans{};        ///< by rank
+    std::vector<std::vector<Region>> untouched{};  ///< by rank: those that have no result yet
+  };
+
   /// `offset` counts from the step in which the round computes.
   Step& step(int rank, int round, int offset) {
     return program_.steps[rank][kStepsBeforeCompute + round + offset];
@@ -132,76 +129,124 @@ class Lowering {
            of_team == (has_teams && std::ranges::all_of(map.pieces(tokens), in_team));
   }
 
-  /// Brings foreign queries or keys to the rank before `rounds`, and takes their results back after
-  /// them. Those of its own team stay through all rounds, and others for one.
-  void place_operands(int rank, Extent rounds, Side side, bool of_team) {
-    struct Use {
-      Compute* compute;
-      Step* step;
-      Region region;
-    };
-    std::map<Extent, std::vector<Use>> by_heads;
-    for (int round = rounds.begin; round < rounds.end; ++round) {
+  /// Visits the rank's computes on the foreign tokens that `buffers` are for.
+  template <class Visit>
+  void for_each_use(const Buffers& buffers, int rank, const Visit& visit) {
+    for (int round = buffers.rounds.begin; round < buffers.rounds.end; ++round) {
       Step& now = step(rank, round, 0);
       for (Compute& compute : now.computes) {
-        const Region region = size_.region_of(compute.block, side);
-        if (are_foreign(rank, side, region.tokens, of_team)) {
-          by_heads[region.heads].push_back({&compute, &now, region});
-        }
-      }
-    }
-    const bool has_results = program_.format.has_results(side);
-    const Store inbox = of_team ? Store::team : in_turn(Store::inbox_0, rounds.begin);
-    const Store outbox = of_team ? Store::team : in_turn(Store::outbox_0, rounds.begin);
-    std::int64_t next_cell = 0;
-    for (const auto& [heads, uses] : by_heads) {
-      std::vector<Region> untouched;
-      for (const Use& use : uses) untouched.push_back(use.region);
-      const std::vector<Span> spans = lay_out(std::exchange(untouched, {}), next_cell);
-      for (const Span& span : spans) {
-        untouched.push_back(span.region);
-        for (const auto& [owner, tokens] : problem_.on(side).pieces(span.region.tokens)) {
-          const std::int64_t cell = span.cell_of(tokens.begin);
-          fetch(rank, rounds.begin, inputs_on(side), owner, {tokens, heads}, at(inbox, cell));
-          if (!has_results) continue;
-          give_back(rank, rounds.end - 1, results_on(side), owner, {tokens, heads},
-                    at(outbox, cell));
-        }
-      }
-      for (const auto& [compute, now, region] : uses) {
-        const std::int64_t cell = cell_of(spans, region.tokens);
-        compute->inputs[static_cast<int>(side)] = at(inbox, cell);
-        if (!has_results) continue;
-        Output& output = compute->results[static_cast<int>(side)];
-        output.place = at(outbox, cell);
-        for (const Region& gap : begin_or_continue(untouched, region, output)) {
-          now->moves.push_back(
-              {results_on(side), gap, {}, {at(outbox, cell_of(spans, gap.tokens))}});
-        }
+        const Region region = size_.region_of(compute.block, buffers.side);
+        if (are_foreign(rank, buffers.side, region.tokens, buffers.inbox == Store::team))
+          visit(now, compute, region);
       }
     }
   }
 
-  void fetch(int rank, int round, Payload payload, int owner, const Region& part, Place inbox) {
-    if (owner == rank) {
-      step(rank, round, -1).moves.push_back({payload, part, Place{}, {inbox}});
-      return;
+  Buffers buffers_for(Side side, Extent rounds, Store inbox, Store outbox) {
+    Buffers buffers{side, rounds, inbox, outbox};
+    for (int rank = 0; rank < problem_.ranks; ++rank) {
+      std::map<Extent, std::vector<Region>> by_heads;
+      for_each_use(buffers, rank, [&](Step&, Compute&, const Region& region) {
+        by_heads[region.heads].push_back(region);
+      });
+      std::vector<Span>& spans = buffers.spans.emplace_back();
+      std::vector<Region>& untouched = buffers.untouched.emplace_back();
+      std::int64_t next_cell = 0;
+      for (auto& [heads, regions] : by_heads)
+        std::ranges::copy(lay_out(std::move(regions), next_cell), std::back_inserter(spans));
+      for (const Span& span : spans) untouched.push_back(span.region);
     }
-    step(owner, round, -1).sends.push_back({rank, payload, part, {Store::staging}});
-    step(rank, round, -1).receives.push_back({owner, payload, part, inbox});
+    return buffers;
   }
 
-  void give_back(int rank, int round, Payload payload, int owner, const Region& part,
-                 Place outbox) {
-    if (owner == rank) {
-      step(rank, round, 1).moves.push_back({payload, part, outbox, {}});
+  /// Brings foreign queries or keys to each rank, and takes their results back. Those of its own
+  /// team stay through all rounds, and others for one.
+  void place_operands(Side side, int num_rounds, bool relays) {
+    std::vector<Buffers> all;
+    all.reserve(num_rounds);
+    for (int round = 0; round < num_rounds; ++round) {
+      all.push_back(buffers_for(side, {round, round + 1}, in_turn(Store::inbox_0, round),
+                                in_turn(Store::outbox_0, round)));
+    }
+    const auto relays_in = [&](int round) {
+      return relays && round >= 0 && round < num_rounds ? &all[round] : nullptr;
+    };
+    for (int round = 0; round < num_rounds; ++round) {
+      returned_cells_.assign(problem_.ranks, 0);
+      fill(all[round], relays_in(round - 1), relays_in(round + kStepsAfterCompute));
+    }
+    Buffers of_teams = buffers_for(side, {0, num_rounds}, Store::team, Store::team);
+    fill(of_teams, nullptr, nullptr);
+  }
+
+  /// Inputs may come from the `earlier` buffers, and results may go to the `later` ones.
+  void fill(Buffers& buffers, const Buffers* earlier, Buffers* later) {
+    const int side = static_cast<int>(buffers.side);
+    const bool has_results = program_.format.has_results(buffers.side);
+    for (const Route& route : routes_of(buffers, earlier)) fetch(buffers, route, earlier);
+    for (int rank = 0; rank < problem_.ranks; ++rank) {
+      for_each_use(buffers, rank, [&](Step& now, Compute& compute, const Region& region) {
+        compute.inputs[side] = at(buffers.inbox, cell_of(buffers.spans[rank], region));
+        if (has_results) compute.results[side] = output_in(buffers, rank, region, now);
+      });
+    }
+    if (!has_results) return;
+    for (const Route& route : routes_of(buffers, later)) give_back(buffers, route, later);
+  }
+
+  [[nodiscard]] std::vector<Route> routes_of(const Buffers& buffers, const Buffers* relays) const {
+    std::vector<Route> routes;
+    for (int rank = 0; rank < problem_.ranks; ++rank) {
+      for (const Span& span : buffers.spans[rank]) {
+        for (const auto& [owner, tokens] : problem_.on(buffers.side).pieces(span.region.tokens))
+          routes.push_back({rank, span.part(tokens), owner});
+      }
+    }
+    return relays == nullptr ? routes : with_relays(std::move(routes), relays->spans);
+  }
+
+  /// The next contribution to the rank's outbox, which is made in `now`.
+  static Output output_in(Buffers& buffers, int rank, const Region& region, Step& now) {
+    const auto place_of = [&](const Region& part) {
+      return at(buffers.outbox, cell_of(buffers.spans[rank], part));
+    };
+    Output output{place_of(region)};
+    for (const Region& gap : begin_or_continue(buffers.untouched[rank], region, output))
+      now.moves.push_back({results_on(buffers.side), gap, {}, {place_of(gap)}});
+    return output;
+  }
+
+  void fetch(const Buffers& buffers, const Route& route, const Buffers* earlier) {
+    const auto& [rank, span, peer, is_relayed] = route;
+    const int round = buffers.rounds.begin;
+    const Payload payload = inputs_on(buffers.side);
+    const Place inbox = at(buffers.inbox, span.first_cell);
+    if (peer == rank) {
+      step(rank, round, -1).moves.push_back({payload, span.region, Place{}, {inbox}});
       return;
     }
-    const Place inbox = at(in_turn(Store::inbox_0, round), returned_cells_[owner]);
-    returned_cells_[owner] += part.cells();
-    step(rank, round, 1).sends.push_back({owner, payload, part, outbox});
-    step(owner, round, 1).receives.push_back({rank, payload, part, inbox});
-    step(owner, round, 2).moves.push_back({payload, part, inbox, {}});
+    const Place source = is_relayed ? at(earlier->inbox, cell_of(earlier->spans[peer], span.region))
+                                    : Place{Store::staging};
+    step(peer, round, -1).sends.push_back({rank, payload, span.region, source});
+    step(rank, round, -1).receives.push_back({peer, payload, span.region, inbox});
+  }
+
+  void give_back(const Buffers& buffers, const Route& route, Buffers* later) {
+    const auto& [rank, span, peer, is_relayed] = route;
+    const int round = buffers.rounds.end - 1;
+    const Payload payload = results_on(buffers.side);
+    const Place outbox = at(buffers.outbox, span.first_cell);
+    if (peer == rank) {
+      step(rank, round, 1).moves.push_back({payload, span.region, outbox, {}});
+      return;
+    }
+    const Place inbox = at(in_turn(Store::inbox_0, round), returned_cells_[peer]);
+    returned_cells_[peer] += span.region.cells();
+    step(rank, round, 1).sends.push_back({peer, payload, span.region, outbox});
+    step(peer, round, 1).receives.push_back({rank, payload, span.region, inbox});
+    Step& merge = step(peer, round, 2);
+    const Output to = is_relayed ? output_in(*later, peer, span.region, merge) : Output{};
+    merge.moves.push_back({payload, span.region, inbox, to});
   }
 
   /// Packs what the rank sends of its inputs once, however many ranks it goes to.
@@ -209,7 +254,8 @@ class Lowering {
     std::map<Extent, std::vector<Transfer*>> by_heads;
     for (Step& each : program_.steps[rank]) {
       for (Transfer& send : each.sends) {
-        if (send.payload == inputs_on(side)) by_heads[send.region.heads].push_back(&send);
+        if (send.payload == inputs_on(side) && send.place.store == Store::staging)
+          by_heads[send.region.heads].push_back(&send);
       }
     }
     std::int64_t next_cell = 0;
@@ -222,7 +268,7 @@ class Lowering {
             {inputs_on(side), span.region, Place{}, {at(Store::staging, span.first_cell)}});
       }
       for (Transfer* send : sends) {
-        send->place = at(Store::staging, cell_of(spans, send->region.tokens));
+        send->place = at(Store::staging, cell_of(spans, send->region));
       }
     }
   }

@@ -137,7 +137,9 @@ Assignment assign(const Problem& problem, Pass pass) {
       ++cut;
     }
   }
-  return assigner.finish();
+  Assignment assignment = assigner.finish();
+  assignment.relays_keys = shared.relays_keys;
+  return assignment;
 }
 
 }  // namespace flashjit::distributed::detail

@@ -1,11 +1,10 @@
 // The blocks of the schedule `balanced`. A rank's own keys hide the first messages, and the others
 // come in rounds of a bounded size, each of them once.
 #include <algorithm>
-#include <ranges>
 #include <tuple>
 
 #include "runtime/distributed/schedule/balance.hpp"
-#include "runtime/distributed/schedule/waves.hpp"
+#include "runtime/distributed/schedule/rounds.hpp"
 
 namespace flashjit::distributed::detail {
 namespace {
@@ -64,42 +63,22 @@ Blocks blocks_of(const Problem& problem, int rank, Pass pass) {
   return blocks;
 }
 
-/// The keys of each round. Late keys come first, so that the ranks of one document start with
-/// different owners.
-std::vector<std::vector<Extent>> rounds_of(const std::vector<Block>& blocks, int limit) {
-  std::vector<Extent> keys;
-  keys.reserve(blocks.size());
-  for (const Block& block : blocks) keys.push_back(block.kv);
-  keys = united(std::move(keys));
-  std::vector<std::vector<Extent>> rounds;
-  for (const Extent range : keys | std::views::reverse) {
-    const int count = range.num_pieces(limit);
-    const int tile = limit >= kTile ? kTile : 1;
-    const int size = Extent{0, range.num_pieces(count)}.num_pieces(tile) * tile;
-    for (int index = range.num_pieces(size) - 1; index >= 0; --index) {
-      const Extent piece = range.piece(index, size);
-      auto round = std::ranges::find_if(
-          rounds, [&](const auto& each) { return size_of(each) + piece.size() <= limit; });
-      if (round == rounds.end()) round = rounds.emplace(round);
-      round->push_back(piece);
-    }
-  }
-  return rounds;
-}
-
 }  // namespace
 
 Assignment fetch_seen_keys(const Problem& problem, Pass pass) {
-  const Dimensions& size = problem.dimensions;
-  // Grouped heads have small keys and long items, and so gain more from large calls.
-  const int limit =
-      std::max(Extent{0, size.seq_k}.num_pieces(problem.ranks), 1) * std::min(size.group(), 2);
-  Assigner assigner(problem);
+  std::vector<std::vector<Block>> own(problem.ranks);
+  std::vector<std::vector<Block>> foreign(problem.ranks);
   for (int rank = 0; rank < problem.ranks; ++rank) {
     Blocks blocks = blocks_of(problem, rank, pass);
+    own[rank] = std::move(blocks.own);
+    foreign[rank] = std::move(blocks.foreign);
+  }
+  const std::vector<KeyRounds> rounds = rounds_of_keys(problem, pass, foreign);
+  Assigner assigner(problem);
+  for (int rank = 0; rank < problem.ranks; ++rank) {
     int round = 1;
-    for (const std::vector<Extent>& keys : rounds_of(blocks.foreign, limit)) {
-      for (const Block& block : blocks.foreign) {
+    for (const std::vector<Extent>& keys : rounds[rank]) {
+      for (const Block& block : foreign[rank]) {
         for (const Extent kv : keys)
           assigner.add(round, rank, {block.q, block.kv.within(kv), block.heads});
       }
@@ -107,17 +86,19 @@ Assignment fetch_seen_keys(const Problem& problem, Pass pass) {
     }
     // Backward keeps about half of the own work for the end, to hide the return of dk and dv.
     const auto work = [&](const Block& block) { return problem.visibility.pairs(block); };
-    std::ranges::sort(blocks.own, {}, [&](const Block& block) {
+    std::ranges::sort(own[rank], {}, [&](const Block& block) {
       return std::tuple(-work(block), block.q, block.kv);
     });
     std::int64_t lead = 0;
-    for (const Block& block : blocks.own) {
+    for (const Block& block : own[rank]) {
       const bool is_late = pass == Pass::backward && lead > 0 && round > 1;
       assigner.add(is_late ? round : 0, rank, block);
       lead += is_late ? -work(block) : work(block);
     }
   }
-  return assigner.finish();
+  Assignment assignment = assigner.finish();
+  assignment.relays_keys = true;
+  return assignment;
 }
 
 }  // namespace flashjit::distributed::detail
