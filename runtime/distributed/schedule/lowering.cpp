@@ -2,8 +2,7 @@
 // the step before, its results in the step after, and their owners merge them one step later.
 #include <algorithm>
 #include <limits>
-#include <map>
-#include <tuple>
+#include <utility>
 
 #include "runtime/distributed/schedule/program.hpp"
 #include "runtime/distributed/schedule/relays.hpp"
@@ -28,20 +27,21 @@ Place at(Store store, std::int64_t cell) {
   return {store, static_cast<std::uint32_t>(cell)};
 }
 
-/// Lays the union of regions with equal heads end to end from `next_cell`, which it advances.
-std::vector<Span> lay_out(std::vector<Region> regions, std::int64_t& next_cell) {
-  std::ranges::sort(regions, {}, &Region::tokens);
+/// Lays the regions end to end, and unites those that have equal heads and touch.
+std::vector<Span> lay_out(std::vector<Region> regions) {
+  std::ranges::sort(regions, {},
+                    [](const Region& each) { return std::pair(each.heads, each.tokens); });
   std::vector<Span> spans;
   for (const Region& region : regions) {
     if (spans.empty()) {
-      spans.push_back({region, next_cell});
-    } else if (Span& last = spans.back(); region.tokens.begin <= last.region.tokens.end) {
+      spans.push_back({region});
+    } else if (Span& last = spans.back();
+               region.heads == last.region.heads && region.tokens.begin <= last.region.tokens.end) {
       last.region.tokens = last.region.tokens.hull(region.tokens);
     } else {
       spans.push_back({region, last.first_cell + last.region.cells()});
     }
   }
-  next_cell = spans.back().cell_of(spans.back().region.tokens.end);
   return spans;
 }
 
@@ -145,15 +145,11 @@ class Lowering {
   Buffers buffers_for(Side side, Extent rounds, Store inbox, Store outbox) {
     Buffers buffers{side, rounds, inbox, outbox};
     for (int rank = 0; rank < problem_.ranks; ++rank) {
-      std::map<Extent, std::vector<Region>> by_heads;
-      for_each_use(buffers, rank, [&](Step&, Compute&, const Region& region) {
-        by_heads[region.heads].push_back(region);
-      });
-      std::vector<Span>& spans = buffers.spans.emplace_back();
+      std::vector<Region> regions;
+      for_each_use(buffers, rank,
+                   [&](Step&, Compute&, const Region& region) { regions.push_back(region); });
+      const std::vector<Span>& spans = buffers.spans.emplace_back(lay_out(std::move(regions)));
       std::vector<Region>& untouched = buffers.untouched.emplace_back();
-      std::int64_t next_cell = 0;
-      for (auto& [heads, regions] : by_heads)
-        std::ranges::copy(lay_out(std::move(regions), next_cell), std::back_inserter(spans));
       for (const Span& span : spans) untouched.push_back(span.region);
     }
     return buffers;
@@ -251,26 +247,21 @@ class Lowering {
 
   /// Packs what the rank sends of its inputs once, however many ranks it goes to.
   void stage_inputs(int rank, Side side) {
-    std::map<Extent, std::vector<Transfer*>> by_heads;
+    std::vector<Transfer*> sends;
+    std::vector<Region> regions;
     for (Step& each : program_.steps[rank]) {
       for (Transfer& send : each.sends) {
-        if (send.payload == inputs_on(side) && send.place.store == Store::staging)
-          by_heads[send.region.heads].push_back(&send);
+        if (send.payload != inputs_on(side) || send.place.store != Store::staging) continue;
+        sends.push_back(&send);
+        regions.push_back(send.region);
       }
     }
-    std::int64_t next_cell = 0;
-    for (const auto& [heads, sends] : by_heads) {
-      std::vector<Region> regions;
-      for (const Transfer* send : sends) regions.push_back(send->region);
-      const std::vector<Span> spans = lay_out(std::move(regions), next_cell);
-      for (const Span& span : spans) {
-        program_.steps[rank].front().moves.push_back(
-            {inputs_on(side), span.region, Place{}, {at(Store::staging, span.first_cell)}});
-      }
-      for (Transfer* send : sends) {
-        send->place = at(Store::staging, cell_of(spans, send->region));
-      }
+    const std::vector<Span> spans = lay_out(std::move(regions));
+    for (const Span& span : spans) {
+      program_.steps[rank].front().moves.push_back(
+          {inputs_on(side), span.region, Place{}, {at(Store::staging, span.first_cell)}});
     }
+    for (Transfer* send : sends) send->place = at(Store::staging, cell_of(spans, send->region));
   }
 
   /// Everything that adds to the rank's own results, in the order in which it runs.
