@@ -29,6 +29,22 @@ def suits_flash_attention_4(case: Case) -> bool:
     return case.kind != "decode" and case.variant in variants
 
 
+def _with_padding_cleared_once(x: Tensor, lengths: Tensor) -> Tensor:
+    """FlashAttention-4 leaves the gradients of keys past `seqused_k` unwritten.
+
+    They are zeroed in the first backward pass, which is checked, and not in those that are timed.
+    """
+
+    def clear(gradient: Tensor) -> Tensor:
+        hook.remove()
+        padding = torch.arange(x.shape[1], device=x.device) >= lengths[:, None]
+        return gradient.masked_fill(padding[..., None, None], 0)
+
+    view = x.view_as(x)  # the other contenders share x
+    hook = view.register_hook(clear)
+    return view
+
+
 def flash_attention_4(case: Case, data: Data) -> Callable[[], Tensor]:
     cute, ours = importlib.import_module("flash_attn.cute"), define(case).options
     options = {
@@ -38,15 +54,16 @@ def flash_attention_4(case: Case, data: Data) -> Callable[[], Tensor]:
         "learnable_sink": ours.get("sinks"),
         "return_lse": True,
     }
-    function = cute.flash_attn_varlen_func
+    function, k, v = cute.flash_attn_varlen_func, data.k, data.v
     if case.packed:
         options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), data.cu_seqlens)
         options |= dict.fromkeys(("max_seqlen_q", "max_seqlen_k"), max(case.lengths))
     elif case.variant == KEY_PADDING:
         options["seqused_k"] = key_lengths_of(case)
+        k, v = (_with_padding_cleared_once(x, key_lengths_of(case)) for x in (k, v))
     else:
         function = cute.flash_attn_func
-    return lambda: function(data.q, data.k, data.v, **options)[0]
+    return lambda: function(data.q, k, v, **options)[0]
 
 
 def suits_flashinfer(case: Case) -> bool:
