@@ -34,7 +34,7 @@ std::string open_tiled_unit(const Variant& variant, std::size_t inputs, BlockSiz
       constants.text());
 }
 
-// The first may not start early: it would read the mask's inputs before they are written.
+// The backward pass counts on all earlier kernels having ended once the first lets the next start.
 constexpr std::string_view kMaskUnit = R"(#include "common/band.cuh"
 #include "common/expression.cuh"
 
@@ -45,6 +45,7 @@ namespace fj {{
 #include "common/mask_kernels.cuh"
 
 FJ_KERNEL(fj::kRowThreads) summarise(FJ_PARAMETER fj::MaskCall call, FJ_PARAMETER fj::Bindings bindings) {{
+  if (fj::Variant::kHasDocuments) fj::wait_for_previous_kernel();
   fj::let_next_kernel_start();
   fj::summarise(call, bindings);
 }}

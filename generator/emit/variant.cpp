@@ -7,6 +7,7 @@
 #include <fmt/ranges.h>
 
 #include "generator/analysis/cost.hpp"
+#include "generator/analysis/documents.hpp"
 #include "generator/analysis/planes.hpp"
 #include "generator/analysis/ranges.hpp"
 #include "generator/analysis/verdict.hpp"
@@ -127,6 +128,19 @@ std::string emit_verdict(const Analysis& analysis) {
              visits);
 }
 
+std::string emit_document_ids(const Analysis& analysis) {
+  const std::optional<DocumentIds> found = document_ids(analysis);
+  const auto emit_id = [&](std::string_view declarator, const Expr& id) {
+    const Statements code = emit_statements(analysis, std::array{id}, {}, Rounding::exact);
+    return emit_function(fmt::format("{} {}", holding_type(id), declarator), code.text,
+                         code.values[0]);
+  };
+  const DocumentIds ids = found.value_or(DocumentIds{});
+  return fmt::format("  static constexpr bool kHasDocuments = {};\n", found.has_value()) +
+         emit_id("query_id(const Context& at, int q)", ids.of_query) +
+         emit_id("key_id(const Context& at, int kv)", ids.of_key);
+}
+
 /// The summaries, and the start of `struct Variant`.
 std::string open_variant(const Analysis& analysis) {
   static_assert(kMaxSummaries <= fj::kMaxSummaries);
@@ -147,7 +161,7 @@ std::string emit_mask(const Analysis& analysis) {
   return open_variant(analysis) +
          fmt::format("  static constexpr bool kBulkyMask = {};\n",
                      cost_of(analysis.tiles.residual) > kMostUnrolledMask) +
-         emit_band(analysis, band_of_planes(analysis)) +
+         emit_band(analysis, band_of_planes(analysis)) + emit_document_ids(analysis) +
          emit_residual(analysis, /*keys_outer=*/true, kMostShared) + "};\n";
 }
 
@@ -157,9 +171,11 @@ std::string emit_variant(const Analysis& analysis, const KernelSpec& kernel, boo
   text += fmt::format(
       "  static constexpr bool kHasMask = {};\n"
       "  static constexpr bool kHasResidual = {};\n"
+      "  static constexpr bool kFollowsDocuments = {};\n"
       "  static constexpr bool kBulkyMask = {};\n"
       "  static constexpr bool kHasScore = {};\n",
       analysis.has_mask(), analysis.has_residual() && !analysis.tiles.only_skips,
+      follows_documents(analysis) && !kernel.packs_heads(),
       cost_of(analysis.tiles.residual) > kMostCheapCost, analysis.has_score_function());
   text += emit_band(analysis, analysis.tiles.band);
   text += emit_residual(analysis, kernel.keys_outer(), kMostShared);

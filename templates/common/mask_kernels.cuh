@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/block_lists.cuh"
+#include "common/find_documents.cuh"
 #include "common/mask_table.cuh"
 #include "common/tensor.cuh"
 #include "ptx/barrier.cuh"
@@ -51,7 +52,8 @@ FJ_DEVICE void summarise_cell(const Walk& walk, const Bindings& bindings, int ce
   if (lane_index() == 0) cells[cell] = result;
 }
 
-// A warp for each cell of each summary. All of them clear what the next two kernels count on.
+// A warp for each stretch of documents, and for each cell of each summary. All of them clear what
+// the next two kernels count on.
 FJ_DEVICE void summarise(const MaskCall& call, const Bindings& bindings) {
   const MaskTable& table = call.walk.mask;
   const int thread = block_index() * kRowThreads + thread_index();
@@ -64,6 +66,9 @@ FJ_DEVICE void summarise(const MaskCall& call, const Bindings& bindings) {
     if (table.by_keys.bits != nullptr) table.by_keys.bits[thread] = bits;
   }
   const int cell = warp_in_grid();
+  if (Variant::kHasDocuments && table.has_documents && cell < table.first_summary[0]) {
+    find_documents(call.walk, bindings, cell);
+  }
   Variant::for_each_summary([&]<class Summary>(Summary) {
     const int first = table.first_summary[Summary::kIndex];
     if (cell >= first && cell < table.first_summary[Summary::kIndex + 1]) {
@@ -97,6 +102,8 @@ FJ_DEVICE void classify_cells(const MaskCall& call, const Bindings& bindings) {
   const int head = row / walk.mask.q_cells % work.heads;
   const int entry = row / walk.mask.q_cells / work.heads;
   if (entry >= work.entries) return;
+  if (Variant::kHasDocuments && walk.mask.omits_documents && Documents(walk, entry).are_followed())
+    return;
   const Sequence sequence = sequence_at(walk, problem.q, entry, q_slot);
   const Interval q = cell_positions(sequence.q, q_slot);
   if (sequence.is_padding(problem) || q.empty()) return;

@@ -52,6 +52,17 @@ constexpr u32 kFullCell = 1;
 constexpr u32 kSharedCells = 2;
 constexpr u32 kUnstoredCell = ~0U;  // there was no room, so the kernels evaluate the mask
 
+// Where documents start within a stretch of a sequence's rows, in no order. A greater count means
+// that there are too many, or that the ids are not those of documents.
+constexpr int kStretchRows = 512;
+constexpr int stretches_in(int rows) { return (rows + kStretchRows - 1) / kStretchRows; }
+constexpr int kMostStarts = 7;
+struct DocumentStarts {
+  unsigned short count;
+  unsigned short rows[kMostStarts];
+};
+static_assert(sizeof(DocumentStarts) == kSummaryCellBytes);
+
 // The table as the kernels see it that hold queries, or those that hold keys.
 struct MaskView {
   unsigned char* groups;  // [plane][held cell][group of walked cells]: 0 if all are empty
@@ -68,6 +79,9 @@ struct MaskTable {
   u32* cells;  // [plane][q cell][kv cell]; null: there are only the summaries
   MaskView by_queries, by_keys;
   bool is_ignored;  // a residual that only skips: every tile must be visited
+  // DocumentStarts [plane][stretch] come before the first summary.
+  bool has_documents;
+  bool omits_documents;  // a plane whose documents are followed gets no cells
 };
 
 // For building it.

@@ -20,6 +20,12 @@ struct Segment {
   int lead = 0;  // what the first tile lacks, if tiles lie at multiples of their size in memory
 
   FJ_DEVICE Interval positions() const { return {position, position + rows - 1}; }
+  // Keeps only these of its rows, at the same positions.
+  FJ_DEVICE void cut_to(Interval kept) {
+    row += kept.min;
+    position += kept.min;
+    rows = kept.size();
+  }
   // The rows before a tile, and the tile that holds a position.
   FJ_DEVICE int rows_before(int tile_rows, int tile) const {
     return Config::kAlignsQueries ? greatest(tile * tile_rows - lead, 0) : tile * tile_rows;

@@ -33,6 +33,17 @@ struct Draft {
   };
   struct NoList {};
   If<Config::kKeyBlock != 0, List, NoList> list;
+  struct Document {
+    int plane = -1;
+    int work_index = 0;
+    bool is_followed = false;  // in that plane; `sequence` is then one document
+    bool goes_on = false;      // the next document starts in the same slot
+  };
+  struct NoDocument {
+    static constexpr int work_index = 0;
+    static constexpr bool is_followed = false, goes_on = false;
+  };
+  If<Variant::kFollowsDocuments, Document, NoDocument> document;
 };
 
 // Every tile that the mask's band touches.
@@ -110,7 +121,7 @@ class ClassifiedTiles : protected BandTiles {
   }
 
   FJ_DEVICE void describe(Step& step, int) const {
-    if (Variant::kOnlySkips || !has_table()) return;
+    if (Variant::kOnlySkips || item_.document.is_followed || !has_table()) return;
     const int column = step.columns.position;
     step.cell = cell(row_cells().min, column_cells({column, column}).min);
     step.skipped_sixteens = u32(column - column_side().position) % kCellSize / 16;
@@ -127,7 +138,9 @@ class ClassifiedTiles : protected BandTiles {
   }
 
  private:
-  FJ_DEVICE bool is_ignored() const { return Variant::kOnlySkips && walk_.mask.is_ignored; }
+  FJ_DEVICE bool is_ignored() const {
+    return item_.document.is_followed || (Variant::kOnlySkips && walk_.mask.is_ignored);
+  }
   FJ_DEVICE bool has_table() const { return !Config::kDecode && walk_.mask.cells != nullptr; }
   FJ_DEVICE MaskPlane plane() const {
     return MaskPlane::of(walk_.mask, draft_.batch_entry, draft_.head);

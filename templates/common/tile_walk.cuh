@@ -2,6 +2,7 @@
 // Each family of kernels drives it in its own way.
 #pragma once
 
+#include "common/documents.cuh"
 #include "common/tile_counter.cuh"
 #include "common/tile_source.cuh"
 
@@ -53,6 +54,7 @@ class TileWalk : protected TileSource {
   // Before the rest. It must follow survey_batch().
   FJ_DEVICE void begin_walk() {
     if (Config::kDrawsHeads) edit([&] { item_.heads_left = 0; });
+    if (Variant::kFollowsDocuments) edit([&] { item_.document = {}; });
     in_decoding([&](auto& split) { Division(walk_, bindings_, split.division).begin(); });
   }
   FJ_DEVICE const int& num_work_indices() const {
@@ -62,7 +64,7 @@ class TileWalk : protected TileSource {
   }
   // A work index may stand for several items. `begin_item` then ignores its argument.
   FJ_DEVICE bool work_index_goes_on() const {
-    bool goes_on = Config::kDrawsHeads && item_.heads_left > 0;
+    bool goes_on = has_heads_left() || item_.document.goes_on;
     in_decoding([&](auto& split) { goes_on = split.division.run_goes_on(); });
     return goes_on;
   }
@@ -72,7 +74,7 @@ class TileWalk : protected TileSource {
     if constexpr (Config::kDecode) return begin_piece(work_index, item_.split);
     if constexpr (Config::kGathersRows) return begin_entries_of_bin(work_index);
     const WorkOrder& order = walk_.order;
-    if (work_index_goes_on()) {
+    if (has_heads_left()) {
       edit([&] {
         --item_.heads_left;
         const int heads = Config::kStacksHeads ? order.heads_per_item : 1;
@@ -81,13 +83,14 @@ class TileWalk : protected TileSource {
       });
       return true;
     }
+    if (item_.document.goes_on) work_index = item_.document.work_index;
     Item item = Item::at(order, work_index);
     if (Config::kDrawsHeads) item.batch_head *= order.heads_per_draw;
     const int entry = order.runs_per_entry.quotient(item.batch_head);
     const auto [index, slot] = Config::kPacked ? find_packed(item) : PackedSlot{entry, item.slot};
-    const Sequence sequence = Sequence::at(walk_, index);
+    Sequence sequence = Sequence::at(walk_, index);
     const Segment& side = row_side(sequence);
-    const int tile = slot - side.slot;
+    const int tile = enter_document(sequence, slot - side.slot, work_index, item_.document);
     if (tile < 0 || side.rows_before(tile_rows(), tile) >= side.rows) return false;
 
     const u32 run =
@@ -153,6 +156,35 @@ class TileWalk : protected TileSource {
   FJ_DEVICE void in_decoding(Visit visit) const {
     if constexpr (Config::kDecode) visit(item_.split);
   }
+
+  FJ_DEVICE bool has_heads_left() const { return Config::kDrawsHeads && item_.heads_left > 0; }
+
+  // Each document has tiles of its own, and a slot stands for all that start within its rows. So
+  // the host need not know the documents. Cuts the sequence to the next such tile's document, and
+  // gives its number there.
+  FJ_DEVICE int enter_document(Sequence& sequence, int slot, int work_index,
+                               Draft::Document& state) const {
+    const Documents documents(walk_, sequence.index);
+    Draft::Document next{documents.plane(), work_index};
+    next.is_followed = next.plane == state.plane ? state.is_followed : documents.are_followed();
+    int tile = slot;
+    if (next.is_followed) {
+      const int end = least((slot + 1) * kTileRows, sequence.kv.rows);
+      int row = state.goes_on ? row_side().row + row_side().rows : slot * kTileRows;
+      Interval rows;
+      do {
+        rows = documents.around(row);
+        tile = u32(row - rows.min + kTileRows - 1) / kTileRows;
+        row = rows.max + 1;
+      } while (tile * kTileRows >= rows.size() && row < end);
+      next.goes_on = row < end;
+      sequence.q.cut_to(rows);
+      sequence.kv.cut_to(rows);
+    }
+    edit([&] { state = next; });
+    return tile;
+  }
+  FJ_DEVICE static int enter_document(Sequence&, int slot, int, Draft::NoDocument) { return slot; }
 
   FJ_DEVICE bool begin_piece(int work_index, auto& split) {
     Piece piece;

@@ -25,6 +25,7 @@ MaskKernels::MaskKernels(std::shared_ptr<Gpu> gpu, const Module* module, const A
   classify_ = module->kernel("classify_cells", fj::kRowThreads, 0);
   evaluate_ = module->kernel("evaluate_cells", fj::kRowThreads, 0);
   classify_.starts_early = evaluate_.starts_early = true;
+  summarise_.starts_early = has_documents();  // only then does it wait
 }
 
 fj::MaskTable MaskKernels::prepare(const fj::Problem& problem, const Bindings& bindings,

@@ -29,6 +29,7 @@ class MaskKernels : public MaskLayout {
                           Stream stream) const {
     if (is_prepared(call))
       return lay_out(call.problem, call.bindings, call.prepared_mask).walk.mask;
+    readers.are_own = true;
     return prepare(call.problem, call.bindings, {memory, bytes_for(call, readers)}, readers,
                    stream);
   }

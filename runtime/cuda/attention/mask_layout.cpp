@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "generator/analysis/cost.hpp"
+#include "generator/analysis/documents.hpp"
 #include "runtime/cuda/attention/layout.hpp"
 #include "support/fail.hpp"
 
@@ -50,6 +51,8 @@ MaskLayout::MaskLayout(const Analysis& analysis)
       by_head_(analysis, Variable::head),
       has_residual_(analysis.has_residual() && !analysis.gathers_keys()),
       only_skips_(analysis.tiles.only_skips),
+      has_documents_(document_ids(analysis).has_value()),
+      follows_documents_(follows_documents(analysis)),
       packed_(analysis.variant.layout() == Layout::thd),
       is_dense_(std::ranges::any_of(summaries_, along_both, &Summary::axis)),
       is_costly_(is_dense_ || cost_of(analysis.tiles.residual) > kMostCheapCost) {}
@@ -59,6 +62,14 @@ MaskLayout::Sizes MaskLayout::sizes_of(const fj::Problem& problem, const Binding
   fj::MaskTable& table = s.table;
   table.q_cells = count_slots(problem.q, fj::kCellSize, problem.batch);
   table.kv_cells = count_slots(problem.kv, fj::kCellSize, problem.batch);
+  table.entries = !packed_ && by_batch_.holds_for(bindings.inputs) ? problem.batch : 1;
+  table.heads = by_head_.holds_for(bindings.inputs) ? problem.heads : 1;
+  if (has_documents_) {
+    table.first_summary[0] = checked_count(1.0 * table.entries * fj::stretches_in(problem.kv.rows),
+                                           "tiles of mask inputs");
+    table.has_documents = problem.batch > 0 && problem.q.rows == problem.kv.rows &&
+                          problem.q.start == problem.kv.start;
+  }
   for (std::size_t i = 0; i < summaries_.size(); ++i) {
     const auto& [value, axis, per_batch, per_head] = summaries_[i];
     const int slots = axis == Axis::query ? table.q_cells : axis == Axis::key ? table.kv_cells : 0;
@@ -69,8 +80,6 @@ MaskLayout::Sizes MaskLayout::sizes_of(const fj::Problem& problem, const Binding
   }
   s.summary_bytes =
       aligned(std::size_t{fj::kSummaryCellBytes} * table.first_summary[summaries_.size()]);
-  s.table.entries = !packed_ && by_batch_.holds_for(bindings.inputs) ? problem.batch : 1;
-  s.table.heads = by_head_.holds_for(bindings.inputs) ? problem.heads : 1;
   const double planes = 1.0 * s.table.entries * s.table.heads;
   s.cells = planes * table.q_cells * table.kv_cells;
   // Cut to what the largest table has, so that the sizes never fall as the call grows.
@@ -144,6 +153,7 @@ fj::MaskCall MaskLayout::lay_out(const fj::Problem& problem, const Bindings& bin
   const std::size_t fixed = s.summary_bytes + s.index_bytes();
   const std::size_t each = bytes_of_cell(readers);
   if (!has_table(problem, bindings, memory.bytes, readers)) return call;
+  table.omits_documents = follows_documents_ && readers.are_own;
   take(work.counters, kCounterBytes);
   take(table.by_queries.groups, s.query_groups_bytes);
   take(table.by_keys.groups, s.key_groups_bytes);

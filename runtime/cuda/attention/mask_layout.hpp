@@ -13,6 +13,7 @@ namespace flashjit::detail {
 struct MaskReaders {
   bool queries = true;
   bool keys = true;
+  bool are_own = false;  ///< else they may be another plan's, which may not follow documents
 };
 
 /// Whether a call has a table of its mask, and how that lies in memory.
@@ -37,6 +38,7 @@ class MaskLayout {
   /// False for a band, and for what a score function hides, which may differ from layer to layer.
   [[nodiscard]] bool can_be_prepared() const { return has_residual_ && !only_skips_; }
   [[nodiscard]] bool has_residual() const { return has_residual_; }
+  [[nodiscard]] bool has_documents() const { return has_documents_; }
   [[nodiscard]] int num_summaries() const { return static_cast<int>(summaries_.size()); }
 
  private:
@@ -47,6 +49,7 @@ class MaskLayout {
   Distinction by_batch_, by_head_;
   bool has_residual_;
   bool only_skips_;
+  bool has_documents_, follows_documents_;
   bool packed_;
   bool is_dense_;   ///< it reads a tensor by query and key
   bool is_costly_;  ///< evaluating even a few tiles costs more than the launches
