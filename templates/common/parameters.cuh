@@ -54,7 +54,7 @@ constexpr u32 kUnstoredCell = ~0U;  // there was no room, so the kernels evaluat
 
 // Where documents start within a stretch of a sequence's rows, in no order. A greater count means
 // that there are too many, or that the ids are not those of documents.
-constexpr int kStretchRows = 512;
+constexpr int kStretchRows = 256;
 constexpr int stretches_in(int rows) { return (rows + kStretchRows - 1) / kStretchRows; }
 constexpr int kMostStarts = 7;
 struct DocumentStarts {

@@ -166,14 +166,16 @@ class TileWalk : protected TileSource {
                                Draft::Document& state) const {
     const Documents documents(walk_, sequence.index);
     Draft::Document next{documents.plane(), work_index};
-    next.is_followed = next.plane == state.plane ? state.is_followed : documents.are_followed();
+    const bool is_known = next.plane == state.plane;
+    next.is_followed = is_known ? state.is_followed : documents.are_followed();
     int tile = slot;
     if (next.is_followed) {
       const int end = least((slot + 1) * kTileRows, sequence.kv.rows);
-      int row = state.goes_on ? row_side().row + row_side().rows : slot * kTileRows;
-      Interval rows;
+      // The previous item's, as the search for a long document's ends is long too.
+      Interval rows{row_side().row, is_known ? row_side().row + row_side().rows - 1 : -1};
+      int row = state.goes_on ? rows.max + 1 : slot * kTileRows;
       do {
-        rows = documents.around(row);
+        if (!rows.contains(row)) rows = documents.around(row);
         tile = u32(row - rows.min + kTileRows - 1) / kTileRows;
         row = rows.max + 1;
       } while (tile * kTileRows >= rows.size() && row < end);
@@ -181,7 +183,10 @@ class TileWalk : protected TileSource {
       sequence.q.cut_to(rows);
       sequence.kv.cut_to(rows);
     }
-    edit([&] { state = next; });
+    edit([&] {
+      state = next;
+      item_.sequence = sequence;  // even if the slot is unused
+    });
     return tile;
   }
   FJ_DEVICE static int enter_document(Sequence&, int slot, int, Draft::NoDocument) { return slot; }
