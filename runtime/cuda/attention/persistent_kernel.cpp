@@ -4,6 +4,7 @@
 #include <numeric>
 #include <string>
 
+#include "generator/analysis/documents.hpp"
 #include "runtime/cuda/attention/layout.hpp"
 
 namespace flashjit::detail {
@@ -11,6 +12,12 @@ namespace {
 
 constexpr int kWarpThreads = 32;
 constexpr int kWavesInLastGroup = 2;
+
+/// The order of the slots sorts only each document's items, so long ones come late. A larger group
+/// has more work to fill in round them, but in the backward pass also more of dQ to clear first.
+int waves_in_last_group(const Analysis& analysis, const KernelConfig& config) {
+  return kWavesInLastGroup * (!follows_documents(analysis) ? 1 : config.keys_outer() ? 2 : 3);
+}
 
 }  // namespace
 
@@ -20,6 +27,7 @@ PersistentKernel::PersistentKernel(std::shared_ptr<Gpu> gpu, const Module& modul
     : gpu_(std::move(gpu)),
       config_(config),
       packed_(analysis.variant.layout() == Layout::thd),
+      last_waves_(waves_in_last_group(analysis, config)),
       max_blocks_((gpu_->num_multiprocessors() - sm_margin) * config.blocks_per_multiprocessor),
       l2_bytes_(gpu_->l2_bytes()),
       attention_(module.kernel(std::string(name_of(config.role())).c_str(), config.threads,
@@ -113,7 +121,7 @@ fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void
   if (config_.masked || packed_) {
     // Its longest items must start early enough for the others to fill in round them.
     const int head_items = order.num_items / order.num_batch_heads;
-    const int enough = (kWavesInLastGroup * max_blocks_ + head_items / 2) / head_items;
+    const int enough = (last_waves_ * max_blocks_ + head_items / 2) / head_items;
     // Sorting delays each block's start, and only the backward's items are long enough to repay it.
     order.sorts_sequences = packed_ && config_.masked && config_.keys_outer() &&
                             order.num_items > kWavesInLastGroup * max_blocks_ &&

@@ -70,6 +70,7 @@ class PersistentKernel {
   std::shared_ptr<Gpu> gpu_;
   KernelConfig config_;
   bool packed_;
+  int last_waves_;  ///< that the last swizzle group should fill
   int max_blocks_;
   std::int64_t l2_bytes_;
   Kernel attention_;
