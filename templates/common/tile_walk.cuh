@@ -165,29 +165,28 @@ class TileWalk : protected TileSource {
   FJ_DEVICE int enter_document(Sequence& sequence, int slot, int work_index,
                                Draft::Document& state) const {
     const Documents documents(walk_, sequence.index);
-    Draft::Document next{documents.plane(), work_index};
-    const bool is_known = next.plane == state.plane;
-    next.is_followed = is_known ? state.is_followed : documents.are_followed();
-    int tile = slot;
-    if (next.is_followed) {
-      const int end = least((slot + 1) * kTileRows, sequence.kv.rows);
-      // The previous item's, as the search for a long document's ends is long too.
-      Interval rows{row_side().row, is_known ? row_side().row + row_side().rows - 1 : -1};
-      int row = state.goes_on ? rows.max + 1 : slot * kTileRows;
-      do {
-        if (!rows.contains(row)) rows = documents.around(row);
-        tile = u32(row - rows.min + kTileRows - 1) / kTileRows;
-        row = rows.max + 1;
-      } while (tile * kTileRows >= rows.size() && row < end);
-      next.goes_on = row < end;
-      sequence.q.cut_to(rows);
-      sequence.kv.cut_to(rows);
+    const bool is_known = documents.plane() == state.plane;
+    const bool is_followed = is_known ? state.is_followed : documents.are_followed();
+    // The previous item's, as the search for a long document's ends is long too.
+    Interval rows{row_side().row, is_known ? row_side().row + row_side().rows - 1 : -1};
+    int row = state.goes_on ? rows.max + 1 : slot * kTileRows;
+    edit([&] { state = {documents.plane(), work_index, is_followed}; });
+    if (!is_followed) return slot;
+
+    const int end = least((slot + 1) * kTileRows, sequence.kv.rows);
+    const auto next_tile = [&] { return int(u32(row - rows.min + kTileRows - 1) / kTileRows); };
+    FJ_NO_UNROLL
+    for (;; row = rows.max + 1) {
+      if (!rows.contains(row)) rows = documents.around(row);
+      if (next_tile() * kTileRows < rows.size() || rows.max + 1 >= end) break;
     }
+    sequence.q.cut_to(rows);
+    sequence.kv.cut_to(rows);
     edit([&] {
-      state = next;
+      state.goes_on = rows.max + 1 < end;
       item_.sequence = sequence;  // even if the slot is unused
     });
-    return tile;
+    return next_tile();
   }
   FJ_DEVICE static int enter_document(Sequence&, int slot, int, Draft::NoDocument) { return slot; }
 
