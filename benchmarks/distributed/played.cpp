@@ -121,13 +121,12 @@ std::array<double, 2> time_undivided(const flashjit::Engine& engine, const Setti
 
 std::vector<double> time_ranks(const Settings& settings, const Workload& workload,
                                const fd::Rehearsal& rehearsal, int ranks, fd::Pass pass) {
-  std::vector<double> best;
+  // Each rank's own fastest, or the one that met the lowest clock rate would seem the busiest.
+  std::vector<double> best(ranks, std::numeric_limits<double>::infinity());
   for (int repeat = 0; repeat < settings.repeats; ++repeat) {
     workload.run(rehearsal, pass);
-    std::vector<double> seconds(ranks);
     for (int rank = 0; rank < ranks; ++rank)
-      seconds[rank] = Totals(rehearsal.plan(rank).steps(pass)).kernel_seconds;
-    if (best.empty() || sum(seconds) < sum(best)) best = seconds;
+      best[rank] = std::min(best[rank], Totals(rehearsal.plan(rank).steps(pass)).kernel_seconds);
   }
   return best;
 }
