@@ -1,6 +1,7 @@
 // The schedule `balanced`, and Ulysses within teams of ranks.
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "tests/distributed/helpers.hpp"
@@ -284,6 +285,24 @@ TEST_CASE("over many nodes, no owner's link makes balanced slower than zigzag") 
     ratios.push_back(seconds(Schedule::balanced) / seconds(Schedule::zigzag));
   }
   CHECK(median(ratios) < 1);
+}
+
+TEST_CASE("on 64 ranks the busiest one's predicted kernels are within a tenth of the mean") {
+  for (const Pass pass : kPasses) {
+    std::vector<double> ratios;
+    for (int seed = 0; seed < 20; ++seed) {
+      const Documents documents(64 * 16384, seed);
+      const Simulation simulation(kPacked.head_dim(128), documents.shape(32, 32), 64, pass,
+                                  documents.packed());
+      std::vector<double> seconds(64);
+      for (int rank = 0; rank < 64; ++rank) {
+        for (const auto& step : simulation.steps(rank)) seconds[rank] += step.compute_seconds;
+      }
+      ratios.push_back(64 * std::ranges::max(seconds) /
+                       std::reduce(seconds.begin(), seconds.end()));
+    }
+    CHECK(median(ratios) < 1.1);
+  }
 }
 
 TEST_CASE("on one causal sequence balanced is predicted to be about as fast as zigzag") {

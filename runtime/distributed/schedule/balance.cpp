@@ -21,8 +21,10 @@ constexpr double kFetchCost = 0.03;
 /// A rank that fetches more has more work too. Unbounded, the traffic would outweigh any imbalance.
 constexpr double kMostShares = 16;
 /// An owner adds up the dk and dv that come back. For each key and KV head, that takes as long as
-/// some 580 pairs of the backward pass; less here, since the forward pass has no such work.
-constexpr double kMergePairs = 350;
+/// 350 to 580 pairs of the backward pass; less here, since the forward pass has no such work.
+constexpr double kMergePairs = 220;
+/// Whoever fetched that key has had to write them, and to go over its own results again.
+constexpr double kFetchPairs = 200;
 /// How many runs of either kind a team tries to start from.
 constexpr std::size_t kStarts = 4;
 
@@ -121,9 +123,15 @@ struct Strategy {
 
 class Solver {
  public:
-  Solver(const Visibility& visibility, Costs costs, int length, std::vector<int> quotas)
+  /// `fetches` are all teams' in an earlier solution. `share` is a query head's of a KV head.
+  Solver(const Visibility& visibility, const Costs& costs, const Runs& fetches, double share,
+         int length, std::vector<int> quotas)
       : visibility_(visibility),
-        costs_(std::move(costs)),
+        costs_(costs.plus(fetches, kMergePairs * share)),
+        fetch_pairs_(kFetchPairs * share),
+        mean_fetch_(std::accumulate(fetches.begin(), fetches.end(), 0.0,
+                                    [](double sum, Extent run) { return sum + run.size(); }) /
+                    static_cast<double>(quotas.size())),
         length_(length),
         quotas_(std::move(quotas)),
         mean_(std::max(costs_.of(Extent{0, length}) / static_cast<double>(quotas_.size()), 1.0)) {}
@@ -134,6 +142,8 @@ class Solver {
     for (const int quota : quotas_) {
       const double target = costs_.of(free) / static_cast<double>(quotas_.size() - teams.size());
       teams.push_back(choose(free, quota, target, strategy));
+      if (const double extra = extra_fetching(teams.back()); std::abs(extra) > kRunCost * mean_)
+        teams.back() = choose(free, quota, target - extra, strategy);
       for (const Extent run : teams.back()) free = without(free, run);
     }
     return teams;
@@ -144,13 +154,18 @@ class Solver {
     double most = 0;
     double overheads = 0;
     for (const Runs& runs : teams) {
-      most = std::max(most, costs_.of(runs) / mean_);
+      most = std::max(most, (costs_.of(runs) + extra_fetching(runs)) / mean_);
       overheads += overhead(runs);
     }
     return most + overheads / static_cast<double>(teams.size());
   }
 
  private:
+  /// In pairs, beyond the mean. It hardly depends on how long the runs are.
+  [[nodiscard]] double extra_fetching(const Runs& runs) const {
+    return fetch_pairs_ * (size_of(fetched(visibility_, runs)) - mean_fetch_);
+  }
+
   [[nodiscard]] double overhead(const Runs& runs) const {
     const double shares = 1.0 * size_of(fetched(visibility_, runs)) / std::max(size_of(runs), 1);
     return kRunCost * static_cast<double>(runs.size()) + kFetchCost * std::min(shares, kMostShares);
@@ -249,6 +264,8 @@ class Solver {
 
   const Visibility& visibility_;
   Costs costs_;
+  double fetch_pairs_;
+  double mean_fetch_;  ///< in keys
   int length_;
   std::vector<int> quotas_;
   double mean_;  ///< of the teams' costs
@@ -267,8 +284,8 @@ TokenMap balance_tokens(const Visibility& visibility, const Dimensions& size, in
     Runs all;
     for (const Runs& runs : teams)
       std::ranges::copy(fetched(visibility, runs), std::back_inserter(all));
-    const double pairs = size.seq_k == length ? kMergePairs / size.group() : 0;
-    return Solver(visibility, of_pairs.plus(all, pairs), length, quotas);
+    const double share = size.seq_k == length ? 1.0 / size.group() : 0;
+    return Solver(visibility, of_pairs, all, share, length, quotas);
   };
   constexpr int kRounds = 3;
   // The first two win most often, and the later rounds try only those.
