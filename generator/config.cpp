@@ -91,19 +91,19 @@ std::int64_t packed_rows(const Analysis& analysis, const Shape& shape, const Pla
 
 Workload workload_of(const Analysis& analysis, const Shape& shape, const PlanOptions& options) {
   const Variant& variant = analysis.variant;
-  const bool windowed = !same(analysis.tiles.band.diagonal_min, Band{}.diagonal_min);
   return {.queries = per_sequence(shape.seq_q, variant, shape),
           .keys = per_sequence(shape.seq_k, variant, shape),
           .packed_rows = packed_rows(analysis, shape, options),
           .group = shape.heads / shape.kv_heads,
           .packed = variant.layout() == Layout::thd,
           .banded = !with_hidden_scores(analysis).has_residual() && !analysis.has_lists(),
-          .sparse = analysis.has_residual() || analysis.has_lists() || windowed,
-          .windowed = windowed,
+          .sparse = analysis.has_residual() || analysis.has_lists() || analysis.has_window(),
+          .windowed = analysis.has_window(),
           .busy = analysis.has_score_function() || variant.dropout() > 0,
           .unsteady = variant.dropout() > 0 || may_rise(analysis),
           .capped = has_tanh(variant.score()),
-          .gathers = gathers(variant.score())};
+          .gathers = gathers(variant.score()),
+          .trains = !analysis.gradient_inputs.empty()};
 }
 
 KernelTypes types_of(const Variant& variant, KernelKind kind) {
@@ -217,7 +217,9 @@ std::vector<KernelConfig> configure(const Analysis& analysis, const Shape& shape
     keys.deterministic = options.deterministic && (keys.fused || !analysis.gradient_inputs.empty());
     dq_spec.tiles_by_queries = keys.tiles_by_queries = !keys.fused && !keys.exact_sums();
     add(keys);
+    const bool passes_ds = configs.back().passes_ds;
     if (!keys.fused) add(dq_spec);
+    if (passes_ds) add(spec(backward_ds));
   }
   if (options.decode) add(decode_spec);
   if (options.decode && sorts_requests(analysis, options)) {

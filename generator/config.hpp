@@ -81,11 +81,14 @@ struct Geometry {
   int threads;
   int shared_bytes;
   int blocks_per_multiprocessor = 1;
-  int stacked_heads = 1;     ///< at most: each then has an equal run of a forward tile's rows
-  bool draws_heads = false;  ///< it can draw an item for several heads at once
-  int dq_semaphores = 1;     ///< counters for each tile of queries, if additions to dQ are ordered
+  int stacked_heads = 1;          ///< at most: each then has an equal run of a forward tile's rows
+  bool short_first_tile = false;  ///< see fj::short_tile_lead
+  bool draws_heads = false;       ///< it can draw an item for several heads at once
+  int dq_semaphores = 1;  ///< counters for each tile of queries, if additions to dQ are ordered
   /// The backward kernel's items all add to the same fp32 sums of dK and dV.
   bool shares_key_sums = false;
+  /// Of the split form: a call may pass dS from one kernel to the other, through the workspace.
+  bool passes_ds = false;
 };
 
 /// The members of a kernel's `struct Config`.

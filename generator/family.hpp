@@ -33,6 +33,7 @@ struct Workload {
   bool unsteady;
   bool capped;   ///< the score function has a tanh, which doubles the special-function unit's work
   bool gathers;  ///< it has a separable or scattered read, whose addresses take many registers
+  bool trains;   ///< the backward pass gives gradients of its inputs
 };
 
 /// How well a family suits a kernel, beside the portable one.

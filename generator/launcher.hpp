@@ -25,8 +25,8 @@ struct TensorMapSpec {
 struct Launch {
   int max_blocks;
   void* workspace;
-  /// The family's part of it: `forward_bytes`, or `dq_bytes` of zeros if dQ is summed there too.
-  char* own;
+  char* handoffs;  ///< `handoff_bytes` of it
+  char* dq_part;   ///< `dq_bytes` of zeros, if dQ is summed there too
   std::function<void(void* map, const TensorMapSpec&)> encode;
   std::function<void(const void* parameters)> run;  ///< those that Algorithm::parameters names
 };
@@ -40,7 +40,7 @@ struct DqSums {
 /// The family's side. As it stands, it is for kernels that take only the common parameters.
 struct Launcher {
   virtual ~Launcher() = default;
-  virtual std::size_t forward_bytes(std::int64_t /*items*/, int /*blocks*/) const { return 0; }
+  virtual std::size_t handoff_bytes(std::int64_t /*items*/, int /*blocks*/) const { return 0; }
   virtual std::size_t dq_bytes(std::size_t /*batch_heads*/) const { return 0; }
   virtual DqSums dq_sums(const fj::WorkOrder& o, int /*blocks*/) const {
     return {o.num_batch_heads};

@@ -15,7 +15,8 @@ constexpr std::string_view kRetired[] = {"forward.queries_in_registers",
 
 std::string_view name_of(KernelRole role) {
   if (role.prefill) return "prefill";
-  return std::array{"forward", "backward", "backward_dq", "decode"}[static_cast<int>(role.kind)];
+  return std::array{"forward", "backward", "backward_dq", "decode",
+                    "backward_ds"}[static_cast<int>(role.kind)];
 }
 
 std::vector<KernelSetting> settings_of(KernelRole role, std::span<const Setting> rows) {

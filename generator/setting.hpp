@@ -17,6 +17,7 @@ enum class KernelKind : std::uint8_t {
   backward,     ///< holds keys: dK, dV and, if fused, dQ
   backward_dq,  ///< the split form's second kernel
   decode,       ///< the forward kernel on a KV cache
+  backward_ds,  ///< in place of `backward_dq`, where `backward` has stored dS
 };
 
 /// Which of a plan's kernels it is.
@@ -40,7 +41,7 @@ struct Allowed {
 struct Setting {
   std::string_view name;
   int value;
-  Allowed allowed[4];  ///< by KernelKind
+  Allowed allowed[5];  ///< by KernelKind
   bool only_on_host = false;
 
   operator int() const { return value; }  // NOLINT(google-explicit-constructor)
@@ -57,11 +58,16 @@ constexpr Setting kSectionMegabytes{
 template <class Table>
 using RowsOf = std::array<Setting, sizeof(Table) / sizeof(Setting)>;
 
+template <class Table>
+std::vector<Setting> rows_of(const Table& table) {
+  const auto rows = std::bit_cast<RowsOf<Table>>(table);
+  return {rows.begin(), rows.end()};
+}
+
 /// With the values that they start from.
 template <class Table>
 std::vector<Setting> rows_of() {
-  const auto rows = std::bit_cast<RowsOf<Table>>(Table{});
-  return {rows.begin(), rows.end()};
+  return rows_of(Table{});
 }
 
 /// One kernel's setting, as users name it: "forward.tile_keys".

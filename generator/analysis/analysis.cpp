@@ -64,6 +64,8 @@ bool Analysis::has_residual() const { return !is_true(tiles.residual); }
 
 bool Analysis::has_mask() const { return !is_true(variant.mask()); }
 
+bool Analysis::has_window() const { return !same(tiles.band.diagonal_min, Band{}.diagonal_min); }
+
 bool Analysis::has_lists() const { return variant.block_size().q != 0; }
 
 bool Analysis::gathers_keys() const { return variant.block_size().q == 1; }

@@ -72,6 +72,8 @@ struct Analysis {
   [[nodiscard]] bool has_residual() const;
   /// False if the mask is the constant `true`.
   [[nodiscard]] bool has_mask() const;
+  /// The band hides the keys that lie far before a query.
+  [[nodiscard]] bool has_window() const;
   [[nodiscard]] bool has_lists() const;
   /// Each query has a list of its own, whose keys the GPU's kernels gather.
   [[nodiscard]] bool gathers_keys() const;

@@ -22,6 +22,7 @@ std::string open_tiled_unit(const Variant& variant, std::size_t inputs, BlockSiz
   Constants constants;
   constants.flag("kPacked", variant.layout() == Layout::thd);
   constants.flag("kAlignsQueries", variant.layout() == Layout::thd && aligns_queries);
+  constants.flag("kShortFirstTile", false);
   constants.flag("kDecode", false);
   constants.flag("kPacksHeads", false);
   constants.flag("kStacksHeads", false);

@@ -36,6 +36,8 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
   constants.flag("kGathersRows", c.gathers_rows());
   constants.flag("kPacksHeads", c.packs_heads());
   constants.flag("kStacksHeads", c.stacked_heads > 1);
+  const bool has_edges = c.stacked_heads > 1 && analysis.has_window();
+  constants.number("kEdgeKeys", has_edges ? c.tile_queries / c.stacked_heads : 0);
   constants.flag("kValuesInKeys", c.values_in_keys);
   constants.number("kHeadDim", c.head_dim);
   constants.number("kValueDim", c.value_dim);
@@ -43,6 +45,7 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
   constants.number("kQueryBlock", c.block_size.q);
   constants.number("kKeyBlock", c.block_size.kv);
   constants.flag("kAlignsQueries", variant.layout() == Layout::thd && c.block_size.q > 1);
+  constants.flag("kShortFirstTile", c.short_first_tile);
   // fp32 would show the folded exponent's rounding. A score function needs the scale first, and in
   // the backward pass it then leaves no place for the branch that shifts large rows.
   const bool folds = variant.softmax() == Softmax::exp2 && c.types.weight != fp32;
@@ -52,6 +55,7 @@ std::string emit_config(const Analysis& analysis, const KernelConfig& c) {
   constants.flag("kKeysOuter", c.keys_outer());
   constants.flag("kSumsInputs", c.keys_outer() && !analysis.gradient_inputs.empty());
   constants.flag("kDrawsHeads", c.draws_heads);
+  constants.flag("kPassesDs", c.passes_ds);
   constants.flag("kOrderedDq", c.ordered_dq());
   constants.flag("kMaxScore", c.attends() && variant.max_score());
   if (c.attends()) {

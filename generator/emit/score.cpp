@@ -177,6 +177,26 @@ std::string emit_derivative(const Analysis& analysis, const ScoreParts& of_score
                          fmt::join(std::span(code.values).subspan(2), ", ")));
 }
 
+/// The two factors of `cap * tanh(...)`, if one call has one cap.
+std::optional<std::array<Expr, 2>> split_cap(const Expr& score) {
+  const Node& node = node_of(score);
+  if (node.op != Op::multiply || node.type != ValueType::real) return std::nullopt;
+  for (const int first : {0, 1}) {
+    const Expr& cap = node.operands[first];
+    const Expr& rest = node.operands[1 - first];
+    const bool is_fixed = node_of(cap).op == Op::constant || node_of(cap).op == Op::scalar;
+    if (is_fixed && node_of(rest).op == Op::tanh) return std::array{cap, rest};
+  }
+  return std::nullopt;
+}
+
+std::string emit_cap(const Analysis& analysis, const std::optional<Expr>& cap) {
+  const Expr factor = cap.value_or(Expr(1.0));
+  const Statements code = emit_in_score(analysis, {&factor, 1});
+  return fmt::format("  static constexpr bool kHasCap = {};\n", cap.has_value()) +
+         emit_function("float cap(const Context& at)", code.text, code.values[0]);
+}
+
 }  // namespace
 
 std::string emit_score(const Analysis& analysis, const KernelSpec& kernel, bool stages_tile) {
@@ -185,13 +205,17 @@ std::string emit_score(const Analysis& analysis, const KernelSpec& kernel, bool 
   const ScoreParts parts =
       kernel.packs_heads() ? ScoreParts{.parts = {}, .is_bulky = cost_of(score) > kMostUnrolledCost}
                            : parts_of_score(score, stages_tile);
-  const Statements code = emit_in_score(analysis, {&score, 1}, parts.values());
+  // The softmax takes a cap as it does a plain scale, so `score` leaves it out.
+  const auto capped = kernel.attends() ? split_cap(score) : std::nullopt;
+  const std::array roots{score, capped ? capped->back() : score};
+  const Statements code = emit_in_score(analysis, roots, parts.values());
   const std::string text =
       fmt::format("  static constexpr bool kBulkyScore = {};\n", parts.is_bulky) +
       emit_values(analysis, "ScoreValues", parts) +
       emit_function(fmt::format("float score({}, const ScoreValues& reads)", kArguments), code.text,
-                    code.values[0]);
-  if (kernel.attends()) return text;
+                    code.values[1]);
+  if (kernel.attends())
+    return text + emit_cap(analysis, capped ? std::optional(capped->front()) : std::nullopt);
   return text + emit_derivative(analysis, parts, kernel);
 }
 

@@ -66,8 +66,10 @@ Config choose_forward(Config config, const Workload& work) {
   const bool is_one_tile = !config.masked && work.keys > config.tile_keys && work.keys <= kFewKeys;
   const bool has_quick_products = widest <= 64 || (config.types.has_fp8() && !widens);
   const bool is_narrow = widest <= 64 && !config.types.has_fp8();
-  // A taller tile meets more keys that a window hides, and two would be a third empty.
-  const bool wants_short_tile = is_short || work.windowed || (!work.packed && work.queries <= 256);
+  // A taller tile meets more keys that a mask hides, and two would be a third empty.
+  const bool repays_tall_tile = is_narrow && work.banded && !work.packed && work.keys > 512;
+  const bool wants_short_tile =
+      (is_short && !repays_tall_tile) || work.windowed || (!work.packed && work.queries <= 256);
   if (has_room && is_one_tile) {
     config.tile_keys = kFewKeys;
   } else if (has_room && has_quick_products && !wants_short_tile && !config.has_lists()) {
@@ -85,13 +87,18 @@ Config choose_forward(Config config, const Workload& work) {
     config.tile_keys = kGroupRows;  // the diagonal then cuts fewer tiles
   }
   stack_heads(config, work, has_room);
+  // Items of one step have nothing to guess.
+  if (work.packed && work.keys <= kFewKeys && config.tile_heads == 1) config.guess_peaks = 0;
   const bool has_usual_tile = config.tile_queries == 128 && config.tile_keys == 128;
+  // Narrower heads have finished P V before the scores are ready.
+  if (has_usual_tile && has_room && widest > 64 && !config.types.has_fp8())
+    config.early_weights = config.guess_peaks.value;
   fit_tile_keys(config, work);
   if (config.tile_keys < kGroupRows) prefer_single_buffers(config);
-  // It must repay two more ends of items for each block; three consumers lack the registers.
-  config.relay = !config.masked && is_long && !work.busy && config.tile_queries == 128 ? 1 : 0;
+  // It must repay two more ends of items for each block.
+  config.relay = !config.masked && is_long && !work.busy && config.tile_queries >= 128 ? 1 : 0;
   // Short items gain from a staged output, but not enough to pay for smaller tiles.
-  if (has_room && (is_one_tile || is_narrow || has_usual_tile)) {
+  if (has_room && !widens && (is_one_tile || is_narrow || has_usual_tile)) {
     try_setting(config, &Config::staged_output, 1);
   }
   // With a softmax or a widening this slow, a single buffer of queries is refilled in time.
@@ -143,9 +150,20 @@ Config choose_backward(Config config, const Workload& work) {
   config.clear_dq_ahead = config.fused && !config.gathers_queries ? 1 : 0;
   // Beside the widest heads there is no room to stage a tile.
   if (!fits(config)) config.tile_element_bytes = 0;
+  // Narrow heads find dS again about as quickly as memory moves it, but for the ends of items.
+  config.store_ds = is_wide(config) || (config.head_dim > 64 && work.keys <= kShortKeys) ? 1 : 0;
+  config.relay =
+      !config.masked && !work.busy && std::min(work.queries, work.keys) > kShortKeys ? 1 : 0;
   try_setting(config, &Config::item_stages, 2);
   try_setting(config, &Config::stages, 3);
   try_setting(config, &Config::value_stages, 3);
+  return config;
+}
+
+Config choose_backward_ds(Config config) {
+  config.tile_keys = kGroupRows;
+  config.tile_element_bytes = 0;
+  for (int stages = 3; stages <= 6; ++stages) try_setting(config, &Config::stages, stages);
   return config;
 }
 
@@ -214,6 +232,7 @@ Config default_config(const KernelSpec& spec, const Workload& work) {
   if (!spec.suits_lists(config.tile_queries, kGroupRows)) config.tile_queries = kGroupRows;
   if (spec.packs_heads() && spec.attends()) return choose_decode(config, work);
   if (spec.kind == KernelKind::forward) return choose_forward(config, work);
+  if (spec.kind == KernelKind::backward_ds) return choose_backward_ds(config);
   return spec.keys_outer() ? choose_backward(config, work) : choose_backward_dq(config, work);
 }
 

@@ -21,12 +21,17 @@ Algorithm locate(const Config& c) {
   if (halves_columns(c))
     return at(c.gathers_keys() ? "backward_gathered" : "backward_sliced", "Backward");
   if (c.kind == KernelKind::backward_dq) return at("backward_dq", "BackwardDq");
+  if (c.kind == KernelKind::backward_ds) return at("backward_ds", "BackwardDs");
   return at(is_wide(c) ? "backward_wide" : "backward_narrow", "Backward");
 }
 
+/// K and V each get a warp if one is free. Small pages need more copies than one can start in time.
+/// And a loader's instructions delay the consumers' warps in its quarter of the multiprocessor,
+/// for which the others then wait.
 int loader_warps(const Config& c) {
-  if (c.gathers_keys()) return c.attends() ? 2 : 1;
-  return c.kind == KernelKind::decode && (!c.values_in_keys || front_columns(c) != 0) ? 2 : 1;
+  if (!c.attends()) return 1;
+  if (c.gathers_keys()) return 2;
+  return (c.values_in_keys && front_columns(c) == 0) || assistant_warps(c) == 2 ? 1 : 2;
 }
 
 Algorithm algorithm_of(const Config& c, const Geometry& geometry) {
@@ -34,10 +39,8 @@ Algorithm algorithm_of(const Config& c, const Geometry& geometry) {
   algorithm.parameters = c.attends() ? "HopperForward" : "HopperBackward";
   algorithm.parameter_bytes = c.attends() ? sizeof(fj::HopperForward) : sizeof(fj::HopperBackward);
   Constants& constants = algorithm.constants;
-  if (c.keys_outer()) {
-    constants.flag("kSumsRawDq", sums_raw_dq(c));
-    constants.number("kHeldKeyStages", held_key_stages(c));
-  }
+  if (c.keys_outer()) constants.number("kHeldKeyStages", held_key_stages(c));
+  constants.number("kSummedColumns", summed_columns(c));
   constants.flag("kInterleavesHeads", c.interleaves_heads());
   constants.number("kScoreGroups", c.gathers_keys() && !c.attends() ? 2 : 1);
   if (halves_columns(c)) constants.flag("kSharesKeySums", geometry.shares_key_sums);
@@ -60,7 +63,12 @@ Algorithm algorithm_of(const Config& c, const Geometry& geometry) {
 
 KernelConfig configure(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
   Config c = default_config(spec, work);
-  std::vector<Setting> table = override_table<Settings>(c, c.role(), options.config);
+  override_table<Settings>(c, c.role(), options.config);
+  // Widening V leaves no warp to store the output, and a part of an item would round its share of
+  // an input's gradient.
+  if (c.types.value != c.types.weight) c.staged_output = 0;
+  if (!c.attends() && work.trains) c.relay = 0;
+  std::vector<Setting> table = rows_of<Settings>(c);
   if (c.gathers_rows()) {
     for (Setting& row : table) std::ranges::fill(row.allowed, Allowed{});
   }
@@ -90,10 +98,15 @@ KernelConfig configure(const KernelSpec& spec, const Workload& work, const PlanO
                           .threads = warpgroups(c) * kGroupThreads,
                           .shared_bytes = shared_bytes(c),
                           .stacked_heads = stacked_heads(c, work),
+                          // Two consumers' tiles would no longer line up with those of the keys.
+                          .short_first_tile = c.kind == KernelKind::forward &&
+                                              c.tile_queries == 3 * kGroupRows && c.masked &&
+                                              work.banded,
                           .draws_heads = !c.keys_outer() && c.kind != KernelKind::decode &&
-                                         c.relay == 0 && !c.has_lists(),
+                                         c.relay == 0 && !c.has_lists() && !passes_ds(c, work),
                           .dq_semaphores = consumers(c),
-                          .shares_key_sums = c.gathers_keys() || takes_single_heads};
+                          .shares_key_sums = c.gathers_keys() || takes_single_heads,
+                          .passes_ds = passes_ds(c, work)};
   return {c, geometry, table, algorithm_of(c, geometry), make_launcher(c)};
 }
 

@@ -41,9 +41,9 @@ class HopperLauncher final : public Launcher {
  public:
   explicit HopperLauncher(Config config) : c_(std::move(config)) {}
 
-  [[nodiscard]] std::size_t forward_bytes(std::int64_t items, int blocks) const override {
-    const std::size_t warps = uses_stream_k(items, blocks) ? c_.tile_queries / fj::kOutBoxRows : 0;
-    return warps * blocks * fj::handoff_bytes(round_up(c_.value_dim, 16));
+  [[nodiscard]] std::size_t handoff_bytes(std::int64_t items, int blocks) const override {
+    const std::size_t warps = uses_stream_k(items, blocks) ? consumers(c_) * kGroupWarps : 0;
+    return warps * blocks * fj::handoff_bytes(summed_columns(c_));
   }
 
   [[nodiscard]] std::size_t dq_bytes(std::size_t batch_heads) const override {
@@ -51,12 +51,11 @@ class HopperLauncher final : public Launcher {
   }
 
   [[nodiscard]] DqSums dq_sums(const fj::WorkOrder& order, int blocks) const override {
-    if (c_.clear_dq_ahead == 0 || order.num_items == 0)
-      return {order.num_batch_heads, sums_raw_dq(c_)};
+    if (c_.clear_dq_ahead == 0 || order.num_items == 0) return {order.num_batch_heads, c_.fused};
     // An item must find its (batch, head) cleared by the work indices before its own, less each
     // block's first.
     const int widest = std::max(order.swizzle_size.value(), order.last_swizzle_size.value());
-    return {widest + (blocks - 1) / order.kv_slots.value() + 1, sums_raw_dq(c_)};
+    return {widest + (blocks - 1) / order.kv_slots.value() + 1, c_.fused};
   }
 
   void start(const fj::ForwardParameters& common, const Launch& launch) const override {
@@ -86,14 +85,10 @@ class HopperLauncher final : public Launcher {
     if (is_paged && (cache.left_padding != nullptr || cache.page_rows.value() % p.box_rows != 0))
       encode_keys(p.k_row_map, p.v_row_map, 1);
     if (c_.staged_output != 0 && p.out.type != fj::FloatType::fp32) {
-      encode(launch, p.out_map, p.out, false, c_.value_dim, fj::kOutBoxRows);
+      const int rows = std::min(c_.tile_queries / p.walk.order.heads_per_item, kGroupRows);
+      encode(launch, p.out_map, p.out, false, c_.value_dim, rows, kGroupRows / rows);
     }
-    int& items = p.walk.order.num_items;
-    if (const int blocks = launch.max_blocks; uses_stream_k(items, blocks)) {
-      // As late as can be, since blocks that are in step share their reads of L2.
-      p.stream_k = {(items / blocks - 1) * blocks, blocks, launch.own};
-      items += blocks;
-    }
+    p.stream_k = divide_last_wave(p.walk.order, launch);
     launch.run(&p);
   }
 
@@ -114,24 +109,37 @@ class HopperLauncher final : public Launcher {
     encode(launch, p.dout_map, p.dout, no_queries, c_.value_dim, q_box);
     encode(launch, p.k_map, p.k, no_keys, c_.head_dim, c_.tile_keys);
     encode(launch, p.v_map, p.v, no_keys, c_.value_dim, c_.tile_keys);
+    if (c_.kind == KernelKind::backward_ds)
+      encode(launch, p.ds_map, p.ds, false, fj::kCellSize, fj::kCellSize);
     if (c_.fused) encode(launch, p.dq_map, p.dq, no_queries, c_.head_dim, dq_box);
-    if (launch.own != nullptr) {
+    if (launch.dq_part != nullptr) {
       const DqSums sums = dq_sums(p.walk.order, launch.max_blocks);
       p.cleared_batch_heads = sums.cleared_batch_heads;
       if (p.cleared_batch_heads < p.walk.order.num_batch_heads) {
-        p.cleared_shares = reinterpret_cast<int*>(launch.own);
+        p.cleared_shares = reinterpret_cast<int*>(launch.dq_part);
       }
     }
+    // Parts of several heads' walks would be summed in another order.
+    if (p.walk.order.heads_per_item == 1) p.stream_k = divide_last_wave(p.walk.order, launch);
     launch.run(&p);
     p.finds_dv = c_.keys_outer() && halves_columns(c_) && !c_.values_in_keys;
     if (p.finds_dv) launch.run(&p);
   }
 
  private:
+  [[nodiscard]] fj::StreamK divide_last_wave(fj::WorkOrder& order, const Launch& launch) const {
+    const int items = order.num_items;
+    const int blocks = launch.max_blocks;
+    if (!uses_stream_k(items, blocks)) return {};
+    order.num_items += blocks;
+    // As late as can be, since blocks that are in step share their reads of L2.
+    return {(items / blocks - 1) * blocks, blocks, launch.handoffs};
+  }
+
   // No first part may be in the first wave: that is not drawn, so its block might not have started.
   // A mask could leave a first part nothing to see, and the second would then round differently.
   [[nodiscard]] bool uses_stream_k(std::int64_t items, int blocks) const {
-    return c_.relay != 0 && !c_.masked && !c_.skips_hidden_scores &&
+    return c_.relay != 0 && !c_.masked && !c_.skips_hidden_scores && !c_.ordered_dq() &&
            items > std::int64_t{2} * blocks;
   }
 

@@ -13,6 +13,7 @@ constexpr int kQueueSlotBytes = 192;    // a step, and its share of the barriers
 constexpr int kWideRingBytes = 64;      // the barriers that K and V each have for widening
 constexpr int kListBytes = 64;          // where the scheduler keeps an item's list
 constexpr int kDivisionBytes = 128;     // and how decoding's batch is divided
+constexpr int kOutputNoteBytes = 544;   // what goes with a staged tile of the output
 constexpr int kMaxRegisters = 240;
 constexpr int kWideStages = 2;
 
@@ -75,7 +76,7 @@ bool has_only_settings(const Config& c) {
   const Config only = with_halved_columns(c);
   return c.tile_queries == only.tile_queries && c.tile_keys == only.tile_keys &&
          c.stages == only.stages && c.value_stages == only.value_stages &&
-         c.item_stages == only.item_stages && c.clear_dq_ahead == 0;
+         c.item_stages == only.item_stages && c.clear_dq_ahead == 0 && c.relay == 0;
 }
 
 }  // namespace
@@ -121,6 +122,13 @@ int stacked_heads(const Config& c, const Workload& work) {
   return may_stack ? static_cast<int>(std::bit_floor(most)) : 1;
 }
 
+int summed_columns(const Config& c) {
+  const int head = round_up(c.head_dim, 16);
+  const int value = round_up(c.value_dim, 16);
+  if (!c.keys_outer()) return c.attends() ? value / column_groups(c) : head;
+  return is_wide(c) ? std::max(head, value) : head + value;
+}
+
 int consumers(const Config& c) {
   return c.keys_outer() || halves_columns(c) ? 2 : c.tile_queries / kGroupRows * column_groups(c);
 }
@@ -128,7 +136,7 @@ int consumers(const Config& c) {
 int assistant_warps(const Config& c) {
   if (c.attends() && column_groups(c) > 1) return 0;  // the second consumer widens
   if (c.types.key != c.types.score) return 4;
-  return c.types.value != c.types.weight || c.fused ? 2 : 0;
+  return c.types.value != c.types.weight || c.fused ? 2 : c.staged_output;
 }
 
 int warpgroups(const Config& c) { return 1 + consumers(c) + assistant_warps(c) / 4; }
@@ -161,6 +169,10 @@ int staging_bytes(const Config& c) {
 
 int shared_bytes(const Config& c) {
   if (halves_columns(c)) return halved_tile_bytes(c) + schedule_bytes(c);
+  if (c.kind == KernelKind::backward_ds) {
+    const int step = tile_bytes(c.tile_keys, c.tile_queries) + tile_bytes(c.tile_keys, c.head_dim);
+    return c.stages * step + schedule_bytes(c);
+  }
   const int held = c.keys_outer() ? c.tile_keys : c.tile_queries;
   const int walked = c.keys_outer() ? c.tile_queries : c.tile_keys;
   const int item = tile_bytes(held, c.head_dim, c.types.score) +
@@ -169,7 +181,8 @@ int shared_bytes(const Config& c) {
   const int keys = feed_bytes(walked, c.head_dim - front, c.stages, c.types.key, c.types.score) +
                    feed_bytes(walked, front, c.stages, c.types.key, c.types.score);
   const int values = feed_bytes(walked, c.value_dim, c.value_stages, c.types.value, c.types.weight);
-  const int staging = c.staged_output * tile_bytes(held, c.value_dim);
+  const int staging =
+      c.staged_output * (tile_bytes(held, c.value_dim) + consumers(c) * kOutputNoteBytes);
   const int more_keys = (held_key_stages(c) - c.item_stages) * tile_bytes(held, c.head_dim);
   const bool shares_tiles = c.values_in_keys && c.attends();
   return c.item_stages * item + more_keys + keys + (shares_tiles ? 0 : values) + staging +
@@ -179,16 +192,20 @@ int shared_bytes(const Config& c) {
 }
 
 int matrix_registers(const Config& c) {
-  const int keys = accumulators(c.head_dim);
-  const int values = accumulators(c.value_dim);
-  if (c.attends()) return values / column_groups(c) + c.tile_keys * 3 / 4;
-  if (halves_columns(c)) return round_up(std::max(keys, values), kAtomColumns) / 2 + kGroupRows / 2;
-  if (!c.keys_outer()) return keys + c.tile_keys;
-  return (is_wide(c) ? std::max(keys, values) : keys + values) + c.tile_queries;
+  if (halves_columns(c)) {
+    const int widest = accumulators(std::max(c.head_dim, c.value_dim));
+    return round_up(widest, kAtomColumns) / 2 + kGroupRows / 2;
+  }
+  const int walked = c.keys_outer() ? c.tile_queries : c.tile_keys;
+  return summed_columns(c) / 2 + (c.attends() ? walked * 3 / 4 : walked);
 }
 
-// With 128 queries a tile it gains nothing.
-bool sums_raw_dq(const Config& c) { return c.fused && c.tile_queries == kGroupRows; }
+bool passes_ds(const Config& c, const Workload& work) {
+  if (c.kind == KernelKind::backward_ds) return true;
+  // Only a band says which cells are stored, and only the kernel with scores has their gradients.
+  return c.store_ds != 0 && !c.fused && !halves_columns(c) && c.tile_queries == kGroupRows &&
+         work.banded && !work.packed && !work.trains;
+}
 
 bool fits(const Config& config) {
   // The boxes that copy a cache's pages must divide a tile.

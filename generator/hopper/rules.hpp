@@ -25,8 +25,9 @@ struct Settings {
   Setting guess_peaks{"guess_peaks", 0, {{0, 1}}};
   Setting early_weights{"early_weights", 0, {{0, 1}}};
   Setting staged_output{"staged_output", 0, {{0, 1}}};
-  Setting relay{"relay", 0, {{0, 1}}};
+  Setting relay{"relay", 0, {{0, 1}, {0, 1}, {0, 1}}};
   Setting clear_dq_ahead{"clear_dq_ahead", 0, {{}, {0, 1}}};
+  Setting store_ds{"store_ds", 0, {{}, {0, 1}}, true};
   Setting producer_registers{"producer_registers", 40, {{24, 56, 8}, {24, 56, 8}, {24, 56, 8}}};
   Setting section_megabytes = kSectionMegabytes;
 };
@@ -49,6 +50,8 @@ int column_groups(const Config& c);
 int front_columns(const Config& c);
 /// The most heads of a group that a forward tile stacks: a power of two.
 int stacked_heads(const Config& c, const Workload& work);
+/// The columns of all the sums that a consumer keeps through an item.
+int summed_columns(const Config& c);
 int consumers(const Config& c);
 /// Those that add dQ or widen fp8: none, two of the producers, or a warpgroup of their own.
 int assistant_warps(const Config& c);
@@ -64,8 +67,8 @@ int staging_bytes(const Config& c);
 int shared_bytes(const Config& c);
 /// The registers of a consumer thread that hold matrices, which cannot be spilled.
 int matrix_registers(const Config& c);
-/// If the runtime lets it; see fj::Move.
-bool sums_raw_dq(const Config& c);
+/// See templates/hopper/stored_ds.cuh.
+bool passes_ds(const Config& c, const Workload& work);
 /// Whether shared memory and registers suffice.
 bool fits(const Config& config);
 

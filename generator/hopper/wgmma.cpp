@@ -42,6 +42,7 @@ std::set<Instruction> instructions_of(const Config& c) {
     return {{c.tile_keys, Left::shared, false, type},
             {value / column_groups(c), Left::registers, true, c.types.weight}};
   }
+  if (c.kind == KernelKind::backward_ds) return {{head, Left::shared_transposed, true, type}};
   if (!c.keys_outer())
     return {{c.tile_keys, Left::shared, false, type}, {head, Left::registers, true, type}};
   std::set<Instruction> used{{c.tile_queries, Left::shared, false, type},

@@ -13,7 +13,7 @@ namespace flashjit {
 
 /// One CUDA translation unit.
 struct KernelSource {
-  std::string name;  ///< `forward`, `backward`, `backward_dq` or `rows`
+  std::string name;  ///< `forward`, `backward`, `backward_dq`, `backward_ds` or `rows`
   /// The emitted text: configuration, the variant's functions and the entry points.
   std::string source;
   /// Everything that it includes, by the name in the directive.

@@ -373,6 +373,7 @@ BackwardCall Translator::largest_backward(const Shape& shape) const {
   call.dk = call.k;
   if (!variant_.values_in_keys()) call.dv = call.v;
   call.dsinks = call.sinks;
+  call.is_largest = true;
   binder_.bind_largest_gradients(views_, call);
   return call;
 }

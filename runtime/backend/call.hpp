@@ -69,7 +69,8 @@ struct BackwardCall {
   std::array<GradientView, fj::kMaxInputs> dinputs;  ///< by place in Analysis::inputs
   Accumulate accumulate;
   Workspace prepared_mask;
-  bool raw_dq = false;  ///< an fp32 dq holds raw sums; see Executable::sums_raw_dq
+  bool raw_dq = false;      ///< an fp32 dq holds raw sums; see Executable::sums_raw_dq
+  bool is_largest = false;  ///< it is never run, and its workspace must do for any smaller call
 
   [[nodiscard]] static bool is_empty() { return false; }  // it clears its gradients
   [[nodiscard]] fj::Rows bare_lse() const {

@@ -68,7 +68,8 @@ TileExplanation explain_tiles(const Analysis& planned, const Shape& shape,
                 sequence,
                 query,
                 MaskBindings(variant, analysis, query),
-                !decodes && makes_table(planned, shape, call)};
+                !decodes && makes_table(planned, shape, call),
+                kernel.short_first_tile};
 
   std::string uncounted;
   if (decodes) uncounted = "in decoding, where tiles follow the cache's pages or a window's edge";

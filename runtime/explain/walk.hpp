@@ -21,10 +21,13 @@ struct Tiling {
   TileQuery query;
   MaskBindings bound;
   bool has_table;
+  bool short_first_tile;
 
-  /// With lists, tiles of queries lie at multiples of their size in memory: the first lacks so
-  /// many.
+  /// What the first tile of queries lacks. With lists they lie at multiples of their size in
+  /// memory.
   [[nodiscard]] std::int64_t lead() const {
+    if (short_first_tile)
+      return fj::short_tile_lead(static_cast<int>(query.seq_q), static_cast<int>(query.tile_q));
     return problem.lists.q_block == 0 ? 0 : sequence.q_start % query.tile_q;
   }
   [[nodiscard]] std::int64_t rows() const {

@@ -42,10 +42,17 @@ class Epilogue {
 
   FJ_DEVICE const Rows& out() const { return is_split_ ? p_.parts : p_.out; }
 
-  // Normalises the rows, merges in the previous result, and stores them: the
-  // log-sum-exps itself, and `out` by calling `store`.
+  // Normalises the rows and stores them: the log-sum-exps itself, and `out` by calling `store`.
   template <int Width, int N, class Store>
   FJ_DEVICE void finish(float (&out)[N], Store store) {
+    normalise<Width>(out);
+    store();
+    store_log_sum_exps();  // last, or a fence in `store` would wait for them
+  }
+
+  // Also merges in the previous result.
+  template <int Width, int N>
+  FJ_DEVICE void normalise(float (&out)[N]) {
     if (continues()) merge_previous();
     scale_rows(out, for_rows([&](int row) { return rows_[row].weight_a; }));
     if (continues()) {
@@ -56,22 +63,24 @@ class Epilogue {
       });
       sync_warp();  // the previous result may lie where this one goes
     }
-    store();
-    store_log_sum_exps();  // last, or a fence in `store` would wait for them
   }
 
- private:
+  FJ_DEVICE LogSumExp log_sum_exp(u32 row) const {
+    return {for_rows([&](int r) { return rows_[r].lse.rounded; }).pick(row),
+            for_rows([&](int r) { return rows_[r].lse.residual; }).pick(row)};
+  }
+
   // A lane for each row, so that one instruction serves all.
   FJ_DEVICE void store_log_sum_exps() const {
     const u32 lane = opaque(thread_index()) % Layout::kLanesInRow;  // or it would keep a register
     const int row = to_.rows.pick(lane);
-    const LogSumExp lse{for_rows([&](int r) { return rows_[r].lse.rounded; }).pick(lane),
-                        for_rows([&](int r) { return rows_[r].lse.residual; }).pick(lane)};
+    const LogSumExp lse = log_sum_exp(lane);
     if ((row < to_.end_row) & (lane < Layout::kRows) & (to_.from_column == 0)) {
       lse.store(is_split_ ? p_.parts_lse : p_.lse, to_.batch, row, to_.heads.pick(lane));
     }
   }
 
+ private:
   FJ_DEVICE void merge_sinks() {
     const PerRow<float> sinks = for_rows([&](int r) {
       return read_number(p_.sinks,

@@ -16,23 +16,24 @@ class MaxScores {
 
   // After an item's last step.
   FJ_DEVICE void store(const ForwardParameters& p, const Step& step, const ThreadRows& rows,
-                       float scale) {
+                       ScoreScale scale) {
     if (!Config::kMaxScore) return;
     if (!Config::kGathersRows)
-      return store(p, rows.in(step.batch_entry, step.head, step.rows.row, step.stored_rows), scale);
+      return store(p, rows.in(step.batch_entry, step.head, step.rows.row, step.stored_rows),
+                   scale.unit());
     const ListEntry entry = entry_in(p.walk, step, rows.positions[0]);
     Destination to = heads_of_query(p.walk, step.batch_entry, entry.row, step.head, rows.heads);
     if (entry.number < 0) to.end_row = 0;
-    store(p, to, scale);
+    store(p, to, scale.unit());
   }
 
   // Splits and groups of warps may share a row, so this is atomic. The tensor starts as all ones,
   // which either comparison replaces.
-  FJ_DEVICE void store(const ForwardParameters& p, const Destination& to, float scale) {
+  FJ_DEVICE void store(const ForwardParameters& p, const Destination& to, float unit) {
     if (!Config::kMaxScore) return;
     FJ_UNROLL
     for (int r = 0; r < Layout::kRows; ++r) {
-      const u32 bits = bits_of(row_max(greatest_[r]) * (scale_is_deferred(scale) ? scale : 1));
+      const u32 bits = bits_of(row_max(greatest_[r]) * unit);
       greatest_[r] = -infinity();
       if (p.max_score.data == nullptr || !to.exists(r) || lane_index() % Layout::kLanesInRow != 0)
         continue;

@@ -24,6 +24,7 @@ struct WorkOrder {
   u64* counter;  // null if each block has one item at most
   int num_items;
   int num_batch_heads;
+  int first_batch_head;  // only where dS is stored does a launch take some and not all
   // What does not fill a swizzle group goes first: last, it would leave a ragged tail.
   Divisor first_swizzle_size;
   Divisor swizzle_size;
@@ -37,6 +38,13 @@ struct WorkOrder {
   Divisor kv_slots;
   bool sorts_sequences;  // packed ones, in the last swizzle group; see longest_first()
 };
+
+// Under a causal mask the first queries see the fewest keys, so a tile that is short of whole
+// warpgroups had best be the first. This is how many rows it then lacks.
+constexpr int short_tile_lead(int rows, int tile_rows) {
+  constexpr int kGroupRows = 64;
+  return (tile_rows - 1 - (rows + tile_rows - 1) % tile_rows) / kGroupRows * kGroupRows;
+}
 
 // What is known of a mask is kept for cells of so many queries and keys, whatever a kernel's tiles.
 // Each side's cells are numbered by slot, as tiles are.
@@ -218,6 +226,9 @@ struct BackwardParameters {
   Walk walk;
   Rows q, k, v, dout, delta, dq, dk, dv;
   LseRows lse;
+  // If given, dS' as [cell of keys][row][batch entry and head], with a run of rows for each cell of
+  // queries. See hopper/stored_ds.cuh.
+  Rows ds;
   bool add_dq;  // else overwritten; the fused form always adds
   bool add_dkv;
   bool dq_is_raw;      // see Move

@@ -33,11 +33,22 @@ struct Visibility {
   }
 
   FJ_DEVICE void replace_hidden(float (&values)[kScores], float filler) const {
+    // Under a window, a step of stacked heads often has nothing hidden between its two edges.
+    constexpr int kEdge = Config::kEdgeKeys / Layout::kLanesInRow;
+    if constexpr (kEdge > 0 && 2 * kEdge < kScoresInRow) {
+      constexpr Bits kInner = (1ULL << (kScoresInRow - kEdge)) - (1ULL << kEdge);
+      if (!any_row([&](int r) { return (rows[r] & kInner) != kInner; }))
+        return replace_among(~kInner, values, filler);
+    }
+    replace_among(~Bits{}, values, filler);
+  }
+
+  FJ_DEVICE void replace_among(Bits places, float (&values)[kScores], float filler) const {
     // In the order of the bits, which become predicates seven at a time.
     FJ_UNROLL
     for (int bit = 0; bit < kScores; ++bit) {
       const int i = Layout::element_at(bit / kScoresInRow, bit % kScoresInRow);
-      if (!(*this)[i]) values[i] = filler;
+      if ((places >> bit % kScoresInRow & 1) != 0 && !(*this)[i]) values[i] = filler;
     }
   }
 };
@@ -74,6 +85,16 @@ struct ThreadRows {
     ThreadRows rows(first.position, packed_heads(walk));
     if (Config::kStacksHeads) rows.heads = for_rows([&](int) { return first.head; });
     return rows;
+  }
+
+  // Whether all of the warp's lie beyond the item's, or outside the band in this step.
+  FJ_DEVICE bool are_hidden_in(const Step& step) const {
+    if (Config::kGathersRows || Config::kGathersKeys) return false;
+    const int row = step.rows.position;
+    const Interval seen =
+        step.limits.seen_by_any({row + positions[0], row + positions[Layout::kRows - 1]}) &
+        Interval{step.columns.position, step.columns.position + kTileColumns - 1};
+    return !any_lane((positions[0] < step.stored_rows) & (kOnlyEndCuts || !seen.empty()));
   }
 
   FJ_DEVICE Destination in(int batch, int head, int row, int count) const {

@@ -17,7 +17,9 @@ struct Segment {
   int slot;      // of the first tile
   int whole_length;
   int whole_start;
-  int lead = 0;  // what the first tile lacks, if tiles lie at multiples of their size in memory
+  int lead = 0;  // what the first tile lacks
+
+  static constexpr bool kHasLead = Config::kAlignsQueries || Config::kShortFirstTile;
 
   FJ_DEVICE Interval positions() const { return {position, position + rows - 1}; }
   // Keeps only these of its rows, at the same positions.
@@ -28,10 +30,10 @@ struct Segment {
   }
   // The rows before a tile, and the tile that holds a position.
   FJ_DEVICE int rows_before(int tile_rows, int tile) const {
-    return Config::kAlignsQueries ? greatest(tile * tile_rows - lead, 0) : tile * tile_rows;
+    return kHasLead ? greatest(tile * tile_rows - lead, 0) : tile * tile_rows;
   }
   FJ_DEVICE int tile_of(int tile_rows, int at) const {
-    return (at - position + (Config::kAlignsQueries ? lead : 0)) / tile_rows;
+    return (at - position + (kHasLead ? lead : 0)) / tile_rows;
   }
   // Those that tiles [first, last] hold.
   FJ_DEVICE Interval positions(int tile_rows, int first, int last) const {
@@ -132,6 +134,8 @@ struct Sequence {
     Sequence sequence{index, segment_of(problem.q, tile_queries(walk), index, problem.batch), {}};
     // A tile of queries must not straddle two rows of the lists.
     if (Config::kAlignsQueries) sequence.q.lead = sequence.q.row % Config::kTileQueries;
+    if (Config::kShortFirstTile)
+      sequence.q.lead = short_tile_lead(sequence.q.rows, Config::kTileQueries);
     if (!Config::kDecode) {
       sequence.kv = segment_of(problem.kv, Config::kTileKeys, index, problem.batch);
     } else if (!sequence.is_padding(problem)) {

@@ -7,9 +7,26 @@
 
 namespace fj {
 
-// A plain positive scale is left for the softmax to fold into its exponent; any other has to come
-// before the maximum.
-FJ_DEVICE bool scale_is_deferred(float scale) { return Config::kFoldsScale && scale > 0; }
+// A step's scale. The scores' last factor is a plain scale, or a softcap's cap. If it is positive,
+// it is left for the softmax to fold into its exponent; any other has to come before the maximum.
+struct ScoreScale {
+  static constexpr bool kMayDefer =
+      Config::kFoldsScale || (Config::kFoldsExponent && Variant::kHasCap);
+  float of_products;
+  float last_factor;
+
+  FJ_DEVICE ScoreScale(const Walk& walk, const Step& step, const Bindings& bindings)
+      : of_products(Config::kDescaled ? step.scale : walk.problem.scale),
+        last_factor(Config::kFoldsScale ? of_products : Variant::cap({bindings})) {}
+
+  FJ_DEVICE bool is_deferred() const {
+    // The exponent must have room for a cap, and for its reciprocal.
+    return kMayDefer && (Config::kFoldsScale ? last_factor > 0
+                                             : (last_factor > 0x1p-60F) & (last_factor < 0x1p60F));
+  }
+  // What the scores still lack.
+  FJ_DEVICE float unit() const { return is_deferred() ? last_factor : 1; }
+};
 
 // A step's mask, score function and dropout in the forward pass. Making it starts all that needs
 // no product.
@@ -26,12 +43,27 @@ class StepScores {
 
   FJ_DEVICE u32 flags() const { return places_.flags(); }
 
-  // Turns products into scores, and masks them.
+  // Turns products into scores, and masks them. `see` is called on the result, and perhaps earlier
+  // too: the assembler can put its work between a score function's, but not across a branch.
   template <bool MayTakeShortcut = false>
-  FJ_DEVICE void score_and_mask(float (&scores)[kScores], float scale) {
-    if (Config::kFoldsScale && !(places_.is_partial() | !scale_is_deferred(scale))) return;
-    if (!scale_is_deferred(scale)) apply_score_function(scores, places_, parts_, scale);
-    if (places_.is_partial()) places_.hide<MayTakeShortcut>(scores, -infinity());
+  FJ_DEVICE void score_and_mask(float (&scores)[kScores], ScoreScale scale, auto see) {
+    if (!Config::kFoldsScale) {
+      apply_score_function(scores, places_, parts_, scale.of_products);
+      see(scores);
+    }
+    const bool multiplies = (Config::kFoldsScale || Variant::kHasCap) && !scale.is_deferred();
+    if (places_.is_partial() | multiplies) {
+      if (multiplies) {
+        FJ_UNROLL
+        for (float& score : scores) score = exact_multiply(score, scale.last_factor);
+      }
+      if (places_.is_partial()) places_.hide<MayTakeShortcut>(scores, -infinity());
+      if (!Config::kFoldsScale) see(scores);
+    }
+    if (Config::kFoldsScale) see(scores);
+  }
+  FJ_DEVICE void score_and_mask(float (&scores)[kScores], ScoreScale scale) {
+    score_and_mask(scores, scale, [](const auto&) {});
   }
 
   Visibility survivors;  // of dropout
@@ -46,9 +78,10 @@ class StepScores {
 // its row would show. So the maximum is updated before any weight passes kMaxWeight.
 class Softmax {
  public:
-  FJ_DEVICE explicit Softmax(float scale) : unit_(scale_is_deferred(scale) ? scale : 1) {}
+  Softmax() = default;
+  FJ_DEVICE explicit Softmax(ScoreScale scale) : unit_(scale.unit()) {}
 
-  FJ_DEVICE Softmax(float scale, const PerRow<float>& maxima) : Softmax(scale) {
+  FJ_DEVICE Softmax(ScoreScale scale, const PerRow<float>& maxima) : Softmax(scale) {
     FJ_UNROLL
     for (int row = 0; row < Layout::kRows; ++row) raise(row, maxima);
   }
@@ -62,12 +95,14 @@ class Softmax {
     }
     return for_rows([&](int row) { return fmaxf(chains[row][0], chains[row][1]); });
   }
+  FJ_DEVICE static PerRow<float> maxima_of(const PerRow<float>& of_lanes) {
+    return for_rows([&](int row) { return row_max(of_lanes[row]); });
+  }
   FJ_DEVICE static PerRow<float> maxima_of(const float (&scores)[kScores]) {
-    const PerRow<float> own = lane_maxima_of(scores);
-    return for_rows([&](int row) { return row_max(own[row]); });
+    return maxima_of(lane_maxima_of(scores));
   }
 
-  // This and the other questions have one answer for the whole warp.
+  // This and the other questions have one answer for the whole warp. The lanes' maxima will do.
   FJ_DEVICE bool must_update(const PerRow<float>& maxima) const {
     return any_row([&](int row) {
       return ((maxima[row] - max_[row]) * factor() > kMaxExponent) | is_shifted(row);
@@ -173,7 +208,7 @@ class Softmax {
   // From a score to a base-2 exponent.
   FJ_DEVICE float factor() const { return unit_ * kLog2E; }
 
-  float unit_;  // the scale, unless the scores have it already
+  float unit_ = 1;  // see ScoreScale
   PerRow<float> max_ = for_rows([](int) { return -infinity(); });
   PerRow<float> origins_{};
   PerRow<float> sums_{};  // of this lane's columns only

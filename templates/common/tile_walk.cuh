@@ -85,6 +85,7 @@ class TileWalk : protected TileSource {
     }
     if (item_.document.goes_on) work_index = item_.document.work_index;
     Item item = Item::at(order, work_index);
+    if (Config::kPassesDs) item.batch_head += order.first_batch_head;
     if (Config::kDrawsHeads) item.batch_head *= order.heads_per_draw;
     const int entry = order.runs_per_entry.quotient(item.batch_head);
     const auto [index, slot] = Config::kPacked ? find_packed(item) : PackedSlot{entry, item.slot};

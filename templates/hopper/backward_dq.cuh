@@ -88,7 +88,8 @@ class BackwardDq {
 
   FJ_DEVICE void run_item() {
     RowStatistics statistics(p_, step(n_), rows_);
-    float dq[accumulators(Config::kHeadDim)] = {};
+    float dq[accumulators(Config::kHeadDim)];
+    begin_sums(p_, step(n_), dq);
     shared_.item_ring[group_].wait(item_);
     for (u32 flags = 0; (flags & Step::kLast) == 0; ++n_) {
       shared_.k_ring.wait(n_);
@@ -103,6 +104,7 @@ class BackwardDq {
       await_products<0>(dq, ds);
       shared_.k_ring.release(n_);
     }
+    if (hand_off_sums(p_, step(n_ - 1), dq)) return;
     store_gradient<Config::kHeadDim>(p_.dq, rows_.in(step(n_ - 1)), dq, p_.walk.problem.scale,
                                      p_.add_dq);
   }

@@ -8,6 +8,7 @@
 #include "hopper/dq_clearing.cuh"
 #include "hopper/dq_staging.cuh"
 #include "hopper/key_walk.cuh"
+#include "hopper/stored_ds.cuh"
 
 namespace fj {
 
@@ -59,9 +60,16 @@ class NarrowBackward {
   }
 
  private:
+  // A score function, or a mask that is no band, leaves no register for it.
+  static constexpr bool kKeepsDqAddress = Fused && !Variant::kHasResidual && !Variant::kHasScore;
+
   FJ_DEVICE NarrowBackward(const HopperBackward& p, const Bindings& bindings, Storage& shared,
                            int group)
-      : p_(p), bindings_(bindings), shared_(shared), group_(group), ping_pong_(group) {}
+      : p_(p), bindings_(bindings), shared_(shared), group_(group), ping_pong_(group) {
+    // The shuffle keeps the assembler from working it out again in each step.
+    if constexpr (kKeepsDqAddress)
+      dq_address_ = shuffle(shared.exchange.dq[group].address(p), lane_index());
+  }
 
   FJ_DEVICE ThreadRows rows() const {
     return ThreadRows(group_ * kGroupRows + Layout::first_row());
@@ -72,10 +80,7 @@ class NarrowBackward {
   FJ_DEVICE const auto& dout() const { return shared_.dout[n_ % Config::kValueStages]; }
 
   FJ_DEVICE void run_item() {
-    FJ_UNROLL
-    for (float& x : dk_) x = 0;
-    FJ_UNROLL
-    for (float& x : dv_) x = 0;
+    begin_sums(p_, shared_.schedule.steps[n_], dk_, dv_);
     shared_.v_ring.wait(item_);
     shared_.k_ring.wait(item_);
     queries_are_in_ = true;
@@ -94,8 +99,10 @@ class NarrowBackward {
       }
       dq_item = item_;
     }
+    const Step& last = shared_.schedule.steps[n_ - 1];
+    if (hand_off_sums(p_, last, dk_, dv_)) return;
     const Problem& problem = p_.walk.problem;
-    const Destination to = rows().in(shared_.schedule.steps[n_ - 1]);
+    const Destination to = rows().in(last);
     store_gradient<Config::kHeadDim>(p_.dk, to, dk_, problem.scale, p_.add_dkv);
     store_gradient<Config::kValueDim>(p_.dv, to, dv_, value_gradient_factor(problem), p_.add_dkv);
   }
@@ -162,6 +169,7 @@ class NarrowBackward {
     if constexpr (WithDq) send_previous_dq(dq, staging_is_free);
     shared_.fetch_bias_of(n_ + 1, p_.walk, bindings_, rows());
     const Step& step = shared_.schedule.steps[n_];
+    store_ds(p_, step, group_, ds_);
     InputGradients(p_, bindings_, step, rows(), terms).deliver(carried_, step.ends_head());
     await_products<1>(dv_, weights_);
     shared_.dout_ring.release(n_);
@@ -185,12 +193,13 @@ class NarrowBackward {
     constexpr bool kByQueries = DqChannel::kSplitsQueries;
     DownRows left(shared_.exchange.ds[(n_ - 1) % 2], kByQueries ? group_ : 0);
     DownRows right(shared_.k[item % Config::kHeldKeyStages], kByQueries ? 0 : group_);
-    left.swap_if(!DqBlock::is_raw(p_), right);
+    left.swap_if(!p_.dq_is_raw, right);
     issue(dq, left, right, false);
   }
 
   FJ_DEVICE void send_previous_dq(const float (&dq)[32], bool staging_was_free) const {
-    shared_.dq_channel[group_].send(shared_.exchange.dq[group_], dq, p_, n_ - 1, staging_was_free);
+    const u32 address = kKeepsDqAddress ? dq_address_ : shared_.exchange.dq[group_].address(p_);
+    shared_.dq_channel[group_].send(address, dq, p_, n_ - 1, staging_was_free);
   }
 
   const HopperBackward& p_;
@@ -200,6 +209,7 @@ class NarrowBackward {
   const PingPong ping_pong_;
   u32 n_ = 0;
   u32 item_ = 0;
+  u32 dq_address_ = 0;
   bool queries_are_in_ = false;
   bool dout_is_in_ = false;
   float dk_[accumulators(Config::kHeadDim)];

@@ -5,6 +5,7 @@
 
 #include "hopper/handover.cuh"
 #include "hopper/key_walk.cuh"
+#include "hopper/stored_ds.cuh"
 
 namespace fj {
 
@@ -52,7 +53,8 @@ class Backward {
 
   // The next step's scores are queued right behind this step's product.
   FJ_DEVICE void find_dv() {
-    float dv[accumulators(Config::kValueDim)] = {};
+    float dv[accumulators(Config::kValueDim)];
+    begin_sums(p_, step(n_), dv);
     float s[kScores];
     u32 weights[kScores / 2];
     shared_.k_ring.wait(item_);
@@ -90,12 +92,15 @@ class Backward {
     shared_.k_ring.release(item_);
     await_products<0>(dv, weights);
     shared_.dout_ring.release(n_);
-    store_gradient<Config::kValueDim>(p_.dv, ThreadRows(Layout::first_row()).in(step(n_++)), dv,
+    const Step& last = step(n_++);
+    if (hand_off_sums(p_, last, dv)) return;
+    store_gradient<Config::kValueDim>(p_.dv, ThreadRows(Layout::first_row()).in(last), dv,
                                       value_gradient_factor(p_.walk.problem), p_.add_dkv);
   }
 
   FJ_DEVICE void find_dk() {
-    float dk[accumulators(Config::kHeadDim)] = {};
+    float dk[accumulators(Config::kHeadDim)];
+    begin_sums(p_, step(n_), dk);
     shared_.v_ring.wait(item_);
     bool dout_is_in = false;
     CarriedSums carried;
@@ -122,12 +127,14 @@ class Backward {
       pin(ds);
       multiply(dk, ds, DownRows(queries(n_)), true);
       shared_.handover_ring.release(n_);
+      store_ds(p_, step(n_), 0, ds);
       dout_is_in = shared_.dout_ring.is_full(n_ + 1);
       InputGradients(p_, bindings_, step(n_), ThreadRows(Layout::first_row()), terms)
           .deliver(carried, step(n_).ends_head());
       await_products<0>(dk, ds);
       shared_.q_ring.release(n_);
     }
+    if (hand_off_sums(p_, step(n_ - 1), dk)) return;
     store_gradient<Config::kHeadDim>(p_.dk, ThreadRows(Layout::first_row()).in(step(n_ - 1)), dk,
                                      p_.walk.problem.scale, p_.add_dkv);
   }

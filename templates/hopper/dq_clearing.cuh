@@ -18,7 +18,8 @@ class DqClearing {
   FJ_DEVICE void run() const {
     if (p_.cleared_shares == nullptr || work_index_ < num_blocks()) return;
     clear_share();
-    const int batch_head = Item::at(p_.walk.order, work_index_).batch_head;
+    const int item = StreamKPart(p_.walk.order, p_.stream_k, work_index_).item();
+    const int batch_head = Item::at(p_.walk.order, item).batch_head;
     if (batch_head < p_.cleared_batch_heads) return;
     while (load_acquire(p_.cleared_shares + batch_head) != shares().value()) pause();
     fence_async_proxy_global();

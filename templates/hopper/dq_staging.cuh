@@ -13,17 +13,16 @@ struct DqBlock {
   static constexpr int kBoxBytes = kGroupRows * kAtomRowBytes;
   char bytes[2 * kBoxBytes];
 
-  FJ_DEVICE static bool is_raw(const HopperBackward& p) {
-    return Config::kSumsRawDq && p.dq_is_raw;
+  // Of a thread's first store.
+  FJ_DEVICE u32 address(const HopperBackward& p) const {
+    const u32 thread = opaque(thread_index()) % kGroupThreads;
+    return p.dq_is_raw ? raw_address(thread) : transposed_address(thread);
   }
 
   // `dq` is transposed, unless the sums are raw.
-  FJ_DEVICE void write(const float (&dq)[32], const HopperBackward& p) {
-    // The address is best kept in a register, but a mask that is no band leaves none.
-    const u32 thread =
-        (Variant::kHasResidual ? opaque(thread_index()) : thread_index()) % u32{kGroupThreads};
-    const u32 first = opaque(is_raw(p) ? raw_address(thread) : transposed_address(thread));
-    if (is_raw(p)) {
+  FJ_DEVICE static void write(u32 address, const float (&dq)[32], const HopperBackward& p) {
+    const u32 first = opaque(address);
+    if (p.dq_is_raw) {
       write_raw(first, dq);
     } else {
       write_transposed(first, dq, p.walk.problem.scale);
@@ -72,10 +71,10 @@ class DqChannel {
 
   // For the consumer; `n` is the step that `dq` belongs to.
   FJ_DEVICE bool is_free(u32 n) { return ring_.is_free(n); }
-  FJ_DEVICE void send(DqBlock& block, const float (&dq)[32], const HopperBackward& p, u32 n,
+  FJ_DEVICE void send(u32 address, const float (&dq)[32], const HopperBackward& p, u32 n,
                       bool was_free) {
     Barrier& full = ring_.acquire(n, was_free);
-    block.write(dq, p);
+    DqBlock::write(address, dq, p);
     ring_.arrive_as_warp(full);
   }
   // `n` is the step that ends the block's work.

@@ -19,10 +19,10 @@ struct ForwardKernel : ForwardProducers<Queries> {
                                 int group) {
     const auto rows = ThreadRows::of_queries(p.walk, group * kGroupRows + Layout::first_row());
     ForwardMma<Storage, RowMax::kEarlyScores> mma(p, shared, group);
-    const ForwardOutput output(p, shared, rows, group);
-    RowMax row_max;
+    ForwardOutput output(p, shared, rows, group);
+    RowMax row_max(rows);
     MaxScores max_scores;
-    Softmax softmax(p.walk.problem.scale);
+    Softmax softmax;
 
     for (u32 previous = Step::kFirst | Step::kLast;; mma.advance()) {
       const bool begins_item = (previous & Step::kLast) != 0;
@@ -31,21 +31,22 @@ struct ForwardKernel : ForwardProducers<Queries> {
       mma.issue_qk_and_previous_pv(s, (previous & Step::kFirst) == 0);
       if (mma.n() == 0) fetch_bias(p.walk, step, bindings, rows);
       StepScores variant(p.walk, step, bindings, rows);
-      const float scale = Config::kDescaled ? step.scale : p.walk.problem.scale;
+      const ScoreScale scale(p.walk, step, bindings);
       previous = variant.flags();
       mma.wait_for_qk(s, previous);
-      variant.score_and_mask<kHasSpareRegisters>(s, scale);
+      variant.score_and_mask<kHasSpareRegisters>(s, scale,
+                                                 [&](auto& scores) { row_max.see(scores); });
       if (BiasTile::kExists && (previous & Step::kEnd) == 0)
         fetch_bias(p.walk, mma.wait_for_next_step(), bindings, rows);
       max_scores.add(s);
       if ((previous & Step::kLast) != 0) max_scores.store(p, step, rows, scale);
       if (begins_item) {
-        const PerRow<float> maxima = Softmax::maxima_of(s);
+        const PerRow<float> maxima = row_max.first_maxima(s);
         output.store_previous_item(mma, softmax);
         softmax = Softmax(scale, maxima);
         if ((previous & Step::kEnd) != 0) break;
         if (output.resume_item(mma, softmax)) previous &= ~Step::kFirst;
-        row_max.begin_item(softmax);
+        row_max.begin_item(softmax, mma);
       }
       const auto keep = [&](int i) { return variant.survivors[i]; };
       row_max.find_weights(mma, softmax, s, keep, (previous & Step::kFirst) != 0);

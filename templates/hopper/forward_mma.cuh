@@ -14,6 +14,8 @@ class ForwardMma {
       : parameters_(parameters), shared_(shared), group_(group), ping_pong_(group) {}
 
   FJ_DEVICE u32 n() const { return n_; }
+  // Its address is found anew, so that it keeps no register.
+  FJ_DEVICE const Step& step() const { return shared_.schedule.steps[opaque(n_)]; }
   FJ_DEVICE void advance() { ++n_; }
 
   FJ_DEVICE const Step& wait_for_step(bool begins_item) {

@@ -16,36 +16,42 @@ class ForwardOutput {
 
   // What needs no O comes ahead of any branch, so that its shuffles and loads overlap those of the
   // next item's maxima, and the last product.
-  FJ_DEVICE void store_previous_item(auto& mma, const Softmax& softmax) const {
+  FJ_DEVICE void store_previous_item(auto& mma, const Softmax& softmax) {
     const Step& last = shared_.schedule.steps[mma.n() - 1];
     if constexpr (Config::kGathersRows) return store_part(mma, softmax, last);
     const Destination to = rows_.in(last);
     Epilogue epilogue(p_, last, to, softmax);
+    bool staging_is_free = false;
+    if constexpr (Config::kStagedOutput) staging_is_free = shared_.outputs[group_].is_free(staged_);
     mma.wait_for_pv();
     if (mma.n() == 0) return;
-    if (Config::kRelay && last.part > 0) return handoff(last).give(mma.o, softmax);
-    epilogue.finish<kGroupValueDim>(mma.o, [&] {
-      if (Config::kStagedOutput && p_.out.type != FloatType::fp32) {
-        shared_.staging(group_).store(mma.o, p_, last, group_);
-      } else {
-        store_rows<kGroupValueDim>(epilogue.out(), to, mma.o, false);
+    if (Parts::ends(last)) return Parts::of(p_.stream_k, last).give(softmax, mma.o);
+    epilogue.normalise<kGroupValueDim>(mma.o);
+    if constexpr (Config::kStagedOutput) {
+      if (p_.out.type != FloatType::fp32) {
+        return shared_.outputs[group_].send(shared_.output_tile(group_), mma.o, epilogue, last,
+                                            staged_++, staging_is_free);
       }
-    });
+    }
+    store_rows<kGroupValueDim>(epilogue.out(), to, mma.o, false);
+    epilogue.store_log_sum_exps();
   }
 
   // True if another block has begun the item.
   FJ_DEVICE bool resume_item(auto& mma, Softmax& softmax) const {
     const Step& step = shared_.schedule.steps[mma.n()];
-    if (!Config::kRelay || step.part >= 0) return false;
-    handoff(step).take(mma.o, softmax);
+    if (!Parts::begins(step)) return false;
+    softmax = Parts::of(p_.stream_k, step).take(mma.o);
     return true;
   }
 
   FJ_DEVICE void finish() const {
-    if (Config::kStagedOutput) OutputStaging::finish();
+    if constexpr (Config::kStagedOutput) shared_.outputs[group_].close(staged_);
   }
 
  private:
+  using Parts = Handoff<Softmax>;
+
   FJ_DEVICE void store_part(auto& mma, const Softmax& softmax, const Step& last) const {
     const EntryPart part(p_.walk, entry_in(p_.walk, last, rows_.positions[0]).number);
     const PerRow<Merged> results = for_rows([&](int row) { return softmax.result(row); });
@@ -53,14 +59,11 @@ class ForwardOutput {
     part.store(mma.o, results);
   }
 
-  FJ_DEVICE auto& handoff(const Step& step) const {
-    return Handoff<accumulators(kGroupValueDim), Softmax>::of(p_, step);
-  }
-
   const HopperForward& p_;
   Storage& shared_;
   const ThreadRows& rows_;
   const int group_;
+  u32 staged_ = 0;
 };
 
 }  // namespace fj

@@ -29,12 +29,14 @@ class ForwardStorage {
     queries.init();
     k.init();
     v.init();
+    if constexpr (Config::kStagedOutput) {
+      for (OutputChannel& channel : outputs) channel.init();
+    }
   }
 
   FJ_DEVICE void load(const HopperForward& p, const Bindings& bindings) {
     if constexpr (Config::kGathersKeys) return gather(p, bindings);
     if (!Config::kDecode && !elect_one()) return;
-    // Small pages need more copies than one warp can start in time.
     const bool loads_keys = Config::kLoaderWarps == 1 || thread_index() / kWarpThreads == 1;
     const bool loads_values = Config::kLoaderWarps == 1 ? !kShared : !loads_keys;
     StepQueue& steps = schedule.steps;
@@ -44,7 +46,7 @@ class ForwardStorage {
       if (loads_keys && !k.load(tiles, n, p, p.k_map, p.k, step)) check_pages(p, bindings, step);
       if (loads_values && !(kWide && (flags & Step::kEnd) != 0))
         v.load(value_tiles(), n, p, p.v_map, p.v, steps[kWide ? n : n - 1]);
-      if ((flags & Step::kFirst) != 0) queries.load(q, p, step, item++);
+      if (loads_keys && (flags & Step::kFirst) != 0) queries.load(q, p, step, item++);
       if ((flags & Step::kEnd) != 0) return;
       if (!Config::kDecode || lane_index() == 0) steps.mark_loaded(n);
     }
@@ -54,6 +56,16 @@ class ForwardStorage {
   FJ_DEVICE bool widen(u32 n, int warp) {
     const bool is_end = k.widen(tiles, n, schedule.steps, warp);
     return kShared || (kWide && is_end) ? is_end : v.widen(value_tiles(), n, schedule.steps, warp);
+  }
+
+  FJ_DEVICE void store_outputs(const HopperForward& p) {
+    bool is_open = true;
+    for (u32 n = 0; is_open; ++n) {
+      FJ_NO_UNROLL
+      for (int group = 0; group < Config::kConsumers; ++group)
+        is_open = outputs[group].store(output_tile(group), p, group, n);
+    }
+    if (elect_one()) tma_wait_written();
   }
 
   // The rest is for the consumers.
@@ -107,18 +119,19 @@ class ForwardStorage {
     }
   }
 
-  FJ_DEVICE OutputStaging& staging(int group) {
-    return reinterpret_cast<OutputStaging*>(tiles + kFeedBytes)[group];
+  FJ_DEVICE OutputTile& output_tile(int group) {
+    return reinterpret_cast<OutputTile*>(tiles + kFeedBytes)[group];
   }
 
   QueryTiles q;
-  char tiles[kFeedBytes + (Config::kStagedOutput ? Config::kConsumers * sizeof(OutputStaging) : 0)];
+  char tiles[kFeedBytes + (Config::kStagedOutput ? Config::kConsumers * sizeof(OutputTile) : 0)];
   Schedule schedule;
   Queries queries;
   Keys k;
   Values v;
-  struct NoKeys {};
-  If<Config::kGathersKeys, GatheredKeys[Config::kStages + 1], NoKeys> positions;
+  struct None {};
+  If<Config::kStagedOutput != 0, OutputChannel[Config::kConsumers], None> outputs;
+  If<Config::kGathersKeys, GatheredKeys[Config::kStages + 1], None> positions;
 
  private:
   // The warps take the steps in turn. In the wide loop, whose two tiles of a step become free at
@@ -169,13 +182,19 @@ struct ForwardProducers {
   using Storage = ForwardStorage<Queries>;
 
   FJ_DEVICE static void on_draw(const HopperForward& p, int, const Step* item) {
+    // Rows of odd sizes keep TMA so busy that it has no time to fetch them twice.
+    if (!Config::kDecode && QueryTile::kRowBytes % 64 != 0) return;
     if (item != nullptr) Queries::prefetch(p, *item);
   }
   FJ_DEVICE static void load(const HopperForward& p, const Bindings& bindings, Storage& shared) {
     shared.load(p, bindings);
   }
-  FJ_DEVICE static void assist(const HopperForward&, Storage& shared, int warp) {
-    for (u32 n = 0; !shared.widen(n, warp); ++n) {
+  FJ_DEVICE static void assist(const HopperForward& p, Storage& shared, int warp) {
+    if constexpr (Config::kStagedOutput) {
+      shared.store_outputs(p);
+    } else {
+      for (u32 n = 0; !shared.widen(n, warp); ++n) {
+      }
     }
   }
 };

@@ -89,7 +89,7 @@ struct WideKernel : ForwardProducers<Queries> {
     for (u32 n = 0, item = ~0U;;) {
       if ((shared.wait_for_step(p, n, false, group, true, item).flags & Step::kEnd) != 0) return;
       float o[accumulators(kGroupValueDim)] = {};
-      Softmax softmax(1);
+      Softmax softmax;
       MaxScores max_scores;
       StepWeights weights{};
       for (bool is_last = false; !is_last; ++n) {
@@ -100,7 +100,7 @@ struct WideKernel : ForwardProducers<Queries> {
           float s[kScores];
           issue_qk(s, shared, n, item);
           StepScores variant(p.walk, step, bindings, rows);
-          const float scale = Config::kDescaled ? step.scale : p.walk.problem.scale;
+          const ScoreScale scale(p.walk, step, bindings);
           await_products<0>(s);
           kFront != 0 ? shared.release_values(n) : shared.release_keys(n);
           shared.queries.release_if(is_last, 0, item);
@@ -160,7 +160,7 @@ struct WideKernel : ForwardProducers<Queries> {
   }
 
   FJ_DEVICE static void find_weights(StepWeights& weights, Softmax& softmax, float (&s)[kScores],
-                                     const StepScores& variant, float scale) {
+                                     const StepScores& variant, ScoreScale scale) {
     const PerRow<float> maxima = Softmax::maxima_of(s);
     weights.shrink = for_rows([](int) { return 1.0F; });
     if ((variant.flags() & Step::kFirst) != 0) {

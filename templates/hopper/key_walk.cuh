@@ -45,22 +45,34 @@ class StatisticsInFlight {
   // True if any origin is large.
   FJ_DEVICE bool land(StepStatistics& target) {
     const u32 lane = opaque(lane_index());
+    float most = 0;
+    for_each([&](float x) { most = fmaxf(most, fabsf(x)); });
     bool has_large = false;
-    FJ_UNROLL
-    for (int i = 0; i < StepStatistics::kFoursPerLane; ++i) {
-      FJ_UNROLL
-      for (float& x : fours_[i].at) {
+    // Most steps have no log-sum-exp that is large or infinite, and need far fewer instructions.
+    if (any_lane((lane < kHalf) & (most >= large_lse(Config::kWeightType)))) {
+      for_each([&](float& x) {
         has_large |= is_large(x);
         x = lane < kHalf ? weight_origin(x) : x;
-      }
+      });
+      has_large = any_lane(has_large & (lane < kHalf));
+    } else if (Config::kFoldsExponent) {
+      for_each([&](float& x) { x = exact_multiply(x, lane < kHalf ? kLog2E : 1); });
+    }
+    FJ_UNROLL
+    for (int i = 0; i < StepStatistics::kFoursPerLane; ++i)
       target.fours[lane / kHalf * StepStatistics::kFoursEach + i * kHalf + lane % kHalf] =
           fours_[i];
-    }
-    return any_lane(has_large & (lane < kHalf));
+    return has_large;
   }
 
  private:
   static constexpr int kHalf = kWarpThreads / 2;
+
+  FJ_DEVICE void for_each(auto visit) {
+    FJ_UNROLL
+    for (int i = 0; i < 4 * StepStatistics::kFoursPerLane; ++i) visit(fours_[i / 4].at[i % 4]);
+  }
+
   Floats4 fours_[StepStatistics::kFoursPerLane];
 };
 

@@ -15,8 +15,6 @@ struct alignas(128) TensorMap {
 constexpr int kMapUnitBytes = 16;
 constexpr int kMapOffsetBits = 30;
 
-constexpr int kOutBoxRows = 16;  // a warp's
-
 // See hopper/stream_k.cuh. WorkOrder::num_items counts each of these items twice.
 struct StreamK {
   int first_item;
@@ -32,7 +30,10 @@ struct ForwardMaps {
   TensorMap k_row_map, v_row_map;  // with boxes of one row, if pages may end inside a box
 };
 struct BackwardMaps {
-  TensorMap q_map, k_map, v_map, dout_map, dq_map;
+  TensorMap q_map, k_map, v_map, dout_map;
+  union {
+    TensorMap dq_map, ds_map;
+  };
 };
 
 struct HopperForward : ForwardMaps, ForwardParameters {
@@ -44,6 +45,7 @@ struct HopperForward : ForwardMaps, ForwardParameters {
 
 struct HopperBackward : BackwardMaps, BackwardParameters {
   static constexpr int kMaps = 5;
+  StreamK stream_k{};
   bool finds_dv = false;  // see hopper/backward_sliced.cuh
   // See hopper/dq_clearing.cuh.
   int cleared_batch_heads = 0;    // before the launch

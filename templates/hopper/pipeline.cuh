@@ -1,6 +1,6 @@
 // A block's warp roles and the barriers between them. The first warpgroup produces: a warp
-// schedules, a warp loads, and two may assist. Then come the consumers, with 64 rows each, and
-// perhaps a whole warpgroup that assists.
+// schedules, one or two load, and the last ones may assist. Then come the consumers, with 64 rows
+// each, and perhaps a whole warpgroup that assists.
 #pragma once
 
 #include "hopper/parameters.cuh"
@@ -113,8 +113,9 @@ FJ_DEVICE void run_roles(const Parameters& p, const Bindings& bindings) {
       check_indices(p.walk);  // while the others finish
     } else if (warp <= Config::kLoaderWarps) {
       Kernel::load(p, bindings, shared);
-    } else if constexpr (Config::kAssistantWarps == 2) {
-      Kernel::assist(p, shared, warp - 2);
+    } else if constexpr (Config::kAssistantWarps % kGroupWarps != 0) {
+      const int assistant = warp - (kGroupWarps - Config::kAssistantWarps);
+      if (assistant >= 0) Kernel::assist(p, shared, assistant);
     }
   } else if (Config::kAssistantWarps != kGroupWarps || group < Config::kConsumers) {
     if (kMovesRegisters) grow_registers<Config::kConsumerRegisters>();

@@ -7,42 +7,57 @@
 
 namespace fj {
 
-// Finds them in every step, while P V runs.
-struct EagerRowMax {
+// Finds them in every step, between the score function's instructions or while P V runs.
+class EagerRowMax {
+ public:
   static constexpr int kEarlyScores = 0;
 
-  FJ_DEVICE void begin_item(const Softmax&) {}
+  FJ_DEVICE explicit EagerRowMax(const ThreadRows&) {}
+
+  FJ_DEVICE void see(const float (&s)[kScores]) { of_lanes_ = Softmax::lane_maxima_of(s); }
+  FJ_DEVICE PerRow<float> first_maxima(const auto&) const { return Softmax::maxima_of(of_lanes_); }
+  FJ_DEVICE void begin_item(const Softmax&, const auto&) {}
 
   FJ_DEVICE void find_weights(auto& mma, Softmax& softmax, float (&s)[kScores], auto keep,
                               bool is_first) {
     PerRow<float> shrink{};
-    bool is_updated = false;
-    if (!is_first) {
-      const PerRow<float> maxima = Softmax::maxima_of(s);
-      is_updated = softmax.must_update(maxima);
-      if (is_updated) shrink = softmax.update(maxima);
+    const bool must_update = softmax.must_update(of_lanes_);
+    if (must_update) {
+      if (!is_first) shrink = softmax.update(Softmax::maxima_of(of_lanes_));
+      softmax.shift_large_rows(s);
     }
-    if (is_first | is_updated) softmax.shift_large_rows(s);
     mma.wait_for_pv();
     mma.release_values();
     const PerRow<float> sums = softmax.weigh<0, kScores>(mma.p, s, keep);
-    if (is_updated) scale_rows(mma.o, shrink);
+    if (must_update & !is_first) scale_rows(mma.o, shrink);
     softmax.add(sums);
   }
+
+ private:
+  PerRow<float> of_lanes_;
 };
 
 // Finding them costs a quarter of the softmax, and rarely changes anything. So this goes without,
-// and repeats a step's weights if they show that it would have. The bits are the same.
+// and repeats a step's weights if they show that it would have. The bits are the same. A warp
+// whose rows are all hidden skips its exponentials, which costs the other steps nothing.
 class LazyRowMax {
  public:
   // A quarter of the keys is the best share.
   static constexpr int kEarlyScores =
       Config::kEarlyWeights ? Config::kTileKeys / 4 / kProductDepth * kProductDepth / 2 : 0;
 
-  FJ_DEVICE void begin_item(const Softmax& softmax) { needs_maxima_ = softmax.needs_maxima(); }
+  FJ_DEVICE explicit LazyRowMax(const ThreadRows& rows) : rows_(rows) {}
+
+  FJ_DEVICE void see(const auto&) {}
+  FJ_DEVICE PerRow<float> first_maxima(const auto& s) const { return Softmax::maxima_of(s); }
+  // A mask leaves hidden rows without a maximum. Without one, rows beyond the item's have theirs.
+  FJ_DEVICE void begin_item(const Softmax& softmax, const auto& mma) {
+    needs_maxima_ = softmax.needs_maxima() | (kOnlyEndCuts && rows_.are_hidden_in(mma.step()));
+  }
 
   // As a loop this would be shorter, but the assembler makes that 3% slower.
-  FJ_DEVICE void find_weights(auto& mma, Softmax& softmax, float (&s)[kScores], auto keep, bool) {
+  FJ_DEVICE void find_weights(auto& mma, Softmax& softmax, float (&s)[kScores], auto keep,
+                              bool is_first) {
     PerRow<float> sums{};
     if constexpr (kEarlyScores > 0) {
       mma.wait_for_early_pv();
@@ -57,18 +72,30 @@ class LazyRowMax {
       finds_maxima = Softmax::may_be_too_large(mma.p, sums);
     }
     if (finds_maxima) {
-      const PerRow<float> maxima = Softmax::maxima_of(s);
-      if (softmax.must_update(maxima)) {
-        scale_rows(mma.o, softmax.update(maxima));
-        softmax.shift_large_rows(s);
+      if (rows_.are_hidden_in(mma.step())) {
+        FJ_UNROLL
+        for (u32& pair : mma.p) pair = 0;
+        pin(mma.p);  // or the zeros are written ahead of the branch
+        sums = {};
+      } else {
+        if (is_first || update(mma, softmax, s)) softmax.shift_large_rows(s);
+        sums = softmax.weigh<0, kScores>(mma.p, s, keep);
       }
-      needs_maxima_ = softmax.needs_maxima();
-      sums = softmax.weigh<0, kScores>(mma.p, s, keep);
     }
     softmax.add(sums);
   }
 
  private:
+  // False if there was no need.
+  FJ_DEVICE bool update(auto& mma, Softmax& softmax, const float (&s)[kScores]) {
+    const PerRow<float> maxima = Softmax::maxima_of(s);
+    const bool must_update = softmax.must_update(maxima);
+    if (must_update) scale_rows(mma.o, softmax.update(maxima));
+    needs_maxima_ = softmax.needs_maxima();
+    return must_update;
+  }
+
+  const ThreadRows& rows_;
   bool needs_maxima_ = true;
 };
 

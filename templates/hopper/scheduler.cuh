@@ -71,9 +71,7 @@ struct Schedule {
 class Scheduler : TileWalk {
  public:
   FJ_DEVICE Scheduler(const auto& p, const Bindings& bindings, Schedule& schedule)
-      : TileWalk(p.walk, bindings, schedule.draft),
-        stream_k_(stream_k_of(p)),
-        schedule_(schedule) {}
+      : TileWalk(p.walk, bindings, schedule.draft), stream_k_(p.stream_k), schedule_(schedule) {}
 
   // Calls on_draw(work index, item) ahead of an item's steps. `item` is a step that has its rows,
   // or null for an unused slot.
@@ -194,7 +192,7 @@ class Scheduler : TileWalk {
     });
   }
 
-  const StreamK* const stream_k_;
+  const StreamK& stream_k_;
   Schedule& schedule_;
   u32 count_ = 0;       // steps so far
   u32 item_start_ = 0;  // the current item's first

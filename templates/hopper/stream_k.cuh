@@ -1,5 +1,5 @@
 // Items of equal length leave multiprocessors idle in the last wave. So in the last full one each
-// block runs only a first part, which is part of an item's keys, and no two parts are equally long.
+// block runs only a first part, which is part of an item's walk, and no two parts are equally long.
 // That spreads the blocks evenly in time, and the second parts, drawn last and longest first, bring
 // them all to the end together.
 //
@@ -13,18 +13,15 @@
 
 namespace fj {
 
-FJ_DEVICE const StreamK* stream_k_of(const HopperForward& p) { return &p.stream_k; }
-FJ_DEVICE const StreamK* stream_k_of(const HopperBackward&) { return nullptr; }
-
 class StreamKPart {
  public:
-  FJ_DEVICE StreamKPart(const WorkOrder& order, const StreamK* stream_k, int work_index)
+  FJ_DEVICE StreamKPart(const WorkOrder& order, const StreamK& stream_k, int work_index)
       : item_(work_index) {
     if (!Config::kRelay) return;
-    const int items = order.num_items - stream_k->num_items;
-    if (work_index >= items) item_ += stream_k->first_item - items;
-    const int rank = item_ - stream_k->first_item + 1;
-    if (rank > 0 && rank <= stream_k->num_items) number_ = work_index < items ? rank : -rank;
+    const int items = order.num_items - stream_k.num_items;
+    if (work_index >= items) item_ += stream_k.first_item - items;
+    const int rank = item_ - stream_k.first_item + 1;
+    if (rank > 0 && rank <= stream_k.num_items) number_ = work_index < items ? rank : -rank;
   }
 
   FJ_DEVICE int item() const { return item_; }
@@ -32,10 +29,10 @@ class StreamKPart {
   FJ_DEVICE int number() const { return number_; }
 
   // Of an item's tiles, which are walked from the last one down.
-  FJ_DEVICE static Interval share(const StreamK* stream_k, int number, Interval tiles) {
+  FJ_DEVICE static Interval share(const StreamK& stream_k, int number, Interval tiles) {
     if (!Config::kRelay || number == 0) return tiles;
     const u32 rank = number > 0 ? number : -number;
-    const u32 parts = stream_k->num_items + 1;
+    const u32 parts = stream_k.num_items + 1;
     const int first_part = (u32(tiles.max + 1 - tiles.min) * rank + parts - 1) / parts;
     const int last_of_second = tiles.max - first_part;
     return number > 0 ? Interval{last_of_second + 1, tiles.max}
@@ -47,40 +44,45 @@ class StreamKPart {
   int number_ = 0;
 };
 
-// A consumer warp's state between the parts, in the workspace. The whole warp calls.
-template <int N, class State>
+struct NoState {};
+
+// A consumer warp's sums and state between the parts, in the workspace. The whole warp calls.
+template <class State = NoState>
 class Handoff {
  public:
-  FJ_DEVICE static Handoff& of(const HopperForward& p, const Step& step) {
-    static_assert(sizeof(Handoff) <= handoff_bytes(2 * N));
-    constexpr int kWarps = Config::kTileQueries / kOutBoxRows;
-    const int item = (step.part > 0 ? step.part : -step.part) - 1;
-    const int place = item * kWarps + thread() / kWarpThreads % kWarps;
-    return *reinterpret_cast<Handoff*>(p.stream_k.handoffs + place * handoff_bytes(2 * N));
+  FJ_DEVICE static bool ends(const Step& step) { return Config::kRelay && any_lane(step.part > 0); }
+  FJ_DEVICE static bool begins(const Step& step) {
+    return Config::kRelay && any_lane(step.part < 0);
   }
 
-  FJ_DEVICE void give(const float (&out)[N], const State& state) {
+  FJ_DEVICE static Handoff& of(const StreamK& stream_k, const Step& step) {
+    constexpr int kBytes = handoff_bytes(Config::kSummedColumns);
+    static_assert(sizeof(Handoff) <= kBytes);
+    constexpr int kWarps = 4 * Config::kConsumers;
+    const int item = (step.part > 0 ? step.part : -step.part) - 1;
+    const int place = item * kWarps + thread() / kWarpThreads % kWarps;
+    return *reinterpret_cast<Handoff*>(stream_k.handoffs + place * kBytes);
+  }
+
+  FJ_DEVICE void give(const State& state, const auto&... sums) {
     const u32 lane = thread() % kWarpThreads;
-    FJ_UNROLL
-    for (int i = 0; i < N; i += 4) out_[i / 4][lane] = {out[i], out[i + 1], out[i + 2], out[i + 3]};
+    Floats4* next = &sums_[0][lane];
+    (write(next, sums), ...);
     states_[lane] = state;
     sync_warp();
     if (lane == 0) store_release(&mark_, kGiven);
   }
 
   // The giver needs only its own next step, which it gets without waiting for anybody.
-  FJ_DEVICE void take(float (&out)[N], State& state) {
+  FJ_DEVICE State take(auto&... sums) {
     const u32 lane = thread() % kWarpThreads;
-    while (load_acquire(&mark_) != kGiven) pause();
-    FJ_UNROLL
-    for (int i = 0; i < N; i += 4) {
-      const Floats4 four = out_[i / 4][lane];
-      FJ_UNROLL
-      for (int j = 0; j < 4; ++j) out[i + j] = four.at[j];
-    }
-    state = states_[lane];
+    while (any_lane(load_acquire(&mark_) != kGiven)) pause();
+    const Floats4* next = &sums_[0][lane];
+    (read(next, sums), ...);
+    const State state = states_[lane];
     sync_warp();
     if (lane == 0) mark_ = 0;
+    return state;
   }
 
  private:
@@ -90,9 +92,44 @@ class Handoff {
   // Or the addresses would be kept in registers all through the loop.
   FJ_DEVICE static u32 thread() { return opaque(thread_index()); }
 
-  Floats4 out_[N / 4][kWarpThreads];
+  template <int N>
+  FJ_DEVICE static void write(Floats4*& next, const float (&sums)[N]) {
+    FJ_UNROLL
+    for (int i = 0; i < N; i += 4, next += kWarpThreads)
+      *next = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+  }
+  template <int N>
+  FJ_DEVICE static void read(const Floats4*& next, float (&sums)[N]) {
+    FJ_UNROLL
+    for (int i = 0; i < N; i += 4, next += kWarpThreads) {
+      const Floats4 four = *next;
+      FJ_UNROLL
+      for (int j = 0; j < 4; ++j) sums[i + j] = four.at[j];
+    }
+  }
+
+  Floats4 sums_[Config::kSummedColumns / 8][kWarpThreads];
   State states_[kWarpThreads];
   u64 mark_;
 };
+
+// In the backward pass, an item's sums start from zero or from its first part.
+FJ_DEVICE void begin_sums(const HopperBackward& p, const Step& first, auto&... sums) {
+  if (Handoff<>::begins(first)) {
+    Handoff<>::of(p.stream_k, first).take(sums...);
+  } else {
+    const auto clear = [](auto& each) {
+      FJ_UNROLL
+      for (float& x : each) x = 0;
+    };
+    (clear(sums), ...);
+  }
+}
+
+// True if another block goes on with them.
+FJ_DEVICE bool hand_off_sums(const HopperBackward& p, const Step& last, const auto&... sums) {
+  if (Handoff<>::ends(last)) Handoff<>::of(p.stream_k, last).give({}, sums...);
+  return Handoff<>::ends(last);
+}
 
 }  // namespace fj

@@ -42,7 +42,7 @@ class Forward {
   FJ_DEVICE void landed(u32) {}
 
   FJ_DEVICE void compute(u32 n, bool is_first, bool is_last) {
-    const float scale = Config::kDescaled ? step(n).scale : p_.walk.problem.scale;
+    const ScoreScale scale(p_.walk, step(n), bindings_);
     if (kOneStage) fetch(n, false, true);
     if (Config::kDecode) fetch(n + kLead, true, true);
     float scores[kMTiles][kScores];
@@ -88,7 +88,7 @@ class Forward {
 
   struct MTile {
     ThreadRows rows{0};
-    Softmax softmax{1};
+    Softmax softmax;
     MaxScores max_scores{};
   };
 
@@ -138,7 +138,7 @@ class Forward {
   }
 
   // One branch for all M tiles, which leaves the exponentials and P V to be interleaved.
-  FJ_DEVICE void update_maxima(float (&scores)[kMTiles][kScores], bool is_first, float scale) {
+  FJ_DEVICE void update_maxima(float (&scores)[kMTiles][kScores], bool is_first, ScoreScale scale) {
     PerRow<float> maxima[kMTiles];
     bool must_update = is_first;
     FJ_UNROLL

@@ -155,8 +155,38 @@ TEST_CASE("scores: tiles that a bias hides are skipped") {
   CHECK(largest_difference(p.out.values(), clean) == 0);
 }
 
+TEST_CASE("scores: a cap may have any size and either sign, also where scores reach it") {
+  for (const double cap : {0.5, -3.0, 5000.0, 1e-25, 1e30}) {
+    CAPTURE(cap);
+    Problem p(shared::softcapped(), {.seq_q = 70, .seq_k = 200});
+    p.scalars = {{"cap", cap}};
+    p.q.slice(1, 3, 1).fill(16);
+    p.k.slice(1, 40, 2).fill(16);
+    p.verify();
+  }
+}
+
 TEST_SUITE_END();
 TEST_SUITE_BEGIN("wide");
+
+TEST_CASE("scores: the greatest has the cap in it") {
+  for (const double cap : {2.0, -2.0}) {
+    Problem p(narrow().score("scalar cap: float; cap * tanh(score)").max_score(true),
+              {.seq_q = 200, .backward = false});
+    p.scalars = {{"cap", cap}};
+    p.q.fill(1);
+    p.k.generate([](const Extents& at) { return at[1] == 7 ? 0.125 : -0.25; });
+    p.upload();
+    const Array greatest(p.engine, fp32, p.lse.shape());
+    ForwardArguments call = p.forward_arguments();
+    call.max_score = greatest.device();
+    p.launch(call);
+    greatest.fetch();
+    const double expected = std::max(cap * std::tanh(1.0), cap * std::tanh(-2.0));
+    for (const double row : greatest.values())
+      REQUIRE(row == doctest::Approx(expected).epsilon(1e-3));
+  }
+}
 
 TEST_CASE("scores: the greatest of plain products, on every kind of forward kernel") {
   for (const Variant& variant :

@@ -59,6 +59,21 @@ TEST_SUITE("small" * doctest::skip(!on_hopper_kernels())) {
                  .cu_seqlens_k = cumulative({201, 70, 50, 0, 70})});
   }
 
+  TEST_CASE("three consumers start with a short tile, and skip the warps that see nothing") {
+    for (const auto& [seq_q, left] :
+         {std::pair(257, 1000), std::pair(200, 20), std::pair(400, 150)}) {
+      CAPTURE(seq_q);
+      Problem p(shared::window(), {.heads = 2, .seq_q = seq_q, .seq_k = 330, .backward = false});
+      p.scalars = window_sides(left, 0);
+      p.options().config = {{"forward.tile_queries", 192}, {"forward.producer_registers", 32}};
+      p.verify();
+    }
+  }
+
+  TEST_CASE("a staged output may be asked for where V is widened") {
+    verify_with({{"forward.staged_output", 1}}, shared::fp8_causal(), {.seq_q = 150});
+  }
+
   TEST_CASE("the forward shortcuts notice one score that is huge or NaN") {
     for (const int key : {0, 1, 8, 9, 100}) {
       Problem p(

@@ -32,6 +32,17 @@ void check_relay_keeps_bits(Problem& p) {
   }
 }
 
+/// The fused form's dQ is summed in no fixed order.
+void check_backward_relay_keeps_bits(Problem& p) {
+  p.options().config = {{"backward.relay", 0}, {"backward_dq.relay", 0}, {"backward.store_ds", 0}};
+  p.verify();
+  const std::array before{p.dk.values(), p.dv.values()};
+  p.options().config = {{"backward.relay", 1}, {"backward_dq.relay", 1}, {"backward.store_ds", 0}};
+  p.verify();
+  CHECK((p.dk.values() == before[0]));
+  CHECK((p.dv.values() == before[1]));
+}
+
 Description forward_waves(std::int64_t seq_k) {
   return {.heads = heads_for(2, 1), .kv_heads = 1, .seq_q = 70, .seq_k = seq_k, .backward = false};
 }
@@ -50,6 +61,11 @@ TEST_SUITE("small" * doctest::skip(!on_hopper_kernels())) {
   TEST_CASE("a relay keeps the bits of the forward pass") {
     Problem p(shared::full(), forward_waves(600));
     check_relay_keeps_bits(p);
+  }
+
+  TEST_CASE("a relay keeps the bits of dK and dV") {
+    Problem p(shared::full(), {.heads = heads_for(3, 3), .seq_q = 200, .seq_k = 300});
+    check_backward_relay_keeps_bits(p);
   }
 
   TEST_CASE("short items are drawn for several heads at once") {
@@ -99,6 +115,16 @@ TEST_SUITE("wide" * doctest::skip(!on_hopper_kernels())) {
     check_relay_keeps_bits(fp8);
     Problem capped(shared::full().head_dim(256).score(dsl::softcap(50.0)), forward_waves(300));
     check_relay_keeps_bits(capped);
+  }
+
+  TEST_CASE("a relay with three consumers, and in both kernels of wide heads") {
+    Description description = forward_waves(2100);
+    description.seq_q = 300;
+    Problem narrow(shared::full().head_dim(64), description);
+    check_relay_keeps_bits(narrow);
+    Problem wide(shared::full().head_dim(256),
+                 {.heads = heads_for(2, 1), .seq_q = 100, .seq_k = 200});
+    check_backward_relay_keeps_bits(wide);
   }
 
   TEST_CASE("asking for a relay keeps the bits where a mask hides the last keys") {

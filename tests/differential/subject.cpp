@@ -168,6 +168,7 @@ std::vector<Subject> tour() {
       {causal.head_dim(256), {.backward = true, .backward_form = split}},
       {busy, {.backward = true, .deterministic = true, .input_gradients = {{"slopes"}}}},
       {causal.dtype(e4m3)},
+      {causal.mask("causal && same_document(ids)"), {.backward = true}},
       {busy.block_size(128, 64).full_blocks(true), {.backward = true}},
       {causal.head_dim(512), {.backward = true}},
       {causal.values_in_keys(true).block_size(1, 1), {.backward = true}},

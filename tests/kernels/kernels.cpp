@@ -34,10 +34,12 @@ struct Sample {
   Shape shape{2, 16, 4, 4096};
   std::string arch = "sm_90a";
 
-  /// Only the units of attention itself, which are those with a configuration.
+  /// Only the units of attention itself, which are those that multiply.
   [[nodiscard]] std::vector<KernelSource> units() const {
     std::vector<KernelSource> all = emit(variant, shape, options, arch);
-    std::erase_if(all, [](const KernelSource& unit) { return unit.config.empty(); });
+    std::erase_if(all, [](const KernelSource& unit) {
+      return unit.config.empty() && unit.name != "backward_ds";
+    });
     return all;
   }
 };
@@ -58,6 +60,11 @@ std::vector<Sample> samples() {
   return {{"full 64", Variant().head_dim(64)},
           {"full 128", Variant()},
           {"causal 128", causal},
+          {"causal 64", causal.head_dim(64)},
+          {"window of 128, stacked 64",
+           Variant().mask("window(127, 0)").head_dim(64),
+           {},
+           {1, 64, 8, 8192}},
           {"short 128", Variant(), {}, {2, 16, 4, 1024}},
           {"few keys 128", Variant(), {}, {2, 16, 4, 4096, 163}},
           {"causal 256", causal.head_dim(256)},
@@ -287,8 +294,9 @@ TEST_CASE("Hopper's backward is split for wide heads, whichever form is asked fo
       sample.options.deterministic = deterministic;
       sample.options.backward_form = BackwardForm::fused;
       const std::vector<KernelSource> units = sample.units();
-      REQUIRE(units.size() == 2);
+      REQUIRE(units.size() == 3);
       CHECK(units[1].name == "backward_dq");
+      CHECK(units[2].name == "backward_ds");
     }
   }
 }

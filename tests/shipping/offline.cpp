@@ -128,7 +128,7 @@ TEST_CASE("no shape asks for a kernel that warming leaves out") {
       "m.json");
   for (const Request& request : manifest.requests) {
     const auto warmed = kernels_of({{"sm_90a"}, {request}}, {});
-    CHECK(warmed.size() <= 13);
+    CHECK(warmed.size() <= 14);
     for (int i = 0; i < 120; ++i) {
       const std::int64_t kv_heads = up_to(4);
       const Shape shape{up_to(8), kv_heads * up_to(6), kv_heads, up_to(20), up_to(20)};

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/cuda/attention/layout.hpp"
+#include "runtime/cuda/attention/stored_ds.hpp"
 
 namespace flashjit::detail {
 namespace {
@@ -17,13 +18,15 @@ bool is_fp32(const fj::Rows& tensor) { return tensor.type == fj::FloatType::fp32
 }  // namespace
 
 BackwardPass::BackwardPass(std::shared_ptr<Gpu> gpu, PersistentKernel keys,
-                           std::optional<PersistentKernel> dq, MaskKernels mask,
+                           std::optional<PersistentKernel> dq,
+                           std::optional<PersistentKernel> from_ds, MaskKernels mask,
                            ListInverter inverter, RowKernels rows,
                            std::optional<ForwardPass> forward, const Analysis& analysis,
                            const Shape& shape)
     : gpu_(std::move(gpu)),
       keys_(std::move(keys)),
       dq_(std::move(dq)),
+      from_ds_(std::move(from_ds)),
       mask_(std::move(mask)),
       inverter_(std::move(inverter)),
       rows_(std::move(rows)),
@@ -83,6 +86,12 @@ BackwardPass::Regions BackwardPass::regions(const BackwardCall& call) const {
     r.discarded = take(sizeof(float) * config.value_dim);
   }
   if (call.delta.data == nullptr) r.delta = take(fp32_bytes(keys_.q_extents(problem, 1)));
+  r.handoffs = take(std::max(keys_.handoff_bytes(problem), dq_ ? dq_->handoff_bytes(problem) : 0));
+  if (from_ds_) {
+    const StoredDs ds(keys_, problem, heads_per_item(problem));
+    if (ds.is_used() || call.is_largest)
+      r.ds = take(call.is_largest ? ds.most_bytes() : ds.bytes());
+  }
   r.dk = take(key_sums_bytes(problem, config.head_dim));
   r.dv = take(key_sums_bytes(problem, config.values_in_keys ? 0 : config.value_dim));
   r.cleared = adds_key_gradients() ? r.dk : r.end;
@@ -129,6 +138,29 @@ void BackwardPass::prepare(fj::PrepareCall job, const BackwardCall& call, const 
   forward.out = {base + r.discarded, 0, 0, 0, fj::FloatType::fp32};
   forward_->run(forward, p.walk.mask, {job.deltas.extents, lse.rounded, job.large_row}, base,
                 stream);
+}
+
+void BackwardPass::launch(fj::BackwardParameters& p, const Bindings& bindings, const Regions& r,
+                          char* base, Stream stream) const {
+  const fj::Walk whole = p.walk;
+  const auto run = [&](const PersistentKernel& kernel, ItemShape item,
+                       std::optional<HeadRange> only) {
+    p.walk.order = kernel.walk(whole.problem, item, base, only).order;
+    kernel.launch(p, bindings, base, base + r.handoffs, stream);
+  };
+  if (from_ds_ && r.ds != 0) {
+    const StoredDs ds(keys_, whole.problem, whole.order.heads_per_item);
+    p.ds = ds.rows(base + r.ds, p.q.type);
+    ds.for_each_chunk([&](HeadRange heads) {
+      run(keys_, {whole.order.heads_per_item}, heads);
+      run(*from_ds_, {}, heads);
+    });
+    return;
+  }
+  keys_.launch(p, bindings, base, base + r.handoffs, stream, r.dq != 0 ? base + r.own : nullptr);
+  if (!dq_) return;
+  p.walk.inverse = {};
+  run(*dq_, {}, {});
 }
 
 void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream) const {
@@ -200,12 +232,7 @@ void BackwardPass::run(const BackwardCall& call, void* workspace, Stream stream)
     p.add_dkv = adds_key_gradients();
   }
 
-  keys_.launch(p, call.bindings, workspace, r.dq != 0 ? base + r.own : nullptr, stream);
-  if (dq_) {
-    p.walk = dq_->walk(problem, {}, workspace);
-    p.walk.mask = table;
-    dq_->launch(p, call.bindings, workspace, nullptr, stream);
-  }
+  launch(p, call.bindings, r, base, stream);
   if (call.dsinks.data != nullptr) {
     rows_.sum_sink_gradient(
         {problem, p.lse, p.delta, call.sinks, call.dsinks, call.accumulate.inputs}, stream);

@@ -91,7 +91,8 @@ std::shared_ptr<const Executable> compile_attention(const std::shared_ptr<Gpu>& 
     executable->forward_pass.emplace(gpu, std::move(*forward), mask, rows, gathering);
   }
   if (auto keys = kernel(KernelKind::backward)) {
-    executable->backward_pass.emplace(gpu, std::move(*keys), kernel(KernelKind::backward_dq), mask,
+    executable->backward_pass.emplace(gpu, std::move(*keys), kernel(KernelKind::backward_dq),
+                                      kernel(KernelKind::backward_ds), mask,
                                       ListInverter(gpu, helper("lists")), rows.value(),
                                       executable->forward_pass, analysis, shape);
   }

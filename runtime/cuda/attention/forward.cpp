@@ -13,10 +13,7 @@ constexpr MaskReaders kReaders{.queries = true, .keys = false};
 std::size_t ForwardPass::values_offset(const ForwardCall& call) const {
   if (gathering_)
     return PersistentKernel::kCounterBytes + QueryGathering::workspace_bytes(kernel_, call.problem);
-  return PersistentKernel::kCounterBytes +
-         kernel_.config().launcher->forward_bytes(
-             kernel_.num_items(call.problem, {kernel_.packed_heads(call.problem)}),
-             kernel_.max_blocks());
+  return PersistentKernel::kCounterBytes + kernel_.handoff_bytes(call.problem);
 }
 
 std::size_t ForwardPass::bytes_without_mask(const ForwardCall& call) const {

@@ -104,17 +104,23 @@ int PersistentKernel::heads_per_draw(const fj::Problem& problem, ItemShape item,
   return heads;
 }
 
-fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void* scratch) const {
+fj::Walk PersistentKernel::walk(const fj::Problem& problem, ItemShape item, void* scratch,
+                                std::optional<HeadRange> only) const {
   fj::Walk walk{problem, {}, {}, {}, {}, gpu_->faults(), {}, {}, {}};
   fj::WorkOrder& order = walk.order;
   order.num_items = static_cast<int>(num_items(problem, item));
   if (order.num_items == 0) return walk;
   order.heads_per_draw = heads_per_draw(problem, item, order.num_items);
   order.num_items /= order.heads_per_draw;
+  order.num_batch_heads = static_cast<int>(num_batch_heads(problem, item)) / order.heads_per_draw;
+  if (only) {
+    order.num_items = order.num_items / order.num_batch_heads * (only->count / item.heads);
+    order.num_batch_heads = only->count / item.heads;
+    order.first_batch_head = only->first / item.heads;
+  }
   if (order.num_items > max_blocks_ || config_.ordered_dq()) {
     order.counter = static_cast<fj::u64*>(scratch);
   }
-  order.num_batch_heads = static_cast<int>(num_batch_heads(problem, item)) / order.heads_per_draw;
   const int group =
       std::clamp(swizzle_size(problem, item) / order.heads_per_draw, 1, order.num_batch_heads);
   int last_group = group;

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "generator/config.hpp"
 #include "generator/launcher.hpp"
@@ -14,6 +15,11 @@ namespace flashjit::detail {
 /// What a work item spans, besides its slot.
 struct ItemShape {
   int heads = 1;
+};
+
+/// Some of a call's (batch, head)s, counted by query heads.
+struct HeadRange {
+  int first, count;
 };
 
 /// One loaded attention kernel, with the order of its work.
@@ -43,21 +49,28 @@ class PersistentKernel {
   [[nodiscard]] std::int64_t num_batch_heads(const fj::Problem& problem, ItemShape item = {}) const;
   [[nodiscard]] std::int64_t num_items(const fj::Problem& problem, ItemShape item) const;
 
+  [[nodiscard]] std::size_t handoff_bytes(const fj::Problem& problem) const {
+    const ItemShape item{packed_heads(problem)};
+    return config_.launcher->handoff_bytes(num_items(problem, item), max_blocks_);
+  }
+
   /// `scratch` has kCounterBytes.
-  [[nodiscard]] fj::Walk walk(const fj::Problem& problem, ItemShape item, void* scratch) const;
+  [[nodiscard]] fj::Walk walk(const fj::Problem& problem, ItemShape item, void* scratch,
+                              std::optional<HeadRange> only = {}) const;
 
   /// Prepares a contiguous tensor for templates/common/max_score.cuh, if it is given.
   void start_max_scores(const fj::Problem& problem, const fj::Rows& max_score, Stream stream) const;
 
-  /// `own` is the family's part of the workspace; see Launch.
+  /// `handoffs` and `dq_part` are the family's parts of the workspace; see Launch.
   template <class Parameters>
-  void launch(const Parameters& p, const Bindings& bindings, void* workspace, char* own,
-              Stream stream) const {
+  void launch(const Parameters& p, const Bindings& bindings, void* workspace, char* handoffs,
+              Stream stream, char* dq_part = nullptr) const {
     if (p.walk.order.num_items == 0) return;
     const auto encode = [&](void* map, const TensorMapSpec& spec) { gpu_->encode(map, spec); };
     const auto run = [&](const void* whole) { enqueue(whole, p.walk, bindings, stream); };
     // By reference, so that nothing is allocated.
-    config_.launcher->start(p, {max_blocks_, workspace, own, std::cref(encode), std::cref(run)});
+    config_.launcher->start(
+        p, {max_blocks_, workspace, handoffs, dq_part, std::cref(encode), std::cref(run)});
   }
 
  private:
