@@ -34,34 +34,32 @@ void move_numbers(const RowOperations& rows, float* source, float* target, fj::i
 }
 
 void StepKernels::launch(const Step& step) const {
+  MoveBatch batch(launcher_.rows, launcher_.stream);
   for (const Move& move : step.moves) {
     if (is_result(move.payload)) {
-      move_results(move);
+      move_results(move, batch);
     } else {
-      move_fields(move);
+      move_fields(move, batch);
     }
   }
+  batch.launch();
   for (const Compute& each : step.computes) compute(each);
 }
 
-void StepKernels::move_fields(const Move& move, float scale) const {
+void StepKernels::move_fields(const Move& move, MoveBatch& batch, float scale) const {
   const Store store = move.to.place.store;
-  fj::MoveCalls calls{};
   for (const Field& field : program_.format.fields(move.payload, store)) {
     if (store == Store::staging && binding_.needs_no_staging(field, move.region)) continue;
     const fj::Rows target = binding_.rows(move.payload, field.name, move.region, move.to.place);
     if (target.data == nullptr) continue;  // the log-sum-exp is optional
     const fj::Rows source =
         move.from ? binding_.rows(move.payload, field.name, move.region, *move.from) : fj::Rows{};
-    if (calls.count == fj::kMaxMoves)
-      launcher_.rows.move_all(std::exchange(calls, {}), launcher_.stream);
-    calls.at[calls.count++] = {
-        .call = {extents(move.region, field.width), source, target, move.to.continues},
-        .is_raw_dq = program_.raw_dq && field.name == TensorName::dq &&
-                     source.type == fj::FloatType::fp32 && target.type != fj::FloatType::fp32,
-        .scale = scale};
+    const bool is_raw_dq = program_.raw_dq && field.name == TensorName::dq &&
+                           source.type == fj::FloatType::fp32 && target.type != fj::FloatType::fp32;
+    batch.add(move, {.call = {extents(move.region, field.width), source, target, move.to.continues},
+                     .is_raw_dq = is_raw_dq,
+                     .scale = scale});
   }
-  if (calls.count > 0) launcher_.rows.move_all(calls, launcher_.stream);
 }
 
 template <class Call>
@@ -121,11 +119,12 @@ fj::PerHead ForwardKernels::sinks_for(const Output& output) const {
   return finishes ? call_.sinks : fj::PerHead{};
 }
 
-void ForwardKernels::move_results(const Move& move) const {
+void ForwardKernels::move_results(const Move& move, MoveBatch& batch) const {
   if (move.from && program_.format.is_final(move.payload, move.from->store)) {
-    move_fields(move);
+    move_fields(move, batch);
     return;
   }
+  batch.launch();
   MergeCall merge{};
   merge.extents = extents(move.region, size_.value_head_dim);
   const auto add = [&](const std::pair<fj::Rows, fj::LseRows>& part) {

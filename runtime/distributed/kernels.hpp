@@ -2,6 +2,7 @@
 
 #include "runtime/backend/device.hpp"
 #include "runtime/distributed/binding.hpp"
+#include "runtime/distributed/move_batch.hpp"
 
 namespace flashjit::distributed::detail {
 
@@ -37,11 +38,11 @@ class StepKernels {
         binding_(binding),
         launcher_(launcher) {}
 
-  virtual void move_results(const Move& move) const = 0;
+  virtual void move_results(const Move& move, MoveBatch& batch) const = 0;
   virtual void compute(const Compute& compute) const = 0;
 
   /// Copies, adds or zeroes each tensor of the payload. A raw dq that it finishes gets `scale`.
-  void move_fields(const Move& move, float scale = 1) const;
+  void move_fields(const Move& move, MoveBatch& batch, float scale = 1) const;
   [[nodiscard]] RowExtents extents(const Region& region, int width) const {
     return {size_.batch, region.tokens.size(), region.heads.size(), width};
   }
@@ -69,7 +70,7 @@ class ForwardKernels final : public StepKernels {
   [[nodiscard]] std::size_t workspace_bytes() const override;
 
  private:
-  void move_results(const Move& move) const override;
+  void move_results(const Move& move, MoveBatch& batch) const override;
   void compute(const Compute& compute) const override;
   [[nodiscard]] ForwardCall call_for(const Compute& compute) const;
   [[nodiscard]] std::pair<fj::Rows, fj::LseRows> partial(const Region& region, Place place) const;
@@ -89,7 +90,9 @@ class BackwardKernels final : public StepKernels {
   [[nodiscard]] std::size_t workspace_bytes() const override;
 
  private:
-  void move_results(const Move& move) const override { move_fields(move, call_.problem.scale); }
+  void move_results(const Move& move, MoveBatch& batch) const override {
+    move_fields(move, batch, call_.problem.scale);
+  }
   void compute(const Compute& compute) const override;
   [[nodiscard]] BackwardCall call_for(const Compute& compute) const;
   [[nodiscard]] BackwardCall call_for_sinks(Extent tokens) const;

@@ -252,7 +252,7 @@ struct Move {
 };
 
 // One launch for several moves, as each launch costs microseconds.
-constexpr int kMaxMoves = 3;
+constexpr int kMaxMoves = 6;
 struct MoveCalls {
   Move at[kMaxMoves];
   int count;
