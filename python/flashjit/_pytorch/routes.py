@@ -21,6 +21,7 @@ from flashjit._pytorch.lazy import PLAIN_TYPES, transforms_are_active
 from flashjit._tracing.mods import NO_MODS, evaluate_eagerly, mods_of
 
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_NO_LISTS = {"block_q": 0, "block_kv": 0, **block_lists.BlockLists()._asdict()}
 
 
 def is_watched() -> bool:
@@ -134,20 +135,18 @@ def untraced(function: Function, given: dict[str, Any]) -> tuple[tuple[Any, ...]
     window, config = given["window"], given["config"]
     sides = (-1, -1) if window is None else window_sides(window)
     given["window_left"], given["window_right"] = sides
-    given["config_names"], given["config_values"] = overrides({} if config is None else config)
+    given["config_names"], given["config_values"] = (
+        ((), ()) if config is None else overrides(config)
+    )
     lists = given["indices"], given["block_size"]
-    spelled = (
-        block_lists.spelled(*lists)
-        if any(x is not None for x in lists)
-        else (0, 0, *block_lists.BlockLists())
-    )
-    given.update(
-        zip(("block_q", "block_kv", *block_lists.BlockLists._fields), spelled, strict=True)
-    )
+    if lists[0] is None and lists[1] is None:
+        given.update(_NO_LISTS)
+    else:
+        given.update(zip(_NO_LISTS, block_lists.spelled(*lists), strict=True))
     if "v" in given:
         given["v"], given["values_in_keys"] = values.spelled(
             given["k"], given["v"], given["value_head_dim"], given["block_q"] == 1
         )
-    options = tuple(given[name] for name in function.options._fields[: -len(NO_MODS)])
-    tensors = function.steps.autocast(tuple(given[name] for name in function.names))
+    options = tuple([given[name] for name in function.options._fields[: -len(NO_MODS)]])
+    tensors = function.steps.autocast(tuple([given[name] for name in function.names]))
     return options, tensors
