@@ -25,6 +25,8 @@ from flashjit._native.launch import Launcher
 DEVICE = sys.argv[1]
 SCHEDULES = ("auto", "lightseq", "ring", "zigzag", "ulysses")
 LENGTH = 45 if DEVICE == "cpu" else 601
+# So few tokens would otherwise stay in order, since fetching keys would cost more than it gains.
+CHEAP_KEYS = {"heads": 32, "kv_heads": 1}
 
 
 def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
@@ -102,9 +104,9 @@ def within(ids: Tensor) -> Any:
 
 def check_shardings(ranks: int) -> None:
     boundaries, ids = documents(0.1, 0.8)
-    packed = distributed.Sharding(LENGTH, causal=True, cu_seqlens=boundaries.cpu())
-    by_ids = distributed.Sharding(LENGTH, causal=True, mask_mod=within(ids))
-    assert any(len(own) > 1 for own in packed.ranges)
+    packed = distributed.Sharding(LENGTH, causal=True, cu_seqlens=boundaries.cpu(), **CHEAP_KEYS)
+    by_ids = distributed.Sharding(LENGTH, causal=True, mask_mod=within(ids), **CHEAP_KEYS)
+    assert all(any(len(own) > 1 for own in x.ranges) for x in (packed, by_ids))
     with mock.patch.object(
         Communicator, "make_plan", autospec=True, side_effect=Communicator.make_plan
     ) as plans:
@@ -169,7 +171,7 @@ def check_compiling() -> None:
     before = set(placements)
     for batch, starts in enumerate([(0.7,), (0.2, 0.3), (0.1,)]):
         ids = documents(*starts)[1]
-        sharding = distributed.Sharding(LENGTH, causal=True, mask_mod=within(ids))
+        sharding = distributed.Sharding(LENGTH, causal=True, mask_mod=within(ids), **CHEAP_KEYS)
         x = distributed.shard(random(1, LENGTH, 2, 64), sharding=sharding).detach().requires_grad_()
         expected = layer(x, sharding, ids)
         with torch._dynamo.config.patch(error_on_recompile=batch > 0):
