@@ -126,7 +126,7 @@ TEST_CASE("balanced skips no key that a mask shows") {
   for (const char* mask :
        {"causal && (window(9, 0) || kv < 4)", "chunks(37)", "(q / 16 + kv / 16) % 3 == 0",
         "kv > q + 30", "kv <= q * (head + 1) / 2 && q >= 20 * batch", "false", "keep[kv] > 0.5",
-        "dense[q, kv] > 2.5", "keep[q] > 0 && causal"}) {
+        "dense[q, kv] > 2.5", "keep[q] > 0 && causal", "keep[q] > keep[kv] + 1"}) {
     const std::string text = mask;
     INFO(text);
     const Variant variant = kCausal.mask(text);

@@ -86,6 +86,16 @@ std::vector<int> boundaries_of(const Tensor& cu_seqlens, const Shape& shape, Sur
   return boundaries;
 }
 
+/// The first summary that is the same function of one token, as document[q] is of document[kv].
+std::size_t first_twin(const std::vector<Summary>& all, const Summary& summary) {
+  const Expr function = renamed(summary.value, Variable::kv, Variable::q);
+  const auto is_twin = [&](const Summary& other) {
+    return !along_both(other.axis) &&
+           same(renamed(other.value, Variable::kv, Variable::q), function);
+  };
+  return std::ranges::find_if(all, is_twin) - all.begin();
+}
+
 /// Adds one head of one sequence after another to the rows of a survey.
 class Surveyor {
  public:
@@ -102,6 +112,7 @@ class Surveyor {
         is_dense_(is_dense(analysis)) {
     for (const Summary& summary : analysis.tiles.summaries) {
       summarisers_.emplace_back(analysis, std::span(&summary.value, 1));
+      twins_.push_back(first_twin(analysis.tiles.summaries, summary));
     }
   }
 
@@ -113,6 +124,10 @@ class Surveyor {
     for (std::size_t i = 0; i < trees_.size(); ++i) {
       const Axis axis = analysis_.tiles.summaries[i].axis;
       if (along_both(axis)) continue;
+      if (twins_[i] < i && q_ == kv_) {
+        trees_[i] = trees_[twins_[i]];
+        continue;
+      }
       const Part& root = along_q(axis) ? q : kv;
       trees_[i].resize(std::size_t{4} * root.cells.size());
       summarise(i, root);
@@ -227,6 +242,7 @@ class Surveyor {
   TileClassifier classifier_;
   Interpreter verdict_;
   std::vector<Interpreter> summarisers_;
+  std::vector<std::size_t> twins_;
   std::vector<ValueBounds> bounds_;
   std::vector<std::vector<ValueBounds>> trees_;  ///< by summary and node
   Environment at_;

@@ -11,19 +11,6 @@
 namespace flashjit::distributed::detail {
 namespace {
 
-/// The mask for sequences whose queries are their keys, in which kv_len - q_len cancels.
-Expr for_self_attention(const Expr& mask) {
-  ExprMap<Expr> rebuilt;
-  for (const Expr& expr : topological_order({&mask, 1})) {
-    Node node = node_of(expr);
-    if (node.op == Op::variable && node.variable == Variable::kv_len)
-      node.variable = Variable::q_len;
-    for (Expr& operand : node.operands) operand = rebuilt.at(operand);
-    rebuilt.emplace(expr, intern(std::move(node)));
-  }
-  return rebuilt.at(mask);
-}
-
 /// The mask's scalars, if each has a value.
 std::optional<Bindings> bind_mask_scalars(const Variant& variant, const Analysis& mask,
                                           std::span<const ScalarBinding> given) {
@@ -143,11 +130,24 @@ std::vector<Extent> Visibility::keys_of(Extent queries) const {
   return united(std::move(keys));
 }
 
+Expr renamed(const Expr& root, Variable from, Variable to) {
+  ExprMap<Expr> rebuilt;
+  for (const Expr& expr : topological_order({&root, 1})) {
+    Node node = node_of(expr);
+    if (node.op == Op::variable && node.variable == from) node.variable = to;
+    for (Expr& operand : node.operands) operand = rebuilt.at(operand);
+    rebuilt.emplace(expr, intern(std::move(node)));
+  }
+  return rebuilt.at(root);
+}
+
 Visibility visibility_of(const Variant& variant, const Shape& shape,
                          std::span<const ScalarBinding> scalars) {
   const bool packed = variant.layout() == Layout::thd;
-  const Variant mask_only = variant.score(variable(Variable::score))
-                                .mask(packed ? for_self_attention(variant.mask()) : variant.mask());
+  // A packed sequence's queries are its keys, so kv_len - q_len cancels.
+  const Expr mask =
+      packed ? renamed(variant.mask(), Variable::kv_len, Variable::q_len) : variant.mask();
+  const Variant mask_only = variant.score(variable(Variable::score)).mask(mask);
   const Analysis analysis = analyse(mask_only, false, {});
   const std::optional<Bindings> bindings = bind_mask_scalars(variant, analysis, scalars);
   const Sequence sequence{.q_len = static_cast<int>(shape.seq_q),

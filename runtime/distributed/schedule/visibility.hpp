@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "flashjit/plan.hpp"
+#include "generator/expr/node.hpp"
 #include "runtime/distributed/schedule/region.hpp"
 #include "templates/common/problem.cuh"
 
@@ -38,6 +39,8 @@ struct Visibility {
   /// Rising ranges that hold every key that one of the queries sees. Needs the survey.
   [[nodiscard]] std::vector<Extent> keys_of(Extent queries) const;
 };
+
+Expr renamed(const Expr& root, Variable from, Variable to);
 
 /// `shape` has its defaults filled in. If one of the mask's scalars has neither a value nor a
 /// fallback, the result holds whatever values they take.
