@@ -183,8 +183,7 @@ def main() -> int:
             job.contenders += tuned_contenders(job.case, args.passes, args.tune)
     session.compile(all_jobs)
     print(f"compiled in {time.perf_counter() - start:.1f} s", flush=True)
-    # FlexAttention compiles while the grids without it run.
-    for grid in sorted(jobs.values(), key=lambda grid: PEERS["flex"] in grid[0].contenders):
+    for grid in jobs.values():
         _run_grid(session, grid, save)
     print("", *standings.summary(results), sep="\n")
     print(*report.least_accurate(results), *report.notes(results), sep="\n")

@@ -74,7 +74,6 @@ class Session:
     # A faulting or hanging kernel takes the process's GPU context with it.
     restart: Callable[[], NoReturn]
     _compile_errors: dict[tuple[Case, str, str], BaseException] = field(default_factory=dict)
-    _flex_compilers: list[BaseProcess] = field(default_factory=list)
 
     def entries(self, job: Job) -> list[tuple[str, Contender]]:
         """The passes and contenders that this job still has to run."""
@@ -94,14 +93,11 @@ class Session:
         ]
 
     def compile(self, jobs: Sequence[Job]) -> None:
-        """Does the slow part of every first call up front, on all cores.
-
-        FlexAttention takes longest, and goes on compiling until a job needs it.
-        """
+        """Does the slow part of every first call up front, on all cores."""
         cores = len(os.sched_getaffinity(0))
         entries = [(job.case, *entry) for job in jobs for entry in self.entries(job)]
         flex = {case: name for case, name, contender in entries if contender is PEERS["flex"]}
-        self._flex_compilers = _start_flex_compilers(list(flex.items()), cores)
+        flex_compilers = _start_flex_compilers(list(flex.items()), cores)
         turns = threading.Semaphore(cores)
         # The choice of back end is the whole process's: threads must all restore the same one.
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION), ThreadPoolExecutor(cores) as threads:
@@ -117,6 +113,9 @@ class Session:
                 with suppress(Exception):  # it shows again, and is reported, when flex is timed
                     load_flex_compiler()
             wait(plans)
+        for process in flex_compilers:  # they launch kernels too, which would disturb the timing
+            process.join(_FLEX_SECONDS)
+            process.kill()
         for key, future in futures.items():
             if error := future.exception():
                 self._compile_errors[key] = error.with_traceback(None)
@@ -129,9 +128,6 @@ class Session:
                 PEERS["cudnn"].precompile(job.case, passes[-1])
 
     def measure(self, job: Job) -> None:
-        if any(contender is PEERS["flex"] for _, contender in self.entries(job)):
-            for process in self._flex_compilers:
-                process.join(_FLEX_SECONDS)
         job.thread.submit(self._measure, job).result()
         job.thread.shutdown()
 
