@@ -176,14 +176,9 @@ TEST_CASE("scores: the greatest has the cap in it") {
     p.scalars = {{"cap", cap}};
     p.q.fill(1);
     p.k.generate([](const Extents& at) { return at[1] == 7 ? 0.125 : -0.25; });
-    p.upload();
-    const Array greatest(p.engine, fp32, p.lse.shape());
-    ForwardArguments call = p.forward_arguments();
-    call.max_score = greatest.device();
-    p.launch(call);
-    greatest.fetch();
+    p.forward();
     const double expected = std::max(cap * std::tanh(1.0), cap * std::tanh(-2.0));
-    for (const double row : greatest.values())
+    for (const double row : p.max_score.values())
       REQUIRE(row == doctest::Approx(expected).epsilon(1e-3));
   }
 }
@@ -195,13 +190,8 @@ TEST_CASE("scores: the greatest of plain products, on every kind of forward kern
     Problem p(variant.max_score(true), {.heads = 16, .seq_q = 2200, .backward = false});
     p.q.generate([](const Extents& at) { return at[3] == 0 ? at[1] % 5 - 2 : 0; });
     p.k.generate([](const Extents& at) { return at[3] == 0 && at[1] == 100 * at[2] ? 2 : -1; });
-    p.upload();
-    const Array greatest(p.engine, fp32, p.lse.shape());
-    ForwardArguments call = p.forward_arguments();
-    call.max_score = greatest.device();
-    p.launch(call);
-    greatest.fetch();
-    const std::vector<double> rows = greatest.values();
+    p.forward();
+    const std::vector<double> rows = p.max_score.values();
     for (int i = 0; i < 16 * 2200; ++i) {
       const double q = variant.scale() * (i % 2200 % 5 - 2);
       REQUIRE(rows[i] == doctest::Approx(std::max(2 * q, -q)).epsilon(1e-6));
