@@ -82,13 +82,11 @@ std::vector<KernelSetting> settings_of(KernelRole role, std::span<const Setting>
 /// Refuses a value that is not allowed.
 void override_rows(std::span<Setting> rows, KernelRole role, const Overrides& overrides);
 
-/// Applies them to `table`, and gives its rows.
 template <class Table>
-std::vector<Setting> override_table(Table& table, KernelRole role, const Overrides& overrides) {
+void override_table(Table& table, KernelRole role, const Overrides& overrides) {
   auto rows = std::bit_cast<RowsOf<Table>>(table);
   override_rows(rows, role, overrides);
   table = std::bit_cast<Table>(rows);
-  return {rows.begin(), rows.end()};
 }
 
 /// The first override that starts with `prefix` and is not among `settings`; null if none is.

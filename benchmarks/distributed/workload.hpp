@@ -89,7 +89,7 @@ double busiest_over_mean(const std::vector<double>& seconds);
 /// Seconds, by Pass.
 std::array<double, 2> time_undivided(const flashjit::Engine& engine, const Settings& settings,
                                      const Workload& workload, const flashjit::Shape& shape);
-/// The seconds of each rank's kernels, in the fastest run.
+/// The seconds of each rank's kernels, in that rank's fastest run.
 std::vector<double> time_ranks(const Settings& settings, const Workload& workload,
                                const fd::Rehearsal& rehearsal, int ranks, fd::Pass pass);
 

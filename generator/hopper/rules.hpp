@@ -53,7 +53,7 @@ int stacked_heads(const Config& c, const Workload& work);
 /// The columns of all the sums that a consumer keeps through an item.
 int summed_columns(const Config& c);
 int consumers(const Config& c);
-/// Those that add dQ or widen fp8: none, two of the producers, or a warpgroup of their own.
+/// Those that store O, add dQ or widen fp8: up to two of the producers, or a warpgroup.
 int assistant_warps(const Config& c);
 int warpgroups(const Config& c);
 /// How far the loads can be ahead of the consumers.

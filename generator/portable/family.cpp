@@ -37,12 +37,12 @@ bool fuses(const KernelSpec& spec, const Workload& /*work*/, const PlanOptions& 
 
 KernelConfig configure(const KernelSpec& spec, const Workload& work, const PlanOptions& options) {
   Config c = default_config(spec, work);
-  std::vector<Setting> table = override_table<Settings>(c, c.role(), options.config);
+  override_table<Settings>(c, c.role(), options.config);
   if (c.kind == KernelKind::forward && c.gathers_keys()) {
     // It is no setting here, so it must follow from those and not from the shape.
     c.score_groups = std::max(c.warps * kMTileRows / c.tile_queries / c.column_groups, 1);
-    table = override_table<Settings>(c, c.role(), {});
   }
+  const std::vector<Setting> table = rows_of<Settings>(c);
   if (const std::string reason = obstacle(c, kAddressRegisters); !reason.empty()) {
     fail("config: the {} kernel {}; choose other tiles, warps, blocks or stages", name_of(c.role()),
          reason);
